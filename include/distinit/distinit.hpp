@@ -1,0 +1,11 @@
+#pragma once
+
+// Everything but <distinit/torch.hpp> and <distinit/cuda.hpp>, which need those libraries.
+
+#include <distinit/collectives.hpp>
+#include <distinit/context.hpp>
+#include <distinit/dtype.hpp>
+#include <distinit/error.hpp>
+#include <distinit/log.hpp>
+#include <distinit/options.hpp>
+#include <distinit/sum.hpp>

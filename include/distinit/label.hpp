@@ -1,0 +1,28 @@
+#pragma once
+
+#include <concepts>
+#include <source_location>
+#include <string_view>
+
+namespace distinit {
+
+/// Tells one collective call from another, in messages and in the check that all ranks make the
+/// same call. Leave it out to use the caller's file and line, or pass a name.
+class Label {
+ public:
+  // NOLINTBEGIN(google-explicit-constructor): callers write a bare string, or nothing.
+  Label(std::source_location site = std::source_location::current()) noexcept : site_(site) {}
+
+  template <std::convertible_to<std::string_view> Name>
+  Label(const Name& name) noexcept : name_(name) {}
+  // NOLINTEND(google-explicit-constructor)
+
+  [[nodiscard]] std::string_view name() const noexcept { return name_; }
+  [[nodiscard]] const std::source_location& site() const noexcept { return site_; }
+
+ private:
+  std::string_view name_;
+  std::source_location site_;
+};
+
+}  // namespace distinit

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <distinit/log.hpp>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace distinit {
+
+enum class SeedDerivation {
+  offset,  ///< Master seed plus rank.
+  hashed,  ///< Neighbouring master seeds share no rank seed.
+};
+
+/// What happens on a host with more ranks than GPUs.
+enum class GpuOverflow {
+  hide_rank,  ///< The ranks past the last GPU see none.
+  hide_host,  ///< The whole host runs on the CPU.
+  share,      ///< Neighbouring ranks share a GPU.
+  error,      ///< Every rank throws.
+};
+
+enum class GpuVisibility {
+  narrow,  ///< The rank sees only its own GPUs.
+  select,  ///< All stay visible, and the rank's own is made current.
+};
+
+enum class Bind { none, cores };
+
+using Seconds = std::chrono::duration<double>;
+
+/// An unset field takes its `DISTINIT_*` variable, then rank 0's value, then its default.
+struct Options {
+  /// The master seed. By default rank 0 draws one and prints it.
+  std::optional<std::uint64_t> seed{};
+  std::optional<SeedDerivation> seed_derivation{};
+  /// One intra-op thread unless given, and the libraries' deterministic switches.
+  std::optional<bool> deterministic{};
+  /// "auto", "none", "-1", indices or UUIDs such as "1,2", "free" or "free:0.5".
+  std::optional<std::string> gpus{};
+  std::optional<int> gpus_per_rank{};
+  std::optional<GpuOverflow> gpu_overflow{};
+  std::optional<GpuVisibility> gpu_visibility{};
+  /// "none", MiB such as "4096", a size such as "4GiB", or a share such as "50%".
+  std::optional<std::string> gpu_memory_limit{};
+  std::optional<bool> gpu_memory_growth{};
+  std::optional<bool> allow_parallel_threads{};
+  /// A count, or 0 for automatic.
+  std::optional<int> intra_op_threads{};
+  std::optional<int> inter_op_threads{};
+  std::optional<Bind> bind{};
+  /// Zero is no limit.
+  std::optional<Seconds> init_timeout{};
+  std::optional<Seconds> collective_timeout{};
+  /// The folder, on rank 0's host, for the audit trace.
+  std::optional<std::string> trace{};
+  std::optional<LogLevel> log_level{};
+};
+
+/// Options as a user typed them. `dist_init()` checks the values, so that a bad one on one rank
+/// fails every rank.
+class Flags {
+ public:
+  using Entry = std::pair<std::string, std::string>;
+
+  Flags() = default;
+
+  /// Moves distinit's flags, such as `--seed 42`, out of the command line. Stops at `--`.
+  Flags(int& argc, char** argv);
+
+  /// Sets one option by its field name: `set("gpu_overflow", "share")`.
+  void set(std::string name, std::string value) {
+    entries_.emplace_back(std::move(name), std::move(value));
+  }
+
+  [[nodiscard]] const std::vector<Entry>& entries() const noexcept { return entries_; }
+
+  /// The flags' part of a `--help` text.
+  [[nodiscard]] static std::string help();
+
+ private:
+  std::vector<Entry> entries_;
+};
+
+}  // namespace distinit

@@ -1,0 +1,24 @@
+find_package(Catch2 REQUIRED)
+find_package(rapidcheck REQUIRED)
+
+# Tests spend their time in the library, so compile them fast.
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O0>)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/bin)
+
+include(register.cmake)
+add_subdirectory(support)
+add_subdirectory(stand_ins)
+add_subdirectory(programs)
+
+# Each *_test.cpp is a test program, and its folder says how it runs.
+distinit_add_tests(unit LIBRARIES distinit_commands)
+distinit_add_tests(ranks LAYOUTS 1 2 3 4 7 2+1 3+1+2 3+1+2:round-robin)
+distinit_add_tests(jobs)
+distinit_add_tests(hosts)
+
+# These need more than the library, and register their own tests.
+foreach(folder torch gpu python package fuzz)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()

@@ -1,0 +1,114 @@
+// libnvidia-ml.so.1 for the GPUs of machine.hpp. STAND_IN_NVML_ERROR makes it fail to start.
+
+#include <cstring>
+
+#include "machine.hpp"
+
+namespace {
+
+using namespace distinit::stand_in;
+
+enum Code { success = 0, bad_argument = 2, unsupported = 3, no_permission = 4, not_found = 6 };
+constexpr int buffer_too_small = 7;
+constexpr int max_slices = 7;
+
+struct Device {
+  int gpu;
+  int slice;  ///< -1 for a whole GPU.
+};
+
+struct PciInfo {
+  std::array<char, 16> old_bus_id;
+  unsigned domain, bus, device, device_id, subsystem_id;
+  std::array<char, 32> bus_id;
+};
+
+struct Memory {
+  unsigned long long total, free, used;
+};
+
+Device* handle_of(int gpu, int slice) {
+  static std::array<std::array<Device, max_slices + 1>, 64> devices;
+  return &(devices.at(gpu).at(slice + 1) = {gpu, slice});
+}
+
+int slices_of(const Device* device) { return number("STAND_IN_MIG_SLICES", device->gpu, 0); }
+
+int copy_text(const std::string& text, char* buffer, std::size_t length) {
+  if (text.size() >= length) return buffer_too_small;
+  std::memcpy(buffer, text.c_str(), text.size() + 1);
+  return success;
+}
+
+}  // namespace
+
+extern "C" {
+
+int nvmlInit_v2() { return number("STAND_IN_NVML_ERROR", 0, success); }
+
+int nvmlShutdown() { return success; }
+
+const char* nvmlErrorString(int code) {
+  return code == 18 ? "Driver/library version mismatch" : "Unknown Error";
+}
+
+int nvmlDeviceGetCount_v2(unsigned* count) {
+  *count = gpu_count();
+  return success;
+}
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device** device) {
+  const int gpu = static_cast<int>(index);
+  if (gpu >= gpu_count()) return bad_argument;
+  if (number("STAND_IN_BLOCKED", gpu, 0) != 0) return no_permission;
+  *device = handle_of(gpu, -1);
+  return success;
+}
+
+int nvmlDeviceGetUUID(const Device* device, char* buffer, unsigned length) {
+  const auto [gpu, slice] = *device;
+  return copy_text(slice < 0 ? gpu_uuid(gpu) : mig_uuid(gpu, slice), buffer, length);
+}
+
+int nvmlDeviceGetName(const Device* device, char* buffer, unsigned length) {
+  return copy_text(setting("STAND_IN_NAMES", device->gpu, "Stand-in GPU"), buffer, length);
+}
+
+int nvmlDeviceGetPciInfo_v3(const Device* device, PciInfo* info) {
+  *info = {};
+  info->bus = pci_bus(device->gpu);
+  return copy_text(fmt::format("00000000:{:02X}:00.0", info->bus), info->bus_id.data(), 32);
+}
+
+int nvmlDeviceGetMemoryInfo(const Device* device, Memory* memory) {
+  const unsigned long long free_mib = number("STAND_IN_FREE_MIB", device->gpu, memory_mib);
+  const int shares = device->slice < 0 ? 1 : slices_of(device);
+  memory->total = (memory_mib << 20U) / shares;
+  memory->free = (free_mib << 20U) / shares;
+  memory->used = memory->total - memory->free;
+  return success;
+}
+
+int nvmlDeviceGetComputeMode(const Device* device, int* mode) {
+  *mode = number("STAND_IN_COMPUTE_MODES", device->gpu, 0);
+  return success;
+}
+
+int nvmlDeviceGetMigMode(const Device* device, unsigned* current, unsigned* pending) {
+  if (slices_of(device) == 0) return unsupported;
+  *current = *pending = 1;
+  return success;
+}
+
+int nvmlDeviceGetMaxMigDeviceCount(const Device* /*device*/, unsigned* count) {
+  *count = max_slices;
+  return success;
+}
+
+int nvmlDeviceGetMigDeviceHandleByIndex(const Device* device, unsigned index, Device** slice) {
+  if (static_cast<int>(index) >= slices_of(device)) return not_found;
+  *slice = handle_of(device->gpu, static_cast<int>(index));
+  return success;
+}
+
+}  // extern "C"

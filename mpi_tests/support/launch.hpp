@@ -1,0 +1,37 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "support/process.hpp"
+
+namespace distinit::test {
+
+/// The start of a command that runs a job on `layout`: "4" ranks here, hosts of "2+1" ranks, or
+/// "3+1+2:round-robin". Options of the launcher may follow it. On hosts, the ranks get no
+/// DISTINIT_* variable unless the program is started through `env`. Skips the test if the layout
+/// needs hosts and this machine cannot simulate them.
+[[nodiscard]] Words mpirun(std::string_view layout);
+
+/// Ends this test program as skipped, with the reason.
+[[noreturn]] void skip(std::string_view reason);
+
+void skip_without_hosts();
+
+/// Whether the build's launcher is Open MPI's, rather than MPICH's.
+[[nodiscard]] bool is_open_mpi();
+
+/// A program of the product, such as "distinit".
+[[nodiscard]] std::string product_program(std::string_view name);
+
+/// A program of mpi_tests/programs.
+[[nodiscard]] std::string test_program(std::string_view name);
+
+/// A path in the source tree or in the build tree.
+[[nodiscard]] std::string source_path(std::string_view relative);
+[[nodiscard]] std::string build_path(std::string_view relative);
+
+/// For LD_LIBRARY_PATH: a folder of stand-ins, such as "nvml".
+[[nodiscard]] std::string stand_in_folder(std::string_view name);
+
+}  // namespace distinit::test

@@ -1,0 +1,31 @@
+set(parts support options facts plan collective runtime random reduce audit)
+list(TRANSFORM parts APPEND /*.cpp)
+distinit_glob(sources ${parts})
+
+add_library(distinit SHARED ${sources})
+add_library(distinit::distinit ALIAS distinit)
+target_compile_features(distinit PUBLIC cxx_std_20)
+target_include_directories(distinit PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(distinit PUBLIC MPI::MPI_CXX PRIVATE distinit_internal
+                                                           PkgConfig::DISTINIT_HWLOC)
+target_compile_definitions(distinit PRIVATE DISTINIT_VERSION="${PROJECT_VERSION}")
+if(DISTINIT_PMIX_INCLUDE_DIR)
+  target_include_directories(distinit SYSTEM PRIVATE ${DISTINIT_PMIX_INCLUDE_DIR})
+endif()
+distinit_shared_library(distinit)
+distinit_install(distinit)
+
+# Only headers, so that it fits whichever LibTorch the user builds against.
+add_library(distinit_torch INTERFACE)
+add_library(distinit::torch ALIAS distinit_torch)
+set_target_properties(distinit_torch PROPERTIES EXPORT_NAME torch)
+target_link_libraries(distinit_torch INTERFACE distinit torch)
+distinit_install(distinit_torch)
+
+add_subdirectory(cuda)
+if(DISTINIT_PROGRAMS)
+  add_subdirectory(cli)
+  add_subdirectory(bench)
+  add_subdirectory(trainer)
+endif()

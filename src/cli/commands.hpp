@@ -1,0 +1,29 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <string_view>
+
+#include "cli/command.hpp"
+
+namespace distinit::cli {
+
+std::unique_ptr<Command> make_info_command();
+
+struct CommandEntry {
+  std::string_view name;
+  std::string_view summary;
+  std::unique_ptr<Command> (*make)();
+  bool takes_library_flags = false;
+  /// Needs `-- PROGRAM ARGS...`.
+  bool takes_program = false;
+};
+
+inline constexpr auto commands = std::to_array<CommandEntry>({
+    {.name = "info",
+     .summary = "Show what each rank gets: GPUs, seed, CPUs and threads",
+     .make = make_info_command,
+     .takes_library_flags = true},
+});
+
+}  // namespace distinit::cli

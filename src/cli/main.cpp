@@ -1,0 +1,109 @@
+#include <fmt/core.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <cstdio>
+#include <distinit/context.hpp>
+#include <span>
+
+#include "cli/commands.hpp"
+#include "support/fail.hpp"
+#include "support/text.hpp"
+
+namespace distinit::cli {
+namespace {
+
+struct Subcommand {
+  const CommandEntry* entry;
+  std::unique_ptr<Command> command;
+  CLI::App* parser;
+};
+
+void add_argument(CLI::App& parser, const Argument& argument) {
+  std::visit(
+      [&]<class Value>(Value* target) {
+        if constexpr (std::is_same_v<Value, bool>) {
+          parser.add_flag(argument.name, *target, argument.help);
+        } else {
+          using Parsed = typename Value::value_type;
+          const auto store = [target](const Parsed& value) { *target = value; };
+          parser.add_option_function<Parsed>(argument.name, store, argument.help)
+              ->type_name(argument.value_name)
+              ->required(!argument.name.starts_with('-'));
+        }
+      },
+      argument.target);
+}
+
+Subcommand add_subcommand(CLI::App& app, const CommandEntry& entry) {
+  Subcommand result{&entry, entry.make(),
+                    app.add_subcommand(std::string(entry.name), std::string(entry.summary))};
+  for (const Argument& argument : result.command->arguments()) {
+    add_argument(*result.parser, argument);
+  }
+  std::string footer = entry.takes_program ? "End with: -- PROGRAM [ARGS...]\n\n" : "";
+  if (entry.takes_library_flags) footer += Flags::help();
+  result.parser->footer(footer);
+  return result;
+}
+
+/// Takes out of the command line what the parser must not see.
+Invocation take_invocation(const CommandEntry& entry, int& argc, char** argv) {
+  Invocation invocation;
+  if (entry.takes_program) {
+    const std::span words(argv, static_cast<std::size_t>(argc));
+    const auto dashes = std::find(words.begin(), words.end(), std::string_view("--"));
+    if (dashes != words.end()) invocation.program.assign(dashes + 1, words.end());
+    argc = static_cast<int>(dashes - words.begin());
+  }
+  if (entry.takes_library_flags) invocation.flags = Flags(argc, argv);
+  return invocation;
+}
+
+int run_command_line(int argc, char** argv) {
+  CLI::App app("Start-up and checks for MPI training jobs that give the same bits on any layout.",
+               "distinit");
+  app.set_version_flag("--version", fmt::format("distinit {}", version()));
+  app.require_subcommand(0, 1);
+
+  std::optional<Subcommand> chosen;
+  std::vector<Subcommand> others;
+  for (const CommandEntry& entry : commands) {
+    if (argc > 1 && entry.name == argv[1]) {
+      chosen = add_subcommand(app, entry);
+    } else {
+      others.push_back(add_subcommand(app, entry));
+    }
+  }
+  const Invocation invocation = chosen ? take_invocation(*chosen->entry, argc, argv) : Invocation{};
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? exit_fine : exit_unusable;
+  }
+  if (!chosen) {
+    fmt::print(stderr, "{}", app.help());
+    return exit_unusable;
+  }
+  if (chosen->entry->takes_program && invocation.program.empty()) {
+    detail::fail_input("no program to run; end the command with: -- PROGRAM [ARGS...]");
+  }
+
+  const int status = chosen->command->run(invocation);
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
+    detail::fail(ErrorKind::system, "cannot write the result: {}", detail::system_message(errno));
+  }
+  return status;
+}
+
+}  // namespace
+}  // namespace distinit::cli
+
+int main(int argc, char** argv) {
+  try {
+    return distinit::cli::run_command_line(argc, argv);
+  } catch (const std::exception& error) {
+    static_cast<void>(distinit::report_failure(error));
+    return distinit::cli::exit_unusable;
+  }
+}

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <distinit/dtype.hpp>
+#include <distinit/error.hpp>
+#include <distinit/label.hpp>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace distinit::detail {
+
+/// One collective call, as all ranks must make it.
+struct Call {
+  /// The public function, such as "allreduce_sum".
+  std::string_view kind;
+  /// Its name is compared. Its site is shown, and compared too if `same_site`.
+  Label label = "";
+  bool same_site = false;
+  std::optional<DType> dtype{};
+  std::uint64_t elements = 0;
+  /// Whatever else must match, in words: "from rank 0", "8 leaves".
+  std::string_view arguments{};
+
+  /// Why this rank cannot go on with the call. If any rank gives a reason, every rank throws.
+  std::string_view failure{};
+  ErrorKind failure_kind = ErrorKind::input;
+
+  /// Equal for calls that match.
+  [[nodiscard]] std::uint64_t signature() const;
+  /// Such as "allreduce_sum of 1024 float32 at train.cpp:40".
+  [[nodiscard]] std::string describe() const;
+};
+
+}  // namespace distinit::detail

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace distinit::detail {
+
+/// A copy of the environment, so that what reads it can be tested on a made-up one.
+using Environment = std::map<std::string, std::string, std::less<>>;
+
+[[nodiscard]] Environment read_environment();
+
+/// The variable exactly as it is set.
+[[nodiscard]] std::optional<std::string> raw_variable(const Environment& environment,
+                                                      std::string_view name);
+
+/// The variable without surrounding blanks. An empty one counts as unset.
+[[nodiscard]] std::optional<std::string> variable(const Environment& environment,
+                                                  std::string_view name);
+
+/// Sets a variable of this process, or unsets it.
+void write_variable(const std::string& name, const std::optional<std::string>& value);
+
+}  // namespace distinit::detail

@@ -1,0 +1,21 @@
+#include "support/fail.hpp"
+
+#include "support/immortal.hpp"
+
+namespace distinit::detail {
+namespace {
+
+Guarded<std::string>& own_prefix() { return immortal<Guarded<std::string>, SharedError>(); }
+
+}  // namespace
+
+void set_own_name(std::string name) { own_prefix().store(std::move(name) + ": "); }
+
+std::string with_own_name(std::string_view message) { return own_prefix().load().append(message); }
+
+std::string without_own_name(std::string_view message) {
+  const std::string prefix = own_prefix().load();
+  return std::string(message.starts_with(prefix) ? message.substr(prefix.size()) : message);
+}
+
+}  // namespace distinit::detail

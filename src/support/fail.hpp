@@ -1,0 +1,45 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <distinit/error.hpp>
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace distinit::detail {
+
+/// An error that every rank throws, so that only one of them should print it.
+class SharedError : public Error {
+ public:
+  SharedError(ErrorKind kind, const std::string& message, bool speaks)
+      : Error(kind, message), speaks_(speaks) {}
+
+  /// True on one rank at most: on none if the message has been logged already.
+  [[nodiscard]] bool speaks() const noexcept { return speaks_; }
+
+ private:
+  bool speaks_;
+};
+
+/// Says how this process names itself from now on, such as "rank 3 (node1)".
+void set_own_name(std::string name);
+
+/// "rank 3 (node1): message", or the bare message outside a job.
+[[nodiscard]] std::string with_own_name(std::string_view message);
+
+/// Undoes `with_own_name`, so that equal messages from several ranks can be folded.
+[[nodiscard]] std::string without_own_name(std::string_view message);
+
+/// Throws on this rank alone. The message gives the value and the remedy; the rank is added here.
+template <class... Args>
+[[noreturn]] void fail(ErrorKind kind, fmt::format_string<Args...> message, Args&&... args) {
+  throw Error(kind, with_own_name(fmt::format(message, std::forward<Args>(args)...)));
+}
+
+template <class... Args>
+[[noreturn]] void fail_input(fmt::format_string<Args...> message, Args&&... args) {
+  fail(ErrorKind::input, message, std::forward<Args>(args)...);
+}
+
+}  // namespace distinit::detail

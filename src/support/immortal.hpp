@@ -1,0 +1,35 @@
+#pragma once
+
+#include <mutex>
+#include <utility>
+
+namespace distinit::detail {
+
+/// The one `T` for each `Tag`. It is never destroyed, because teardown runs among the destructors
+/// of statics and other threads may outlive them.
+template <class T, class Tag = T>
+T& immortal() {
+  static T* const instance = new T();
+  return *instance;
+}
+
+/// A value that several threads copy in and out.
+template <class T>
+class Guarded {
+ public:
+  [[nodiscard]] T load() const {
+    const std::scoped_lock lock(mutex_);
+    return value_;
+  }
+
+  void store(T value) {
+    const std::scoped_lock lock(mutex_);
+    std::swap(value_, value);
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  T value_{};
+};
+
+}  // namespace distinit::detail

@@ -1,0 +1,59 @@
+#include "support/log.hpp"
+
+#include <fmt/core.h>
+
+#include <atomic>
+#include <cstdio>
+#include <string>
+
+#include "support/fail.hpp"
+#include "support/immortal.hpp"
+
+namespace distinit {
+namespace {
+
+std::atomic<LogLevel> log_threshold = LogLevel::warn;
+
+detail::Guarded<LogHandler>& log_handler() {
+  return detail::immortal<detail::Guarded<LogHandler>>();
+}
+
+std::string_view tag_of(LogLevel level) {
+  if (level == LogLevel::error) return "error: ";
+  return level == LogLevel::warn ? "warning: " : "";
+}
+
+void deliver(LogLevel level, std::string_view message) {
+  if (const LogHandler handler = log_handler().load()) {
+    try {
+      handler(level, message);
+      return;
+    } catch (...) {  // NOLINT(bugprone-empty-catch): unwinding would strand the other ranks.
+    }
+  }
+  // One write, so that ranks' lines do not interleave.
+  const std::string line = fmt::format("distinit: {}{}\n", tag_of(level), message);
+  std::fwrite(line.data(), 1, line.size(), stderr);
+}
+
+}  // namespace
+
+void set_log_handler(LogHandler handler) { log_handler().store(std::move(handler)); }
+
+void log(LogLevel level, std::string_view message) {
+  detail::log_verbatim(level, detail::with_own_name(message));
+}
+
+void detail::set_log_level(LogLevel level) { log_threshold = level; }
+
+bool detail::has_log_handler() { return static_cast<bool>(log_handler().load()); }
+
+void detail::log_verbatim(LogLevel level, std::string_view message) {
+  if (level != LogLevel::off && level >= log_threshold) deliver(level, message);
+}
+
+void detail::log_notice(std::string_view message) {
+  if (log_threshold <= LogLevel::warn) deliver(LogLevel::info, message);
+}
+
+}  // namespace distinit

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <distinit/log.hpp>
+#include <string_view>
+
+namespace distinit::detail {
+
+void set_log_level(LogLevel level);
+
+[[nodiscard]] bool has_log_handler();
+
+/// Logs a message that already names the ranks it is about.
+void log_verbatim(LogLevel level, std::string_view message);
+
+/// Logs at `info`, but passes the default level too.
+void log_notice(std::string_view message);
+
+}  // namespace distinit::detail

@@ -1,0 +1,16 @@
+#pragma once
+
+/// Marks arithmetic that the host and CUDA kernels share.
+#ifdef __CUDACC__
+#define DISTINIT_HOST_DEVICE __host__ __device__
+#else
+#define DISTINIT_HOST_DEVICE
+#endif
+
+/// Compiles a loop once for each vector width; the loader picks the widest that the CPU has.
+/// ThreadSanitizer's instrumentation is not ready when the loader makes that choice.
+#if defined(__x86_64__) && defined(__GNUC__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
+#define DISTINIT_VECTOR_CLONES __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define DISTINIT_VECTOR_CLONES
+#endif
