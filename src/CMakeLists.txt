@@ -13,6 +13,12 @@ target_compile_definitions(distinit PRIVATE DISTINIT_VERSION="${PROJECT_VERSION}
 if(DISTINIT_PMIX_INCLUDE_DIR)
   target_include_directories(distinit SYSTEM PRIVATE ${DISTINIT_PMIX_INCLUDE_DIR})
 endif()
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  # Only called once the CPU has been asked.
+  set_source_files_properties(audit/xxh3_avx2.cpp PROPERTIES COMPILE_OPTIONS -mavx2)
+  # GCC 12 warns of its own AVX-512 headers (its bug 105593).
+  set_source_files_properties(audit/xxh3_avx512.cpp PROPERTIES COMPILE_OPTIONS "-mavx512f;-w")
+endif()
 distinit_shared_library(distinit)
 distinit_install(distinit)
 

@@ -2,10 +2,13 @@
 
 // Everything but <distinit/torch.hpp> and <distinit/cuda.hpp>, which need those libraries.
 
+#include <distinit/audit.hpp>
 #include <distinit/collectives.hpp>
 #include <distinit/context.hpp>
 #include <distinit/dtype.hpp>
 #include <distinit/error.hpp>
+#include <distinit/fingerprint.hpp>
 #include <distinit/log.hpp>
 #include <distinit/options.hpp>
 #include <distinit/sum.hpp>
+#include <distinit/tensor_view.hpp>

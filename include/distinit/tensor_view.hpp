@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <distinit/dtype.hpp>
+#include <ranges>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace distinit {
+
+/// Elements that lie side by side: a span, a vector, an array.
+template <class Range>
+concept ElementRange = std::ranges::contiguous_range<Range> && std::ranges::sized_range<Range> &&
+                       Element<std::ranges::range_value_t<Range>>;
+
+/// A dense tensor in host memory, which it does not own.
+struct TensorView {
+  std::string name{};
+  DType dtype = DType::uint8;
+  /// Empty for a scalar.
+  std::vector<std::int64_t> shape{};
+  /// The elements in row-major order, at any alignment.
+  std::span<const std::byte> data{};
+};
+
+/// Views `values` as a tensor of this shape.
+template <ElementRange Range>
+[[nodiscard]] TensorView view_of(std::string name, const Range& values,
+                                 std::vector<std::int64_t> shape) {
+  return {.name = std::move(name),
+          .dtype = dtype_of<std::ranges::range_value_t<Range>>(),
+          .shape = std::move(shape),
+          .data = std::as_bytes(std::span(values))};
+}
+
+/// Views `values` as a tensor of one dimension.
+template <ElementRange Range>
+[[nodiscard]] TensorView view_of(std::string name, const Range& values) {
+  return view_of(std::move(name), values, {std::ranges::ssize(values)});
+}
+
+}  // namespace distinit

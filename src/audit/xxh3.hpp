@@ -1,0 +1,14 @@
+#pragma once
+
+// xxHash picks its vector code when it is compiled, so the build compiles it once for each width.
+// Those files include nothing else: the linker might keep their copy of an inline function.
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+namespace distinit::detail {
+
+void xxh3_update_avx2(void* state, const void* data, size_t bytes);
+void xxh3_update_avx512(void* state, const void* data, size_t bytes);
+
+}  // namespace distinit::detail
