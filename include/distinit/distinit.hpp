@@ -10,5 +10,7 @@
 #include <distinit/fingerprint.hpp>
 #include <distinit/log.hpp>
 #include <distinit/options.hpp>
+#include <distinit/random.hpp>
+#include <distinit/sampler.hpp>
 #include <distinit/sum.hpp>
 #include <distinit/tensor_view.hpp>

@@ -1,11 +1,6 @@
 #pragma once
 
-/// Marks arithmetic that the host and CUDA kernels share.
-#ifdef __CUDACC__
-#define DISTINIT_HOST_DEVICE __host__ __device__
-#else
-#define DISTINIT_HOST_DEVICE
-#endif
+#include <distinit/detail/host_device.hpp>
 
 /// Compiles a loop once for each vector width; the loader picks the widest that the CPU has.
 /// ThreadSanitizer's instrumentation is not ready when the loader makes that choice.

@@ -1,0 +1,15 @@
+// All of this folder that knows of a job, so that the rest builds without MPI.
+
+#include <distinit/context.hpp>
+#include <distinit/random.hpp>
+#include <distinit/sampler.hpp>
+
+namespace distinit {
+
+RandomStream::RandomStream(const Context& dist, std::string_view purpose) noexcept
+    : RandomStream(dist.master_seed(), purpose) {}
+
+Sampler::Sampler(const Context& dist, const SamplerOptions& options)
+    : Sampler(dist.master_seed(), options) {}
+
+}  // namespace distinit
