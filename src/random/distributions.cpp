@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <distinit/distributions.hpp>
@@ -78,8 +79,9 @@ TruncatedNormal<T>::TruncatedNormal(T mean, T stddev, T low, T high) {
   const double z_high = (double{high} - mean) / stddev;
   if (z_low > 30 || z_high < -30) refuse("bounds that come within 30 deviations of the mean");
   const bool mirrored = z_low > -z_high;
-  const double first = probability_below(mirrored ? -z_high : z_low);
   const double last = probability_below(mirrored ? -z_low : z_high);
+  // An open end stops half a step short of probability 0, whose quantile is infinite.
+  const double first = std::max(probability_below(mirrored ? -z_high : z_low), last * 0x1p-54);
   this->map = {.probability = {.low = first, .width = last - first, .last = last},
                .normal = {.mean = mean, .stddev = mirrored ? -stddev : stddev},
                .low = low,

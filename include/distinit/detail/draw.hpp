@@ -140,6 +140,12 @@ DISTINIT_HOST_DEVICE inline To same_bits(From from) {
   return to;
 }
 
+/// `x`, negated if the top bit of `bits` is set.
+template <class T, class Bits>
+DISTINIT_HOST_DEVICE inline T signed_by(Bits bits, T x) {
+  return same_bits<T>(same_bits<Bits>(x) ^ (bits & ~(~Bits{0} >> 1)));
+}
+
 /// Horner's rule, from the constant term up.
 template <class T, class... Higher>
 DISTINIT_HOST_DEVICE inline T polynomial([[maybe_unused]] T x, T constant, Higher... higher) {
@@ -178,7 +184,7 @@ DISTINIT_HOST_DEVICE inline double logarithm(double x) {
 
 DISTINIT_HOST_DEVICE inline bool is_central(double p) {
   const double q = add(p, -0.5);
-  return q >= -0.425 && q <= 0.425;
+  return signed_by(same_bits<std::uint64_t>(q), q) <= 0.425;
 }
 
 DISTINIT_HOST_DEVICE inline double central_quantile(double p) {
@@ -216,18 +222,25 @@ DISTINIT_HOST_DEVICE inline double tail_distance(double p) {
                  1.42151175831644588870e-7, 2.04426310338993978564e-15));
 }
 
+DISTINIT_HOST_DEVICE inline double tail_quantile(double p) {
+  const double rest = add(1.0, -p);
+  return signed_by(same_bits<std::uint64_t>(add(p, -0.5)), tail_distance(p < rest ? p : rest));
+}
+
 DISTINIT_HOST_DEVICE inline double quantile(double p) {
-  if (is_central(p)) return central_quantile(p);
-  return p < 0.5 ? -tail_distance(p) : tail_distance(add(1.0, -p));
+  return is_central(p) ? central_quantile(p) : tail_quantile(p);
 }
 
 // A normal draw takes its sign from the top bit and its size from the others, which count from the
 // far end of the tail: the two halves are mirror images, and tails get the finest steps.
 
-DISTINIT_HOST_DEVICE inline double standard_normal(std::uint64_t bits) {
+DISTINIT_HOST_DEVICE inline double tail_probability(std::uint64_t bits) {
   const auto depth = static_cast<std::int64_t>(bits << 1 >> 1);
-  const double size = -quantile(mul(add(static_cast<double>(depth), 0.5), 0x1p-64));
-  return bits >> 63 != 0 ? -size : size;
+  return mul(add(static_cast<double>(depth), 0.5), 0x1p-64);
+}
+
+DISTINIT_HOST_DEVICE inline double standard_normal(std::uint64_t bits) {
+  return signed_by(bits, -quantile(tail_probability(bits)));
 }
 
 DISTINIT_HOST_DEVICE constexpr std::int32_t depth_of(std::uint32_t bits) {
@@ -248,14 +261,13 @@ DISTINIT_HOST_DEVICE inline float central_normal(std::uint32_t bits) {
                                 -1.20603385e-08F);
   const float odd = polynomial(v2, 0.339634955F, -0.00104750495F, -1.96400379e-05F, 6.02128864e-07F,
                                -6.52433574e-09F);
-  const float size = mul(x, add(even, mul(v, odd)));
-  return same_bits<float>(same_bits<std::uint32_t>(size) ^ (bits & 0x80000000));
+  return signed_by(bits, mul(x, add(even, mul(v, odd))));
 }
 
 DISTINIT_HOST_DEVICE inline float standard_normal(std::uint32_t bits) {
   if (depth_of(bits) >= tail_depth) return central_normal(bits);
-  const auto size = static_cast<float>(tail_distance(mul(add(depth_of(bits), 0.5), 0x1p-32)));
-  return bits >> 31 != 0 ? -size : size;
+  const double size = tail_distance(mul(add(depth_of(bits), 0.5), 0x1p-32));
+  return signed_by(bits, static_cast<float>(size));
 }
 
 // ---- Maps from `Bits` to a `Value`, one for each distribution
