@@ -1,0 +1,46 @@
+#include <cstring>
+#include <distinit/sum.hpp>
+#include <type_traits>
+
+#include "reduce/exact_accumulator.hpp"
+#include "runtime/job.hpp"
+
+namespace distinit {
+namespace {
+
+using detail::ExactAccumulator;
+
+static_assert(std::is_trivially_copyable_v<ExactAccumulator>);
+static_assert(sizeof(ExactAccumulator) <= detail::Channel::max_payload);
+
+void merge_accumulators(const std::byte* lower, const std::byte* upper, std::byte* result,
+                        std::size_t /*bytes*/) {
+  ExactAccumulator sum;
+  ExactAccumulator other;
+  std::memcpy(&sum, lower, sizeof sum);
+  std::memcpy(&other, upper, sizeof other);
+  sum.merge(other);
+  std::memcpy(result, &sum, sizeof sum);
+}
+
+template <class T>
+double exact_sum_of(const Context& dist, std::span<const T> values, const Label& label) {
+  ExactAccumulator sum;
+  sum.add(values);
+  // The call has no type and no count, since ranks may differ in both.
+  detail::channel_of(dist).enter({.kind = "exact_sum", .label = label, .same_site = true},
+                                 std::as_writable_bytes(std::span(&sum, 1)), merge_accumulators);
+  return sum.rounded();
+}
+
+}  // namespace
+
+double exact_sum(const Context& dist, std::span<const double> values, Label label) {
+  return exact_sum_of(dist, values, label);
+}
+
+double exact_sum(const Context& dist, std::span<const float> values, Label label) {
+  return exact_sum_of(dist, values, label);
+}
+
+}  // namespace distinit

@@ -1,0 +1,31 @@
+#pragma once
+
+// The fast way of ExactAccumulator. Most blocks of real data have all their exponents within a
+// narrow window, and such a block can be summed in two integers, four values at a time.
+
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <span>
+
+namespace distinit::detail {
+
+inline constexpr int window_bits = 53;
+/// So many values of `window_bits` bits cannot overflow 63.
+inline constexpr std::size_t window_values = 1024;
+
+struct WindowSum {
+  /// The sum is (low + high 2^window_bits) times the last bit of a number with exponent `base`.
+  std::int64_t low = 0;
+  std::int64_t high = 0;
+  /// Exponents as stored, of the values that are not zero. Without any, the least is the greater.
+  int least_exponent = std::numeric_limits<int>::max();
+  int greatest_exponent = 0;
+};
+
+/// Needs AVX2, and a multiple of 4 values up to `window_values`. The sum is right only if each is
+/// zero or a normal number with an exponent from `base` to `base + window_bits`.
+[[nodiscard]] WindowSum sum_window(std::span<const double> block, int base);
+[[nodiscard]] WindowSum sum_window(std::span<const float> block, int base);
+
+}  // namespace distinit::detail
