@@ -89,7 +89,7 @@ TruncatedNormal<T>::TruncatedNormal(T mean, T stddev, T low, T high) {
 }
 
 Bernoulli::Bernoulli(double probability) {
-  if (!(probability >= 0 && probability <= 1)) {
+  if (std::isnan(probability) || probability < 0 || probability > 1) {
     fail_input("Bernoulli({}): give a probability from 0 to 1", probability);
   }
   map = {.threshold = (static_cast<std::uint64_t>(probability * 0x1p33) + 1) / 2};

@@ -81,7 +81,7 @@ DISTINIT_HOST_DEVICE constexpr Source derive(Source parent, Tag tag, std::uint64
 
 /// `Bits` is what one draw consumes: std::uint32_t, std::uint64_t or a Block.
 template <class Bits>
-inline constexpr unsigned draws_per_block = sizeof(Block) / sizeof(Bits);
+inline constexpr unsigned draws_per_block = 16 / sizeof(Bits);
 
 /// Each width of draw has a sequence of its own, so that two positions never share bits.
 template <class Bits>
@@ -345,7 +345,8 @@ struct BernoulliMap {
   std::uint64_t threshold;  ///< From 0 to 2^32.
 
   DISTINIT_HOST_DEVICE Value operator()(Bits bits) const {
-    return (bits < low_word(threshold)) | (high_word(threshold) != 0);
+    // Comparing in 32 bits vectorises better.
+    return static_cast<Value>(high_word(threshold) | (bits < low_word(threshold) ? 1 : 0));
   }
 };
 
