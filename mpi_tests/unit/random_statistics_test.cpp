@@ -30,14 +30,18 @@ bool follows(const Distribution& distribution, const Function& below,
              std::size_t count = 1'000'000) {
   std::vector<typename Distribution::value_type> values(count);
   RandomStream(1, "statistics").fill(values, distribution);
-  const auto cell = [&](std::size_t i, int cells) {
-    return std::clamp(static_cast<int>(below(static_cast<double>(values[i])) * cells), 0,
-                      cells - 1);
+  const auto cell = [&](std::size_t i) {
+    return std::clamp(static_cast<int>(below(static_cast<double>(values[i])) * 200), 0, 199);
   };
   std::vector<double> singles(200);
   std::vector<double> pairs(100);
-  for (std::size_t i = 0; i < count; ++i) ++singles[cell(i, 200)];
-  for (std::size_t i = 0; i + 1 < count; i += 2) ++pairs[cell(i, 10) * 10 + cell(i + 1, 10)];
+  for (std::size_t i = 0; i < count; i += 2) {
+    const int first = cell(i);
+    const int second = cell(i + 1);
+    ++singles[first];
+    ++singles[second];
+    ++pairs[first / 20 * 10 + second / 20];
+  }
   return looks_even(singles) && looks_even(pairs);
 }
 
@@ -130,7 +134,8 @@ TEST_CASE("neighbouring streams, and draws of different widths, are independent"
     std::vector<double> counts(256);
     for (int i = 0; i < 50'000; ++i) {
       const auto [first, second] = two_draws(i);
-      ++counts[first % 16 * 16 + second % 16];
+      const std::size_t cell = first % 16 * 16 + second % 16;
+      ++counts[cell];
     }
     return looks_even(counts);
   };

@@ -88,14 +88,17 @@ DISTINIT_AVX2 void generate_avx2(Source source, std::uint64_t first, std::size_t
 #endif
 
 // Maps are passed by value, so that the compiler sees that writing `values` cannot change them.
+// These loops must be inlined to be compiled for AVX2, and Clang flattens only one level of calls.
 
 template <class Map>
-void map_chunk(Map map, const typename Map::Bits* bits, std::span<typename Map::Value> values) {
+[[gnu::always_inline]] inline void map_chunk(Map map, const typename Map::Bits* bits,
+                                             std::span<typename Map::Value> values) {
   for (std::size_t i = 0; i < values.size(); ++i) values[i] = map(bits[i]);
 }
 
 /// Computes every draw as if it were central, then redoes the few that are not.
-void map_chunk(NormalMap<float> map, const std::uint32_t* bits, std::span<float> values) {
+[[gnu::always_inline]] inline void map_chunk(NormalMap<float> map, const std::uint32_t* bits,
+                                             std::span<float> values) {
   for (std::size_t i = 0; i < values.size(); ++i) values[i] = map.scaled(central_normal(bits[i]));
 
   constexpr std::size_t stretch = 64;
@@ -113,7 +116,8 @@ void map_chunk(NormalMap<float> map, const std::uint32_t* bits, std::span<float>
 using ChunkOfDoubles = std::array<double, chunk_blocks * draws_per_block<std::uint64_t>>;
 
 /// The same trick for doubles. Tails are common here, so they are listed without a branch.
-void quantiles(const ChunkOfDoubles& p, std::size_t count, ChunkOfDoubles& z) {
+[[gnu::always_inline]] inline void quantiles(const ChunkOfDoubles& p, std::size_t count,
+                                             ChunkOfDoubles& z) {
   for (std::size_t i = 0; i < count; ++i) z[i] = central_quantile(p[i]);
   std::array<std::size_t, ChunkOfDoubles().size()> tails;
   std::size_t found = 0;
@@ -124,7 +128,8 @@ void quantiles(const ChunkOfDoubles& p, std::size_t count, ChunkOfDoubles& z) {
   for (const std::size_t i : std::span(tails).first(found)) z[i] = tail_quantile(p[i]);
 }
 
-void map_chunk(NormalMap<double> map, const std::uint64_t* bits, std::span<double> values) {
+[[gnu::always_inline]] inline void map_chunk(NormalMap<double> map, const std::uint64_t* bits,
+                                             std::span<double> values) {
   ChunkOfDoubles p;
   ChunkOfDoubles z;
   for (std::size_t i = 0; i < values.size(); ++i) p[i] = tail_probability(bits[i]);
@@ -133,7 +138,8 @@ void map_chunk(NormalMap<double> map, const std::uint64_t* bits, std::span<doubl
 }
 
 template <class T>
-void map_chunk(TruncatedNormalMap<T> map, const std::uint64_t* bits, std::span<T> values) {
+[[gnu::always_inline]] inline void map_chunk(TruncatedNormalMap<T> map, const std::uint64_t* bits,
+                                             std::span<T> values) {
   ChunkOfDoubles p;
   ChunkOfDoubles z;
   for (std::size_t i = 0; i < values.size(); ++i) p[i] = map.probability(bits[i]);
@@ -142,8 +148,9 @@ void map_chunk(TruncatedNormalMap<T> map, const std::uint64_t* bits, std::span<T
 }
 
 template <auto Generate, class Map>
-void fill_chunks(Source source, std::uint64_t position, const Map& map,
-                 std::span<typename Map::Value> values) {
+[[gnu::always_inline]] inline void fill_chunks(Source source, std::uint64_t position,
+                                               const Map& map,
+                                               std::span<typename Map::Value> values) {
   using Bits = typename Map::Bits;
   constexpr std::size_t per_block = draws_per_block<Bits>;
   alignas(32) std::array<Bits, chunk_blocks * per_block> bits;

@@ -124,10 +124,10 @@ class ExactAccumulator::Adder {
     for (const T value : block) {
       const Number number(value);
       const std::size_t bin = number.bits >> Number::fraction_bits;
-      const std::uint64_t size = number.significand();
-      bins[bin] += size;
-      if (bins[bin] < size) [[unlikely]]
-        spill(bin);
+      std::uint64_t total = 0;
+      const bool wrapped = __builtin_add_overflow(bins[bin], number.significand(), &total);
+      bins[bin] = total;
+      if (wrapped) spill(bin);
     }
     // After an infinity or a NaN only their kinds matter, not that the rest is counted twice.
     const std::uint64_t plus = std::exchange(bins[Number::top_exponent], 0);
@@ -138,7 +138,7 @@ class ExactAccumulator::Adder {
   static unsigned place_of_bin(std::size_t bin) { return Number::place_of(bin % (bin_count / 2)); }
 
   /// Adds the 2^64 that a bin has just lost.
-  [[gnu::noinline]] void spill(std::size_t bin) {
+  [[gnu::cold, gnu::noinline]] void spill(std::size_t bin) {
     sum_.add_at(place_of_bin(bin) + 64, 1, bin >= bin_count / 2);
   }
 
