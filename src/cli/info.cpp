@@ -1,0 +1,32 @@
+#include <fmt/core.h>
+
+#include "cli/commands.hpp"
+#include "cli/placement.hpp"
+#include "runtime/exchange.hpp"
+
+namespace distinit::cli {
+namespace {
+
+class InfoCommand : public Command {
+ public:
+  std::vector<Argument> arguments() override {
+    return {{"--json", &json_, "Print one JSON document, with each rank's facts"}};
+  }
+
+  int run(const Invocation& invocation) override {
+    const Context& dist = dist_init(invocation.flags, {});
+    const Placement placement = detail::gather_placement(dist);
+    if (dist.rank() != 0) return exit_fine;
+    fmt::print("{}", json_ ? placement_json(placement) : placement_table(placement));
+    return exit_fine;
+  }
+
+ private:
+  bool json_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_info_command() { return std::make_unique<InfoCommand>(); }
+
+}  // namespace distinit::cli

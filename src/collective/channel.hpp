@@ -1,24 +1,29 @@
 #pragma once
 
-// Contract only; the implementation lands with the runtime.
-
 #include <mpi.h>
 
+#include <array>
 #include <cstddef>
 #include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "collective/butterfly.hpp"
 #include "collective/call.hpp"
+#include "collective/host_memory.hpp"
 #include "collective/roster.hpp"
+#include "collective/stall_watch.hpp"
 
 namespace distinit::detail {
 
-/// The one way for distinit's ranks to talk. A collective starts with `enter`, which numbers it,
-/// starts its deadline and checks that all ranks make the same call. The other calls carry its
-/// data, under that deadline.
+/// The one way for distinit's ranks to talk. A collective starts with `enter`, which numbers it
+/// and checks that all ranks make the same call. The other calls carry its data. Every wait is
+/// under the deadline.
 class Channel {
  public:
   /// The most bytes that can ride along with `enter`.
@@ -28,15 +33,26 @@ class Channel {
   using Combine = void (*)(const std::byte* lower, const std::byte* upper, std::byte* result,
                            std::size_t bytes);
 
-  [[nodiscard]] int rank() const;
-  [[nodiscard]] int size() const;
-  [[nodiscard]] const Roster& roster() const;
+  /// Collective. `comm` is for the channel alone; `local` joins the ranks of this host.
+  Channel(MPI_Comm comm, MPI_Comm local, Roster roster);
+
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return static_cast<int>(roster_.host_of.size()); }
+  [[nodiscard]] const Roster& roster() const { return roster_; }
+  /// Null if this host's ranks talk through MPI.
+  [[nodiscard]] HostMemory* host_memory() const { return host_memory_.get(); }
+
+  /// Zero is no deadline. Until this is called, waits neither warn nor end.
+  void set_timeout(Seconds timeout);
+
+  /// `check` is called now and then during a long wait. If it throws, the job cannot go on.
+  void set_interrupt_check(std::function<void()> check) { interrupt_check_ = std::move(check); }
 
   /// Returns once all ranks have made the same call. Else all throw the same error.
-  void enter(const Call& call);
+  void enter(const Call& call) { enter(call, {}, nullptr); }
 
   /// The same, and in the same messages replaces `payload` by that of all ranks, combined in the
-  /// sum tree's order. Matching calls must have payloads of one size, aligned for any scalar.
+  /// sum tree's order. Matching calls must have payloads of one size.
   void enter(const Call& call, std::span<std::byte> payload, Combine combine);
 
   void broadcast(std::span<std::byte> bytes, int root);
@@ -44,6 +60,12 @@ class Channel {
 
   /// Every rank's text, by rank, on rank 0; nothing on the others.
   [[nodiscard]] std::vector<std::string> gather(std::string_view text);
+
+  /// Start transfers of less than 2 GiB; empty ones are left out. Within a `lane`, those between
+  /// two ranks pair up in order.
+  void send(int peer, int lane, std::span<const std::byte> bytes);
+  void receive(int peer, int lane, std::span<std::byte> bytes);
+  void finish_transfers();
 
   /// Throws rank 0's `message` on every rank.
   [[noreturn]] void fail_together(ErrorKind kind, std::string message);
@@ -54,6 +76,66 @@ class Channel {
 
   /// Throws `message` here, and on the other ranks as soon as they wait. The job cannot go on.
   [[noreturn]] void abandon(ErrorKind kind, const std::string& message);
+
+  /// How a rank ends.
+  struct Farewell {
+    /// Such as "exited with status 1".
+    std::string manner;
+    /// What it caught, if anything. It is logged once for all ranks that say the same.
+    std::string error{};
+    /// It waits for the others without a deadline, rather than for a moment.
+    bool is_clean = true;
+  };
+
+  /// The last collective. Returns whether all ranks ended together; if not, the reason is logged.
+  /// `last_steps` is told the same, and if so may still make collective calls.
+  bool leave(const Farewell& farewell, void (*last_steps)(bool together)) noexcept;
+
+  /// Why the job cannot go on, if it cannot.
+  [[nodiscard]] const std::optional<Verdict>& fault() const { return fault_; }
+
+ private:
+  /// What travels in the opening exchange.
+  struct alignas(64) Envelope {
+    std::uint64_t signature;
+    std::uint64_t has_trouble;
+    std::array<std::byte, max_payload> payload;
+  };
+  static_assert(sizeof(Envelope) <= HostMemory::letter_bytes);
+
+  [[nodiscard]] bool meet_to_leave(const Farewell& farewell) noexcept;
+  [[nodiscard]] bool all_agree(std::span<std::byte> payload, Combine combine);
+  void post(int peer, int round, std::size_t payload_bytes);
+  [[nodiscard]] const std::byte* await_letter(int peer, int round);
+  [[nodiscard]] Verdict diagnose();
+  [[nodiscard]] RankState own_state() const;
+  void wait_slowly(const std::function<bool()>& done, Clock::time_point start);
+  void check_mpi(int status);
+  [[noreturn]] void break_with(const Verdict& verdict);
+
+  MPI_Comm comm_;
+  int rank_;
+  Roster roster_;
+  std::vector<ButterflyRound> rounds_;
+  std::unique_ptr<HostMemory> host_memory_;
+  StallWatch watch_;
+  StallWatch::Limits limits_;
+  std::function<void()> interrupt_check_;
+
+  /// Held while a thread is inside, since a rank may exit from another thread.
+  std::recursive_mutex in_use_;
+  std::uint64_t sequence_ = 0;
+  /// The current call. Its texts are copies, since its data may outlast the caller's.
+  Call call_;
+  std::array<std::string, 4> call_texts_;
+  bool all_have_entered_ = false;
+  bool is_leaving_ = false;
+  bool is_closed_ = false;
+  std::optional<Verdict> fault_;
+
+  Envelope own_{};
+  Envelope incoming_{};
+  std::vector<MPI_Request> transfers_;
 };
 
 }  // namespace distinit::detail

@@ -27,6 +27,9 @@ struct LeafSpan {
 /// Whether two subtrees are the left and the right child of one node.
 [[nodiscard]] bool are_siblings(LeafSpan left, LeafSpan right, int leaves);
 
+/// Puts the next subtree on a stack of them, merging siblings, and returns how many merges it made.
+int push_subtree(std::vector<LeafSpan>& stack, LeafSpan subtree, int leaves);
+
 /// How to add consecutive partial sums into that of their subtree, as a stack program: push input
 /// `first_input + i`, then `merges[i]` times replace the top two with (lower + upper).
 struct Addition {

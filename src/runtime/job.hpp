@@ -1,18 +1,36 @@
 #pragma once
 
-// Contract only; the implementation lands with the runtime.
-
 #include <distinit/context.hpp>
 #include <functional>
-#include <string>
-#include <utility>
+#include <optional>
 #include <vector>
 
 #include "collective/channel.hpp"
+#include "plan/plan.hpp"
+#include "runtime/connection.hpp"
 
 namespace distinit::detail {
 
-[[nodiscard]] Channel& channel_of(const Context& dist);
+/// The state behind the one `Context` of a process.
+struct Job {
+  /// It outlives a start-up that fails, so that the ranks can try again or end together.
+  std::optional<Connection> connection;
+  bool started_mpi = false;
+
+  RankFacts facts;
+  Options options;
+  RankPlan plan;
+  /// How long MPI_Init took, if we called it.
+  Seconds mpi_init_time{};
+
+  std::vector<std::function<void(bool)>> teardown_steps;
+};
+
+[[nodiscard]] Job& the_job();
+
+[[nodiscard]] inline Channel& channel_of(const Context& dist) {
+  return dist.job().connection->channel();
+}
 
 /// Has `step` run when the job ends, last added first, while MPI still works. With `together`, all
 /// ranks run it and it may make collective calls; without, the job has failed and it must not.

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "plan/plan.hpp"
+
+// Who gets what, as `info` and `plan` show it.
+
+namespace distinit::cli {
+
+/// Of the JSON document, which is also the file of saved facts.
+inline constexpr int placement_format = 1;
+
+using detail::Placement;
+
+[[nodiscard]] std::string placement_json(const Placement& placement);
+
+[[nodiscard]] std::string placement_table(const Placement& placement);
+
+/// Rows of cells as aligned columns.
+[[nodiscard]] std::string aligned(std::span<const std::vector<std::string>> rows);
+
+}  // namespace distinit::cli

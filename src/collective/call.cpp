@@ -1,0 +1,37 @@
+#include "collective/call.hpp"
+
+#include <fmt/core.h>
+
+#include "support/mix.hpp"
+#include "support/text.hpp"
+
+namespace distinit::detail {
+namespace {
+
+/// Without its folder, which may differ between the builds on two hosts.
+std::string_view file_of(const Label& label) {
+  const std::string_view path = label.site().file_name();
+  return path.substr(path.rfind('/') + 1);
+}
+
+}  // namespace
+
+std::uint64_t Call::signature() const {
+  const std::uint64_t type = dtype ? static_cast<std::uint64_t>(*dtype) + 1 : 0;
+  std::uint64_t hash = hash_of(kind, mixed(elements) + type);
+  hash = hash_of(arguments, hash_of(label.name(), hash));
+  return same_site ? hash_of(file_of(label), hash + label.site().line()) : hash;
+}
+
+std::string Call::describe() const {
+  std::string text(kind);
+  if (!label.name().empty()) text += ' ' + in_quotes(label.name());
+  if (dtype) text += fmt::format(" of {} {}", elements, name_of(*dtype));
+  if (!arguments.empty())
+    text += fmt::format(", {}{}", arguments, label.site().line() > 0 ? "," : "");
+  if (label.site().line() > 0)
+    text += fmt::format(" at {}:{}", file_of(label), label.site().line());
+  return text;
+}
+
+}  // namespace distinit::detail

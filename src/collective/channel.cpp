@@ -1,0 +1,207 @@
+// How a collective opens, and how it fails. channel_transfers.cpp moves its data.
+
+#include "collective/channel.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "support/fail.hpp"
+#include "support/log.hpp"
+
+namespace distinit::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr int stall_tag = 0;
+constexpr int opening_lane = -1;
+constexpr std::size_t envelope_header_bytes = 16;
+
+int rank_in(MPI_Comm comm) {
+  int rank = 0;
+  MPI_Comm_rank(comm, &rank);
+  return rank;
+}
+
+std::vector<int> neighbours_of(int rank, const Roster& roster) {
+  std::vector<int> neighbours;
+  for (int other = 0; other < std::ssize(roster.host_of); ++other) {
+    if (roster.host_of[other] == roster.host_of[rank]) neighbours.push_back(other);
+  }
+  return neighbours;
+}
+
+}  // namespace
+
+Channel::Channel(MPI_Comm comm, MPI_Comm local, Roster roster)
+    : comm_(comm),
+      rank_(rank_in(comm)),
+      roster_(std::move(roster)),
+      rounds_(butterfly_rounds(size(), rank_)),
+      host_memory_(HostMemory::open(local, neighbours_of(rank_, roster_), rank_,
+                                    static_cast<int>(rounds_.size()))),
+      watch_(comm, stall_tag, rank_, roster_, [this] { return own_state(); }) {
+  MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN);
+}
+
+void Channel::set_timeout(Seconds timeout) {
+  limits_ = {.warning = 60s};
+  if (timeout > 0s) limits_ = {.warning = std::min<Seconds>(60s, timeout / 2), .deadline = timeout};
+}
+
+void Channel::enter(const Call& call, std::span<std::byte> payload, Combine combine) {
+  const std::unique_lock lock(in_use_, std::try_to_lock);
+  if (!lock)
+    fail_input("{} was called while another thread is in a collective; make one at a time",
+               call.kind);
+  if (fault_) throw SharedError(fault_->kind, fault_->message, /*speaks=*/false);
+  if (is_closed_) fail_input("{} was called after the job was finalized", call.kind);
+
+  ++sequence_;
+  call_ = call;
+  call_.kind = call_texts_[0].assign(call.kind);
+  call_.arguments = call_texts_[1].assign(call.arguments);
+  call_.failure = call_texts_[2].assign(call.failure);
+  if (!call.label.name().empty()) call_.label = call_texts_[3].assign(call.label.name());
+  if (all_agree(payload, combine)) return;
+
+  const Verdict verdict = diagnose();
+  if (verdict.kind == ErrorKind::rank_left) break_with(verdict);
+  throw SharedError(verdict.kind, verdict.message, /*speaks=*/rank_ == 0);
+}
+
+bool Channel::leave(const Farewell& farewell, void (*last_steps)(bool together)) noexcept {
+  const std::unique_lock lock(in_use_, std::try_to_lock);
+  if (!lock) {
+    log(LogLevel::error, fmt::format("{} while another thread was in a collective",
+                                     farewell.error.empty() ? farewell.manner : farewell.error));
+    return false;
+  }
+  const StallWatch::Limits usual_limits = limits_;
+  interrupt_check_ = nullptr;
+  const bool together = !fault_ && meet_to_leave(farewell);
+  is_leaving_ = false;
+  limits_ = usual_limits;
+
+  last_steps(together);
+  is_closed_ = true;
+  if (together && !fault_) watch_.drain();
+  return together && !fault_;
+}
+
+bool Channel::meet_to_leave(const Farewell& farewell) noexcept {
+  try {
+    ++sequence_;
+    is_leaving_ = true;
+    call_ = {.kind = call_texts_[0].assign(farewell.manner),
+             .failure = call_texts_[2].assign(farewell.error),
+             .failure_kind = ErrorKind::system};
+    limits_ = farewell.is_clean ? StallWatch::Limits{} : StallWatch::Limits{.deadline = 2s};
+    if (all_agree({}, nullptr)) return true;
+    const Verdict verdict = diagnose();
+    if (verdict.kind == ErrorKind::rank_left) break_with(verdict);
+    return true;
+  } catch (...) {
+    return false;
+  }
+}
+
+void Channel::fail_together(ErrorKind kind, std::string message) {
+  broadcast(message, 0);
+  throw SharedError(kind, message, /*speaks=*/rank_ == 0);
+}
+
+void Channel::abandon(ErrorKind kind, const std::string& message) {
+  const Verdict verdict{kind, with_own_name(without_own_name(message))};
+  if (!fault_) watch_.announce(verdict);
+  break_with(verdict);
+}
+
+bool Channel::all_agree(std::span<std::byte> payload, Combine combine) {
+  // Ranks may end in different manners, and still end together.
+  own_.signature = is_leaving_ ? 0 : call_.signature();
+  own_.has_trouble = call_.failure.empty() ? 0 : 1;
+  std::byte* const own = own_.payload.data();
+  std::ranges::copy(payload, own);
+  all_have_entered_ = false;
+
+  for (int index = 0; index < std::ssize(rounds_); ++index) {
+    const ButterflyRound& round = rounds_[index];
+    if (round.source < 0) continue;
+    if (round.swaps) post(round.source, index, payload.size());
+    const std::byte* const letter = await_letter(round.source, index);
+    const std::byte* const theirs = letter + envelope_header_bytes;
+
+    if (std::memcmp(letter, &own_, envelope_header_bytes) != 0) own_.has_trouble = 1;
+    if (own_.has_trouble == 0 && !payload.empty()) {
+      if (!round.swaps) {
+        std::copy_n(theirs, payload.size(), own);
+      } else if (round.source > rank_) {
+        combine(own, theirs, own, payload.size());
+      } else {
+        combine(theirs, own, own, payload.size());
+      }
+    }
+    for (const int peer : round.passes_to) post(peer, index, payload.size());
+    finish_transfers();
+  }
+  all_have_entered_ = true;
+  if (own_.has_trouble != 0) return false;
+  std::copy_n(own, payload.size(), payload.data());
+  return true;
+}
+
+void Channel::post(int peer, int round, std::size_t payload_bytes) {
+  const auto letter =
+      std::as_bytes(std::span(&own_, 1)).first(envelope_header_bytes + payload_bytes);
+  if (host_memory_ && host_memory_->reaches(peer)) {
+    host_memory_->post(peer, round, sequence_, letter);
+  } else {
+    send(peer, opening_lane, letter);
+  }
+}
+
+const std::byte* Channel::await_letter(int peer, int round) {
+  if (host_memory_ && host_memory_->reaches(peer)) {
+    wait_until([this, round] { return host_memory_->letter(round, sequence_) != nullptr; });
+    return host_memory_->letter(round, sequence_);
+  }
+  const auto room = std::as_writable_bytes(std::span(&incoming_, 1));
+  receive(peer, opening_lane, room);
+  finish_transfers();
+  return room.data();
+}
+
+Verdict Channel::diagnose() {
+  // All ranks have arrived, so a failing one need not hurry any more.
+  if (is_leaving_) limits_ = {.deadline = 60s};
+  std::vector<RankState> states;
+  for (const std::string& bytes : gather(own_state().encode()))
+    states.push_back(RankState::decode(bytes));
+
+  std::string bytes;
+  if (rank_ == 0) {
+    const Verdict verdict = diagnose_meeting(states, roster_);
+    // Logged before any rank can end, since the launcher then stops the rest.
+    if (is_leaving_ || verdict.kind == ErrorKind::rank_left)
+      log_verbatim(LogLevel::error, verdict.message);
+    bytes = verdict.encode();
+  }
+  broadcast(bytes, 0);
+  return Verdict::decode(bytes);
+}
+
+RankState Channel::own_state() const {
+  return {.sequence = sequence_,
+          .activity = call_.describe(),
+          .is_leaving = is_leaving_,
+          .failure_kind = call_.failure_kind,
+          .failure = std::string(call_.failure)};
+}
+
+void Channel::break_with(const Verdict& verdict) {
+  if (!fault_) fault_ = verdict;
+  throw SharedError(verdict.kind, verdict.message, /*speaks=*/false);
+}
+
+}  // namespace distinit::detail

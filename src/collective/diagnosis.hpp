@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <distinit/error.hpp>
+#include <distinit/options.hpp>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "collective/roster.hpp"
+
+// The one message for a fault, from what the ranks say that they are doing.
+
+namespace distinit::detail {
+
+struct RankState {
+  /// The number of its collective, and the description of its call.
+  std::uint64_t sequence = 0;
+  std::string activity{};
+  /// It is ending, and `activity` says how.
+  bool is_leaving = false;
+  ErrorKind failure_kind = ErrorKind::input;
+  std::string failure{};
+
+  [[nodiscard]] std::string encode() const;
+  [[nodiscard]] static RankState decode(std::string_view bytes);
+};
+
+struct Verdict {
+  ErrorKind kind = ErrorKind::system;
+  std::string message{};
+
+  [[nodiscard]] std::string encode() const;
+  [[nodiscard]] static Verdict decode(std::string_view bytes);
+};
+
+/// For ranks that all arrived, but with different calls or with a failure.
+[[nodiscard]] Verdict diagnose_meeting(std::span<const RankState> ranks, const Roster& roster);
+
+/// The answers to a roll call; a rank that is not waiting for us gives none.
+using Answers = std::span<const std::optional<RankState>>;
+
+/// "barrier at a.cpp:3 (collective 7) has waited 60 s for rank 2 (node1)".
+[[nodiscard]] std::string describe_stall(const RankState& own, Seconds waited, Answers answers,
+                                         const Roster& roster);
+
+/// For a wait that has run out.
+[[nodiscard]] Verdict diagnose_stall(const RankState& own, Seconds waited, Answers answers,
+                                     const Roster& roster);
+
+}  // namespace distinit::detail

@@ -1,0 +1,128 @@
+#include "collective/host_memory.hpp"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <filesystem>
+#include <random>
+
+namespace distinit::detail {
+namespace {
+
+// A rank's area: a page with its outbox counter, two outboxes, then two mailboxes for each round.
+// A mailbox starts with its counter, on the same cache line as the start of the letter.
+constexpr std::size_t page_bytes = 4096;
+constexpr std::size_t letter_offset = 16;
+constexpr std::size_t mailbox_bytes = HostMemory::letter_bytes + 64;
+
+std::atomic_ref<std::uint64_t> counter_at(std::byte* place) {
+  return std::atomic_ref(*reinterpret_cast<std::uint64_t*>(place));
+}
+
+/// How the others find the first rank's file.
+struct Invitation {
+  std::int64_t process = getpid();
+  std::int64_t file = -1;
+  std::uint64_t token = 0;
+
+  [[nodiscard]] std::string name() const { return fmt::format("distinit-{:016x}", token); }
+};
+
+int create_file(Invitation& invitation, std::size_t bytes) {
+  // Past this limit ftruncate raises a signal.
+  if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) != 0 || limit.rlim_cur < bytes) return -1;
+  std::random_device entropy;
+  invitation.token = (std::uint64_t{entropy()} << 32U) | entropy();
+  const int file = memfd_create(invitation.name().c_str(), MFD_CLOEXEC);
+  if (file >= 0 && ftruncate(file, static_cast<off_t>(bytes)) == 0) invitation.file = file;
+  return file;
+}
+
+int open_file(const Invitation& invitation) {
+  // In another PID namespace this path is some other process's file, so look before opening.
+  const std::string path = fmt::format("/proc/{}/fd/{}", invitation.process, invitation.file);
+  std::error_code ignored;
+  if (!std::filesystem::read_symlink(path, ignored)
+           .string()
+           .starts_with("/memfd:" + invitation.name()))
+    return -1;
+  return ::open(path.c_str(), O_RDWR | O_CLOEXEC);
+}
+
+}  // namespace
+
+std::unique_ptr<HostMemory> HostMemory::open(MPI_Comm local, std::vector<int> members, int rank,
+                                             int rounds) {
+  if (members.size() < 2) return nullptr;
+  const bool is_first = rank == members.front();
+  std::unique_ptr<HostMemory> memory(new HostMemory(std::move(members), rank, rounds));
+
+  Invitation invitation;
+  int file = is_first ? create_file(invitation, memory->total_bytes()) : -1;
+  MPI_Bcast(&invitation, sizeof invitation, MPI_BYTE, 0, local);
+  if (invitation.file >= 0) {
+    if (!is_first) file = open_file(invitation);
+    void* const base =
+        mmap(nullptr, memory->total_bytes(), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    if (base != MAP_FAILED) memory->base_ = static_cast<std::byte*>(base);
+  }
+  int all_mapped = memory->base_ != nullptr ? 1 : 0;
+  MPI_Allreduce(MPI_IN_PLACE, &all_mapped, 1, MPI_INT, MPI_MIN, local);
+  if (file >= 0) close(file);
+  return all_mapped == 1 ? std::move(memory) : nullptr;
+}
+
+HostMemory::HostMemory(std::vector<int> members, int rank, int rounds)
+    : members_(std::move(members)), rank_(rank), rounds_(rounds) {}
+
+HostMemory::~HostMemory() {
+  if (base_ != nullptr) munmap(base_, total_bytes());
+}
+
+bool HostMemory::reaches(int rank) const { return std::ranges::binary_search(members_, rank); }
+
+void HostMemory::post(int to, int round, std::uint64_t sequence,
+                      std::span<const std::byte> letter) {
+  std::byte* const box = mailbox(to, round, sequence);
+  std::ranges::copy(letter, box + letter_offset);
+  counter_at(box).store(sequence, std::memory_order_release);
+}
+
+const std::byte* HostMemory::letter(int round, std::uint64_t sequence) const {
+  std::byte* const box = mailbox(rank_, round, sequence);
+  return counter_at(box).load(std::memory_order_acquire) == sequence ? box + letter_offset
+                                                                     : nullptr;
+}
+
+std::byte* HostMemory::outbox(int rank) const {
+  return area_of(rank) + page_bytes + turn_ % 2 * outbox_bytes;
+}
+
+void HostMemory::publish_outbox() {
+  counter_at(area_of(rank_)).store(turn_, std::memory_order_release);
+}
+
+bool HostMemory::has_published(int rank) const {
+  return counter_at(area_of(rank)).load(std::memory_order_acquire) >= turn_;
+}
+
+std::size_t HostMemory::area_bytes() const {
+  const std::size_t mailbox_pages = (2 * mailbox_bytes * rounds_ + page_bytes - 1) / page_bytes;
+  return (1 + mailbox_pages) * page_bytes + 2 * outbox_bytes;
+}
+
+std::byte* HostMemory::area_of(int rank) const {
+  return base_ + (std::ranges::lower_bound(members_, rank) - members_.begin()) * area_bytes();
+}
+
+std::byte* HostMemory::mailbox(int rank, int round, std::uint64_t sequence) const {
+  return area_of(rank) + page_bytes + 2 * outbox_bytes +
+         (2 * std::uint64_t(round) + sequence % 2) * mailbox_bytes;
+}
+
+}  // namespace distinit::detail

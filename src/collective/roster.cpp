@@ -1,0 +1,56 @@
+#include "collective/roster.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "support/text.hpp"
+
+namespace distinit::detail {
+
+std::string Roster::describe(std::span<const int> ranks) const {
+  constexpr std::size_t most_hosts = 4;
+  constexpr std::size_t longest_list = 200;
+  std::set<int> hosts;
+  for (const int rank : ranks) hosts.insert(host_of[rank]);
+  std::vector<std::string> names;
+  for (const int host : hosts) {
+    const bool is_last_shown = names.size() + 1 == most_hosts && hosts.size() > most_hosts;
+    names.push_back(is_last_shown ? fmt::format("{} more hosts", hosts.size() - names.size())
+                                  : host_names[host]);
+    if (is_last_shown) break;
+  }
+
+  std::string list = format_ranges(ranks);
+  if (list.size() > longest_list) {
+    list = fmt::format("{},... ({} in all)", list.substr(0, list.rfind(',', longest_list)),
+                       ranks.size());
+  }
+  return fmt::format("{} {} ({})", ranks.size() == 1 ? "rank" : "ranks", list,
+                     fmt::join(names, ", "));
+}
+
+std::string Roster::fold(std::span<const std::string> by_rank) const {
+  constexpr std::size_t most_lines = 8;
+  std::map<std::string_view, std::vector<int>> ranks_by_message;
+  for (int rank = 0; rank < std::ssize(by_rank); ++rank) {
+    if (!by_rank[rank].empty()) ranks_by_message[by_rank[rank]].push_back(rank);
+  }
+  std::vector<const std::vector<int>*> groups;
+  groups.reserve(ranks_by_message.size());
+  for (const auto& [message, ranks] : ranks_by_message) groups.push_back(&ranks);
+  std::ranges::sort(groups, {},
+                    [](const auto* ranks) { return std::pair(ranks->size(), ranks->front()); });
+
+  std::vector<std::string> lines;
+  for (const auto* ranks : std::span(groups).first(std::min(groups.size(), most_lines))) {
+    lines.push_back(fmt::format("{}: {}", describe(*ranks), by_rank[ranks->front()]));
+  }
+  if (groups.size() > most_lines)
+    lines.push_back(fmt::format("and {} more", groups.size() - most_lines));
+  return fmt::to_string(fmt::join(lines, "\n  "));
+}
+
+}  // namespace distinit::detail

@@ -1,0 +1,68 @@
+#include "facts/cuda_driver.hpp"
+
+#include <fmt/core.h>
+
+#include <array>
+
+#include "facts/shared_library.hpp"
+
+namespace distinit::detail {
+namespace {
+
+constexpr const char* cuda_driver_name = "libcuda.so.1";
+constexpr int cuda_success = 0;
+
+std::string uuid_of(const SharedLibrary& driver, int ordinal) {
+  int device = 0;
+  std::array<unsigned char, 16> bytes{};
+  driver.call("cuDeviceGet", &device, ordinal);
+  // Only the second version tells a MIG device from its GPU.
+  if (driver.call("cuDeviceGetUuid_v2", bytes.data(), device) != cuda_success) {
+    driver.call("cuDeviceGetUuid", bytes.data(), device);
+  }
+  std::string text;
+  for (std::size_t i = 0; i < bytes.size(); ++i) {
+    text += fmt::format("{}{:02x}", i >= 4 && i <= 10 && i % 2 == 0 ? "-" : "", bytes[i]);
+  }
+  return text;
+}
+
+}  // namespace
+
+bool has_cuda_driver() {
+  // The toolkit's link stub loads too, but has version 0.
+  int version = 0;
+  SharedLibrary::load(cuda_driver_name).call("cuDriverGetVersion", &version);
+  return version > 0;
+}
+
+bool is_cuda_running() {
+  int count = 0;
+  return SharedLibrary::if_loaded(cuda_driver_name).call("cuDeviceGetCount", &count) ==
+         cuda_success;
+}
+
+std::vector<std::string> start_cuda() {
+  const SharedLibrary driver = SharedLibrary::load(cuda_driver_name);
+  int count = 0;
+  if (driver.call("cuInit", 0U) == cuda_success) driver.call("cuDeviceGetCount", &count);
+  std::vector<std::string> uuids(count);
+  for (int ordinal = 0; ordinal < count; ++ordinal) uuids[ordinal] = uuid_of(driver, ordinal);
+  return uuids;
+}
+
+std::optional<std::string> make_cuda_device_current(int ordinal) {
+  const SharedLibrary driver = SharedLibrary::load(cuda_driver_name);
+  int device = 0;
+  void* context = nullptr;
+  int status = driver.call("cuDeviceGet", &device, ordinal);
+  if (status == cuda_success) status = driver.call("cuDevicePrimaryCtxRetain", &context, device);
+  if (status == cuda_success) status = driver.call("cuCtxSetCurrent", context);
+  if (status == cuda_success) return std::nullopt;
+
+  const char* meaning = nullptr;
+  driver.call("cuGetErrorString", status, &meaning);
+  return fmt::format("{}, code {}", meaning != nullptr ? meaning : "CUDA failed", status);
+}
+
+}  // namespace distinit::detail

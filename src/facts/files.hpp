@@ -1,0 +1,17 @@
+#pragma once
+
+#include <fstream>
+#include <sstream>
+#include <string>
+
+namespace distinit::detail {
+
+/// A small file of /proc or /sys; empty if it cannot be read.
+[[nodiscard]] inline std::string read_system_file(const std::string& path) {
+  const std::ifstream file(path);
+  std::ostringstream content;
+  content << file.rdbuf();
+  return std::move(content).str();
+}
+
+}  // namespace distinit::detail

@@ -1,0 +1,116 @@
+#include "facts/launcher.hpp"
+
+#include <fmt/core.h>
+
+#include <array>
+#include <cstdint>
+
+#include "support/text.hpp"
+
+namespace distinit::detail {
+namespace {
+
+struct LauncherVariables {
+  std::string_view name;
+  /// Set by this launcher alone, unlike some of the others.
+  std::string_view marker;
+  std::string_view rank, size, local_rank, local_size;
+  bool starts_mpi = true;
+};
+
+constexpr std::string_view slurm = "srun";
+
+// Launchers nest, and an outer one's variables describe the inner one's daemons. Innermost first.
+constexpr auto launchers = std::to_array<LauncherVariables>({
+    {"torchrun", "TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE",
+     false},
+    {"horovodrun with Gloo", "HOROVOD_RANK", "HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK",
+     "HOROVOD_LOCAL_SIZE", false},
+    {"Open MPI's mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+     "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"},
+    {"MVAPICH2's mpirun", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE",
+     "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"},
+    {"Hydra's mpiexec", "MPI_LOCALRANKID", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID",
+     "MPI_LOCALNRANKS"},
+    {"PALS's mpiexec", "PALS_RANKID", "PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID",
+     "PALS_LOCAL_SIZE"},
+    {"jsrun", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE",
+     "JSM_NAMESPACE_LOCAL_RANK", "JSM_NAMESPACE_LOCAL_SIZE"},
+    {"Flux", "FLUX_TASK_RANK", "FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID", ""},
+    // A batch script has SLURM_PROCID and SLURM_NTASKS too, but is one process.
+    {slurm, "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""},
+    {"a PMI launcher", "PMI_RANK", "PMI_RANK", "PMI_SIZE", "", ""},
+    {"a PyTorch launcher", "LOCAL_WORLD_SIZE", "RANK", "WORLD_SIZE", "LOCAL_RANK",
+     "LOCAL_WORLD_SIZE", false},
+});
+
+std::optional<int> count_in(const Environment& environment, std::string_view name) {
+  const auto count = parse_number<int>(variable(environment, name).value_or(""));
+  return count && *count >= 0 ? count : std::nullopt;
+}
+
+/// Slurm gives the batch script and the interactive shell step numbers at the top of the range.
+bool is_real_slurm_step(const Environment& environment) {
+  const auto step =
+      parse_number<std::int64_t>(variable(environment, "SLURM_STEP_ID").value_or("0"));
+  return step && *step >= 0 && *step <= 0xFFFFFFF0;
+}
+
+}  // namespace
+
+LauncherFacts detect_launcher(const Environment& environment) {
+  for (const LauncherVariables& launcher : launchers) {
+    if (!variable(environment, launcher.marker)) continue;
+    LauncherFacts facts{.name = std::string(launcher.name),
+                        .starts_mpi = launcher.starts_mpi,
+                        .rank = count_in(environment, launcher.rank),
+                        .size = count_in(environment, launcher.size),
+                        .local_rank = count_in(environment, launcher.local_rank),
+                        .local_size = count_in(environment, launcher.local_size)};
+    if (launcher.name == slurm) {
+      if (!is_real_slurm_step(environment)) continue;
+      if (const auto node = count_in(environment, "SLURM_NODEID")) {
+        const auto list = variable(environment, "SLURM_STEP_TASKS_PER_NODE");
+        facts.local_size = slurm_tasks_on_node(list.value_or(""), *node);
+      }
+    }
+    return facts;
+  }
+  return {};
+}
+
+std::optional<int> slurm_tasks_on_node(std::string_view list, int node) {
+  if (node < 0) return std::nullopt;
+  for (const std::string_view item : split(trimmed(list), ',')) {
+    const std::size_t open = item.find("(x");
+    const auto tasks = parse_number<int>(item.substr(0, open));
+    std::optional<int> nodes = 1;
+    if (open != std::string_view::npos) {
+      if (!item.ends_with(')')) return std::nullopt;
+      nodes = parse_number<int>(item.substr(open + 2, item.size() - open - 3));
+    }
+    if (!tasks || !nodes || *tasks < 0 || *nodes < 1) return std::nullopt;
+    if (node < *nodes) return tasks;
+    node -= *nodes;
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> launcher_conflict(const LauncherFacts& launcher, int mpi_size,
+                                             std::string_view mpi_name) {
+  if (mpi_size > 1 || launcher.size.value_or(1) <= 1) return std::nullopt;
+  std::string cause =
+      fmt::format("It probably belongs to another MPI: use the mpirun of {}", mpi_name);
+  if (!launcher.starts_mpi) {
+    cause = "It starts no MPI job: use mpirun instead";
+  } else if (launcher.name == slurm) {
+    cause = fmt::format(
+        "It probably gave {} no way to find the others: use srun --mpi=pmix for Open MPI, "
+        "srun --mpi=pmi2 for MPICH, or mpirun",
+        mpi_name);
+  }
+  return fmt::format("{} started {} tasks, but MPI says that the job has size {}. {}",
+                     launcher.name, *launcher.size, mpi_size, cause);
+}
+
+}  // namespace distinit::detail

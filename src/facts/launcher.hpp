@@ -1,0 +1,22 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "facts/environment.hpp"
+#include "facts/facts.hpp"
+
+namespace distinit::detail {
+
+/// The innermost launcher whose variables are set.
+[[nodiscard]] LauncherFacts detect_launcher(const Environment& environment);
+
+/// Entry `node` of a Slurm list of task counts such as "2(x3),1".
+[[nodiscard]] std::optional<int> slurm_tasks_on_node(std::string_view list, int node);
+
+/// An error if the launcher started several processes and MPI left this one alone.
+[[nodiscard]] std::optional<std::string> launcher_conflict(const LauncherFacts& launcher,
+                                                           int mpi_size, std::string_view mpi_name);
+
+}  // namespace distinit::detail

@@ -1,0 +1,106 @@
+#include "facts/processor.hpp"
+
+#include <fmt/core.h>
+#include <sched.h>
+#include <sys/auxv.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <set>
+
+#include "facts/cgroup.hpp"
+#include "facts/files.hpp"
+#include "facts/shared_library.hpp"
+#include "support/text.hpp"
+
+namespace distinit::detail {
+namespace {
+
+std::set<int> affinity_mask() {
+  // One cpu_set_t holds 1024 CPUs, and the kernel refuses a mask smaller than its own.
+  std::vector<cpu_set_t> mask(1);
+  const auto bytes = [&] { return mask.size() * sizeof(cpu_set_t); };
+  while (sched_getaffinity(0, bytes(), mask.data()) != 0) {
+    if (errno != EINVAL || mask.size() > 1024) return {0};
+    mask.resize(2 * mask.size());
+  }
+  std::set<int> cpus;
+  for (std::size_t cpu = 0; cpu < 8 * bytes(); ++cpu) {
+    if (CPU_ISSET_S(cpu, bytes(), mask.data())) cpus.insert(static_cast<int>(cpu));
+  }
+  return cpus;
+}
+
+/// With OMP_PROC_BIND, OpenMP pins the main thread before main(); its places keep the whole mask.
+void add_openmp_places(std::set<int>& cpus) {
+  const SharedLibrary program = SharedLibrary::program();
+  auto* const list_place = program.find<void(int, int*)>("omp_get_place_proc_ids");
+  if (list_place == nullptr) return;
+  const int places = program.call("omp_get_num_places");
+  for (int place = 0; place < places; ++place) {
+    std::vector<int> members(std::max(0, program.call("omp_get_place_num_procs", place)));
+    list_place(place, members.data());
+    cpus.insert(members.begin(), members.end());
+  }
+}
+
+int core_of(int cpu) {
+  const std::string siblings = read_system_file(
+      fmt::format("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu));
+  return parse_number<int>(siblings.substr(0, siblings.find_first_of(",-\n"))).value_or(cpu);
+}
+
+utsname system_names() {
+  utsname names{};
+  uname(&names);
+  return names;
+}
+
+}  // namespace
+
+std::vector<int> allowed_cpus() {
+  std::set<int> cpus = affinity_mask();
+  const Environment environment = read_environment();
+  for (const char* name : {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"}) {
+    if (variable(environment, name)) add_openmp_places(cpus);
+  }
+  return {cpus.begin(), cpus.end()};
+}
+
+CpuFacts read_cpu_facts(const Environment& environment) {
+  CpuFacts facts{.cpus = allowed_cpus(),
+                 .machine_cpus = static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN)),
+                 .quotas = read_cpu_quotas(),
+                 .omp_num_threads = variable(environment, "OMP_NUM_THREADS")};
+  for (const int cpu : facts.cpus) facts.cores.push_back(core_of(cpu));
+  return facts;
+}
+
+std::string processor_model() {
+  std::ifstream info("/proc/cpuinfo");
+  for (std::string line; std::getline(info, line);) {
+    // x86, Arm and POWER.
+    if (line.starts_with("model name") || line.starts_with("CPU part") ||
+        line.starts_with("cpu\t")) {
+      return std::string(trimmed(std::string_view(line).substr(line.find(':') + 1)));
+    }
+  }
+  return system_names().machine;
+}
+
+std::string instruction_set() {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f")) return "x86-64 AVX-512";
+  if (__builtin_cpu_supports("avx2")) return "x86-64 AVX2";
+  return __builtin_cpu_supports("avx") ? "x86-64 AVX" : "x86-64 SSE";
+#elif defined(__aarch64__)
+  return (getauxval(AT_HWCAP) & HWCAP_SVE) != 0 ? "aarch64 SVE" : "aarch64 NEON";
+#else
+  return system_names().machine;
+#endif
+}
+
+std::string host_name() { return system_names().nodename; }
+
+}  // namespace distinit::detail

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <dlfcn.h>
+
+#include <string>
+#include <vector>
+
+namespace distinit::detail {
+
+/// A library that distinit does not link. It is never unloaded: drivers leave threads behind.
+class SharedLibrary {
+ public:
+  [[nodiscard]] static SharedLibrary load(const char* name) {
+    return SharedLibrary(dlopen(name, RTLD_LAZY | RTLD_LOCAL));
+  }
+
+  [[nodiscard]] static SharedLibrary if_loaded(const char* name) {
+    return SharedLibrary(dlopen(name, RTLD_LAZY | RTLD_NOLOAD));
+  }
+
+  /// The program, and all that it links.
+  [[nodiscard]] static SharedLibrary program() { return load(nullptr); }
+
+  [[nodiscard]] static SharedLibrary none() { return SharedLibrary(nullptr); }
+
+  explicit operator bool() const { return handle_ != nullptr; }
+
+  /// Null if the function or the library is missing.
+  template <class Signature>
+  [[nodiscard]] Signature* find(const char* name) const {
+    return handle_ == nullptr ? nullptr : reinterpret_cast<Signature*>(dlsym(handle_, name));
+  }
+
+  /// Calls a C function that returns a status; `missing` if it is not there.
+  template <class... Args>
+  int call(const char* name, Args... args) const {
+    auto* const function = find<int(Args...)>(name);
+    return function == nullptr ? missing : function(args...);
+  }
+
+  static constexpr int missing = -1;
+
+ private:
+  explicit SharedLibrary(void* handle) : handle_(handle) {}
+
+  void* handle_;
+};
+
+/// The paths of the libraries in this process, also those that Python loaded privately.
+[[nodiscard]] std::vector<std::string> loaded_library_paths();
+
+}  // namespace distinit::detail

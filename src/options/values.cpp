@@ -1,0 +1,131 @@
+#include "options/values.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <span>
+
+#include "support/text.hpp"
+
+namespace distinit::detail {
+namespace {
+
+constexpr double mebibyte = 1024.0 * 1024.0;
+
+struct Unit {
+  std::string_view suffix;
+  double factor;
+};
+
+/// A number that is not negative, followed by one of `units`.
+std::optional<double> parse_quantity(std::string_view text, std::span<const Unit> units) {
+  for (const Unit& unit : units) {
+    if (!text.ends_with(unit.suffix)) continue;
+    const auto number =
+        parse_number<double>(trimmed(text.substr(0, text.size() - unit.suffix.size())));
+    if (number && std::isfinite(*number) && !std::signbit(*number)) return *number * unit.factor;
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> parse_gpu_entry(std::string_view text) {
+  if (const auto index = parse_number<unsigned>(text); index && *index < max_gpus) {
+    return std::to_string(*index);
+  }
+  const bool is_uuid = (text.starts_with("gpu-") || text.starts_with("mig-")) && text.size() > 4 &&
+                       text.find_first_not_of("0123456789abcdef-", 4) == std::string_view::npos;
+  if (!is_uuid) return std::nullopt;
+  return upper_case(text.substr(0, 4)).append(text.substr(4));
+}
+
+}  // namespace
+
+std::optional<GpuRequest> parse_gpu_request(std::string_view text) {
+  using enum GpuRequest::Kind;
+  const std::string word = lower_case(trimmed(text));
+  if (word == "auto") return GpuRequest{automatic};
+  if (word == "none" || word == "-1") return GpuRequest{none};
+  if (word == "free") return GpuRequest{emptiest};
+  if (word.starts_with("free:")) {
+    const auto share = parse_number<double>(trimmed(std::string_view(word).substr(5)));
+    if (share && *share >= 0 && *share < 1) return GpuRequest{free_enough, {}, *share};
+    return std::nullopt;
+  }
+
+  GpuRequest request{listed};
+  for (const std::string_view part : split(word, ',')) {
+    const auto entry = parse_gpu_entry(trimmed(part));
+    if (!entry || std::ranges::count(request.entries, *entry) > 0) return std::nullopt;
+    request.entries.push_back(*entry);
+    if (request.entries.size() > max_gpus) return std::nullopt;
+  }
+  return request;
+}
+
+std::string to_text(const GpuRequest& request) {
+  switch (request.kind) {
+    case GpuRequest::Kind::none:
+      return "none";
+    case GpuRequest::Kind::listed:
+      return fmt::to_string(fmt::join(request.entries, ","));
+    case GpuRequest::Kind::emptiest:
+      return "free";
+    case GpuRequest::Kind::free_enough:
+      return fmt::format("free:{}", request.free_share);
+    default:
+      return "auto";
+  }
+}
+
+std::uint64_t MemoryLimit::bytes_of(std::uint64_t total) const {
+  return bytes > 0 ? bytes : static_cast<std::uint64_t>(static_cast<double>(total) * percent / 100);
+}
+
+std::optional<MemoryLimit> parse_memory_limit(std::string_view text) {
+  const std::string word = lower_case(trimmed(text));
+  if (word == "none") return MemoryLimit{};
+  if (const auto percent = parse_quantity(word, std::array{Unit{"%", 1}})) {
+    if (*percent > 0 && *percent <= 100) return MemoryLimit{.percent = *percent};
+    return std::nullopt;
+  }
+
+  // As in Slurm and Docker, M and G are the binary units.
+  constexpr auto units = std::to_array<Unit>({{"", mebibyte},
+                                              {"mib", mebibyte},
+                                              {"m", mebibyte},
+                                              {"mb", 1e6},
+                                              {"gib", 1024 * mebibyte},
+                                              {"g", 1024 * mebibyte},
+                                              {"gb", 1e9}});
+  const auto bytes = parse_quantity(word, units);
+  if (!bytes || *bytes < mebibyte || *bytes > 0x1p50) return std::nullopt;
+  return MemoryLimit{.bytes = static_cast<std::uint64_t>(*bytes)};
+}
+
+std::string to_text(const MemoryLimit& limit) {
+  if (limit.percent > 0) return fmt::format("{}%", limit.percent);
+  if (limit.bytes == 0) return "none";
+  return fmt::format("{}MiB", static_cast<double>(limit.bytes) / mebibyte);
+}
+
+std::optional<Seconds> parse_duration(std::string_view text) {
+  constexpr auto units =
+      std::to_array<Unit>({{"", 1}, {"ms", 1e-3}, {"s", 1}, {"m", 60}, {"min", 60}, {"h", 3600}});
+  // Thirty years, so that a deadline in nanoseconds cannot overflow.
+  constexpr double longest = 1e9;
+  const std::string word = lower_case(trimmed(text));
+  const auto seconds = word == "none" ? 0.0 : parse_quantity(word, units);
+  if (!seconds || *seconds > longest) return std::nullopt;
+  return Seconds(*seconds);
+}
+
+std::optional<bool> parse_switch(std::string_view text) {
+  const std::string word = lower_case(trimmed(text));
+  if (word == "1" || word == "true" || word == "yes" || word == "on") return true;
+  if (word == "0" || word == "false" || word == "no" || word == "off") return false;
+  return std::nullopt;
+}
+
+}  // namespace distinit::detail

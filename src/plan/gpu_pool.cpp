@@ -1,0 +1,106 @@
+#include "plan/gpu_pool.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "support/mix.hpp"
+#include "support/text.hpp"
+
+namespace distinit::detail {
+namespace {
+
+constexpr std::string_view identity_remedy =
+    "distinit cannot tell which cards these are: make NVML work or, if the cards are of different "
+    "kinds, set CUDA_DEVICE_ORDER=PCI_BUS_ID";
+
+bool is_prohibited(const VisibleGpu& gpu) {
+  return gpu.device.compute_mode == ComputeMode::prohibited;
+}
+
+std::string what_is_visible(const GpuPool& visible, const GpuFacts& facts) {
+  return fmt::format("this process sees {} (CUDA_VISIBLE_DEVICES is {})",
+                     counted(visible.size(), "GPU"),
+                     facts.inherited ? in_quotes(*facts.inherited) : "unset");
+}
+
+GpuPool listed_gpus(const GpuPool& visible, const GpuFacts& facts, const GpuRequest& request,
+                    Findings& findings) {
+  GpuPool pool;
+  for (const std::string& entry : request.entries) {
+    const auto index = parse_number<int>(entry);
+    const auto matches = [&](const VisibleGpu& gpu) {
+      return index ? gpu.ordinal == *index : gpu.device.uuid.starts_with(entry);
+    };
+    const auto found = std::ranges::find_if(visible, matches);
+
+    std::string problem;
+    if (found == visible.end()) {
+      const bool all_known = std::ranges::all_of(visible, &VisibleGpu::is_known);
+      problem = fmt::format(
+          "but {}; {}", what_is_visible(visible, facts),
+          index || all_known ? "name those, counting from 0, or use gpus=auto" : identity_remedy);
+    } else if (std::ranges::count_if(visible, matches) > 1) {
+      problem = "which starts several UUIDs; give more of it";
+    } else if (std::ranges::any_of(pool, matches)) {
+      problem = "which it has named already; name each GPU once";
+    } else if (is_prohibited(*found)) {
+      problem = "whose compute mode is 'prohibited'; choose another";
+    } else {
+      pool.push_back(*found);
+      continue;
+    }
+    findings.errors.push_back(fmt::format("gpus asks for GPU {}, {}", entry, problem));
+    return {};
+  }
+  return pool;
+}
+
+void keep_by_memory(GpuPool& pool, const GpuRequest& request, const MemoryReading& reading,
+                    Findings& findings) {
+  if (!std::ranges::all_of(pool, &VisibleGpu::is_known)) {
+    findings.errors.push_back(fmt::format("gpus={} needs each GPU's free memory, but {}",
+                                          to_text(request), identity_remedy));
+    pool.clear();
+    return;
+  }
+  const auto free_bytes = [&](const VisibleGpu& gpu) {
+    return reading.free_bytes.at(gpu.device.uuid);
+  };
+  if (request.kind == GpuRequest::Kind::emptiest) {
+    std::ranges::sort(pool, std::greater(), [&](const VisibleGpu& gpu) {
+      return std::pair(free_bytes(gpu), hash_of(gpu.device.uuid, reading.luck));
+    });
+  } else {
+    std::erase_if(pool, [&](const VisibleGpu& gpu) {
+      return static_cast<double>(free_bytes(gpu)) <=
+             request.free_share * static_cast<double>(gpu.device.total_bytes);
+    });
+  }
+}
+
+}  // namespace
+
+GpuPool gpu_pool(const GpuFacts& facts, const GpuRequest& request, const MemoryReading& reading,
+                 Findings& findings) {
+  using enum GpuRequest::Kind;
+  if (request.kind == none) return {};
+  if (!facts.nvml_problem.empty()) {
+    findings.warnings.push_back(fmt::format(
+        "NVML does not work ({}), so GPUs are dealt out by their entries in CUDA_VISIBLE_DEVICES, "
+        "unchecked. In a container, add 'utility' to NVIDIA_DRIVER_CAPABILITIES",
+        facts.nvml_problem));
+  }
+  GpuPool pool = visible_gpus(facts);
+  if (request.kind == listed) return listed_gpus(pool, facts, request, findings);
+
+  if (const std::size_t barred = std::erase_if(pool, is_prohibited)) {
+    findings.warnings.push_back(
+        fmt::format("leaving out {} in compute mode 'prohibited'; nvidia-smi -c DEFAULT opens it",
+                    counted(barred, "GPU")));
+  }
+  if (request.kind != automatic) keep_by_memory(pool, request, reading, findings);
+  return pool;
+}
+
+}  // namespace distinit::detail

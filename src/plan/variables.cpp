@@ -1,0 +1,65 @@
+#include "plan/variables.hpp"
+
+#include <fmt/core.h>
+
+#include "options/values.hpp"
+
+namespace distinit::detail {
+namespace {
+
+Environment thread_variables(const ThreadPlan& threads) {
+  Environment variables{{"TF_NUM_INTEROP_THREADS", std::to_string(threads.inter_op)}};
+  for (const char* name : {"OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS",
+                           "BLIS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"}) {
+    variables[name] = std::to_string(threads.intra_op);
+  }
+  return variables;
+}
+
+/// The limit as a share of the rank's first GPU, which is how frameworks take it.
+std::optional<double> memory_fraction(const GpuPlan& plan, const Options& options) {
+  const MemoryLimit limit = *parse_memory_limit(*options.gpu_memory_limit);
+  if (limit.percent > 0) return limit.percent / 100;
+  if (limit.bytes == 0 || plan.devices.empty() || plan.devices[0].memory_bytes == 0)
+    return std::nullopt;
+  return static_cast<double>(limit.bytes) / static_cast<double>(plan.devices[0].memory_bytes);
+}
+
+Environment memory_variables(const GpuPlan& plan, const Options& options,
+                             const Environment& inherited, Audience audience) {
+  const bool grows = *options.gpu_memory_growth;
+  Environment variables{{"TF_FORCE_GPU_ALLOW_GROWTH", grows ? "true" : "false"},
+                        {"XLA_PYTHON_CLIENT_PREALLOCATE", grows ? "false" : "true"}};
+  const auto fraction = memory_fraction(plan, options);
+  if (!fraction) return variables;
+
+  // Every JAX reads the older name, but refuses it beside the newer.
+  if (!variable(inherited, "XLA_CLIENT_MEM_FRACTION")) {
+    variables["XLA_PYTHON_CLIENT_MEM_FRACTION"] = fmt::format("{:.6f}", *fraction);
+  }
+  // An older PyTorch throws at this key, so it is used only where no call can set the limit.
+  if (audience == Audience::other_program && !variable(inherited, "PYTORCH_ALLOC_CONF")) {
+    variables["PYTORCH_CUDA_ALLOC_CONF"] =
+        fmt::format("per_process_memory_fraction:{:.6f}", *fraction);
+  }
+  return variables;
+}
+
+}  // namespace
+
+Environment variables_for(const RankPlan& plan, const Options& options,
+                          const Environment& inherited, Audience audience) {
+  Environment variables = memory_variables(plan.gpu, options, inherited, audience);
+  if (*options.deterministic) {
+    variables.insert({{"CUBLAS_WORKSPACE_CONFIG", ":4096:8"},
+                      {"NVIDIA_TF32_OVERRIDE", "0"},
+                      {"TF_DETERMINISTIC_OPS", "1"}});
+  }
+  if (audience == Audience::other_program) variables.merge(thread_variables(plan.threads));
+  std::erase_if(variables,
+                [&](const auto& entry) { return variable(inherited, entry.first).has_value(); });
+  if (audience == Audience::own_process) variables.merge(thread_variables(plan.threads));
+  return variables;
+}
+
+}  // namespace distinit::detail

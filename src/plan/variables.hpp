@@ -1,0 +1,21 @@
+#pragma once
+
+#include "facts/environment.hpp"
+#include "plan/plan.hpp"
+
+namespace distinit::detail {
+
+enum class Audience {
+  /// This process, which gets the plan by function calls too, and its children.
+  own_process,
+  /// A program that knows nothing of distinit.
+  other_program,
+};
+
+/// The variables to set for the plan's threads, memory and determinism. The user's values in
+/// `inherited` are kept, except that the thread counts of our own process's children follow the
+/// plan.
+[[nodiscard]] Environment variables_for(const RankPlan& plan, const Options& options,
+                                        const Environment& inherited, Audience audience);
+
+}  // namespace distinit::detail

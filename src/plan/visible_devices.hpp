@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "facts/facts.hpp"
+
+namespace distinit::detail {
+
+/// A device that CUDA would show under the inherited CUDA_VISIBLE_DEVICES.
+struct VisibleGpu {
+  /// If it is not `is_known`, its `uuid` is the inherited entry, to be passed on unchanged.
+  GpuDevice device;
+  bool is_known = true;
+  /// Its place in the list.
+  int ordinal = 0;
+};
+
+/// Reads the inherited variable as the CUDA driver does: the list ends at its first bad entry, and
+/// a repeat voids it.
+[[nodiscard]] std::vector<VisibleGpu> visible_gpus(const GpuFacts& facts);
+
+/// Whether CUDA, which by default puts the fastest card first, counts as NVML does.
+[[nodiscard]] bool counts_as_nvml(const GpuFacts& facts);
+
+}  // namespace distinit::detail

@@ -1,0 +1,82 @@
+#include "reduce/kernels.hpp"
+
+#include <algorithm>
+#include <array>
+
+namespace distinit::detail {
+namespace {
+
+/// No program needs a deeper stack: one entry for each bit of a leaf number, and the new input.
+constexpr std::size_t deepest_stack = 33;
+/// Short enough that the sums in between stay in the first-level cache.
+constexpr std::size_t block_bytes = 1024;
+
+template <class W>
+DISTINIT_VECTOR_CLONES void add_two(const W* lower, const W* upper, W* sum, std::size_t count) {
+  for (std::size_t i = 0; i < count; ++i) sum[i] = canonical(lower[i] + upper[i]);
+}
+
+template <class W>
+void add_block(std::span<const W* const> inputs, std::span<const std::uint8_t> merges, W* sum,
+               std::size_t offset, std::size_t count) {
+  alignas(64) std::array<std::array<W, block_bytes / sizeof(W)>, deepest_stack> between;
+  std::array<const W*, deepest_stack> stack;
+  std::size_t depth = 0;
+  for (std::size_t input = 0; input < inputs.size(); ++input) {
+    stack[depth++] = inputs[input] + offset;
+    for (int merge = 0; merge < merges[input]; ++merge, --depth) {
+      const bool is_last = depth == 2 && input + 1 == inputs.size();
+      W* const result = is_last ? sum + offset : between[depth - 2].data();
+      add_two(stack[depth - 2], stack[depth - 1], result, count);
+      stack[depth - 2] = result;
+    }
+  }
+}
+
+template <Summable T>
+DISTINIT_VECTOR_CLONES void widen_each(const T* values, Wide<T>* wide, std::size_t count) {
+  for (std::size_t i = 0; i < count; ++i) wide[i] = widened(values[i]);
+}
+
+template <Summable T>
+DISTINIT_VECTOR_CLONES void narrow_each(const Wide<T>* wide, T* values, std::size_t count) {
+  for (std::size_t i = 0; i < count; ++i) values[i] = narrowed<T>(wide[i]);
+}
+
+}  // namespace
+
+template <class W>
+void add_partials(std::span<const W* const> inputs, std::span<const std::uint8_t> merges, W* sum,
+                  std::size_t count) {
+  if (inputs.size() == 1) return narrow_each<W>(inputs[0], sum, count);
+  if (inputs.size() == 2) return add_two(inputs[0], inputs[1], sum, count);
+  constexpr std::size_t block = block_bytes / sizeof(W);
+  for (std::size_t offset = 0; offset < count; offset += block) {
+    add_block(inputs, merges, sum, offset, std::min(block, count - offset));
+  }
+}
+
+template <Summable T>
+void widen(const T* values, Wide<T>* wide, std::size_t count) {
+  widen_each(values, wide, count);
+}
+
+template <Summable T>
+void narrow(const Wide<T>* wide, T* values, std::size_t count) {
+  narrow_each(wide, values, count);
+}
+
+template void add_partials(std::span<const float* const>, std::span<const std::uint8_t>, float*,
+                           std::size_t);
+template void add_partials(std::span<const double* const>, std::span<const std::uint8_t>, double*,
+                           std::size_t);
+template void widen(const float*, float*, std::size_t);
+template void widen(const double*, double*, std::size_t);
+template void widen(const Float16*, float*, std::size_t);
+template void widen(const BFloat16*, float*, std::size_t);
+template void narrow(const float*, float*, std::size_t);
+template void narrow(const double*, double*, std::size_t);
+template void narrow(const float*, Float16*, std::size_t);
+template void narrow(const float*, BFloat16*, std::size_t);
+
+}  // namespace distinit::detail

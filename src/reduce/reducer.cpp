@@ -1,0 +1,218 @@
+#include "reduce/reducer.hpp"
+
+#include <algorithm>
+#include <optional>
+
+#include "reduce/kernels.hpp"
+
+namespace distinit::detail {
+namespace {
+
+/// A piece of each of a rank's partials fits into one half of its outbox, and the total's into the
+/// other. This also bounds what a stage receives.
+std::size_t piece_bytes_for(int leaves, const Channel& channel) {
+  std::size_t most_partials = 1;
+  for (int rank = 0; rank < std::min(channel.size(), leaves); ++rank) {
+    most_partials = std::max(
+        most_partials, subtrees_of(owned_leaves(leaves, channel.size(), rank), leaves).size());
+  }
+  // Between hosts large messages count most; within one, staying in the cache.
+  constexpr std::size_t bytes_per_local_rank = std::size_t{64} << 10U;
+  std::size_t bytes = HostMemory::outbox_bytes / 2 / most_partials;
+  if (channel.roster().host_names.size() == 1)
+    bytes = std::min(bytes, bytes_per_local_rank * channel.size());
+  return bytes / 64 * 64;
+}
+
+}  // namespace
+
+template <class W>
+class Reducer::Pipeline {
+ public:
+  Pipeline(Reducer& reducer, std::span<const W* const> partials, W* total, std::size_t count)
+      : reducer_(reducer),
+        channel_(*reducer.channel_),
+        stages_(reducer.stages_),
+        shared_(stages_.front().within_host && stages_.front().receives.size() > 1
+                    ? channel_.host_memory()
+                    : nullptr),
+        partials_(partials),
+        total_(total),
+        count_(count),
+        longest_(std::min(reducer.piece_bytes_ / sizeof(W), count)) {}
+
+  void run() {
+    const std::size_t stages = stages_.size();
+    const std::size_t ticks = (count_ + longest_ - 1) / longest_ + 2 * stages - 1;
+    for (std::size_t tick = 0; tick < ticks; ++tick) {
+      const auto forwards = [&](std::size_t stage) { return piece_at(tick, stage); };
+      const auto backwards = [&](std::size_t stage) {
+        return piece_at(tick, 2 * stages - 1 - stage);
+      };
+
+      for (std::size_t stage = shared_ != nullptr ? 1 : 0; stage < stages; ++stage) {
+        if (const auto piece = forwards(stage)) send_partials(stage, *piece);
+        if (const auto piece = backwards(stage)) send_totals(stage, *piece);
+      }
+      if (shared_ != nullptr) trade_in_shared_memory(forwards(0), backwards(0));
+      channel_.finish_transfers();
+      // Last stage first, since a stage reads what the one before it made in the last tick.
+      for (std::size_t stage = stages; stage-- > 0;) {
+        if (const auto piece = forwards(stage)) add(stage, *piece);
+      }
+    }
+  }
+
+ private:
+  struct Piece {
+    std::size_t offset;
+    std::size_t length;
+  };
+
+  [[nodiscard]] std::optional<Piece> piece_at(std::size_t tick, std::size_t delay) const {
+    if (tick < delay || (tick - delay) * longest_ >= count_) return std::nullopt;
+    const std::size_t offset = (tick - delay) * longest_;
+    return Piece{offset, std::min(longest_, count_ - offset)};
+  }
+
+  /// Where `part` starts in row `row` of a table whose rows each hold the stage's owned part.
+  W* cell(Buffer& table, std::size_t rows, int row, const Stage& stage, Part part, Piece piece) {
+    const std::size_t width = stage.owned.size(longest_) + 2;  // A shorter piece may round wider.
+    return table.room_for<W>(rows * width) + row * width +
+           (part.begin(piece.length) - stage.owned.begin(piece.length));
+  }
+
+  W* received(std::size_t stage, int input, Part part, Piece piece) {
+    return cell(reducer_.received_[stage], stages_[stage].inputs.size(), input, stages_[stage],
+                part, piece);
+  }
+
+  W* made(std::size_t stage, int partial, Part part, Piece piece) {
+    if (stage + 1 == stages_.size()) return total_of(part, piece).data();
+    return cell(reducer_.made_[stage], stages_[stage].additions.size(), partial, stages_[stage],
+                part, piece);
+  }
+
+  /// One of the partials that this rank holds before `stage`.
+  std::span<const W> held(std::size_t stage, int partial, Part part, Piece piece) {
+    return {stage == 0 ? partials_[partial] + piece.offset + part.begin(piece.length)
+                       : made(stage - 1, partial, part, piece),
+            part.size(piece.length)};
+  }
+
+  [[nodiscard]] std::span<W> total_of(Part part, Piece piece) const {
+    return {total_ + piece.offset + part.begin(piece.length), part.size(piece.length)};
+  }
+
+  void send_partials(std::size_t stage, Piece piece) {
+    const auto lane = static_cast<int>(2 * stage);
+    for (const Transfer& from : stages_[stage].receives) {
+      for (int i = 0; from.peer != channel_.rank() && i < from.input_count; ++i) {
+        const std::span room(received(stage, from.first_input + i, from.part, piece),
+                             from.part.size(piece.length));
+        channel_.receive(from.peer, lane, std::as_writable_bytes(room));
+      }
+    }
+    for (const Transfer& to : stages_[stage].sends) {
+      for (int i = 0; to.peer != channel_.rank() && i < to.input_count; ++i) {
+        channel_.send(to.peer, lane, std::as_bytes(held(stage, i, to.part, piece)));
+      }
+    }
+  }
+
+  void send_totals(std::size_t stage, Piece piece) {
+    const auto lane = static_cast<int>(2 * stage + 1);
+    for (const Transfer& from : stages_[stage].sends) {
+      if (from.peer == channel_.rank()) continue;
+      channel_.receive(from.peer, lane, std::as_writable_bytes(total_of(from.part, piece)));
+    }
+    for (const Transfer& to : stages_[stage].receives) {
+      if (to.peer != channel_.rank())
+        channel_.send(to.peer, lane, std::as_bytes(total_of(to.part, piece)));
+    }
+  }
+
+  /// An outbox mirrors the piece: first the total's, then each partial's.
+  [[nodiscard]] W* in_outbox(int rank, int row, Part part, Piece piece) const {
+    return reinterpret_cast<W*>(shared_->outbox(rank)) + row * longest_ + part.begin(piece.length);
+  }
+
+  void trade_in_shared_memory(std::optional<Piece> forwards, std::optional<Piece> backwards) {
+    const Stage& stage = stages_.front();
+    const int self = channel_.rank();
+    shared_->turn_outboxes();
+    for (const Transfer& to : stage.sends) {
+      for (int i = 0; forwards && to.peer != self && i < to.input_count; ++i) {
+        std::ranges::copy(held(0, i, to.part, *forwards),
+                          in_outbox(self, 1 + i, to.part, *forwards));
+      }
+    }
+    if (backwards)
+      std::ranges::copy(total_of(stage.owned, *backwards),
+                        in_outbox(self, 0, stage.owned, *backwards));
+    shared_->publish_outbox();
+
+    for (const Transfer& from : stage.sends) {
+      if (from.peer == self) continue;
+      channel_.wait_until([&] { return shared_->has_published(from.peer); });
+      if (!backwards) continue;
+      const std::span<W> total = total_of(from.part, *backwards);
+      std::copy_n(in_outbox(from.peer, 0, from.part, *backwards), total.size(), total.data());
+    }
+  }
+
+  /// Where the owned part of one input lies. Nothing is copied unless it came from several ranks.
+  const W* input_of(std::size_t stage, const Transfer& from, int i, Piece piece) {
+    const Part owned = stages_[stage].owned;
+    if (from.peer == channel_.rank()) {
+      const std::span<const W> own = held(stage, i, from.part, piece);
+      if (from.part == owned) return own.data();
+      std::ranges::copy(own, received(stage, from.first_input + i, from.part, piece));
+    } else if (stage == 0 && shared_ != nullptr) {
+      return in_outbox(from.peer, 1 + i, owned, piece);
+    }
+    return received(stage, from.first_input + i, owned, piece);
+  }
+
+  void add(std::size_t index, Piece piece) {
+    const Stage& stage = stages_[index];
+    const std::span inputs(reducer_.input_pointers_.room_for<const W*>(stage.inputs.size()),
+                           stage.inputs.size());
+    for (const Transfer& from : stage.receives) {
+      for (int i = 0; i < from.input_count; ++i)
+        inputs[from.first_input + i] = input_of(index, from, i, piece);
+    }
+    for (int partial = 0; const Addition& addition : stage.additions) {
+      add_partials<W>(inputs.subspan(addition.first_input, addition.merges.size()), addition.merges,
+                      made(index, partial++, stage.owned, piece), stage.owned.size(piece.length));
+    }
+  }
+
+  Reducer& reducer_;
+  Channel& channel_;
+  const std::vector<Stage>& stages_;
+  /// Null unless shared memory carries the first stage.
+  HostMemory* shared_;
+  std::span<const W* const> partials_;
+  W* total_;
+  std::size_t count_;
+  /// The length of every piece but the last.
+  std::size_t longest_;
+};
+
+Reducer::Reducer(Channel& channel, int leaves)
+    : channel_(&channel),
+      stages_(make_schedule(leaves, channel.size(), channel.rank(), channel.roster().host_of)),
+      piece_bytes_(piece_bytes_for(leaves, channel)),
+      received_(stages_.size()),
+      made_(stages_.size()) {}
+
+template <class W>
+void Reducer::run(std::span<const W* const> partials, W* total, std::size_t count) {
+  if (count > 0) Pipeline<W>(*this, partials, total, count).run();
+}
+
+template void Reducer::run(std::span<const float* const>, float*, std::size_t);
+template void Reducer::run(std::span<const double* const>, double*, std::size_t);
+
+}  // namespace distinit::detail

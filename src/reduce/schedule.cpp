@@ -1,0 +1,158 @@
+#include "reduce/schedule.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+namespace distinit::detail {
+namespace {
+
+/// Up to this many groups merge directly. More first merge in sets, to save messages.
+constexpr int widest_merge = 32;
+
+/// Where each group of consecutive ranks starts, and at the end the number of ranks.
+using Bounds = std::vector<int>;
+
+Part nth_part(int index, int count) {
+  return {Part::whole * index / count, Part::whole * (index + 1) / count};
+}
+
+/// Which of `count` equal parts holds `position`.
+int part_at(std::uint64_t position, int count) {
+  const auto index = static_cast<int>(position * count / Part::whole);
+  return nth_part(index, count).to <= position ? index + 1 : index;
+}
+
+Bounds host_runs(std::span<const int> host_of) {
+  Bounds bounds{0};
+  for (int rank = 1; rank < std::ssize(host_of); ++rank) {
+    if (host_of[rank] != host_of[rank - 1]) bounds.push_back(rank);
+  }
+  bounds.push_back(static_cast<int>(host_of.size()));
+  return bounds;
+}
+
+/// The groups of ranks as they merge, stage by stage.
+class Merger {
+ public:
+  Merger(int leaves, int ranks)
+      : leaves_(leaves), ranks_(ranks), bounds_(ranks + 1), holders_(ranks) {
+    std::iota(bounds_.begin(), bounds_.end(), 0);
+    std::iota(holders_.begin(), holders_.end(), 0);
+  }
+
+  [[nodiscard]] int groups() const { return static_cast<int>(bounds_.size()) - 1; }
+
+  /// Merges into sets only where that costs no extra bytes: where the groups are equally large and
+  /// each set makes one subtree.
+  [[nodiscard]] Bounds next_bounds() const {
+    const int fan = std::min(groups() & -groups(), widest_merge);
+    if (groups() <= widest_merge || fan == 1) return {0, ranks_};
+    for (int group = 0; group <= groups(); ++group) {
+      if (bounds_[group] != std::int64_t{group} * bounds_[1]) return {0, ranks_};
+    }
+    Bounds merged{0};
+    for (int group = fan; group <= groups(); group += fan) {
+      if (partials_of(merged.back(), bounds_[group]).size() > 1) return {0, ranks_};
+      merged.push_back(bounds_[group]);
+    }
+    return merged;
+  }
+
+  /// Merges the groups into those of `merged`, and returns what `rank` does for that.
+  Stage merge(Bounds merged, int rank) {
+    std::vector<int> owners(ranks_);
+    for (std::size_t group = 0; group + 1 < merged.size(); ++group) {
+      deal_parts(merged[group], merged[group + 1], owners);
+    }
+    const auto after = std::ranges::upper_bound(merged, rank);
+    Stage stage = stage_of(rank, *(after - 1), *after, owners);
+    bounds_ = std::move(merged);
+    holders_ = std::move(owners);
+    return stage;
+  }
+
+ private:
+  [[nodiscard]] std::vector<LeafSpan> partials_of(int first_rank, int last_rank) const {
+    return subtrees_of({owned_leaves(leaves_, ranks_, first_rank).first,
+                        owned_leaves(leaves_, ranks_, last_rank - 1).last},
+                       leaves_);
+  }
+
+  /// Orders a merged group by the middles of its ranks' old parts, so that each keeps what it can.
+  void deal_parts(int first, int last, std::vector<int>& owners) const {
+    std::vector<std::pair<std::uint64_t, int>> middles;
+    middles.reserve(last - first);
+    for (auto group = std::ranges::lower_bound(bounds_, first); *group < last; ++group) {
+      const int count = group[1] - group[0];
+      for (int index = 0; index < count; ++index) {
+        const Part part = nth_part(index, count);
+        middles.emplace_back(part.from + part.to, holders_[*group + index]);
+      }
+    }
+    std::ranges::sort(middles);
+    for (int index = 0; index < last - first; ++index)
+      owners[first + index] = middles[index].second;
+  }
+
+  /// One transfer with each of `peers`, who hold equal parts in that order, that overlaps `part`.
+  static void add_overlaps(Part part, std::span<const int> peers, Transfer like,
+                           std::vector<Transfer>& transfers) {
+    const auto count = static_cast<int>(peers.size());
+    for (int index = part_at(part.from, count); index < count; ++index) {
+      const Part theirs = nth_part(index, count);
+      if (theirs.from >= part.to) break;
+      like.peer = peers[index];
+      like.part = {std::max(part.from, theirs.from), std::min(part.to, theirs.to)};
+      transfers.push_back(like);
+    }
+  }
+
+  static Part part_of(int rank, std::span<const int> group) {
+    return nth_part(static_cast<int>(std::ranges::find(group, rank) - group.begin()),
+                    static_cast<int>(group.size()));
+  }
+
+  [[nodiscard]] Stage stage_of(int rank, int first, int last,
+                               std::span<const int> all_owners) const {
+    const auto owners = all_owners.subspan(first, last - first);
+    Stage stage;
+    stage.owned = part_of(rank, owners);
+    for (auto group = std::ranges::lower_bound(bounds_, first); *group < last; ++group) {
+      const auto holders = std::span(holders_).subspan(group[0], group[1] - group[0]);
+      const std::vector<LeafSpan> partials = partials_of(group[0], group[1]);
+      const Transfer like{.part = {},
+                          .first_input = static_cast<int>(stage.inputs.size()),
+                          .input_count = static_cast<int>(partials.size())};
+      stage.inputs.insert(stage.inputs.end(), partials.begin(), partials.end());
+      add_overlaps(stage.owned, holders, like, stage.receives);
+      if (rank >= group[0] && rank < group[1]) {
+        stage.held = part_of(rank, holders);
+        add_overlaps(stage.held, owners, like, stage.sends);
+      }
+    }
+    stage.additions = additions_of(stage.inputs, leaves_);
+    return stage;
+  }
+
+  int leaves_;
+  int ranks_;
+  Bounds bounds_;
+  /// Within each group's bounds: the ranks that hold its first, second, ... part.
+  std::vector<int> holders_;
+};
+
+}  // namespace
+
+std::vector<Stage> make_schedule(int leaves, int ranks, int rank, std::span<const int> host_of) {
+  Merger merger(leaves, ranks);
+  std::vector<Stage> stages;
+  if (Bounds runs = host_runs(host_of); !host_of.empty() && std::ssize(runs) <= ranks) {
+    stages.push_back(merger.merge(std::move(runs), rank));
+    stages.back().within_host = true;
+  }
+  while (stages.empty() || merger.groups() > 1)
+    stages.push_back(merger.merge(merger.next_bounds(), rank));
+  return stages;
+}
+
+}  // namespace distinit::detail

@@ -1,0 +1,95 @@
+#include "runtime/agreement.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <map>
+
+#include "facts/processor.hpp"
+#include "support/log.hpp"
+#include "support/mix.hpp"
+#include "support/text.hpp"
+
+namespace distinit::detail {
+namespace {
+
+constexpr std::array trait_names{"thread count", "CPU instruction set", "device"};
+using Traits = std::array<std::string, trait_names.size()>;
+
+Traits traits_of(const RankPlan& plan) {
+  const std::vector<Gpu>& gpus = plan.gpu.devices;
+  return {counted(plan.threads.intra_op, "intra-op thread"), instruction_set(),
+          gpus.empty() ? "CPU" : "GPU " + in_quotes(gpus.front().name)};
+}
+
+/// Lets a healthy job skip the gather.
+struct Summary {
+  std::uint64_t traits_hash;
+  std::uint64_t has_news;
+};
+
+void merge_summaries(const std::byte* lower, const std::byte* upper, std::byte* result,
+                     std::size_t /*bytes*/) {
+  std::array<Summary, 2> both{};
+  std::memcpy(&both[0], lower, sizeof(Summary));
+  std::memcpy(&both[1], upper, sizeof(Summary));
+  both[0].has_news |= both[1].has_news | (both[0].traits_hash ^ both[1].traits_hash);
+  std::memcpy(result, both.data(), sizeof(Summary));
+}
+
+void log_folded(const std::vector<std::string>& by_rank, const Roster& roster) {
+  std::map<std::string_view, std::vector<int>> ranks_by_warning;
+  for (int rank = 0; rank < std::ssize(by_rank); ++rank) {
+    for (const std::string_view warning : split(by_rank[rank], '\0')) {
+      if (!warning.empty()) ranks_by_warning[warning].push_back(rank);
+    }
+  }
+  for (const auto& [warning, ranks] : ranks_by_warning) {
+    log_verbatim(LogLevel::warn, fmt::format("{}: {}", roster.describe(ranks), warning));
+  }
+}
+
+void warn_of_differences(Channel& channel, const Traits& traits, Findings& findings) {
+  for (std::size_t trait = 0; trait < traits.size(); ++trait) {
+    const std::vector<std::string> by_rank = channel.gather(traits[trait]);
+    if (std::ranges::count(by_rank, traits[trait]) == std::ssize(by_rank)) continue;
+    findings.warnings.push_back(
+        fmt::format("deterministic is on, but ranks differ in {}, so the bits will depend on which "
+                    "rank computes a "
+                    "leaf\n  {}",
+                    trait_names[trait], channel.roster().fold(by_rank)));
+    log_verbatim(LogLevel::warn, findings.warnings.back());
+  }
+}
+
+}  // namespace
+
+void agree_on_errors(Channel& channel, const Findings& findings, ErrorKind kind) {
+  channel.enter({.kind = "dist_init",
+                 .failure = fmt::to_string(fmt::join(findings.errors, "; ")),
+                 .failure_kind = kind});
+}
+
+void agree_on_warnings(Channel& channel, const Options& options, RankPlan& plan) {
+  // A rank with its own log gets its own warnings.
+  std::string for_rank_zero;
+  for (const std::string& warning : plan.findings.warnings) {
+    if (has_log_handler()) {
+      log(LogLevel::warn, warning);
+    } else {
+      for_rank_zero += warning + '\0';
+    }
+  }
+
+  const Traits traits = *options.deterministic ? traits_of(plan) : Traits{};
+  Summary summary{hash_of(fmt::to_string(fmt::join(traits, "\n"))), for_rank_zero.size()};
+  channel.enter({.kind = "dist_init"}, std::as_writable_bytes(std::span(&summary, 1)),
+                merge_summaries);
+  if (summary.has_news == 0) return;
+  log_folded(channel.gather(for_rank_zero), channel.roster());
+  if (*options.deterministic) warn_of_differences(channel, traits, plan.findings);
+}
+
+}  // namespace distinit::detail

@@ -1,0 +1,118 @@
+#include "runtime/devices.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "facts/cuda_driver.hpp"
+#include "facts/gpus.hpp"
+#include "plan/gpus.hpp"
+#include "support/text.hpp"
+
+namespace distinit::detail {
+namespace {
+
+using Uuids = std::vector<std::string>;
+
+/// CUDA's ordinal for `gpu`. One that NVML could not name is found by its entry in the variable.
+std::optional<int> ordinal_of(const Gpu& gpu, const Uuids& seen,
+                              const std::optional<std::string>& variable) {
+  std::ptrdiff_t index = std::ssize(seen);
+  const auto number = parse_number<int>(gpu.uuid);
+  if (!number) {
+    index =
+        std::ranges::find_if(
+            seen, [&](const std::string& uuid) { return uuid.starts_with(gpu.uuid.substr(4)); }) -
+        seen.begin();
+  } else if (!variable) {
+    index = *number;
+  }
+  if (variable && gpu.pci_bus_id.empty() && index == std::ssize(seen)) {
+    const auto entries = split(*variable, ',');
+    const auto entry = std::ranges::find(entries, gpu.uuid, trimmed);
+    if (entry != entries.end()) index = entry - entries.begin();
+  }
+  return index < std::ssize(seen) ? std::optional(static_cast<int>(index)) : std::nullopt;
+}
+
+/// Returns whether CUDA sees all of the plan's GPUs.
+bool find_ordinals(GpuPlan& plan, const Uuids& seen, const std::optional<std::string>& variable) {
+  return std::ranges::all_of(plan.devices, [&](Gpu& gpu) {
+    const auto ordinal = ordinal_of(gpu, seen, variable);
+    gpu.ordinal = ordinal.value_or(gpu.ordinal);
+    return ordinal.has_value();
+  });
+}
+
+void make_current(const Gpu& gpu, Findings& findings) {
+  if (const auto problem = make_cuda_device_current(gpu.ordinal)) {
+    findings.errors.push_back(
+        fmt::format("cannot use GPU {} ({}); if another process holds it in exclusive mode, choose "
+                    "others with gpus",
+                    gpu.uuid, *problem));
+  }
+}
+
+}  // namespace
+
+DeviceSetter::DeviceSetter(const RankFacts& facts, const Options& options)
+    : inherited_(facts.gpu.inherited), current_(inherited_), cuda_ran_first_(is_cuda_running()) {
+  if (cuda_ran_first_) return;
+  if (const auto early = early_visible_devices(facts.launcher, facts.gpu, options)) write(early);
+}
+
+DeviceSetter::~DeviceSetter() {
+  if (!is_kept_) write(inherited_);
+}
+
+void DeviceSetter::apply(GpuPlan& plan, const Options& options, Findings& findings) {
+  const bool selects = options.gpu_visibility == GpuVisibility::select && !plan.devices.empty();
+  if (is_cuda_running()) return apply_to_running_cuda(plan, selects, findings);
+
+  write(plan.visible_devices);
+  if (!selects) return;
+  if (find_ordinals(plan, start_cuda(), current_))
+    return make_current(plan.devices.front(), findings);
+  findings.errors.push_back(
+      fmt::format("gpu_visibility=select needs CUDA, which does not start or does not see GPU {}; "
+                  "use gpu_visibility=narrow",
+                  plan.devices.front().uuid));
+}
+
+void DeviceSetter::apply_to_running_cuda(GpuPlan& plan, bool selects, Findings& findings) {
+  const Uuids seen = start_cuda();
+  const std::string_view when =
+      cuda_ran_first_ ? "before dist_init() had chosen the GPUs" : "inside MPI_Init";
+  const std::string_view remedy = cuda_ran_first_
+                                      ? "Call dist_init() before anything uses CUDA"
+                                      : "Give every rank the same GPU options and at most one rank "
+                                        "a GPU, or keep MPI from starting CUDA";
+
+  if (!find_ordinals(plan, seen, current_) || (plan.hides_all && !seen.empty())) {
+    findings.errors.push_back(fmt::format(
+        "CUDA was started {}, so {}. {}", when,
+        plan.hides_all
+            ? "the GPUs can no longer be hidden from this rank"
+            : fmt::format("this rank can no longer reach GPU {}", plan.devices.front().uuid),
+        remedy));
+    return;
+  }
+  const bool sees_just_the_plan =
+      plan.devices.size() == seen.size() && std::ranges::is_sorted(plan.devices, {}, &Gpu::ordinal);
+  if (plan.devices.empty() || (sees_just_the_plan && !selects)) return write(plan.visible_devices);
+
+  plan.visible_devices = current_;
+  make_current(plan.devices.front(), findings);
+  if (selects) return;
+  findings.warnings.push_back(
+      fmt::format("CUDA was started {}, so the other GPUs stay visible, and this rank's is current "
+                  "on this thread only. {}",
+                  when, remedy));
+}
+
+void DeviceSetter::write(const std::optional<std::string>& value) {
+  if (value != current_) write_variable(visible_devices_variable, value);
+  current_ = value;
+}
+
+}  // namespace distinit::detail

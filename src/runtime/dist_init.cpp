@@ -1,0 +1,88 @@
+#include <fmt/core.h>
+
+#include <distinit/context.hpp>
+#include <mutex>
+
+#include "options/table.hpp"
+#include "runtime/startup.hpp"
+#include "support/fail.hpp"
+#include "support/immortal.hpp"
+#include "support/text.hpp"
+
+namespace distinit {
+namespace detail {
+namespace {
+
+struct Once {
+  /// Recursive, so that a log handler that calls dist_init() gets an error and not a deadlock.
+  std::recursive_mutex mutex;
+  bool is_starting = false;
+  std::optional<Context> context;
+  Settings first_request;
+  MPI_Comm comm = MPI_COMM_NULL;
+};
+
+Settings explicit_settings(const OptionSources& sources, Findings& findings) {
+  return read_settings({.code = sources.code, .flags = sources.flags}, {}, findings);
+}
+
+void warn_of_other_options(const OptionSources& sources, const Options& in_force,
+                           const Settings& first_request) {
+  Findings findings;
+  for (const auto& [name, setting] : explicit_settings(sources, findings)) {
+    // Rank 0's value may have replaced what this rank asked for at first.
+    if (first_request.contains(name) && first_request.at(name).text == setting.text) continue;
+    const auto holds = find_option(name)->field.print(in_force);
+    if (holds == setting.text) continue;
+    log(LogLevel::warn,
+        fmt::format("dist_init() has run already, so {} stays {} and {} is ignored", name,
+                    holds ? in_quotes(*holds) : "unset", in_quotes(setting.text)));
+  }
+  for (const std::string& error : findings.errors) {
+    log(LogLevel::warn, "dist_init() has run already and ignores its options; besides, " + error);
+  }
+}
+
+}  // namespace
+
+Context& start_once(const StartRequest& request) {
+  Once& once = immortal<Once>();
+  const std::scoped_lock lock(once.mutex);
+  if (once.context) {
+    warn_of_other_options(request.sources, once.context->options(), once.first_request);
+    if (request.comm && *request.comm != once.comm) {
+      log(LogLevel::warn,
+          "dist_init() has run already, so its communicator stays and this one is ignored");
+    }
+    return *once.context;
+  }
+
+  if (std::exchange(once.is_starting, true))
+    fail_input("dist_init() was called from inside dist_init()");
+  try {
+    start_job(request, the_job());
+  } catch (...) {
+    once.is_starting = false;
+    throw;
+  }
+  Findings none;
+  once.first_request = explicit_settings(request.sources, none);
+  once.comm = request.comm.value_or(MPI_COMM_WORLD);
+  return once.context.emplace(the_job());
+}
+
+}  // namespace detail
+
+Context& dist_init(const Options& options) {
+  return detail::start_once({.sources = {.code = options}});
+}
+
+Context& dist_init(const Options& options, MPI_Comm comm) {
+  return detail::start_once({.sources = {.code = options}, .comm = comm});
+}
+
+Context& dist_init(const Flags& flags, const Options& defaults) {
+  return detail::start_once({.sources = {.flags = flags, .defaults = defaults}});
+}
+
+}  // namespace distinit

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+// The launcher's PMIx name service, which works while MPI_Init is stuck. Open MPI's launchers have
+// one; under the others, nothing is posted and nothing found. No call blocks for long.
+
+namespace distinit::detail {
+
+using Notices = std::map<std::string, std::string>;
+
+/// False if PMIx is not there, or not yet.
+[[nodiscard]] bool post_notice(const std::string& key, const std::string& text);
+
+/// Those of `keys` that some rank has posted.
+[[nodiscard]] Notices read_notices(const std::vector<std::string>& keys);
+
+}  // namespace distinit::detail

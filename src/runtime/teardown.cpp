@@ -1,0 +1,150 @@
+#include "runtime/teardown.hpp"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <exception>
+#include <thread>
+
+#include "runtime/job.hpp"
+#include "support/fail.hpp"
+#include "support/log.hpp"
+
+namespace distinit {
+namespace detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// A forked child inherits the handlers below, and must leave the job alone.
+std::atomic<pid_t> job_process = 0;
+std::atomic<bool> has_begun_leaving = false;
+std::atomic<bool> has_left_together = false;
+std::terminate_handler earlier_terminate_handler = nullptr;
+
+bool is_in_job() { return job_process == getpid(); }
+
+void run_teardown_steps(bool together) {
+  auto& steps = the_job().teardown_steps;
+  for (; !steps.empty(); steps.pop_back()) {
+    try {
+      steps.back()(together && !the_job().connection->channel().fault());
+    } catch (const std::exception& error) {
+      const auto* const shared = dynamic_cast<const SharedError*>(&error);
+      if (shared == nullptr || shared->speaks()) log_verbatim(LogLevel::error, error.what());
+    }
+  }
+}
+
+/// Meets the other ranks for the last time. Returns false if that had happened before.
+bool leave_job(const Channel::Farewell& farewell) {
+  if (!is_in_job() || has_begun_leaving.exchange(true)) return false;
+  // Whatever happens to the job now, this rank's output should be seen.
+  std::fflush(nullptr);
+  Connection& connection = *the_job().connection;
+  const bool together = connection.channel().leave(farewell, run_teardown_steps);
+  if (together) {
+    connection.close();
+  } else {
+    // The launcher kills all ranks when the first ends. Let the message reach it, and the other
+    // ranks see the fault.
+    std::this_thread::sleep_for(500ms);
+  }
+  has_left_together = together;
+  return true;
+}
+
+/// After a fault MPI_Finalize would wait for the missing rank for ever. Ending without it makes the
+/// launcher stop the job.
+void finalize_own_mpi() {
+  if (is_in_job() && has_left_together && the_job().started_mpi && is_mpi_running()) MPI_Finalize();
+}
+
+void on_process_exit(int status, void* /*unused*/) {
+  leave_job({.manner = fmt::format("exited with status {}", status), .is_clean = status == 0});
+  finalize_own_mpi();
+}
+
+int on_mpi_finalize(MPI_Comm /*self*/, int /*key*/, void* /*value*/, void* /*state*/) {
+  leave_job({.manner = "called MPI_Finalize"});
+  if (is_in_job() && !has_left_together) _exit(1);
+  return MPI_SUCCESS;
+}
+
+int exit_status_for(const std::exception& error) {
+  const auto* const ours = dynamic_cast<const Error*>(&error);
+  return ours != nullptr && ours->kind() == ErrorKind::input ? 2 : 1;
+}
+
+void give_up(const std::exception& error, std::string_view prefix) {
+  if (const auto* const shared = dynamic_cast<const SharedError*>(&error)) {
+    if (shared->speaks()) log_verbatim(LogLevel::error, error.what());
+    leave_job({.manner = "gave up", .is_clean = false});
+    return;
+  }
+  const std::string message = std::string(prefix) + without_own_name(error.what());
+  const bool can_tell_others = is_in_job() && !the_job().connection->channel().fault();
+  if (!can_tell_others || has_begun_leaving) log(LogLevel::error, message);
+  leave_job({.manner = "gave up", .error = message, .is_clean = false});
+}
+
+[[noreturn]] void on_terminate() {
+  int status = 0;
+  try {
+    if (is_in_job() && std::current_exception()) throw;
+  } catch (const std::exception& error) {
+    give_up(error, dynamic_cast<const Error*>(&error) != nullptr ? "" : "uncaught exception: ");
+    status = exit_status_for(error);
+  } catch (...) {
+    give_up(std::runtime_error("not a std::exception"), "uncaught exception: ");
+    status = 1;
+  }
+
+  // The standard handler would repeat the message and add a backtrace, on every rank.
+  const bool is_standard = earlier_terminate_handler == __gnu_cxx::__verbose_terminate_handler;
+  if (status != 0 && is_standard && the_job().options.log_level != LogLevel::debug) {
+    finalize_own_mpi();
+    _exit(status);
+  }
+  if (earlier_terminate_handler != nullptr) earlier_terminate_handler();
+  std::abort();
+}
+
+}  // namespace
+
+void arrange_teardown() {
+  job_process = getpid();
+  on_exit(on_process_exit, nullptr);
+  earlier_terminate_handler = std::set_terminate(on_terminate);
+
+  // MPI_Finalize first deletes the attributes of MPI_COMM_SELF, while MPI still works.
+  int key = 0;
+  MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_mpi_finalize, &key, nullptr);
+  MPI_Comm_set_attr(MPI_COMM_SELF, key, nullptr);
+  MPI_Comm_free_keyval(&key);
+}
+
+void at_teardown(const Context& dist, std::function<void(bool together)> step) {
+  dist.job().teardown_steps.push_back(std::move(step));
+}
+
+}  // namespace detail
+
+void dist_finalize() {
+  const bool has_just_left = detail::leave_job({.manner = "called dist_finalize()"});
+  detail::finalize_own_mpi();
+  if (!has_just_left) return;
+  if (const auto& fault = detail::the_job().connection->channel().fault()) {
+    throw detail::SharedError(fault->kind, fault->message, /*speaks=*/false);
+  }
+}
+
+int report_failure(const std::exception& error) noexcept {
+  detail::give_up(error, "");
+  return detail::exit_status_for(error);
+}
+
+}  // namespace distinit

@@ -1,0 +1,138 @@
+#include "runtime/watchdog.hpp"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <set>
+
+#include "facts/network.hpp"
+#include "runtime/notice_board.hpp"
+#include "support/log.hpp"
+#include "support/text.hpp"
+
+namespace distinit::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// A rank that has waited this long says that it is there. Waiting for its own deadline would not
+/// do: ranks start at different times, and may have different deadlines.
+constexpr Seconds sign_in_after = 2s;
+constexpr const char* reported_key = "distinit.reported";
+
+std::string presence_key(int rank) { return fmt::format("distinit.here.{}", rank); }
+
+struct Attendance {
+  /// Whether the launcher could tell.
+  bool is_known = false;
+  std::vector<int> missing{};
+  std::vector<std::string> clashing_addresses{};
+};
+
+Attendance take_attendance(const LauncherFacts& launcher) {
+  std::vector<std::string> keys(launcher.size.value_or(0));
+  for (int rank = 0; rank < std::ssize(keys); ++rank) keys[rank] = presence_key(rank);
+  const Notices notices = read_notices(keys);
+
+  const std::vector<std::string> own = network_addresses();
+  Attendance attendance{.is_known = notices.contains(presence_key(launcher.rank.value_or(0)))};
+  std::set<std::string> clashes;
+  for (int rank = 0; attendance.is_known && rank < std::ssize(keys); ++rank) {
+    const auto notice = notices.find(keys[rank]);
+    if (notice == notices.end()) {
+      attendance.missing.push_back(rank);
+      continue;
+    }
+    const auto parts = split(notice->second, ',');
+    for (std::string& clash :
+         clashing_addresses(own, std::vector<std::string>(parts.begin(), parts.end()))) {
+      clashes.insert(std::move(clash));
+    }
+  }
+  attendance.clashing_addresses.assign(clashes.begin(), clashes.end());
+  return attendance;
+}
+
+std::string likely_causes(const Attendance& attendance) {
+  if (!attendance.missing.empty()) {
+    return fmt::format(
+        "{} {} never reached dist_init(): ended early, stuck before it, or cut off. For a slow "
+        "start, raise init_timeout",
+        attendance.missing.size() == 1 ? "rank" : "ranks", format_ranges(attendance.missing));
+  }
+  if (!attendance.clashing_addresses.empty()) {
+    return fmt::format(
+        "all ranks arrived, but several hosts have the address of {}, so MPI cannot connect them: "
+        "{}",
+        fmt::join(attendance.clashing_addresses, " and "),
+        how_to_avoid(attendance.clashing_addresses));
+  }
+  std::string causes = attendance.is_known
+                           ? "all ranks arrived, so probably a firewall or a wrong interface keeps "
+                             "hosts apart, or a rank is stopped"
+                           : "the launcher cannot tell which ranks are missing. Probably one ended "
+                             "or is stuck before dist_init(), or hosts cannot reach each other";
+  if (const auto bridges = container_bridges(network_addresses()); !bridges.empty()) {
+    causes += fmt::format(". This host has {}, as others may: {}", fmt::join(bridges, " and "),
+                          how_to_avoid(bridges));
+  }
+  return causes;
+}
+
+std::string_view describe(Phase phase) {
+  if (phase == Phase::mpi_init) return "in MPI_Init";
+  return phase == Phase::exchange ? "in the first exchange between ranks"
+                                  : "while setting up GPUs and threads";
+}
+
+}  // namespace
+
+Watchdog::Watchdog(Seconds timeout, const RankFacts& facts)
+    : timeout_(timeout), launcher_(facts.launcher), host_(facts.host) {
+  if (timeout > 0s) thread_ = std::thread([this] { watch(); });
+}
+
+Watchdog::~Watchdog() {
+  {
+    const std::scoped_lock lock(mutex_);
+    is_over_ = true;
+  }
+  woken_.notify_one();
+  if (thread_.joinable()) thread_.join();
+}
+
+void Watchdog::watch() {
+  const int rank = launcher_.rank.value_or(0);
+  Seconds now = std::min(sign_in_after, timeout_ / 2);
+  for (bool has_signed_in = false; !has_signed_in && now < timeout_; now += 250ms) {
+    if (!sleep_until(now)) return;
+    has_signed_in =
+        post_notice(presence_key(rank), fmt::to_string(fmt::join(network_addresses(), ",")));
+  }
+
+  const Seconds deadline =
+      std::max<Seconds>(timeout_, sign_in_after + 1s) + 2 * turn_to_speak(rank);
+  if (!sleep_until(deadline)) return;
+  if (read_notices({reported_key}).empty()) {
+    static_cast<void>(post_notice(reported_key, "yes"));
+    const Attendance attendance = take_attendance(launcher_);
+    log_verbatim(
+        LogLevel::error,
+        fmt::format("start-up timed out after {:g} s {}: {}. (Seen from rank {} on {}.)",
+                    timeout_.count(), describe(phase_), likely_causes(attendance), rank, host_));
+  } else {
+    // The first exit ends the job, so give the rank that speaks time to finish.
+    std::this_thread::sleep_for(3s);
+  }
+  // MPI_Abort crashes or loses the status while MPI_Init is under way.
+  _exit(1);
+}
+
+bool Watchdog::sleep_until(Seconds since_start) {
+  std::unique_lock lock(mutex_);
+  const auto time = start_ + std::chrono::duration_cast<Clock::duration>(since_start);
+  return !woken_.wait_until(lock, time, [this] { return is_over_; });
+}
+
+}  // namespace distinit::detail

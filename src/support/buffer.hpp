@@ -1,0 +1,43 @@
+#pragma once
+
+#include <sys/mman.h>
+
+#include <cstddef>
+#include <cstdlib>
+#include <memory>
+#include <new>
+
+namespace distinit::detail {
+
+/// Uninitialized memory that only ever grows, so that a steady step allocates nothing.
+class Buffer {
+ public:
+  /// Room for `count` values. Growing loses the contents.
+  template <class T>
+  T* room_for(std::size_t count) {
+    if (count * sizeof(T) > bytes_) grow(count * sizeof(T));
+    return static_cast<T*>(memory_.get());
+  }
+
+ private:
+  struct Free {
+    void operator()(void* memory) const { std::free(memory); }
+  };
+
+  void grow(std::size_t bytes) {
+    constexpr std::size_t huge_page = std::size_t{2} << 20U;
+    const bool is_large = bytes >= 2 * huge_page;
+    memory_.reset();
+    bytes_ = 0;
+    void* memory = nullptr;
+    if (posix_memalign(&memory, is_large ? huge_page : 64, bytes) != 0) throw std::bad_alloc();
+    if (is_large) madvise(memory, bytes, MADV_HUGEPAGE);
+    memory_.reset(memory);
+    bytes_ = bytes;
+  }
+
+  std::unique_ptr<void, Free> memory_;
+  std::size_t bytes_ = 0;
+};
+
+}  // namespace distinit::detail

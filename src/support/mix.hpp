@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace distinit::detail {
+
+/// A bijection that spreads every bit over the word: the last step of SplitMix64.
+[[nodiscard]] constexpr std::uint64_t mixed(std::uint64_t word) {
+  word = (word ^ (word >> 30U)) * 0xBF58476D1CE4E5B9U;
+  word = (word ^ (word >> 27U)) * 0x94D049BB133111EBU;
+  return word ^ (word >> 31U);
+}
+
+/// The same in every process, unlike std::hash.
+[[nodiscard]] std::uint64_t hash_of(std::string_view text, std::uint64_t seed = 0);
+
+}  // namespace distinit::detail
