@@ -13,6 +13,8 @@ target_compile_definitions(distinit PRIVATE DISTINIT_VERSION="${PROJECT_VERSION}
 if(DISTINIT_PMIX_INCLUDE_DIR)
   target_include_directories(distinit SYSTEM PRIVATE ${DISTINIT_PMIX_INCLUDE_DIR})
 endif()
+# Lets the widening of float16 be vectorised. It changes no result.
+set_source_files_properties(audit/statistics.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # Only called once the CPU has been asked.
   set_source_files_properties(audit/xxh3_avx2.cpp PROPERTIES COMPILE_OPTIONS -mavx2)

@@ -1,0 +1,270 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <distinit/audit.hpp>
+#include <distinit/log.hpp>
+#include <mutex>
+#include <optional>
+#include <utility>
+
+#include "audit/divergence.hpp"
+#include "audit/hasher.hpp"
+#include "audit/trace_header.hpp"
+#include "audit/trace_writer.hpp"
+#include "runtime/job.hpp"
+#include "support/fail.hpp"
+#include "support/text.hpp"
+
+namespace distinit {
+namespace detail {
+namespace {
+
+/// What rides along with `replicated`, so that a healthy one takes a single exchange.
+struct Ballot {
+  Fingerprint tensors;
+  bool disputed = false;
+  bool has_notes = false;
+
+  static void combine(const std::byte* lower, const std::byte* upper, std::byte* result,
+                      std::size_t /*bytes*/) {
+    Ballot first;
+    Ballot second;
+    std::memcpy(&first, lower, sizeof first);
+    std::memcpy(&second, upper, sizeof second);
+    first.disputed = first.disputed || second.disputed || first.tensors != second.tensors;
+    first.has_notes = first.has_notes || second.has_notes;
+    std::memcpy(result, &first, sizeof first);
+  }
+};
+
+std::string full_name(std::string_view list, std::string_view tensor) {
+  return fmt::format("{}{}{}", list, list.empty() || tensor.empty() ? "" : "/", tensor);
+}
+
+bool shape_fits_data(const TensorView& tensor) {
+  if (std::ranges::any_of(tensor.shape, [](std::int64_t size) { return size < 0; })) return false;
+  if (std::ranges::count(tensor.shape, 0) > 0) return tensor.data.empty();
+  std::size_t bytes = size_of(tensor.dtype);
+  for (const std::int64_t size : tensor.shape) {
+    if (__builtin_mul_overflow(bytes, size, &bytes)) return false;
+  }
+  return bytes == tensor.data.size();
+}
+
+/// Why the list cannot be audited; empty if it can.
+std::string fault_in(std::string_view list, std::span<const TensorView> tensors) {
+  for (const TensorView& tensor : tensors) {
+    const std::string name = full_name(list, tensor.name);
+    if (name.size() > longest_tensor_name || tensor.shape.size() > most_dimensions) {
+      return fmt::format("tensor {} is past the limits: a name of {} bytes, and {} dimensions",
+                         in_quotes(name), longest_tensor_name, most_dimensions);
+    }
+    if (tensor.dtype < DType::boolean || tensor.dtype > DType::float64) {
+      return fmt::format("tensor {} has type number {}, which is no DType", in_quotes(name),
+                         static_cast<int>(tensor.dtype));
+    }
+    if (!shape_fits_data(tensor)) {
+      return fmt::format("tensor {} is {} but has {} of data; give the shape that the data has",
+                         in_quotes(name), describe_form(tensor.dtype, tensor.shape),
+                         counted(tensor.data.size(), "byte"));
+    }
+  }
+  return {};
+}
+
+/// The costly parts of a record, which a rank leaves out if nobody will read them.
+struct Wanted {
+  bool fingerprint;
+  bool statistics;
+};
+
+std::vector<Record> records_of(std::int64_t step, std::string_view list,
+                               std::span<const TensorView> tensors, Wanted wanted) {
+  std::vector<Record> records;
+  records.reserve(tensors.size());
+  for (const TensorView& tensor : tensors) {
+    Record record{.step = step,
+                  .name = full_name(list, tensor.name),
+                  .dtype = tensor.dtype,
+                  .shape = tensor.shape};
+    Hasher hasher;
+    if (wanted.statistics) {
+      record.statistics =
+          statistics_of(tensor.dtype, tensor.data, wanted.fingerprint ? &hasher : nullptr);
+    } else if (wanted.fingerprint) {
+      hasher.add(tensor.data);
+    }
+    record.fingerprint = hasher.result();
+    records.push_back(std::move(record));
+  }
+  return records;
+}
+
+Fingerprint fingerprint_of_list(std::span<const Record> records) {
+  Hasher hasher;
+  for (const Record& record : records) hasher.add(identity_of(record));
+  return hasher.result();
+}
+
+}  // namespace
+}  // namespace detail
+
+class Audit::State {
+ public:
+  explicit State(const Context& dist) : dist_(dist), traced_(dist.options().trace.has_value()) {
+    if (!traced_) return;
+    // Opened now, so that a run which dies early is not mistaken for the one before it.
+    write_on_rank_zero([&] { writer_.emplace(*dist.options().trace); });
+    detail::at_teardown(dist, [this](bool together) { finish(together); });
+  }
+
+  void replicated(std::int64_t step, std::string_view name, std::span<const TensorView> tensors) {
+    using namespace detail;
+    const std::string fault = fault_in(name, tensors);
+    // The ranks are about to prove that they hold the same, so one can do the statistics for all.
+    const Wanted wanted{.fingerprint = true, .statistics = dist_.rank() == 0 && wants_statistics()};
+    const auto records = fault.empty() ? records_of(step, name, tensors, wanted) : Records{};
+
+    Ballot ballot{.tensors = fingerprint_of_list(records), .has_notes = has_notes()};
+    const std::string at_step = fmt::format("at step {}", step);
+    Channel& channel = channel_of(dist_);
+    channel.enter(
+        {.kind = "Audit::replicated", .label = name, .arguments = at_step, .failure = fault},
+        std::as_writable_bytes(std::span(&ballot, 1)), Ballot::combine);
+    warn_of_non_finite(records);
+    if (traced_) collect(channel, ballot.has_notes);
+
+    if (ballot.disputed) {
+      Divergence divergence = locate_divergence(channel, step, records, tensors);
+      write_step(step, {}, &divergence);
+      channel.fail_together(ErrorKind::divergence, std::move(divergence.message));
+    }
+    if (!traced_) return;
+    write_step(step, records, nullptr);
+    std::string failure = write_failure_;
+    channel.broadcast(failure, 0);
+    if (failure.empty()) return;
+    has_told_failure_ = true;
+    channel.fail_together(ErrorKind::system, with_own_name(failure));
+  }
+
+  void record(std::int64_t step, std::string_view name, int leaf,
+              std::span<const TensorView> tensors) {
+    using namespace detail;
+    if (leaf < 0) {
+      fail_input("cannot record {} for leaf {}; leaves count from 0", in_quotes(name), leaf);
+    }
+    if (const std::string fault = fault_in(name, tensors); !fault.empty()) fail_input("{}", fault);
+
+    Records records =
+        records_of(step, name, tensors, {.fingerprint = traced_, .statistics = wants_statistics()});
+    std::string notes;
+    for (Record& record : records) {
+      record.leaf = leaf;
+      record.rank = dist_.rank();
+      if (traced_) notes += packed_note(record);
+    }
+    warn_of_non_finite(records);
+    const std::scoped_lock lock(notes_mutex_);
+    notes_ += notes;
+  }
+
+ private:
+  using Records = std::vector<detail::Record>;
+
+  [[nodiscard]] bool wants_statistics() const { return traced_ || !has_warned_; }
+
+  [[nodiscard]] bool has_notes() {
+    const std::scoped_lock lock(notes_mutex_);
+    return !notes_.empty();
+  }
+
+  [[nodiscard]] std::string take_notes() {
+    const std::scoped_lock lock(notes_mutex_);
+    return std::exchange(notes_, {});
+  }
+
+  void warn_of_non_finite(const Records& records) {
+    for (const detail::Record& record : records) {
+      if (record.statistics.non_finite == 0 || has_warned_.exchange(true)) continue;
+      log(LogLevel::warn, "the first " + describe_non_finite(record));
+    }
+  }
+
+  /// A failure is kept rather than thrown, since the other ranks have yet to hear of it.
+  template <class Work>
+  void write_on_rank_zero(const Work& work) {
+    if (!traced_ || dist_.rank() != 0 || !write_failure_.empty()) return;
+    try {
+      work();
+    } catch (const std::exception& error) {
+      write_failure_ = detail::without_own_name(error.what());
+    }
+  }
+
+  /// Brings the ranks' notes to the writer, and the first time the header too.
+  void collect(detail::Channel& channel, bool any_notes) {
+    if (!std::exchange(has_header_, true)) {
+      const auto settings = channel.gather(detail::rank_setting(dist_));
+      write_on_rank_zero([&] { writer_->add_line(detail::trace_header(dist_, settings)); });
+    }
+    if (!any_notes) return;
+    for (const std::string& notes : channel.gather(take_notes())) {
+      write_on_rank_zero([&] { writer_->take_notes(notes); });
+    }
+  }
+
+  void write_step(std::int64_t step, std::span<const detail::Record> records,
+                  const detail::Divergence* divergence) {
+    write_on_rank_zero([&] {
+      writer_->add_notes_up_to(step);
+      for (const detail::Record& record : records) writer_->add_replicated(record);
+      if (divergence != nullptr) writer_->add_line(divergence->json());
+      writer_->flush();
+    });
+  }
+
+  /// A failed job's trace is left without its last line, which tells readers so.
+  void finish(bool together) {
+    if (!together) return;
+    detail::Channel& channel = detail::channel_of(dist_);
+    channel.enter({.kind = "the end of the audit"});
+    collect(channel, /*any_notes=*/true);
+    write_on_rank_zero([&] { writer_->finish(); });
+    if (!write_failure_.empty() && !has_told_failure_) {
+      log(LogLevel::error, write_failure_);
+    }
+  }
+
+  const Context dist_;
+  const bool traced_;
+  bool has_header_ = false;
+  std::atomic<bool> has_warned_ = false;
+  std::mutex notes_mutex_;
+  std::string notes_;
+
+  // On rank 0 only.
+  std::optional<detail::TraceWriter> writer_;
+  std::string write_failure_;
+  bool has_told_failure_ = false;
+};
+
+Audit::Audit(const Context& dist) {
+  // A process has one job. This is never destroyed, since teardown runs among static destructors.
+  static auto* const shared = new State(dist);
+  state_ = shared;
+}
+
+void Audit::replicated(std::int64_t step, std::string_view name,
+                       std::span<const TensorView> tensors) {
+  state_->replicated(step, name, tensors);
+}
+
+void Audit::record(std::int64_t step, std::string_view name, int leaf,
+                   std::span<const TensorView> tensors) {
+  state_->record(step, name, leaf, tensors);
+}
+
+}  // namespace distinit

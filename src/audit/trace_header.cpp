@@ -1,0 +1,116 @@
+#include "audit/trace_header.hpp"
+
+#include <array>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <vector>
+
+#include "audit/libraries.hpp"
+#include "audit/record.hpp"
+#include "facts/environment.hpp"
+#include "facts/processor.hpp"
+#include "options/table.hpp"
+#include "runtime/job.hpp"
+#include "support/text.hpp"
+
+namespace distinit::detail {
+namespace {
+
+using HeaderJson = nlohmann::ordered_json;
+
+// Never the whole environment: traces get attached to bug reports, and environments hold secrets.
+constexpr auto variables_that_change_bits = std::to_array<const char*>({
+    "ATEN_CPU_CAPABILITY",
+    "BLIS_NUM_THREADS",
+    "CUBLAS_WORKSPACE_CONFIG",
+    "DNNL_MAX_CPU_ISA",
+    "MKL_CBWR",
+    "MKL_DYNAMIC",
+    "MKL_ENABLE_INSTRUCTIONS",
+    "MKL_NUM_THREADS",
+    "NCCL_ALGO",
+    "NCCL_NVLS_ENABLE",
+    "NCCL_PROTO",
+    "NVIDIA_TF32_OVERRIDE",
+    "OMP_DYNAMIC",
+    "OMP_NUM_THREADS",
+    "OMP_SCHEDULE",
+    "ONEDNN_DEFAULT_FPMATH_MODE",
+    "ONEDNN_MAX_CPU_ISA",
+    "OPENBLAS_CORETYPE",
+    "OPENBLAS_NUM_THREADS",
+    "PYTHONHASHSEED",
+    "TF_DETERMINISTIC_OPS",
+    "TF_ENABLE_ONEDNN_OPTS",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+});
+
+std::string one_line(const HeaderJson& json) {
+  return json.dump(-1, ' ', /*ensure_ascii=*/false, HeaderJson::error_handler_t::replace);
+}
+
+/// The ranks of each host, such as "2+1".
+std::string layout_of(const Roster& roster) {
+  std::vector<int> sizes(roster.host_names.size());
+  for (const int host : roster.host_of) ++sizes[host];
+  std::string layout;
+  for (const int size : sizes) layout += (layout.empty() ? "" : "+") + std::to_string(size);
+  return layout;
+}
+
+HeaderJson groups_of(std::span<const std::string> settings) {
+  std::map<std::string_view, std::vector<int>> ranks_with;
+  for (int rank = 0; rank < std::ssize(settings); ++rank) {
+    ranks_with[settings[rank]].push_back(rank);
+  }
+  HeaderJson groups = HeaderJson::array();
+  for (const auto& [setting, ranks] : ranks_with) {
+    groups.push_back({{"ranks", format_ranges(ranks)}});
+    groups.back().update(HeaderJson::parse(setting));
+  }
+  return groups;
+}
+
+}  // namespace
+
+std::string json_string(std::string_view text) { return one_line(text); }
+
+std::string rank_setting(const Context& dist) {
+  HeaderJson setting;
+  setting["threads"] = {{"intra_op", dist.intra_op_threads()},
+                        {"inter_op", dist.inter_op_threads()}};
+  for (const auto& [runtime, count] : runtime_thread_counts()) setting["threads"][runtime] = count;
+
+  std::string gpus;
+  for (const Gpu& gpu : dist.gpus()) {
+    gpus += (gpus.empty() ? "" : ", ") + (gpu.name.empty() ? "unknown" : gpu.name);
+  }
+  setting["hardware"] = {{"cpu", processor_model()},
+                         {"instruction_set", instruction_set()},
+                         {"gpus", gpus.empty() ? "none" : gpus}};
+  setting["libraries"] = loaded_libraries();
+  setting["libraries"]["distinit"] = version();
+
+  setting["variables"] = HeaderJson::object();
+  const Environment environment = read_environment();
+  for (const char* name : variables_that_change_bits) {
+    if (const auto value = variable(environment, name)) setting["variables"][name] = *value;
+  }
+  return one_line(setting);
+}
+
+std::string trace_header(const Context& dist, std::span<const std::string> settings) {
+  const Roster& roster = channel_of(dist).roster();
+  HeaderJson options = HeaderJson::object();
+  for (const auto& [name, value] : option_texts(dist.options())) options[name] = value;
+  return one_line({{"type", "header"},
+                   {"format", trace_format},
+                   {"seed", std::to_string(dist.master_seed())},
+                   {"ranks", dist.size()},
+                   {"layout", layout_of(roster)},
+                   {"hosts", roster.host_names},
+                   {"options", options},
+                   {"groups", groups_of(settings)}});
+}
+
+}  // namespace distinit::detail

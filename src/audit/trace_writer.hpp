@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "audit/record.hpp"
+
+namespace distinit::detail {
+
+/// A leaf's record as it travels to rank 0. Several can be joined.
+[[nodiscard]] std::string packed_note(const Record& record);
+
+/// Writes a trace, in an order that does not depend on which rank computed which leaf.
+class TraceWriter {
+ public:
+  /// Makes the folder if need be. An earlier trace is renamed, not overwritten.
+  explicit TraceWriter(const std::filesystem::path& folder);
+  TraceWriter(const TraceWriter&) = delete;
+  TraceWriter& operator=(const TraceWriter&) = delete;
+  ~TraceWriter();
+
+  /// A line that is no record: the header, or a divergence.
+  void add_line(std::string_view line);
+
+  /// Keeps leaves' records until `add_notes_up_to`.
+  void take_notes(std::string_view packed);
+  void add_notes_up_to(std::int64_t step);
+
+  void add_replicated(const Record& record);
+
+  /// Hands what was added to the operating system, where it outlives a killed process.
+  void flush();
+
+  /// Adds the remaining notes and the line that marks the trace as whole, and closes the file.
+  void finish();
+
+ private:
+  struct Note {
+    std::int64_t step = 0;
+    int leaf = 0;
+    /// How many notes the leaf has made before it in this step.
+    std::int64_t turn = 0;
+    std::string members;
+  };
+
+  void move_to(std::int64_t step);
+  void add_record(std::int64_t call, std::string_view members);
+  [[noreturn]] void fail_to_write(int error) const;
+
+  std::filesystem::path path_;
+  int file_ = -1;
+  std::string unwritten_;
+  std::vector<Note> notes_;
+  std::optional<std::int64_t> step_;
+  std::int64_t next_call_ = 0;
+  std::uint64_t records_ = 0;
+};
+
+}  // namespace distinit::detail
