@@ -5,6 +5,16 @@ list(FILTER sources EXCLUDE REGEX /cli/main.cpp$)
 add_library(distinit_commands STATIC ${sources})
 target_link_libraries(distinit_commands PUBLIC distinit distinit_internal CLI11::CLI11)
 
+# `check` carries scripts/on-hosts within it, and knows which launcher fits the library's MPI.
+set(on_hosts ${PROJECT_SOURCE_DIR}/scripts/on-hosts)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${on_hosts})
+file(READ ${on_hosts} on_hosts_text)
+file(CONFIGURE OUTPUT on_hosts_text.inc CONTENT "R\"script(@on_hosts_text@)script\"\n" @ONLY)
+set_source_files_properties(
+  check/launcher.cpp
+  PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR}
+             COMPILE_DEFINITIONS DISTINIT_BUILT_WITH_MPIRUN="${MPIEXEC_EXECUTABLE}")
+
 add_executable(distinit_cli main.cpp)
 set_target_properties(distinit_cli PROPERTIES OUTPUT_NAME distinit)
 target_link_libraries(distinit_cli PRIVATE distinit_commands)

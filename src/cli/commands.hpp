@@ -9,6 +9,8 @@
 namespace distinit::cli {
 
 std::unique_ptr<Command> make_info_command();
+std::unique_ptr<Command> make_check_command();
+std::unique_ptr<Command> make_diff_command();
 
 struct CommandEntry {
   std::string_view name;
@@ -24,6 +26,14 @@ inline constexpr auto commands = std::to_array<CommandEntry>({
      .summary = "Show what each rank gets: GPUs, seed, CPUs and threads",
      .make = make_info_command,
      .takes_library_flags = true},
+    {.name = "check",
+     .summary = "Run a program on several layouts, and name the first bits that differ",
+     .make = make_check_command,
+     .takes_library_flags = true,
+     .takes_program = true},
+    {.name = "diff",
+     .summary = "Name the first difference between two traces",
+     .make = make_diff_command},
 });
 
 }  // namespace distinit::cli

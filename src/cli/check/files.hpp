@@ -1,0 +1,65 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "cli/report/report.hpp"
+
+namespace distinit::cli {
+
+/// What one run leaves behind.
+struct RunFiles {
+  std::filesystem::path folder;
+
+  [[nodiscard]] std::filesystem::path trace() const { return folder / detail::trace_file_name; }
+  [[nodiscard]] std::filesystem::path log() const { return folder / "log.txt"; }
+  [[nodiscard]] std::filesystem::path output() const { return folder / "output"; }
+};
+
+/// The folder for the runs' files: the one to keep, else a new one that is removed with this.
+class Workspace {
+ public:
+  /// With `for_other_hosts` a new one is in the current folder, which they are likelier to share.
+  Workspace(const std::optional<std::string>& keep, bool for_other_hosts);
+  Workspace(const Workspace&) = delete;
+  Workspace& operator=(const Workspace&) = delete;
+  ~Workspace();
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+
+  /// Makes a run's folder, without any file of an earlier check that could pass for this one's.
+  [[nodiscard]] RunFiles prepare(std::string_view name) const;
+
+ private:
+  std::filesystem::path path_;
+  bool is_kept_;
+};
+
+/// The file of `--output`. Every run starts without it, and in the end it is as it was found.
+class OutputFile {
+ public:
+  explicit OutputFile(const std::string& path);
+  OutputFile(const OutputFile&) = delete;
+  OutputFile& operator=(const OutputFile&) = delete;
+  ~OutputFile();
+
+  /// Moves what a run wrote to `destination`. Returns false if it wrote nothing.
+  [[nodiscard]] bool take(const std::filesystem::path& destination) const;
+
+ private:
+  std::filesystem::path path_;
+  std::filesystem::path saved_;
+};
+
+[[nodiscard]] OutputComparison compare_files(const std::filesystem::path& expected,
+                                             const std::filesystem::path& found);
+
+/// At most the last `bytes` of a file; nothing if it cannot be read.
+[[nodiscard]] std::string end_of_file(const std::filesystem::path& path, std::size_t bytes);
+
+/// The last lines of a run's output, without the launcher's boilerplate that would crowd them out.
+[[nodiscard]] std::string telling_lines(std::string log);
+
+}  // namespace distinit::cli

@@ -1,0 +1,123 @@
+#include "cli/check/judge.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <distinit/error.hpp>
+
+#include "support/text.hpp"
+
+namespace distinit::cli {
+namespace {
+
+constexpr int status_without_hosts = 125;
+constexpr std::size_t log_bytes_read = 16384;
+
+bool has_recorded(const Run& run) { return run.trace && !run.trace->is_empty(); }
+
+std::string failure_of_process(const Attempt& attempt) {
+  if (attempt.end.timed_out) {
+    return "it reached the time limit\nCheck fewer steps, or raise --timeout.";
+  }
+  if (attempt.simulated && attempt.end.status == status_without_hosts) {
+    return "hosts cannot be simulated on this machine\nThat needs user namespaces (or root), "
+           "iproute2 and util-linux. Real hosts go in --hostfile.";
+  }
+  return attempt.end.status == 0 ? "" : fmt::format("it exited with status {}", attempt.end.status);
+}
+
+std::string failure_of_trace(const TraceSummary& trace, const Layout& layout) {
+  if (!trace.finished) {
+    return "its trace has no end\nLeave main, or call dist_finalize(), on every rank; and see that "
+           "the disk has room.";
+  }
+  // With a launcher of their own, users may get one host's ranks spread over several.
+  const auto hosts = std::ranges::count(trace.header.layout, '+') + 1;
+  if (trace.header.ranks == layout.ranks() && (layout.hosts() == 1 || hosts == layout.hosts())) {
+    return {};
+  }
+  return fmt::format(
+      "it ran on layout {}\nThe launcher must belong to the program's MPI (set MPIRUN or "
+      "--launcher), and the hosts must be different machines.",
+      trace.header.layout);
+}
+
+}  // namespace
+
+Run Judge::judge(const Attempt& attempt) {
+  Run run{.name = attempt.name,
+          .verdict = Verdict::identical,
+          .layout = attempt.layout.text(),
+          .seconds = attempt.end.took.count()};
+  read_trace(attempt, run);
+  if (run.trace && run.trace->divergence) {
+    run.verdict = Verdict::ranks_disagree;
+    run.failure.clear();
+    return run;
+  }
+  if (std::string failure = failure_of(attempt, run); !failure.empty()) {
+    run.verdict = Verdict::failed_to_run;
+    run.failure = std::move(failure);
+    run.log_tail = telling_lines(end_of_file(attempt.files.log(), log_bytes_read));
+    return run;
+  }
+
+  if (output_path_) {
+    run.output = compare_files(reference_.value_or(attempt).files.output(), attempt.files.output());
+    run.output->path = *output_path_;
+  }
+  const std::optional<Difference> first = run.comparison ? run.comparison->first : std::nullopt;
+  if (!reference_) {
+    reference_ = attempt;
+    if (has_recorded(run)) reference_header_ = run.trace->header;
+  } else if (first || (run.output && run.output->first_differing_byte)) {
+    run.verdict = verdict_for_difference(attempt);
+    if (reference_header_ && run.verdict != Verdict::differs) {
+      run.causes = likely_causes(*reference_header_, run.trace->header, first);
+    } else if (run.verdict == Verdict::does_not_repeat) {
+      run.causes = {{"unseeded",
+                     "A program that is given no seed draws another in every run: pass --seed. "
+                     "Or the file holds a time, a path or a host name."}};
+    }
+  }
+  return run;
+}
+
+void Judge::read_trace(const Attempt& attempt, Run& run) const try {
+  if (!exists(attempt.files.trace())) return;
+  TraceReader found = TraceReader::open(attempt.files.trace());
+  if (reference_header_ && !found.summary().is_empty()) {
+    TraceReader expected = TraceReader::open(reference_->files.trace());
+    run.comparison = compare_traces(expected, found);
+  }
+  while (!found.at_end()) found.advance();
+  run.trace = found.summary();
+} catch (const Error& error) {
+  run.failure = error.what();
+}
+
+std::string Judge::failure_of(const Attempt& attempt, const Run& run) const {
+  if (std::string failure = failure_of_process(attempt); !failure.empty()) return failure;
+  if (!run.failure.empty()) return run.failure;
+  if (output_path_ && !attempt.wrote_output) {
+    return fmt::format("it wrote nothing to {}", detail::in_quotes(*output_path_));
+  }
+  if (has_recorded(run)) {
+    if (reference_ && !reference_header_) return "it recorded tensors, but the first run did not";
+    return failure_of_trace(*run.trace, attempt.layout);
+  }
+  if (output_path_ && !reference_header_) return {};
+  return "it recorded nothing\nCall Audit::replicated or Audit::record, or name a file that it "
+         "writes with --output.\nThe program must leave the `trace` option unset, and rank 0 must "
+         "see the folder of --keep.";
+}
+
+Verdict Judge::verdict_for_difference(const Attempt& attempt) {
+  if (attempt.layout.ranks_by_host == reference_->layout.ranks_by_host) {
+    repeats_ = false;
+    return Verdict::does_not_repeat;
+  }
+  return repeats_ ? Verdict::depends_on_layout : Verdict::differs;
+}
+
+}  // namespace distinit::cli

@@ -1,0 +1,154 @@
+#include "cli/check/launcher.hpp"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <fstream>
+
+#include "cli/report/escape.hpp"
+#include "support/fail.hpp"
+#include "support/text.hpp"
+
+namespace distinit::cli {
+namespace {
+
+using CommandWords = std::vector<std::string>;
+
+constexpr int most_simulated_hosts = 200;
+
+constexpr std::string_view on_hosts_text =
+#include "on_hosts_text.inc"
+    ;
+
+/// These speak of the real cluster's scheduler and network, which simulated hosts cannot reach.
+constexpr auto cluster_variables = std::to_array<std::string_view>(
+    {"SLURM_", "PBS_", "LSB_", "PE_HOSTFILE", "HYDRA_", "UCX_", "NCCL_SOCKET_IFNAME",
+     "OMPI_MCA_btl", "OMPI_MCA_oob", "OMPI_MCA_pml", "OMPI_MCA_mtl", "OMPI_MCA_plm", "PRTE_MCA_"});
+
+bool mentions(const CommandWords& pattern, std::string_view placeholder) {
+  return std::ranges::any_of(pattern, [&](const std::string& word) {
+    return word.find(placeholder) != std::string::npos;
+  });
+}
+
+/// Such as "node0:2,node1:1".
+std::string host_list(const CommandWords& hosts, const Layout& layout) {
+  CommandWords entries;
+  for (int i = 0; i < layout.hosts() && i < std::ssize(hosts); ++i) {
+    entries.push_back(fmt::format("{}:{}", hosts[i], layout.ranks_by_host[i]));
+  }
+  return fmt::format("{}", fmt::join(entries, ","));
+}
+
+std::string slot_list(const Layout& layout) {
+  return fmt::format("{}", fmt::join(layout.ranks_by_host, ","));
+}
+
+CommandWords filled_pattern(CommandWords words, const CommandWords& hosts, const Layout& layout) {
+  const auto values = std::to_array<std::pair<std::string_view, std::string>>(
+      {{"{ranks}", std::to_string(layout.ranks())},
+       {"{nodes}", std::to_string(layout.hosts())},
+       {"{slots}", slot_list(layout)},
+       {"{hosts}", host_list(hosts, layout)}});
+  for (std::string& word : words) {
+    for (const auto& [placeholder, value] : values) {
+      for (auto at = word.find(placeholder); at != std::string::npos;
+           at = word.find(placeholder, at)) {
+        word.replace(at, placeholder.size(), value);
+      }
+    }
+  }
+  return words;
+}
+
+/// Launchers read words such as ":" and "--mca" wherever they stand, and over ssh they drop
+/// variables. One word for a shell that makes way for the program gets both past any launcher.
+CommandWords shielded(const CommandWords& program, const detail::Environment& variables) {
+  CommandWords exports{"export"};
+  for (const auto& [name, value] : variables) exports.push_back(fmt::format("{}={}", name, value));
+  return {"/bin/sh", "-c",
+          fmt::format("{}; exec {}", as_shell_words(exports), as_shell_words(program))};
+}
+
+}  // namespace
+
+void Launcher::check(const Layout& layout) const {
+  using detail::fail_input;
+  if (!hosts.empty() && layout.hosts() > std::ssize(hosts)) {
+    fail_input("layout {} needs {} hosts, but the host file names {}", layout.text(),
+               layout.hosts(), hosts.size());
+  }
+  if (simulates(layout) && layout.hosts() > most_simulated_hosts) {
+    fail_input("at most {} hosts can be simulated, not {}; give real ones with --hostfile",
+               most_simulated_hosts, layout.hosts());
+  }
+  if (pattern.empty()) return;
+  const bool places_ranks = mentions(pattern, "{hosts}") || mentions(pattern, "{slots}");
+  if (!places_ranks && !mentions(pattern, "{ranks}")) {
+    fail_input("--launcher must say where the number of ranks goes, as in 'srun -K -n {{ranks}}'");
+  }
+  if (mentions(pattern, "{hosts}") == hosts.empty()) {
+    fail_input("--hostfile fills the {{hosts}} of --launcher; give both or neither");
+  }
+  if (layout.hosts() > 1 && !places_ranks && !mentions(pattern, "{nodes}")) {
+    fail_input(
+        "layout {} has {} hosts, but --launcher has no place for them; add {{nodes}}, {{hosts}} or "
+        "{{slots}}, as in 'srun -K -N {{nodes}} -n {{ranks}}'",
+        layout.text(), layout.hosts());
+  }
+}
+
+bool Launcher::simulates(const Layout& layout) const {
+  return pattern.empty() && hosts.empty() && layout.hosts() > 1;
+}
+
+ChildCommand Launcher::command(const Layout& layout, const CommandWords& program,
+                               const detail::Environment& variables,
+                               detail::Environment environment) const {
+  CommandWords words;
+  if (!pattern.empty()) {
+    words = filled_pattern(pattern, hosts, layout);
+  } else if (simulates(layout)) {
+    std::erase_if(environment, [](const auto& entry) {
+      return std::ranges::any_of(cluster_variables, [&](std::string_view start) {
+        return entry.first.starts_with(start);
+      });
+    });
+    environment["MPIRUN"] = mpirun;
+    words = {"bash", on_hosts_script, slot_list(layout)};
+  } else {
+    words = {mpirun, "-n", std::to_string(layout.ranks())};
+    const bool is_open_mpi = kind == Mpirun::open_mpi;
+    if (!hosts.empty())
+      words.insert(words.end(), {is_open_mpi ? "--host" : "-hosts", host_list(hosts, layout)});
+    // A layout may well have more ranks than a CI machine has cores.
+    if (is_open_mpi) words.insert(words.end(), {"--oversubscribe", "--bind-to", "none"});
+  }
+  // Containers run CI as root, and whoever runs `check` has chosen to run the program.
+  environment.try_emplace("OMPI_ALLOW_RUN_AS_ROOT", "1");
+  environment.try_emplace("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1");
+  for (const auto& [name, value] : variables) environment[name] = value;
+  std::ranges::move(shielded(program, variables), std::back_inserter(words));
+  return {std::move(words), std::move(environment)};
+}
+
+std::string default_mpirun(const detail::Environment& environment) {
+  const bool has_own = access(DISTINIT_BUILT_WITH_MPIRUN, X_OK) == 0;
+  return detail::variable(environment, "MPIRUN")
+      .value_or(has_own ? DISTINIT_BUILT_WITH_MPIRUN : "mpirun");
+}
+
+void write_on_hosts_script(const std::filesystem::path& path) {
+  std::ofstream file(path);
+  file << on_hosts_text;
+  file.close();
+  if (!file) {
+    detail::fail(ErrorKind::system, "cannot write {}: {}", detail::in_quotes(path.string()),
+                 detail::system_message(errno));
+  }
+}
+
+}  // namespace distinit::cli

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cli/check/layout.hpp"
+#include "cli/check/supervisor.hpp"
+
+namespace distinit::cli {
+
+enum class Mpirun { open_mpi, hydra };
+
+/// How `check` starts a job.
+struct Launcher {
+  /// The words of `--launcher`, with their placeholders. If empty, `mpirun` is used.
+  std::vector<std::string> pattern{};
+  /// From `--hostfile`. If empty, `mpirun` gets simulated ones.
+  std::vector<std::string> hosts{};
+  std::string mpirun{};
+  Mpirun kind = Mpirun::open_mpi;
+  /// Where `write_on_hosts_script` put it.
+  std::filesystem::path on_hosts_script{};
+
+  /// Throws an input error if it has no way to run `layout`.
+  void check(const Layout& layout) const;
+
+  [[nodiscard]] bool simulates(const Layout& layout) const;
+
+  /// Runs `program` on `layout`, with `variables` set on every rank.
+  [[nodiscard]] ChildCommand command(const Layout& layout, const std::vector<std::string>& program,
+                                     const detail::Environment& variables,
+                                     detail::Environment environment) const;
+};
+
+/// $MPIRUN, else the launcher of the MPI that distinit was built with, else `mpirun`.
+[[nodiscard]] std::string default_mpirun(const detail::Environment& environment);
+
+/// The program carries scripts/on-hosts within it, so that it works from any prefix.
+void write_on_hosts_script(const std::filesystem::path& path);
+
+}  // namespace distinit::cli

@@ -1,0 +1,146 @@
+#include "cli/check/supervisor.hpp"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <fstream>
+#include <optional>
+
+#include "support/fail.hpp"
+#include "support/text.hpp"
+
+namespace distinit::cli {
+namespace {
+
+using SteadyClock = std::chrono::steady_clock;
+
+/// How long a launcher gets to end its ranks, which on other hosts only it can do.
+constexpr Seconds time_to_wind_up{10};
+
+std::set<pid_t> children_of_this_process() {
+  std::set<pid_t> children;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry("/proc", error), end; !error && entry != end;
+       entry.increment(error)) {
+    const auto pid = detail::parse_number<pid_t>(entry->path().filename().string());
+    std::string stat;
+    if (!pid || !std::getline(std::ifstream(entry->path() / "stat"), stat, '\0')) continue;
+    // "pid (name) state parent ...", where the name may hold anything.
+    const auto fields = detail::split(std::string_view(stat).substr(stat.rfind(')') + 1), ' ');
+    if (fields.size() > 2 && detail::parse_number<pid_t>(fields[2]) == getpid())
+      children.insert(*pid);
+  }
+  return children;
+}
+
+std::vector<char*> null_ended_pointers(std::vector<std::string>& words) {
+  std::vector<char*> pointers(words.size() + 1);
+  std::ranges::transform(words, pointers.begin(), [](std::string& word) { return word.data(); });
+  return pointers;
+}
+
+/// The first of these to happen; neither if the time ran out.
+struct ChildEvent {
+  std::optional<int> status{};
+  int interruption = 0;
+};
+
+ChildEvent wait_for_child(pid_t child, const sigset_t& watched, Seconds limit) {
+  const SteadyClock::time_point start = SteadyClock::now();
+  for (;;) {
+    if (int status = 0; waitpid(child, &status, WNOHANG) == child) {
+      return {.status = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status)};
+    }
+    if (limit > Seconds::zero() && SteadyClock::now() - start >= limit) return {};
+    constexpr timespec patience{.tv_sec = 0, .tv_nsec = 100'000'000};
+    const int signal = sigtimedwait(&watched, nullptr, &patience);
+    if (signal > 0 && signal != SIGCHLD) return {.interruption = signal};
+  }
+}
+
+}  // namespace
+
+Supervisor::Supervisor() : inherited_children_(children_of_this_process()) {
+  // Launchers put ranks in sessions of their own. As a subreaper we inherit them when it dies.
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+  std::signal(SIGCHLD, SIG_DFL);
+  sigemptyset(&watched_);
+  for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGQUIT, SIGPIPE})
+    sigaddset(&watched_, signal);
+  struct sigaction on_hang_up{};
+  sigaction(SIGHUP, nullptr, &on_hang_up);
+  if (on_hang_up.sa_handler != SIG_IGN) sigaddset(&watched_, SIGHUP);  // Unless under nohup.
+  sigprocmask(SIG_BLOCK, &watched_, &earlier_mask_);
+}
+
+Supervisor::~Supervisor() { sigprocmask(SIG_SETMASK, &earlier_mask_, nullptr); }
+
+ChildEnd Supervisor::run(const ChildCommand& command, const std::filesystem::path& log,
+                         Seconds limit) {
+  const SteadyClock::time_point begin = SteadyClock::now();
+  const pid_t child = start(command, log);
+  const ChildEvent event = wait_for_child(child, watched_, limit);
+  int interruption = event.interruption;
+  if (!event.status) {
+    kill(child, SIGTERM);
+    const ChildEvent next = wait_for_child(child, watched_, time_to_wind_up);
+    if (interruption == 0) interruption = next.interruption;
+  }
+  kill_descendants();
+  if (interruption != 0) throw Interrupted(interruption);
+  return {.status = event.status.value_or(128 + SIGTERM),
+          .timed_out = !event.status,
+          .took = SteadyClock::now() - begin};
+}
+
+pid_t Supervisor::start(ChildCommand command, const std::filesystem::path& log) const {
+  std::vector<std::string> assignments;
+  for (const auto& [name, value] : command.environment) {
+    assignments.push_back(fmt::format("{}={}", name, value));
+  }
+  const int output = open(log.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+  const pid_t child = output < 0 ? -1 : fork();
+  if (child == 0) {
+    // In a session of its own the launcher hears of Ctrl-C once, from us. Twice makes mpirun leave
+    // without ending its ranks.
+    setsid();
+    prctl(PR_SET_PDEATHSIG, SIGTERM);
+    sigprocmask(SIG_SETMASK, &earlier_mask_, nullptr);
+    dup2(output, STDOUT_FILENO);
+    dup2(output, STDERR_FILENO);
+    dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+    const std::string& program = command.words.front();
+    execvpe(program.c_str(), null_ended_pointers(command.words).data(),
+            null_ended_pointers(assignments).data());
+    dprintf(STDERR_FILENO, "cannot start %s: %s\n", program.c_str(),
+            detail::system_message(errno).c_str());
+    _exit(127);
+  }
+  const int error = errno;
+  if (output >= 0) close(output);
+  if (child < 0) {
+    detail::fail(ErrorKind::system, "cannot start a run with the log {}: {}",
+                 detail::in_quotes(log.string()), detail::system_message(error));
+  }
+  return child;
+}
+
+void Supervisor::kill_descendants() const {
+  // Each death hands us the next generation. A child that we have not reaped keeps its number, so
+  // no stranger can be hit.
+  for (bool any = true; any;) {
+    any = false;
+    for (const pid_t child : children_of_this_process()) {
+      if (inherited_children_.contains(child) || kill(child, SIGKILL) != 0) continue;
+      waitpid(child, nullptr, 0);
+      any = true;
+    }
+  }
+}
+
+}  // namespace distinit::cli

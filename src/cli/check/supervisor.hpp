@@ -1,0 +1,57 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <csignal>
+#include <distinit/options.hpp>
+#include <exception>
+#include <filesystem>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "facts/environment.hpp"
+
+namespace distinit::cli {
+
+struct ChildCommand {
+  std::vector<std::string> words;
+  detail::Environment environment;
+};
+
+struct ChildEnd {
+  /// 128 plus the number of a signal that ended it, as in a shell.
+  int status = 0;
+  bool timed_out = false;
+  Seconds took{};
+};
+
+/// Thrown in place of dying, so that destructors can tidy up first.
+struct Interrupted : std::exception {
+  explicit Interrupted(int number) : signal(number) {}
+  int signal;
+};
+
+/// Runs commands so that nothing which they start outlives them. While it exists, Ctrl-C and the
+/// like are held back, to be thrown as `Interrupted`. For a process with one thread.
+class Supervisor {
+ public:
+  Supervisor();
+  Supervisor(const Supervisor&) = delete;
+  Supervisor& operator=(const Supervisor&) = delete;
+  ~Supervisor();
+
+  /// Sends all output to `log`. A `limit` of zero is none.
+  ChildEnd run(const ChildCommand& command, const std::filesystem::path& log, Seconds limit);
+
+ private:
+  [[nodiscard]] pid_t start(ChildCommand command, const std::filesystem::path& log) const;
+  void kill_descendants() const;
+
+  sigset_t watched_{};
+  sigset_t earlier_mask_{};
+  /// A shell may have left us children of its own, such as the `tee` of `> >(tee log)`.
+  std::set<pid_t> inherited_children_;
+};
+
+}  // namespace distinit::cli

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace distinit::cli {
+
+/// Spells out, as \x1b or \u202e, whatever is not UTF-8, is illegal in XML, or would steer a
+/// terminal or the direction of the text. Line feeds and tabs stay.
+[[nodiscard]] std::string printable(std::string_view text);
+
+/// `printable`, and safe as the text or as a double-quoted attribute of an XML or HTML element.
+[[nodiscard]] std::string as_markup(std::string_view text);
+
+/// A command line from which a POSIX shell gets back exactly these words.
+[[nodiscard]] std::string as_shell_words(std::span<const std::string> words);
+
+}  // namespace distinit::cli

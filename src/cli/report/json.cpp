@@ -1,0 +1,132 @@
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "cli/report/findings.hpp"
+
+namespace distinit::cli {
+namespace {
+
+using ReportJson = nlohmann::ordered_json;
+
+constexpr int report_format = 1;
+
+template <class Value>
+ReportJson or_null(const std::optional<Value>& value) {
+  return value ? ReportJson(*value) : ReportJson();
+}
+
+ReportJson number_unless_everywhere(int number) {
+  return number == Record::everywhere ? ReportJson() : ReportJson(number);
+}
+
+ReportJson record_json(const std::optional<Record>& record) {
+  if (!record) return {};
+  ReportJson json{{"step", record->step}};
+  json.update(ReportJson::parse("{" + json_members(*record) + "}"));
+  return json;
+}
+
+std::string_view kind_of(const Difference& difference) {
+  if (!difference.found) return "missing";
+  if (!difference.expected) return "extra";
+  if (difference.expected->name != difference.found->name) return "name";
+  if (difference.severity == Severity::unmatched) return "form";
+  return difference.severity == Severity::rounding ? "rounding" : "gross";
+}
+
+ReportJson difference_json(const Difference& difference) {
+  const bool has_gap = difference.severity != Severity::unmatched;
+  return {
+      {"step", difference.either().step},
+      {"tensor", difference.either().name},
+      {"leaf", number_unless_everywhere(difference.either().leaf)},
+      {"rank", difference.found ? number_unless_everywhere(difference.found->rank) : ReportJson()},
+      {"kind", kind_of(difference)},
+      {"gap",
+       has_gap ? ReportJson(gap_between(*difference.expected, *difference.found)) : ReportJson()},
+      {"expected", record_json(difference.expected)},
+      {"found", record_json(difference.found)}};
+}
+
+ReportJson spread_json(const Comparison& comparison) {
+  const Spread& spread = comparison.spread;
+  ReportJson tensors = ReportJson::array();
+  for (const StepMap::Row& row : comparison.map.rows()) {
+    if (row.differs()) tensors.push_back(row.name);
+  }
+  return {{"records", spread.records},
+          {"differing_records", spread.differing_records},
+          {"steps", spread.steps},
+          {"differing_steps", spread.differing_steps},
+          {"last_differing_step", spread.last_differing_step},
+          {"largest_gap", spread.largest_gap},
+          {"tensors", tensors},
+          {"more_tensors", comparison.map.overflow().differs()}};
+}
+
+ReportJson trace_json(const TraceSummary& trace) {
+  return {{"seed", trace.header.seed},
+          {"ranks", trace.header.ranks},
+          {"layout", trace.header.layout},
+          {"steps", trace.steps},
+          {"records", trace.records},
+          {"finished", trace.finished},
+          {"first_non_finite", record_json(trace.first_non_finite)},
+          {"settings", trace.header.settings}};
+}
+
+ReportJson divergence_json(const Divergence& divergence) {
+  return {{"step", divergence.step},
+          {"tensor", divergence.tensor},
+          {"ranks", divergence.ranks},
+          {"element", or_null(divergence.element)},
+          {"message", divergence.message}};
+}
+
+ReportJson output_json(const OutputComparison& output) {
+  return {{"path", output.path},
+          {"bytes", output.found_bytes},
+          {"first_differing_byte", or_null(output.first_differing_byte)}};
+}
+
+ReportJson run_json(const Run& run) {
+  const bool differs = run.comparison && run.comparison->first;
+  const bool diverges = run.trace && run.trace->divergence;
+  ReportJson causes = ReportJson::array();
+  for (const Cause& cause : run.causes)
+    causes.push_back({{"kind", cause.kind}, {"text", cause.text}});
+  return {{"name", run.name},
+          {"layout", run.layout},
+          {"verdict", key_for(run.verdict)},
+          {"seconds", or_null(run.seconds)},
+          {"failure", run.failure.empty() ? ReportJson() : ReportJson(run.failure)},
+          {"log_tail", run.log_tail.empty() ? ReportJson() : ReportJson(run.log_tail)},
+          {"divergence", diverges ? divergence_json(*run.trace->divergence) : ReportJson()},
+          {"first_difference", differs ? difference_json(*run.comparison->first) : ReportJson()},
+          {"spread", differs ? spread_json(*run.comparison) : ReportJson()},
+          {"output", run.output ? output_json(*run.output) : ReportJson()},
+          {"causes", causes},
+          {"trace", run.trace ? trace_json(*run.trace) : ReportJson()}};
+}
+
+}  // namespace
+
+std::string json_report(const Report& report) {
+  ReportJson runs = ReportJson::array();
+  for (const Run& run : report.runs) runs.push_back(run_json(run));
+  // The run that decides the verdict is repeated at the top, for scripts that want no more.
+  const auto worst = std::ranges::max_element(report.runs, {}, &Run::verdict) - report.runs.begin();
+  const ReportJson json{{"format", report_format},
+                        {"command", report.command},
+                        {"program", report.program},
+                        {"verdict", key_for(report.verdict())},
+                        {"summary", headline_of(report)},
+                        {"divergence", runs[worst]["divergence"]},
+                        {"first_difference", runs[worst]["first_difference"]},
+                        {"causes", runs[worst]["causes"]},
+                        {"runs", runs}};
+  // ASCII only, so that no name can steer the terminal that shows it.
+  return json.dump(2, ' ', /*ensure_ascii=*/true, ReportJson::error_handler_t::replace) + "\n";
+}
+
+}  // namespace distinit::cli

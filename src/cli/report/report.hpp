@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "cli/trace/causes.hpp"
+#include "cli/trace/compare.hpp"
+
+namespace distinit::cli {
+
+/// A report's verdict is that of its run which comes last in this list.
+enum class Verdict {
+  not_run,
+  identical,
+  incomplete,  ///< Two traces agree, but neither run finished.
+  differs,
+  depends_on_layout,
+  does_not_repeat,
+  failed_to_run,
+  ranks_disagree,
+};
+
+/// Such as "does not repeat".
+[[nodiscard]] std::string_view words_for(Verdict verdict);
+/// Such as "does_not_repeat".
+[[nodiscard]] std::string_view key_for(Verdict verdict);
+[[nodiscard]] int exit_status_for(Verdict verdict);
+
+/// A file that a run wrote, beside the first run's.
+struct OutputComparison {
+  std::string path;
+  std::uint64_t expected_bytes = 0;
+  std::uint64_t found_bytes = 0;
+  /// Counted from 0; missing if the files are the same.
+  std::optional<std::uint64_t> first_differing_byte{};
+  /// The line of that byte, counted from 1.
+  std::uint64_t line = 1;
+};
+
+/// One run of `check`, or one trace of `diff`.
+struct Run {
+  /// Such as "layout 2+1", or a trace's path.
+  std::string name;
+  Verdict verdict = Verdict::not_run;
+  std::string layout{};
+  std::optional<double> seconds{};
+  /// Why it failed to run, and the last that it printed.
+  std::string failure{};
+  std::string log_tail{};
+  std::optional<TraceSummary> trace{};
+  // The rest sets it beside the report's first run.
+  std::optional<Comparison> comparison{};
+  std::optional<OutputComparison> output{};
+  std::vector<Cause> causes{};
+};
+
+struct Report {
+  /// "check" or "diff".
+  std::string_view command;
+  std::vector<std::string> program{};
+  /// The first is the reference for the others.
+  std::vector<Run> runs{};
+  /// Where traces and logs were kept, if they were.
+  std::string kept_in{};
+
+  [[nodiscard]] Verdict verdict() const;
+};
+
+// The four forms of a report.
+[[nodiscard]] std::string terminal_report(const Report& report, bool coloured);
+[[nodiscard]] std::string json_report(const Report& report);
+[[nodiscard]] std::string junit_report(const Report& report);
+[[nodiscard]] std::string html_report(const Report& report);
+
+}  // namespace distinit::cli

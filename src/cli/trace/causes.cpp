@@ -1,0 +1,122 @@
+#include "cli/trace/causes.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+namespace distinit::cli {
+namespace {
+
+struct Topic {
+  /// The section of the header.
+  std::string_view kind;
+  std::string_view finding;
+  std::string_view remedy;
+};
+
+constexpr auto topics = std::to_array<Topic>({
+    {"threads", "The thread count differs",
+     "Maths libraries cut their sums by thread: set `deterministic`, or give all runs one "
+     "`intra_op_threads`."},
+    {"hardware", "The hardware differs", "Bits repeat only on one kind of CPU or GPU."},
+    {"libraries", "The software differs", "Bits repeat only with one build."},
+    {"variables", "Variables differ", "Give all runs the same."},
+    {"options", "Options differ", "Give all runs the same."},
+});
+
+/// The others cannot change bits, or show in what they lead to: the seed, threads and GPUs.
+constexpr auto options_that_change_bits =
+    std::to_array<std::string_view>({"deterministic", "seed_derivation", "gpu_memory_limit"});
+
+bool can_change_bits(std::string_view kind, std::string_view name, bool threads_differ) {
+  if (kind == "options") return std::ranges::count(options_that_change_bits, name) > 0;
+  return !(threads_differ && name.ends_with("_NUM_THREADS"));
+}
+
+std::string setting_of(const TraceHeader& header, const std::string& key) {
+  const auto entry = header.settings.find(key);
+  return entry == header.settings.end() ? "unset" : entry->second;
+}
+
+std::vector<Cause> causes_in_headers(const TraceHeader& expected, const TraceHeader& found) {
+  std::set<std::string> keys;
+  for (const TraceHeader* header : {&expected, &found}) {
+    for (const auto& [key, value] : header->settings) keys.insert(key);
+  }
+  std::vector<Cause> causes;
+  for (const auto& [kind, finding, remedy] : topics) {
+    const bool threads_differ = !causes.empty() && causes.front().kind == "threads";
+    const std::string prefix = fmt::format("{}.", kind);
+    std::vector<std::string> changes;
+    for (const std::string& key : keys) {
+      if (!key.starts_with(prefix) || setting_of(expected, key) == setting_of(found, key)) continue;
+      const std::string name = key.substr(prefix.size());
+      if (!can_change_bits(kind, name, threads_differ)) continue;
+      changes.push_back(
+          fmt::format("{} is {}, not {}", name, setting_of(found, key), setting_of(expected, key)));
+    }
+    if (changes.empty()) continue;
+    causes.push_back(
+        {std::string(kind), fmt::format("{}: {}. {}", finding, fmt::join(changes, "; "), remedy)});
+  }
+  return causes;
+}
+
+Cause cause_in_program(const Difference& first, bool same_layout) {
+  if (first.past_the_end) {
+    return {"stops_early",
+            "One run has fewer steps: it ended early, or it counts its steps from the clock or "
+            "from a rank's share of the data."};
+  }
+  if (!first.expected || !first.found || first.expected->name != first.found->name) {
+    return {"calls",
+            "The runs make different audit calls. Record each leaf on the one rank that computes "
+            "it, under its global number and not the rank's."};
+  }
+  const bool is_rounding = first.severity == Severity::rounding;
+  if (same_layout && is_rounding) {
+    return {"race",
+            "Arithmetic in an order that changes from run to run: atomic additions, racing threads "
+            "or an autotuned kernel. Set `deterministic`."};
+  }
+  if (same_layout) {
+    return {"unseeded",
+            "An input that the seed does not fix: a generator seeded from the clock or the system, "
+            "uninitialised memory, or the order of files or of a hash table."};
+  }
+  if (is_rounding) {
+    return {"sum_order",
+            "A sum whose order depends on the layout, such as MPI_Allreduce or a running total on "
+            "each rank. Add a fixed number of leaves with TreeSum."};
+  }
+  return {"rank_dependent",
+          "The data order, a random draw or a divisor depends on the rank or on the number of "
+          "ranks. Derive them from the master seed, the step and the leaf."};
+}
+
+}  // namespace
+
+std::vector<Cause> likely_causes(const TraceHeader& expected, const TraceHeader& found,
+                                 const std::optional<Difference>& first) {
+  std::vector<Cause> causes = causes_in_headers(expected, found);
+  if (expected.seed != found.seed) {
+    causes.insert(
+        causes.begin(),
+        {"seed", fmt::format("The master seed is {}, not {}. Without a seed every run draws "
+                             "its own and none repeats: pass --seed, or set DISTINIT_SEED.",
+                             found.seed, expected.seed)});
+  } else if (first) {
+    // Threads, CPUs and libraries change the rounding, so they explain a drift but little else.
+    const bool is_rounding = first->severity == Severity::rounding;
+    const bool same_layout = expected.layout == found.layout;
+    if (!is_rounding || !same_layout || causes.empty()) {
+      causes.insert(is_rounding ? causes.end() : causes.begin(),
+                    cause_in_program(*first, same_layout));
+    }
+  }
+  return causes;
+}
+
+}  // namespace distinit::cli

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cli/trace/compare.hpp"
+
+namespace distinit::cli {
+
+struct Cause {
+  /// For scripts: "seed", "threads", "hardware", "libraries", "variables", "options", "sum_order",
+  /// "race", "rank_dependent", "unseeded", "stops_early" or "calls".
+  std::string kind;
+  std::string text;
+};
+
+/// Why the run with header `found` may differ from the one with `expected`, the likeliest first.
+/// `first` is missing if only an output file differs.
+[[nodiscard]] std::vector<Cause> likely_causes(const TraceHeader& expected,
+                                               const TraceHeader& found,
+                                               const std::optional<Difference>& first);
+
+}  // namespace distinit::cli

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "cli/trace/gap.hpp"
+#include "cli/trace/reader.hpp"
+#include "cli/trace/step_map.hpp"
+
+namespace distinit::cli {
+
+/// The records of two runs at one position. One of them may be missing.
+struct Difference {
+  std::optional<Record> expected{};
+  std::optional<Record> found{};
+  Severity severity = Severity::unmatched;
+  /// The missing record would have come after the last one of its run.
+  bool past_the_end = false;
+
+  [[nodiscard]] const Record& either() const { return found ? *found : *expected; }
+};
+
+struct Spread {
+  std::uint64_t records = 0;
+  std::uint64_t differing_records = 0;
+  std::uint64_t steps = 0;
+  std::uint64_t differing_steps = 0;
+  std::int64_t last_differing_step = 0;
+  bool last_step_differs = false;
+  double largest_gap = 0;
+  std::int64_t largest_gap_step = 0;
+};
+
+struct Comparison {
+  std::optional<Difference> first{};
+  Spread spread{};
+  StepMap map{};
+};
+
+/// Reads both traces to their ends, in constant memory.
+[[nodiscard]] Comparison compare_traces(TraceReader& expected, TraceReader& found);
+
+}  // namespace distinit::cli
