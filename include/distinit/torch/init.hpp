@@ -1,0 +1,148 @@
+#pragma once
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <distinit/collectives.hpp>
+#include <distinit/context.hpp>
+#include <distinit/log.hpp>
+#include <distinit/random.hpp>
+#include <distinit/sum.hpp>
+#include <mutex>
+#include <string>
+
+// Only a LibTorch built with CUDA has the first of these.
+#if __has_include(<c10/cuda/impl/cuda_cmake_macros.h>) && __has_include(<cuda_runtime_api.h>)
+#include <c10/cuda/CUDACachingAllocator.h>
+#define DISTINIT_TORCH_HAS_CUDA_ALLOCATOR
+#endif
+
+namespace distinit::torch {
+
+namespace detail {
+
+inline bool runs_on_gpu(const Context& dist) { return !dist.gpus().empty() && at::hasCUDA(); }
+
+inline at::Device device_of(const Gpu& gpu) {
+  return {at::kCUDA, static_cast<at::DeviceIndex>(gpu.ordinal)};
+}
+
+/// `at::manual_seed` would start CUDA even on a rank without a GPU, and seed other ranks' GPUs.
+inline void seed_generators(const Context& dist, std::uint64_t seed) {
+  const auto seed_on = [seed](at::Device device) {
+    at::Generator generator = at::globalContext().defaultGenerator(device);
+    const std::lock_guard lock(generator.mutex());
+    generator.set_current_seed(seed);
+  };
+  seed_on(at::kCPU);
+  if (!runs_on_gpu(dist)) return;
+  for (const Gpu& gpu : dist.gpus()) seed_on(device_of(gpu));
+}
+
+inline void set_thread_counts(const Context& dist) {
+  at::set_num_threads(dist.intra_op_threads());
+  try {
+    at::set_num_interop_threads(dist.inter_op_threads());
+  } catch (const c10::Error&) {
+    // LibTorch takes this count once, and gives no way to ask whether it has.
+    const auto count = static_cast<int>(at::get_num_interop_threads());
+    if (count == dist.inter_op_threads()) return;
+    log(LogLevel::warn,
+        c10::str("LibTorch's inter-op thread count was already ", count,
+                 " and cannot become the planned ", dist.inter_op_threads(),
+                 "; set it through inter_op_threads, and call distinit::torch::init() first"));
+  }
+}
+
+inline void set_deterministic_switches() {
+  at::Context& switches = at::globalContext();
+  switches.setDeterministicAlgorithms(true, /*warn_only=*/false);
+  switches.setDeterministicCuDNN(true);
+  switches.setBenchmarkCuDNN(false);
+  switches.setAllowTF32CuBLAS(false);
+  switches.setAllowTF32CuDNN(false);
+}
+
+inline void limit_allocator(const Gpu& gpu) {
+  if (gpu.memory_limit_bytes == 0) return;
+#ifdef DISTINIT_TORCH_HAS_CUDA_ALLOCATOR
+  if (gpu.memory_bytes != 0) {
+    // The allocator takes a limit only once it runs, which the first tensor sees to.
+    static_cast<void>(at::empty({1}, at::TensorOptions(device_of(gpu))));
+    const double share =
+        static_cast<double>(gpu.memory_limit_bytes) / static_cast<double>(gpu.memory_bytes);
+    c10::cuda::CUDACachingAllocator::setMemoryFraction(std::min(share, 1.0),
+                                                       device_of(gpu).index());
+    return;
+  }
+#endif
+  log(LogLevel::warn,
+      "gpu_memory_limit does not cap LibTorch: that needs NVML, for the GPU's size, and a program "
+      "compiled with CUDA's headers on its include path");
+}
+
+inline void set_up(const Context& dist) {
+  set_thread_counts(dist);
+  if (dist.options().deterministic.value_or(false)) set_deterministic_switches();
+  if (runs_on_gpu(dist)) {
+    for (const Gpu& gpu : dist.gpus()) limit_allocator(gpu);
+    c10::impl::getDeviceGuardImpl(at::kCUDA)->setDevice(device_of(dist.gpus().front()));
+  }
+  seed_generators(dist, dist.seed());
+}
+
+inline void report_unused_gpus(const Context& dist) {
+  const double unused = !dist.gpus().empty() && !runs_on_gpu(dist) ? 1 : 0;
+  const auto ranks = static_cast<int>(exact_sum(dist, std::span(&unused, 1), "unused GPUs"));
+  if (ranks == 0 || dist.rank() != 0) return;
+  log(LogLevel::warn, c10::str("this LibTorch has no working CUDA, so the CPU is used on ", ranks,
+                               ranks == 1 ? " rank that has" : " ranks that have",
+                               " a GPU; build against a LibTorch with CUDA, or set gpus=none"));
+}
+
+}  // namespace detail
+
+/// This rank's first GPU if it has one that LibTorch can use, else the CPU. Does not communicate.
+[[nodiscard]] inline at::Device device(const Context& dist) {
+  return detail::runs_on_gpu(dist) ? detail::device_of(dist.gpus().front()) : at::Device(at::kCPU);
+}
+
+/// Collective; call it before any other use of LibTorch. Gives LibTorch this rank's thread counts,
+/// seed, device and memory limit, and with `deterministic` sets its switches. Returns the device.
+/// Only the first call does anything. If LibTorch refuses on one rank, all throw.
+inline at::Device init(const Context& dist) {
+  [[maybe_unused]] static const bool done = [&] {
+    on_every_rank(dist, [&] { detail::set_up(dist); }, "distinit::torch::init");
+    detail::report_unused_gpus(dist);
+    return true;
+  }();
+  return device(dist);
+}
+
+/// Makes LibTorch's next draws, such as dropout masks, a function of the master seed, `step` and
+/// `leaf`, whichever rank computes the leaf. Does not communicate.
+inline void seed_leaf(const Context& dist, std::int64_t step, int leaf) {
+  RandomStream stream =
+      RandomStream(dist, "torch")
+          .for_leaf(static_cast<std::uint64_t>(step), static_cast<std::uint64_t>(leaf));
+  detail::seed_generators(dist, stream());
+
+  // The CPU's generator keeps 32 bits of a seed, so that two of some 77,000 leaves would be as
+  // likely as not to share their masks. Its whole state is filled instead.
+  at::Generator generator = at::globalContext().defaultGenerator(at::kCPU);
+  const std::lock_guard lock(generator.mutex());
+  auto* const cpu = generator.get<at::CPUGeneratorImpl>();
+  at::mt19937 engine = cpu->engine();
+  at::mt19937_data_pod data = engine.data();
+  for (std::uint32_t& word : data.state_) word = static_cast<std::uint32_t>(stream());
+  engine.set_data(data);
+  cpu->set_engine(engine);
+}
+
+}  // namespace distinit::torch

@@ -1,0 +1,133 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstddef>
+#include <distinit/collectives.hpp>
+#include <distinit/fingerprint.hpp>
+#include <distinit/tensor_view.hpp>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace distinit::torch {
+
+struct NamedTensor {
+  std::string name;
+  at::Tensor tensor;
+};
+
+using NamedTensors = std::vector<NamedTensor>;
+
+/// A `torch::nn::Module`. For a holder such as `torch::nn::Linear`, pass `*holder`.
+template <class T>
+concept Module = requires(const T& module) {
+  module.named_parameters();
+  module.named_buffers();
+};
+
+/// The module's own tensors, not copies.
+[[nodiscard]] NamedTensors parameters_of(const Module auto& module) {
+  NamedTensors tensors;
+  for (const auto& item : module.named_parameters()) tensors.push_back({item.key(), item.value()});
+  return tensors;
+}
+
+/// Its parameters, then its buffers.
+[[nodiscard]] NamedTensors state_of(const Module auto& module) {
+  NamedTensors tensors = parameters_of(module);
+  for (const auto& item : module.named_buffers()) tensors.push_back({item.key(), item.value()});
+  return tensors;
+}
+
+namespace detail {
+
+/// The tensor itself if it is dense, in row-major order and in host memory, else such a copy.
+inline at::Tensor on_host(const at::Tensor& tensor) {
+  const at::Tensor values = tensor.detach().cpu();
+  return (values.layout() == at::kStrided ? values : values.to_dense()).contiguous();
+}
+
+template <class T>
+std::span<T> elements_of(const at::Tensor& host) {
+  return {static_cast<T*>(host.data_ptr()), host.nbytes() / sizeof(T)};
+}
+
+inline std::optional<DType> dtype_for(at::ScalarType type) {
+  switch (type) {
+    case at::kBool:
+      return DType::boolean;
+    case at::kByte:
+      return DType::uint8;
+    case at::kChar:
+      return DType::int8;
+    case at::kShort:
+      return DType::int16;
+    case at::kInt:
+      return DType::int32;
+    case at::kLong:
+      return DType::int64;
+    case at::kHalf:
+      return DType::float16;
+    case at::kBFloat16:
+      return DType::bfloat16;
+    case at::kFloat:
+      return DType::float32;
+    case at::kDouble:
+      return DType::float64;
+    default:
+      return std::nullopt;
+  }
+}
+
+}  // namespace detail
+
+/// Tensors of any device and layout as distinit's views, which last as long as this object.
+/// Contiguous CPU tensors are not copied. Undefined ones are left out, and a type that `DType`
+/// lacks is seen as bytes, along one more dimension.
+class HostTensors {
+ public:
+  explicit HostTensors(const NamedTensors& tensors) {
+    for (const auto& [name, tensor] : tensors) {
+      if (!tensor.defined()) continue;
+      const at::Tensor& host = hosts_.emplace_back(detail::on_host(tensor));
+      const std::optional<DType> dtype = detail::dtype_for(host.scalar_type());
+      views_.push_back({.name = name,
+                        .dtype = dtype.value_or(DType::uint8),
+                        .shape = host.sizes().vec(),
+                        .data = detail::elements_of<std::byte>(host)});
+      if (!dtype) views_.back().shape.push_back(host.element_size());
+    }
+  }
+
+  [[nodiscard]] std::span<const TensorView> views() const noexcept { return views_; }
+
+ private:
+  std::vector<at::Tensor> hosts_;
+  std::vector<TensorView> views_;
+};
+
+/// Of the tensors' bytes laid end to end, on whichever device they are. Does not communicate.
+[[nodiscard]] inline Fingerprint fingerprint(const NamedTensors& tensors) {
+  return distinit::fingerprint(HostTensors(tensors).views());
+}
+
+/// Collective. Copies `root`'s values into every other rank's dense tensors. All ranks throw if
+/// names, types or shapes differ.
+inline void broadcast(const Context& dist, const NamedTensors& tensors, int root = 0) {
+  for (const auto& [name, tensor] : tensors) {
+    if (!tensor.defined()) continue;
+    const at::Tensor host = detail::on_host(tensor);
+    const std::string label = c10::str(name, " ", tensor.scalar_type(), tensor.sizes());
+    distinit::broadcast(dist, detail::elements_of<std::byte>(host), root, label);
+    if (dist.rank() != root && !host.is_alias_of(tensor)) tensor.detach().copy_(host);
+  }
+}
+
+/// Collective. The same for a module's parameters and buffers.
+void broadcast_parameters(const Context& dist, const Module auto& module, int root = 0) {
+  broadcast(dist, state_of(module), root);
+}
+
+}  // namespace distinit::torch
