@@ -1,0 +1,23 @@
+if(NOT DISTINIT_HAS_TORCH)
+  distinit_add_test(torch COMMAND sh -c "echo 'skipped: built without LibTorch' && exit 77")
+  return()
+endif()
+
+distinit_add_test_program(torch/input input_test.cpp LIBRARIES distinit_train_input)
+distinit_add_test_program(torch/trainer trainer_test.cpp LIBRARIES distinit_train_input)
+add_dependencies(torch_trainer_test distinit-train)
+
+set(with_torch distinit_train_model distinit::torch)
+distinit_add_test_program(torch/library library_test.cpp LAYOUTS 1 2 3 4 7 2+1
+                          LIBRARIES ${with_torch})
+
+add_executable(torch_model_test model_test.cpp)
+target_link_libraries(torch_model_test PRIVATE distinit_test_main ${with_torch})
+set(model_test $<TARGET_FILE:torch_model_test>)
+distinit_add_test(torch/model COMMAND ${model_test} ~[long]~[.])
+distinit_add_test(torch/model:long LONG COMMAND ${model_test} [long])
+
+# LibTorch starts once in a process, so these hidden cases get a job each.
+foreach(case threads late)
+  distinit_add_test(torch/model:${case} COMMAND $<TARGET_FILE:launch> 2 ${model_test} [${case}])
+endforeach()

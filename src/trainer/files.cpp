@@ -1,0 +1,87 @@
+#include "files.hpp"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdio>
+#include <system_error>
+#include <utility>
+
+#include "refuse.hpp"
+
+namespace trainer {
+namespace {
+
+std::string last_error() { return std::generic_category().message(errno); }
+
+/// The file behind any symbolic links, so that the links stay.
+std::filesystem::path file_to_replace(const std::string& path) {
+  std::error_code absent;
+  std::filesystem::path file = std::filesystem::canonical(path, absent);
+  if (absent) return path;
+  if (!std::filesystem::is_regular_file(file)) {
+    refuse("cannot write '{}': it is a folder or a device; name a file", path);
+  }
+  return file;
+}
+
+/// Makes a rename last through a power cut, on the file systems that can.
+void sync_folder_of(const std::filesystem::path& file) {
+  const int folder = ::open((file.parent_path() / ".").c_str(), O_RDONLY | O_CLOEXEC);
+  if (folder < 0) return;
+  ::fsync(folder);
+  ::close(folder);
+}
+
+}  // namespace
+
+std::ifstream open_for_reading(const std::string& path) {
+  std::ifstream file(path, std::ios::binary);
+  if (!file) refuse("cannot read '{}': {}; check the path on this host", path, last_error());
+  if (std::filesystem::is_directory(path)) refuse("'{}' is a folder; name a file in it", path);
+  return file;
+}
+
+ReplacementFile::ReplacementFile(const std::string& path)
+    : path_(file_to_replace(path)), partial_(path_.string() + ".partial") {
+  ::unlink(partial_.c_str());  // What a killed run left.
+  descriptor_ = ::open(partial_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  if (descriptor_ < 0) {
+    refuse("cannot write '{}': {}; choose a folder that this host can write to", path,
+           last_error());
+  }
+}
+
+ReplacementFile::~ReplacementFile() {
+  if (descriptor_ >= 0) ::close(descriptor_);
+  ::unlink(partial_.c_str());
+}
+
+void ReplacementFile::write(std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = ::write(descriptor_, bytes.data(), bytes.size());
+    if (written < 0 && errno != EINTR) fail();
+    if (written > 0) bytes = bytes.subspan(written);
+  }
+}
+
+void ReplacementFile::commit() {
+  // A network file system may report a full disk only now.
+  if (::fsync(descriptor_) != 0 || ::close(std::exchange(descriptor_, -1)) != 0) fail();
+  if (std::rename(partial_.c_str(), path_.c_str()) != 0) fail();
+  sync_folder_of(path_);
+}
+
+void ReplacementFile::fail() const {
+  const std::string reason = last_error();
+  throw distinit::Error(
+      distinit::ErrorKind::system,
+      fmt::format("cannot write '{}': {}; an earlier file of that name is untouched. Make room "
+                  "or choose another disk",
+                  path_.string(), reason));
+}
+
+void require_writable(const std::string& path) { const ReplacementFile trial(path); }
+
+}  // namespace trainer

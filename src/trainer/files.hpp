@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <fstream>
+#include <span>
+#include <string>
+
+namespace trainer {
+
+/// Throws, with the reason, if `path` cannot be read.
+[[nodiscard]] std::ifstream open_for_reading(const std::string& path);
+
+/// Replaces a file in one move. The bytes go to PATH.partial until `commit`, so that a kill, a
+/// crash or a full disk leaves the old file whole. Every call throws if the system refuses.
+class ReplacementFile {
+ public:
+  explicit ReplacementFile(const std::string& path);
+  ReplacementFile(const ReplacementFile&) = delete;
+  ReplacementFile& operator=(const ReplacementFile&) = delete;
+  ~ReplacementFile();
+
+  void write(std::span<const std::byte> bytes);
+  void commit();
+
+ private:
+  [[noreturn]] void fail() const;
+
+  std::filesystem::path path_;
+  std::filesystem::path partial_;
+  int descriptor_ = -1;
+};
+
+/// Throws what a `ReplacementFile` would, before hours of work depend on it. Changes no file.
+void require_writable(const std::string& path);
+
+}  // namespace trainer

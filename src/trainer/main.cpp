@@ -1,0 +1,48 @@
+// distinit-train: start-up, and the result. The training is in train.cpp.
+
+#include <fmt/core.h>
+
+#include <cstdio>
+#include <distinit/distinit.hpp>
+
+#include "recipe.hpp"
+#include "refuse.hpp"
+#include "settings.hpp"
+#include "train.hpp"
+
+namespace {
+
+void print_result(const trainer::Result& result) {
+  if (result.training_loss) fmt::print("training loss {:.6f}\n", *result.training_loss);
+  fmt::print("validation loss {:.6f}\n", result.validation_loss);
+  fmt::print("weights {}\n", result.weights.hex());
+  if (std::fflush(stdout) != 0) {
+    throw distinit::Error(distinit::ErrorKind::system, "cannot write the result to stdout");
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    const distinit::Flags flags(argc, argv);
+    const trainer::CommandLine line = trainer::read_command_line(argc, argv);
+    if (line.answer) {
+      fmt::print("{}", *line.answer);
+      return 0;
+    }
+
+    // Rank 0's seed holds for all, so only its host needs the checkpoint. --seed beats it.
+    const distinit::Context& dist = distinit::dist_init(
+        flags, {.seed = trainer::seed_of_checkpoint(line.settings.resume), .deterministic = true});
+    distinit::on_every_rank(dist, [&] {
+      if (line.mistake) trainer::refuse("{}", *line.mistake);
+    });
+
+    const trainer::Result result = trainer::train(dist, line.settings);
+    distinit::on_rank_zero(dist, [&] { print_result(result); });
+    return 0;
+  } catch (const std::exception& error) {
+    return distinit::report_failure(error);
+  }
+}

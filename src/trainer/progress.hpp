@@ -1,0 +1,43 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <deque>
+#include <string>
+
+#include "corpus.hpp"
+#include "settings.hpp"
+
+namespace trainer {
+
+/// Whether a thing that happens every `interval` steps does after `step`. With 0 it never does.
+[[nodiscard]] inline bool is_due(std::int64_t step, std::int64_t interval) {
+  return interval > 0 && step % interval == 0;
+}
+
+/// Writes progress on stderr, on rank 0 only.
+class Progress {
+ public:
+  Progress(const Settings& settings, int rank) : settings_(&settings), speaks_(rank == 0) {}
+
+  void introduce(const Corpus& corpus, int ranks, const std::string& device,
+                 std::int64_t steps_done) const;
+  void begin_step() { began_ = Clock::now(); }
+  void end_step(std::int64_t step, double loss, double gradient_norm);
+  void validated(std::int64_t step, double loss) const;
+
+  /// Gives the median time of the latest steps, without validation and saving.
+  void conclude() const;
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  const Settings* settings_;
+  bool speaks_;
+  Clock::time_point began_;
+  std::deque<double> milliseconds_;
+  double unreported_loss_ = 0;
+  int unreported_steps_ = 0;
+};
+
+}  // namespace trainer

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <distinit/tensor_view.hpp>
+#include <iosfwd>
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+// A safetensors file is the length of its header (8 bytes, little-endian), that header (JSON), and
+// the tensors' bytes end to end.
+
+namespace trainer::safetensors {
+
+inline constexpr std::uint64_t most_header_bytes = 16 << 20;
+inline constexpr std::int64_t most_tensors = 100'000;
+
+using Metadata = std::map<std::string, std::string>;
+
+struct Entry {
+  std::string name;
+  /// Such as "F32".
+  std::string dtype;
+  std::vector<std::int64_t> shape;
+  /// In bytes, from the start of the file.
+  std::uint64_t offset = 0;
+  std::uint64_t size = 0;
+};
+
+struct Header {
+  Metadata metadata;
+  /// In the order of their bytes.
+  std::vector<Entry> tensors;
+};
+
+/// All that goes before the bytes of `tensors`.
+[[nodiscard]] std::string encode_header(const Metadata& metadata,
+                                        std::span<const distinit::TensorView> tensors);
+
+/// Throws, naming `origin`, unless the header is sound and its tensors exactly fill the file.
+[[nodiscard]] Header read_header(std::istream& file, std::string_view origin);
+
+/// Throws unless `bytes` has the entry's size and can be filled.
+void read_tensor(std::istream& file, std::string_view origin, const Entry& entry,
+                 std::span<std::byte> bytes);
+
+}  // namespace trainer::safetensors

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace trainer {
+
+struct ModelShape {
+  int vocabulary = 0;
+  /// The length of a sample, and the most tokens in it to predict.
+  int tokens = 0;
+  int predictions = 0;
+  int layers = 0;
+  int hidden = 0;
+  int heads = 0;
+  int feed_forward = 0;
+  /// The inner size of the next-sentence head.
+  int pooled = 0;
+};
+
+enum class UpdateRule { sgd, adamw };
+
+struct Settings {
+  std::string model{};
+  ModelShape shape{};
+  UpdateRule update_rule = UpdateRule::sgd;
+  double learning_rate = 0;
+  /// The samples of one step, over all ranks.
+  int batch = 0;
+  int leaves = 8;
+  double dropout = 0.1;
+
+  std::vector<std::string> data{};
+  std::int64_t steps = 100;
+  bool plain_sum = false;
+  bool audit = true;
+
+  std::string checkpoint{};
+  std::string resume{};
+  std::string init_from{};
+  /// In steps; 0 is only at the end.
+  std::int64_t checkpoint_every = 0;
+  std::int64_t validate_every = 100;
+  std::int64_t report_every = 10;
+};
+
+/// The defaults of the model "small" or "bert-1".
+[[nodiscard]] Settings settings_for(const std::string& model);
+
+struct CommandLine {
+  Settings settings{};
+  /// The answer to `--help` or `--version`.
+  std::optional<std::string> answer{};
+  /// What is wrong. It is not thrown, since MPI has yet to start and the other ranks must hear.
+  std::optional<std::string> mistake{};
+};
+
+/// Reads what `distinit::Flags` has left of the command line.
+[[nodiscard]] CommandLine read_command_line(int argc, const char* const* argv);
+
+}  // namespace trainer

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <string>
+#include <string_view>
+
+namespace trainer {
+
+/// Longer runs of letters are cut into several tokens.
+inline constexpr std::size_t longest_token = 64;
+
+/// Calls `take` with each word, ideograph and punctuation mark. Blanks and line ends of any kind
+/// only part them, and a byte order mark counts for nothing. Throws, naming `origin` and the line,
+/// at the first thing that is not UTF-8 text.
+void for_each_token(std::string_view text, std::string_view origin,
+                    const std::function<void(const std::string&)>& take);
+
+/// The one spelling of a token, whatever its letter case and Unicode form (NFKC).
+[[nodiscard]] std::string folded(const std::string& token);
+
+/// Whether a folded token is a full stop or the like.
+[[nodiscard]] bool ends_sentence(std::string_view token);
+
+}  // namespace trainer

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <distinit/context.hpp>
+#include <distinit/fingerprint.hpp>
+#include <optional>
+
+#include "settings.hpp"
+
+namespace trainer {
+
+/// The same on every rank.
+struct Result {
+  /// Of the last step, if any was left to take.
+  std::optional<double> training_loss;
+  double validation_loss = 0;
+  distinit::Fingerprint weights;
+};
+
+/// Collective. One whole run, from reading the text to the last checkpoint.
+[[nodiscard]] Result train(const distinit::Context& dist, const Settings& settings);
+
+}  // namespace trainer
