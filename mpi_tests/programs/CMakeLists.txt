@@ -5,3 +5,6 @@ foreach(source IN LISTS sources)
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE distinit distinit_internal)
 endforeach()
+
+# distinit must find the thread setter that this one defines.
+set_target_properties(startup PROPERTIES ENABLE_EXPORTS ON)

@@ -50,6 +50,8 @@ void skip_without_hosts() {
   if (probe.status != 0) skip("this machine cannot simulate hosts: " + probe.err);
 }
 
+std::string launcher_program() { return DISTINIT_MPIEXEC; }
+
 bool is_open_mpi() {
   static const bool is_hydra = occurrences(run({DISTINIT_MPIEXEC, "--version"}).out, "HYDRA") > 0;
   return !is_hydra;

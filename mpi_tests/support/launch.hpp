@@ -18,6 +18,9 @@ namespace distinit::test {
 
 void skip_without_hosts();
 
+/// The mpirun of the build's MPI.
+[[nodiscard]] std::string launcher_program();
+
 /// Whether the build's launcher is Open MPI's, rather than MPICH's.
 [[nodiscard]] bool is_open_mpi();
 
