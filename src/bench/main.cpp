@@ -1,0 +1,120 @@
+// distinit-bench: our speed as a ratio to a peer's in the same run.
+
+#include <fmt/core.h>
+
+#include <CLI/CLI.hpp>
+#include <distinit/distinit.hpp>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <thread>
+
+#include "bench/race.hpp"
+#include "facts/processor.hpp"
+#include "runtime/connection.hpp"
+
+namespace distinit::bench {
+namespace {
+
+struct Request {
+  std::vector<std::string> groups{"allreduce", "tree"};
+  std::vector<std::string> commands;
+  std::string marker;
+  int rounds = 15;
+  bool json = false;
+};
+
+std::string time_text(const Summary& time) {
+  const double seconds = time.median;
+  const auto [value, unit] =
+      seconds < 1e-3 ? std::pair(seconds * 1e6, "us") : std::pair(seconds * 1e3, "ms");
+  return fmt::format("{:8.2f} {} {:>5}", value, unit, fmt::format("±{:.0f}%", 50 * time.spread));
+}
+
+void print_table(const std::vector<Row>& rows, int ranks, int hosts) {
+  fmt::print("ranks {}, hosts {}, {}, {} CPUs, {}\n", ranks, hosts, detail::processor_model(),
+             std::thread::hardware_concurrency(), detail::mpi_name());
+  fmt::print("{:>17}  {:>17}  {:>6}  {}\n", "OURS", "PEER", "RATIO", "WORK");
+  for (const Row& row : rows) {
+    const bool has_peer = !row.peer.empty();
+    fmt::print("{}  {:17}  {:>6}  {}{}{}\n", time_text(row.ours),
+               has_peer ? time_text(row.theirs) : "",
+               has_peer ? fmt::format("{:.3f}", row.ratio) : "", row.work,
+               has_peer ? ", beside " + row.peer : "",
+               row.extra_mib > 0 ? fmt::format("; {:.1f} MiB more memory", row.extra_mib) : "");
+  }
+}
+
+void print_json(const std::vector<Row>& rows, int ranks, int hosts) {
+  using Json = nlohmann::ordered_json;
+  Json document{{"format", 1},
+                {"ranks", ranks},
+                {"hosts", hosts},
+                {"cpu", detail::processor_model()},
+                {"mpi", detail::mpi_name()}};
+  for (const Row& row : rows) {
+    Json entry{{"work", row.work}, {"seconds", row.ours.median}, {"spread", row.ours.spread}};
+    if (!row.peer.empty()) {
+      entry.update({{"peer", row.peer},
+                    {"peer_seconds", row.theirs.median},
+                    {"peer_spread", row.theirs.spread},
+                    {"ratio", row.ratio}});
+    }
+    if (row.extra_mib > 0) entry["extra_mib"] = row.extra_mib;
+    document["rows"].push_back(std::move(entry));
+  }
+  fmt::print("{}\n", document.dump(2, ' ', false, Json::error_handler_t::replace));
+}
+
+int run_benchmarks(int argc, char** argv) {
+  const std::map<std::string, std::vector<Row> (*)(int)> groups{{"allreduce", allreduce_rows},
+                                                                {"tree", tree_rows},
+                                                                {"memory", memory_rows},
+                                                                {"serial", serial_rows},
+                                                                {"scale", scale_rows}};
+  Request request;
+  CLI::App app("Runs distinit and a peer in turn, checks both, and prints medians and ratios.",
+               "distinit-bench");
+  app.set_version_flag("--version", fmt::format("distinit-bench {}", version()));
+  app.add_option("GROUP", request.groups, "Run serial and scale without a launcher")
+      ->check(CLI::IsMember(groups))
+      ->capture_default_str();
+  app.add_option("--commands", request.commands,
+                 "Instead, race two shell commands: ours, then the peer")
+      ->expected(2);
+  app.add_option("--seconds-after", request.marker,
+                 "Take the commands' times from after this text in their output");
+  app.add_option("--rounds", request.rounds, "Runs of each side")
+      ->check(CLI::Range(1, 100000))
+      ->capture_default_str();
+  app.add_flag("--json", request.json, "Print one JSON document");
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+
+  const auto print = request.json ? print_json : print_table;
+  // The commands may start jobs, which a process inside MPI cannot.
+  if (!request.commands.empty()) {
+    print({command_row(request.rounds, request.commands[0], request.commands[1], request.marker)},
+          1, 1);
+    return 0;
+  }
+  const Context& dist = dist_init({.seed = 1, .gpus = "none", .intra_op_threads = 1});
+  std::vector<Row> rows;
+  for (const std::string& group : request.groups)
+    std::ranges::move(groups.at(group)(request.rounds), std::back_inserter(rows));
+  if (dist.rank() == 0) print(rows, dist.size(), dist.node_count());
+  return 0;
+}
+
+}  // namespace
+}  // namespace distinit::bench
+
+int main(int argc, char** argv) {
+  try {
+    return distinit::bench::run_benchmarks(argc, argv);
+  } catch (const std::exception& error) {
+    return distinit::report_failure(error);
+  }
+}

@@ -1,0 +1,6 @@
+#include <mpi.h>
+
+int main() {
+  MPI_Init(nullptr, nullptr);
+  MPI_Finalize();
+}

@@ -1,0 +1,62 @@
+// What the busiest rank of a very large job computes, without the job.
+
+#include <fmt/core.h>
+
+#include <numeric>
+
+#include "bench/race.hpp"
+#include "collective/butterfly.hpp"
+#include "plan/plan.hpp"
+#include "reduce/schedule.hpp"
+#include "support/mix.hpp"
+
+namespace distinit::bench {
+namespace {
+
+using namespace detail;
+
+constexpr int ranks_per_host = 8;
+
+std::vector<RankFacts> first_host_of(int ranks) {
+  RankFacts facts{.job_size = ranks};
+  facts.cpu.cpus.resize(128);
+  std::iota(facts.cpu.cpus.begin(), facts.cpu.cpus.end(), 0);
+  facts.cpu.cores = facts.cpu.cpus;
+  for (int gpu = 0; gpu < ranks_per_host; ++gpu)
+    facts.gpu.devices.push_back({.uuid = fmt::format("GPU-{}", gpu)});
+  std::vector<RankFacts> host(ranks_per_host, facts);
+  for (int rank = 0; rank < ranks_per_host; ++rank) host[rank].rank = rank;
+  return host;
+}
+
+void plan_and_schedule(int ranks) {
+  std::vector<int> host_of(ranks);
+  std::vector<std::vector<std::uint64_t>> gpus_by_host(ranks / ranks_per_host);
+  for (int rank = 0; rank < ranks; ++rank) {
+    host_of[rank] = rank / ranks_per_host;
+    gpus_by_host[host_of[rank]].push_back(mixed(rank));
+  }
+  require(machines_of(gpus_by_host).back() == host_of.back(), "finding the machines");
+  require(plan_machine(first_host_of(ranks)).back().gpu.devices.size() == 1, "planning");
+  require(butterfly_rounds(ranks, 0).front().source == 1, "the opening exchange");
+  for (const int leaves : {ranks, 3 * ranks + 1}) {
+    require(make_schedule(leaves, ranks, 0, host_of).back().additions.size() == 1, "the schedule");
+  }
+}
+
+}  // namespace
+
+std::vector<Row> scale_rows(int rounds) {
+  std::vector<Row> rows;
+  for (const int ranks : {100'000, 1'000'000}) {
+    const double extra_mib = extra_mib_of([&] { plan_and_schedule(ranks); });
+    rows.push_back(race(
+        fmt::format("plan and two schedules for {} ranks", ranks), "the same for a tenth as many",
+        rounds, [&] { return seconds_of([&] { plan_and_schedule(ranks); }); },
+        [&] { return seconds_of([&] { plan_and_schedule(ranks / 10); }); }));
+    rows.back().extra_mib = extra_mib;
+  }
+  return rows;
+}
+
+}  // namespace distinit::bench
