@@ -164,6 +164,22 @@ TEST_CASE("likely causes come from the two headers") {
   CHECK(causes[0].kind == kind);
 }
 
+TEST_CASE("another thread count is not blamed first for other inputs") {
+  const std::string text = plain_trace(1);
+  const auto likeliest = [&](const Record& expected, const Record& found) {
+    return cli::likely_causes(reader_of(text).summary().header,
+                              reader_of(with_replaced(text, R"("intra_op":1)", R"("intra_op":2)"))
+                                  .summary()
+                                  .header,
+                              cli::Difference{expected, found, cli::severity_of(expected, found)})
+        .at(0)
+        .kind;
+  };
+  CHECK(likeliest(record_at<int>(0, "ids", 0), record_at<int>(0, "ids", 0, {1, 3})) == "unseeded");
+  CHECK(likeliest(record_at(0, "loss", 0), record_at<float>(0, "loss", 0, {1, 3})) == "unseeded");
+  CHECK(likeliest(record_at(0, "noise"), record_at<float>(0, "noise", -1, {1, 3})) == "threads");
+}
+
 TEST_CASE("a trace reads alike with a BOM, CRLF, blank lines or other spacing") {
   const std::string text = plain_trace(3);
   for (const std::string& saved :

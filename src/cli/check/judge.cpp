@@ -42,6 +42,17 @@ std::string failure_of_trace(const TraceSummary& trace, const Layout& layout) {
       trace.header.layout);
 }
 
+/// Where only the output file differs, and the traces do not say why.
+Cause cause_in_output(Verdict verdict) {
+  if (verdict == Verdict::does_not_repeat) {
+    return {"unseeded",
+            "The program has no seed or takes one from the clock, or the file holds a time."};
+  }
+  return {"rank_dependent",
+          "A sum, a draw or the thread count depends on the layout, or the file mentions it. "
+          "Audit more of the program to find the step and the tensor."};
+}
+
 }  // namespace
 
 Run Judge::judge(const Attempt& attempt) {
@@ -72,13 +83,10 @@ Run Judge::judge(const Attempt& attempt) {
     if (has_recorded(run)) reference_header_ = run.trace->header;
   } else if (first || (run.output && run.output->first_differing_byte)) {
     run.verdict = verdict_for_difference(attempt);
-    if (reference_header_ && run.verdict != Verdict::differs) {
-      run.causes = likely_causes(*reference_header_, run.trace->header, first);
-    } else if (run.verdict == Verdict::does_not_repeat) {
-      run.causes = {{"unseeded",
-                     "A program that is given no seed draws another in every run: pass --seed. "
-                     "Or the file holds a time, a path or a host name."}};
-    }
+    if (run.verdict == Verdict::differs) return run;
+    run.causes = reference_header_ ? likely_causes(*reference_header_, run.trace->header, first)
+                                   : std::vector<Cause>{};
+    if (run.causes.empty()) run.causes.push_back(cause_in_output(run.verdict));
   }
   return run;
 }

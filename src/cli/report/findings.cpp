@@ -42,9 +42,9 @@ std::string nature_of(const Difference& difference, const Run& reference, const 
   if (difference.severity == Severity::unmatched) return "another type or shape";
   const double gap = gap_between(expected, found);
   const bool is_rounding = difference.severity == Severity::rounding;
-  return fmt::format(
-      "{}: {}", is_rounding ? "a drift in the last bits" : "a gross difference",
-      gap == 0 ? "the statistics are equal" : fmt::format("the statistics are {:.1e} apart", gap));
+  return fmt::format("{}: {}", is_rounding ? "a drift in the last bits" : "a gross difference",
+                     gap == 0 ? "the statistics are equal"
+                              : fmt::format("the statistics differ by {:.1e} of their size", gap));
 }
 
 std::string values_of(const Record& record) {
@@ -75,11 +75,10 @@ std::string spread_of(const Comparison& comparison) {
       "{} of {}, in {}{} and {} of {}; {}", spread.differing_records,
       counted(spread.records, "record"), map.overflow().differs() ? "more than " : "",
       counted(tensors, "tensor"), spread.differing_steps, counted(spread.steps, "step"),
-      spread.last_step_differs
-          ? "it lasts to the end"
-          : fmt::format("the runs agree again after step {}", spread.last_differing_step));
+      spread.last_step_differs ? "it lasts to the end"
+                               : fmt::format("none after step {}", spread.last_differing_step));
   if (spread.largest_gap > 0 && spread.differing_records > 1) {
-    text += fmt::format("\nthe statistics are furthest apart at step {}: {:.1e}",
+    text += fmt::format("\nthe statistics differ most at step {}, by {:.1e}",
                         spread.largest_gap_step, spread.largest_gap);
   }
   return text;

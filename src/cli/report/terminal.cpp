@@ -42,15 +42,23 @@ std::string findings_as_lines(const std::vector<Finding>& findings) {
   return lines;
 }
 
+/// The table says enough of a run that goes wrong just as an earlier one did, and of the other
+/// layouts once the first does not repeat.
+bool adds_nothing(const Report& report, const Run& run) {
+  if (report.command == "check" && run.verdict == Verdict::differs) return true;
+  return run.verdict == Verdict::depends_on_layout &&
+         std::any_of(report.runs.data(), &run, [&](const Run& earlier) {
+           return brief_of(earlier) == brief_of(run) && earlier.causes == run.causes;
+         });
+}
+
 }  // namespace
 
 std::string terminal_report(const Report& report, bool coloured) {
   std::string text = table_of_runs(report, coloured);
   for (const Run& run : report.runs) {
     const std::vector<Finding> findings = findings_of(report, run);
-    // Once the first layout does not repeat, the details of the others are noise.
-    const bool is_redundant = report.command == "check" && run.verdict == Verdict::differs;
-    if (findings.empty() || is_redundant) continue;
+    if (findings.empty() || adds_nothing(report, run)) continue;
     text += fmt::format("\n{}\n{}", printable(run.name), findings_as_lines(findings));
   }
   if (!report.kept_in.empty()) {

@@ -96,6 +96,16 @@ Cause cause_in_program(const Difference& first, bool same_layout) {
           "ranks. Derive them from the master seed, the step and the leaf."};
 }
 
+/// Threads, CPUs and libraries change the rounding. In a sum that cancels to noise that can look
+/// gross, but it gives no leaf other inputs, and no run other calls.
+bool rounding_could_explain(const Difference& first) {
+  constexpr double amplified_rounding = 1e-3;
+  if (first.severity != Severity::gross) return first.severity == Severity::rounding;
+  return rounds(first.found->dtype) &&
+         (first.found->leaf == Record::everywhere ||
+          gap_between(*first.expected, *first.found) < amplified_rounding);
+}
+
 }  // namespace
 
 std::vector<Cause> likely_causes(const TraceHeader& expected, const TraceHeader& found,
@@ -108,11 +118,11 @@ std::vector<Cause> likely_causes(const TraceHeader& expected, const TraceHeader&
                              "its own and none repeats: pass --seed, or set DISTINIT_SEED.",
                              found.seed, expected.seed)});
   } else if (first) {
-    // Threads, CPUs and libraries change the rounding, so they explain a drift but little else.
-    const bool is_rounding = first->severity == Severity::rounding;
     const bool same_layout = expected.layout == found.layout;
-    if (!is_rounding || !same_layout || causes.empty()) {
-      causes.insert(is_rounding ? causes.end() : causes.begin(),
+    const bool is_explained =
+        same_layout && first->severity == Severity::rounding && !causes.empty();
+    if (!is_explained) {
+      causes.insert(rounding_could_explain(*first) ? causes.end() : causes.begin(),
                     cause_in_program(*first, same_layout));
     }
   }

@@ -13,6 +13,8 @@ struct Cause {
   /// "race", "rank_dependent", "unseeded", "stops_early" or "calls".
   std::string kind;
   std::string text;
+
+  friend bool operator==(const Cause&, const Cause&) = default;
 };
 
 /// Why the run with header `found` may differ from the one with `expected`, the likeliest first.

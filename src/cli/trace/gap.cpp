@@ -25,6 +25,8 @@ std::optional<double> rounding_gap(DType dtype) {
 
 }  // namespace
 
+bool rounds(DType dtype) { return rounding_gap(dtype).has_value(); }
+
 double gap_between(const detail::Record& first, const detail::Record& second) {
   const detail::Statistics& a = first.statistics;
   const detail::Statistics& b = second.statistics;

@@ -15,6 +15,9 @@ enum class Severity : std::uint8_t {
   unmatched,  ///< Another name, type or shape, or a record in one run only.
 };
 
+/// False for integers.
+[[nodiscard]] bool rounds(DType dtype);
+
 /// The largest difference between two records' statistics, relative to the size of the elements.
 [[nodiscard]] double gap_between(const detail::Record& first, const detail::Record& second);
 
