@@ -131,7 +131,7 @@ std::string section_of(const Report& report, const Run& run, bool open) {
                             verbatim ? R"( class="verbatim")" : "", as_markup(text));
   }
   if (findings.empty() && !run.comparison) return {};
-  const std::string against = run.comparison ? " against " + report.runs.front().name : "";
+  const std::string against = run.comparison ? ", compared with " + report.runs.front().name : "";
   return fmt::format("<details{}><summary>{}</summary>\n<dl>\n{}</dl>\n{}</details>\n",
                      open ? " open" : "", as_markup(run.name + against), findings,
                      run.comparison ? map_of(*run.comparison) : "");

@@ -123,6 +123,7 @@ std::string json_report(const Report& report) {
                         {"summary", headline_of(report)},
                         {"divergence", runs[worst]["divergence"]},
                         {"first_difference", runs[worst]["first_difference"]},
+                        {"spread", runs[worst]["spread"]},
                         {"causes", runs[worst]["causes"]},
                         {"runs", runs}};
   // ASCII only, so that no name can steer the terminal that shows it.
