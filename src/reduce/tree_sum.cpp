@@ -1,62 +1,12 @@
-#include <fmt/core.h>
-
 #include <distinit/sum.hpp>
 
+#include "reduce/leaf_ledger.hpp"
 #include "reduce/leaf_stack.hpp"
 #include "reduce/reducer.hpp"
 #include "runtime/job.hpp"
 #include "support/fail.hpp"
-#include "support/mix.hpp"
-#include "support/text.hpp"
 
 namespace distinit {
-namespace {
-
-std::string describe_leaves(LeafRange leaves) {
-  if (leaves.empty()) return "no leaves";
-  if (leaves.size() == 1) return fmt::format("leaf {}", leaves.front());
-  return fmt::format("leaves {} to {}", leaves.front(), leaves.back());
-}
-
-std::string describe_layout(int leaves, std::span<const std::size_t> sizes) {
-  std::string text = fmt::format("{} {}", leaves, leaves == 1 ? "leaf" : "leaves");
-  if (sizes.size() == 1) return text;
-  std::uint64_t hash = 0;
-  for (const std::size_t size : sizes) hash = detail::mixed(hash + size + 1);
-  return fmt::format("{} of {} (sizes #{:016x})", text, detail::counted(sizes.size(), "tensor"),
-                     hash);
-}
-
-std::span<const std::size_t> checked_sizes(std::span<const std::size_t> sizes) {
-  constexpr std::size_t most = std::size_t{1} << 48U;
-  std::size_t elements = 0;
-  for (const std::size_t size : sizes) {
-    if (size > most - elements)
-      detail::fail_input("a TreeSum cannot take a tensor of {} elements; the limit is 2^48 in all",
-                         size);
-    elements += size;
-  }
-  return sizes;
-}
-
-/// Empty if the tensors have the sizes.
-template <class Tensor>
-std::string size_problem(std::span<const Tensor> tensors, std::span<const std::size_t> sizes,
-                         bool may_be_empty) {
-  if (tensors.size() != sizes.size()) {
-    return fmt::format("has {}, but the TreeSum was made for {}",
-                       detail::counted(tensors.size(), "tensor"), sizes.size());
-  }
-  for (std::size_t i = 0; i < sizes.size(); ++i) {
-    if (tensors[i].size() == sizes[i] || (may_be_empty && tensors[i].empty())) continue;
-    return fmt::format("has {}{}, but the TreeSum was made for {}",
-                       detail::counted(tensors[i].size(), "element"),
-                       sizes.size() > 1 ? fmt::format(" in tensor {}", i) : "", sizes[i]);
-  }
-  return "";
-}
-
-}  // namespace
 
 LeafRange leaves_of(const Context& dist, int leaves) {
   if (leaves < 1) detail::fail_input("a sum cannot have {} leaves; use 1 or more", leaves);
@@ -69,66 +19,30 @@ class TreeSum<T>::State {
  public:
   State(const Context& dist, int leaves, std::span<const std::size_t> sizes, Label label)
       : channel_(detail::channel_of(dist)),
-        own_(leaves_of(dist, leaves)),
-        name_(label.name()),
-        site_(label.site()),
-        layout_(describe_layout(leaves, sizes)),
-        stack_(leaves, checked_sizes(sizes)),
+        ledger_(dist, leaves, sizes, label),
+        stack_(leaves, sizes),
         reducer_(channel_, leaves) {}
 
-  [[nodiscard]] LeafRange own_leaves() const { return own_; }
+  [[nodiscard]] LeafRange own_leaves() const { return ledger_.own_leaves(); }
 
   void add(int leaf, std::span<const std::span<const T>> tensors, bool may_be_empty) {
-    check_turn(leaf);
-    if (const std::string problem = size_problem(tensors, stack_.sizes(), may_be_empty);
-        !problem.empty()) {
-      detail::fail_input("TreeSum::add: leaf {} {}", leaf, problem);
-    }
+    ledger_.check_leaf(leaf, tensors, may_be_empty);
     stack_.push(leaf, tensors);
-    ++added_;
+    ledger_.count_leaf();
   }
 
   void finish(std::span<const std::span<T>> totals) {
-    std::string failure = size_problem(totals, stack_.sizes(), false);
-    if (!failure.empty()) failure.insert(0, "TreeSum::finish: the total ");
-    if (added_ < std::ssize(own_)) {
-      failure = fmt::format("TreeSum::finish: leaf {} is missing; add {} first", own_[added_],
-                            describe_leaves(own_));
-    }
-    channel_.enter({.kind = "TreeSum::finish",
-                    .label = name_.empty() ? Label(site_) : Label(name_),
-                    .same_site = true,
-                    .dtype = dtype_of<T>(),
-                    .elements = stack_.elements(),
-                    .arguments = layout_,
-                    .failure = failure});
+    channel_.enter(ledger_.call("TreeSum::finish", dtype_of<T>(), ledger_.finish_problem(totals)));
     sum_into(totals);
     reset();
   }
 
   void reset() noexcept {
     stack_.clear();
-    added_ = 0;
+    ledger_.reset();
   }
 
  private:
-  void check_turn(int leaf) const {
-    const int first = *own_.begin();
-    if (leaf < first || leaf - first >= std::ssize(own_)) {
-      detail::fail_input(
-          "TreeSum::add: leaf {} is not this rank's, which has {}; loop over my_leaves()", leaf,
-          describe_leaves(own_));
-    }
-    if (leaf < first + added_) {
-      detail::fail_input(
-          "TreeSum::add: leaf {} was added twice; call finish() or reset() between steps", leaf);
-    }
-    if (leaf > first + added_) {
-      detail::fail_input("TreeSum::add: leaf {} is out of order; add leaf {} first", leaf,
-                         first + added_);
-    }
-  }
-
   void sum_into(std::span<const std::span<T>> totals) {
     using W = detail::Wide<T>;
     if constexpr (std::is_same_v<T, W>) {
@@ -144,13 +58,9 @@ class TreeSum<T>::State {
   }
 
   detail::Channel& channel_;
-  LeafRange own_;
-  std::string name_;
-  std::source_location site_;
-  std::string layout_;
+  detail::LeafLedger ledger_;
   detail::LeafStack<T> stack_;
   detail::Reducer reducer_;
-  int added_ = 0;
 };
 
 template <Summable T>
