@@ -36,4 +36,7 @@ struct Job {
 /// ranks run it and it may make collective calls; without, the job has failed and it must not.
 void at_teardown(const Context& dist, std::function<void(bool together)> step);
 
+/// At exit, runs those steps before the exit handlers of the libraries that have started so far.
+void tear_down_before_libraries();
+
 }  // namespace distinit::detail

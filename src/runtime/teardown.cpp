@@ -63,8 +63,12 @@ void finalize_own_mpi() {
   if (is_in_job() && has_left_together && the_job().started_mpi && is_mpi_running()) MPI_Finalize();
 }
 
-void on_process_exit(int status, void* /*unused*/) {
+void leave_at_exit(int status, void* /*unused*/) {
   leave_job({.manner = fmt::format("exited with status {}", status), .is_clean = status == 0});
+}
+
+void on_process_exit(int status, void* /*unused*/) {
+  leave_at_exit(status, nullptr);
   finalize_own_mpi();
 }
 
@@ -130,6 +134,8 @@ void arrange_teardown() {
 void at_teardown(const Context& dist, std::function<void(bool together)> step) {
   dist.job().teardown_steps.push_back(std::move(step));
 }
+
+void tear_down_before_libraries() { on_exit(leave_at_exit, nullptr); }
 
 }  // namespace detail
 
