@@ -27,6 +27,13 @@ std::string uuid_of(const SharedLibrary& driver, int ordinal) {
   return text;
 }
 
+std::optional<std::string> problem_of(const SharedLibrary& driver, int status) {
+  if (status == cuda_success) return std::nullopt;
+  const char* meaning = nullptr;
+  driver.call("cuGetErrorString", status, &meaning);
+  return fmt::format("{}, code {}", meaning != nullptr ? meaning : "CUDA failed", status);
+}
+
 }  // namespace
 
 bool has_cuda_driver() {
@@ -51,6 +58,12 @@ std::vector<std::string> start_cuda() {
   return uuids;
 }
 
+std::optional<std::string> cuda_start_problem() {
+  if (!has_cuda_driver()) return fmt::format("{} cannot be loaded", cuda_driver_name);
+  const SharedLibrary driver = SharedLibrary::load(cuda_driver_name);
+  return problem_of(driver, driver.call("cuInit", 0U));
+}
+
 std::optional<std::string> make_cuda_device_current(int ordinal) {
   const SharedLibrary driver = SharedLibrary::load(cuda_driver_name);
   int device = 0;
@@ -58,11 +71,7 @@ std::optional<std::string> make_cuda_device_current(int ordinal) {
   int status = driver.call("cuDeviceGet", &device, ordinal);
   if (status == cuda_success) status = driver.call("cuDevicePrimaryCtxRetain", &context, device);
   if (status == cuda_success) status = driver.call("cuCtxSetCurrent", context);
-  if (status == cuda_success) return std::nullopt;
-
-  const char* meaning = nullptr;
-  driver.call("cuGetErrorString", status, &meaning);
-  return fmt::format("{}, code {}", meaning != nullptr ? meaning : "CUDA failed", status);
+  return problem_of(driver, status);
 }
 
 }  // namespace distinit::detail

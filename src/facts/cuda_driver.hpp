@@ -16,6 +16,9 @@ namespace distinit::detail {
 /// UUIDs by ordinal, without the "GPU-" or "MIG-"; none if it cannot start.
 [[nodiscard]] std::vector<std::string> start_cuda();
 
+/// Why CUDA does not start, if it does not.
+[[nodiscard]] std::optional<std::string> cuda_start_problem();
+
 /// Makes the device's primary context current on this thread, or returns what went wrong.
 [[nodiscard]] std::optional<std::string> make_cuda_device_current(int ordinal);
 

@@ -14,27 +14,6 @@ namespace {
 
 using Uuids = std::vector<std::string>;
 
-/// CUDA's ordinal for `gpu`. One that NVML could not name is found by its entry in the variable.
-std::optional<int> ordinal_of(const Gpu& gpu, const Uuids& seen,
-                              const std::optional<std::string>& variable) {
-  std::ptrdiff_t index = std::ssize(seen);
-  const auto number = parse_number<int>(gpu.uuid);
-  if (!number) {
-    index =
-        std::ranges::find_if(
-            seen, [&](const std::string& uuid) { return uuid.starts_with(gpu.uuid.substr(4)); }) -
-        seen.begin();
-  } else if (!variable) {
-    index = *number;
-  }
-  if (variable && gpu.pci_bus_id.empty() && index == std::ssize(seen)) {
-    const auto entries = split(*variable, ',');
-    const auto entry = std::ranges::find(entries, gpu.uuid, trimmed);
-    if (entry != entries.end()) index = entry - entries.begin();
-  }
-  return index < std::ssize(seen) ? std::optional(static_cast<int>(index)) : std::nullopt;
-}
-
 /// Returns whether CUDA sees all of the plan's GPUs.
 bool find_ordinals(GpuPlan& plan, const Uuids& seen, const std::optional<std::string>& variable) {
   return std::ranges::all_of(plan.devices, [&](Gpu& gpu) {
@@ -55,6 +34,26 @@ void make_current(const Gpu& gpu, Findings& findings) {
 
 }  // namespace
 
+std::optional<int> ordinal_of(const Gpu& gpu, const Uuids& seen,
+                              const std::optional<std::string>& variable) {
+  std::ptrdiff_t index = std::ssize(seen);
+  const auto number = parse_number<int>(gpu.uuid);
+  if (!number) {
+    index =
+        std::ranges::find_if(
+            seen, [&](const std::string& uuid) { return uuid.starts_with(gpu.uuid.substr(4)); }) -
+        seen.begin();
+  } else if (!variable) {
+    index = *number;
+  }
+  if (variable && gpu.pci_bus_id.empty() && index == std::ssize(seen)) {
+    const auto entries = split(*variable, ',');
+    const auto entry = std::ranges::find(entries, gpu.uuid, trimmed);
+    if (entry != entries.end()) index = entry - entries.begin();
+  }
+  return index < std::ssize(seen) ? std::optional(static_cast<int>(index)) : std::nullopt;
+}
+
 DeviceSetter::DeviceSetter(const RankFacts& facts, const Options& options)
     : inherited_(facts.gpu.inherited), current_(inherited_), cuda_ran_first_(is_cuda_running()) {
   if (cuda_ran_first_) return;
@@ -73,10 +72,11 @@ void DeviceSetter::apply(GpuPlan& plan, const Options& options, Findings& findin
   if (!selects) return;
   if (find_ordinals(plan, start_cuda(), current_))
     return make_current(plan.devices.front(), findings);
+  const auto problem = cuda_start_problem();
   findings.errors.push_back(
-      fmt::format("gpu_visibility=select needs CUDA, which does not start or does not see GPU {}; "
-                  "use gpu_visibility=narrow",
-                  plan.devices.front().uuid));
+      fmt::format("gpu_visibility=select needs CUDA, which {}; use gpu_visibility=narrow",
+                  problem ? fmt::format("does not start ({})", *problem)
+                          : "does not see " + plan.devices.front().uuid));
 }
 
 void DeviceSetter::apply_to_running_cuda(GpuPlan& plan, bool selects, Findings& findings) {

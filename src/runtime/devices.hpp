@@ -2,10 +2,16 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "plan/plan.hpp"
 
 namespace distinit::detail {
+
+/// CUDA's ordinal for `gpu`, among the UUIDs that `start_cuda` has `seen`. One that NVML could not
+/// name is found by its entry in CUDA_VISIBLE_DEVICES, the `variable`.
+[[nodiscard]] std::optional<int> ordinal_of(const Gpu& gpu, const std::vector<std::string>& seen,
+                                            const std::optional<std::string>& variable);
 
 /// Gives the process its GPUs. Unless told to `keep` them, it puts CUDA_VISIBLE_DEVICES back.
 class DeviceSetter {
