@@ -1,0 +1,46 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "collective/roster.hpp"
+#include "facts/environment.hpp"
+
+// Whether NCCL can join the job's GPUs, settled before NCCL is asked. Needs no CUDA.
+
+namespace distinit::detail::cuda {
+
+/// What a rank says of itself. All is empty if it has no GPU.
+struct GpuReport {
+  std::string uuid{};
+  std::string pci_bus_id{};
+  /// NCCL takes ranks with different values of NCCL_HOSTID for different hosts.
+  std::string host_id{};
+  /// What all ranks must have alike, in words: the version, then `nccl_settings`.
+  std::vector<std::string> settings{};
+
+  [[nodiscard]] std::string to_text() const;
+  [[nodiscard]] static GpuReport from_text(std::string_view text);
+};
+
+struct Census {
+  /// The ranks that have a GPU.
+  std::vector<int> members;
+  /// Why NCCL would refuse or hang; empty if it would not.
+  std::string shared_gpus;
+  std::string unequal_settings;
+  /// Why sums cannot travel by NCCL; empty if they can.
+  std::string detour;
+};
+
+/// Adds the NAME=value lines of an nccl.conf to the variables that are not set yet, as NCCL does.
+void add_nccl_conf(Environment& environment, std::string_view text);
+
+/// One phrase for each variable that ranks must agree on, such as "NCCL_ALGO unset".
+[[nodiscard]] std::vector<std::string> nccl_settings(const Environment& environment);
+
+[[nodiscard]] Census take_census(std::span<const GpuReport> by_rank, const Roster& roster);
+
+}  // namespace distinit::detail::cuda

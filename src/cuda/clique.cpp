@@ -1,0 +1,208 @@
+#include "cuda/clique.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <distinit/cuda.hpp>
+#include <optional>
+#include <utility>
+
+#include "cuda/device.hpp"
+#include "cuda/status.hpp"
+#include "cuda/survey.hpp"
+#include "runtime/job.hpp"
+#include "support/immortal.hpp"
+
+namespace distinit::detail::cuda {
+namespace {
+
+/// By `Reach`.
+using Cliques = std::array<std::optional<Clique>, 2>;
+
+void refuse_unless_nccl_fits(Channel& channel, const Census& census) {
+  if (!census.shared_gpus.empty()) {
+    channel.fail_together(
+        ErrorKind::input,
+        fmt::format("NCCL needs a GPU for each rank, but {}. Start fewer ranks, "
+                    "or use distinit::cuda's sums, which then go through the host.",
+                    census.shared_gpus));
+  }
+  if (!census.unequal_settings.empty()) {
+    channel.fail_together(
+        ErrorKind::input,
+        fmt::format(
+            "NCCL would hang, because ranks differ in its version or settings. Give all the "
+            "same library, nccl.conf and variables (mpirun -x NAME):\n  {}",
+            census.unequal_settings));
+  }
+}
+
+/// Collective. Gives each rank the id that `maker` made. Every maker passes its own as `id`.
+ncclUniqueId share_id(const Context& dist, ncclUniqueId id, std::optional<int> maker) {
+  constexpr std::size_t record = sizeof(int) + sizeof id;
+  const auto bytes_of = [](const auto& value) {
+    return std::string(reinterpret_cast<const char*>(&value), sizeof value);
+  };
+  Channel& channel = channel_of(dist);
+  std::string all;
+  for (const std::string& made :
+       channel.gather(maker == dist.rank() ? bytes_of(*maker) + bytes_of(id) : "")) {
+    all += made;
+  }
+  channel.broadcast(all, 0);
+  for (std::size_t at = 0; maker && at < all.size(); at += record) {
+    if (all.compare(at, sizeof(int), bytes_of(*maker)) == 0) {
+      std::memcpy(&id, &all[at + sizeof(int)], sizeof id);
+    }
+  }
+  return id;
+}
+
+void tear_down(Clique& clique, bool together) {
+  if (together) channel_of(clique.context()).enter({.kind = "the end of NCCL"});
+  if (clique.handle() == nullptr || cuda_is_unloading()) return;
+  const DeviceScope scope(clique.context());
+  if (together) {
+    clique.guarded([&] { clique.end(); });
+  } else {
+    clique.abort();
+  }
+}
+
+void start_clique(const Context& dist, Reach reach, std::optional<Clique>& clique) {
+  Channel& channel = channel_of(dist);
+  const Census& census = census_of(dist);
+  std::vector<int> members = census.members;
+  if (reach == Reach::host) {
+    const std::vector<int>& host_of = channel.roster().host_of;
+    std::erase_if(members, [&](int rank) { return host_of[rank] != host_of[dist.rank()]; });
+  }
+  const auto maker = members.empty() ? std::nullopt : std::optional(members.front());
+
+  const Call call{.kind = reach == Reach::world ? "the start of NCCL"
+                                                : "the start of NCCL on each host"};
+  channel.enter(call);
+  refuse_unless_nccl_fits(channel, census);
+
+  std::optional<DeviceScope> scope;
+  ncclUniqueId id{};
+  enter_after(dist, call, [&] {
+    scope.emplace(dist);
+    if (maker == dist.rank()) check(ncclGetUniqueId(&id), "ncclGetUniqueId");
+  });
+  id = share_id(dist, id, maker);
+
+  clique.emplace(dist, std::move(members));
+  clique->guarded([&] {
+    if (clique->rank() >= 0) clique->start(id);
+    channel.enter(call);  // So that ranks without a GPU learn of a failure here too.
+  });
+  at_teardown(dist, [&clique](bool together) { tear_down(*clique, together); });
+  tear_down_before_libraries();
+}
+
+}  // namespace
+
+Clique::Clique(const Context& dist, std::vector<int> members)
+    : dist_(dist), members_(std::move(members)) {
+  const auto own = std::ranges::find(members_, dist.rank());
+  if (own != members_.end()) rank_ = static_cast<int>(own - members_.begin());
+}
+
+void Clique::guarded(const std::function<void()>& work) {
+  try {
+    try {
+      work();
+    } catch (const GpuError& error) {
+      // Before the abort, so that peers report this and not the connection that it closes.
+      channel_of(dist_).abandon(error.kind(), without_own_name(error.what()));
+    }
+  } catch (...) {
+    for (std::optional<Clique>& clique : immortal<Cliques>()) {
+      if (clique) clique->abort();
+    }
+    throw;
+  }
+}
+
+void Clique::start(const ncclUniqueId& id) {
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  const int size = static_cast<int>(members_.size());
+  wait_queued(ncclCommInitRankConfig(&handle_, size, id, rank_, &config), "starting NCCL");
+}
+
+bool Clique::is_ready(std::string_view action) const {
+  if (handle_ == nullptr) return true;
+  ncclResult_t state = ncclSuccess;
+  check(ncclCommGetAsyncError(handle_, &state), "ncclCommGetAsyncError");
+  check(state, action);
+  return state == ncclSuccess;
+}
+
+void Clique::wait_queued(ncclResult_t result, std::string_view action) {
+  check(result, action);
+  channel_of(dist_).wait_until([&] { return is_ready(action); });
+}
+
+void Clique::wait_done(cudaStream_t stream) {
+  channel_of(dist_).wait_until([&] {
+    if (!is_ready("an NCCL transfer")) return false;
+    const cudaError_t state = cudaStreamQuery(stream);
+    if (state == cudaErrorNotReady) {
+      cudaGetLastError();
+      return false;
+    }
+    check(state, "work on the CUDA stream");
+    return true;
+  });
+}
+
+void Clique::end() {
+  wait_queued(ncclCommFinalize(handle_), "ncclCommFinalize");
+  check(ncclCommDestroy(std::exchange(handle_, nullptr)), "ncclCommDestroy");
+}
+
+void Clique::abort() noexcept {
+  if (handle_ != nullptr) ncclCommAbort(std::exchange(handle_, nullptr));
+}
+
+Clique& clique_of(const Context& dist, Reach reach) {
+  std::optional<Clique>& clique = immortal<Cliques>().at(static_cast<std::size_t>(reach));
+  if (!clique) start_clique(dist, reach, clique);
+  return *clique;
+}
+
+}  // namespace distinit::detail::cuda
+
+namespace distinit::cuda {
+
+ncclComm_t Communicator::handle() const noexcept { return clique_->handle(); }
+
+int Communicator::rank() const noexcept { return clique_->rank(); }
+
+int Communicator::size() const noexcept { return static_cast<int>(members().size()); }
+
+const std::vector<int>& Communicator::members() const noexcept { return clique_->members(); }
+
+void Communicator::check(ncclResult_t result) const {
+  clique_->guarded([&] { clique_->wait_queued(result, "an NCCL call"); });
+}
+
+void Communicator::synchronize(cudaStream_t stream) const {
+  if (rank() < 0) return;
+  clique_->guarded([&] {
+    const detail::cuda::DeviceScope scope(clique_->context());
+    clique_->wait_done(stream);
+  });
+}
+
+Communicator world_communicator(const Context& dist) {
+  return Communicator(detail::cuda::clique_of(dist, detail::cuda::Reach::world));
+}
+
+Communicator host_communicator(const Context& dist) {
+  return Communicator(detail::cuda::clique_of(dist, detail::cuda::Reach::host));
+}
+
+}  // namespace distinit::cuda

@@ -1,0 +1,118 @@
+#include "cuda/sum.hpp"
+
+#include <distinit/cuda.hpp>
+#include <mutex>
+
+#include "cuda/device.hpp"
+#include "cuda/route.hpp"
+#include "cuda/survey.hpp"
+#include "reduce/leaf_ledger.hpp"
+#include "support/fail.hpp"
+#include "support/log.hpp"
+
+namespace distinit::detail::cuda {
+namespace {
+
+std::unique_ptr<Route> choose_route(const Context& dist, SumShape shape) {
+  const DType dtype = shape.dtype;
+  if (dtype != DType::float16 && dtype != DType::bfloat16 && dtype != DType::float32 &&
+      dtype != DType::float64) {
+    fail_input("cannot sum {}. Use float16, bfloat16, float32 or float64.", name_of(dtype));
+  }
+  const Census& census = census_of(dist);
+  if (census.detour.empty()) return route_by_nccl(dist, shape);
+
+  static std::once_flag told;
+  if (dist.rank() == 0 && dist.size() > 1 && !census.members.empty()) {
+    std::call_once(told, log_verbatim, LogLevel::warn,
+                   "device sums go through the host, which is slower: " + census.detour);
+  }
+  return route_by_host(dist, shape);
+}
+
+/// `what` is such as "the total".
+template <class Span>
+void require_on_gpu(const Context& dist, std::span<const Span> tensors, std::string_view what) {
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const auto [data, elements] = tensors[i];
+    if (elements == 0 || (data == nullptr && std::is_same_v<Span, DeviceInput>)) continue;
+    if (const auto reason = why_unreachable(dist, data)) {
+      fail_input("{}{} {}.", tensors.size() > 1 ? fmt::format("tensor {} of ", i) : "", what,
+                 *reason);
+    }
+  }
+}
+
+/// Checks every call, so that both routes refuse the same things in the same words.
+class CheckedSum final : public DeviceSum {
+ public:
+  CheckedSum(const Context& dist, DType dtype, int leaves, std::span<const std::size_t> sizes,
+             Label label)
+      : dist_(dist),
+        dtype_(dtype),
+        ledger_(dist, leaves, sizes, label),
+        route_(choose_route(dist, {dtype, leaves, ledger_.elements()})) {}
+
+  [[nodiscard]] LeafRange my_leaves() const noexcept override { return ledger_.own_leaves(); }
+  [[nodiscard]] std::span<const std::size_t> sizes() const noexcept override {
+    return ledger_.sizes();
+  }
+
+  void add(int leaf, std::span<const DeviceInput> tensors, void* stream) override {
+    ledger_.check_leaf(leaf, tensors, /*may_be_empty=*/false);
+    const DeviceScope scope(dist_);
+    require_on_gpu(dist_, tensors, fmt::format("leaf {}", leaf));
+    route_->add(leaf, tensors, static_cast<cudaStream_t>(stream));
+    ledger_.count_leaf();
+  }
+
+  void finish(std::span<const DeviceOutput> totals, void* stream) override {
+    std::optional<DeviceScope> scope;
+    enter_after(dist_, ledger_.call("cuda::TreeSum::finish", dtype_), [&] {
+      const std::string problem = ledger_.finish_problem(totals);
+      if (!problem.empty()) fail_input("{}", problem);
+      scope.emplace(dist_);
+      require_on_gpu(dist_, totals, "the total");
+      route_->reserve();
+    });
+    route_->finish(totals, static_cast<cudaStream_t>(stream));
+    reset();
+  }
+
+  void reset() noexcept override {
+    ledger_.reset();
+    route_->reset();
+  }
+
+ private:
+  const Context& dist_;
+  DType dtype_;
+  LeafLedger ledger_;
+  std::unique_ptr<Route> route_;
+};
+
+}  // namespace
+
+std::unique_ptr<DeviceSum> make_tree_sum(const Context& dist, DType dtype, int leaves,
+                                         std::span<const std::size_t> sizes, Label label) {
+  return std::make_unique<CheckedSum>(dist, dtype, leaves, sizes, label);
+}
+
+void sum_in_place(const Context& dist, DType dtype, DeviceOutput values, cudaStream_t stream,
+                  Label label) {
+  const std::unique_ptr<Route> route = choose_route(dist, {dtype, dist.size(), values.elements});
+  std::optional<DeviceScope> scope;
+  const Call call{.kind = "cuda::allreduce_sum",
+                  .label = label,
+                  .same_site = true,
+                  .dtype = dtype,
+                  .elements = values.elements};
+  enter_after(dist, call, [&] {
+    scope.emplace(dist);
+    require_on_gpu(dist, std::span<const DeviceOutput>(&values, 1), "the buffer");
+    route->reserve();
+  });
+  route->sum_in_place(values.data, stream);
+}
+
+}  // namespace distinit::detail::cuda

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "cuda/plugin.hpp"
+
+// `cuda::TreeSum` and `cuda::allreduce_sum`, for a type that is known only at run time.
+
+namespace distinit::detail::cuda {
+
+[[nodiscard]] std::unique_ptr<DeviceSum> make_tree_sum(const Context& dist, DType dtype, int leaves,
+                                                       std::span<const std::size_t> sizes,
+                                                       Label label);
+
+void sum_in_place(const Context& dist, DType dtype, DeviceOutput values, cudaStream_t stream,
+                  Label label);
+
+}  // namespace distinit::detail::cuda
