@@ -13,3 +13,26 @@ function(distinit_add_stand_in folder name soversion)
 endfunction()
 
 distinit_add_stand_in(nvml nvidia-ml 1 nvml.cpp)
+distinit_add_stand_in(cuda cuda 1 cuda_driver.cpp)
+
+if(TARGET distinit_cuda)
+  find_package(CUDAToolkit REQUIRED QUIET)
+  distinit_add_stand_in(cuda cudart ${CUDAToolkit_VERSION_MAJOR} cuda_runtime.cpp cuda_queue.cpp)
+  # Programs ask for the runtime's symbols by this version.
+  set(symbol_versions ${CMAKE_CURRENT_BINARY_DIR}/cudart.map)
+  file(CONFIGURE OUTPUT ${symbol_versions}
+       CONTENT "libcudart.so.${CUDAToolkit_VERSION_MAJOR} { global: *; };")
+  target_link_options(stand_in_cudart PRIVATE LINKER:--version-script=${symbol_versions})
+  target_include_directories(stand_in_cudart PRIVATE ${PROJECT_SOURCE_DIR}/include)
+  target_include_directories(stand_in_cudart SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+  target_link_libraries(stand_in_cudart PUBLIC stand_in_cuda)
+  # It runs the kernel's threads, where a GPU would refuse a misaligned access.
+  set_source_files_properties(
+    cuda_queue.cpp
+    PROPERTIES COMPILE_OPTIONS "-O2;-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
+
+  distinit_add_stand_in(cuda nccl 2 nccl.cpp)
+  target_include_directories(stand_in_nccl SYSTEM PRIVATE ${DISTINIT_NCCL_INCLUDE_DIR})
+  target_compile_definitions(stand_in_nccl PRIVATE DEFAULT_FOLDER="${CMAKE_CURRENT_BINARY_DIR}")
+  target_link_libraries(stand_in_nccl PRIVATE stand_in_cudart)
+endif()

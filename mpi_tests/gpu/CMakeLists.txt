@@ -1,0 +1,55 @@
+# The probes and the sum tests check whatever CUDA they find: here the stand-ins, and through
+# scripts/gpu-check a real GPU.
+
+add_executable(driver_probe driver_probe.cpp)
+target_include_directories(driver_probe PRIVATE ${PROJECT_SOURCE_DIR}/mpi_tests)
+target_link_libraries(driver_probe PRIVATE distinit distinit_internal)
+distinit_add_test_program(gpu/driver driver_test.cpp)
+add_dependencies(gpu_driver_test driver_probe stand_in_nvidia-ml stand_in_cuda)
+
+if(NOT TARGET distinit_cuda)
+  return()
+endif()
+enable_language(CUDA)
+
+add_executable(gpu_probe gpu_probe.cpp speed.cpp)
+distinit_cuda_sources(gpu_probe random.cu)
+target_include_directories(gpu_probe PRIVATE ${PROJECT_SOURCE_DIR}/mpi_tests)
+target_link_libraries(gpu_probe PRIVATE distinit_cuda distinit_internal)
+distinit_add_test_program(gpu/runtime runtime_test.cpp LIBRARIES distinit_cuda)
+
+add_executable(gpu_sum_test sum_test.cpp)
+target_link_libraries(gpu_sum_test PRIVATE distinit_cuda distinit_rank_test_main)
+add_dependencies(gpu_runtime_test driver_probe gpu_probe gpu_sum_test stand_in_nvidia-ml
+                 stand_in_nccl)
+
+# add_sum_test(NAME LAYOUT GPUS [VARIABLE...]): the sums, on hosts of GPUS stand-ins each.
+function(add_sum_test name layout gpus)
+  set(stand_ins ${PROJECT_BINARY_DIR}/mpi_tests/stand_ins)
+  distinit_add_test(
+    gpu/stand-in/${name}:${layout}
+    COMMAND $<TARGET_FILE:launch> ${layout} env LD_LIBRARY_PATH=${stand_ins}/nvml:${stand_ins}/cuda
+            STAND_IN_GPUS=${gpus} ${ARGN} $<TARGET_FILE:gpu_sum_test>)
+endfunction()
+
+foreach(layout 1 3 2+1)
+  add_sum_test(sum ${layout} 4)
+endforeach()
+add_sum_test(sum 4 4 DISTINIT_GPU_VISIBILITY=select)
+add_sum_test(sum 7 8)
+add_sum_test(sum 3+1+2:round-robin 4)
+add_sum_test(sum-on-shared-gpus 3 2 DISTINIT_GPU_OVERFLOW=share)
+add_sum_test(sum-beside-a-cpu 3 2)
+
+add_custom_target(gpu_check_programs)
+add_dependencies(gpu_check_programs driver_probe gpu_probe gpu_sum_test distinit_cli)
+if(TARGET distinit-train)
+  add_dependencies(gpu_check_programs distinit-train)
+endif()
+
+# Skipped without a GPU.
+foreach(check visibility contexts memory nccl sums random speed trainer)
+  distinit_add_test(gpu/real/${check} COMMAND ${PROJECT_SOURCE_DIR}/scripts/gpu-check --build
+                                              ${PROJECT_BINARY_DIR} ${check})
+  set_tests_properties(gpu/real/${check} PROPERTIES RESOURCE_LOCK gpu)
+endforeach()

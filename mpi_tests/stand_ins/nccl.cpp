@@ -1,0 +1,323 @@
+// libnccl.so.2 for the stand-in runtime, with non-blocking communicators only. Messages are files,
+// and a send ends only when it has been received, so exchanges that are not grouped deadlock.
+//   STAND_IN_FOLDER        holds the messages, and "nccl.log" if set
+//   STAND_IN_NCCL_VERSION  its version code: that of nccl.h
+//   STAND_IN_NCCL_FAULT    id-error, start-error, start-hang, transfer-error, transfer-hang,
+//   bad-sum
+
+#include <nccl.h>
+
+#include <algorithm>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "cuda_queue.hpp"
+#include "machine.hpp"
+#include "support/immortal.hpp"
+
+namespace fs = std::filesystem;
+using namespace distinit::stand_in;
+
+struct ncclComm {
+  fs::path folder;
+  int rank = 0;
+  int size = 0;
+  int device = 0;
+  ncclResult_t state = ncclInProgress;
+  /// What the last call left to do. It starts at the second poll, to catch those who do not wait.
+  std::function<ncclResult_t()> pending{};
+  int polls = 0;
+  bool finalized = false;
+  bool gone = false;
+  /// How many have been sent to each peer, and received from it.
+  std::map<int, int> sent{};
+  std::map<int, int> received{};
+};
+
+namespace {
+
+struct Transfer {
+  fs::path file;
+  bool is_send;
+  void* data;
+  std::size_t bytes;
+  /// A receive then appends to this instead.
+  std::string* collected = nullptr;
+  bool posted = false;
+};
+
+struct Group {
+  int depth = 0;
+  ncclComm* comm = nullptr;
+  cudaStream_t stream = nullptr;
+  std::vector<Transfer> transfers;
+  std::function<void()> afterwards;
+};
+
+thread_local Group group;
+const char* last_message = "";
+
+bool has_fault(const char* fault) { return setting("STAND_IN_NCCL_FAULT", 0, "") == fault; }
+
+void note(const std::string& event) {
+  const std::string folder = setting("STAND_IN_FOLDER", 0, "");
+  if (!folder.empty()) std::ofstream(folder + "/nccl.log", std::ios::app) << event + "\n";
+}
+
+void write_whole(const fs::path& file, const void* data, std::size_t bytes) {
+  const fs::path draft = file.string() + ".draft";
+  std::ofstream(draft).write(static_cast<const char*>(data), static_cast<std::streamsize>(bytes));
+  fs::rename(draft, file);
+}
+
+std::string read_whole(const fs::path& file) {
+  std::string content(fs::file_size(file), '\0');
+  std::ifstream(file).read(content.data(), std::ssize(content));
+  return content;
+}
+
+fs::path mark(const ncclComm& comm, const char* phase, int rank) {
+  return comm.folder / fmt::format("{}-{}", phase, rank);
+}
+
+ncclResult_t meet_peers(const ncclComm& comm) {
+  if (has_fault("start-hang")) return ncclInProgress;
+  if (has_fault("start-error")) {
+    last_message = "socketStartConnect: Connection refused";
+    return ncclSystemError;
+  }
+  std::set<std::string> gpus;
+  for (int peer = 0; peer < comm.size; ++peer) {
+    if (!fs::exists(mark(comm, "gpu", peer))) return ncclInProgress;
+    gpus.insert(read_whole(mark(comm, "gpu", peer)));
+  }
+  if (fs::exists(mark(comm, "gpu", comm.size))) misuse("ranks disagree on the communicator's size");
+  if (std::ssize(gpus) == comm.size) return ncclSuccess;
+  last_message = "Duplicate GPU detected";
+  return ncclInvalidUsage;
+}
+
+void require_ready(const ncclComm* comm) {
+  const auto lock = enter_runtime();
+  if (comm == nullptr || comm->gone) misuse("a call on a communicator that is gone");
+  if (comm->state != ncclSuccess) misuse("a call on a communicator that is busy or has failed");
+}
+
+ncclResult_t defer(ncclComm& comm, std::function<ncclResult_t()> work) {
+  comm.pending = std::move(work);
+  comm.polls = 0;
+  return comm.state = ncclInProgress;
+}
+
+bool progress(Transfer& transfer) {
+  if (transfer.is_send) {
+    if (std::exchange(transfer.posted, true)) return !fs::exists(transfer.file);
+    const Window window(transfer.data, transfer.bytes);
+    write_whole(transfer.file, transfer.data, transfer.bytes);
+    return false;
+  }
+  if (!fs::exists(transfer.file)) return false;
+  const std::string content = read_whole(transfer.file);
+  if (content.size() != transfer.bytes) misuse("a send and its receive differ in size");
+  if (transfer.collected != nullptr) {
+    transfer.collected->append(content);
+  } else {
+    const Window window(transfer.data, transfer.bytes);
+    std::memcpy(transfer.data, content.data(), transfer.bytes);
+  }
+  fs::remove(transfer.file);
+  return true;
+}
+
+/// Like NCCL's kernel, it ends early only when the communicator is aborted.
+bool run_group(Group& work) {
+  if (work.comm->gone) return true;
+  if (has_fault("transfer-error")) {
+    last_message = "socketProgress: Connection closed by remote peer";
+    work.comm->state = ncclRemoteError;
+  }
+  if (has_fault("transfer-error") || has_fault("transfer-hang")) return false;
+  std::vector<Transfer> left;
+  for (Transfer& transfer : work.transfers) {
+    if (!progress(transfer)) left.push_back(transfer);
+  }
+  work.transfers = std::move(left);
+  if (work.transfers.empty() && work.afterwards) work.afterwards();
+  return work.transfers.empty();
+}
+
+void add_transfer(Transfer transfer, int peer, ncclComm* comm, cudaStream_t stream) {
+  require_ready(comm);
+  if (comm->finalized) misuse("a transfer after ncclCommFinalize");
+  if (peer < 0 || peer >= comm->size) misuse("a peer outside the communicator");
+  if (stream == cudaStreamPerThread) misuse("NCCL's own thread has another per-thread stream");
+  if (group.comm != nullptr && (group.comm != comm || group.stream != stream)) {
+    misuse("a group spans communicators or streams");
+  }
+  const std::optional<Allocation> memory = allocation_at(transfer.data);
+  if (!memory || memory->device != comm->device) misuse("a buffer is not on NCCL's device");
+
+  transfer.file =
+      comm->folder / (transfer.is_send
+                          ? fmt::format("{}-{}-{}", comm->rank, peer, comm->sent[peer]++)
+                          : fmt::format("{}-{}-{}", peer, comm->rank, comm->received[peer]++));
+  group.comm = comm;
+  group.stream = stream;
+  group.transfers.push_back(std::move(transfer));
+}
+
+std::size_t bytes_of(std::size_t count, ncclDataType_t type) {
+  if (type != ncclUint8 && type != ncclDouble) misuse("a type that the stand-in lacks");
+  return count * (type == ncclDouble ? sizeof(double) : 1);
+}
+
+void add_up(const std::string& addends, void* result, std::size_t count) {
+  std::vector<double> sums(count, has_fault("bad-sum") ? 1.0 : 0.0);
+  for (std::size_t i = 0; i < addends.size() / sizeof(double); ++i) {
+    double addend = 0;
+    std::memcpy(&addend, &addends[i * sizeof addend], sizeof addend);
+    sums[i % count] += addend;
+  }
+  const Window window(result, count * sizeof(double));
+  std::memcpy(result, sums.data(), count * sizeof(double));
+}
+
+}  // namespace
+
+extern "C" {
+
+ncclResult_t ncclGetVersion(int* version) {
+  *version = number("STAND_IN_NCCL_VERSION", 0, NCCL_VERSION_CODE);
+  return ncclSuccess;
+}
+
+const char* ncclGetErrorString(ncclResult_t code) {
+  return code == ncclRemoteError ? "remote process exited or there was a network error"
+                                 : "unhandled error";
+}
+
+const char* ncclGetLastError(ncclComm_t /*comm*/) { return last_message; }
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  if (has_fault("id-error")) return ncclSystemError;
+  std::string folder = setting("STAND_IN_FOLDER", 0, DEFAULT_FOLDER) + "/nccl-XXXXXX";
+  if (mkdtemp(folder.data()) == nullptr) return ncclSystemError;
+  *id = {};
+  fs::path(folder).filename().string().copy(id->internal, sizeof id->internal - 1);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t* config) {
+  if (config == nullptr || config->size != sizeof *config || config->blocking != 0) {
+    misuse("a communicator that blocks, and so has no deadline");
+  }
+  const fs::path folder = fs::path(setting("STAND_IN_FOLDER", 0, DEFAULT_FOLDER)) / id.internal;
+  if (id.internal[0] == '\0' || !fs::exists(folder)) misuse("an id that NCCL did not make");
+  if (rank < 0 || rank >= size) return ncclInvalidArgument;
+  int device = 0;
+  cudaDeviceProp properties{};
+  if (cudaGetDevice(&device) != cudaSuccess || cudaSetDevice(device) != cudaSuccess ||
+      cudaGetDeviceProperties(&properties, device) != cudaSuccess) {
+    return ncclUnhandledCudaError;
+  }
+
+  // Kept after its end, so that a late call is noticed.
+  ncclComm& made = *new ncclComm{.folder = folder, .rank = rank, .size = size, .device = device};
+  distinit::detail::immortal<std::vector<ncclComm*>>().push_back(&made);
+  if (fs::exists(mark(made, "gpu", rank))) misuse("two ranks with one number");
+  const std::string gpu = fmt::format(
+      "{} {}", setting("NCCL_HOSTID", 0, std::to_string(machine_number())), properties.pciBusID);
+  write_whole(mark(made, "gpu", rank), gpu.data(), gpu.size());
+  note("start");
+  *comm = &made;
+  return defer(made, [&made] { return meet_peers(made); });
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
+  const auto lock = enter_runtime();
+  if (comm == nullptr || comm->gone) misuse("a poll of a communicator that is gone");
+  if (comm->state == ncclInProgress && ++comm->polls > 1) comm->state = comm->pending();
+  *state = comm->state;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupStart() {
+  ++group.depth;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  if (group.depth == 0) misuse("ncclGroupEnd without ncclGroupStart");
+  if (--group.depth > 0 || group.comm == nullptr) return ncclSuccess;
+  ncclComm& comm = *group.comm;
+  return defer(comm, [work = std::exchange(group, {})] {
+    enqueue(work.stream, [running = work]() mutable { return run_group(running); });
+    return ncclSuccess;
+  });
+}
+
+ncclResult_t ncclSend(const void* data, std::size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+  ncclGroupStart();
+  add_transfer({{}, true, const_cast<void*>(data), bytes_of(count, type)}, peer, comm, stream);
+  return ncclGroupEnd();
+}
+
+ncclResult_t ncclRecv(void* data, std::size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  ncclGroupStart();
+  add_transfer({{}, false, data, bytes_of(count, type)}, peer, comm, stream);
+  return ncclGroupEnd();
+}
+
+ncclResult_t ncclAllReduce(const void* data, void* result, std::size_t count, ncclDataType_t type,
+                           ncclRedOp_t operation, ncclComm_t comm, cudaStream_t stream) {
+  if (type != ncclDouble || operation != ncclSum) misuse("a reduction that the stand-in lacks");
+  require_ready(comm);
+  const auto addends = std::make_shared<std::string>();
+  ncclGroupStart();
+  for (int peer = 0; peer < comm->size; ++peer) {
+    ncclSend(data, count, type, peer, comm, stream);
+    add_transfer({{}, false, result, bytes_of(count, type), addends.get()}, peer, comm, stream);
+  }
+  group.afterwards = [=] { add_up(*addends, result, count); };
+  return ncclGroupEnd();
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+  require_ready(comm);
+  comm->finalized = true;
+  write_whole(mark(*comm, "quiet", comm->rank), "", 0);
+  return defer(*comm, [comm] {
+    if (comm->rank > 0) return fs::exists(comm->folder) ? ncclInProgress : ncclSuccess;
+    for (int peer = 0; peer < comm->size; ++peer) {
+      if (!fs::exists(mark(*comm, "quiet", peer))) return ncclInProgress;
+    }
+    fs::remove_all(comm->folder);
+    return ncclSuccess;
+  });
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  require_ready(comm);
+  if (!comm->finalized) misuse("ncclCommDestroy blocks unless ncclCommFinalize has ended");
+  comm->gone = true;
+  note("destroy");
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  const auto lock = enter_runtime();
+  if (comm->gone || group.depth > 0) misuse("an abort within a group, or of what is gone");
+  comm->gone = true;
+  note("abort");
+  return ncclSuccess;
+}
+
+}  // extern "C"
