@@ -23,23 +23,27 @@ target_link_libraries(gpu_sum_test PRIVATE distinit_cuda distinit_rank_test_main
 add_dependencies(gpu_runtime_test driver_probe gpu_probe gpu_sum_test stand_in_nvidia-ml
                  stand_in_nccl)
 
-# add_sum_test(NAME LAYOUT GPUS [VARIABLE...]): the sums, on hosts of GPUS stand-ins each.
+# add_sum_test(NAME LAYOUT GPUS [LONG] [VARIABLE...]): the sums, on hosts of GPUS stand-ins each.
 function(add_sum_test name layout gpus)
+  set(variables ${ARGN})
+  set(length ${ARGN})
+  list(FILTER variables EXCLUDE REGEX ^LONG$)
+  list(FILTER length INCLUDE REGEX ^LONG$)
   set(stand_ins ${PROJECT_BINARY_DIR}/mpi_tests/stand_ins)
   distinit_add_test(
-    gpu/stand-in/${name}:${layout}
+    gpu/stand-in/${name}:${layout} ${length}
     COMMAND $<TARGET_FILE:launch> ${layout} env LD_LIBRARY_PATH=${stand_ins}/nvml:${stand_ins}/cuda
-            STAND_IN_GPUS=${gpus} ${ARGN} $<TARGET_FILE:gpu_sum_test>)
+            STAND_IN_GPUS=${gpus} ${variables} $<TARGET_FILE:gpu_sum_test>)
 endfunction()
 
-foreach(layout 1 3 2+1)
-  add_sum_test(sum ${layout} 4)
-endforeach()
-add_sum_test(sum 4 4 DISTINIT_GPU_VISIBILITY=select)
-add_sum_test(sum 7 8)
-add_sum_test(sum 3+1+2:round-robin 4)
+add_sum_test(sum 1 4)
+add_sum_test(sum 3 4 DISTINIT_GPU_VISIBILITY=select)
+add_sum_test(sum 2+1 4)
 add_sum_test(sum-on-shared-gpus 3 2 DISTINIT_GPU_OVERFLOW=share)
-add_sum_test(sum-beside-a-cpu 3 2)
+add_sum_test(sum-beside-a-cpu 2 1)
+foreach(layout 2 4 7 3+1+2 3+1+2:round-robin)
+  add_sum_test(sum ${layout} 8 LONG)
+endforeach()
 
 add_custom_target(gpu_check_programs)
 add_dependencies(gpu_check_programs driver_probe gpu_probe gpu_sum_test distinit_cli)

@@ -193,6 +193,19 @@ TEST_CASE("with the real CUDA libraries and no GPU, sums run on the CPU") {
   CHECK_THAT(outcome.err, !contains("distinit"));
 }
 
+TEST_CASE("gpu-check passes what works, and fails what does not") {
+  const ScratchFolder folder;
+  const Words variables = stand_in_variables(folder) + Words{"STAND_IN_GPUS=1"};
+  // The stand-in cannot run the kernel that draws.
+  const Outcome outcome = run({source_path("scripts/gpu-check"), "--build", build_path(""),
+                               "visibility", "contexts", "memory", "nccl", "random"},
+                              variables);
+  INFO(outcome);
+  CHECK(outcome.status == 1);
+  CHECK_THAT(outcome.out, contains("(Stand-in GPU)") && contains("10 passed and 1 failed"));
+  CHECK_THAT(outcome.err, contains("cuda::fill failed"));
+}
+
 TEST_CASE("the census knows a GPU by its UUID, whatever MPI takes for a host") {
   using detail::cuda::GpuReport;
   const detail::Roster roster{.host_of = {0, 1, 1}, .host_names = {"a", "b"}};

@@ -14,15 +14,17 @@ struct GpuOutcome : Outcome {
   std::string nccl_log;
 };
 
-/// Runs a probe on the stand-in GPUs. With the layout "" there is no launcher.
+inline Words stand_in_variables(const ScratchFolder& folder) {
+  return {"LD_LIBRARY_PATH=" + stand_in_folder("nvml") + ":" + stand_in_folder("cuda"),
+          "STAND_IN_FOLDER=" + folder.path()};
+}
+
+/// Runs a probe on the stand-in GPUs.
 inline GpuOutcome run_probe(std::string_view layout, Words probe, const Words& variables = {}) {
   const ScratchFolder folder;
-  const Words stand_ins{
-      "env", "LD_LIBRARY_PATH=" + stand_in_folder("nvml") + ":" + stand_in_folder("cuda"),
-      "STAND_IN_FOLDER=" + folder.path()};
+  const Words stand_ins = Words{"env"} + stand_in_variables(folder);
   probe.front() = test_program(probe.front());
-  const Words launcher = layout.empty() ? Words{} : mpirun(layout);
-  const Outcome outcome = run(launcher + stand_ins + variables + probe);
+  const Outcome outcome = run(mpirun(layout) + stand_ins + variables + probe);
   const std::string log = folder.path("nccl.log");
   return {outcome, std::filesystem::exists(log) ? read_file(log) : ""};
 }
