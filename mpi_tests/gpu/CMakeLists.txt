@@ -45,12 +45,6 @@ foreach(layout 2 4 7 3+1+2 3+1+2:round-robin)
   add_sum_test(sum ${layout} 8 LONG)
 endforeach()
 
-add_custom_target(gpu_check_programs)
-add_dependencies(gpu_check_programs driver_probe gpu_probe gpu_sum_test distinit_cli)
-if(TARGET distinit-train)
-  add_dependencies(gpu_check_programs distinit-train)
-endif()
-
 # Skipped without a GPU.
 foreach(check visibility contexts memory nccl sums random speed trainer)
   distinit_add_test(gpu/real/${check} COMMAND ${PROJECT_SOURCE_DIR}/scripts/gpu-check --build

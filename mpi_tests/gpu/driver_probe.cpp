@@ -33,7 +33,7 @@ void describe(const Context& dist) {
   int driver = 0;
   call_driver("cuDriverGetVersion", &driver);
   const Gpu& gpu = dist.gpus().at(0);
-  fmt::print("{} ({}). Driver for CUDA {}.{}, {}\n", gpu.uuid, gpu.name, driver / 1000,
+  fmt::print("{} ({}). Driver API {}.{}, {}\n", gpu.uuid, gpu.name, driver / 1000,
              driver % 1000 / 10, detail::cuda_plugin().versions());
 }
 
