@@ -1,0 +1,17 @@
+# Each script takes one way of getting distinit, outside the checkout, as far as a training job.
+
+function(distinit_add_package_test name)
+  distinit_add_test(
+    package/${name} ${ARGN}
+    COMMAND ${CMAKE_COMMAND} -E env BUILD=${PROJECT_BINARY_DIR} CXX=${CMAKE_CXX_COMPILER}
+            MPI_CXX=${MPI_CXX_COMPILER} LIBDIR=${CMAKE_INSTALL_LIBDIR}
+            CMAKE_CXX_COMPILER_LAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER}
+            ${CMAKE_CURRENT_SOURCE_DIR}/${name}.sh)
+endfunction()
+
+if(DISTINIT_INSTALL)
+  distinit_add_package_test(installed)
+  distinit_add_package_test(packaged LONG)
+  # Both install from the build tree, which writes to it.
+  set_tests_properties(package/installed package/packaged PROPERTIES RESOURCE_LOCK install)
+endif()
