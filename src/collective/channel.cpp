@@ -33,9 +33,10 @@ std::vector<int> neighbours_of(int rank, const Roster& roster) {
 
 }  // namespace
 
-Channel::Channel(MPI_Comm comm, MPI_Comm local, Roster roster)
+Channel::Channel(MPI_Comm comm, MPI_Comm local, Roster roster, bool is_oversubscribed)
     : comm_(comm),
       rank_(rank_in(comm)),
+      is_oversubscribed_(is_oversubscribed),
       roster_(std::move(roster)),
       rounds_(butterfly_rounds(size(), rank_)),
       host_memory_(HostMemory::open(local, neighbours_of(rank_, roster_), rank_,

@@ -33,8 +33,9 @@ class Channel {
   using Combine = void (*)(const std::byte* lower, const std::byte* upper, std::byte* result,
                            std::size_t bytes);
 
-  /// Collective. `comm` is for the channel alone; `local` joins the ranks of this host.
-  Channel(MPI_Comm comm, MPI_Comm local, Roster roster);
+  /// Collective. `comm` is for the channel alone; `local` joins the ranks of this host, and
+  /// `is_oversubscribed` says that they outnumber their CPUs.
+  Channel(MPI_Comm comm, MPI_Comm local, Roster roster, bool is_oversubscribed);
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return static_cast<int>(roster_.host_of.size()); }
@@ -113,8 +114,11 @@ class Channel {
   void check_mpi(int status);
   [[noreturn]] void break_with(const Verdict& verdict);
 
+  Envelope own_{};
+  Envelope incoming_{};
   MPI_Comm comm_;
   int rank_;
+  bool is_oversubscribed_;
   Roster roster_;
   std::vector<ButterflyRound> rounds_;
   std::unique_ptr<HostMemory> host_memory_;
@@ -133,8 +137,6 @@ class Channel {
   bool is_closed_ = false;
   std::optional<Verdict> fault_;
 
-  Envelope own_{};
-  Envelope incoming_{};
   std::vector<MPI_Request> transfers_;
 };
 

@@ -18,10 +18,11 @@ using namespace std::chrono_literals;
 /// Tags below this one belong to the roll call and the opening exchange.
 constexpr int first_lane_tag = 2;
 
-/// A peer that is running answers within microseconds. Yielding lets one run that shares our core.
-/// After that the peer is busy, and we sleep for a small part of the time waited so far. MPI moves
-/// data only while it is polled, so that starts later once all ranks are in the collective.
-constexpr int spins = 200;
+/// A peer that is running answers within microseconds. Yielding lets one run that shares our core,
+/// but may hand a whole time slice to a data loader. After that the peer is busy, and we sleep for
+/// a small part of the time waited so far. MPI moves data only while it is polled, so that starts
+/// later once all ranks are in the collective.
+constexpr auto spinning_time = 100us;
 constexpr auto yielding_time_for_ranks = 5ms;
 constexpr auto yielding_time_for_data = 500ms;
 constexpr auto longest_nap = 10ms;
@@ -103,12 +104,12 @@ std::vector<std::string> Channel::gather(std::string_view text) {
 
 void Channel::wait_until(const std::function<bool()>& done) {
   const std::scoped_lock lock(in_use_);
-  // Testing MPI's transfers is no mere look at memory, and yields where that is needed.
-  for (int spin = 0; spin < (transfers_.empty() ? spins : 1); ++spin) {
+  if (done()) return;
+  const Clock::time_point start = Clock::now();
+  while (!is_oversubscribed_ && Clock::now() - start < spinning_time) {
     if (done()) return;
     relax_processor();
   }
-  const Clock::time_point start = Clock::now();
   while (Clock::now() - start <
          (all_have_entered_ ? yielding_time_for_data : yielding_time_for_ranks)) {
     if (done()) return;

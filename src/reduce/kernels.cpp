@@ -11,8 +11,17 @@ constexpr std::size_t deepest_stack = 33;
 /// Short enough that the sums in between stay in the first-level cache.
 constexpr std::size_t block_bytes = 1024;
 
+// A result may lie exactly on an input. Told nothing, the compiler would see an overlap, and fall
+// back on a scalar loop.
+#ifdef __clang__
+#define DISTINIT_INDEPENDENT_ITERATIONS _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define DISTINIT_INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
+#endif
+
 template <class W>
 DISTINIT_VECTOR_CLONES void add_two(const W* lower, const W* upper, W* sum, std::size_t count) {
+  DISTINIT_INDEPENDENT_ITERATIONS
   for (std::size_t i = 0; i < count; ++i) sum[i] = canonical(lower[i] + upper[i]);
 }
 
@@ -40,6 +49,7 @@ DISTINIT_VECTOR_CLONES void widen_each(const T* values, Wide<T>* wide, std::size
 
 template <Summable T>
 DISTINIT_VECTOR_CLONES void narrow_each(const Wide<T>* wide, T* values, std::size_t count) {
+  DISTINIT_INDEPENDENT_ITERATIONS
   for (std::size_t i = 0; i < count; ++i) values[i] = narrowed<T>(wide[i]);
 }
 

@@ -89,7 +89,7 @@ class Merger {
         middles.emplace_back(part.from + part.to, holders_[*group + index]);
       }
     }
-    std::ranges::sort(middles);
+    std::ranges::stable_sort(middles);
     for (int index = 0; index < last - first; ++index)
       owners[first + index] = middles[index].second;
   }

@@ -1,7 +1,12 @@
 #include "runtime/connection.hpp"
 
-#include <array>
+#include <unistd.h>
 
+#include <array>
+#include <bitset>
+#include <utility>
+
+#include "facts/files.hpp"
 #include "facts/processor.hpp"
 #include "runtime/exchange.hpp"
 #include "support/fail.hpp"
@@ -38,6 +43,13 @@ Roster exchange_roster(const Place& world, const Place& local, const Place& cros
   return roster;
 }
 
+bool is_oversubscribed(const Place& local) {
+  std::bitset<4096> cpus;
+  for (const int cpu : allowed_cpus()) cpus.set(cpu % cpus.size());
+  MPI_Allreduce(MPI_IN_PLACE, &cpus, sizeof cpus, MPI_BYTE, MPI_BOR, local.comm);
+  return std::cmp_greater(local.size, cpus.count());
+}
+
 }  // namespace
 
 bool start_mpi() {
@@ -60,6 +72,16 @@ bool is_mpi_running() {
   MPI_Initialized(&has_started);
   MPI_Finalized(&has_ended);
   return has_started != 0 && has_ended == 0;
+}
+
+void remove_mpi_segments() {
+  const std::string maps = read_system_file("/proc/self/maps");
+  for (const std::string_view line : split(maps, '\n')) {
+    for (const char* prefix : {" /dev/shm/vader_segment.", " /dev/shm/sm_segment."}) {
+      const std::size_t at = line.find(prefix);
+      if (at != std::string_view::npos) unlink(std::string(line.substr(at + 1)).c_str());
+    }
+  }
 }
 
 std::string mpi_name() {
@@ -85,7 +107,8 @@ Connection::Connection(MPI_Comm parent)
         return MPI_Comm_split(world_.comm, local_.rank, world_.rank, comm);
       })),
       private_(made_by([&](MPI_Comm* comm) { return MPI_Comm_dup(world_.comm, comm); })) {
-  channel_.emplace(private_.comm, local_.comm, exchange_roster(world_, local_, cross_));
+  channel_.emplace(private_.comm, local_.comm, exchange_roster(world_, local_, cross_),
+                   is_oversubscribed(local_));
 }
 
 void Connection::close() {

@@ -14,6 +14,10 @@ bool start_mpi();
 
 [[nodiscard]] bool is_mpi_running();
 
+/// For a job that ends without MPI_Finalize. Open MPI's launcher removes the job's files in
+/// /dev/shm, but not on a host that it cannot reach.
+void remove_mpi_segments();
+
 /// Such as "Open MPI v4.1.4". It can be asked before MPI starts.
 [[nodiscard]] std::string mpi_name();
 

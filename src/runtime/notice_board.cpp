@@ -4,9 +4,11 @@
 
 #include <pmix.h>
 
+#include <array>
 #include <chrono>
 #include <future>
 #include <memory>
+#include <optional>
 
 #include "facts/shared_library.hpp"
 
@@ -27,22 +29,19 @@ struct Posting {
 };
 
 struct Search {
-  std::vector<std::string> keys;
-  std::vector<char*> key_list{};
-  std::promise<Notices> found{};
+  std::string key;
+  std::array<char*, 2> key_list{key.data(), nullptr};
+  std::promise<std::optional<std::string>> found{};
 };
 
 void on_posted(pmix_status_t /*status*/, void* posting) { delete static_cast<Posting*>(posting); }
 
 void on_found(pmix_status_t /*status*/, pmix_pdata_t* data, std::size_t count, void* request) {
   const std::unique_ptr<Search> search(static_cast<Search*>(request));
-  Notices notices;
-  for (std::size_t i = 0; data != nullptr && i < count; ++i) {
-    if (data[i].value.type != PMIX_STRING) continue;
-    const char* const text = data[i].value.data.string;
-    notices[data[i].key] = text != nullptr ? text : "";
-  }
-  search->found.set_value(std::move(notices));
+  if (data == nullptr || count == 0 || data->value.type != PMIX_STRING)
+    return search->found.set_value(std::nullopt);
+  const char* const text = data->value.data.string;
+  search->found.set_value(text != nullptr ? text : "");
 }
 
 }  // namespace
@@ -62,18 +61,24 @@ bool post_notice(const std::string& key, const std::string& text) {
 
 Notices read_notices(const std::vector<std::string>& keys) {
   auto* const look_up = running_pmix().find<decltype(PMIx_Lookup_nb)>("PMIx_Lookup_nb");
-  if (look_up == nullptr || keys.empty()) return {};
+  if (look_up == nullptr) return {};
 
-  auto* const search = new Search{keys};
-  for (std::string& key : search->keys) search->key_list.push_back(key.data());
-  search->key_list.push_back(nullptr);
-  std::future<Notices> found = search->found.get_future();
-  if (look_up(search->key_list.data(), nullptr, 0, on_found, search) != PMIX_SUCCESS) {
+  // One request a key, since Open MPI finds none if any is missing.
+  std::map<std::string, std::future<std::optional<std::string>>> answers;
+  for (const std::string& key : keys) {
+    auto* const search = new Search{key};
+    answers[key] = search->found.get_future();
+    if (look_up(search->key_list.data(), nullptr, 0, on_found, search) == PMIX_SUCCESS) continue;
     delete search;
     return {};
   }
-  return found.wait_for(std::chrono::seconds(2)) == std::future_status::ready ? found.get()
-                                                                              : Notices{};
+  Notices notices;
+  for (auto& [key, answer] : answers) {
+    // Without every answer, a rank that is there might pass for missing.
+    if (answer.wait_for(std::chrono::seconds(2)) != std::future_status::ready) return {};
+    if (auto text = answer.get()) notices[key] = *std::move(text);
+  }
+  return notices;
 }
 
 }  // namespace distinit::detail

@@ -52,6 +52,7 @@ bool leave_job(const Channel::Farewell& farewell) {
     // The launcher kills all ranks when the first ends. Let the message reach it, and the other
     // ranks see the fault.
     std::this_thread::sleep_for(500ms);
+    remove_mpi_segments();
   }
   has_left_together = together;
   return true;

@@ -1,0 +1,223 @@
+#include <fmt/core.h>
+
+#include <future>
+#include <thread>
+
+#include "support/rank_lines.hpp"
+#include "support/scratch.hpp"
+
+namespace distinit::test {
+namespace {
+
+constexpr int timeout_seconds = 4;
+
+struct FaultCase {
+  std::string fault;
+  std::string layout;
+  int victim;
+};
+
+/// Runs programs/faults.cpp on simulated hosts, so that even one host has a /dev/shm of its own.
+Outcome run_faults(std::string layout, const Words& arguments, const Words& wrapper = {},
+                   const Words& variables = {}) {
+  skip_without_hosts();
+  std::ranges::replace(layout, '+', ',');
+  return run(Words{source_path("scripts/on-hosts"), layout} + wrapper +
+                 Words{test_program("faults")} + arguments,
+             Words{"MPIRUN=" + source_path("mpi_tests/hosts/watch-job"),
+                   "LAUNCHER=" + launcher_program()} +
+                 variables,
+             std::chrono::seconds(120));
+}
+
+bool is_before_start(const std::string& fault) {
+  return fault.starts_with("exit") || fault == "sleep";
+}
+
+Outcome run_case(const FaultCase& test) {
+  const char* const deadline =
+      is_before_start(test.fault) ? "--init-timeout" : "--collective-timeout";
+  // The faults that must end the job at once get no deadline to help them.
+  const bool needs_deadline =
+      is_before_start(test.fault) || test.fault == "sigstop" || test.fault == "cut-off";
+  return run_faults(test.layout,
+                    {test.fault, std::to_string(test.victim), deadline,
+                     std::to_string(needs_deadline ? timeout_seconds : 0)},
+                    {}, {test.fault == "cut-off" ? "PATIENCE=1" : "PATIENCE=20"});
+}
+
+/// What the first error must say.
+std::vector<std::string> expected_words(const FaultCase& test) {
+  const std::string rank =
+      fmt::format("rank {} (node{})", test.victim, test.layout == "6" || test.victim < 3 ? 0 : 2);
+  if (is_before_start(test.fault))
+    return {"in MPI_Init", fmt::format("rank {} never reached dist_init()", test.victim)};
+  if (test.fault.starts_with("throw"))
+    return {"error: " + rank + ": uncaught exception: out of data"};
+  if (test.fault == "return")
+    return {"error: " + rank + ": exited with status 0", "waiting in allreduce_sum"};
+  if (test.fault == "skip")
+    return {"different calls", rank + ": allreduce_sum of 4 float32 at faults.cpp:"};
+  if (test.fault == "unequal-sizes")
+    return {rank + ": allreduce_sum of 3 float32", "allreduce_sum of 4 float32"};
+  if (test.fault == "cut-off")
+    return {"timed out", test.victim == 0 ? "for ranks 0-2 (node0)." : "for ranks 4-5 (node2)."};
+  return {"timed out", "for " + rank};
+}
+
+/// The launcher may see a death before we do, and names the rank in its own words.
+bool launcher_names_rank(const FaultCase& test, const Outcome& job) {
+  const auto says = [&](const std::string& words) { return occurrences(job.err, words) > 0; };
+  return says(fmt::format("process rank {} with PID", test.victim)) ||
+         says(fmt::format(",1],{}]\n  Exit code", test.victim));
+}
+
+void check_case(const FaultCase& test, const Outcome& job) {
+  INFO(test.fault << " on rank " << test.victim << " of " << test.layout << ": " << job);
+  CHECK(!job.timed_out);
+  CHECK(job.status != 0);
+  CHECK(std::stoi(column(job, "lived")) <= timeout_seconds + 10);
+  CHECK(occurrences(job.out, "wrong value") + occurrences(job.out, "trained") == 0);
+  if (test.fault != "cut-off") CHECK(column(job, "outlived").empty());
+  CHECK(column(job, "left") == "-");
+
+  const bool launcher_may_know = test.fault.starts_with("exit") || test.fault == "sigkill";
+  if (launcher_may_know && launcher_names_rank(test, job)) return;
+  REQUIRE(occurrences(job.err, "distinit: error") == 1);
+  for (const std::string& words : expected_words(test))
+    CHECK_THAT(job.err.substr(job.err.find("distinit: error")), contains(words));
+}
+
+/// The jobs mostly sleep, so some run side by side.
+void check_cases(const std::vector<FaultCase>& cases) {
+  if (!is_open_mpi()) skip("the table's messages are those of Open MPI's launcher");
+  skip_without_hosts();
+  constexpr std::size_t side_by_side = 3;
+  std::vector<std::future<Outcome>> jobs(cases.size());
+  for (std::size_t i = 0; i < cases.size() + side_by_side; ++i) {
+    if (i >= side_by_side) check_case(cases[i - side_by_side], jobs[i - side_by_side].get());
+    if (i < cases.size()) jobs[i] = std::async(std::launch::async, run_case, cases[i]);
+  }
+}
+
+const Words all_faults{"exit-0", "exit-1",  "sleep",   "throw", "throw-while-others-work",
+                       "return", "sigkill", "sigstop", "skip",  "unequal-sizes",
+                       "cut-off"};
+
+TEST_CASE("F1, F2, F4: each fault ends the job and names the rank") {
+  std::vector<FaultCase> cases;
+  for (const std::string& fault : all_faults) {
+    cases.push_back({fault, cases.size() % 2 == 0 ? "3+1+2" : "6", cases.size() % 3 == 0 ? 0 : 4});
+  }
+  check_cases(cases);
+}
+
+TEST_CASE("the whole table of faults", "[long]") {
+  std::vector<FaultCase> cases;
+  for (const std::string& fault : all_faults) {
+    for (const int victim : {0, 4}) {
+      if (fault != "cut-off") cases.push_back({fault, "6", victim});
+      cases.push_back({fault, "3+1+2", victim});
+    }
+  }
+  check_cases(cases);
+}
+
+TEST_CASE("F5: an address that every host has is named, with the setting that avoids it") {
+  if (!is_open_mpi()) return;
+  const Words add_bridge{"sh", "-c",
+                         "ip link add docker0 type bridge; ip addr add 172.17.0.1/16 dev docker0; "
+                         "ip link set docker0 up; exec \"$@\"",
+                         "sh"};
+  const Outcome job = run_faults("1+1", {"none", "0", "--init-timeout", "5"}, add_bridge);
+  INFO(job);
+  CHECK(job.status != 0);
+  CHECK_THAT(job.err,
+             contains("docker0 172.17.0.1") && contains("--mca btl_tcp_if_exclude lo,docker0"));
+  CHECK(run_faults("1+1", {"none", "0"},
+                   Words{"--mca", "btl_tcp_if_exclude", "lo,docker0"} + add_bridge)
+            .status == 0);
+}
+
+TEST_CASE("a full disk under the trace ends every rank, and names rank 0") {
+  const ScratchFolder folder;
+  const Words fill_disk{
+      "sh", "-c",
+      R"(mount -t tmpfs -o size=4k full "$0" 2>&-; head -c 4096 /dev/zero >"$0/fill"; exec "$@")",
+      folder.path()};
+  const Outcome job =
+      run_faults(GENERATE("6", "3+1+2"), {"none", "0", "--trace", folder.path()}, fill_disk);
+  INFO(job);
+  CHECK(job.status != 0);
+  CHECK(occurrences(job.err, "distinit: error") == 1);
+  CHECK_THAT(job.err, contains("rank 0 (node0)") && contains("No space left"));
+  CHECK(column(job, "left") == "-");
+}
+
+TEST_CASE("slow ranks that arrive in time are no error") {
+  skip_without_hosts();
+  auto slow = std::async(std::launch::async, [] {
+    return run_faults("2+1", {"slow", "1", "--collective-timeout", "10"});
+  });
+  auto late = std::async(std::launch::async, [] { return run_faults("2+1", {"late-start", "2"}); });
+  const Outcome evaluating = run_faults("2+1", {"evaluate", "0", "--collective-timeout", "3"});
+  for (const Outcome& job : {evaluating, late.get()}) {
+    INFO(job);
+    CHECK(job.status == 0);
+    CHECK(occurrences(job.err, "distinit") == 0);
+  }
+  const Outcome job = slow.get();
+  INFO(job);
+  CHECK(job.status == 0);
+  CHECK(occurrences(job.err, "distinit") == 1);
+  CHECK_THAT(job.err, contains("warning: allreduce_sum") && contains("for rank 1 (node0)"));
+}
+
+TEST_CASE("an exception on every rank is one message") {
+  const Outcome job = run_faults("3+1+2", {"throw", "all"});
+  INFO(job);
+  CHECK(job.status == 1);
+  CHECK(occurrences(job.err, "out of data") == 1);
+  CHECK_THAT(job.err, contains("ranks 0-5 (node0, node1, node2): uncaught exception"));
+}
+
+TEST_CASE("64 ranks on 8 hosts raise no false alarm, and a fault among them is one message",
+          "[long]") {
+  const std::string layout = "8+8+8+8+8+8+8+8";
+  const Outcome healthy = run_faults(layout, {"none", "0"});
+  INFO(healthy);
+  CHECK(healthy.status == 0);
+  CHECK(occurrences(healthy.err, "distinit") == 0);
+
+  const auto [fault, victim, words] = GENERATE(
+      table<std::string, std::string, std::string>({{"throw", "all", "ranks 0-63 ("},
+                                                    {"skip", "37", "ranks 0-36,38-63 ("},
+                                                    {"sigstop", "0", "for rank 0 (node0)"}}));
+  const Outcome job = run_faults(layout, {fault, victim, "--collective-timeout", "10"});
+  INFO(job);
+  CHECK(occurrences(job.err, "distinit: error") == 1);
+  CHECK_THAT(job.err, contains(words));
+}
+
+TEST_CASE("200 healthy starts on loaded cores raise no false alarm", "[long]") {
+  const std::jthread load([](const std::stop_token& stop) {
+    const auto spin = [&] {
+      while (!stop.stop_requested()) {
+      }
+    };
+    std::vector<std::jthread> others;
+    while (others.size() + 1 < std::thread::hardware_concurrency()) others.emplace_back(spin);
+    spin();
+  });
+  for (int start = 0; start < 200; ++start) {
+    const Outcome job =
+        run(mpirun("3") + Words{test_program("faults"), "none", "0", "--init-timeout", "20",
+                                "--collective-timeout", "20"});
+    INFO(job);
+    REQUIRE(job.status == 0);
+    REQUIRE(occurrences(job.err, "distinit") == 0);
+  }
+}
+
+}  // namespace
+}  // namespace distinit::test
