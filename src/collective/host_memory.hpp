@@ -38,7 +38,7 @@ class HostMemory {
 
   /// Starts the next use of the outboxes. Ranks that trade make equally many.
   void turn_outboxes() { ++turn_; }
-  [[nodiscard]] std::byte* outbox(int rank) const;
+  [[nodiscard]] std::byte* outbox(int rank, int turns_ago) const;
   void publish_outbox();
   [[nodiscard]] bool has_published(int rank) const;
 

@@ -14,15 +14,18 @@ constexpr std::size_t block_bytes = 1024;
 // A result may lie exactly on an input. Told nothing, the compiler would see an overlap, and fall
 // back on a scalar loop.
 #ifdef __clang__
+#pragma clang diagnostic ignored "-Wpass-failed"  // A sanitizer keeps loops from being vectorised.
 #define DISTINIT_INDEPENDENT_ITERATIONS _Pragma("clang loop vectorize(assume_safety)")
 #else
 #define DISTINIT_INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
 #endif
 
-template <class W>
-DISTINIT_VECTOR_CLONES void add_two(const W* lower, const W* upper, W* sum, std::size_t count) {
+/// a + (b + (c + ...)), which is how a new leaf joins the partials before it.
+template <class W, std::same_as<W>... Later>
+DISTINIT_VECTOR_CLONES void add_chain(W* sum, std::size_t count, const W* first,
+                                      const Later*... later) {
   DISTINIT_INDEPENDENT_ITERATIONS
-  for (std::size_t i = 0; i < count; ++i) sum[i] = canonical(lower[i] + upper[i]);
+  for (std::size_t i = 0; i < count; ++i) sum[i] = canonical(first[i] + (later[i] + ...));
 }
 
 template <class W>
@@ -36,7 +39,7 @@ void add_block(std::span<const W* const> inputs, std::span<const std::uint8_t> m
     for (int merge = 0; merge < merges[input]; ++merge, --depth) {
       const bool is_last = depth == 2 && input + 1 == inputs.size();
       W* const result = is_last ? sum + offset : between[depth - 2].data();
-      add_two(stack[depth - 2], stack[depth - 1], result, count);
+      add_chain(result, count, stack[depth - 2], stack[depth - 1]);
       stack[depth - 2] = result;
     }
   }
@@ -59,7 +62,11 @@ template <class W>
 void add_partials(std::span<const W* const> inputs, std::span<const std::uint8_t> merges, W* sum,
                   std::size_t count) {
   if (inputs.size() == 1) return narrow_each<W>(inputs[0], sum, count);
-  if (inputs.size() == 2) return add_two(inputs[0], inputs[1], sum, count);
+  const std::size_t chain = merges[inputs.size() - 1] + 1U == inputs.size() ? inputs.size() : 0;
+  if (chain == 2) return add_chain(sum, count, inputs[0], inputs[1]);
+  if (chain == 3) return add_chain(sum, count, inputs[0], inputs[1], inputs[2]);
+  if (chain == 4) return add_chain(sum, count, inputs[0], inputs[1], inputs[2], inputs[3]);
+
   constexpr std::size_t block = block_bytes / sizeof(W);
   for (std::size_t offset = 0; offset < count; offset += block) {
     add_block(inputs, merges, sum, offset, std::min(block, count - offset));

@@ -67,6 +67,11 @@ class LeafStack {
 
   /// The `merges` partials that `values` completes start at the top of the new stack.
   void add(int merges, std::span<const W> values, W* sum, std::size_t offset) {
+    if (merges == 0) {
+      // Faster than a loop, which would first read the buffer that it overwrites.
+      std::ranges::copy(values, sum + offset);
+      return;
+    }
     std::array<const W*, deepest> inputs;
     std::array<std::uint8_t, deepest> program{};
     for (int i = 0; i < merges; ++i) inputs[i] = partials_[subtrees_.size() - 1 + i] + offset;

@@ -8,20 +8,32 @@
 namespace distinit::detail {
 namespace {
 
-/// A piece of each of a rank's partials fits into one half of its outbox, and the total's into the
-/// other. This also bounds what a stage receives.
-std::size_t piece_bytes_for(int leaves, const Channel& channel) {
-  std::size_t most_partials = 1;
-  for (int rank = 0; rank < std::min(channel.size(), leaves); ++rank) {
-    most_partials = std::max(
-        most_partials, subtrees_of(owned_leaves(leaves, channel.size(), rank), leaves).size());
+constexpr std::size_t line_bytes = 64;
+
+std::size_t most_partials_of_a_rank(int leaves, int ranks) {
+  std::size_t most = 1;
+  for (int rank = 0; rank < std::min(ranks, leaves); ++rank) {
+    most = std::max(most, subtrees_of(owned_leaves(leaves, ranks, rank), leaves).size());
   }
-  // Between hosts large messages count most; within one, staying in the cache.
+  return most;
+}
+
+/// A piece of each of a rank's partials fills half an outbox, which also bounds what a stage
+/// receives. Between hosts large messages count most; within one, staying in the cache.
+std::size_t piece_bytes_for(std::size_t most_partials, const Channel& channel) {
   constexpr std::size_t bytes_per_local_rank = std::size_t{64} << 10U;
   std::size_t bytes = HostMemory::outbox_bytes / 2 / most_partials;
-  if (channel.roster().host_names.size() == 1)
+  if (channel.roster().host_names.size() == 1) {
     bytes = std::min(bytes, bytes_per_local_rank * channel.size());
-  return bytes / 64 * 64;
+  }
+  return bytes / line_bytes * line_bytes;
+}
+
+/// The other half of an outbox must hold the padding of its slots.
+bool fits_shared_memory(const Stage& first, std::size_t most_partials) {
+  const std::size_t ranks = first.receives.size();
+  return first.within_host && ranks > 1 &&
+         ranks * most_partials * 2 * line_bytes <= HostMemory::outbox_bytes / 2;
 }
 
 }  // namespace
@@ -33,9 +45,7 @@ class Reducer::Pipeline {
       : reducer_(reducer),
         channel_(*reducer.channel_),
         stages_(reducer.stages_),
-        shared_(stages_.front().within_host && stages_.front().receives.size() > 1
-                    ? channel_.host_memory()
-                    : nullptr),
+        shared_(reducer.shared_),
         partials_(partials),
         total_(total),
         count_(count),
@@ -60,6 +70,8 @@ class Reducer::Pipeline {
       for (std::size_t stage = stages; stage-- > 0;) {
         if (const auto piece = forwards(stage)) add(stage, *piece);
       }
+      const auto finished = piece_at(tick + 1, 2 * stages - 1);
+      if (shared_ != nullptr && finished) return_in_shared_memory(*finished);
     }
   }
 
@@ -132,32 +144,45 @@ class Reducer::Pipeline {
     }
   }
 
-  /// An outbox mirrors the piece: first the total's, then each partial's.
-  [[nodiscard]] W* in_outbox(int rank, int row, Part part, Piece piece) const {
-    return reinterpret_cast<W*>(shared_->outbox(rank)) + row * longest_ + part.begin(piece.length);
+  /// Where `holder` puts one of its partials for `owner`, who later writes the total over the
+  /// first. So a cache line moves back and forth between two cores, and nobody has to invalidate a
+  /// copy.
+  [[nodiscard]] W* slot(int holder, int owner, int partial, int turns_ago = 0) const {
+    constexpr std::size_t line = line_bytes / sizeof(W);
+    const std::vector<Transfer>& group = stages_.front().receives;
+    const std::size_t width = (reducer_.piece_bytes_ / sizeof(W) / group.size() / line + 2) * line;
+    const std::size_t index = partial * group.size() + (owner - group.front().peer);
+    return reinterpret_cast<W*>(shared_->outbox(holder, turns_ago)) + index * width;
+  }
+
+  /// A loop of vector moves. Between cores, memcpy's string instructions are several times slower.
+  static void copy_between_cores(std::span<const W> values, W* to) {
+    narrow<W>(values.data(), to, values.size());
   }
 
   void trade_in_shared_memory(std::optional<Piece> forwards, std::optional<Piece> backwards) {
-    const Stage& stage = stages_.front();
     const int self = channel_.rank();
     shared_->turn_outboxes();
-    for (const Transfer& to : stage.sends) {
+    for (const Transfer& to : stages_.front().sends) {
       for (int i = 0; forwards && to.peer != self && i < to.input_count; ++i) {
-        std::ranges::copy(held(0, i, to.part, *forwards),
-                          in_outbox(self, 1 + i, to.part, *forwards));
+        copy_between_cores(held(0, i, to.part, *forwards), slot(self, to.peer, i));
       }
     }
-    if (backwards)
-      std::ranges::copy(total_of(stage.owned, *backwards),
-                        in_outbox(self, 0, stage.owned, *backwards));
     shared_->publish_outbox();
 
-    for (const Transfer& from : stage.sends) {
+    for (const Transfer& from : stages_.front().sends) {
       if (from.peer == self) continue;
       channel_.wait_until([&] { return shared_->has_published(from.peer); });
       if (!backwards) continue;
       const std::span<W> total = total_of(from.part, *backwards);
-      std::copy_n(in_outbox(from.peer, 0, from.part, *backwards), total.size(), total.data());
+      copy_between_cores({slot(self, from.peer, 0, /*turns_ago=*/1), total.size()}, total.data());
+    }
+  }
+
+  void return_in_shared_memory(Piece piece) {
+    const int self = channel_.rank();
+    for (const Transfer& to : stages_.front().receives) {
+      if (to.peer != self) copy_between_cores(total_of(to.part, piece), slot(to.peer, self, 0));
     }
   }
 
@@ -169,7 +194,7 @@ class Reducer::Pipeline {
       if (from.part == owned) return own.data();
       std::ranges::copy(own, received(stage, from.first_input + i, from.part, piece));
     } else if (stage == 0 && shared_ != nullptr) {
-      return in_outbox(from.peer, 1 + i, owned, piece);
+      return slot(from.peer, channel_.rank(), i);
     }
     return received(stage, from.first_input + i, owned, piece);
   }
@@ -191,7 +216,6 @@ class Reducer::Pipeline {
   Reducer& reducer_;
   Channel& channel_;
   const std::vector<Stage>& stages_;
-  /// Null unless shared memory carries the first stage.
   HostMemory* shared_;
   std::span<const W* const> partials_;
   W* total_;
@@ -203,9 +227,12 @@ class Reducer::Pipeline {
 Reducer::Reducer(Channel& channel, int leaves)
     : channel_(&channel),
       stages_(make_schedule(leaves, channel.size(), channel.rank(), channel.roster().host_of)),
-      piece_bytes_(piece_bytes_for(leaves, channel)),
       received_(stages_.size()),
-      made_(stages_.size()) {}
+      made_(stages_.size()) {
+  const std::size_t most_partials = most_partials_of_a_rank(leaves, channel.size());
+  piece_bytes_ = piece_bytes_for(most_partials, channel);
+  if (fits_shared_memory(stages_.front(), most_partials)) shared_ = channel.host_memory();
+}
 
 template <class W>
 void Reducer::run(std::span<const W* const> partials, W* total, std::size_t count) {

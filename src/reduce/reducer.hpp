@@ -30,7 +30,9 @@ class Reducer {
   Channel* channel_;
   std::vector<Stage> stages_;
   /// The same on all ranks.
-  std::size_t piece_bytes_;
+  std::size_t piece_bytes_ = 0;
+  /// Null unless shared memory carries the first stage.
+  HostMemory* shared_ = nullptr;
   /// For each stage: what it has received, and the partials that it has made.
   std::vector<Buffer> received_;
   std::vector<Buffer> made_;
