@@ -6,6 +6,8 @@ endif()
 distinit_add_test_program(torch/input input_test.cpp LIBRARIES distinit_train_input)
 distinit_add_test_program(torch/trainer trainer_test.cpp LIBRARIES distinit_train_input)
 add_dependencies(torch_trainer_test distinit-train)
+distinit_add_test_program(torch/check check_test.cpp)
+add_dependencies(torch_check_test distinit-train distinit_cli)
 
 set(with_torch distinit_train_model distinit::torch)
 distinit_add_test_program(torch/library library_test.cpp LAYOUTS 1 2 3 4 7 2+1

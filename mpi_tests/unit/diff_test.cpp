@@ -144,6 +144,19 @@ TEST_CASE("the spread and the map follow a difference, in bounded room") {
   CHECK((map.overflow().differs() && !map.rows()[0].differs()));
 }
 
+TEST_CASE("the page's map lists tensors in the order of the step that differs") {
+  const auto trace_with = [](float last) {
+    return trace_text({record_at(0, "weights"), record_at(1, "loss", 0),
+                       record_at<float>(1, "weights", -1, {1, last})});
+  };
+  const ScratchFolder folder;
+  REQUIRE(diff_texts(trace_with(2), trace_with(3), {"--html", folder.path("r.html")}).status == 1);
+  const std::string html = read_file(folder.path("r.html"));
+  CHECK(html.find("<bdi>loss") < html.find("<bdi>weights"));
+  CHECK_THAT(html, contains(R"(title="step 0: same bits")") &&
+                       contains(R"(title="step 1: gross difference")"));
+}
+
 TEST_CASE("likely causes come from the two headers") {
   const auto [old_part, new_part, kind] = GENERATE(table<std::string, std::string, std::string>({
       {R"("seed":"42")", R"("seed":"7")", "seed"},

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <distinit/context.hpp>
+#include <numeric>
 
 #include "cli/report/escape.hpp"
 #include "cli/report/findings.hpp"
@@ -26,7 +27,7 @@ header p { margin: 0; } footer { margin-top: 2rem; font-size: .85rem; }
 code, .name, .verbatim { font: 13px/1.5 ui-monospace, monospace; }
 table { border-collapse: collapse; width: 100%; }
 th, td { text-align: left; padding: .25rem 1rem .25rem 0; border-bottom: 1px solid var(--rule); }
-th { font-weight: 400; } td.short { white-space: nowrap; }
+th { font-weight: 400; } th, td.short { white-space: nowrap; }
 .pass { color: var(--pass); } .fail { color: var(--fail); }
 dl { display: grid; grid-template-columns: max-content 1fr; gap: .2rem 1rem; margin: .6rem 0; }
 dd { margin: 0; white-space: pre-wrap; }
@@ -117,7 +118,10 @@ std::string map_of(const Comparison& comparison) {
 <div class="map" style="--columns:{}">
 {})",
                       map.columns().size(), axis_of(map));
-  for (std::size_t i = 0; i < map.rows().size(); ++i) {
+  std::vector<std::size_t> order(map.rows().size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](std::size_t i) { return map.rows()[i].turn; });
+  for (const std::size_t i : order) {
     html += row_of(map, map.rows()[i], comparison.first && i == map.first_row());
   }
   return html + row_of(map, map.overflow(), false) + "</div>\n";

@@ -10,6 +10,7 @@ void StepMap::begin_step(std::int64_t step) {
   if (steps_ == most_columns * steps_per_column_) halve_columns();
   if (steps_++ % steps_per_column_ == 0) columns_.push_back({.first_step = step});
   columns_.back().last_step = step;
+  is_past_first_difference_ = has_difference_;
 }
 
 void StepMap::add(const std::string& name, Severity severity) {
@@ -22,6 +23,7 @@ void StepMap::add(const std::string& name, Severity severity) {
   Row& row = entry == row_of_.end() ? overflow_ : rows_[entry->second];
   Severity& cell = row.cells[columns_.size() - 1];
   cell = std::max(cell, severity);
+  if (row.turn == 0 || !is_past_first_difference_) row.turn = ++turns_;
 
   if (!is_first_difference) return;
   has_difference_ = true;

@@ -25,6 +25,8 @@ class StepMap {
   struct Row {
     std::string name;
     std::array<Severity, most_columns> cells{};
+    /// Sorts rows as the calls came in the step of the first difference: causes above effects.
+    std::uint64_t turn = 0;
 
     [[nodiscard]] bool differs() const;
   };
@@ -52,7 +54,9 @@ class StepMap {
   std::unordered_map<std::string, std::size_t> row_of_;
   std::uint64_t steps_ = 0;
   std::uint64_t steps_per_column_ = 1;
+  std::uint64_t turns_ = 0;
   bool has_difference_ = false;
+  bool is_past_first_difference_ = false;
   std::size_t first_row_ = 0;
   std::size_t first_column_ = 0;
 };
