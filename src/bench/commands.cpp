@@ -33,7 +33,7 @@ double command_seconds(const std::string& command, const std::string& marker) {
   if (printed <= 0)
     detail::fail_input("{} printed no time after {}", detail::in_quotes(command),
                        detail::in_quotes(marker));
-  return printed;
+  return printed / 1000;
 }
 
 }  // namespace

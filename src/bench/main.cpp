@@ -81,7 +81,7 @@ int run_benchmarks(int argc, char** argv) {
   app.add_option("--commands", request.commands,
                  "Instead, race two shell commands: ours, then the peer")
       ->expected(2);
-  app.add_option("--seconds-after", request.marker,
+  app.add_option("--milliseconds-after", request.marker,
                  "Take the commands' times from after this text in their output");
   app.add_option("--rounds", request.rounds, "Runs of each side")
       ->check(CLI::Range(1, 100000))
