@@ -169,6 +169,7 @@ TEST_CASE("flags beat the model's defaults in any order, and bad ones are named"
   CHECK_THAT(mistake("--dropout", "nan"), contains("--dropout is 'nan'"));
   CHECK_THAT(mistake("--model", "gpt"), contains("bert-1"));
   CHECK_THAT(mistake("--stpes", "1"), contains("--stpes"));
+  CHECK_THAT(mistake("--resume", ""), contains("--resume is empty"));
   CHECK_THAT(mistake("--checkpoint-every", "1"), contains("add --checkpoint FILE"));
   CHECK_THAT(mistake("--checkpoint", "./"), contains("would overwrite the data"));
   CHECK_THAT(parse_flags({}).mistake.value_or(""), contains("--data is required"));

@@ -36,7 +36,17 @@ void add_choice(CLI::App& app, const std::string& flag, const std::vector<std::s
                 const std::function<void(const std::string&)>& store, const std::string& help) {
   app.add_option_function<std::string>(flag, store, help)
       ->transform(CLI::IsMember(choices, CLI::ignore_case))
-      ->type_name("");
+      ->type_name("NAME");
+}
+
+/// An unset shell variable must not turn a resumed run into a fresh one, or a saved one into none.
+CLI::Option* add_path(CLI::App& app, const std::string& flag, std::string& target,
+                      const std::string& help) {
+  const auto store = [flag, &target](const std::string& path) {
+    if (path.empty()) refuse("{} is empty; name a file, or leave the flag out", flag);
+    target = path;
+  };
+  return app.add_option_function<std::string>(flag, store, help)->type_name("FILE");
 }
 
 void add_flags(CLI::App& app, Settings& settings) {
@@ -67,12 +77,10 @@ void add_flags(CLI::App& app, Settings& settings) {
   app.add_flag_callback(
       "--no-audit", [&] { settings.audit = false; }, "Neither compare ranks nor record a trace");
 
-  app.add_option("--checkpoint", settings.checkpoint, "Save here, on rank 0's host")
-      ->type_name("FILE");
+  add_path(app, "--checkpoint", settings.checkpoint, "Save here, on rank 0's host");
   CLI::Option* const resume =
-      app.add_option("--resume", settings.resume, "Go on from this checkpoint")->type_name("FILE");
-  app.add_option("--init-from", settings.init_from, "Take the weights that fit from safetensors")
-      ->type_name("FILE")
+      add_path(app, "--resume", settings.resume, "Go on from this checkpoint");
+  add_path(app, "--init-from", settings.init_from, "Take the weights that fit from safetensors")
       ->excludes(resume);
   add_interval("--checkpoint-every", settings.checkpoint_every, "Also save every N steps");
   add_interval("--validate-every", settings.validate_every, "Also validate every N steps (100)");
