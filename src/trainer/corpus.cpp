@@ -5,6 +5,7 @@
 #include <distinit/fingerprint.hpp>
 #include <numeric>
 #include <unordered_map>
+#include <utility>
 
 #include "files.hpp"
 #include "refuse.hpp"
@@ -90,8 +91,7 @@ void add_sentences(Corpus& corpus, WordCounter& counter, std::string_view text,
 void choose_vocabulary(Corpus& corpus, const std::vector<WordCounter::Word>& words, int size) {
   std::vector<Token> commonest(words.size());
   std::iota(commonest.begin(), commonest.end(), 0);
-  std::ranges::stable_sort(commonest, std::greater{},
-                           [&](Token word) { return words[word].count; });
+  std::ranges::sort(commonest, {}, [&](Token word) { return std::pair(-words[word].count, word); });
   commonest.resize(std::min<std::size_t>(words.size(), size - first_word_token));
 
   corpus.vocabulary = {"[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"};

@@ -76,8 +76,8 @@ Header parse_header(const std::string& text, std::string_view origin) {
       refuse_header(origin, fmt::format("its entry {} is malformed", json(name).dump()));
     }
   }
-  std::ranges::stable_sort(header.tensors, {},
-                           [](const Entry& entry) { return std::pair(entry.offset, entry.size); });
+  std::ranges::sort(header.tensors, {},
+                    [](const Entry& entry) { return std::pair(entry.offset, entry.size); });
   return header;
 }
 
