@@ -9,7 +9,7 @@ add_dependencies(torch_trainer_test distinit-train)
 distinit_add_test_program(torch/check check_test.cpp)
 add_dependencies(torch_check_test distinit-train distinit_cli)
 
-set(with_torch distinit_train_model distinit::torch)
+set(with_torch distinit_train_model distinit_train_torch)
 distinit_add_test_program(torch/library library_test.cpp LAYOUTS 1 2 3 4 7 2+1
                           LIBRARIES ${with_torch})
 

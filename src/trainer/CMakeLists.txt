@@ -12,10 +12,15 @@ target_include_directories(distinit_train_input SYSTEM PRIVATE ${DISTINIT_UTF8PR
 target_link_libraries(distinit_train_input PUBLIC distinit::distinit distinit_internal
                       PRIVATE CLI11::CLI11 ${DISTINIT_UTF8PROC_LIBRARY})
 
+# In C++20, Clang accepts LibTorch 1.13's headers only if this one comes first.
+add_library(distinit_train_torch INTERFACE)
+target_link_libraries(distinit_train_torch INTERFACE distinit::torch)
+target_compile_options(distinit_train_torch INTERFACE "SHELL:-include ATen/core/ivalue.h")
+
 # These files must not use fmt: PyTorch 2 puts its own version first on the include path.
 add_library(distinit_train_model STATIC bert.cpp checkpoint.cpp optimizer.cpp plain_sum.cpp
                                         train.cpp)
-target_link_libraries(distinit_train_model PUBLIC distinit_train_input PRIVATE distinit::torch)
+target_link_libraries(distinit_train_model PUBLIC distinit_train_input PRIVATE distinit_train_torch)
 
 # A step spends its time in LibTorch and distinit, so more optimisation would only slow the build.
 target_compile_options(distinit_train_input PRIVATE $<$<CONFIG:Release>:-O1>)
