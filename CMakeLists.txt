@@ -7,6 +7,7 @@ project(
 
 set(DISTINIT_CUDA AUTO CACHE STRING "Build distinit::cuda: ON, OFF, or AUTO where CUDA is found")
 set(DISTINIT_TORCH AUTO CACHE STRING "Use LibTorch: ON, OFF, or AUTO where it is found")
+set(DISTINIT_PYTHON AUTO CACHE STRING "Build the Python package: ON, OFF, or AUTO for the tests")
 option(DISTINIT_PROGRAMS "Build distinit, distinit-train and distinit-bench" ${PROJECT_IS_TOP_LEVEL})
 option(DISTINIT_INSTALL "Add the install rules" ${PROJECT_IS_TOP_LEVEL})
 option(DISTINIT_TESTS "Build the tests" OFF)
@@ -22,6 +23,11 @@ include(DistinitTargets)
 include(DistinitDependencies)
 
 add_subdirectory(src)
+add_subdirectory(src/python)
+if(TARGET distinit_cuda AND NOT DISTINIT_PROGRAMS AND NOT DISTINIT_INSTALL)
+  # Within another project, only if that links it.
+  set_target_properties(distinit_cuda PROPERTIES EXCLUDE_FROM_ALL ON)
+endif()
 
 if(DISTINIT_INSTALL)
   include(DistinitInstall)

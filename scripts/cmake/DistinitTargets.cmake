@@ -30,11 +30,12 @@ endmacro()
 
 # distinit_shared_library(TARGET): versions it, and exports nothing outside our namespace.
 function(distinit_shared_library target)
-  set_target_properties(
-    ${target}
-    PROPERTIES VERSION ${PROJECT_VERSION}
-               SOVERSION ${PROJECT_VERSION_MAJOR}
-               VISIBILITY_INLINES_HIDDEN ON)
+  set_target_properties(${target} PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR}
+                                             VISIBILITY_INLINES_HIDDEN ON)
+  # A wheel has no symbolic links, so each further name would be a copy.
+  if(NOT SKBUILD)
+    set_target_properties(${target} PROPERTIES VERSION ${PROJECT_VERSION})
+  endif()
   target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>)
   # Exit handlers point into the library, so it must stay loaded.
   target_link_options(${target} PRIVATE LINKER:-z,nodelete

@@ -1,0 +1,102 @@
+"""Runs a test's inner function as the script of a job."""
+
+import inspect
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+BUILD = Path(os.environ["BUILD"])
+
+LOOPBACK = {"OMPI_MCA_btl_tcp_if_include": "lo", "OMPI_MCA_oob_tcp_if_include": "lo"}
+os.environ.update(LOOPBACK, OMPI_MCA_pml="ob1", OMPI_MCA_ess_singleton_isolated="1")
+LEFT_OUT = ("DISTINIT_", "CUDA_VISIBLE", "PYTHONHASHSEED", "PYTHONUNBUFFERED", "OMP_NUM", "TF_")
+# Taken before this process starts an MPI of its own.
+ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(LEFT_OUT)}
+
+SCRIPT = """\
+{source}
+result = {name}(*{arguments!r})
+import json, os
+rank = os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ.get("PMI_RANK") or 0
+with open(f"{folder}/{{rank}}.json", "w") as file:
+    json.dump(result, file)
+"""
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+    results: list
+
+
+def run_command(command, *, status=0, variables=None, **options):
+    """`status` is the one that is required; None is any failure."""
+    environment = ENVIRONMENT | (variables or {})
+    environment = {name: str(value) for name, value in environment.items() if value is not None}
+    options.setdefault("input", "")
+    done = subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=3000, **options
+    )
+    if done.returncode == 77:
+        pytest.skip(done.stdout.strip())
+    is_expected = done.returncode != 0 if status is None else done.returncode == status
+    assert is_expected, f"status {done.returncode}\n{done.stdout}\n{done.stderr}"
+    return Outcome(done.returncode, done.stdout, done.stderr, [])
+
+
+@pytest.fixture(scope="session")
+def build():
+    return BUILD
+
+
+@pytest.fixture(scope="session")
+def run():
+    return run_command
+
+
+@pytest.fixture
+def job(tmp_path_factory):
+    """`job(layout, function, *arguments)`; a layout of None is no launcher.
+
+    The function sees nothing of its module. What it returns on each rank is in `results`.
+    """
+
+    def start(layout, function, *arguments, variables=None, flags=(), **options):
+        folder = tmp_path_factory.mktemp("job")
+        source = textwrap.dedent(inspect.getsource(function))
+        (folder / "script.py").write_text(
+            SCRIPT.format(source=source, name=function.__name__, arguments=arguments, folder=folder)
+        )
+        launcher = [] if layout is None else [BUILD / "mpi_tests/bin/launch", str(layout)]
+        settings = [f"{name}={value}" for name, value in (variables or {}).items()]
+        command = [*launcher, "env", *settings, sys.executable, *flags, "script.py"]
+        # Simulated hosts have a network of their own.
+        unset = dict.fromkeys(LOOPBACK if "+" in str(layout) else [])
+        outcome = run_command(command, cwd=folder, variables=unset, **options)
+        files = sorted(folder.glob("*.json"), key=lambda file: int(file.stem))
+        outcome.results = [json.loads(file.read_text()) for file in files]
+        return outcome
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def dist():
+    """A job of one, in the test's own process."""
+    import distinit
+
+    return distinit.init(seed=42, gpus="none")
+
+
+@pytest.fixture
+def four_gpus():
+    """The variables that give each host four stand-in GPUs."""
+    return {"LD_LIBRARY_PATH": BUILD / "mpi_tests/stand_ins/nvml"}

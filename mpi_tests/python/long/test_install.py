@@ -1,0 +1,113 @@
+"""The package as users get it, outside the checkout: from a wheel, and from a git URL."""
+
+import difflib
+import json
+import shutil
+import site
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).parents[3]
+EXAMPLES = CHECKOUT / "src/python/examples"
+
+
+@pytest.fixture(scope="module")
+def scratch(tmp_path_factory, run):
+    """Holds the examples, a text, and a git repository of the sources, committed or not."""
+    folder = tmp_path_factory.mktemp("install")
+    shutil.copytree(EXAMPLES, folder, dirs_exist_ok=True)
+    shutil.copy(CHECKOUT / "docs/random.md", folder / "book.txt")
+    shutil.copytree(CHECKOUT, folder / "repository", ignore=shutil.ignore_patterns("build", ".git"))
+    git = [
+        "git",
+        "-C",
+        folder / "repository",
+        "-c",
+        "user.name=test",
+        "-c",
+        "user.email=t@localhost",
+    ]
+    for words in (["init"], ["add", "--all"], ["commit", "--message", "Snapshot"]):
+        run([*git, *words])
+    return folder
+
+
+def pip(run, scratch, python, *words):
+    variables = {
+        "PYTHONPATH": None,
+        # One build folder, and paths relative to its parent, let ccache serve the second build.
+        "SKBUILD_BUILD_DIR": "build/wheel",
+        "CCACHE_NOHASHDIR": 1,
+        "CCACHE_BASEDIR": scratch,
+        "TMPDIR": scratch,
+        "CMAKE_BUILD_PARALLEL_LEVEL": 2,
+        "SKBUILD_CMAKE_DEFINE": "CMAKE_CXX_FLAGS_RELEASE=-O0;DISTINIT_CUDA=OFF",
+    }
+    run([python, "-m", "pip", *words, "--no-build-isolation", "--no-index"], variables=variables)
+
+
+def install(run, scratch, name, source):
+    """Returns a way to run commands in a new environment, which borrows PyTorch from ours."""
+    run([sys.executable, "-m", "venv", "--without-pip", scratch / name])
+    [packages] = (scratch / name).glob("lib/python*/site-packages")
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    pip(run, scratch, scratch / name / "bin/python", "install", source)
+
+    def run_installed(program, *words, **options):
+        command = [scratch / name / "bin" / program, *words]
+        return run(command, cwd=scratch, variables={"PYTHONPATH": None}, **options)
+
+    maps = run_installed("python", "-c", "import distinit; print(open('/proc/self/maps').read())")
+    assert f"{packages}/distinit/lib/libdistinit.so.0" in maps.out
+    return run_installed
+
+
+@pytest.fixture(scope="module")
+def from_wheel(run, scratch):
+    pip(run, scratch, sys.executable, "wheel", scratch / "repository", "--wheel-dir", scratch)
+    [wheel] = scratch.glob("distinit-*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {"distinit/py.typed", "distinit/_core.pyi", "distinit/bin/distinit"} <= set(names)
+    assert [name for name in names if "/lib/" in name] == ["distinit/lib/libdistinit.so.0"]
+    return install(run, scratch, "from_wheel", wheel)
+
+
+@pytest.fixture(scope="module")
+def from_git(run, scratch):
+    return install(run, scratch, "from_git", f"git+file://{scratch}/repository")
+
+
+def check(request, source, script, status):
+    python = request.getfixturevalue("scratch") / source / "bin/python"
+    program = [python, script, "book.txt", "--steps", "3"]
+    words = ["check", "--layouts", "1,2,3,2+1", "--json", "--", *program]
+    return json.loads(request.getfixturevalue(source)("distinit", *words, status=status).out)
+
+
+@pytest.mark.parametrize("source", ["from_wheel", "from_git"])
+def test_the_example_passes_the_check(request, source):
+    assert check(request, source, "same_bits.py", status=0)["verdict"] == "identical"
+
+
+def test_its_ddp_twin_fails_the_check(request):
+    report = check(request, "from_wheel", "ddp.py", status=1)
+    assert "gradients/" in json.dumps(report)
+
+
+def test_the_example_and_its_single_process_twin_learn(from_wheel):
+    for script in ("single.py", "same_bits.py"):
+        lines = from_wheel("python", script, "book.txt", "--steps", "21").out.splitlines()
+        first, *_, last = (float(line.split()[-1]) for line in lines)
+        assert last < 0.8 * first
+
+
+def test_the_example_is_at_most_ten_lines_from_its_single_process_twin():
+    single, ours = (
+        [line for line in (EXAMPLES / name).read_text().splitlines() if line]
+        for name in ("single.py", "same_bits.py")
+    )
+    edits = difflib.SequenceMatcher(a=single, b=ours).get_opcodes()
+    assert 0 < sum(max(b - a, d - c) for kind, a, b, c, d in edits if kind != "equal") <= 10

@@ -1,0 +1,46 @@
+"""Beside mpi4py, whichever of the two starts MPI."""
+
+import pytest
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_both_use_one_mpi(job, is_first):
+    def rank(is_first):
+        if is_first:
+            from mpi4py import MPI
+        import distinit
+
+        dist = distinit.init(seed=1, deterministic=True)
+        from mpi4py import MPI
+
+        assert MPI.COMM_WORLD.rank == dist.comm.rank == dist.rank
+        return [dist.local_comm.allreduce(1), dist.cross_comm.size, distinit.exact_sum(dist, 1)]
+
+    outcome = job("2+1", rank, is_first)
+    assert outcome.results == [[2, 2, 3], [2, 1, 3], [1, 2, 3]]
+    assert outcome.err.count("because MPI was running already") == is_first
+
+
+def test_a_communicator_limits_the_job(job):
+    def rank():
+        from mpi4py import MPI
+
+        import distinit
+
+        dist = distinit.init(seed=1, comm=MPI.COMM_WORLD.Split(MPI.COMM_WORLD.rank % 2))
+        return [dist.rank, distinit.exact_sum(dist, 1)]
+
+    assert job(3, rank).results == [[0, 2], [0, 1], [1, 2]]
+
+
+def test_an_uncaught_exception_ends_a_job_that_mpi4py_started(job):
+    def rank():
+        from mpi4py import MPI
+
+        import distinit
+
+        if distinit.init(seed=1).rank == 1:
+            raise KeyError("plan" + "ted")
+        MPI.COMM_WORLD.Barrier()
+
+    assert job(2, rank, status=1).err.count("KeyError: 'planted'") == 1

@@ -1,0 +1,84 @@
+"""Sums of arrays on the stand-in GPUs, whose memory the host cannot touch."""
+
+import pytest
+
+
+def sum_on(device, runtime_path):
+    import ctypes
+
+    import numpy as np
+
+    import distinit
+
+    dist = distinit.init(seed=1, log_level="error")
+    runtime = ctypes.CDLL(runtime_path)
+    pointer_in = ctypes.pythonapi.PyCapsule_GetPointer
+    pointer_in.argtypes = [ctypes.py_object, ctypes.c_char_p]
+    pointer_in.restype = ctypes.POINTER(ctypes.c_uint64)
+
+    class GpuArray:
+        def __init__(self, values):
+            self.host, self.address = values, ctypes.c_void_p()
+            assert (
+                runtime.cudaMalloc(ctypes.byref(self.address), ctypes.c_size_t(values.nbytes)) == 0
+            )
+            self.copy(self.address, values.ctypes)
+
+        def copy(self, to, source):
+            assert (
+                runtime.cudaMemcpyAsync(to, source, ctypes.c_size_t(self.host.nbytes), 4, None) == 0
+            )
+            assert runtime.cudaStreamSynchronize(None) == 0
+
+        def __dlpack_device__(self):
+            return 2, 0
+
+        def __dlpack__(self, **_):
+            # The host array's description, with another address and device.
+            capsule = self.host.__dlpack__()
+            tensor = pointer_in(capsule, b"dltensor")
+            tensor[0], tensor[1] = self.address.value, 2
+            return capsule
+
+    def fetched(array):
+        if isinstance(array, GpuArray):
+            array.copy(array.host.ctypes, array.address)
+        return getattr(array, "host", array)
+
+    placed = GpuArray if device == "cuda" and dist.gpus else np.asarray
+    stream = distinit.RandomStream(dist, "leaves")
+
+    def leaf_values(leaf):
+        return placed(stream.for_leaf(0, leaf).fill(np.empty(99, "float32"), distinit.Normal()))
+
+    total = distinit.TreeSum(dist, 5, [99, 99], device=device)
+    for leaf in total.my_leaves():
+        total.add(leaf, [leaf_values(leaf), leaf_values(leaf + 5) if leaf % 2 else None])
+    totals = total.finish([leaf_values(0), leaf_values(0)])
+    reduced = leaf_values(dist.rank)
+    distinit.allreduce_sum(dist, reduced, device=device)
+
+    if placed is GpuArray:
+        for wrong, array in [(total, np.ones(99, "f")), (distinit.TreeSum(dist, 5, 99), reduced)]:
+            try:
+                wrong.add(wrong.my_leaves()[0], array)
+            except distinit.Error as error:
+                assert "a leaf is not" in str(error)
+            else:
+                raise AssertionError("an array in the wrong memory was taken")
+    return [distinit.fingerprint(fetched(array)) for array in [*totals, reduced]]
+
+
+@pytest.mark.parametrize("gpus", [4, 2], ids=["by NCCL", "beside a rank on the CPU"])
+def test_gpus_give_the_bits_of_the_host(job, build, gpus):
+    stand_ins = build / "mpi_tests/stand_ins"
+    runtime = next(stand_ins.glob("cuda/libcudart.so"), None)
+    if runtime is None:
+        pytest.skip("this build has no CUDA")
+    variables = {"LD_LIBRARY_PATH": f"{stand_ins}/nvml:{stand_ins}/cuda", "STAND_IN_GPUS": gpus}
+    on_host, on_gpus = (
+        job(3, sum_on, device, str(runtime), variables=variables).results
+        for device in ("cpu", "cuda")
+    )
+    assert on_gpus == on_host == [on_host[0]] * 3
+    assert len(set(on_host[0])) == 3

@@ -1,0 +1,108 @@
+#include "python/array.hpp"
+
+#include <bit>
+#include <cstdint>
+#include <optional>
+
+#include "support/fail.hpp"
+
+namespace distinit::python {
+namespace {
+
+using detail::fail_input;
+using AnyArray = nb::ndarray<nb::ro>;
+
+std::optional<DType> dtype_in(const AnyArray& array) {
+  using Code = nb::dlpack::dtype_code;
+  const auto [code, bits, lanes] = array.dtype();
+  if (lanes != 1 || bits < 8 || bits > 64 || !std::has_single_bit(bits)) return std::nullopt;
+  const auto widened = [doublings = std::countr_zero(bits) - 3](DType narrowest) {
+    return static_cast<DType>(static_cast<int>(narrowest) + doublings);
+  };
+  switch (static_cast<Code>(code)) {
+    case Code::Bool:
+      return bits == 8 ? std::optional(DType::boolean) : std::nullopt;
+    case Code::Int:
+      return widened(DType::int8);
+    case Code::UInt:
+      return widened(DType::uint8);
+    case Code::Bfloat:
+      return bits == 16 ? std::optional(DType::bfloat16) : std::nullopt;
+    case Code::Float:
+      if (bits == 8) return std::nullopt;
+      if (bits == 16) return DType::float16;
+      return bits == 32 ? DType::float32 : DType::float64;
+    default:
+      return std::nullopt;
+  }
+}
+
+bool is_row_major(const AnyArray& array) {
+  std::int64_t stride = 1;
+  for (std::size_t axis = array.ndim(); axis-- > 0;) {
+    if (array.shape(axis) > 1 && array.stride(axis) != stride) return array.size() == 0;
+    stride *= static_cast<std::int64_t>(array.shape(axis));
+  }
+  return true;
+}
+
+void check_memory(const AnyArray& array, std::string_view role, Memory memory) {
+  namespace device = nb::device;
+  const int type = array.device_type();
+  const bool is_host = type == device::cpu::value || type == device::cuda_host::value;
+  const bool is_cuda = type == device::cuda::value || type == device::cuda_managed::value;
+  if (memory == Memory::host && !is_host) {
+    fail_input("{} is not in host memory; move it to the CPU, or sum it with device=\"cuda\"",
+               role);
+  }
+  if (memory == Memory::cuda && !is_cuda) {
+    fail_input("{} is not on this rank's GPU; move it there, or sum it with device=\"cpu\"", role);
+  }
+}
+
+}  // namespace
+
+Array::Array(nb::handle object, std::string_view role, Access access, Memory memory) : role_(role) {
+  nb::ndarray<> writable;
+  if (access == Access::write && nb::try_cast(object, writable, /*convert=*/false)) {
+    array_ = AnyArray(writable);
+  } else if (!nb::try_cast(object, array_, /*convert=*/false) || !array_.is_valid()) {
+    fail_input("{} cannot be this {}; use an array or tensor of numbers in native byte order", role,
+               nb::inst_name(object).c_str());
+  } else if (access == Access::write) {
+    fail_input("{} is read-only; pass an array that can be written", role);
+  }
+
+  check_memory(array_, role, memory);
+  if (!is_row_major(array_)) {
+    fail_input("{} is not contiguous in row-major order; pass a contiguous array", role);
+  }
+  const auto address = std::bit_cast<std::uintptr_t>(data());
+  if (size() > 0 && dtype_in(array_) && address % array_.itemsize() != 0) {
+    fail_input("{} is not aligned to the size of its elements; pass a copy", role);
+  }
+}
+
+DType Array::dtype() const {
+  const std::optional<DType> dtype = dtype_in(array_);
+  if (!dtype) {
+    fail_input("{} has a type that distinit lacks; use integers, or floats of 16, 32 or 64 bits",
+               role_);
+  }
+  return *dtype;
+}
+
+void Array::require(DType wanted) const {
+  if (dtype() == wanted) return;
+  fail_input("{} is {}; convert it to {}", role_, name_of(dtype()), name_of(wanted));
+}
+
+TensorView Array::view(std::string name) const {
+  const std::optional<DType> dtype = dtype_in(array_);
+  TensorView view{.name = std::move(name), .dtype = dtype.value_or(DType::uint8), .data = bytes()};
+  view.shape.assign(array_.shape_ptr(), array_.shape_ptr() + array_.ndim());
+  if (!dtype) view.shape.push_back(static_cast<std::int64_t>(array_.itemsize()));
+  return view;
+}
+
+}  // namespace distinit::python

@@ -1,0 +1,97 @@
+"""Brings arrays and tensors into the form that the extension reads, copying only where it must.
+
+The extension checks what it gets once more, and refuses whatever it would misread.
+"""
+
+import array
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+from distinit._errors import bad_input
+
+Array: TypeAlias = Any
+"""A NumPy array, a PyTorch tensor, or whatever else has DLPack or the buffer protocol."""
+
+_DLPACK_CUDA = (2, 13)
+_DLPACK_DEFAULT_STREAM = 1
+_IMMUTABLE = ("tensorflow", "keras", "jax", "jaxlib")
+
+
+def readable(values: Array) -> Array:
+    """Dense and in row-major order, on its own device."""
+    if _is_a("torch", "Tensor", values):
+        return values.detach().to_dense().resolve_conj().resolve_neg().contiguous()
+    if isinstance(values, (int, float)):
+        return array.array("q" if isinstance(values, int) else "d", [values])
+    _refuse_masked(values)
+    is_foreign = hasattr(values, "__array__") and not hasattr(values, "__dlpack__")
+    if is_foreign or _is_a("numpy", "ndarray", values):
+        import numpy
+
+        values = numpy.asarray(values)
+        return numpy.require(values, values.dtype.newbyteorder("="), ["C", "A"])
+    return values
+
+
+def readable_on_host(values: Array) -> Array:
+    values = readable(values)
+    if _is_a("torch", "Tensor", values):
+        return values.cpu()
+    if is_on_gpu(values):
+        import numpy
+
+        return readable(numpy.from_dlpack(values, device="cpu"))
+    return values
+
+
+def writable(out: Array) -> Array:
+    """The same memory as `out`."""
+    _refuse_masked(out)
+    if _is_a("torch", "Tensor", out):
+        if out.is_conj() or out.is_neg() or out.layout != sys.modules["torch"].strided:
+            raise bad_input("cannot write into a sparse, conjugated or negated view; pass a clone")
+        return out.detach()
+    # Their DLPack does not say that they are read-only.
+    if type(out).__module__.partition(".")[0] in _IMMUTABLE:
+        raise bad_input(f"a {type(out).__name__} cannot be written in place; pass a NumPy array")
+    return out
+
+
+@contextlib.contextmanager
+def writable_on_host(out: Array) -> Iterator[Array]:
+    """A PyTorch tensor on a GPU, or in another order, is written through a copy."""
+    out = writable(out)
+    host = out.cpu().contiguous() if _is_a("torch", "Tensor", out) else out
+    yield host
+    if host is not out:
+        out.copy_(host)
+
+
+def is_on_gpu(values: Array) -> bool:
+    if _is_a("torch", "Tensor", values):
+        return bool(values.is_cuda)
+    return hasattr(values, "__dlpack_device__") and values.__dlpack_device__()[0] in _DLPACK_CUDA
+
+
+def with_stream(tensors: Sequence[Array]) -> tuple[list[Array], int | None]:
+    """The tensors, and the CUDA stream on which they are ready; None is the default stream."""
+    on_gpu = [tensor for tensor in tensors if is_on_gpu(tensor)]
+    if on_gpu and all(_is_a("torch", "Tensor", tensor) for tensor in on_gpu):
+        stream = sys.modules["torch"].cuda.current_stream(on_gpu[0].device)
+        return list(tensors), stream.cuda_stream
+    return [
+        tensor.__dlpack__(stream=_DLPACK_DEFAULT_STREAM) if is_on_gpu(tensor) else tensor
+        for tensor in tensors
+    ], None
+
+
+def _is_a(module: str, name: str, value: object) -> bool:
+    """Without importing the module."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _refuse_masked(values: Array) -> None:
+    if _is_a("numpy.ma", "MaskedArray", values):
+        raise bad_input("a masked array's mask would be ignored; pass its filled() values")

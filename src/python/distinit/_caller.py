@@ -1,0 +1,25 @@
+"""Finds the user's line, to which a warning or a sum belongs."""
+
+import os
+import sys
+from types import FrameType
+
+_NOT_USERS = ("distinit", "contextlib", "importlib")
+
+
+def _outside_frame() -> tuple[FrameType, int]:
+    frame, depth = sys._getframe(2), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_USERS:
+        frame, depth = frame.f_back, depth + 1
+    return frame, depth
+
+
+def stack_level() -> int:
+    """For `warnings.warn` in the function that calls this."""
+    return _outside_frame()[1]
+
+
+def site() -> str:
+    """Such as "train.py:12"; without the folder, which may differ between hosts."""
+    frame = _outside_frame()[0]
+    return ascii(f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}")[1:-1]

@@ -1,0 +1,71 @@
+"""What distinit raises, and what becomes of an exception that nobody catches."""
+
+import contextlib
+import sys
+import traceback
+from types import TracebackType
+
+from distinit import _core
+from distinit._core import ErrorKind
+
+
+class Error(RuntimeError):
+    """What distinit's calls raise. A collective call raises the same one on every rank."""
+
+    kind: ErrorKind
+    # None unless all ranks raise it; then whether this is the one rank to print it.
+    _speaks: bool | None = None
+
+    def __init__(self, message: str, kind: ErrorKind = ErrorKind.system) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+class DistinitWarning(RuntimeWarning):
+    """The category of distinit's warnings."""
+
+
+def bad_input(message: str) -> Error:
+    return Error(_core.with_own_name(message), ErrorKind.input)
+
+
+def printable(text: str) -> str:
+    """Escapes what UTF-8 cannot hold, such as the bytes of an odd file name."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def is_interactive() -> bool:
+    return bool(sys.flags.inspect) or hasattr(sys, "ps1") or "ipykernel" in sys.modules
+
+
+class FailureReporter:
+    """As `sys.excepthook`, ends the job with one message, however many ranks fail alike."""
+
+    def __init__(self) -> None:
+        self._earlier = sys.excepthook
+        self.is_alone = False
+
+    def __call__(
+        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        if self.is_alone or is_interactive():
+            self._earlier(kind, error, trace)
+            return
+
+        ours = error if isinstance(error, Error) else Error("")
+        if ours._speaks is not None:
+            message = str(error)
+        elif self._earlier is sys.__excepthook__:
+            message = "".join(traceback.format_exception(error))
+        else:
+            self._earlier(kind, error, trace)
+            message = "".join(traceback.format_exception_only(error))
+
+        # The launcher may end this rank as soon as the others know.
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                stream.flush()
+        _core.route_log(False)
+        status = _core.report_failure(printable(message.rstrip()), ours.kind, ours._speaks)
+        if status != 1:
+            sys.exit(status)

@@ -1,0 +1,143 @@
+"""Gives each framework that the script uses this rank's plan."""
+
+import contextlib
+import functools
+import os
+import random
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+
+from distinit import _imports, _log
+from distinit._collectives import on_every_rank
+from distinit._core import Context
+from distinit._errors import bad_input
+
+# For each log_level: that of TensorFlow's Python logger, and TF_CPP_MIN_LOG_LEVEL.
+_TENSORFLOW_LEVELS = {
+    "debug": ("DEBUG", "0"),
+    "info": ("INFO", "0"),
+    "warn": ("WARNING", "1"),
+    "error": ("ERROR", "2"),
+    "off": ("CRITICAL", "3"),
+}
+
+
+def configure(dist: Context) -> None:
+    """Collective. If it is too late for a framework on one rank, all raise."""
+    # TensorFlow reads this as it is imported.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", _TENSORFLOW_LEVELS[dist.options["log_level"]][1])
+    hooks = {name: functools.partial(set_up, dist) for name, set_up in _SET_UPS.items()}
+
+    def set_up_imported() -> None:
+        random.seed(dist.seed)
+        for name in [name for name in hooks if sys.modules.get(name) is not None]:
+            hooks.pop(name)(sys.modules[name])
+
+    on_every_rank(dist, set_up_imported, name="distinit.init")
+    _imports.after_import(hooks)
+
+
+@contextlib.contextmanager
+def generators_kept() -> Iterator[None]:
+    """Puts the global generators of `random`, NumPy and PyTorch's CPU back as they were."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        if numpy_random := sys.modules.get("numpy.random"):
+            undo.callback(numpy_random.set_state, numpy_random.get_state(legacy=False))
+        if torch := sys.modules.get("torch"):
+            undo.callback(torch.set_rng_state, torch.get_rng_state())
+        yield
+
+
+def _set_up_numpy(dist: Context, numpy_random: ModuleType) -> None:
+    numpy_random.seed(dist.seed % 2**32)
+
+
+def _set_up_torch(dist: Context, torch: ModuleType) -> None:
+    torch.set_num_threads(dist.intra_op_threads)
+    if torch.get_num_interop_threads() != dist.inter_op_threads:
+        try:
+            torch.set_num_interop_threads(dist.inter_op_threads)
+        except RuntimeError:
+            _log.warn(
+                f"PyTorch's inter-op thread count was already {torch.get_num_interop_threads()} and"
+                f" cannot become the planned {dist.inter_op_threads}; set it through"
+                " inter_op_threads, and move distinit.init() before the first use of PyTorch"
+            )
+    if dist.deterministic:
+        torch.use_deterministic_algorithms(True)
+        torch.backends.cudnn.deterministic = True
+        torch.backends.cudnn.benchmark = False
+        torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cuda.matmul.allow_tf32 = False
+    if dist.gpus and torch.cuda.is_available():
+        # Device 0 is current anyway, and choosing it would start CUDA.
+        if dist.gpus[0].ordinal != 0:
+            torch.cuda.set_device(dist.gpus[0].ordinal)
+        for gpu in dist.gpus:
+            if gpu.memory_limit_bytes:
+                whole = torch.cuda.get_device_properties(gpu.ordinal).total_memory
+                share = min(gpu.memory_limit_bytes / whole, 1.0)
+                torch.cuda.set_per_process_memory_fraction(share, gpu.ordinal)
+    torch.manual_seed(dist.seed)
+
+
+def _set_up_lightning(dist: Context, _lightning: ModuleType) -> None:
+    # What seed_everything(workers=True) leaves. Lightning shuffles with this seed before it deals
+    # the samples out, so with a rank's own seed the ranks' shares would overlap.
+    os.environ["PL_GLOBAL_SEED"] = str(dist.master_seed % 2**32)
+    os.environ["PL_SEED_WORKERS"] = "1"
+
+
+def _set_up_tensorflow(dist: Context, tf: ModuleType) -> None:
+    level = dist.options["log_level"]
+    tf.get_logger().setLevel(_TENSORFLOW_LEVELS[level][0])
+    try:
+        tf.config.threading.set_intra_op_parallelism_threads(dist.intra_op_threads)
+        tf.config.threading.set_inter_op_parallelism_threads(dist.inter_op_threads)
+        if dist.gpus:
+            _give_gpus_to_tensorflow(dist, tf)
+    except RuntimeError as error:
+        raise bad_input(
+            f"TensorFlow has started its runtime already ({error}). Move distinit.init() above the"
+            " first line that makes a tensor, a data set or a model, in imported modules too"
+        ) from error
+    if level == "debug":
+        tf.debugging.set_log_device_placement(True)
+    if dist.deterministic:
+        tf.config.experimental.enable_op_determinism()
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+    tf.random.set_seed(dist.seed % 2**32)
+
+
+def _give_gpus_to_tensorflow(dist: Context, tf: ModuleType) -> None:
+    found = tf.config.list_physical_devices("GPU")
+    own = [(gpu, found[gpu.ordinal]) for gpu in dist.gpus if gpu.ordinal < len(found)]
+    tf.config.set_visible_devices([device for _, device in own], "GPU")
+    # TensorFlow takes a limit or growth, never both; with a limit, growth comes from its variable.
+    for gpu, device in own:
+        if gpu.memory_limit_bytes:
+            limit = tf.config.LogicalDeviceConfiguration(memory_limit=gpu.memory_limit_bytes >> 20)
+            tf.config.set_logical_device_configuration(device, [limit])
+        else:
+            grows = dist.options["gpu_memory_growth"] == "on"
+            tf.config.experimental.set_memory_growth(device, grows)
+
+
+def _set_up_keras(dist: Context, keras: ModuleType) -> None:
+    # Keras seeds the others too, which may have been drawn from since init().
+    with generators_kept():
+        keras.utils.set_random_seed(dist.seed % 2**32)
+
+
+_SET_UPS: dict[str, Callable[[Context, ModuleType], None]] = {
+    "numpy.random": _set_up_numpy,
+    "torch": _set_up_torch,
+    "lightning": _set_up_lightning,
+    "lightning_fabric": _set_up_lightning,
+    "pytorch_lightning": _set_up_lightning,
+    "tensorflow": _set_up_tensorflow,
+    "keras": _set_up_keras,
+    "tf_keras": _set_up_keras,
+}

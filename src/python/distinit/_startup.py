@@ -1,0 +1,112 @@
+"""`init()`: the library's start-up, and what Python needs besides."""
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Literal, TypedDict
+
+from distinit import _core, _frameworks, _hash_seed, _log
+from distinit._core import Context
+from distinit._errors import FailureReporter, bad_input, printable
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+    from typing_extensions import Unpack
+
+
+class Options(TypedDict, total=False):
+    """The arguments of `init()`. None is unset, and each may also be text, as in a flag."""
+
+    seed: int | None
+    seed_derivation: Literal["offset", "hashed"] | None
+    deterministic: bool | None
+    gpus: int | str | Sequence[int | str] | None
+    gpus_per_rank: int | None
+    gpu_overflow: Literal["hide-rank", "hide-host", "share", "error"] | None
+    gpu_visibility: Literal["narrow", "select"] | None
+    gpu_memory_limit: int | str | None
+    gpu_memory_growth: bool | None
+    allow_parallel_threads: bool | None
+    intra_op_threads: int | None
+    inter_op_threads: int | None
+    bind: Literal["none", "cores"] | None
+    init_timeout: float | str | timedelta | None
+    collective_timeout: float | str | timedelta | None
+    trace: str | os.PathLike[str] | None
+    log_level: Literal["debug", "info", "warn", "error", "off"] | None
+
+
+_lock = threading.RLock()
+_context: Context | None = None
+_is_complete = False
+
+
+def init(*, comm: "Intracomm | None" = None, **options: "Unpack[Options]") -> Context:
+    """Collective. Gives this rank its GPUs, seed and threads, and starts MPI unless it runs.
+
+    They reach `random`, NumPy, PyTorch, Lightning, TensorFlow and Keras, whether these are imported
+    before or after. Only the first call does anything: later ones return the same context, with a
+    warning if they ask for something else. A bad option on one rank raises on all.
+
+    Call it first: with `deterministic` it may restart the interpreter, to fix `PYTHONHASHSEED`.
+    `comm`, from mpi4py, limits the job to its ranks.
+    """
+    global _context, _is_complete
+    texts = {
+        name: os.fsencode(_text_of(value)) for name, value in options.items() if value is not None
+    }
+    with _lock, _log.warnings_held():
+        reporter = _take_over_messages()
+        if _context is None and _core.asks_for_determinism(texts):
+            _hash_seed.restart_if_safe()
+        dist = _core.start(texts, _handle_of(comm))
+
+        if _context is None:
+            _context = dist
+            reporter.is_alone = dist.size == 1 and comm is None
+            for name, value in _core.planned_variables(dist).items():
+                os.environb[name.encode()] = value
+            if dist.deterministic and dist.rank == 0:
+                _hash_seed.warn_if_random()
+        if not _is_complete:
+            _frameworks.configure(_context)
+            _is_complete = True
+        return _context
+
+
+def finalize() -> None:
+    """Collective. Waits for the other ranks, and ends MPI if `init()` started it.
+
+    Leaving the script does the same, so few need this call.
+    """
+    _core.finalize()
+
+
+@functools.cache
+def _take_over_messages() -> FailureReporter:
+    _log.start()
+    reporter = FailureReporter()
+    sys.excepthook = reporter
+    return reporter
+
+
+def _text_of(value: object) -> str:
+    """As a flag would spell it. The library judges the text, so that all ranks fail together."""
+    if isinstance(value, (str, bytes, os.PathLike)):
+        return os.fsdecode(value)
+    if isinstance(value, timedelta):
+        return str(value.total_seconds())
+    if isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0:
+        return ",".join(map(_text_of, value)) or "none"
+    return printable(str(value))
+
+
+def _handle_of(comm: "Intracomm | None") -> int | None:
+    if comm is None:
+        return None
+    if not hasattr(comm, "py2f") or not _core.is_mpi_running():
+        raise bad_input(f"comm cannot be {comm!r}; use a communicator of mpi4py, once MPI runs")
+    return int(comm.py2f())

@@ -1,0 +1,105 @@
+"""Sums whose bits do not depend on the layout.
+
+Two sums of one size would pass for each other, so without a name all ranks must reach a sum (or
+make a TreeSum) on the same line. To sum from different branches, give both one name.
+"""
+
+import array
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Literal, TypeVar
+
+from distinit import _arrays, _caller, _core
+from distinit._arrays import Array
+from distinit._core import Context
+from distinit._errors import bad_input
+
+_Total = TypeVar("_Total")
+Device = Literal["cpu", "cuda"]
+
+
+def leaves_of(dist: Context, leaves: int) -> range:
+    """The consecutive leaves, out of `leaves`, that this rank computes. There may be none."""
+    return range(*_core.leaves_of(dist, leaves))
+
+
+class TreeSum:
+    """Adds a fixed number of leaves in one fixed tree: the same bits on any number of ranks.
+
+    A leaf is an array of `elements` values, or a list of arrays if `elements` is a list. `dtype` is
+    a float of 16, 32 or 64 bits: its name, or NumPy's or PyTorch's type. With `device="cuda"`,
+    making the sum is collective and its arrays are on the rank's GPU, if the rank has one.
+    """
+
+    def __init__(
+        self,
+        dist: Context,
+        leaves: int,
+        elements: int | Sequence[int],
+        dtype: object = "float32",
+        *,
+        device: Device = "cpu",
+        name: str = "",
+    ) -> None:
+        sizes = list(elements) if isinstance(elements, Iterable) else [elements]
+        if any(operator.index(size) < 0 for size in sizes):
+            raise bad_input(f"a TreeSum cannot have {elements} elements; use counts from 0 up")
+        type_name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+        self._sum = _core.TreeSum(
+            dist, leaves, sizes, type_name, _is_cuda(device), name or _caller.site()
+        )
+        self._my_leaves = leaves_of(dist, leaves)
+
+    def my_leaves(self) -> range:
+        return self._my_leaves
+
+    def add(self, leaf: int, values: Array | Sequence[Array | None]) -> None:
+        """Takes the next of `my_leaves()`; `values` can be reused at once. None stands for zeros.
+
+        Does not communicate. Raises, and changes nothing, if the leaf does not fit.
+        """
+        tensors = [None if item is None else _arrays.readable(item) for item in _listed(values)]
+        self._sum.add(leaf, *_arrays.with_stream(tensors))
+
+    def finish(self, total: _Total) -> _Total:
+        """Collective. Writes the total of all leaves on every rank, and starts the next sum."""
+        tensors = [_arrays.writable(item) for item in _listed(total)]
+        self._sum.finish(*_arrays.with_stream(tensors))
+        return total
+
+    def reset(self) -> None:
+        """Drops the leaves added since the last `finish`."""
+        self._sum.reset()
+
+
+def allreduce_sum(
+    dist: Context, values: Array, *, device: Device | None = None, name: str = ""
+) -> None:
+    """Collective. Sums in place, with rank r as leaf r: the bits depend on the number of ranks.
+
+    `device` is that of `values`, and need only be given where some ranks have no GPU.
+    """
+    on_gpus = _arrays.is_on_gpu(values) if device is None else _is_cuda(device)
+    [tensor], stream = _arrays.with_stream([_arrays.writable(values)])
+    _core.allreduce_sum(dist, tensor, on_gpus, stream, name or _caller.site())
+
+
+def exact_sum(dist: Context, values: Array | float | Sequence[float], *, name: str = "") -> float:
+    """Collective. The sum of all ranks' values as if computed exactly and rounded once.
+
+    Takes numbers, or an array of float32 or float64. Ranks may pass any number of values.
+    """
+    if isinstance(values, (int, float, list, tuple, range)):
+        values = array.array("d", [values] if isinstance(values, (int, float)) else values)
+    return _core.exact_sum(dist, _arrays.readable_on_host(values), name or _caller.site())
+
+
+def _listed(values: Array) -> Sequence[Array]:
+    return values if isinstance(values, (list, tuple)) else [values]
+
+
+def _is_cuda(device: object) -> bool:
+    kind = str(device).partition(":")[0]
+    if kind not in ("cpu", "cuda"):
+        raise bad_input(f"device cannot be {device!r}; use 'cpu' or 'cuda'")
+    return kind == "cuda"

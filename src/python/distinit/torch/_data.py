@@ -1,0 +1,94 @@
+"""A `DataLoader` whose batches depend on neither the number of ranks nor that of its workers."""
+
+import random
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from distinit._core import Context
+from distinit._errors import bad_input
+from distinit._frameworks import generators_kept
+from distinit._random import RandomStream, Sampler
+from distinit._sums import leaves_of
+from distinit.torch._rank import seed_cpu_generator
+
+
+class _Visit(int):
+    """A sample's number that takes its epoch along to the worker."""
+
+    epoch = 0
+
+
+class BatchSampler:
+    """For `DataLoader(batch_sampler=...)`: one batch for each of this rank's leaves, step by step.
+
+    `steps` is a count, or a range such as `range(500, 1000)` to resume. Empty leaves are skipped.
+    """
+
+    def __init__(self, dist: Context, sampler: Sampler, steps: int | range) -> None:
+        self._sampler = sampler
+        self._leaves = leaves_of(dist, sampler.leaves)
+        self._steps = steps if isinstance(steps, range) else range(steps)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for step in self._steps:
+            epoch = self._sampler.epoch_of(step)
+            for leaf in self._leaves:
+                if samples := self._sampler.samples(step, leaf):
+                    yield [_visit(sample, epoch) for sample in samples]
+
+    def __len__(self) -> int:
+        return sum(
+            len(self._leaves)
+            if self._sampler.batch_size(step) >= self._sampler.leaves
+            else sum(bool(self._sampler.samples(step, leaf)) for leaf in self._leaves)
+            for step in self._steps
+        )
+
+
+class SeededDataset:
+    """Wraps a data set, so that each sample's augmentation is fixed by its number and epoch.
+
+    It seeds the global generators of `random`, NumPy and PyTorch's CPU for each sample, and puts
+    them back afterwards. The epoch comes from `BatchSampler`; a plain index is in epoch 0.
+    """
+
+    def __init__(self, dist: Context, dataset: Any) -> None:
+        if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
+            raise bad_input(
+                f"a {type(dataset).__name__} cannot be indexed; use a map-style dataset"
+            )
+        self.dataset = dataset
+        self._stream = RandomStream(dist, "augmentation")
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: list[int]) -> list[Any]:
+        _load_numpy_generator()
+        with generators_kept():
+            return [self._load(index) for index in indices]
+
+    def _load(self, index: int) -> Any:
+        stream = self._stream.for_sample(getattr(index, "epoch", 0), index)
+        random.seed(stream.bits())
+        words = divmod(stream.bits(), 2**32)
+        if numpy_random := sys.modules.get("numpy.random"):
+            numpy_random.seed(words)
+        seed_cpu_generator(stream)
+        return self.dataset[int(index)]
+
+
+def _visit(sample: int, epoch: int) -> int:
+    visit = _Visit(sample)
+    visit.epoch = epoch
+    return visit
+
+
+def _load_numpy_generator() -> None:
+    """NumPy imports it at first use, which would be in the middle of a sample."""
+    if numpy := sys.modules.get("numpy"):
+        _ = numpy.random

@@ -1,0 +1,38 @@
+"""Layers whose result depends on which rank computes a leaf."""
+
+from collections import defaultdict
+
+import torch
+
+from distinit import _log
+
+
+def warn_of_layers(module: torch.nn.Module) -> None:
+    names_by_fault = defaultdict(list)
+    for name, layer in module.named_modules():
+        if fault := _fault_of(layer):
+            names_by_fault[fault].append(f"{name or 'the model'!r} ({type(layer).__name__})")
+    for fault, names in names_by_fault.items():
+        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        _log.warn(f"the bits will depend on the number of ranks: {names[0]}{more}: {fault}")
+
+
+def _fault_of(layer: torch.nn.Module) -> str | None:
+    if isinstance(layer, torch.nn.parallel.DistributedDataParallel):
+        return "it averages the gradients in an order of its own; pass the module that it wraps"
+    if getattr(layer, "max_norm", None) is not None:
+        return "max_norm rescales the rows that this rank looks up; rescale after the step instead"
+    if getattr(layer, "observer_enabled", False):
+        return "it observes only this rank's leaves; disable the observer"
+    if not layer.training:
+        return None
+    if isinstance(layer, torch.nn.SyncBatchNorm):
+        return "it normalises over the leaves that run at the same time; use GroupNorm or LayerNorm"
+    if getattr(layer, "track_running_stats", False):
+        return (
+            "running statistics see only this rank's leaves; use GroupNorm, LayerNorm or"
+            " track_running_stats=False, or freeze the layer with eval()"
+        )
+    if any(name.endswith("_u") for name, _ in layer.named_buffers(recurse=False)):
+        return "spectral normalisation iterates once for each leaf of this rank"
+    return None

@@ -1,0 +1,41 @@
+"""This rank's device and generators."""
+
+import torch
+
+from distinit._core import Context
+from distinit._random import RandomStream
+
+# Where `get_state()` keeps the Mersenne twister's 624 words, at 8 bytes each. Checkpoints hold this
+# layout, so PyTorch keeps it.
+_TWISTER_WORDS = slice(24, 24 + 624 * 8)
+_STATE_BYTES = 5056
+
+
+def device(dist: Context) -> torch.device:
+    """This rank's first GPU if it has one that PyTorch can use, else the CPU."""
+    if dist.gpus and torch.cuda.is_available():
+        return torch.device("cuda", dist.gpus[0].ordinal)
+    return torch.device("cpu")
+
+
+def seed_leaf(dist: Context, step: int, leaf: int) -> None:
+    """Makes PyTorch's next draws a function of the master seed, `step` and `leaf`."""
+    seed = seed_cpu_generator(RandomStream(dist, "torch").for_leaf(step, leaf))
+    if device(dist).type == "cuda":
+        for gpu in dist.gpus:
+            with torch.cuda.device(gpu.ordinal):
+                torch.cuda.manual_seed(seed)
+
+
+def seed_cpu_generator(stream: RandomStream) -> int:
+    """Returns the seed that it now reports."""
+    seed = stream.bits()
+    generator = torch.default_generator
+    generator.manual_seed(seed)
+    # It keeps 32 bits of a seed, so that two of some 77,000 leaves would be as likely as not to
+    # share their masks. Its whole state is filled instead.
+    state = generator.get_state()
+    if len(state) == _STATE_BYTES:
+        stream._stream.fill_words(state[_TWISTER_WORDS].view(torch.int64))
+        generator.set_state(state)
+    return seed

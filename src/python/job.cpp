@@ -1,0 +1,176 @@
+// Start-up, the context, and the collectives that are not sums.
+
+#include "runtime/job.hpp"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <distinit/collectives.hpp>
+
+#include "facts/gpus.hpp"
+#include "options/table.hpp"
+#include "python/array.hpp"
+#include "runtime/startup.hpp"
+#include "support/fail.hpp"
+
+namespace distinit::python {
+namespace {
+
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+/// The values are bytes, since a path need not be UTF-8.
+detail::OptionSources sources_of(const nb::dict& options) {
+  detail::OptionSources sources;
+  for (const auto [name, value] : options) {
+    const auto text = nb::cast<nb::bytes>(value);
+    sources.flags.set(nb::cast<std::string>(name), {text.c_str(), text.size()});
+  }
+  return sources;
+}
+
+/// Whether this rank asks for it. Rank 0 has the last word, but only once MPI runs.
+bool asks_for_determinism(const nb::dict& options) {
+  detail::Findings findings;
+  const auto settings =
+      detail::read_settings(sources_of(options), detail::read_environment(), findings);
+  return detail::options_of(settings).deterministic == true;
+}
+
+/// Runs Python's signal handlers during a long wait; seldom, since taking the GIL can be slow.
+void check_signals() {
+  using namespace std::chrono_literals;
+  static detail::Clock::time_point last;
+  const detail::Clock::time_point now = detail::Clock::now();
+  if (now - last < 50ms) return;
+  last = now;
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+Context start(const nb::dict& options, std::optional<MPI_Fint> comm) {
+  detail::StartRequest request{.sources = sources_of(options)};
+  if (comm) request.comm = MPI_Comm_f2c(*comm);
+  const nb::gil_scoped_release released;
+  const Context& dist = detail::start_once(request);
+  static std::once_flag once;
+  std::call_once(once, [&] { detail::channel_of(dist).set_interrupt_check(check_signals); });
+  return dist;
+}
+
+/// The variables that start-up may have set, as they are now.
+nb::dict planned_variables(const Context& dist) {
+  detail::Environment planned =
+      detail::variables_for(dist.job().plan, dist.options(), {}, detail::Audience::own_process);
+  planned.emplace(detail::visible_devices_variable, "");
+  nb::dict variables;
+  for (const auto& [name, value] : detail::read_environment()) {
+    if (planned.contains(name)) variables[name.c_str()] = nb::bytes(value.data(), value.size());
+  }
+  return variables;
+}
+
+nb::dict options_in_force(const Context& dist) {
+  nb::dict options;
+  for (const auto& [name, text] : detail::option_texts(dist.options())) {
+    options[name.c_str()] = nb::steal(PyUnicode_DecodeFSDefault(text.c_str()));
+  }
+  return options;
+}
+
+template <MPI_Comm (Context::*Accessor)() const noexcept>
+nb::object for_mpi4py(const Context& dist) {
+  if (!detail::is_mpi_running()) detail::fail_input("the job was finalized, and has no comm");
+  const nb::object type = nb::module_::import_("mpi4py.MPI").attr("Intracomm");
+  return type.attr("f2py")(MPI_Comm_c2f((dist.*Accessor)()));
+}
+
+void bind_context(nb::module_& module) {
+  nb::class_<Gpu>(module, "Gpu")
+      .def_ro("uuid", &Gpu::uuid)
+      .def_ro("pci_bus_id", &Gpu::pci_bus_id)
+      .def_ro("name", &Gpu::name)
+      .def_ro("memory_bytes", &Gpu::memory_bytes)
+      .def_ro("memory_limit_bytes", &Gpu::memory_limit_bytes)
+      .def_ro("ordinal", &Gpu::ordinal)
+      .def("__repr__", [](const Gpu& gpu) { return fmt::format("<distinit.Gpu {}>", gpu.uuid); });
+
+  nb::class_<Context>(module, "Context", "What init() settled for this rank. It never changes.")
+      .def_prop_ro("rank", &Context::rank)
+      .def_prop_ro("size", &Context::size)
+      .def_prop_ro("local_rank", &Context::local_rank)
+      .def_prop_ro("local_size", &Context::local_size)
+      .def_prop_ro("node_rank", &Context::node_rank)
+      .def_prop_ro("node_count", &Context::node_count)
+      .def_prop_ro("cross_rank", &Context::cross_rank)
+      .def_prop_ro("cross_size", &Context::cross_size)
+      .def_prop_ro("host", &Context::host)
+      .def_prop_ro("master_seed", &Context::master_seed)
+      .def_prop_ro("seed", &Context::seed)
+      .def_prop_ro("gpus", &Context::gpus, nb::rv_policy::copy)
+      .def_prop_ro("cpus", &Context::cpus)
+      .def_prop_ro("intra_op_threads", &Context::intra_op_threads)
+      .def_prop_ro("inter_op_threads", &Context::inter_op_threads)
+      .def_prop_ro("deterministic",
+                   [](const Context& dist) { return dist.options().deterministic == true; })
+      .def_prop_ro("options", options_in_force)
+      .def_prop_ro("warnings", &Context::warnings)
+      .def_prop_ro("comm", for_mpi4py<&Context::comm>)
+      .def_prop_ro("local_comm", for_mpi4py<&Context::local_comm>)
+      .def_prop_ro("cross_comm", for_mpi4py<&Context::cross_comm>)
+      .def("__repr__", [](const Context& dist) {
+        return fmt::format("<distinit.Context: rank {} of {} on {}, seed {}>", dist.rank(),
+                           dist.size(), dist.host(), dist.seed());
+      });
+}
+
+void broadcast_array(const Context& dist, nb::handle values, int root, const std::string& name) {
+  const Array array(values, "broadcast's array", Access::write);
+  const TensorView view = array.view("");
+  const nb::gil_scoped_release released;
+  detail::broadcast(dist, array.bytes(), view.dtype, root, name);
+}
+
+nb::bytes broadcast_bytes(const Context& dist, const nb::bytes& bytes, int root,
+                          const std::string& name) {
+  std::string text(bytes.c_str(), bytes.size());
+  {
+    const nb::gil_scoped_release released;
+    broadcast(dist, text, root, name);
+  }
+  return nb::bytes(text.data(), text.size());
+}
+
+/// Throws on every rank if any has a `failure`.
+void share_failure(const Context& dist, const std::string& failure, ErrorKind kind,
+                   const std::string& name) {
+  const auto rethrow = [&] {
+    if (!failure.empty()) throw Error(kind, failure);
+  };
+  on_every_rank(dist, rethrow, name);
+}
+
+}  // namespace
+
+void bind_job(nb::module_& module) {
+  bind_context(module);
+  module.def("asks_for_determinism", asks_for_determinism);
+  module.def("is_mpi_running", detail::is_mpi_running);
+  module.def("has_mpi_started", [] {
+    int has_started = 0;
+    MPI_Initialized(&has_started);
+    return has_started != 0;
+  });
+  module.def("start", start, nb::arg("options"), nb::arg("comm").none());
+  module.def("planned_variables", planned_variables);
+  module.def("finalize", dist_finalize, WithoutGil());
+
+  module.def(
+      "barrier", [](const Context& dist, const std::string& name) { barrier(dist, name); },
+      WithoutGil());
+  module.def("broadcast", broadcast_array);
+  module.def("broadcast_bytes", broadcast_bytes);
+  module.def("share_failure", share_failure, WithoutGil());
+}
+
+}  // namespace distinit::python

@@ -1,0 +1,77 @@
+// The module itself, and what crosses between the languages: errors and the log.
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
+#include <array>
+#include <distinit/context.hpp>
+
+#include "python/bindings.hpp"
+#include "support/fail.hpp"
+
+namespace distinit::python {
+namespace {
+
+/// A message may quote a path or a variable that is not UTF-8.
+nb::object decoded(std::string_view text) {
+  return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
+}
+
+void raise_in_python(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const auto* const shared = dynamic_cast<const detail::SharedError*>(&error);
+    const nb::object type = nb::module_::import_("distinit._errors").attr("Error");
+    const nb::object raised = type(decoded(error.what()), error.kind());
+    if (shared != nullptr) raised.attr("_speaks") = shared->speaks();
+    PyErr_SetObject(type.ptr(), raised.ptr());
+  }
+}
+
+/// Holds no Python object, since the library outlives the interpreter.
+void log_in_python(LogLevel level, std::string_view message) {
+  constexpr std::array logging_levels{10, 20, 30, 40, 50};
+  const nb::gil_scoped_acquire gil;
+  nb::module_::import_("distinit._log")
+      .attr("deliver")(logging_levels.at(static_cast<std::size_t>(level)), decoded(message));
+}
+
+int give_up(const std::string& message, ErrorKind kind, std::optional<bool> speaks) {
+  if (speaks) return report_failure(detail::SharedError(kind, message, *speaks));
+  return report_failure(Error(kind, message));
+}
+
+void bind_messages(nb::module_& module) {
+  nb::enum_<ErrorKind>(module, "ErrorKind")
+      .value("input", ErrorKind::input)
+      .value("system", ErrorKind::system)
+      .value("mismatch", ErrorKind::mismatch)
+      .value("divergence", ErrorKind::divergence)
+      .value("timeout", ErrorKind::timeout)
+      .value("rank_left", ErrorKind::rank_left);
+  nb::register_exception_translator(raise_in_python);
+
+  module.def("report_failure", give_up, nb::arg("message"), nb::arg("kind"),
+             nb::arg("speaks").none(), nb::call_guard<nb::gil_scoped_release>());
+  module.def("with_own_name", [](const std::string& text) { return detail::with_own_name(text); });
+  module.def("warn", [](const std::string& text) { log(LogLevel::warn, text); });
+  module.def("route_log", [](bool to_python) {
+    set_log_handler(to_python ? LogHandler(log_in_python) : LogHandler());
+  });
+}
+
+}  // namespace
+}  // namespace distinit::python
+
+NB_MODULE(_core, module) {
+  using namespace distinit::python;
+  // Scripts keep their context and sums in globals, which is no leak worth a message.
+  nb::set_leak_warnings(false);
+  module.def("version", distinit::version);
+  bind_messages(module);
+  bind_job(module);
+  bind_random(module);
+  bind_sums(module);
+  bind_audit(module);
+}

@@ -1,0 +1,198 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <bit>
+#include <distinit/sum.hpp>
+#include <mutex>
+
+#include "cuda/plugin.hpp"
+#include "python/array.hpp"
+#include "support/fail.hpp"
+#include "support/text.hpp"
+
+namespace distinit::python {
+namespace {
+
+using detail::DeviceInput;
+using detail::DeviceOutput;
+using detail::fail_input;
+
+/// The address of a cudaStream_t. Without one, work goes to the default stream and is waited for.
+using Stream = std::optional<std::uintptr_t>;
+
+void* handle_of(Stream stream) { return std::bit_cast<void*>(stream.value_or(0)); }
+
+/// Calls `action` with a value of the type.
+auto with_summable(DType dtype, const auto& action) {
+  if (dtype == DType::float16) return action(Float16{});
+  if (dtype == DType::bfloat16) return action(BFloat16{});
+  if (dtype == DType::float64) return action(double{});
+  if (dtype != DType::float32) {
+    fail_input("cannot sum {}; use float16, bfloat16, float32 or float64", name_of(dtype));
+  }
+  return action(float{});
+}
+
+DType summable_named(const std::string& name) {
+  for (const DType dtype : {DType::float16, DType::bfloat16, DType::float32, DType::float64}) {
+    if (name_of(dtype) == name) return dtype;
+  }
+  fail_input("cannot sum {}; use float16, bfloat16, float32 or float64", detail::in_quotes(name));
+}
+
+/// In a sum on GPUs, a rank without one takes part with host memory.
+Memory memory_of(const Context& dist, bool on_gpus) {
+  return on_gpus && !dist.gpus().empty() ? Memory::cuda : Memory::host;
+}
+
+/// A `TreeSum` behind the interface of its twin on GPUs.
+template <Summable T>
+class HostSum final : public detail::DeviceSum {
+ public:
+  HostSum(const Context& dist, int leaves, std::vector<std::size_t> sizes, Label label)
+      : sizes_(std::move(sizes)), sum_(dist, leaves, sizes_, label) {}
+
+  [[nodiscard]] LeafRange my_leaves() const noexcept override { return sum_.my_leaves(); }
+  [[nodiscard]] std::span<const std::size_t> sizes() const noexcept override { return sizes_; }
+  void reset() noexcept override { sum_.reset(); }
+
+  void add(int leaf, std::span<const DeviceInput> tensors, void* /*stream*/) override {
+    sum_.add(leaf, std::span<const std::span<const T>>(typed<const T>(tensors)));
+  }
+
+  void finish(std::span<const DeviceOutput> totals, void* /*stream*/) override {
+    sum_.finish(std::span<const std::span<T>>(typed<T>(totals)));
+  }
+
+ private:
+  template <class Value>
+  static std::vector<std::span<Value>> typed(const auto& tensors) {
+    std::vector<std::span<Value>> spans;
+    spans.reserve(tensors.size());
+    for (const auto& [data, elements] : tensors) {
+      spans.emplace_back(static_cast<Value*>(data), data != nullptr ? elements : 0);
+    }
+    return spans;
+  }
+
+  std::vector<std::size_t> sizes_;
+  TreeSum<T> sum_;
+};
+
+class AnySum {
+ public:
+  AnySum(const Context& dist, int leaves, const std::vector<std::size_t>& sizes,
+         const std::string& dtype, bool on_gpus, const std::string& name)
+      : dist_(dist), dtype_(summable_named(dtype)), memory_(memory_of(dist, on_gpus)) {
+    const nb::gil_scoped_release released;
+    if (on_gpus) {
+      sum_ = detail::cuda_plugin().tree_sum(dist, dtype_, leaves, sizes, name);
+      return;
+    }
+    with_summable(dtype_, [&]<class T>(T /*type*/) {
+      sum_ = std::make_unique<HostSum<T>>(dist, leaves, sizes, name);
+    });
+  }
+
+  /// None stands for zeros.
+  void add(int leaf, const nb::list& tensors, Stream stream) {
+    const std::span<const std::size_t> sizes = sum_->sizes();
+    std::vector<Array> arrays;
+    std::vector<DeviceInput> inputs;
+    for (const nb::handle tensor : tensors) {
+      const std::size_t size = inputs.size() < sizes.size() ? sizes[inputs.size()] : 0;
+      if (tensor.is_none()) {
+        inputs.push_back({nullptr, size});
+        continue;
+      }
+      const Array& array = arrays.emplace_back(tensor, "a leaf", Access::read, memory_);
+      array.require(dtype_);
+      if (array.size() == 0 && size != 0) {
+        fail_input("leaf {} has an empty array in place of {}; for zeros, pass None", leaf,
+                   detail::counted(size, "element"));
+      }
+      inputs.push_back({array.data(), array.size()});
+    }
+
+    const auto lock = exclusive_use();
+    const nb::gil_scoped_release released;
+    sum_->add(leaf, inputs, handle_of(stream));
+    if (memory_ == Memory::cuda && !stream) {
+      detail::cuda_plugin().copy_to_host(dist_, {}, nullptr, nullptr);
+    }
+  }
+
+  void finish(const nb::list& totals, Stream stream) {
+    std::vector<Array> arrays;
+    std::vector<DeviceOutput> outputs;
+    for (const nb::handle total : totals) {
+      const Array& array = arrays.emplace_back(total, "the total", Access::write, memory_);
+      array.require(dtype_);
+      outputs.push_back({array.data(), array.size()});
+    }
+    const auto lock = exclusive_use();
+    const nb::gil_scoped_release released;
+    sum_->finish(outputs, handle_of(stream));
+  }
+
+  void reset() {
+    const auto lock = exclusive_use();
+    sum_->reset();
+  }
+
+ private:
+  std::unique_lock<std::mutex> exclusive_use() {
+    std::unique_lock lock(in_use_, std::try_to_lock);
+    if (!lock) fail_input("this TreeSum is in use by another thread; call it from one at a time");
+    return lock;
+  }
+
+  Context dist_;
+  DType dtype_;
+  Memory memory_;
+  std::unique_ptr<detail::DeviceSum> sum_;
+  std::mutex in_use_;
+};
+
+void allreduce_array(const Context& dist, nb::handle values, bool on_gpus, Stream stream,
+                     const std::string& name) {
+  const Array array(values, "the array to sum", Access::write, memory_of(dist, on_gpus));
+  const nb::gil_scoped_release released;
+  with_summable(array.dtype(), [&]<class T>(T /*type*/) {
+    if (!on_gpus) return allreduce_sum(dist, array.elements<T>(), name);
+    detail::cuda_plugin().allreduce_sum(dist, dtype_of<T>(), {array.data(), array.size()},
+                                        handle_of(stream), name);
+  });
+}
+
+double exact_sum_of(const Context& dist, nb::handle values, const std::string& name) {
+  const Array array(values, "the array to sum", Access::read);
+  const nb::gil_scoped_release released;
+  if (array.dtype() == DType::float32) {
+    return exact_sum(dist, std::span<const float>(array.elements<float>()), name);
+  }
+  return exact_sum(dist, std::span<const double>(array.elements<double>()), name);
+}
+
+}  // namespace
+
+void bind_sums(nb::module_& module) {
+  module.def("built_with_cuda", detail::built_with_cuda);
+  module.def("leaves_of", [](const Context& dist, int leaves) {
+    const LeafRange own = leaves_of(dist, leaves);
+    return std::pair(*own.begin(), *own.end());
+  });
+  nb::class_<AnySum>(module, "TreeSum")
+      .def(nb::init<const Context&, int, const std::vector<std::size_t>&, const std::string&, bool,
+                    const std::string&>())
+      .def("add", &AnySum::add, nb::arg("leaf"), nb::arg("tensors"), nb::arg("stream").none())
+      .def("finish", &AnySum::finish, nb::arg("totals"), nb::arg("stream").none())
+      .def("reset", &AnySum::reset);
+  module.def("allreduce_sum", allreduce_array, nb::arg("dist"), nb::arg("values"),
+             nb::arg("on_gpus"), nb::arg("stream").none(), nb::arg("name"));
+  module.def("exact_sum", exact_sum_of);
+}
+
+}  // namespace distinit::python
