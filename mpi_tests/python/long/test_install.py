@@ -44,7 +44,7 @@ def pip(run, scratch, python, *words):
         "CCACHE_BASEDIR": scratch,
         "TMPDIR": scratch,
         "CMAKE_BUILD_PARALLEL_LEVEL": 2,
-        "SKBUILD_CMAKE_DEFINE": "CMAKE_CXX_FLAGS_RELEASE=-O0;DISTINIT_CUDA=OFF",
+        "CMAKE_ARGS": "-DCMAKE_CXX_FLAGS_RELEASE=-O0 -DCMAKE_UNITY_BUILD=ON -DDISTINIT_CUDA=OFF",
     }
     run([python, "-m", "pip", *words, "--no-build-isolation", "--no-index"], variables=variables)
 

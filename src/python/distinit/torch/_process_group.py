@@ -29,7 +29,9 @@ def init_process_group(dist: Context, backend: str | None = None) -> None:
     on_rank_zero(dist, lambda: listeners.append(_listen(dist)), name="init_process_group")
 
     host = os.environ.get("MASTER_ADDR") or dist.host
-    host = "127.0.0.1" if dist.node_count == 1 else host
+    if dist.node_count == 1:
+        host = "127.0.0.1"
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     port = listeners[0].getsockname()[1] if listeners else 0
     host, port = broadcast_object(dist, (host, port), name="init_process_group")
     store = torch.distributed.TCPStore(
