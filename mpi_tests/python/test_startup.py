@@ -139,6 +139,19 @@ def test_an_unsafe_restart_is_a_warning(job, prelude, flags, reason):
     assert "distinit exec --mpi-program" in outcome.err
 
 
+def test_a_rank_that_learns_of_determinism_too_late_warns(job):
+    def rank():
+        import os
+
+        import distinit
+
+        is_zero = (os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"]) == "0"
+        distinit.init(seed=1, deterministic=is_zero or None)
+
+    err = job(2, rank).err
+    assert err.count("PYTHONHASHSEED was not set") == err.count("DistinitWarning: rank 1") == 1
+
+
 def test_a_restart_loses_no_standard_input(run):
     script = (
         "import distinit; line = input(); distinit.init(seed=1, deterministic=True); print(line)"

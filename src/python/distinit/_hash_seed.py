@@ -6,6 +6,8 @@ import threading
 from pathlib import Path
 
 from distinit import _core, _log
+from distinit._collectives import broadcast_object
+from distinit._core import Context
 from distinit._errors import is_interactive
 
 _VARIABLE = b"PYTHONHASHSEED"
@@ -29,8 +31,11 @@ def restart_if_safe() -> None:
         _obstacle_met = f"that failed ({error})"
 
 
-def warn_if_random() -> None:
-    if not _is_random():
+def warn_if_random(dist: Context) -> None:
+    """Collective. Rank 0 speaks for all if it can, but it may be the only one that restarted."""
+    is_random = _is_random()
+    rank_zero_speaks = broadcast_object(dist, is_random, name="distinit.init")
+    if not is_random or (rank_zero_speaks and dist.rank != 0):
         return
     _log.warn(
         "PYTHONHASHSEED was not set when Python started, so sets of strings differ in order between"

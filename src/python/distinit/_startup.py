@@ -69,8 +69,8 @@ def init(*, comm: "Intracomm | None" = None, **options: "Unpack[Options]") -> Co
             reporter.is_alone = dist.size == 1 and comm is None
             for name, value in _core.planned_variables(dist).items():
                 os.environb[name.encode()] = value
-            if dist.deterministic and dist.rank == 0:
-                _hash_seed.warn_if_random()
+            if dist.deterministic:
+                _hash_seed.warn_if_random(dist)
         if not _is_complete:
             _frameworks.configure(_context)
             _is_complete = True
