@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "gpu/stand_in_job.hpp"
+#include "stand_ins/machine.hpp"
 #include "support/catch.hpp"
 
 namespace distinit::test {
@@ -111,6 +112,19 @@ TEST_CASE("a GPU in exclusive mode cannot be shared") {
   INFO(outcome);
   CHECK(outcome.status != 0);
   CHECK_THAT(outcome.err, contains("exclusive"));
+}
+
+TEST_CASE("select names an exclusive GPU that another process holds") {
+  const ScratchFolder locks;
+  const std::string uuid = stand_in::gpu_uuid(1);
+  const Outcome outcome =
+      run(Words{"flock", locks.path(uuid)} + mpirun("2") + Words{test_program("driver_probe")},
+          stand_in_variables(locks) +
+              Words{"DISTINIT_GPU_VISIBILITY=select", "STAND_IN_COMPUTE_MODES=3,3"});
+  INFO(outcome);
+  CHECK(outcome.status != 0);
+  CHECK(outcome.out.empty());
+  CHECK_THAT(outcome.err, contains("rank 1") && contains(uuid) && contains("exclusive"));
 }
 
 TEST_CASE("a driver that cannot start fails select on every rank") {

@@ -121,7 +121,7 @@ void Exchange::run(std::vector<const std::byte*> partials, std::byte* total, std
     add_partials(stage, piece);
     piece.slots = piece.slot(stage.inputs.size());
   }
-  for (auto stage = stages_.rbegin(); stage != stages_.rend(); ++stage) move_totals(*stage, piece);
+  for (std::size_t i = stages_.size(); i > 0; --i) move_totals(stages_[i - 1], piece);
 }
 
 void Exchange::move_partials(const Stage& stage, const Piece& piece) {
