@@ -40,14 +40,16 @@ thread_local cudaError_t last_error = cudaSuccess;
 template <class Work>
 cudaError_t call(const Work& work) {
   const auto lock = enter_runtime();
-  int code = cuInit(0);
-  if (code == 0) {
+  const auto run = [&]() -> int {
     if constexpr (std::is_void_v<decltype(work())>) {
       work();
+      return 0;
     } else {
-      code = work();
+      return work();
     }
-  }
+  };
+  const int started = cuInit(0);
+  const int code = started != 0 ? started : run();
   if (code != 0) last_error = static_cast<cudaError_t>(code);
   return static_cast<cudaError_t>(code);
 }
