@@ -30,10 +30,10 @@ struct TensorView {
 template <ElementRange Range>
 [[nodiscard]] TensorView view_of(std::string name, const Range& values,
                                  std::vector<std::int64_t> shape) {
-  return {.name = std::move(name),
-          .dtype = dtype_of<std::ranges::range_value_t<Range>>(),
-          .shape = std::move(shape),
-          .data = std::as_bytes(std::span(values))};
+  TensorView view{.name = std::move(name), .shape = std::move(shape)};
+  view.dtype = dtype_of<std::ranges::range_value_t<Range>>();
+  view.data = std::as_bytes(std::span(values));
+  return view;
 }
 
 /// Views `values` as a tensor of one dimension.

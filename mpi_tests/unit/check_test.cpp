@@ -38,10 +38,8 @@ TEST_CASE("layouts are ranks by host") {
 }
 
 TEST_CASE("host files read alike, however they were saved") {
-  for (const char* text : {"a\nb",
-                           "\xEF\xBB\xBF"
-                           "a slots=4\r\n\r\n# c\r\n b:2 # d\r\n",
-                           "a\na\nA\nb\n", "a\rb\r", "a\tslots = 2 max_slots=4\nb:2:ifhn=x"}) {
+  for (const char* text : {"a\nb", "\uFEFFa slots=4\r\n\r\n# c\r\n b:2 # d\r\n", "a\na\nA\nb\n",
+                           "a\rb\r", "a\tslots = 2 max_slots=4\nb:2:ifhn=x"}) {
     CHECK(cli::parse_hostfile(text, "f") == Words{"a", "b"});
   }
   CHECK_THROWS_WITH(cli::parse_hostfile("# none\n", "f"), contains("names no host"));

@@ -53,7 +53,8 @@ std::vector<Ranks> sides_of(std::span<const std::string> identities) {
     if (is_new) sides.emplace_back();
     sides[entry->second].push_back(rank);
   }
-  std::ranges::stable_sort(sides, std::greater(), [](const Ranks& side) { return side.size(); });
+  std::ranges::sort(sides, {},
+                    [](const Ranks& side) { return std::pair(-std::ssize(side), side.front()); });
   return sides;
 }
 

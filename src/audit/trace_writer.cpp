@@ -62,13 +62,15 @@ void TraceWriter::take_notes(std::string_view packed) {
     Note& note = notes_.emplace_back();
     note.step = parse_number<std::int64_t>(take_until(packed, ' ')).value();
     note.leaf = parse_number<int>(take_until(packed, ' ')).value();
+    note.arrival = arrivals_++;
     note.members = take_until(packed, '\n');
   }
 }
 
 void TraceWriter::add_notes_up_to(std::int64_t step) {
   const auto place = [](const Note& note) { return std::pair(note.step, note.leaf); };
-  std::ranges::stable_sort(notes_, {}, place);
+  std::ranges::sort(notes_, {},
+                    [&](const Note& note) { return std::pair(place(note), note.arrival); });
   const auto later = std::ranges::upper_bound(notes_, step, {}, &Note::step);
   const std::span due(notes_.begin(), later);
   for (std::size_t i = 1; i < due.size(); ++i) {

@@ -42,6 +42,7 @@ class TraceWriter {
   struct Note {
     std::int64_t step = 0;
     int leaf = 0;
+    std::uint64_t arrival = 0;
     /// How many notes the leaf has made before it in this step.
     std::int64_t turn = 0;
     std::string members;
@@ -55,6 +56,7 @@ class TraceWriter {
   int file_ = -1;
   std::string unwritten_;
   std::vector<Note> notes_;
+  std::uint64_t arrivals_ = 0;
   std::optional<std::int64_t> step_;
   std::int64_t next_call_ = 0;
   std::uint64_t records_ = 0;
