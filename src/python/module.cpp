@@ -14,6 +14,7 @@ namespace {
 
 /// A message may quote a path or a variable that is not UTF-8.
 nb::object decoded(std::string_view text) {
+  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size goes along.
   return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
 }
 
