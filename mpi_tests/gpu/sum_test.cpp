@@ -1,5 +1,6 @@
 // Device sums against the CPU's, on whatever GPUs the job has.
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <distinit/audit.hpp>
@@ -219,7 +220,7 @@ TEST_CASE("device tensors are audited through the host") {
   const std::vector views{view_of("matrix", weights.span().first(200), {20, 10}),
                           view_of("bias", weights.span().last(100))};
   const cuda::HostCopy copy(job(), views, stream);
-  CHECK(std::memcmp(copy.tensors()[1].data.data(), values.data(), 400) == 0);
+  CHECK(std::ranges::equal(copy.tensors()[1].data, std::as_bytes(std::span(values).last(100))));
   CHECK_NOTHROW(audit.replicated(0, "model", copy.tensors()));
   if (job().size() == 1) return;
 
