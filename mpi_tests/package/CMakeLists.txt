@@ -9,6 +9,7 @@ function(distinit_add_package_test name)
             ${CMAKE_CURRENT_SOURCE_DIR}/${name}.sh)
 endfunction()
 
+distinit_add_package_test(fetched)
 if(DISTINIT_INSTALL)
   distinit_add_package_test(installed)
   distinit_add_package_test(packaged LONG)
