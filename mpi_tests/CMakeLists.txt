@@ -10,6 +10,12 @@ add_subdirectory(support)
 add_subdirectory(stand_ins)
 add_subdirectory(programs)
 
+# The library, the commands and the programs above are what is sanitized. Catch2's macros would take
+# several times as long to compile.
+if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=address")
+  add_compile_options(-fno-sanitize=all -g0)
+endif()
+
 # Each *_test.cpp is a test program, and its folder says how it runs.
 distinit_add_tests(unit LIBRARIES distinit_commands)
 distinit_add_tests(ranks LAYOUTS 1 2 3 4 7 2+1 3+1+2 3+1+2:round-robin)

@@ -13,6 +13,10 @@ target_compile_definitions(distinit PRIVATE DISTINIT_VERSION="${PROJECT_VERSION}
 if(DISTINIT_PMIX_INCLUDE_DIR)
   target_include_directories(distinit SYSTEM PRIVATE ${DISTINIT_PMIX_INCLUDE_DIR})
 endif()
+if(CMAKE_CXX_FLAGS MATCHES -Og)
+  # GCC cannot do xxHash's forced inlining at that level.
+  target_compile_definitions(distinit PRIVATE XXH_NO_INLINE_HINTS=1)
+endif()
 # Lets the widening of float16 be vectorised. It changes no result.
 set_source_files_properties(audit/statistics.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
