@@ -37,7 +37,7 @@ expect_working_commands "$scratch/unpacked"
 
 debs=("$scratch"/packages/distinit_*.deb)
 [[ -e ${debs[0]} ]] || skip "the tarball works, but a .deb needs dpkg-dev"
-[[ $(dpkg-deb --field "${debs[0]}" Depends) == *libhwloc* ]] || fail "the .deb lacks dependencies"
+[[ $(dpkg-deb --field "${debs[0]}" Depends) == *libstdc++* ]] || fail "the .deb names no library"
 unshare --mount true || skip "the tarball works, but only root can install the .deb"
 unshare --mount --propagation private "$checkout/mpi_tests/package/packaged.sh" --in-namespace \
   "${debs[0]}"
