@@ -7,6 +7,7 @@ import random
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
+from typing import Any
 
 from distinit import _imports, _log
 from distinit._collectives import on_every_rank
@@ -35,7 +36,8 @@ def configure(dist: Context) -> None:
             hooks.pop(name)(sys.modules[name])
 
     on_every_rank(dist, set_up_imported, name="distinit.init")
-    _imports.after_import(hooks)
+    # Importing TensorFlow draws from `random`, which Keras then takes its initial weights from.
+    _imports.after_import(hooks, guard=generators_kept)
 
 
 @contextlib.contextmanager
@@ -43,9 +45,12 @@ def generators_kept() -> Iterator[None]:
     """Puts the global generators of `random`, NumPy and PyTorch's CPU back as they were."""
     with contextlib.ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
-        if numpy_random := sys.modules.get("numpy.random"):
+        # A module whose import has only begun is still empty.
+        numpy_random: Any = sys.modules.get("numpy.random")
+        if hasattr(numpy_random, "get_state"):
             undo.callback(numpy_random.set_state, numpy_random.get_state(legacy=False))
-        if torch := sys.modules.get("torch"):
+        torch: Any = sys.modules.get("torch")
+        if hasattr(torch, "get_rng_state"):
             undo.callback(torch.set_rng_state, torch.get_rng_state())
         yield
 

@@ -4,16 +4,18 @@ import importlib.util
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 Hook = Callable[[ModuleType], None]
+Guard = Callable[[], AbstractContextManager[None]]
 
 
-def after_import(hooks: Mapping[str, Hook]) -> None:
-    """Calls each hook with its module, at the end of the import statement that brings it in."""
-    sys.meta_path.insert(0, _Watcher(hooks))
+def after_import(hooks: Mapping[str, Hook], guard: Guard) -> None:
+    """Calls each hook with its module, once that has been imported within `guard`."""
+    sys.meta_path.insert(0, _Watcher(hooks, guard))
 
 
 class _ThreadState(threading.local):
@@ -27,8 +29,9 @@ class _ThreadState(threading.local):
 class _Watcher:
     """A finder that lets the others find, and wraps their loader."""
 
-    def __init__(self, hooks: Mapping[str, Hook]) -> None:
+    def __init__(self, hooks: Mapping[str, Hook], guard: Guard) -> None:
         self._hooks = dict(hooks)
+        self._guard = guard
         self._thread = _ThreadState()
 
     def find_spec(
@@ -50,7 +53,8 @@ class _Watcher:
         thread = self._thread
         thread.open_imports += 1
         try:
-            loader.exec_module(module)
+            with self._guard() if thread.open_imports == 1 else nullcontext():
+                loader.exec_module(module)
             thread.finished.add(name)
         finally:
             thread.open_imports -= 1
