@@ -6,7 +6,7 @@ find_package(Threads REQUIRED)
 find_package(fmt 9 REQUIRED)
 find_package(nlohmann_json 3.9 REQUIRED)
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(DISTINIT_HWLOC REQUIRED IMPORTED_TARGET hwloc>=2.0)
+pkg_check_modules(DISTINIT_HWLOC REQUIRED IMPORTED_TARGET hwloc>=2.1)
 find_path(DISTINIT_RANDOM123_INCLUDE_DIR Random123/philox.h REQUIRED)
 find_path(DISTINIT_XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 

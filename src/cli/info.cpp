@@ -2,7 +2,9 @@
 
 #include "cli/commands.hpp"
 #include "cli/placement.hpp"
+#include "facts/topology.hpp"
 #include "runtime/exchange.hpp"
+#include "runtime/job.hpp"
 
 namespace distinit::cli {
 namespace {
@@ -15,6 +17,11 @@ class InfoCommand : public Command {
 
   int run(const Invocation& invocation) override {
     const Context& dist = dist_init(invocation.flags, {});
+    // `plan --facts` needs it to bind, and to draw.
+    std::optional<detail::Topology>& topology = dist.job().facts.topology;
+    if (json_ && dist.local_rank() == 0 && !topology) {
+      topology = detail::read_topology(detail::read_environment());
+    }
     const Placement placement = detail::gather_placement(dist);
     if (dist.rank() != 0) return exit_fine;
     fmt::print("{}", json_ ? placement_json(placement) : placement_table(placement));

@@ -34,20 +34,22 @@ std::string master_seed_of(const Placement& placement) {
 
 Json rank_json(const detail::RankFacts& facts, const detail::RankPlan& plan, LocalPlace local) {
   const Json gpu = detail::json_of(plan)["gpu"];
-  return {{"rank", facts.rank},
-          {"local_rank", local.rank},
-          {"local_size", local.size},
-          {"node_rank", facts.node_rank},
-          {"host", facts.host},
-          {"seed", std::to_string(plan.seed)},
-          {"gpus", gpu["devices"]},
-          {"cuda_visible_devices", gpu["visible_devices"]},
-          {"cpus", plan.cpus},
-          {"intra_op_threads", plan.threads.intra_op},
-          {"inter_op_threads", plan.threads.inter_op},
-          {"warnings", plan.findings.warnings},
-          {"reasons", {{"gpus", plan.gpu.reason}, {"threads", plan.threads.reason}}},
-          {"facts", detail::json_of(facts)}};
+  return {
+      {"rank", facts.rank},
+      {"local_rank", local.rank},
+      {"local_size", local.size},
+      {"node_rank", facts.node_rank},
+      {"host", facts.host},
+      {"seed", std::to_string(plan.seed)},
+      {"gpus", gpu["devices"]},
+      {"cuda_visible_devices", gpu["visible_devices"]},
+      {"cpus", plan.cpus},
+      {"intra_op_threads", plan.threads.intra_op},
+      {"inter_op_threads", plan.threads.inter_op},
+      {"warnings", plan.findings.warnings},
+      {"reasons",
+       {{"gpus", plan.gpu.reason}, {"cpus", plan.cpus_reason}, {"threads", plan.threads.reason}}},
+      {"facts", detail::json_of(facts)}};
 }
 
 /// The first group of a UUID is enough to find the card in nvidia-smi -L.

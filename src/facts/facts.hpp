@@ -20,6 +20,8 @@ struct LauncherFacts {
   std::optional<int> size{};
   std::optional<int> local_rank{};
   std::optional<int> local_size{};
+  /// `distinit exec --mpi-program` has already given this rank the first so many visible GPUs.
+  std::optional<int> gpus_from_exec{};
 };
 
 enum class ComputeMode { shared, prohibited, exclusive };
@@ -70,6 +72,26 @@ struct CpuFacts {
   std::optional<std::string> omp_num_threads{};
 };
 
+struct NumaNode {
+  int number = 0;
+  /// The hardware threads of each core. Neighbouring cores share the most cache.
+  std::vector<std::vector<int>> cores{};
+};
+
+struct GpuSlot {
+  std::string pci_bus_id{};
+  /// The numbers of the nearest ones.
+  std::vector<int> numa_nodes{};
+};
+
+/// The whole machine, whatever part of it a rank may use.
+struct Topology {
+  std::vector<NumaNode> numa_nodes{};
+  std::vector<GpuSlot> gpus{};
+  /// Why it could not be read.
+  std::string problem{};
+};
+
 struct RankFacts {
   int rank = 0;
   int job_size = 1;
@@ -79,6 +101,8 @@ struct RankFacts {
   LauncherFacts launcher{};
   GpuFacts gpu{};
   CpuFacts cpu{};
+  /// Slow to read, so only a host's first rank has it, and only when it is needed.
+  std::optional<Topology> topology{};
   /// Breaks ties among equally empty GPUs. Not from the seed, so that two jobs part.
   std::uint32_t luck = 0;
 };

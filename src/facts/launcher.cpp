@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 
+#include "options/values.hpp"
 #include "support/text.hpp"
 
 namespace distinit::detail {
@@ -56,9 +57,7 @@ bool is_real_slurm_step(const Environment& environment) {
   return step && *step >= 0 && *step <= 0xFFFFFFF0;
 }
 
-}  // namespace
-
-LauncherFacts detect_launcher(const Environment& environment) {
+LauncherFacts innermost_launcher(const Environment& environment) {
   for (const LauncherVariables& launcher : launchers) {
     if (!variable(environment, launcher.marker)) continue;
     LauncherFacts facts{.name = std::string(launcher.name),
@@ -77,6 +76,29 @@ LauncherFacts detect_launcher(const Environment& environment) {
     return facts;
   }
   return {};
+}
+
+}  // namespace
+
+LauncherFacts detect_launcher(const Environment& environment) {
+  LauncherFacts launcher = innermost_launcher(environment);
+  const std::string note = variable(environment, exec_note_variable).value_or("");
+  const auto gpus = parse_number<int>(split(note, ' ').front());
+  if (gpus >= 0 && gpus <= max_gpus && note == exec_note(launcher, gpus)) {
+    launcher.gpus_from_exec = gpus;
+  }
+  return launcher;
+}
+
+std::string exec_note(const LauncherFacts& launcher, std::optional<int> gpus) {
+  return fmt::format("{} under {}", gpus ? counted(*gpus, "GPU") + " chosen" : "MPI ended",
+                     launcher.name.empty() ? "no launcher" : launcher.name);
+}
+
+bool has_spent_mpi(const Environment& environment) {
+  const LauncherFacts launcher = innermost_launcher(environment);
+  return !launcher.name.empty() &&
+         variable(environment, exec_note_variable) == exec_note(launcher, std::nullopt);
 }
 
 std::optional<int> slurm_tasks_on_node(std::string_view list, int node) {

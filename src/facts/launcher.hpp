@@ -12,6 +12,14 @@ namespace distinit::detail {
 /// The innermost launcher whose variables are set.
 [[nodiscard]] LauncherFacts detect_launcher(const Environment& environment);
 
+/// What `distinit exec` leaves for a `dist_init()` in its program: the number of GPUs that it chose
+/// without starting MPI, or nothing if it did start MPI. Another launcher further in voids it.
+inline constexpr const char* exec_note_variable = "DISTINIT_EXEC";
+[[nodiscard]] std::string exec_note(const LauncherFacts& launcher, std::optional<int> gpus);
+
+/// Whether `distinit exec` has used up the one start of MPI that a launcher allows a rank.
+[[nodiscard]] bool has_spent_mpi(const Environment& environment);
+
 /// Entry `node` of a Slurm list of task counts such as "2(x3),1".
 [[nodiscard]] std::optional<int> slurm_tasks_on_node(std::string_view list, int node);
 

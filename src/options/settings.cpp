@@ -13,7 +13,8 @@ namespace distinit::detail {
 namespace {
 
 /// What `distinit exec` tells its program. They are no options, and no mistakes either.
-constexpr std::array exported_variables{"DISTINIT_MASTER_SEED", "DISTINIT_RANK_SEED"};
+constexpr std::array exported_variables{"DISTINIT_MASTER_SEED", "DISTINIT_RANK_SEED",
+                                        "DISTINIT_EXEC"};
 
 std::size_t edit_distance(std::string_view a, std::string_view b) {
   std::vector<std::size_t> row(b.size() + 1);

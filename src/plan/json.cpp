@@ -19,6 +19,7 @@ void each_field(LauncherFacts& launcher, auto&& field) {
   field("size", launcher.size);
   field("local_rank", launcher.local_rank);
   field("local_size", launcher.local_size);
+  field("gpus_from_exec", launcher.gpus_from_exec);
 }
 
 void each_field(GpuDevice& device, auto&& field) {
@@ -54,6 +55,22 @@ void each_field(CpuFacts& cpu, auto&& field) {
   field("omp_num_threads", cpu.omp_num_threads);
 }
 
+void each_field(NumaNode& node, auto&& field) {
+  field("number", node.number);
+  field("cores", node.cores);
+}
+
+void each_field(GpuSlot& slot, auto&& field) {
+  field("pci_bus_id", slot.pci_bus_id);
+  field("numa_nodes", slot.numa_nodes);
+}
+
+void each_field(Topology& topology, auto&& field) {
+  field("numa_nodes", topology.numa_nodes);
+  field("gpus", topology.gpus);
+  field("problem", topology.problem);
+}
+
 void each_field(RankFacts& facts, auto&& field) {
   field("rank", facts.rank);
   field("job_size", facts.job_size);
@@ -63,6 +80,7 @@ void each_field(RankFacts& facts, auto&& field) {
   field("launcher", facts.launcher);
   field("gpu", facts.gpu);
   field("cpu", facts.cpu);
+  field("topology", facts.topology);
   field("luck", facts.luck);
 }
 
@@ -93,6 +111,7 @@ void each_field(RankPlan& plan, auto&& field) {
   field("seed", plan.seed);
   field("gpu", plan.gpu);
   field("cpus", plan.cpus);
+  field("cpus_reason", plan.cpus_reason);
   field("threads", plan.threads);
   field("errors", plan.findings.errors);
   field("warnings", plan.findings.warnings);

@@ -1,10 +1,13 @@
 #include "plan/plan.hpp"
 
+#include <map>
 #include <numeric>
 #include <unordered_map>
 
+#include "plan/cores.hpp"
 #include "plan/gpus.hpp"
 #include "plan/threads.hpp"
+#include "plan/visible_devices.hpp"
 #include "support/mix.hpp"
 
 namespace distinit::detail {
@@ -13,14 +16,47 @@ std::vector<RankPlan> plan_machine(std::span<const RankFacts> ranks) {
   std::vector<RankPlan> plans(ranks.size());
   std::vector<Options> options(ranks.size());
   for (std::size_t i = 0; i < ranks.size(); ++i) {
-    options[i] = options_of(ranks[i].settings);
+    options[i] = planning_options(ranks[i]);
     plans[i].seed =
         rank_seed(options[i].seed.value_or(0), ranks[i].rank, *options[i].seed_derivation);
-    plans[i].cpus = ranks[i].cpu.cpus;
   }
   plan_gpus(ranks, options, plans);
+  plan_cores(ranks, options, plans);
   plan_threads(ranks, options, plans);
   return plans;
+}
+
+Placement plan_job(std::vector<RankFacts> ranks) {
+  std::vector<std::vector<std::uint64_t>> gpus_by_host;
+  for (const RankFacts& rank : ranks) {
+    gpus_by_host.resize(std::max<std::size_t>(gpus_by_host.size(), rank.node_rank + 1));
+    for (const VisibleGpu& gpu : visible_gpus(rank.gpu)) {
+      if (gpu.is_known) gpus_by_host[rank.node_rank].push_back(hash_of(gpu.device.uuid));
+    }
+  }
+  const std::vector<int> machine_of = machines_of(gpus_by_host);
+  std::map<int, std::vector<RankFacts>> machines;
+  for (const RankFacts& rank : ranks) machines[machine_of[rank.node_rank]].push_back(rank);
+
+  std::vector<RankPlan> plans(ranks.size());
+  for (const auto& [machine, members] : machines) {
+    std::vector<RankPlan> planned = plan_machine(members);
+    for (std::size_t i = 0; i < members.size(); ++i) plans[members[i].rank] = std::move(planned[i]);
+  }
+  return {std::move(ranks), std::move(plans)};
+}
+
+Options planning_options(const RankFacts& rank) {
+  Options options = options_of(rank.settings);
+  const std::optional<int> kept = rank.launcher.gpus_from_exec;
+  if (!kept || options.gpus == "none") return options;
+
+  std::string first_few;
+  for (int gpu = 0; gpu < *kept; ++gpu) first_few += (gpu > 0 ? "," : "") + std::to_string(gpu);
+  options.gpus = *kept > 0 ? first_few : "auto";
+  options.gpus_per_rank = std::max(*kept, 1);
+  options.gpu_overflow = GpuOverflow::share;
+  return options;
 }
 
 std::uint64_t rank_seed(std::uint64_t master_seed, int rank, SeedDerivation derivation) {

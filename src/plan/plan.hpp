@@ -35,6 +35,7 @@ struct RankPlan {
   std::uint64_t seed = 0;
   GpuPlan gpu{};
   std::vector<int> cpus{};
+  std::string cpus_reason{};
   ThreadPlan threads{};
   Findings findings{};
 };
@@ -48,6 +49,12 @@ struct Placement {
 /// A plan for each of the ranks that share one machine, given in rank order. That is one MPI host,
 /// or several that see the same GPUs.
 [[nodiscard]] std::vector<RankPlan> plan_machine(std::span<const RankFacts> ranks);
+
+/// The same for a whole job, given by rank.
+[[nodiscard]] Placement plan_job(std::vector<RankFacts> ranks);
+
+/// The rank's options, changed so as to keep the GPUs that `distinit exec` chose for it.
+[[nodiscard]] Options planning_options(const RankFacts& rank);
 
 /// A stored format: these values never change.
 [[nodiscard]] std::uint64_t rank_seed(std::uint64_t master_seed, int rank,

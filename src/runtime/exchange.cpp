@@ -4,6 +4,8 @@
 #include <numeric>
 #include <set>
 
+#include "facts/topology.hpp"
+#include "plan/cores.hpp"
 #include "plan/json.hpp"
 #include "plan/visible_devices.hpp"
 #include "runtime/job.hpp"
@@ -128,7 +130,7 @@ Settings broadcast_settings(const Settings& own, MPI_Comm comm) {
   return settings_from(Json::from_cbor(bytes));
 }
 
-RankPlan exchange_and_plan(const RankFacts& own, const Connection& connection) {
+RankPlan exchange_and_plan(RankFacts& own, const Connection& connection) {
   std::vector<RankFacts> ranks;
   for (const std::string& bytes : gather_texts(encoded(json_of(own)), connection.local())) {
     ranks.push_back(facts_from(Json::from_cbor(bytes)));
@@ -136,6 +138,9 @@ RankPlan exchange_and_plan(const RankFacts& own, const Connection& connection) {
 
   std::vector<std::string> local_plans;
   if (connection.local().rank == 0) {
+    if (std::ranges::any_of(ranks, binds_cores)) {
+      ranks.front().topology = own.topology = read_topology(read_environment());
+    }
     ranks = with_rest_of_machine(std::move(ranks), connection.cross());
     const std::vector<RankPlan> plans = plan_machine(ranks);
     for (std::size_t i = 0; i < ranks.size(); ++i) {

@@ -20,8 +20,9 @@ void broadcast_text(std::string& text, MPI_Comm comm);
 
 [[nodiscard]] Settings broadcast_settings(const Settings& own, MPI_Comm comm);
 
-/// The first rank of each host collects its ranks' facts, plans, and hands out the plans.
-[[nodiscard]] RankPlan exchange_and_plan(const RankFacts& own, const Connection& connection);
+/// The first rank of each host collects its ranks' facts, plans, and hands out the plans. It adds
+/// the topology to its `own` facts if any of them binds.
+[[nodiscard]] RankPlan exchange_and_plan(RankFacts& own, const Connection& connection);
 
 /// Collective, after start-up. The whole job on rank 0, and nothing on the others.
 [[nodiscard]] Placement gather_placement(const Context& dist);

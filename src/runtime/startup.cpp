@@ -7,6 +7,7 @@
 #include "facts/gpus.hpp"
 #include "facts/launcher.hpp"
 #include "facts/processor.hpp"
+#include "runtime/affinity.hpp"
 #include "runtime/agreement.hpp"
 #include "runtime/devices.hpp"
 #include "runtime/exchange.hpp"
@@ -18,18 +19,6 @@
 
 namespace distinit::detail {
 namespace {
-
-/// All that a rank can find out before it meets the others.
-RankFacts collect_facts(const StartRequest& request, const Environment& environment,
-                        Findings& findings) {
-  RankFacts facts{.host = host_name(),
-                  .settings = read_settings(request.sources, environment, findings),
-                  .launcher = detect_launcher(environment),
-                  .cpu = read_cpu_facts(environment),
-                  .luck = std::random_device()()};
-  facts.gpu = read_gpu_facts(environment, /*ask_driver=*/options_of(facts.settings).gpus != "none");
-  return facts;
-}
 
 void connect(const StartRequest& request, Job& job, Watchdog& watchdog) {
   if (job.connection) return;
@@ -71,6 +60,10 @@ void check_launcher(const LauncherFacts& launcher, Findings& findings) {
     findings.errors.push_back(*std::move(conflict));
 }
 
+void bind_to_plan(Job& job, Findings& findings) {
+  if (!bind_all_threads(job.plan.cpus, findings)) job.plan.cpus = job.facts.cpu.cpus;
+}
+
 void log_outcome(const Job& job) {
   const RankPlan& plan = job.plan;
   if (job.facts.settings.at("seed").origin == Origin::drawn) {
@@ -90,14 +83,31 @@ void log_outcome(const Job& job) {
 
 }  // namespace
 
+RankFacts collect_facts(const OptionSources& sources, const Environment& environment,
+                        Findings& findings) {
+  RankFacts facts{.host = host_name(),
+                  .settings = read_settings(sources, environment, findings),
+                  .launcher = detect_launcher(environment),
+                  .cpu = read_cpu_facts(environment),
+                  .luck = std::random_device()()};
+  facts.gpu = read_gpu_facts(environment, /*ask_driver=*/options_of(facts.settings).gpus != "none");
+  return facts;
+}
+
 void start_job(const StartRequest& request, Job& job) {
   const Environment environment = read_environment();
   Findings findings;
-  job.facts = collect_facts(request, environment, findings);
+  job.facts = collect_facts(request.sources, environment, findings);
   job.options = options_of(job.facts.settings);
   set_log_level(*job.options.log_level);
 
-  DeviceSetter devices(job.facts, job.options);
+  if (has_spent_mpi(environment) && !is_mpi_running()) {
+    fail_input(
+        "distinit exec has already started and ended MPI on this rank, and MPI cannot start twice; "
+        "use distinit exec --mpi-program, or start this program without exec");
+  }
+
+  DeviceSetter devices(job.facts, planning_options(job.facts));
   Watchdog watchdog(*job.options.init_timeout, job.facts);
   connect(request, job, watchdog);
   Channel& channel = job.connection->channel();
@@ -111,9 +121,11 @@ void start_job(const StartRequest& request, Job& job) {
   agree_on_errors(channel, findings, ErrorKind::input);
 
   watchdog.enter(Phase::apply);
-  devices.apply(job.plan.gpu, job.options, findings);
+  // Another program starts CUDA afresh, whatever has become of it in this one.
+  if (request.audience == Audience::own_process) devices.apply(job.plan.gpu, job.options, findings);
   agree_on_errors(channel, findings, ErrorKind::system);
   devices.keep();
+  if (job.options.bind == Bind::cores) bind_to_plan(job, findings);
   set_thread_runtimes(job.plan.threads.intra_op, findings);
   for (const auto& [name, value] :
        variables_for(job.plan, job.options, environment, request.audience)) {

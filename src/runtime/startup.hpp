@@ -16,6 +16,10 @@ struct StartRequest {
   Audience audience = Audience::own_process;
 };
 
+/// All that a rank can find out before it meets the others.
+[[nodiscard]] RankFacts collect_facts(const OptionSources& sources, const Environment& environment,
+                                      Findings& findings);
+
 /// What every `dist_init` calls.
 Context& start_once(const StartRequest& request);
 

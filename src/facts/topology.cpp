@@ -1,0 +1,154 @@
+#include "facts/topology.hpp"
+
+#include <fmt/core.h>
+#include <hwloc.h>
+
+#include <algorithm>
+#include <map>
+#include <memory>
+
+#include "support/text.hpp"
+
+namespace distinit::detail {
+namespace {
+
+using Hwloc = std::unique_ptr<hwloc_topology, decltype(&hwloc_topology_destroy)>;
+
+Hwloc new_hwloc() {
+  hwloc_topology_t handle = nullptr;
+  if (hwloc_topology_init(&handle) != 0) throw std::bad_alloc();
+  hwloc_topology_set_type_filter(handle, HWLOC_OBJ_PCI_DEVICE, HWLOC_TYPE_FILTER_KEEP_IMPORTANT);
+  return {handle, hwloc_topology_destroy};
+}
+
+std::vector<hwloc_obj_t> objects_of(const Hwloc& hwloc, hwloc_obj_type_t type) {
+  std::vector<hwloc_obj_t> objects;
+  for (hwloc_obj_t object = nullptr;
+       (object = hwloc_get_next_obj_by_type(hwloc.get(), type, object)) != nullptr;) {
+    objects.push_back(object);
+  }
+  return objects;
+}
+
+/// Memory without CPUs of its own, such as HBM or CXL, is a NUMA node too, but comes second.
+int numa_node_of(hwloc_obj_t object) {
+  while (object != nullptr && object->memory_first_child == nullptr) object = object->parent;
+  while (object != nullptr && object->type != HWLOC_OBJ_NUMANODE) {
+    object = object->memory_first_child;
+  }
+  return object != nullptr ? static_cast<int>(object->os_index) : 0;
+}
+
+std::vector<NumaNode> numa_nodes_in(const Hwloc& hwloc) {
+  std::vector<NumaNode> nodes;
+  hwloc_obj_t last_core = nullptr;
+  for (hwloc_obj_t thread : objects_of(hwloc, HWLOC_OBJ_PU)) {
+    const int number = numa_node_of(thread);
+    auto node = std::ranges::find(nodes, number, &NumaNode::number);
+    if (node == nodes.end()) node = nodes.insert(node, {.number = number});
+
+    hwloc_obj_t core = hwloc_get_ancestor_obj_by_type(hwloc.get(), HWLOC_OBJ_CORE, thread);
+    if (core == nullptr || core != last_core || node->cores.empty()) node->cores.emplace_back();
+    node->cores.back().push_back(static_cast<int>(thread->os_index));
+    last_core = core;
+  }
+  return nodes;
+}
+
+/// By bus id. NVIDIA's switches and sound chips are of other PCI classes.
+std::map<std::string, hwloc_obj_t> nvidia_gpus_in(const Hwloc& hwloc) {
+  constexpr unsigned nvidia = 0x10DE;
+  constexpr unsigned display_class = 0x03;
+  std::map<std::string, hwloc_obj_t> gpus;
+  for (hwloc_obj_t device : objects_of(hwloc, HWLOC_OBJ_PCI_DEVICE)) {
+    const auto& pci = device->attr->pcidev;
+    if (pci.vendor_id != nvidia || pci.class_id >> 8U != display_class) continue;
+    gpus[fmt::format("{:04x}:{:02x}:{:02x}.{:x}", pci.domain, pci.bus, pci.dev, pci.func)] = device;
+  }
+  return gpus;
+}
+
+Topology topology_in(const Hwloc& hwloc) {
+  Topology topology{.numa_nodes = numa_nodes_in(hwloc)};
+  for (const auto& [bus_id, device] : nvidia_gpus_in(hwloc)) {
+    hwloc_const_cpuset_t near = hwloc_get_non_io_ancestor_obj(hwloc.get(), device)->cpuset;
+    GpuSlot& slot = topology.gpus.emplace_back(GpuSlot{bus_id});
+    for (const NumaNode& node : topology.numa_nodes) {
+      const auto is_near = [&](const auto& core) { return hwloc_bitmap_isset(near, core[0]) != 0; };
+      if (std::ranges::any_of(node.cores, is_near)) slot.numa_nodes.push_back(node.number);
+    }
+  }
+  return topology;
+}
+
+/// What the drivers' back ends noted on the device's children, or else what is noted on itself.
+std::optional<std::string> noted_on(hwloc_obj_t device, const char* name) {
+  for (hwloc_obj_t child = device->io_first_child; child != nullptr; child = child->next_sibling) {
+    if (const char* const value = hwloc_obj_get_info_by_name(child, name)) return value;
+  }
+  if (const char* const value = hwloc_obj_get_info_by_name(device, name)) return value;
+  return std::nullopt;
+}
+
+GpuDevice saved_gpu(const std::string& bus_id, hwloc_obj_t device, std::size_t index) {
+  constexpr std::uint64_t assumed_kib = 80U << 20U;
+  const auto kib =
+      parse_number<std::uint64_t>(noted_on(device, "CUDAGlobalMemorySize").value_or(""));
+  const std::uint64_t bytes = kib.value_or(assumed_kib) << 10U;
+  return {.uuid = noted_on(device, "NVIDIAUUID")
+                      .value_or(fmt::format("GPU-{:08x}-0000-0000-0000-000000000000", index)),
+          .pci_bus_id = bus_id,
+          .name = noted_on(device, "GPUModel").value_or(noted_on(device, "PCIDevice").value_or("")),
+          .total_bytes = bytes,
+          .free_bytes = bytes};
+}
+
+}  // namespace
+
+Topology read_topology(const Environment& environment) {
+  const Hwloc hwloc = new_hwloc();
+  // A cgroup may keep this rank off the CPUs of its neighbours, which it plans for too.
+  hwloc_topology_set_flags(hwloc.get(), HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED);
+  // This back end visits every CPU, and adds nothing that we use.
+  hwloc_topology_set_components(hwloc.get(), HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, "x86");
+
+  // hwloc reads these variables itself, but takes the real machine if they are bad.
+  std::string source = "this machine";
+  int status = 0;
+  if (const auto text = variable(environment, "HWLOC_SYNTHETIC")) {
+    source = fmt::format("{} (from HWLOC_SYNTHETIC); correct or unset it", in_quotes(*text));
+    status = hwloc_topology_set_synthetic(hwloc.get(), text->c_str());
+  } else if (const auto path = variable(environment, "HWLOC_XMLFILE")) {
+    source = fmt::format("{} (from HWLOC_XMLFILE); correct or unset it", in_quotes(*path));
+    status = hwloc_topology_set_xml(hwloc.get(), path->c_str());
+  }
+  if (status != 0 || hwloc_topology_load(hwloc.get()) != 0) {
+    return {.problem = "hwloc cannot read " + source};
+  }
+  return topology_in(hwloc);
+}
+
+SavedMachine parse_saved_machine(std::string_view xml) {
+  // hwloc's own parser knows neither CR nor blank lines in the heading.
+  std::string text;
+  for (const std::string_view line : split(xml, '\n')) {
+    if (!trimmed(line).empty()) text.append(trimmed(line)).push_back('\n');
+  }
+
+  const Hwloc hwloc = new_hwloc();
+  // They hold the UUIDs. Only on a live machine would they start the GPUs' runtimes.
+  hwloc_topology_set_type_filter(hwloc.get(), HWLOC_OBJ_OS_DEVICE, HWLOC_TYPE_FILTER_KEEP_ALL);
+  const auto length = static_cast<int>(text.size() + 1);
+  if (hwloc_topology_set_xmlbuffer(hwloc.get(), text.c_str(), length) != 0 ||
+      hwloc_topology_load(hwloc.get()) != 0) {
+    return {.topology = {.problem = "hwloc " HWLOC_VERSION " cannot read it"}};
+  }
+
+  SavedMachine machine{topology_in(hwloc)};
+  for (const auto& [bus_id, device] : nvidia_gpus_in(hwloc)) {
+    machine.gpus.push_back(saved_gpu(bus_id, device, machine.gpus.size()));
+  }
+  return machine;
+}
+
+}  // namespace distinit::detail
