@@ -1,4 +1,5 @@
-// libnvidia-ml.so.1 for the GPUs of machine.hpp. STAND_IN_NVML_ERROR makes it fail to start.
+// libnvidia-ml.so.1 for the GPUs of machine.hpp. STAND_IN_NVML_ERROR makes it fail to start,
+// and STAND_IN_DRIVER is the driver's version.
 
 #include <cstring>
 
@@ -50,6 +51,10 @@ int nvmlShutdown() { return success; }
 
 const char* nvmlErrorString(int code) {
   return code == 18 ? "Driver/library version mismatch" : "Unknown Error";
+}
+
+int nvmlSystemGetDriverVersion(char* buffer, unsigned length) {
+  return copy_text(setting("STAND_IN_DRIVER", 0, "580.0"), buffer, length);
 }
 
 int nvmlDeviceGetCount_v2(unsigned* count) {

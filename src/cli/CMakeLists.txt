@@ -15,6 +15,20 @@ set_source_files_properties(
   PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR}
              COMPILE_DEFINITIONS DISTINIT_BUILT_WITH_MPIRUN="${MPIEXEC_EXECUTABLE}")
 
+# `doctor` lists what the build supports.
+set(pmix "not found, so a start-up time-out cannot name the missing ranks")
+if(DISTINIT_PMIX_INCLUDE_DIR)
+  set(pmix "found, so a start-up time-out can name the missing ranks")
+endif()
+set(torch "not built")
+if(DISTINIT_HAS_TORCH)
+  set(torch ${Torch_VERSION})
+endif()
+set_property(
+  SOURCE doctor/checkup.cpp
+  PROPERTY COMPILE_DEFINITIONS "DISTINIT_BUILT_WITH_HWLOC=\"${DISTINIT_HWLOC_VERSION}\""
+           "DISTINIT_BUILT_WITH_PMIX=\"${pmix}\"" "DISTINIT_BUILT_WITH_TORCH=\"${torch}\"")
+
 add_executable(distinit_cli main.cpp)
 set_target_properties(distinit_cli PROPERTIES OUTPUT_NAME distinit)
 target_link_libraries(distinit_cli PRIVATE distinit_commands)

@@ -9,6 +9,9 @@
 namespace distinit::cli {
 
 std::unique_ptr<Command> make_info_command();
+std::unique_ptr<Command> make_plan_command();
+std::unique_ptr<Command> make_doctor_command();
+std::unique_ptr<Command> make_exec_command();
 std::unique_ptr<Command> make_check_command();
 std::unique_ptr<Command> make_diff_command();
 
@@ -26,6 +29,19 @@ inline constexpr auto commands = std::to_array<CommandEntry>({
      .summary = "Show what each rank gets: GPUs, seed, CPUs and threads",
      .make = make_info_command,
      .takes_library_flags = true},
+    {.name = "plan",
+     .summary = "Show what each rank would get, and why, without MPI or a GPU",
+     .make = make_plan_command,
+     .takes_library_flags = true},
+    {.name = "doctor",
+     .summary = "Check that the hosts are ready for a long job",
+     .make = make_doctor_command,
+     .takes_library_flags = true},
+    {.name = "exec",
+     .summary = "Do the start-up for a program that you cannot change, and become it",
+     .make = make_exec_command,
+     .takes_library_flags = true,
+     .takes_program = true},
     {.name = "check",
      .summary = "Run a program on several layouts, and name the first bits that differ",
      .make = make_check_command,

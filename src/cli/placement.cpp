@@ -100,11 +100,23 @@ std::string placement_table(const Placement& placement) {
                      detail::counted(hosts, "host"), master_seed_of(placement), aligned(rows));
 }
 
+detail::Roster roster_of(const Placement& placement) {
+  detail::Roster roster;
+  for (const detail::RankFacts& rank : placement.facts) {
+    roster.host_of.push_back(rank.node_rank);
+    roster.host_names.resize(std::max<std::size_t>(roster.host_names.size(), rank.node_rank + 1));
+    roster.host_names[rank.node_rank] = rank.host;
+  }
+  return roster;
+}
+
 std::string aligned(std::span<const std::vector<std::string>> rows) {
   std::vector<std::size_t> widths;
   for (const auto& row : rows) {
     widths.resize(std::max(widths.size(), row.size()));
-    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], width_of(row[i]));
+    for (std::size_t i = 0; i + 1 < row.size(); ++i) {
+      widths[i] = std::max(widths[i], width_of(row[i]));
+    }
   }
   std::string text;
   for (const auto& row : rows) {

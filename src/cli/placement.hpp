@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "collective/roster.hpp"
 #include "plan/plan.hpp"
 
 // Who gets what, as `info` and `plan` show it.
@@ -19,7 +20,9 @@ using detail::Placement;
 
 [[nodiscard]] std::string placement_table(const Placement& placement);
 
-/// Rows of cells as aligned columns.
+[[nodiscard]] detail::Roster roster_of(const Placement& placement);
+
+/// Rows of cells as aligned columns. A row's last cell may run on past its column.
 [[nodiscard]] std::string aligned(std::span<const std::vector<std::string>> rows);
 
 }  // namespace distinit::cli

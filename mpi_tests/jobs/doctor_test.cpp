@@ -1,0 +1,76 @@
+#include "cuda/plugin.hpp"
+#include "support/commands.hpp"
+
+namespace distinit::test {
+namespace {
+
+/// The stand-in for a cgroup: each of two ranks may open only the GPU of its number.
+const Words behind_cgroups{
+    "sh", "-c",
+    "rank=${OMPI_COMM_WORLD_RANK-$PMI_RANK}; "
+    "STAND_IN_BLOCKED=$rank,$((1 - rank)),1,1 CUDA_VISIBLE_DEVICES=0 exec \"$@\"",
+    "sh"};
+
+/// The machine that runs the tests may have problems of its own, such as a small /dev/shm.
+Outcome run_doctor(const Words& launcher, const Words& arguments, const Words& variables = {}) {
+  const std::string stand_ins = stand_in_folder("nvml") + ':' + stand_in_folder("cuda");
+  Outcome outcome = run(launcher + Words{product_program("distinit"), "doctor"} + arguments,
+                        Words{"LD_LIBRARY_PATH=" + stand_ins} + variables);
+  INFO(outcome);
+  const bool lists_problem = occurrences(outcome.out, "\nproblem ") > 0 ||
+                             occurrences(outcome.out, R"("severity": "problem")") > 0;
+  REQUIRE(outcome.status == (lists_problem ? 1 : 0));
+  return outcome;
+}
+
+TEST_CASE("doctor lists the build and tries the sums, alone or under a launcher") {
+  const Words launcher = GENERATE(Words{}, mpirun("2"));
+  const Outcome report = run_doctor(launcher, {});
+  INFO(report);
+  CHECK(occurrences(report.out, "hwloc") == 1);
+  CHECK(occurrences(report.out, "a sum of 1 MiB over MPI is right") == 1);
+  CHECK_THAT(report.out, contains(detail::built_with_cuda() ? "a sum over NCCL is right"
+                                                            : "NCCL was not tried"));
+  for (const char* word : {"busy", "shared", "NVLink", "differ", "threads"}) {
+    CHECK_THAT(report.out, !contains(word));
+  }
+}
+
+TEST_CASE("G6: with the other GPUs hidden by a cgroup the job works, and doctor warns of NVLink") {
+  const Outcome job = run_startup(mpirun("2") + behind_cgroups, {});
+  CHECK(column(job, "visible") == "#0 #1");
+  CHECK(column(job, "warnings") == "0 0");
+
+  const Outcome report = run_doctor(mpirun("2") + behind_cgroups, {});
+  CHECK(report.status == 1);
+  CHECK(occurrences(report.out, "NVLink may be lost") == 1);
+  CHECK_THAT(report.out, contains("--gpus-per-task"));
+}
+
+TEST_CASE("doctor finds busy, shared and hidden GPUs, and too many threads") {
+  const Outcome report =
+      run_doctor(mpirun("3"), {"--gpus=1,2", "--gpu-overflow=share"},
+                 {"STAND_IN_FREE_MIB=0,16000,4000", "OMP_NUM_THREADS=5000", "DISTINIT_SED=1"});
+  INFO(report);
+  CHECK(occurrences(report.out, "is busy") == 1);
+  CHECK_THAT(report.out, contains("12384 of its 16384 MiB"));
+  CHECK(occurrences(report.out, "shared by 2 ranks") == 1);
+  CHECK_THAT(report.out, contains("Unset OMP_NUM_THREADS"));
+  CHECK_THAT(report.out, contains("did you mean DISTINIT_SEED"));
+
+  CHECK_THAT(run_doctor({}, {}, {"CUDA_VISIBLE_DEVICES=7"}).out, contains("'7', which shows none"));
+  CHECK_THAT(run_doctor({}, {"--gpus=none"}, {"CUDA_VISIBLE_DEVICES=7"}).out,
+             !contains("shows none"));
+}
+
+TEST_CASE("to doctor the wrong launcher is a finding, but a bad option is an error") {
+  const Outcome report =
+      run_doctor({}, {"--json"}, {"TORCHELASTIC_RUN_ID=x", "RANK=0", "WORLD_SIZE=4"});
+  CHECK_THAT(report.out, contains(R"("check": "wrong-launcher")"));
+  CHECK_THAT(report.out, contains("torchrun started 4 tasks"));
+  CHECK_THAT(report.out, contains("use mpirun"));
+  run_distinit({}, {"doctor", "--gpus=many"}, {}, 2);
+}
+
+}  // namespace
+}  // namespace distinit::test

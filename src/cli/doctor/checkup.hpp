@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <distinit/context.hpp>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "facts/environment.hpp"
+#include "plan/plan.hpp"
+
+namespace distinit::cli {
+
+/// What `doctor` learns of one rank beyond the facts of start-up.
+struct Survey {
+  /// What should be the same on every rank, by its name in messages, such as "NVIDIA driver".
+  std::map<std::string, std::string> traits{};
+  /// Those of NCCL and MPI that the diagnosis looks at.
+  detail::Environment variables{};
+  /// As `network_addresses()` gives them.
+  std::vector<std::string> addresses{};
+  std::uint64_t free_shm_bytes = 0;
+  /// InfiniBand, RoCE, EFA or Slingshot.
+  bool has_fabric = false;
+  double mpi_init_seconds = 0;
+};
+
+/// A whole job, by rank.
+struct Checkup {
+  detail::Placement placement;
+  std::vector<Survey> surveys;
+};
+
+/// Collective. Everything on rank 0, and nothing on the others.
+[[nodiscard]] Checkup gather_checkup(const Context& dist);
+
+/// What this build supports, as names and versions.
+[[nodiscard]] std::vector<std::pair<std::string, std::string>> build_features();
+
+}  // namespace distinit::cli

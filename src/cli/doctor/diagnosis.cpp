@@ -1,0 +1,285 @@
+#include "cli/doctor/diagnosis.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "cli/placement.hpp"
+#include "facts/network.hpp"
+#include "plan/visible_devices.hpp"
+#include "support/text.hpp"
+
+namespace distinit::cli {
+namespace {
+
+using detail::counted;
+using detail::RankFacts;
+using detail::RankPlan;
+using enum Severity;
+
+/// Collects findings, and folds those that differ only in the rank.
+class Chart {
+ public:
+  void add(std::optional<int> rank, std::string check, Severity severity, std::string message,
+           std::string remedy) {
+    const auto [entry, is_new] = index_.emplace(message + remedy, findings_.size());
+    if (is_new) {
+      findings_.push_back({std::move(check), severity, {}, std::move(message), std::move(remedy)});
+    }
+    if (rank) findings_[entry->second].ranks.push_back(*rank);
+  }
+
+  [[nodiscard]] std::vector<Diagnosis> findings() && {
+    for (Diagnosis& finding : findings_) std::ranges::sort(finding.ranks);
+    return std::move(findings_);
+  }
+
+ private:
+  std::vector<Diagnosis> findings_;
+  std::map<std::string, std::size_t> index_;
+};
+
+/// One rank, and the ranks of its host, itself among them.
+struct Patient {
+  const RankFacts& facts;
+  const RankPlan& plan;
+  const Survey& survey;
+  const std::vector<int>& neighbours;
+
+  [[nodiscard]] bool is_under_srun() const { return facts.launcher.name == "srun"; }
+  [[nodiscard]] std::string variable(std::string_view name) const {
+    return detail::variable(survey.variables, name).value_or("");
+  }
+};
+
+/// NCCL's settings that ranks must agree on. Others, such as the interface, may differ by host.
+constexpr std::array nccl_tunings{
+    "NCCL_ALGO",          "NCCL_PROTO",         "NCCL_BUFFSIZE",       "NCCL_NTHREADS",
+    "NCCL_MIN_NCHANNELS", "NCCL_MAX_NCHANNELS", "NCCL_MIN_CTAS",       "NCCL_MAX_CTAS",
+    "NCCL_P2P_DISABLE",   "NCCL_P2P_LEVEL",     "NCCL_SHM_DISABLE",    "NCCL_IB_DISABLE",
+    "NCCL_NET",           "NCCL_NVLS_ENABLE",   "NCCL_COLLNET_ENABLE", "NCCL_CUMEM_ENABLE"};
+
+void compare_ranks(const Checkup& checkup, Chart& chart) {
+  std::map<std::string, std::vector<std::string>> by_trait;
+  for (std::size_t rank = 0; rank < checkup.surveys.size(); ++rank) {
+    std::map<std::string, std::string> traits = checkup.surveys[rank].traits;
+    for (const char* name : nccl_tunings) {
+      const auto value = detail::variable(checkup.surveys[rank].variables, name);
+      traits[name] = value ? detail::in_quotes(*value) : "unset";
+    }
+    for (const auto& [name, value] : traits) {
+      by_trait.try_emplace(name, checkup.surveys.size()).first->second[rank] = value;
+    }
+  }
+
+  const detail::Roster roster = roster_of(checkup.placement);
+  for (const auto& [name, by_rank] : by_trait) {
+    std::set<std::string> values(by_rank.begin(), by_rank.end());
+    values.erase("");
+    if (values.size() < 2) continue;
+    std::string remedy = "Install, or load the module of, one version on every host";
+    if (name.starts_with("NCCL_")) {
+      remedy = fmt::format("NCCL hangs on this: give all ranks one value, with mpirun -x {}", name);
+    } else if (name.starts_with("CPU") || name.starts_with("GPU")) {
+      remedy = "Their bits and speed may differ: ask for hosts of one kind (Slurm: --constraint)";
+    }
+    chart.add(std::nullopt, name.starts_with("NCCL_") ? "nccl-settings" : "hosts-differ", problem,
+              fmt::format("ranks differ in {}\n  {}", name, roster.fold(by_rank)), remedy);
+  }
+}
+
+const detail::GpuDevice* find_device(const detail::GpuFacts& facts, const std::string& uuid) {
+  for (const detail::GpuDevice& gpu : facts.devices) {
+    if (gpu.uuid == uuid) return &gpu;
+    const auto slice = std::ranges::find(gpu.slices, uuid, &detail::GpuDevice::uuid);
+    if (slice != gpu.slices.end()) return &*slice;
+  }
+  return nullptr;
+}
+
+void check_own_gpus(const Patient& patient, const Placement& job, Chart& chart) {
+  // An idle GPU holds a few hundred MiB for the driver, and a large one more.
+  constexpr std::uint64_t idle_bytes = 1U << 30U;
+  const int rank = patient.facts.rank;
+  for (const Gpu& gpu : patient.plan.gpu.devices) {
+    const detail::GpuDevice* const device = find_device(patient.facts.gpu, gpu.uuid);
+    const std::uint64_t used = device != nullptr ? device->total_bytes - device->free_bytes : 0;
+    if (used > std::max(idle_bytes, gpu.memory_bytes / 20)) {
+      chart.add(rank, "busy-gpu", problem,
+                fmt::format("{} is busy: {} of its {} MiB are in use", gpu.uuid, used >> 20U,
+                            gpu.memory_bytes >> 20U),
+                "See who uses it with nvidia-smi, or take the emptiest GPUs with gpus=free");
+    }
+    const auto users = std::ranges::count_if(patient.neighbours, [&](int other) {
+      return std::ranges::count(job.plans[other].gpu.devices, gpu.uuid, &Gpu::uuid) > 0;
+    });
+    if (users > 1) {
+      chart.add(rank, "shared-gpu", problem,
+                fmt::format("GPU {} is shared by {} ranks, and NCCL refuses that",
+                            gpu.uuid.substr(gpu.uuid.starts_with("GPU-") ? 4 : 0), users),
+                "Start one rank for each GPU");
+    }
+  }
+}
+
+void check_hidden_gpus(const Patient& patient, const Placement& job, Chart& chart) {
+  const detail::GpuFacts& own = patient.facts.gpu;
+  const int rank = patient.facts.rank;
+  if (options_of(patient.facts.settings).gpus == "none") return;
+  if (!own.devices.empty() && own.inherited && visible_gpus(own).empty()) {
+    chart.add(rank, "hidden-gpu", problem,
+              fmt::format("the host has {}, but CUDA_VISIBLE_DEVICES is {}, which shows none",
+                          counted(own.devices.size(), "GPU"), detail::in_quotes(*own.inherited)),
+              "Unset or correct it; to run on the CPU on purpose, set gpus=none");
+  }
+
+  const auto is_walled_off = [&](const Gpu& gpu) {
+    return !gpu.pci_bus_id.empty() && find_device(own, gpu.uuid) == nullptr;
+  };
+  const bool misses_a_peer =
+      !patient.plan.gpu.devices.empty() && own.nvml_problem.empty() &&
+      std::ranges::any_of(patient.neighbours, [&](int other) {
+        return std::ranges::any_of(job.plans[other].gpu.devices, is_walled_off);
+      });
+  const std::string remedy =
+      "Ask for GPUs by the node, not by the task: in Slurm, --gpus-per-node or --gres=gpu:N in "
+      "place of --gpus-per-task, or from 23.11 on add --gres-flags=allow-task-sharing";
+  if (misses_a_peer) {
+    chart.add(rank, "hidden-gpu", problem,
+              "a cgroup or container hides the GPUs of the host's other ranks, so NVLink may be "
+              "lost: NCCL then goes through host memory, or fails",
+              remedy);
+  } else if (own.blocked > 0) {
+    chart.add(rank, "hidden-gpu", note,
+              fmt::format("a cgroup hides {} of the host; NVLink may be lost to ranks that use one",
+                          counted(own.blocked, "GPU")),
+              remedy);
+  }
+}
+
+void check_cpus(const Patient& patient, Chart& chart) {
+  const detail::CpuFacts& cpu = patient.facts.cpu;
+  const int rank = patient.facts.rank;
+  const std::size_t cores = std::set(cpu.cores.begin(), cpu.cores.end()).size();
+  const std::size_t machine_cores = cpu.machine_cpus / std::max<std::size_t>(cpu.cpus.size(), 1);
+  if (cores == 1 && !patient.facts.launcher.name.empty() &&
+      machine_cores >= 2 * patient.neighbours.size()) {
+    chart.add(rank, "one-core", problem,
+              fmt::format("bound to 1 of {} cores, on which all its threads and data loaders take "
+                          "turns",
+                          machine_cores),
+              patient.is_under_srun() ? "Use srun --cpus-per-task" : "Use mpirun --bind-to none");
+  }
+  const auto quota = std::ranges::min_element(cpu.quotas, {}, &detail::CpuQuota::cpus);
+  if (quota != cpu.quotas.end() && quota->cpus < static_cast<double>(cores)) {
+    chart.add(rank, "cpu-quota", note,
+              fmt::format("a CPU quota allows {:.3g} of the {} cores in view", quota->cpus, cores),
+              "distinit's thread counts keep within it; size data loaders to it too, or raise it");
+  }
+  const detail::ThreadPlan& threads = patient.plan.threads;
+  if (threads.intra_op > threads.budget) {
+    chart.add(rank, "too-many-threads", problem,
+              fmt::format("{} intra-op threads (from {}) for a share of {}", threads.intra_op,
+                          threads.reason, counted(threads.budget, "core")),
+              fmt::format("Unset {}, or lower it to {}", threads.reason, threads.budget));
+  }
+}
+
+void check_host_room(const Patient& patient, const Placement& job, Chart& chart) {
+  constexpr std::uint64_t enough_shm = 512U << 20U;
+  const int rank = patient.facts.rank;
+  if (patient.survey.free_shm_bytes < enough_shm) {
+    chart.add(rank, "small-shm", problem,
+              fmt::format("/dev/shm has {} MiB free, and MPI, NCCL and data loaders all fill it",
+                          patient.survey.free_shm_bytes >> 20U),
+              "Clear it, or give the container more: docker run --shm-size=8g, or --ipc=host");
+  }
+  std::set<int> cpus;
+  for (const int other : patient.neighbours) {
+    cpus.insert(job.plans[other].cpus.begin(), job.plans[other].cpus.end());
+  }
+  if (cpus.size() < patient.neighbours.size()) {
+    chart.add(rank, "too-many-ranks", note,
+              fmt::format("{} ranks take turns on {}", patient.neighbours.size(),
+                          counted(cpus.size(), "hardware thread")),
+              "Start fewer ranks on a host, or ask for more CPUs");
+  }
+}
+
+void check_interfaces(const Patient& patient, std::span<const Survey* const> hosts, Chart& chart) {
+  // Comparing every pair would take long on a large job, and bridges are alike on all hosts.
+  constexpr std::size_t most_compared = 256;
+  std::set<std::string> clashing;
+  for (const Survey* other : hosts.first(std::min(hosts.size(), most_compared))) {
+    const auto common = detail::clashing_addresses(patient.survey.addresses, other->addresses);
+    clashing.insert(common.begin(), common.end());
+  }
+  const std::string included = patient.variable("OMPI_MCA_btl_tcp_if_include");
+  const std::string excluded = patient.variable("OMPI_MCA_btl_tcp_if_exclude");
+  std::erase_if(clashing, [&](const std::string& entry) {
+    const auto is_in = [&](std::string_view list) {
+      return std::ranges::count(detail::split(list, ','), detail::split(entry, ' ').front()) > 0;
+    };
+    return included.empty() ? is_in(excluded) : !is_in(included);
+  });
+  if (clashing.empty()) return;
+  chart.add(patient.facts.rank, "clashing-interface", problem,
+            fmt::format("other hosts have the address of {} too, so a connection to it never "
+                        "leaves the host, and the job may hang",
+                        fmt::join(clashing, " and ")),
+            fmt::format("Keep off it: {}; for NCCL set NCCL_SOCKET_IFNAME",
+                        detail::how_to_avoid(std::vector(clashing.begin(), clashing.end()))));
+}
+
+void check_mpi_init(const Checkup& checkup, Chart& chart) {
+  // The quickest rank waited least for the others to be launched.
+  const Survey& rank = *std::ranges::min_element(checkup.surveys, {}, &Survey::mpi_init_seconds);
+  const auto mpi = rank.traits.find("MPI version");
+  const bool probes_in_vain = mpi != rank.traits.end() && mpi->second.starts_with("Open MPI") &&
+                              !rank.variables.contains("OMPI_MCA_pml") &&
+                              std::ranges::none_of(checkup.surveys, &Survey::has_fabric);
+  if (rank.mpi_init_seconds < (probes_in_vain ? 0.2 : 10)) return;
+  chart.add(std::nullopt, "slow-mpi-init", note,
+            fmt::format("MPI_Init took {:.2f} s", rank.mpi_init_seconds),
+            probes_in_vain
+                ? "Open MPI looks for fabrics that these hosts lack: use mpirun --mca pml ob1, "
+                  "and with version 5 also --mca btl self,sm,tcp"
+                : "Check that host names resolve at once and that MPI's libraries are on a fast "
+                  "disk; with Open MPI, name the transport, as in --mca pml ucx");
+}
+
+}  // namespace
+
+std::vector<Diagnosis> diagnose(const Checkup& checkup) {
+  const Placement& job = checkup.placement;
+  std::map<int, std::vector<int>> ranks_by_host;
+  std::vector<const Survey*> hosts;
+  for (const RankFacts& facts : job.facts) {
+    if (!ranks_by_host.contains(facts.node_rank)) hosts.push_back(&checkup.surveys[facts.rank]);
+    ranks_by_host[facts.node_rank].push_back(facts.rank);
+  }
+
+  Chart chart;
+  compare_ranks(checkup, chart);
+  for (const RankFacts& facts : job.facts) {
+    const Patient patient{facts, job.plans[facts.rank], checkup.surveys[facts.rank],
+                          ranks_by_host[facts.node_rank]};
+    // They carry their remedies. `check_cpus` finds the binding under any thread options.
+    for (const std::string& warning : patient.plan.findings.warnings) {
+      if (warning.starts_with("the launcher bound this rank to 1 ")) continue;
+      chart.add(facts.rank, "start-up", problem, warning, "");
+    }
+    check_own_gpus(patient, job, chart);
+    check_hidden_gpus(patient, job, chart);
+    check_cpus(patient, chart);
+    if (facts.rank != patient.neighbours.front()) continue;
+    check_host_room(patient, job, chart);
+    check_interfaces(patient, hosts, chart);
+  }
+  check_mpi_init(checkup, chart);
+  return std::move(chart).findings();
+}
+
+}  // namespace distinit::cli

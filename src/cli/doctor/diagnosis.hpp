@@ -1,0 +1,31 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cli/doctor/checkup.hpp"
+
+namespace distinit::cli {
+
+enum class Severity {
+  /// It was tried, and works.
+  fine,
+  /// Worth knowing, but the job can run.
+  note,
+  problem,
+};
+
+struct Diagnosis {
+  /// A fixed name for scripts, such as "busy-gpu".
+  std::string check;
+  Severity severity = Severity::problem;
+  /// Ascending. Empty if it is about the whole job.
+  std::vector<int> ranks{};
+  std::string message{};
+  std::string remedy{};
+};
+
+/// All that is amiss, equal findings of several ranks as one. No I/O.
+[[nodiscard]] std::vector<Diagnosis> diagnose(const Checkup& checkup);
+
+}  // namespace distinit::cli

@@ -1,0 +1,108 @@
+#include <fmt/format.h>
+
+#include <distinit/collectives.hpp>
+
+#include "cli/commands.hpp"
+#include "cli/exec/exports.hpp"
+#include "cli/exec/handover.hpp"
+#include "cli/exec/rendezvous.hpp"
+#include "cli/exec/solo_plan.hpp"
+#include "facts/launcher.hpp"
+#include "facts/processor.hpp"
+#include "facts/topology.hpp"
+#include "plan/cores.hpp"
+#include "runtime/affinity.hpp"
+#include "runtime/startup.hpp"
+#include "support/fail.hpp"
+#include "support/log.hpp"
+
+namespace distinit::cli {
+namespace {
+
+using detail::Environment;
+
+void tell_findings(const detail::Findings& findings) {
+  if (!findings.errors.empty()) detail::fail_input("{}", fmt::join(findings.errors, "; "));
+  for (const std::string& warning : findings.warnings) log(LogLevel::warn, warning);
+}
+
+/// Collective. Runs the whole start-up, and ends MPI again.
+Environment start_and_end_mpi(const Invocation& invocation, const Environment& inherited,
+                              bool for_torch) {
+  if (detail::detect_launcher(inherited).name.empty()) {
+    // Else Open MPI starts a daemon, which the program would find among its children.
+    detail::write_variable("OMPI_MCA_ess_singleton_isolated", "1");
+  }
+  const Context& dist = detail::start_once(
+      {.sources = {.flags = invocation.flags}, .audience = detail::Audience::other_program});
+  on_every_rank(dist, [&] { require_program(invocation.program.front(), inherited); });
+
+  const detail::Job& job = dist.job();
+  detail::Findings findings;
+  Environment variables = for_torch ? torch_exports(dist, inherited) : Environment{};
+  variables.merge(exports_for(job.facts, job.plan, inherited, findings));
+  variables[detail::exec_note_variable] = exec_note(job.facts.launcher, std::nullopt);
+  tell_findings(findings);
+  dist_finalize();
+
+  // Some MPIs bind a rank inside MPI_Init, but its thread count was planned for these CPUs.
+  if (detail::allowed_cpus() != job.plan.cpus) bind_all_threads(job.plan.cpus, findings);
+  return variables;
+}
+
+/// Leaves the one start of MPI to the program.
+Environment prepare_without_mpi(const Invocation& invocation, const Environment& inherited) {
+  detail::Findings findings;
+  detail::RankFacts facts = collect_facts({.flags = invocation.flags}, inherited, findings);
+  facts.rank = facts.launcher.rank.value_or(0);
+  facts.job_size = facts.launcher.size.value_or(1);
+  detail::set_own_name(fmt::format("rank {} ({})", facts.rank, facts.host));
+  detail::set_log_level(*options_of(facts.settings).log_level);
+  require_program(invocation.program.front(), inherited);
+  if (!facts.launcher.starts_mpi) {
+    if (auto conflict = launcher_conflict(facts.launcher, 1, ""))
+      detail::fail_input("{}", *conflict);
+  }
+
+  if (binds_cores(facts)) facts.topology = detail::read_topology(inherited);
+  const detail::RankPlan plan =
+      plan_without_mpi(facts, inherited, launcher_cpu_count(facts, inherited));
+  findings.add(plan.findings);
+  if (findings.errors.empty() && binds_cores(facts)) bind_all_threads(plan.cpus, findings);
+
+  Environment variables = option_exports(facts.settings);
+  variables.merge(exports_for(facts, plan, inherited, findings));
+  variables[detail::exec_note_variable] =
+      exec_note(facts.launcher, static_cast<int>(plan.gpu.devices.size()));
+  tell_findings(findings);
+  return variables;
+}
+
+class ExecCommand : public Command {
+ public:
+  std::vector<Argument> arguments() override {
+    return {{"--torch", &torch_, "Stand in for torchrun: set RANK, MASTER_ADDR and the rest"},
+            {"--mpi-program", &mpi_program_, "The program starts MPI itself, so plan without it"}};
+  }
+
+  int run(const Invocation& invocation) override {
+    if (torch_ && mpi_program_) {
+      detail::fail_input("--torch needs MPI to find rank 0, so it cannot go with --mpi-program");
+    }
+    const Handover handover;
+    const Environment& inherited = handover.environment();
+    handover.become(invocation.program, mpi_program_
+                                            ? prepare_without_mpi(invocation, inherited)
+                                            : start_and_end_mpi(invocation, inherited, torch_));
+  }
+
+ private:
+  bool torch_ = false;
+  bool mpi_program_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_exec_command() { return std::make_unique<ExecCommand>(); }
+
+}  // namespace distinit::cli

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "facts/environment.hpp"
+#include "plan/plan.hpp"
+
+// The variables that `exec` gives its program.
+
+namespace distinit::cli {
+
+/// Devices, threads, memory, seeds and switches. Apart from the device list, it leaves out what
+/// `inherited` has. Seeds are left out if there is none.
+[[nodiscard]] detail::Environment exports_for(const detail::RankFacts& facts,
+                                              const detail::RankPlan& plan,
+                                              const detail::Environment& inherited,
+                                              detail::Findings& findings);
+
+/// The options that were given, for a `dist_init()` in the program.
+[[nodiscard]] detail::Environment option_exports(const detail::Settings& settings);
+
+/// LOCAL_RANK, and the device list that it counts in. `gpus_by_local_rank` holds UUIDs.
+[[nodiscard]] detail::Environment torch_device_exports(
+    const detail::GpuFacts& facts, std::span<const std::vector<std::string>> gpus_by_local_rank,
+    int local_rank);
+
+}  // namespace distinit::cli

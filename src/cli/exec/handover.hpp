@@ -1,0 +1,37 @@
+#pragma once
+
+#include <csignal>
+#include <map>
+#include <set>
+#include <span>
+#include <string>
+
+#include "facts/environment.hpp"
+
+namespace distinit::cli {
+
+/// Throws unless `name` is a file that can be run, looked for as a shell would.
+void require_program(const std::string& name, const detail::Environment& environment);
+
+/// What a process passes on through exec(), as it was before MPI could change it.
+class Handover {
+ public:
+  Handover();
+
+  [[nodiscard]] const detail::Environment& environment() const { return environment_; }
+
+  /// Turns this process into `program`, in the saved state plus `variables`. Only returns by
+  /// throwing.
+  [[noreturn]] void become(std::span<const std::string> program,
+                           detail::Environment variables) const;
+
+ private:
+  void restore_signals() const;
+
+  detail::Environment environment_;
+  std::set<int> descriptors_;
+  std::map<int, bool> ignores_signal_;
+  sigset_t blocked_{};
+};
+
+}  // namespace distinit::cli

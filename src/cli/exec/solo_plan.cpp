@@ -1,0 +1,138 @@
+#include "cli/exec/solo_plan.hpp"
+
+#include <fmt/core.h>
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "facts/files.hpp"
+#include "facts/launcher.hpp"
+#include "plan/cores.hpp"
+#include "plan/visible_devices.hpp"
+#include "support/text.hpp"
+
+namespace distinit::cli {
+namespace {
+
+using detail::Environment;
+using detail::RankFacts;
+
+constexpr int most_local_ranks = 4096;
+
+/// Slurm may write a count as "a100:2".
+int count_from(const Environment& environment, std::string_view name) {
+  const std::string text = detail::variable(environment, name).value_or("");
+  return std::max(0, detail::parse_number<int>(detail::split(text, ':').back()).value_or(0));
+}
+
+int divided_up(int count, int parts) { return count / parts + (count % parts > 0 ? 1 : 0); }
+
+detail::LauncherFacts launcher_of_process(pid_t process) {
+  const std::string text = detail::read_system_file(fmt::format("/proc/{}/environ", process));
+  Environment environment;
+  for (const std::string_view entry : detail::split(text, '\0')) {
+    const std::size_t equals = entry.find('=');
+    environment.emplace(entry.substr(0, equals), entry.substr(equals + 1));
+  }
+  return detail::detect_launcher(environment);
+}
+
+pid_t parent_of_process(pid_t process) {
+  // "PID (NAME) STATE PARENT ...", where the name may hold anything.
+  const std::string text = detail::read_system_file(fmt::format("/proc/{}/stat", process));
+  const auto fields = detail::split(std::string_view(text).substr(text.rfind(')') + 1), ' ');
+  return fields.size() > 2 ? detail::parse_number<pid_t>(fields[2]).value_or(0) : 0;
+}
+
+std::optional<int> ranks_on_own_host(const detail::LauncherFacts& launcher,
+                                     const Environment& environment) {
+  if (launcher.name.empty() || launcher.size == 1) return 1;
+  if (launcher.local_size) return launcher.local_size;
+  // Flux tells no local size, but spreads its tasks evenly.
+  const int hosts = count_from(environment, "FLUX_JOB_NNODES");
+  if (launcher.name != "Flux" || !launcher.size || hosts == 0) return std::nullopt;
+  return divided_up(*launcher.size, hosts);
+}
+
+/// How many neighbouring ranks see this rank's GPUs. Schedulers can show each task its own.
+int ranks_per_pool(const RankFacts& own, int local_size, const Environment& environment) {
+  const auto seen = static_cast<int>(visible_gpus(own.gpu).size());
+  const std::string& launcher = own.launcher.name;
+  if (seen == 0) return local_size;
+  if (launcher == "srun") {
+    if (count_from(environment, "SLURM_GPUS_PER_TASK") == seen) return 1;
+    return divided_up(local_size,
+                      std::max(1, count_from(environment, "SLURM_GPUS_ON_NODE") / seen));
+  }
+  const bool deals_gpus = launcher == "Flux" || launcher == "jsrun";
+  return deals_gpus && seen == options_of(own.settings).gpus_per_rank ? 1 : local_size;
+}
+
+detail::RankPlan refusal(std::string_view why) {
+  return {
+      .findings = {
+          .errors = {fmt::format(
+              "--mpi-program cannot plan, since {}, or call dist_init() in the program", why)}}};
+}
+
+}  // namespace
+
+int launcher_cpu_count(const RankFacts& own, const Environment& environment) {
+  if (own.launcher.name == "srun") {
+    return std::min(count_from(environment, "SLURM_CPUS_ON_NODE"), own.cpu.machine_cpus);
+  }
+  if (own.launcher.name.empty()) return 0;
+
+  // Wrapper scripts may stand between this process and the launcher's daemon.
+  pid_t daemon = getppid();
+  for (; daemon > 0; daemon = parent_of_process(daemon)) {
+    const detail::LauncherFacts launcher = launcher_of_process(daemon);
+    if (launcher.name != own.launcher.name || launcher.rank != own.launcher.rank) break;
+  }
+  std::vector<cpu_set_t> mask(16);
+  const std::size_t bytes = mask.size() * sizeof(cpu_set_t);
+  return sched_getaffinity(daemon, bytes, mask.data()) == 0 ? CPU_COUNT_S(bytes, mask.data()) : 0;
+}
+
+detail::RankPlan plan_without_mpi(RankFacts own, const Environment& environment,
+                                  int launcher_cpus) {
+  const int local_size = ranks_on_own_host(own.launcher, environment).value_or(0);
+  const int local_rank = own.launcher.local_rank.value_or(local_size == 1 ? 0 : local_size);
+  if (local_rank >= local_size || local_size > most_local_ranks) {
+    return refusal(fmt::format("{} does not say how many ranks share this host; use mpirun or srun",
+                               own.launcher.name));
+  }
+  const int sharing_gpus = ranks_per_pool(own, local_size, environment);
+  if (sharing_gpus > 1 && options_of(own.settings).gpus->starts_with("free")) {
+    return refusal("ranks that read the free memory apart may pick one GPU; name the GPUs");
+  }
+
+  // A launcher that binds gives out equal parts, such as sockets. Who is in which, it does not say.
+  const int parts = std::max(1, launcher_cpus / static_cast<int>(own.cpu.cpus.size()));
+  const bool cannot_bind = binds_cores(own) && parts > 1 && local_size > parts;
+  if (cannot_bind) own.settings.erase("bind");
+  // Neighbours with other GPUs would each deal out the common cores another way.
+  if (own.topology && parts == 1 && sharing_gpus < local_size) own.topology->gpus.clear();
+
+  std::optional<detail::Topology> topology = std::exchange(own.topology, std::nullopt);
+  std::vector<RankFacts> ranks(local_size, own);
+  ranks.front().topology = std::move(topology);
+  for (int other = 0; other < local_size; ++other) {
+    if (other / sharing_gpus != local_rank / sharing_gpus) ranks[other].settings["gpus"] = {"none"};
+    if (other % parts != local_rank % parts) ranks[other].cpu.cpus.clear();
+  }
+  const std::vector<detail::RankPlan> plans = plan_machine(ranks);
+  detail::RankPlan plan = plans[local_rank];
+  for (const detail::RankPlan& other : plans) {
+    if (plan.findings.errors.empty()) plan.findings.errors = other.findings.errors;
+  }
+  if (cannot_bind) {
+    plan.findings.warnings.emplace_back(
+        "bind=cores is ignored: the launcher has bound several ranks to the same CPUs, and "
+        "--mpi-program cannot ask which. Use mpirun --bind-to none or srun --cpu-bind=none");
+  }
+  return plan;
+}
+
+}  // namespace distinit::cli
