@@ -5,6 +5,10 @@ function(distinit_add_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg LONG "" COMMAND)
   add_test(NAME ${name} COMMAND ${arg_COMMAND})
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600)
+  # Open MPI 4 jobs that share a session folder fail now and then, as one removes it under another.
+  string(MAKE_C_IDENTIFIER ${name} folder)
+  set_property(TEST ${name} APPEND PROPERTY ENVIRONMENT
+               OMPI_MCA_orte_tmpdir_base=${PROJECT_BINARY_DIR}/mpi_tests/mpi-tmp/${folder})
   if(arg_LONG)
     set_tests_properties(${name} PROPERTIES LABELS long TIMEOUT 3600)
   endif()

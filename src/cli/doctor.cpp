@@ -50,7 +50,7 @@ Diagnosis try_mpi_sum(const Context& dist) {
     }
   });
   return {.check = "mpi-sum",
-          .severity = Severity::fine,
+          .severity = Urgency::fine,
           .message = fmt::format("a sum of 1 MiB over MPI is right on {}", counted(size, "rank"))};
 }
 
@@ -58,7 +58,7 @@ Diagnosis try_mpi_sum(const Context& dist) {
 Diagnosis try_nccl_sum(const Context& dist) {
   if (!detail::built_with_cuda()) {
     return {"nccl-sum",
-            Severity::note,
+            Urgency::note,
             {},
             "NCCL was not tried, since this build has no CUDA",
             "Build with -DDISTINIT_CUDA=ON"};
@@ -66,7 +66,7 @@ Diagnosis try_nccl_sum(const Context& dist) {
   on_every_rank(dist, [] { static_cast<void>(detail::cuda_plugin()); });
   const int gpus = detail::cuda_plugin().try_nccl(dist);
   return {.check = "nccl-sum",
-          .severity = Severity::fine,
+          .severity = Urgency::fine,
           .message = fmt::format("a sum over NCCL is right on {}", counted(gpus, "GPU"))};
 }
 
@@ -96,7 +96,7 @@ void try_sums(const Context& dist, const Placement& job, Diagnoses& found) {
 }
 
 std::size_t problems_in(const Diagnoses& found) {
-  return std::ranges::count(found, Severity::problem, &Diagnosis::severity);
+  return std::ranges::count(found, Urgency::problem, &Diagnosis::severity);
 }
 
 std::string doctor_json(const Placement& job, const Diagnoses& found) {

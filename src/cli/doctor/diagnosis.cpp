@@ -17,12 +17,12 @@ namespace {
 using detail::counted;
 using detail::RankFacts;
 using detail::RankPlan;
-using enum Severity;
+using enum Urgency;
 
 /// Collects findings, and folds those that differ only in the rank.
 class Chart {
  public:
-  void add(std::optional<int> rank, std::string check, Severity severity, std::string message,
+  void add(std::optional<int> rank, std::string check, Urgency severity, std::string message,
            std::string remedy) {
     const auto [entry, is_new] = index_.emplace(message + remedy, findings_.size());
     if (is_new) {

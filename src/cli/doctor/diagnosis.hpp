@@ -7,7 +7,7 @@
 
 namespace distinit::cli {
 
-enum class Severity {
+enum class Urgency {
   /// It was tried, and works.
   fine,
   /// Worth knowing, but the job can run.
@@ -18,7 +18,7 @@ enum class Severity {
 struct Diagnosis {
   /// A fixed name for scripts, such as "busy-gpu".
   std::string check;
-  Severity severity = Severity::problem;
+  Urgency severity = Urgency::problem;
   /// Ascending. Empty if it is about the whole job.
   std::vector<int> ranks{};
   std::string message{};
