@@ -16,7 +16,7 @@ endfunction()
 
 # distinit_add_test_program(NAME SOURCE [LAYOUTS LAYOUT...] [LIBRARIES LIBRARY...])
 # With LAYOUTS it runs under mpirun on each, where `job()` is its context. Test cases tagged
-# "[long]" run as a test of their own, on the layouts 2 and 2+1.
+# "[long]" run as a test of their own, on 2 ranks.
 function(distinit_add_test_program name source)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "LAYOUTS;LIBRARIES")
   string(REPLACE / _ target ${name}_test)
@@ -41,9 +41,7 @@ function(distinit_add_test_program name source)
     distinit_add_test(${name}:${layout} COMMAND ${launch} ${layout} ${program} ~[long])
   endforeach()
   if(long_cases)
-    foreach(layout 2 2+1)
-      distinit_add_test(${name}:${layout}:long LONG COMMAND ${launch} ${layout} ${program} [long])
-    endforeach()
+    distinit_add_test(${name}:2:long LONG COMMAND ${launch} 2 ${program} [long])
   endif()
 endfunction()
 

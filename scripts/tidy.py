@@ -37,9 +37,8 @@ def read_units(build: Path) -> list[Unit]:
     seen = set()
     for entry in json.loads((build / "compile_commands.json").read_text()):
         file = Path(entry["file"])
-        if file.suffix != ".cpp" or file in seen or not file.is_relative_to(ROOT):
-            continue
-        if file.is_relative_to(build):
+        is_ours = any(file.is_relative_to(ROOT / folder) for folder in ("src", "mpi_tests"))
+        if file.suffix != ".cpp" or file in seen or not is_ours:
             continue
         seen.add(file)
         compiler, *words = shlex.split(entry["command"])

@@ -68,6 +68,8 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): distini
   const bool is_victim = victim == "all" || victim == std::to_string(rank);
 
   if (is_victim) before_start(argv[1]);
+  // Open MPI hangs only if the rank is gone before its neighbours reach MPI_Init.
+  if (argv[1] == std::string_view("exit-0")) std::this_thread::sleep_for(1500ms);
   const auto& dist = distinit::dist_init(flags, {.seed = 1});
   return is_victim ? train(dist, argv[1], "") : train(dist, "", argv[1]);
 }

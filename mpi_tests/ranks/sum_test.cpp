@@ -166,7 +166,6 @@ TEST_CASE("a wrong leaf is an error, and loses nothing") {
 }
 
 TEST_CASE("a sum of more than 2^31 elements", "[long]") {
-  if (job().node_count() > 1) return;
   constexpr std::uint16_t one = 0x3F80;
   std::vector<BFloat16> values((std::size_t{1} << 31U) + 5, BFloat16{one});
   values.back().bits = one + 0x80;

@@ -41,8 +41,8 @@ struct MachineShape {
     std::vector<unsigned> words(cpus.back() / 32 + 1);
     for (const int cpu : cpus) words[cpu / 32] |= 1U << (cpu % 32);
     std::string mask;
-    for (auto word = words.rbegin(); word != words.rend(); ++word) {
-      mask += fmt::format("{}{:#010x}", mask.empty() ? "" : ",", *word);
+    for (const unsigned word : words) {
+      mask.insert(0, fmt::format("{:#010x}{}", word, mask.empty() ? "" : ","));
     }
     return fmt::format(R"(<object type="{0}" os_index="{1}" cpuset="{2}" complete_cpuset="{2}" )"
                        R"(nodeset="{3:#x}" complete_nodeset="{3:#x}")",

@@ -119,7 +119,7 @@ TEST_CASE("on machines like Lassen and g4dn.metal, ranks have cores of their own
     bool is_right = true;
     const auto plans = plan_machine(binding_ranks(count, shape, {{"gpu_overflow", overflow}}));
     for (const RankPlan& plan : plans) {
-      is_right &= std::ssize(plan.cpus) == plan.threads.intra_op * shape.threads_per_core;
+      is_right &= std::cmp_equal(plan.cpus.size(), plan.threads.intra_op * shape.threads_per_core);
       for (const int cpu : plan.cpus) {
         const int core = shape.core_of(cpu);
         is_right &= owner.emplace(core, &plan).first->second == &plan;
