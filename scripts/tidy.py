@@ -18,6 +18,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 GCC_ONLY_FLAGS = ("-Wno-restrict", "-Wno-maybe-uninitialized")
+# Clang finds a deprecated call inside libstdc++ 12's stable_sort. GCC still checks our own.
+CLANG_FLAGS = ("-Wno-error", "-Wno-deprecated-declarations")
 STANDS_ALONE = re.compile(r'^int main\(|^extern "C"|^#define CATCH_CONFIG', re.MULTILINE)
 
 
@@ -66,7 +68,7 @@ def check(unit: Unit, work: Path) -> bool:
     if inputs and stamp.exists() and stamp.read_text() == state.hexdigest():
         return True
 
-    command = ["clang-tidy-19", "--quiet", str(source), "--", *unit.flags, "-Wno-error"]
+    command = ["clang-tidy-19", "--quiet", str(source), "--", *unit.flags, *CLANG_FLAGS]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(result.stdout + result.stderr, flush=True)
