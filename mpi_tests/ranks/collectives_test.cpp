@@ -100,9 +100,9 @@ TEST_CASE("calls that differ throw on every rank, and change nothing") {
                     contains("from rank 1") && contains("from rank 0"));
   CHECK(std::ranges::count(values, 1.0F) == std::ssize(values));
 
-  if (is_last_rank()) {
+  if (is_last_rank()) {  // NOLINT(bugprone-branch-clone): the lines differ, which is the point.
     allreduce_sum(job(), values, "from two branches");
-  } else {  // NOLINT(bugprone-branch-clone): the lines differ, which is the point.
+  } else {
     allreduce_sum(job(), values, "from two branches");
   }
   CHECK(values.back() == static_cast<float>(job().size()));

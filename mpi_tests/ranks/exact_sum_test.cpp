@@ -20,7 +20,7 @@ std::span<const T> random_share(const std::vector<T>& values, RandomStream strea
   return {values.begin() + cuts[job().rank()], values.begin() + cuts[job().rank() + 1]};
 }
 
-bool is_last_rank() { return job().rank() == job().size() - 1; }
+bool has_highest_rank() { return job().rank() == job().size() - 1; }
 
 TEST_CASE("exact_sum equals the reference over random splits") {
   int plain_sums_that_differ = 0;
@@ -50,7 +50,7 @@ TEST_CASE("some ranks may give exact_sum floats, and others doubles") {
 TEST_CASE("exact_sum carries special values and overflow from one rank to another") {
   const auto sum_of = [](const std::vector<double>& first, const std::vector<double>& last) {
     std::vector<double> mine = job().rank() == 0 ? first : std::vector<double>();
-    if (is_last_rank()) mine.insert(mine.end(), last.begin(), last.end());
+    if (has_highest_rank()) mine.insert(mine.end(), last.begin(), last.end());
     return exact_sum(job(), mine);
   };
   const double infinity = std::numeric_limits<double>::infinity();
@@ -82,7 +82,7 @@ TEST_CASE("two different exact sums do not pass for each other") {
   if (job().size() == 1) return;
   const std::vector<double> one{1};
   const auto mismatched = [&] {
-    if (is_last_rank()) return exact_sum(job(), one);
+    if (has_highest_rank()) return exact_sum(job(), one);
     return exact_sum(job(), one);
   };
   CHECK_THROWS_WITH(mismatched(), contains("exact_sum"));
