@@ -14,6 +14,7 @@ add_subdirectory(programs)
 # several times as long to compile.
 if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=address")
   add_compile_options(-fno-sanitize=all -g0)
+  set_property(SOURCE unit/random_builds_test.cpp PROPERTY COMPILE_DEFINITIONS DISTINIT_SANITIZED)
 endif()
 
 # Each *_test.cpp is a test program, and its folder says how it runs.

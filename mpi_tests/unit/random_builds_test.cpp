@@ -58,7 +58,7 @@ TEST_CASE("this build gives the known digests") {
 }
 
 // A sanitized library can be linked only into a program that is built the same way.
-#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+#if !defined(DISTINIT_SANITIZED) && !defined(__SANITIZE_THREAD__)
 
 TEST_CASE("S8: a user's compiler and flags change no value") {
   CHECK(digests_from({clang_compiler(), "-O3", "-march=native", "-ffast-math"}) == known_digests);
