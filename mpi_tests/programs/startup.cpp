@@ -139,9 +139,8 @@ void lacks_shared_memory(const distinit::Flags& flags) {
 }  // namespace
 
 // To distinit this program is one more thread runtime, and it counts the calls.
-extern "C" void MKL_Set_Num_Threads(int /*threads*/) {
-  ++setter_calls;
-}  // NOLINT(readability-identifier-naming)
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" void MKL_Set_Num_Threads(int /*threads*/) { ++setter_calls; }
 
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): distinit reports it.
   const distinit::Flags flags(argc, argv);
