@@ -1,6 +1,8 @@
 #include <fmt/format.h>
 
+#include <cstdlib>
 #include <distinit/collectives.hpp>
+#include <functional>
 
 #include "cli/commands.hpp"
 #include "cli/exec/exports.hpp"
@@ -14,6 +16,7 @@
 #include "runtime/affinity.hpp"
 #include "runtime/startup.hpp"
 #include "support/fail.hpp"
+#include "support/immortal.hpp"
 #include "support/log.hpp"
 
 namespace distinit::cli {
@@ -78,6 +81,16 @@ Environment prepare_without_mpi(const Invocation& invocation, const Environment&
   return variables;
 }
 
+std::function<void()>& last_act() { return detail::immortal<std::function<void()>, Handover>(); }
+
+void run_last_act() {
+  try {
+    if (last_act()) last_act()();
+  } catch (const std::exception& error) {
+    std::_Exit(report_failure(error));
+  }
+}
+
 class ExecCommand : public Command {
  public:
   std::vector<Argument> arguments() override {
@@ -91,9 +104,15 @@ class ExecCommand : public Command {
     }
     const Handover handover;
     const Environment& inherited = handover.environment();
-    handover.become(invocation.program, mpi_program_
-                                            ? prepare_without_mpi(invocation, inherited)
-                                            : start_and_end_mpi(invocation, inherited, torch_));
+    if (mpi_program_)
+      handover.become(invocation.program, prepare_without_mpi(invocation, inherited));
+
+    // MPICH takes leave of its launcher only in an exit handler, and without that the launcher
+    // kills the job when the first rank ends. Ours is older than MPI's, and so runs after it.
+    std::atexit(run_last_act);
+    const Environment variables = start_and_end_mpi(invocation, inherited, torch_);
+    last_act() = [=] { handover.become(invocation.program, variables); };
+    return exit_fine;
   }
 
  private:
