@@ -61,7 +61,8 @@ TEST_CASE("exec leaves nothing of MPI in the program") {
   // PMI_FD is the launcher's, and is closed with MPI. Signals 32 and 33 are the C library's own.
   const Words show{"sh", "-c",
                    "grep -E '^Sig(Blk|Ign)' /proc/self/status | grep -o '.......$'; "
-                   "ls /proc/$$/fd | grep -vx \"${PMI_FD:-none}\" | wc -l; "
+                   "set -- /proc/$$/fd/*; "  // Before the pipeline below opens its own.
+                   "printf '%s\\n' \"$@\" | grep -vc \"/${PMI_FD:-none}$\"; "
                    "env | cut -d= -f1 | grep -E '^(OMPI|OPAL|PMIX|HFI|IPATH|ZES|UCX)' | sort"};
   CHECK(run_distinit(launcher, Words{"exec", "--"} + show).out == run(launcher + show).out);
 }
