@@ -1,8 +1,8 @@
 #include "plan/plan.hpp"
 
+#include <algorithm>
 #include <map>
 #include <numeric>
-#include <unordered_map>
 
 #include "plan/cores.hpp"
 #include "plan/gpus.hpp"
@@ -82,13 +82,19 @@ std::vector<int> machines_of(std::span<const std::vector<std::uint64_t>> gpus_by
     return host;
   };
 
-  std::unordered_map<std::uint64_t, int> first_seen_by;
+  // Sorted rather than hashed, since a table of a million GPUs misses the cache at every look.
+  std::vector<std::pair<std::uint64_t, int>> sightings;
+  sightings.reserve(std::transform_reduce(gpus_by_host.begin(), gpus_by_host.end(), std::size_t{0},
+                                          std::plus(), std::ranges::size));
   for (int host = 0; host < std::ssize(machine); ++host) {
-    for (const std::uint64_t gpu : gpus_by_host[host]) {
-      const int earlier = root_of(first_seen_by.emplace(gpu, host).first->second);
-      const int own = root_of(host);
-      machine[std::max(earlier, own)] = std::min(earlier, own);
-    }
+    for (const std::uint64_t gpu : gpus_by_host[host]) sightings.emplace_back(gpu, host);
+  }
+  std::ranges::sort(sightings);
+  for (std::size_t i = 1; i < sightings.size(); ++i) {
+    if (sightings[i].first != sightings[i - 1].first) continue;
+    const int one = root_of(sightings[i - 1].second);
+    const int other = root_of(sightings[i].second);
+    machine[std::max(one, other)] = std::min(one, other);
   }
   for (int host = 0; host < std::ssize(machine); ++host) machine[host] = root_of(host);
   return machine;
