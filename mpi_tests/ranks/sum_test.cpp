@@ -91,6 +91,11 @@ TEST_CASE("TreeSum gives the serial tree's bits for random counts") {
   check_tree_sum<double>(11, 150001);
 }
 
+TEST_CASE("leaves too large for the cache, in many pieces, give the same bits") {
+  check_tree_sum<float>(4, 2200003);
+  check_tree_sum<Float16>(6, 2200003);
+}
+
 TEST_CASE("adding from left to right gives other bits") {
   std::vector<float> total(100);
   for (int leaf = 0; leaf < 8; ++leaf) {

@@ -4,6 +4,7 @@
 #include <bit>
 #include <map>
 #include <numeric>
+#include <set>
 
 #include "collective/butterfly.hpp"
 #include "support/mix.hpp"
@@ -44,17 +45,18 @@ bool holds_position(Part part, std::uint64_t position) {
 /// Follows one element through the schedules of the ranks that handle it. Returns its total, or 0
 /// if a receive has no send to match.
 std::uint64_t follow_element(int leaves, int ranks, std::span<const int> host_of,
-                             std::uint64_t position) {
+                             std::uint64_t position, Swap swap = Swap::never) {
   std::map<int, std::vector<std::uint64_t>> held;
   Schedules schedules(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
-    schedules[rank] = make_schedule(leaves, ranks, rank, host_of);
+    schedules[rank] = make_schedule(leaves, ranks, rank, host_of, swap);
     for (held[rank] = {};
          const LeafSpan span : subtrees_of(owned_leaves(leaves, ranks, rank), leaves))
       held[rank].push_back(tree_shape(span));
   }
   for (std::size_t index = 0; index < schedules[0].size(); ++index) {
     std::map<int, std::vector<std::uint64_t>> made;
+    std::set<int> senders;
     for (int rank = 0; rank < ranks; ++rank) {
       const Stage& stage = schedules[rank].at(index);
       if (!holds_position(stage.owned, position)) continue;
@@ -67,15 +69,17 @@ std::uint64_t follow_element(int leaves, int ranks, std::span<const int> host_of
             std::ssize(held.at(from.peer)) != from.input_count)
           return 0;
         std::ranges::copy(held.at(from.peer), inputs.begin() + from.first_input);
-        held.erase(from.peer);
+        senders.insert(from.peer);
       }
       for (made[rank] = {}; const Addition& addition : stage.additions)
         made[rank].push_back(run_addition(addition, inputs));
     }
-    if (!held.empty()) return 0;
+    if (senders.size() != held.size()) return 0;
     held = std::move(made);
   }
-  return held.size() == 1 ? held.begin()->second.at(0) : 0;
+  const std::size_t makers = schedules[0].back().is_swap ? 2 : 1;
+  if (held.size() != makers || held.begin()->second != held.rbegin()->second) return 0;
+  return held.begin()->second.at(0);
 }
 
 /// In buffers, forwards and backwards, to the peers that `counts`.
@@ -85,7 +89,7 @@ double buffers_sent(const std::vector<Stage>& stages, const auto& counts) {
     for (const Transfer& to : stage.sends)
       sent += counts(to.peer) ? (to.part.to - to.part.from) * to.input_count : 0;
     for (const Transfer& to : stage.receives)
-      sent += counts(to.peer) ? to.part.to - to.part.from : 0;
+      sent += counts(to.peer) && !stage.is_swap ? to.part.to - to.part.from : 0;
   }
   return static_cast<double>(sent) / Part::whole;
 }
@@ -118,6 +122,8 @@ TEST_CASE("the schedule adds in the tree's order on any ranks and hosts") {
     const auto ranks = static_cast<int>(host_of.size());
     const auto position = pick<std::uint64_t>(0, Part::whole);
     RC_ASSERT(follow_element(leaves, ranks, host_of, position) == tree_shape({0, leaves}));
+    RC_ASSERT(follow_element(leaves, ranks, host_of, position, Swap::where_possible) ==
+              tree_shape({0, leaves}));
     RC_ASSERT(follow_element(leaves, ranks, {}, Part::whole / ranks * (ranks / 2)) ==
               tree_shape({0, leaves}));
   });
@@ -148,6 +154,32 @@ TEST_CASE("only whole-host partials cross between hosts") {
   const double sent = buffers_sent(make_schedule(64, 32, 11, host_of),
                                    [&](int peer) { return host_of[peer] != 1; });
   CHECK(sent == 2 * 0.75 / 8);
+}
+
+TEST_CASE("the last two groups swap only where that sends no more") {
+  const auto [leaves, ranks, host_size, swaps] =
+      GENERATE(table<int, int, int, bool>({{2, 2, 1, true},
+                                           {8, 4, 2, true},
+                                           {16, 6, 3, false},
+                                           {3, 2, 1, true},
+                                           {128, 128, 2, true},
+                                           {24, 4, 2, false},
+                                           {3, 3, 2, false},
+                                           {1, 2, 1, false},
+                                           {2, 2, 2, false}}));
+  CAPTURE(leaves, ranks, host_size);
+  std::vector<int> host_of(ranks);
+  for (int rank = 0; rank < ranks; ++rank) host_of[rank] = rank / host_size;
+  for (int rank = 0; rank < ranks; ++rank) {
+    const auto is_other = [&](int peer) { return peer != rank; };
+    const std::vector<Stage> stages =
+        make_schedule(leaves, ranks, rank, host_of, Swap::where_possible);
+    CHECK(stages.back().is_swap == swaps);
+    CHECK(buffers_sent(stages, is_other) ==
+          buffers_sent(make_schedule(leaves, ranks, rank, host_of), is_other));
+  }
+  CHECK(follow_element(leaves, ranks, host_of, 0x9E3779B9, Swap::where_possible) ==
+        tree_shape({0, leaves}));
 }
 
 TEST_CASE("the opening exchange combines ranks in the tree's order") {

@@ -99,8 +99,8 @@ const std::byte* HostMemory::letter(int round, std::uint64_t sequence) const {
                                                                      : nullptr;
 }
 
-std::byte* HostMemory::outbox(int rank, int turns_ago) const {
-  return area_of(rank) + page_bytes + (turn_ - turns_ago) % 2 * outbox_bytes;
+std::byte* HostMemory::outbox(int rank) const {
+  return area_of(rank) + page_bytes + turn_ % 2 * outbox_bytes;
 }
 
 void HostMemory::publish_outbox() {

@@ -18,7 +18,7 @@ namespace distinit::detail {
 class HostMemory {
  public:
   static constexpr std::size_t letter_bytes = 16384 + 64;
-  static constexpr std::size_t outbox_bytes = std::size_t{2} << 20U;
+  static constexpr std::size_t outbox_bytes = std::size_t{4} << 20U;
 
   /// Collective over `local`, whose ranks in the job are `members`. Null on all of them if one
   /// cannot map it; then MPI carries everything.
@@ -38,7 +38,7 @@ class HostMemory {
 
   /// Starts the next use of the outboxes. Ranks that trade make equally many.
   void turn_outboxes() { ++turn_; }
-  [[nodiscard]] std::byte* outbox(int rank, int turns_ago) const;
+  [[nodiscard]] std::byte* outbox(int rank) const;
   void publish_outbox();
   [[nodiscard]] bool has_published(int rank) const;
 

@@ -11,26 +11,23 @@ constexpr std::size_t deepest_stack = 33;
 /// Short enough that the sums in between stay in the first-level cache.
 constexpr std::size_t block_bytes = 1024;
 
-// A result may lie exactly on an input. Told nothing, the compiler would see an overlap, and fall
-// back on a scalar loop.
-#ifdef __clang__
-#pragma clang diagnostic ignored "-Wpass-failed"  // A sanitizer keeps loops from being vectorised.
-#define DISTINIT_INDEPENDENT_ITERATIONS _Pragma("clang loop vectorize(assume_safety)")
-#else
-#define DISTINIT_INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
-#endif
-
 /// a + (b + (c + ...)), which is how a new leaf joins the partials before it.
 template <class W, std::same_as<W>... Later>
-DISTINIT_VECTOR_CLONES void add_chain(W* sum, std::size_t count, const W* first,
+DISTINIT_VECTOR_CLONES void add_chain(W* sum, W* copy, std::size_t count, const W* first,
                                       const Later*... later) {
-  DISTINIT_INDEPENDENT_ITERATIONS
-  for (std::size_t i = 0; i < count; ++i) sum[i] = canonical(first[i] + (later[i] + ...));
+  if (copy == nullptr) {
+    DISTINIT_INDEPENDENT_ITERATIONS
+    for (std::size_t i = 0; i < count; ++i) sum[i] = canonical(first[i] + (later[i] + ...));
+  } else {
+    DISTINIT_INDEPENDENT_ITERATIONS
+    for (std::size_t i = 0; i < count; ++i)
+      copy[i] = sum[i] = canonical(first[i] + (later[i] + ...));
+  }
 }
 
 template <class W>
 void add_block(std::span<const W* const> inputs, std::span<const std::uint8_t> merges, W* sum,
-               std::size_t offset, std::size_t count) {
+               W* copy, std::size_t offset, std::size_t count) {
   alignas(64) std::array<std::array<W, block_bytes / sizeof(W)>, deepest_stack> between;
   std::array<const W*, deepest_stack> stack;
   std::size_t depth = 0;
@@ -39,7 +36,8 @@ void add_block(std::span<const W* const> inputs, std::span<const std::uint8_t> m
     for (int merge = 0; merge < merges[input]; ++merge, --depth) {
       const bool is_last = depth == 2 && input + 1 == inputs.size();
       W* const result = is_last ? sum + offset : between[depth - 2].data();
-      add_chain(result, count, stack[depth - 2], stack[depth - 1]);
+      add_chain(result, is_last && copy != nullptr ? copy + offset : nullptr, count,
+                stack[depth - 2], stack[depth - 1]);
       stack[depth - 2] = result;
     }
   }
@@ -60,16 +58,20 @@ DISTINIT_VECTOR_CLONES void narrow_each(const Wide<T>* wide, T* values, std::siz
 
 template <class W>
 void add_partials(std::span<const W* const> inputs, std::span<const std::uint8_t> merges, W* sum,
-                  std::size_t count) {
-  if (inputs.size() == 1) return narrow_each<W>(inputs[0], sum, count);
+                  std::size_t count, W* copy) {
+  if (inputs.size() == 1) {
+    narrow_each<W>(inputs[0], sum, count);
+    if (copy != nullptr) narrow_each<W>(sum, copy, count);
+    return;
+  }
   const std::size_t chain = merges[inputs.size() - 1] + 1U == inputs.size() ? inputs.size() : 0;
-  if (chain == 2) return add_chain(sum, count, inputs[0], inputs[1]);
-  if (chain == 3) return add_chain(sum, count, inputs[0], inputs[1], inputs[2]);
-  if (chain == 4) return add_chain(sum, count, inputs[0], inputs[1], inputs[2], inputs[3]);
+  if (chain == 2) return add_chain(sum, copy, count, inputs[0], inputs[1]);
+  if (chain == 3) return add_chain(sum, copy, count, inputs[0], inputs[1], inputs[2]);
+  if (chain == 4) return add_chain(sum, copy, count, inputs[0], inputs[1], inputs[2], inputs[3]);
 
   constexpr std::size_t block = block_bytes / sizeof(W);
   for (std::size_t offset = 0; offset < count; offset += block) {
-    add_block(inputs, merges, sum, offset, std::min(block, count - offset));
+    add_block(inputs, merges, sum, copy, offset, std::min(block, count - offset));
   }
 }
 
@@ -84,9 +86,9 @@ void narrow(const Wide<T>* wide, T* values, std::size_t count) {
 }
 
 template void add_partials(std::span<const float* const>, std::span<const std::uint8_t>, float*,
-                           std::size_t);
+                           std::size_t, float*);
 template void add_partials(std::span<const double* const>, std::span<const std::uint8_t>, double*,
-                           std::size_t);
+                           std::size_t, double*);
 template void widen(const float*, float*, std::size_t);
 template void widen(const double*, double*, std::size_t);
 template void widen(const Float16*, float*, std::size_t);

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "reduce/copies.hpp"
 #include "reduce/kernels.hpp"
 #include "reduce/tree.hpp"
 #include "support/buffer.hpp"
@@ -58,6 +59,8 @@ class LeafStack {
 
  private:
   static constexpr std::size_t deepest = 64;
+  /// Of a partial that is likely to be in the cache still when the next leaf comes.
+  static constexpr std::size_t largest_cached_bytes = std::size_t{8} << 20U;
 
   W* buffer_at(std::size_t depth) {
     W* const buffer = buffers_[depth].template room_for<W>(elements_);
@@ -68,7 +71,8 @@ class LeafStack {
   /// The `merges` partials that `values` completes start at the top of the new stack.
   void add(int merges, std::span<const W> values, W* sum, std::size_t offset) {
     if (merges == 0) {
-      // Faster than a loop, which would first read the buffer that it overwrites.
+      if (elements_ * sizeof(W) > largest_cached_bytes)
+        return copy_past_cache(std::as_bytes(values), sum + offset);
       std::ranges::copy(values, sum + offset);
       return;
     }

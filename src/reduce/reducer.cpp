@@ -3,12 +3,11 @@
 #include <algorithm>
 #include <optional>
 
+#include "reduce/copies.hpp"
 #include "reduce/kernels.hpp"
 
 namespace distinit::detail {
 namespace {
-
-constexpr std::size_t line_bytes = 64;
 
 std::size_t most_partials_of_a_rank(int leaves, int ranks) {
   std::size_t most = 1;
@@ -21,19 +20,19 @@ std::size_t most_partials_of_a_rank(int leaves, int ranks) {
 /// A piece of each of a rank's partials fills half an outbox, which also bounds what a stage
 /// receives. Between hosts large messages count most; within one, staying in the cache.
 std::size_t piece_bytes_for(std::size_t most_partials, const Channel& channel) {
-  constexpr std::size_t bytes_per_local_rank = std::size_t{64} << 10U;
+  constexpr std::size_t bytes_per_local_rank = std::size_t{32} << 10U;
   std::size_t bytes = HostMemory::outbox_bytes / 2 / most_partials;
   if (channel.roster().host_names.size() == 1) {
     bytes = std::min(bytes, bytes_per_local_rank * channel.size());
   }
-  return bytes / line_bytes * line_bytes;
+  return bytes / cache_line_bytes * cache_line_bytes;
 }
 
 /// The other half of an outbox must hold the padding of its slots.
 bool fits_shared_memory(const Stage& first, std::size_t most_partials) {
   const std::size_t ranks = first.receives.size();
   return first.within_host && ranks > 1 &&
-         ranks * most_partials * 2 * line_bytes <= HostMemory::outbox_bytes / 2;
+         ranks * most_partials * 2 * cache_line_bytes <= HostMemory::outbox_bytes / 2;
 }
 
 }  // namespace
@@ -53,24 +52,21 @@ class Reducer::Pipeline {
 
   void run() {
     const std::size_t stages = stages_.size();
-    const std::size_t ticks = (count_ + longest_ - 1) / longest_ + 2 * stages - 1;
+    // A total rests in shared memory for one more tick, until its slot is needed again.
+    const std::size_t last_delay = shared_ != nullptr ? 2 * stages : 2 * stages - 1;
+    const std::size_t ticks = (count_ + longest_ - 1) / longest_ + last_delay;
     for (std::size_t tick = 0; tick < ticks; ++tick) {
-      const auto forwards = [&](std::size_t stage) { return piece_at(tick, stage); };
-      const auto backwards = [&](std::size_t stage) {
-        return piece_at(tick, 2 * stages - 1 - stage);
-      };
-
       for (std::size_t stage = shared_ != nullptr ? 1 : 0; stage < stages; ++stage) {
-        if (const auto piece = forwards(stage)) send_partials(stage, *piece);
-        if (const auto piece = backwards(stage)) send_totals(stage, *piece);
+        if (const auto piece = piece_at(tick, stage)) send_partials(stage, *piece);
+        if (const auto piece = piece_at(tick, 2 * stages - 1 - stage)) send_totals(stage, *piece);
       }
-      if (shared_ != nullptr) trade_in_shared_memory(forwards(0), backwards(0));
+      if (shared_ != nullptr) trade_in_shared_memory(piece_at(tick, 0), piece_at(tick, last_delay));
       channel_.finish_transfers();
       // Last stage first, since a stage reads what the one before it made in the last tick.
       for (std::size_t stage = stages; stage-- > 0;) {
-        if (const auto piece = forwards(stage)) add(stage, *piece);
+        if (const auto piece = piece_at(tick, stage)) add(stage, *piece);
       }
-      const auto finished = piece_at(tick + 1, 2 * stages - 1);
+      const auto finished = piece_at(tick, 2 * stages - 2);
       if (shared_ != nullptr && finished) return_in_shared_memory(*finished);
     }
   }
@@ -133,6 +129,7 @@ class Reducer::Pipeline {
   }
 
   void send_totals(std::size_t stage, Piece piece) {
+    if (stages_[stage].is_swap) return;
     const auto lane = static_cast<int>(2 * stage + 1);
     for (const Transfer& from : stages_[stage].sends) {
       if (from.peer == channel_.rank()) continue;
@@ -144,45 +141,49 @@ class Reducer::Pipeline {
     }
   }
 
-  /// Where `holder` puts one of its partials for `owner`, who later writes the total over the
-  /// first. So a cache line moves back and forth between two cores, and nobody has to invalidate a
-  /// copy.
-  [[nodiscard]] W* slot(int holder, int owner, int partial, int turns_ago = 0) const {
-    constexpr std::size_t line = line_bytes / sizeof(W);
+  /// Where `holder` puts one of its partials for `owner`, who writes a total over the first. So a
+  /// cache line moves back and forth between two cores, and nobody has to invalidate a copy.
+  [[nodiscard]] W* slot(int holder, int owner, int partial) const {
+    constexpr std::size_t line = cache_line_bytes / sizeof(W);
     const std::vector<Transfer>& group = stages_.front().receives;
     const std::size_t width = (reducer_.piece_bytes_ / sizeof(W) / group.size() / line + 2) * line;
     const std::size_t index = partial * group.size() + (owner - group.front().peer);
-    return reinterpret_cast<W*>(shared_->outbox(holder, turns_ago)) + index * width;
+    return reinterpret_cast<W*>(shared_->outbox(holder)) + index * width;
   }
 
-  /// A loop of vector moves. Between cores, memcpy's string instructions are several times slower.
-  static void copy_between_cores(std::span<const W> values, W* to) {
-    narrow<W>(values.data(), to, values.size());
-  }
-
+  /// Takes the totals of `backwards` out of this rank's slots, and fills them with the partials of
+  /// `forwards`.
   void trade_in_shared_memory(std::optional<Piece> forwards, std::optional<Piece> backwards) {
     const int self = channel_.rank();
     shared_->turn_outboxes();
     for (const Transfer& to : stages_.front().sends) {
-      for (int i = 0; forwards && to.peer != self && i < to.input_count; ++i) {
+      if (to.peer == self) continue;
+      const int partials = forwards ? to.input_count : 0;
+      trade_between_cores(slot(self, to.peer, 0),
+                          backwards ? total_of(to.part, *backwards) : std::span<W>(),
+                          partials > 0 ? held(0, 0, to.part, *forwards) : std::span<const W>());
+      for (int i = 1; i < partials; ++i)
         copy_between_cores(held(0, i, to.part, *forwards), slot(self, to.peer, i));
-      }
     }
     shared_->publish_outbox();
 
-    for (const Transfer& from : stages_.front().sends) {
-      if (from.peer == self) continue;
-      channel_.wait_until([&] { return shared_->has_published(from.peer); });
-      if (!backwards) continue;
-      const std::span<W> total = total_of(from.part, *backwards);
-      copy_between_cores({slot(self, from.peer, 0, /*turns_ago=*/1), total.size()}, total.data());
+    for (const Transfer& from : stages_.front().receives) {
+      if (from.peer != self) channel_.wait_until([&] { return shared_->has_published(from.peer); });
     }
+  }
+
+  /// Where shared memory carries the only stage, the addition itself serves one holder. Else this
+  /// is the rank itself.
+  [[nodiscard]] int holder_served_by_addition() const {
+    const bool is_only_stage = shared_ != nullptr && stages_.size() == 1;
+    return is_only_stage ? (channel_.rank() + 1) % channel_.size() : channel_.rank();
   }
 
   void return_in_shared_memory(Piece piece) {
     const int self = channel_.rank();
     for (const Transfer& to : stages_.front().receives) {
-      if (to.peer != self) copy_between_cores(total_of(to.part, piece), slot(to.peer, self, 0));
+      if (to.peer == self || to.peer == holder_served_by_addition()) continue;
+      copy_between_cores<W>(total_of(to.part, piece), slot(to.peer, self, 0));
     }
   }
 
@@ -207,9 +208,12 @@ class Reducer::Pipeline {
       for (int i = 0; i < from.input_count; ++i)
         inputs[from.first_input + i] = input_of(index, from, i, piece);
     }
+    const int holder = holder_served_by_addition();
+    W* const copy = holder == channel_.rank() ? nullptr : slot(holder, channel_.rank(), 0);
     for (int partial = 0; const Addition& addition : stage.additions) {
       add_partials<W>(inputs.subspan(addition.first_input, addition.merges.size()), addition.merges,
-                      made(index, partial++, stage.owned, piece), stage.owned.size(piece.length));
+                      made(index, partial++, stage.owned, piece), stage.owned.size(piece.length),
+                      copy);
     }
   }
 
@@ -226,7 +230,8 @@ class Reducer::Pipeline {
 
 Reducer::Reducer(Channel& channel, int leaves)
     : channel_(&channel),
-      stages_(make_schedule(leaves, channel.size(), channel.rank(), channel.roster().host_of)),
+      stages_(make_schedule(leaves, channel.size(), channel.rank(), channel.roster().host_of,
+                            Swap::where_possible)),
       received_(stages_.size()),
       made_(stages_.size()) {
   const std::size_t most_partials = most_partials_of_a_rank(leaves, channel.size());

@@ -71,6 +71,28 @@ class Merger {
     return stage;
   }
 
+  [[nodiscard]] bool can_swap() const {
+    return groups() == 2 && 2 * bounds_[1] == ranks_ && partials_of(0, bounds_[1]).size() == 1 &&
+           partials_of(bounds_[1], ranks_).size() == 1;
+  }
+
+  /// What `rank` does to merge the last two groups by a swap.
+  [[nodiscard]] Stage swap(int rank) const {
+    const int half = bounds_[1];
+    const auto place = static_cast<int>(std::ranges::find(holders_, rank) - holders_.begin());
+    Stage stage;
+    stage.is_swap = true;
+    stage.held = stage.owned = nth_part(place % half, half);
+    for (const int group : {0, 1}) {
+      const int peer = holders_[group * half + place % half];
+      stage.inputs.push_back(partials_of(bounds_[group], bounds_[group + 1]).front());
+      stage.sends.push_back({peer, stage.held, place / half, 1});
+      stage.receives.push_back({peer, stage.held, group, 1});
+    }
+    stage.additions = additions_of(stage.inputs, leaves_);
+    return stage;
+  }
+
  private:
   [[nodiscard]] std::vector<LeafSpan> partials_of(int first_rank, int last_rank) const {
     return subtrees_of({owned_leaves(leaves_, ranks_, first_rank).first,
@@ -143,15 +165,21 @@ class Merger {
 
 }  // namespace
 
-std::vector<Stage> make_schedule(int leaves, int ranks, int rank, std::span<const int> host_of) {
+std::vector<Stage> make_schedule(int leaves, int ranks, int rank, std::span<const int> host_of,
+                                 Swap swap) {
   Merger merger(leaves, ranks);
   std::vector<Stage> stages;
   if (Bounds runs = host_runs(host_of); !host_of.empty() && std::ssize(runs) <= ranks) {
     stages.push_back(merger.merge(std::move(runs), rank));
     stages.back().within_host = true;
   }
-  while (stages.empty() || merger.groups() > 1)
+  while (stages.empty() || merger.groups() > 1) {
+    if (swap == Swap::where_possible && merger.can_swap()) {
+      stages.push_back(merger.swap(rank));
+      break;
+    }
     stages.push_back(merger.merge(merger.next_bounds(), rank));
+  }
   return stages;
 }
 

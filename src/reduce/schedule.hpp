@@ -54,11 +54,18 @@ struct Stage {
   std::vector<Addition> additions;
   /// Single ranks of one host merge, so shared memory can carry the stage. Only ever the first.
   bool within_host = false;
+  /// Two ranks keep their common part, and both add it, so no totals return. Only ever the last.
+  bool is_swap = false;
 };
+
+/// Whether two like groups that hold one partial each end with a swap. That moves the same bytes in
+/// half as many messages, but needs twice the room.
+enum class Swap { never, where_possible };
 
 /// The stages of `rank`; there is at least one. `host_of` gives each rank's host, so that ranks in
 /// a row on one host merge first. Leave it empty to treat all links alike.
 [[nodiscard]] std::vector<Stage> make_schedule(int leaves, int ranks, int rank,
-                                               std::span<const int> host_of = {});
+                                               std::span<const int> host_of = {},
+                                               Swap swap = Swap::never);
 
 }  // namespace distinit::detail
