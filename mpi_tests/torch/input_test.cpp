@@ -255,5 +255,17 @@ TEST_CASE("a file is replaced only at the commit, and links to it stay") {
   CHECK_THROWS_WITH(trainer::require_writable(folder.path("no/model")), contains("No such file"));
 }
 
+TEST_CASE("a link to a new file stays, and a replaced file keeps its permissions") {
+  namespace fs = std::filesystem;
+  const ScratchFolder folder;
+  fs::create_symlink("model", folder.path("latest"));
+  trainer::ReplacementFile(folder.path("latest")).commit();
+  CHECK(fs::is_symlink(folder.path("latest")));
+  const fs::perms secret = fs::perms::owner_read | fs::perms::owner_write;
+  fs::permissions(folder.path("model"), secret);
+  trainer::ReplacementFile(folder.path("latest")).commit();
+  CHECK(fs::status(folder.path("model")).permissions() == secret);
+}
+
 }  // namespace
 }  // namespace distinit::test

@@ -86,6 +86,13 @@ TEST_CASE("the plain sum trains the same model but for rounding") {
   }
 }
 
+TEST_CASE("--no-audit leaves an earlier trace alone") {
+  const ScratchFolder folder;
+  folder.write("trace.jsonl", "earlier");
+  train_on("1", {"--steps", "1", "--no-audit", "--trace", folder.path()});
+  CHECK(read_file(folder.path("trace.jsonl")) == "earlier");
+}
+
 TEST_CASE("the loss falls") {
   const Outcome outcome = train_on("1", {"--seed", "42", "--steps", "40", "--leaves", "2"});
   CHECK(number_after(outcome.out, "validation loss ") <

@@ -1,6 +1,7 @@
 #include "files.hpp"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -15,12 +16,14 @@ namespace {
 
 std::string last_error() { return std::generic_category().message(errno); }
 
-/// The file behind any symbolic links, so that the links stay.
+/// The file behind any symbolic links, so that the links stay. It need not be there yet.
 std::filesystem::path file_to_replace(const std::string& path) {
+  constexpr int most_links = 40;
+  std::filesystem::path file = path;
   std::error_code absent;
-  std::filesystem::path file = std::filesystem::canonical(path, absent);
-  if (absent) return path;
-  if (!std::filesystem::is_regular_file(file)) {
+  for (int links = 0; links < most_links && is_symlink(file, absent); ++links)
+    file = file.parent_path() / read_symlink(file);
+  if (exists(file, absent) && !is_regular_file(file)) {
     refuse("cannot write '{}': it is a folder or a device; name a file", path);
   }
   return file;
@@ -51,6 +54,8 @@ ReplacementFile::ReplacementFile(const std::string& path)
     refuse("cannot write '{}': {}; choose a folder that this host can write to", path,
            last_error());
   }
+  if (struct stat earlier{}; ::stat(path_.c_str(), &earlier) == 0)
+    ::fchmod(descriptor_, earlier.st_mode);
 }
 
 ReplacementFile::~ReplacementFile() {

@@ -8,6 +8,7 @@
 #include <cmath>
 #include <distinit/torch.hpp>
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "batch.hpp"
@@ -77,11 +78,11 @@ class Training {
         gradients_(dist, model, settings.leaves),
         optimizer_(distinit::torch::parameters_of(model), settings.update_rule,
                    settings.learning_rate),
-        audit_(dist),
         state_{.recipe = recipe_of(settings, corpus, dist.master_seed()),
                .vocabulary = corpus.vocabulary_text(),
                .weights = distinit::torch::parameters_of(model),
                .optimizer = optimizer_.state()} {
+    if (settings.audit) audit_.emplace(dist);
     require_agreement(dist, state_.recipe);
   }
 
@@ -99,7 +100,7 @@ class Training {
     });
     distinit::broadcast(dist_, std::span(&done, 1));
     distinit::torch::broadcast(dist_, state_.tensors());
-    if (settings_.audit) distinit::torch::audit_module(audit_, done, model_);
+    if (audit_) distinit::torch::audit_module(*audit_, done, model_);
     return done;
   }
 
@@ -114,9 +115,9 @@ class Training {
       const torch::Tensor loss = share.loss(model_, leaf);
       loss.backward();
       losses.push_back(loss.item<double>());
-      if (!settings_.audit) return;
-      audit_.record(step, "inputs", leaf, share.batches().at(leaf).views());
-      distinit::torch::audit_leaf(audit_, step, "loss", leaf, loss);
+      if (!audit_) return;
+      audit_->record(step, "inputs", leaf, share.batches().at(leaf).views());
+      distinit::torch::audit_leaf(*audit_, step, "loss", leaf, loss);
     };
 
     model_.train();
@@ -126,7 +127,7 @@ class Training {
       gradients_.compute(step, backward);
     }
     const double norm = optimizer_.update(step);
-    if (settings_.audit) distinit::torch::audit_module(audit_, step, model_);
+    if (audit_) distinit::torch::audit_module(*audit_, step, model_);
 
     const double loss = distinit::exact_sum(dist_, losses, "training loss");
     if (!std::isfinite(loss + norm)) {
@@ -169,7 +170,7 @@ class Training {
   distinit::Sampler sampler_;
   distinit::torch::GradientSum gradients_;
   Optimizer optimizer_;
-  distinit::Audit audit_;
+  std::optional<distinit::Audit> audit_;
   RunState state_;
 };
 
