@@ -1,5 +1,7 @@
 find_package(Catch2 REQUIRED)
 find_package(rapidcheck REQUIRED)
+find_path(DISTINIT_RANDOM123_INCLUDE_DIR Random123/philox.h REQUIRED)
+include_directories(SYSTEM ${DISTINIT_RANDOM123_INCLUDE_DIR})
 
 # Tests spend their time in the library, so compile them fast.
 add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O0>)

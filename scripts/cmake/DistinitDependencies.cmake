@@ -7,7 +7,6 @@ find_package(fmt 9 REQUIRED)
 find_package(nlohmann_json 3.9 REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(DISTINIT_HWLOC REQUIRED IMPORTED_TARGET hwloc>=2.1)
-find_path(DISTINIT_RANDOM123_INCLUDE_DIR Random123/philox.h REQUIRED)
 find_path(DISTINIT_XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
 # Only PMIx's header is used: the library is the one that MPI has loaded.
@@ -19,8 +18,7 @@ endif()
 
 target_link_libraries(distinit_internal INTERFACE fmt::fmt nlohmann_json::nlohmann_json
                                                   Threads::Threads ${CMAKE_DL_LIBS})
-target_include_directories(distinit_internal SYSTEM INTERFACE ${DISTINIT_RANDOM123_INCLUDE_DIR}
-                                                              ${DISTINIT_XXHASH_INCLUDE_DIR})
+target_include_directories(distinit_internal SYSTEM INTERFACE ${DISTINIT_XXHASH_INCLUDE_DIR})
 
 if(DISTINIT_PROGRAMS)
   find_package(CLI11 2.1 REQUIRED)
