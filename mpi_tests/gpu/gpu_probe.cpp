@@ -6,6 +6,7 @@
 #include <distinit/distinit.hpp>
 #include <future>
 #include <map>
+#include <memory>
 #include <optional>
 #include <thread>
 
@@ -170,7 +171,9 @@ void probe(std::span<char*> words) {
       {"add-speed", measure_add_kernel},
       {"sum-speed", measure_allreduce}};
   expect(!words.empty() && commands.contains(words[0]), "usage: gpu_probe COMMAND");
-  const Context& dist = dist_init({.seed = 1});
+  // A copy that is gone before the job ends, as Python's is.
+  const auto copy = std::make_unique<Context>(dist_init({.seed = 1}));
+  const Context& dist = *copy;
   set_variables(dist, words.subspan(1));
   commands.at(words[0])(dist);
 }

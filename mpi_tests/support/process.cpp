@@ -13,6 +13,7 @@
 
 #include "facts/environment.hpp"
 #include "support/scratch.hpp"
+#include "support/text.hpp"
 
 namespace distinit::test {
 namespace {
@@ -35,13 +36,7 @@ Words child_environment(const Words& variables) {
   return result;
 }
 
-std::vector<char*> pointers_to(Words& words) {
-  std::vector<char*> pointers(words.size() + 1);
-  for (std::size_t i = 0; i < words.size(); ++i) pointers[i] = words[i].data();
-  return pointers;
-}
-
-pid_t spawn(Words command, Words environment, const ScratchFolder& output) {
+pid_t spawn(const Words& command, const Words& environment, const ScratchFolder& output) {
   posix_spawn_file_actions_t files;
   posix_spawn_file_actions_init(&files);
   posix_spawn_file_actions_addopen(&files, 0, "/dev/null", O_RDONLY, 0);
@@ -52,8 +47,9 @@ pid_t spawn(Words command, Words environment, const ScratchFolder& output) {
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
 
   pid_t child = 0;
-  const int error = posix_spawnp(&child, command.front().c_str(), &files, &attributes,
-                                 pointers_to(command).data(), pointers_to(environment).data());
+  const int error =
+      posix_spawnp(&child, command.front().c_str(), &files, &attributes,
+                   detail::pointers_to(command).data(), detail::pointers_to(environment).data());
   posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&files);
   if (error != 0) throw std::runtime_error("cannot start " + command.front());

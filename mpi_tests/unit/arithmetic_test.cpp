@@ -48,11 +48,11 @@ TEST_CASE("every 16-bit float widens exactly, and narrowing rounds to nearest ev
 }
 
 TEST_CASE("any NaN narrows to the canonical one") {
-  const auto odd_nan = reinterpreted<float>(0xFFFFFFFFU);
+  const auto odd_nan = same_bits<float>(0xFFFFFFFFU);
   CHECK(narrowed<Float16>(odd_nan).bits == 0x7E00);
   CHECK(narrowed<BFloat16>(odd_nan).bits == 0x7FC0);
-  CHECK(reinterpreted<std::uint32_t>(narrowed<float>(odd_nan)) == 0x7FC00000);
-  CHECK(reinterpreted<std::uint64_t>(narrowed<double>(odd_nan)) == 0x7FF8000000000000);
+  CHECK(same_bits<std::uint32_t>(narrowed<float>(odd_nan)) == 0x7FC00000);
+  CHECK(same_bits<std::uint64_t>(narrowed<double>(odd_nan)) == 0x7FF8000000000000);
 }
 
 }  // namespace

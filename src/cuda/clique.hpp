@@ -39,7 +39,7 @@ class Clique {
  private:
   [[nodiscard]] bool is_ready(std::string_view action) const;
 
-  const Context& dist_;
+  Context dist_;
   std::vector<int> members_;
   int rank_ = -1;
   ncclComm_t handle_ = nullptr;

@@ -5,6 +5,7 @@
 
 #include "cuda/device.hpp"
 #include "cuda/route.hpp"
+#include "reduce/summable.hpp"
 
 namespace distinit::detail::cuda {
 namespace {
@@ -71,7 +72,7 @@ class HostRoute final : public Route {
     return *sum_;
   }
 
-  const Context& dist_;
+  Context dist_;
   SumShape shape_;
   std::vector<T> staging_;
   std::optional<TreeSum<T>> sum_;
@@ -80,16 +81,9 @@ class HostRoute final : public Route {
 }  // namespace
 
 std::unique_ptr<Route> route_by_host(const Context& dist, SumShape shape) {
-  switch (shape.dtype) {
-    case DType::float16:
-      return std::make_unique<HostRoute<Float16>>(dist, shape);
-    case DType::bfloat16:
-      return std::make_unique<HostRoute<BFloat16>>(dist, shape);
-    case DType::float64:
-      return std::make_unique<HostRoute<double>>(dist, shape);
-    default:
-      return std::make_unique<HostRoute<float>>(dist, shape);
-  }
+  return with_summable(shape.dtype, [&]<class T>(T /*value*/) -> std::unique_ptr<Route> {
+    return std::make_unique<HostRoute<T>>(dist, shape);
+  });
 }
 
 }  // namespace distinit::detail::cuda

@@ -7,6 +7,7 @@
 #include "cuda/route.hpp"
 #include "cuda/survey.hpp"
 #include "reduce/leaf_ledger.hpp"
+#include "reduce/summable.hpp"
 #include "support/fail.hpp"
 #include "support/log.hpp"
 
@@ -14,11 +15,7 @@ namespace distinit::detail::cuda {
 namespace {
 
 std::unique_ptr<Route> choose_route(const Context& dist, SumShape shape) {
-  const DType dtype = shape.dtype;
-  if (dtype != DType::float16 && dtype != DType::bfloat16 && dtype != DType::float32 &&
-      dtype != DType::float64) {
-    fail_input("cannot sum {}. Use float16, bfloat16, float32 or float64.", name_of(dtype));
-  }
+  with_summable(shape.dtype, [](auto /*value*/) {});
   const Census& census = census_of(dist);
   if (census.detour.empty()) return route_by_nccl(dist, shape);
 
@@ -85,7 +82,7 @@ class CheckedSum final : public DeviceSum {
   }
 
  private:
-  const Context& dist_;
+  Context dist_;
   DType dtype_;
   LeafLedger ledger_;
   std::unique_ptr<Route> route_;

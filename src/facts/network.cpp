@@ -14,9 +14,9 @@ namespace {
 
 std::string interface_in(const std::string& entry) { return entry.substr(0, entry.find(' ')); }
 
-std::string address_in(const std::string& entry) { return entry.substr(entry.find(' ') + 1); }
-
 }  // namespace
+
+std::string address_in(const std::string& entry) { return entry.substr(entry.find(' ') + 1); }
 
 std::vector<std::string> network_addresses() {
   ifaddrs* first = nullptr;

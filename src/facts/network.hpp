@@ -9,6 +9,9 @@ namespace distinit::detail {
 /// This host's IPv4 addresses apart from loopback, each as "docker0 172.17.0.1", sorted.
 [[nodiscard]] std::vector<std::string> network_addresses();
 
+/// The "172.17.0.1" of such an entry.
+[[nodiscard]] std::string address_in(const std::string& entry);
+
 /// Those of `own` that another host has too. MPI tries such an address and reaches itself.
 [[nodiscard]] std::vector<std::string> clashing_addresses(std::span<const std::string> own,
                                                           std::span<const std::string> other);

@@ -9,6 +9,7 @@
 
 #include "cuda/plugin.hpp"
 #include "python/array.hpp"
+#include "reduce/summable.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
 
@@ -18,28 +19,18 @@ namespace {
 using detail::DeviceInput;
 using detail::DeviceOutput;
 using detail::fail_input;
+using detail::with_summable;
 
 /// The address of a cudaStream_t. Without one, work goes to the default stream and is waited for.
 using Stream = std::optional<std::uintptr_t>;
 
 void* handle_of(Stream stream) { return std::bit_cast<void*>(stream.value_or(0)); }
 
-/// Calls `action` with a value of the type.
-auto with_summable(DType dtype, const auto& action) {
-  if (dtype == DType::float16) return action(Float16{});
-  if (dtype == DType::bfloat16) return action(BFloat16{});
-  if (dtype == DType::float64) return action(double{});
-  if (dtype != DType::float32) {
-    fail_input("cannot sum {}; use float16, bfloat16, float32 or float64", name_of(dtype));
-  }
-  return action(float{});
-}
-
 DType summable_named(const std::string& name) {
   for (const DType dtype : {DType::float16, DType::bfloat16, DType::float32, DType::float64}) {
     if (name_of(dtype) == name) return dtype;
   }
-  fail_input("cannot sum {}; use float16, bfloat16, float32 or float64", detail::in_quotes(name));
+  detail::refuse_to_sum(detail::in_quotes(name));
 }
 
 /// In a sum on GPUs, a rank without one takes part with host memory.

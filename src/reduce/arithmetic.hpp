@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 #include <distinit/dtype.hpp>
 #include <type_traits>
 
@@ -15,21 +14,13 @@ namespace distinit::detail {
 template <class T>
 using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
-template <class To, class From>
-DISTINIT_HOST_DEVICE inline To reinterpreted(From from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  std::memcpy(&to, &from, sizeof to);
-  return to;
-}
-
 /// Processors disagree on which NaN an addition returns, so a total holds only this one.
 DISTINIT_HOST_DEVICE inline float canonical(float value) {
-  return value == value ? value : reinterpreted<float>(0x7FC00000U);
+  return value == value ? value : same_bits<float>(0x7FC00000U);
 }
 
 DISTINIT_HOST_DEVICE inline double canonical(double value) {
-  return value == value ? value : reinterpreted<double>(std::uint64_t{0x7FF8} << 48U);
+  return value == value ? value : same_bits<double>(std::uint64_t{0x7FF8} << 48U);
 }
 
 DISTINIT_HOST_DEVICE inline float widened(float value) { return value; }
@@ -37,17 +28,17 @@ DISTINIT_HOST_DEVICE inline float widened(float value) { return value; }
 DISTINIT_HOST_DEVICE inline double widened(double value) { return value; }
 
 DISTINIT_HOST_DEVICE inline float widened(BFloat16 value) {
-  return reinterpreted<float>(std::uint32_t{value.bits} << 16U);
+  return same_bits<float>(std::uint32_t{value.bits} << 16U);
 }
 
 DISTINIT_HOST_DEVICE inline float widened(Float16 value) {
   const std::uint32_t sign = (value.bits & 0x8000U) << 16U;
   const std::uint32_t magnitude = value.bits & 0x7FFFU;
   const auto subnormal =
-      reinterpreted<std::uint32_t>(static_cast<float>(static_cast<int>(magnitude)) * 0x1p-24F);
+      same_bits<std::uint32_t>(static_cast<float>(static_cast<int>(magnitude)) * 0x1p-24F);
   // The exponent's bias grows by 112; infinity and NaN move twice as far, to the top.
   const std::uint32_t normal = (magnitude << 13U) + ((magnitude >= 0x7C00U ? 224U : 112U) << 23U);
-  return reinterpreted<float>(sign | (magnitude < 0x400U ? subnormal : normal));
+  return same_bits<float>(sign | (magnitude < 0x400U ? subnormal : normal));
 }
 
 /// `bits >> shift`, rounded to nearest with ties to even.
@@ -56,11 +47,11 @@ DISTINIT_HOST_DEVICE inline std::uint32_t rounded_shift(std::uint32_t bits, unsi
 }
 
 DISTINIT_HOST_DEVICE inline std::uint16_t float16_bits(float value) {
-  const auto bits = reinterpreted<std::uint32_t>(value);
+  const auto bits = same_bits<std::uint32_t>(value);
   const std::uint32_t magnitude = bits & 0x7FFFFFFFU;
   // Floats next to 0.5 are 2^-24 apart, as half's subnormals are, so the addition rounds.
   const std::uint32_t subnormal =
-      reinterpreted<std::uint32_t>(reinterpreted<float>(magnitude) + 0.5F) - 0x3F000000U;
+      same_bits<std::uint32_t>(same_bits<float>(magnitude) + 0.5F) - 0x3F000000U;
   const std::uint32_t normal = rounded_shift(magnitude - (112U << 23U), 13);
   const std::uint32_t finite = magnitude < (113U << 23U) ? subnormal : normal;
   const std::uint32_t result = ((bits >> 16U) & 0x8000U) | (finite < 0x7C00U ? finite : 0x7C00U);
@@ -73,7 +64,7 @@ DISTINIT_HOST_DEVICE inline T narrowed(Wide<T> value) {
   if constexpr (std::is_same_v<T, Float16>) {
     return {float16_bits(value)};
   } else if constexpr (std::is_same_v<T, BFloat16>) {
-    const auto bits = reinterpreted<std::uint32_t>(canonical(value));
+    const auto bits = same_bits<std::uint32_t>(canonical(value));
     return {static_cast<std::uint16_t>(rounded_shift(bits, 16))};
   } else {
     return canonical(value);

@@ -67,6 +67,12 @@ std::string counted(std::size_t count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
+std::vector<char*> pointers_to(std::span<const std::string> texts) {
+  std::vector<char*> pointers(texts.size() + 1);
+  for (std::size_t i = 0; i < texts.size(); ++i) pointers[i] = const_cast<char*>(texts[i].c_str());
+  return pointers;
+}
+
 std::string system_message(int code) { return std::generic_category().message(code); }
 
 }  // namespace distinit::detail

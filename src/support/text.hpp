@@ -39,6 +39,9 @@ template <class Number>
 /// "1 GPU", "4 GPUs".
 [[nodiscard]] std::string counted(std::size_t count, std::string_view noun);
 
+/// As `exec` takes them: with a null at the end. They point into `texts`.
+[[nodiscard]] std::vector<char*> pointers_to(std::span<const std::string> texts);
+
 /// What `errno` value `code` means.
 [[nodiscard]] std::string system_message(int code);
 

@@ -7,7 +7,6 @@
 // or reorder them.
 
 #include <cstdint>
-#include <cstring>
 #include <distinit/detail/host_device.hpp>
 #include <type_traits>
 
@@ -130,15 +129,6 @@ DISTINIT_HOST_DEVICE inline double mul(double a, double b) { return a * b; }
 DISTINIT_HOST_DEVICE inline double div(double a, double b) { return a / b; }
 DISTINIT_HOST_DEVICE inline double root(double a) { return __builtin_sqrt(a); }
 #endif
-
-/// std::bit_cast, which kernels cannot call.
-template <class To, class From>
-DISTINIT_HOST_DEVICE inline To same_bits(From from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  std::memcpy(&to, &from, sizeof to);
-  return to;
-}
 
 /// `x`, negated if the top bit of `bits` is set.
 template <class T, class Bits>

@@ -82,7 +82,7 @@ class GradientSum {
   /// For those of `parameters` that now require a gradient. Does not communicate. Throws if one is
   /// not of a floating-point type of 16, 32 or 64 bits.
   GradientSum(const Context& dist, const NamedTensors& parameters, int leaves, Label label = {})
-      : dist_(&dist), my_leaves_(leaves_of(dist, leaves)) {
+      : dist_(dist), my_leaves_(leaves_of(dist, leaves)) {
     for (const auto& [name, tensor] : parameters) {
       if (tensor.requires_grad() && !detail::dtype_for(tensor.scalar_type())) {
         throw Error(ErrorKind::input,
@@ -108,7 +108,7 @@ class GradientSum {
   void compute(std::int64_t step, std::invocable<int> auto&& backward) {
     for_each_group([](auto& group) { group.begin(); });
     for (const int leaf : my_leaves_) {
-      seed_leaf(*dist_, step, leaf);
+      seed_leaf(dist_, step, leaf);
       backward(leaf);
       for_each_group([leaf](auto& group) { group.add(leaf); });
     }
@@ -128,14 +128,14 @@ class GradientSum {
       }
     }
     if (members.empty()) return;
-    groups_.emplace_back(detail::GradientGroup<T>(*dist_, std::move(members), leaves, label));
+    groups_.emplace_back(detail::GradientGroup<T>(dist_, std::move(members), leaves, label));
   }
 
   void for_each_group(const auto& action) {
     for (Group& group : groups_) std::visit(action, group);
   }
 
-  const Context* dist_;
+  Context dist_;
   LeafRange my_leaves_;
   std::vector<Group> groups_;
 };

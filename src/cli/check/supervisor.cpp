@@ -8,9 +8,9 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <fstream>
 #include <optional>
 
+#include "facts/processes.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
 
@@ -28,20 +28,9 @@ std::set<pid_t> children_of_this_process() {
   for (std::filesystem::directory_iterator entry("/proc", error), end; !error && entry != end;
        entry.increment(error)) {
     const auto pid = detail::parse_number<pid_t>(entry->path().filename().string());
-    std::string stat;
-    if (!pid || !std::getline(std::ifstream(entry->path() / "stat"), stat, '\0')) continue;
-    // "pid (name) state parent ...", where the name may hold anything.
-    const auto fields = detail::split(std::string_view(stat).substr(stat.rfind(')') + 1), ' ');
-    if (fields.size() > 2 && detail::parse_number<pid_t>(fields[2]) == getpid())
-      children.insert(*pid);
+    if (pid && detail::parent_of_process(*pid) == getpid()) children.insert(*pid);
   }
   return children;
-}
-
-std::vector<char*> null_ended_pointers(std::vector<std::string>& words) {
-  std::vector<char*> pointers(words.size() + 1);
-  std::ranges::transform(words, pointers.begin(), [](std::string& word) { return word.data(); });
-  return pointers;
 }
 
 /// The first of these to happen; neither if the time ran out.
@@ -115,8 +104,8 @@ pid_t Supervisor::start(ChildCommand command, const std::filesystem::path& log) 
     dup2(output, STDERR_FILENO);
     dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
     const std::string& program = command.words.front();
-    execvpe(program.c_str(), null_ended_pointers(command.words).data(),
-            null_ended_pointers(assignments).data());
+    execvpe(program.c_str(), detail::pointers_to(command.words).data(),
+            detail::pointers_to(assignments).data());
     dprintf(STDERR_FILENO, "cannot start %s: %s\n", program.c_str(),
             detail::system_message(errno).c_str());
     _exit(127);

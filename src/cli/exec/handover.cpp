@@ -34,13 +34,6 @@ bool can_be_run(const std::filesystem::path& path) {
 }
 
 /// The null-ended array that exec() takes.
-std::vector<char*> pointers_to(std::span<const std::string> texts) {
-  std::vector<char*> pointers;
-  for (const std::string& text : texts) pointers.push_back(const_cast<char*>(text.c_str()));
-  pointers.push_back(nullptr);
-  return pointers;
-}
-
 }  // namespace
 
 void require_program(const std::string& name, const detail::Environment& environment) {
@@ -85,7 +78,8 @@ void Handover::become(std::span<const std::string> program, detail::Environment 
     if (!descriptors_.contains(descriptor)) fcntl(descriptor, F_SETFD, FD_CLOEXEC);
   }
   restore_signals();
-  execvpe(program[0].c_str(), pointers_to(program).data(), pointers_to(assignments).data());
+  execvpe(program[0].c_str(), detail::pointers_to(program).data(),
+          detail::pointers_to(assignments).data());
 
   const int code = errno;
   detail::fail_input("cannot run {}: {}", detail::in_quotes(program[0]),

@@ -32,8 +32,6 @@ std::vector<Texts> all_gather_lists(const Texts& own, MPI_Comm comm) {
   return lists;
 }
 
-std::string bare_address(const std::string& entry) { return entry.substr(entry.find(' ') + 1); }
-
 int common_prefix_bits(const std::string& a, const std::string& b) {
   return std::countl_zero(ntohl(inet_addr(a.c_str()) ^ inet_addr(b.c_str())));
 }
@@ -114,11 +112,11 @@ std::optional<std::string> reachable_address(std::span<const Texts> by_host,
   if (own.empty()) return std::nullopt;
 
   const Texts bridges = detail::container_bridges(own);
-  return bare_address(std::ranges::max(own, {}, [&](const std::string& entry) {
-    const std::string address = bare_address(entry);
+  return detail::address_in(std::ranges::max(own, {}, [&](const std::string& entry) {
+    const std::string address = detail::address_in(entry);
     int closeness = 0;
     for (const std::string& other : by_host.back()) {
-      closeness = std::max(closeness, common_prefix_bits(address, bare_address(other)));
+      closeness = std::max(closeness, common_prefix_bits(address, detail::address_in(other)));
     }
     return std::tuple(std::ranges::count(named, address) > 0,
                       std::ranges::count(bridges, entry) == 0, closeness);

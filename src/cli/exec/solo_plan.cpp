@@ -8,6 +8,7 @@
 
 #include "facts/files.hpp"
 #include "facts/launcher.hpp"
+#include "facts/processes.hpp"
 #include "plan/cores.hpp"
 #include "plan/visible_devices.hpp"
 #include "support/text.hpp"
@@ -36,13 +37,6 @@ detail::LauncherFacts launcher_of_process(pid_t process) {
     environment.emplace(entry.substr(0, equals), entry.substr(equals + 1));
   }
   return detail::detect_launcher(environment);
-}
-
-pid_t parent_of_process(pid_t process) {
-  // "PID (NAME) STATE PARENT ...", where the name may hold anything.
-  const std::string text = detail::read_system_file(fmt::format("/proc/{}/stat", process));
-  const auto fields = detail::split(std::string_view(text).substr(text.rfind(')') + 1), ' ');
-  return fields.size() > 2 ? detail::parse_number<pid_t>(fields[2]).value_or(0) : 0;
 }
 
 std::optional<int> ranks_on_own_host(const detail::LauncherFacts& launcher,
@@ -86,7 +80,7 @@ int launcher_cpu_count(const RankFacts& own, const Environment& environment) {
 
   // Wrapper scripts may stand between this process and the launcher's daemon.
   pid_t daemon = getppid();
-  for (; daemon > 0; daemon = parent_of_process(daemon)) {
+  for (; daemon > 0; daemon = detail::parent_of_process(daemon)) {
     const detail::LauncherFacts launcher = launcher_of_process(daemon);
     if (launcher.name != own.launcher.name || launcher.rank != own.launcher.rank) break;
   }

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <distinit/dtype.hpp>
+#include <string_view>
+
+#include "support/fail.hpp"
+
+namespace distinit::detail {
+
+[[noreturn]] inline void refuse_to_sum(std::string_view type) {
+  fail_input("cannot sum {}; use float16, bfloat16, float32 or float64", type);
+}
+
+/// Calls `action` with a value of the type. Throws unless that is `Summable`.
+auto with_summable(DType dtype, const auto& action) {
+  if (dtype == DType::float16) return action(Float16{});
+  if (dtype == DType::bfloat16) return action(BFloat16{});
+  if (dtype == DType::float64) return action(double{});
+  if (dtype != DType::float32) refuse_to_sum(name_of(dtype));
+  return action(float{});
+}
+
+}  // namespace distinit::detail

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <sys/random.h>
+
+#include <cerrno>
+#include <cstdint>
+
+#include "support/fail.hpp"
+#include "support/text.hpp"
+
+namespace distinit::detail {
+
+/// Other bits at every call. std::random_device would first probe the CPU, which is slow in a
+/// virtual machine.
+[[nodiscard]] inline std::uint64_t fresh_bits() {
+  std::uint64_t bits = 0;
+  if (getentropy(&bits, sizeof bits) != 0)
+    fail(ErrorKind::system, "the system gives no random bits: {}", system_message(errno));
+  return bits;
+}
+
+}  // namespace distinit::detail
