@@ -104,6 +104,16 @@ TEST_CASE("a killed run leaves its whole steps") {
   CHECK(report["runs"][2]["trace"]["finished"] == false);
 }
 
+TEST_CASE("a run that fails on all ranks leaves an unfinished trace") {
+  const ScratchFolder folder;
+  const std::string fault = GENERATE("exits", "throws");
+  REQUIRE(run_planted("2", fault, {"DISTINIT_TRACE=" + folder.path()}).status != 0);
+  const auto report =
+      report_in(run({product_program("distinit"), "diff", "--json", folder.path(), folder.path()}),
+                2, "incomplete");
+  CHECK(report["runs"][0]["trace"]["records"] == 12 * 18);
+}
+
 TEST_CASE("runs without a seed do not repeat, and are told why") {
   const auto report =
       report_in(run_check({"--json", "--layouts", "1", "--", test_program("planted_fault")}), 1,

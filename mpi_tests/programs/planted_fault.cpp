@@ -9,6 +9,7 @@
 #include <distinit/distinit.hpp>
 #include <numeric>
 #include <random>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -114,6 +115,8 @@ int main(int argc, char** argv) try {
     if (step == 12 && dist.size() > 1) {
       if (fault == "early") return 0;
       if (fault == "killed" && dist.rank() == 0) std::raise(SIGKILL);
+      if (fault == "exits") return 3;
+      if (fault == "throws") throw std::runtime_error("the loss is NaN");
       if (fault == "hang") pause();
     }
     trainer.take_step(step);

@@ -75,7 +75,8 @@ TEST_CASE("bad usage is refused before anything runs") {
       {{"--launcher", "env N={ranks}", "--layouts", "1+1"}, "no place for them"},
       {{"--launcher", "env H={hosts}"}, "both or neither"},
       {{"--hostfile", "/nonexistent"}, "No such file"},
-      {{"--timeout", "-1"}, "--timeout is -1"},
+      {{"--timeout", "-1"}, "--timeout cannot be '-1'"},
+      {{"--timeout", "5min", "--seed", "abc"}, "seed cannot be 'abc'"},
       {{"--html", "/"}, "Is a directory"},
       {{"--output", "/dev/null"}, "no regular file"},
   }));
@@ -100,6 +101,23 @@ TEST_CASE("--output compares a file, and leaves it as it was found") {
         contains("wrote nothing"));
   }
   CHECK(read_file(folder.path("out")) == "mine");
+}
+
+TEST_CASE("--output leaves a link as it was found, however the program saves") {
+  const ScratchFolder folder;
+  const bool has_target = GENERATE(false, true);
+  if (has_target) folder.write("real", "mine");
+  std::filesystem::create_symlink("real", folder.path("out"));
+  report_in(check_script(folder, R"(echo same >"$0")"), 0, "identical");
+  report_in(check_script(folder, R"(echo same >"$0.new"; mv "$0.new" "$0")"), 0, "identical");
+  report_in(check_script(folder, R"(echo $$ >"$0.new"; mv "$0.new" "$0")"), 1, "does_not_repeat");
+  CHECK(std::filesystem::read_symlink(folder.path("out")) == "real");
+  CHECK(std::filesystem::exists(folder.path("real")) == has_target);
+  if (has_target) CHECK(read_file(folder.path("real")) == "mine");
+}
+
+TEST_CASE("a program without its dashes is told of them") {
+  CHECK_THAT(run_check({"python", "train.py"}).err, contains("end the command with: -- PROGRAM"));
 }
 
 TEST_CASE("a failed run shows its status and last output") {

@@ -52,7 +52,7 @@ std::string trace_text(const std::vector<Record>& records) {
     writer.add_notes_up_to(record.step);
     writer.add_replicated(record);
   }
-  writer.finish();
+  writer.finish(/*is_whole=*/true);
   return read_file(folder.path("trace.jsonl"));
 }
 
@@ -112,6 +112,47 @@ TEST_CASE("records are ordered by step, call and leaf, whoever wrote them") {
         "0.1.1:w/-1 1.0.0:epoch/-1 1.0.1:last/2 ");
 }
 
+TEST_CASE("an epoch's last leaf records stay in its pass, and a report names the pass") {
+  const auto epochs = [](float last_loss) {
+    std::vector<Record> records;
+    for (const float loss : {1.0F, last_loss}) {
+      records.insert(records.end(), {record_at(0, "w"), record_at(5, "w"),
+                                     record_at<float>(7, "loss", 0, {loss})});
+    }
+    return trace_text(records);
+  };
+  std::string order;
+  for (auto trace = reader_of(epochs(1)); !trace.at_end(); trace.advance())
+    order += fmt::format("{}.{} ", trace.position().pass, trace.position().step);
+  CHECK(order == "0.0 0.5 0.7 1.0 1.5 1.7 ");
+  const auto report = report_in(diff_texts(epochs(1), epochs(2)), 1, "differs");
+  CHECK(report["first_difference"]["pass"] == 2);
+  CHECK_THAT(report["summary"].get<std::string>(), contains("first at step 7 of pass 2"));
+}
+
+TEST_CASE("a resumed run is recognised, and compared from a later step") {
+  const auto resumed = [](float last) {
+    return trace_text({record_at(9, "w"), record_at(10, "loss", 3),
+                       record_at<float>(10, "w", Record::everywhere, {1, last})});
+  };
+  const std::string whole = plain_trace(11);
+  CHECK(report_in(diff_texts(whole, resumed(2)), 1, "differs")["causes"][0]["kind"] ==
+        "starts_late");
+  const Words flags{"--json", "--from-step", "010"};
+  report_in(diff_texts(whole, resumed(2), flags), 0, "identical");
+  CHECK(report_in(diff_texts(whole, resumed(3), flags), 1, "differs")["first_difference"]["step"] ==
+        10);
+  CHECK_THAT(diff_texts(whole, whole, {"--from-step", "11"}).err, contains("ends at step 10"));
+}
+
+TEST_CASE("an added audit call is named as the cause") {
+  const auto report = report_in(diff_texts(trace_text({record_at(0, "w")}),
+                                           trace_text({record_at(0, "lr"), record_at(0, "w")})),
+                                1, "differs");
+  CHECK_THAT(report["causes"][0]["text"].get<std::string>(),
+             contains("the same tensors in the same order"));
+}
+
 TEST_CASE("a drift is told from a gross error and from another tensor") {
   const Record usual = record_at(0, "w");
   CHECK(cli::severity_of(usual, usual) == Severity::same);
@@ -136,7 +177,7 @@ TEST_CASE("the spread and the map follow a difference, in bounded room") {
   const auto [first, spread, map] = compare_texts(usual, trace_text(records));
   CHECK(first.value().either().name == "own700");
   CHECK((spread.differing_records == 10 && spread.differing_steps == 10 && spread.steps == 1000));
-  CHECK((spread.last_differing_step == 709 && !spread.last_step_differs));
+  CHECK((spread.last_difference.step == 709 && !spread.last_step_differs));
   CHECK(map.columns().size() == 125);
   CHECK(map.columns()[map.first_column()].first_step == 696);
   CHECK(map.rows().size() == cli::StepMap::most_named_rows + 1);
@@ -324,7 +365,7 @@ TEST_CASE("a million records are compared in little memory", "[long]") {
       writer.add_replicated(record);
       if (i % 1000 == 0) writer.flush();
     }
-    writer.finish();
+    writer.finish(/*is_whole=*/true);
   }
   // 32 MiB of heap, for two traces of 200 MB.
   const auto report = report_in(run({"prlimit", "--data=33554432", product_program("distinit"),

@@ -232,7 +232,7 @@ class Audit::State {
     detail::Channel& channel = detail::channel_of(dist_);
     channel.enter({.kind = "the end of the audit"});
     collect(channel, /*any_notes=*/true);
-    write_on_rank_zero([&] { writer_->finish(); });
+    write_on_rank_zero([&] { writer_->finish(/*is_whole=*/!channel.has_ended_in_failure()); });
     if (!write_failure_.empty() && !has_told_failure_) {
       log(LogLevel::error, write_failure_);
     }

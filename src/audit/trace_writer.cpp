@@ -68,11 +68,19 @@ void TraceWriter::take_notes(std::string_view packed) {
 }
 
 void TraceWriter::add_notes_up_to(std::int64_t step) {
+  using Steps = std::numeric_limits<std::int64_t>;
+  // A falling step starts another pass, so what was held for later steps belongs to the last one.
+  if (step_ && step < *step_) add_notes_between(*step_, Steps::max());
+  add_notes_between(Steps::min(), step);
+}
+
+void TraceWriter::add_notes_between(std::int64_t first_step, std::int64_t last_step) {
   const auto place = [](const Note& note) { return std::pair(note.step, note.leaf); };
   std::ranges::sort(notes_, {},
                     [&](const Note& note) { return std::pair(place(note), note.arrival); });
-  const auto later = std::ranges::upper_bound(notes_, step, {}, &Note::step);
-  const std::span due(notes_.begin(), later);
+  const auto first = std::ranges::lower_bound(notes_, first_step, {}, &Note::step);
+  const auto later = std::ranges::upper_bound(notes_, last_step, {}, &Note::step);
+  const std::span due(first, later);
   for (std::size_t i = 1; i < due.size(); ++i) {
     if (place(due[i]) == place(due[i - 1])) due[i].turn = due[i - 1].turn + 1;
   }
@@ -85,7 +93,7 @@ void TraceWriter::add_notes_up_to(std::int64_t step) {
     if (i == 0 || due[i].step != due[i - 1].step || due[i].turn != due[i - 1].turn) ++next_call_;
     add_record(next_call_ - 1, due[i].members);
   }
-  notes_.erase(notes_.begin(), later);
+  notes_.erase(first, later);
 }
 
 void TraceWriter::add_replicated(const Record& record) {
@@ -102,9 +110,9 @@ void TraceWriter::flush() {
   unwritten_.clear();
 }
 
-void TraceWriter::finish() {
+void TraceWriter::finish(bool is_whole) {
   add_notes_up_to(std::numeric_limits<std::int64_t>::max());
-  add_line(fmt::format(R"({{"type":"end","records":{}}})", records_));
+  if (is_whole) add_line(fmt::format(R"({{"type":"end","records":{}}})", records_));
   flush();
   // A network file system may report a full disk only now.
   if (close(std::exchange(file_, -1)) != 0) fail_to_write(errno);

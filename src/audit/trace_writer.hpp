@@ -35,8 +35,9 @@ class TraceWriter {
   /// Hands what was added to the operating system, where it outlives a killed process.
   void flush();
 
-  /// Adds the remaining notes and the line that marks the trace as whole, and closes the file.
-  void finish();
+  /// Adds the remaining notes and perhaps the line that marks the trace as whole, and closes the
+  /// file.
+  void finish(bool is_whole);
 
  private:
   struct Note {
@@ -48,6 +49,7 @@ class TraceWriter {
     std::string members;
   };
 
+  void add_notes_between(std::int64_t first_step, std::int64_t last_step);
   void move_to(std::int64_t step);
   void add_record(std::int64_t call, std::string_view members);
   [[noreturn]] void fail_to_write(int error) const;

@@ -1,8 +1,7 @@
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cerrno>
-#include <cmath>
 #include <cstdio>
 #include <fstream>
 
@@ -11,6 +10,7 @@
 #include "cli/commands.hpp"
 #include "cli/report/findings.hpp"
 #include "cli/report/targets.hpp"
+#include "options/settings.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
 
@@ -18,7 +18,7 @@ namespace distinit::cli {
 namespace {
 
 constexpr std::string_view default_layouts = "1,2,3";
-constexpr double default_seconds_a_run = 1800;
+constexpr Seconds default_time_a_run{1800};
 
 std::vector<std::string> read_hostfile(const std::string& path) {
   constexpr std::size_t largest = std::size_t{16} << 20U;
@@ -76,8 +76,9 @@ class CheckCommand : public Command {
          "Such as 'srun -K -n {ranks}'; it may hold {nodes}, {slots} and {hosts} too", "COMMAND"},
         {"--output", &output_, "Also compare this file, which the program writes", "FILE"},
         {"--timeout", &timeout_,
-         fmt::format("The time limit of each run; 0 is none (default {})", default_seconds_a_run),
-         "SECONDS"},
+         fmt::format("The time limit of each run; 0 is none (default {} s)",
+                     default_time_a_run.count()),
+         "TIME"},
         {"--keep", &keep_, "Keep the runs' traces and logs in this folder", "FOLDER"}};
     std::ranges::move(targets_.arguments(), std::back_inserter(all));
     return all;
@@ -88,9 +89,10 @@ class CheckCommand : public Command {
     layouts.insert(layouts.begin(), Layout(layouts.front()));
     const Launcher launcher = chosen_launcher();
     for (const Layout& layout : layouts) launcher.check(layout);
-    if (timeout_ && (*timeout_ < 0 || std::isnan(*timeout_))) {
-      detail::fail_input("--timeout is {}; give a number of seconds, or 0 for no limit", *timeout_);
-    }
+    detail::Findings findings;
+    static_cast<void>(
+        detail::read_settings({.flags = invocation.flags}, detail::read_environment(), findings));
+    if (!findings.errors.empty()) detail::fail_input("{}", fmt::join(findings.errors, "; "));
     for (const auto& [name, value] : invocation.flags.entries()) {
       if (name == "trace" && !keep_) keep_ = value;
     }
@@ -152,7 +154,7 @@ class CheckCommand : public Command {
       variables["DISTINIT_TRACE"] = attempt.files.folder;
       attempt.end =
           supervisor.run(launcher.command(layout, invocation.program, variables, environment),
-                         attempt.files.log(), Seconds(timeout_.value_or(default_seconds_a_run)));
+                         attempt.files.log(), timeout_.value_or(default_time_a_run));
       attempt.wrote_output = output && output->take(attempt.files.output());
       const Run& judged = report.runs.emplace_back(judge.judge(attempt));
       show_progress(fmt::format("{} ({:.1f} s)\n", result_of(report, judged), *judged.seconds));
@@ -164,7 +166,7 @@ class CheckCommand : public Command {
   std::optional<std::string> hostfile_;
   std::optional<std::string> launcher_;
   std::optional<std::string> output_;
-  std::optional<double> timeout_;
+  std::optional<Seconds> timeout_;
   std::optional<std::string> keep_;
   ReportTargets targets_;
 };

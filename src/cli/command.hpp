@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <distinit/options.hpp>
 #include <optional>
 #include <string>
@@ -18,7 +19,8 @@ inline constexpr int exit_unusable = 2;
 /// theirs as data, so that only main.cpp has to compile the parser.
 struct Argument {
   std::string name;
-  std::variant<bool*, std::optional<std::string>*, std::optional<int>*, std::optional<double>*>
+  std::variant<bool*, std::optional<std::string>*, std::optional<int>*,
+               std::optional<std::int64_t>*, std::optional<Seconds>*>
       target;
   std::string help;
   /// What the help shows for the value, such as "FILE".

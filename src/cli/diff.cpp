@@ -16,19 +16,26 @@ Run run_of_trace(const std::string& path, const TraceReader& trace) {
           .trace = summary};
 }
 
-TraceReader open_filled_trace(const std::string& path) {
+TraceReader open_filled_trace(const std::string& path, std::optional<std::int64_t> from_step) {
   TraceReader trace = TraceReader::open(path);
   if (trace.summary().is_empty()) {
     detail::fail_input(
         "nothing to compare: the trace {} is empty. Its run must call Audit::replicated or record",
         detail::in_quotes(path));
   }
+  if (!from_step) return trace;
+  while (!trace.at_end() && trace.position().step < *from_step) trace.advance();
+  if (trace.at_end()) {
+    detail::fail_input("nothing to compare: the trace {} ends at step {}; lower --from-step",
+                       detail::in_quotes(path), trace.summary().last_step);
+  }
   return trace;
 }
 
-Report diff_traces(const std::string& first_path, const std::string& second_path) {
-  TraceReader expected = open_filled_trace(first_path);
-  TraceReader found = open_filled_trace(second_path);
+Report diff_traces(const std::string& first_path, const std::string& second_path,
+                   std::optional<std::int64_t> from_step) {
+  TraceReader expected = open_filled_trace(first_path, from_step);
+  TraceReader found = open_filled_trace(second_path, from_step);
   Comparison comparison = compare_traces(expected, found);
   Run reference = run_of_trace(first_path, expected);
   Run run = run_of_trace(second_path, found);
@@ -54,6 +61,8 @@ class DiffCommand : public Command {
  public:
   std::vector<Argument> arguments() override {
     std::vector<Argument> all = targets_.arguments();
+    all.push_back(
+        {"--from-step", &from_step_, "Leave out earlier steps, as for a resumed run", "STEP"});
     all.push_back({"A", &first_, "The reference: a trace, or the folder that holds it", "PATH"});
     all.push_back({"B", &second_, "The trace to compare with it", "PATH"});
     return all;
@@ -61,12 +70,13 @@ class DiffCommand : public Command {
 
   int run(const Invocation& /*invocation*/) override {
     targets_.check(std::array{TraceReader::file_at(*first_), TraceReader::file_at(*second_)});
-    return targets_.deliver(diff_traces(*first_, *second_));
+    return targets_.deliver(diff_traces(*first_, *second_, from_step_));
   }
 
  private:
   std::optional<std::string> first_;
   std::optional<std::string> second_;
+  std::optional<std::int64_t> from_step_;
   ReportTargets targets_;
 };
 

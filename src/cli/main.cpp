@@ -7,6 +7,7 @@
 #include <span>
 
 #include "cli/commands.hpp"
+#include "options/values.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
 
@@ -19,15 +20,31 @@ struct Subcommand {
   CLI::App* parser;
 };
 
+/// Not by the parser, which would read "010" as eight.
+template <class Value>
+Value parsed(const std::string& name, const std::string& text) {
+  if constexpr (std::is_same_v<Value, Seconds>) {
+    if (const auto time = detail::parse_duration(text)) return *time;
+    detail::fail_input("{} cannot be {}; use seconds, or a time such as 5min", name,
+                       detail::in_quotes(text));
+  } else if constexpr (std::is_integral_v<Value>) {
+    if (const auto number = detail::parse_number<Value>(detail::trimmed(text))) return *number;
+    detail::fail_input("{} cannot be {}; use a whole number", name, detail::in_quotes(text));
+  } else {
+    return text;
+  }
+}
+
 void add_argument(CLI::App& parser, const Argument& argument) {
   std::visit(
       [&]<class Value>(Value* target) {
         if constexpr (std::is_same_v<Value, bool>) {
           parser.add_flag(argument.name, *target, argument.help);
         } else {
-          using Parsed = typename Value::value_type;
-          const auto store = [target](const Parsed& value) { *target = value; };
-          parser.add_option_function<Parsed>(argument.name, store, argument.help)
+          const auto store = [target, name = argument.name](const std::string& text) {
+            *target = parsed<typename Value::value_type>(name, text);
+          };
+          parser.add_option_function<std::string>(argument.name, store, argument.help)
               ->type_name(argument.value_name)
               ->required(!argument.name.starts_with('-'));
         }
@@ -76,8 +93,12 @@ int run_command_line(int argc, char** argv) {
     }
   }
   const Invocation invocation = chosen ? take_invocation(*chosen->entry, argc, argv) : Invocation{};
+  const bool lacks_program = chosen && chosen->entry->takes_program && invocation.program.empty();
   try {
     app.parse(argc, argv);
+  } catch (const CLI::ExtrasError& error) {
+    // The extra words are then the program, and the error below says so.
+    if (!lacks_program) return app.exit(error) == 0 ? exit_fine : exit_unusable;
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? exit_fine : exit_unusable;
   }
@@ -85,7 +106,7 @@ int run_command_line(int argc, char** argv) {
     fmt::print(stderr, "{}", app.help());
     return exit_unusable;
   }
-  if (chosen->entry->takes_program && invocation.program.empty()) {
+  if (lacks_program) {
     detail::fail_input("no program to run; end the command with: -- PROGRAM [ARGS...]");
   }
 

@@ -31,6 +31,11 @@ std::vector<int> neighbours_of(int rank, const Roster& roster) {
   return neighbours;
 }
 
+void either_byte(const std::byte* lower, const std::byte* upper, std::byte* result,
+                 std::size_t /*bytes*/) {
+  *result = *lower | *upper;
+}
+
 }  // namespace
 
 Channel::Channel(MPI_Comm comm, MPI_Comm local, Roster roster, bool is_oversubscribed)
@@ -58,17 +63,23 @@ void Channel::enter(const Call& call, std::span<std::byte> payload, Combine comb
   if (fault_) throw SharedError(fault_->kind, fault_->message, /*speaks=*/false);
   if (is_closed_) fail_input("{} was called after the job was finalized", call.kind);
 
+  if (const auto verdict = meet(call, payload, combine))
+    throw SharedError(verdict->kind, verdict->message, /*speaks=*/rank_ == 0);
+}
+
+std::optional<Verdict> Channel::meet(const Call& call, std::span<std::byte> payload,
+                                     Combine combine) {
   ++sequence_;
   call_ = call;
-  call_.kind = call_texts_[0].assign(call.kind);
-  call_.arguments = call_texts_[1].assign(call.arguments);
-  call_.failure = call_texts_[2].assign(call.failure);
-  if (!call.label.name().empty()) call_.label = call_texts_[3].assign(call.label.name());
-  if (all_agree(payload, combine)) return;
+  call_.kind = call_texts_.kind.assign(call.kind);
+  call_.arguments = call_texts_.arguments.assign(call.arguments);
+  call_.failure = call_texts_.failure.assign(call.failure);
+  if (!call.label.name().empty()) call_.label = call_texts_.name.assign(call.label.name());
+  if (all_agree(payload, combine)) return std::nullopt;
 
-  const Verdict verdict = diagnose();
+  Verdict verdict = diagnose();
   if (verdict.kind == ErrorKind::rank_left) break_with(verdict);
-  throw SharedError(verdict.kind, verdict.message, /*speaks=*/rank_ == 0);
+  return verdict;
 }
 
 bool Channel::leave(const Farewell& farewell, void (*last_steps)(bool together)) noexcept {
@@ -92,15 +103,13 @@ bool Channel::leave(const Farewell& farewell, void (*last_steps)(bool together))
 
 bool Channel::meet_to_leave(const Farewell& farewell) noexcept {
   try {
-    ++sequence_;
     is_leaving_ = true;
-    call_ = {.kind = call_texts_[0].assign(farewell.manner),
-             .failure = call_texts_[2].assign(farewell.error),
-             .failure_kind = ErrorKind::system};
     limits_ = farewell.is_clean ? StallWatch::Limits{} : StallWatch::Limits{.deadline = 2s};
-    if (all_agree({}, nullptr)) return true;
-    const Verdict verdict = diagnose();
-    if (verdict.kind == ErrorKind::rank_left) break_with(verdict);
+    std::byte any_failed{!farewell.is_clean};
+    const auto verdict = meet(
+        {.kind = farewell.manner, .failure = farewell.error, .failure_kind = ErrorKind::system},
+        {&any_failed, 1}, either_byte);
+    has_ended_in_failure_ = verdict || any_failed != std::byte{0};
     return true;
   } catch (...) {
     return false;

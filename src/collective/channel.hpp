@@ -92,6 +92,9 @@ class Channel {
   /// `last_steps` is told the same, and if so may still make collective calls.
   bool leave(const Farewell& farewell, void (*last_steps)(bool together)) noexcept;
 
+  /// For `last_steps`: the ranks end together, but not all of them cleanly.
+  [[nodiscard]] bool has_ended_in_failure() const { return has_ended_in_failure_; }
+
   /// Why the job cannot go on, if it cannot.
   [[nodiscard]] const std::optional<Verdict>& fault() const { return fault_; }
 
@@ -104,6 +107,9 @@ class Channel {
   };
   static_assert(sizeof(Envelope) <= HostMemory::letter_bytes);
 
+  /// Nothing if all ranks make this call without a failure. Throws if one has left instead.
+  [[nodiscard]] std::optional<Verdict> meet(const Call& call, std::span<std::byte> payload,
+                                            Combine combine);
   [[nodiscard]] bool meet_to_leave(const Farewell& farewell) noexcept;
   [[nodiscard]] bool all_agree(std::span<std::byte> payload, Combine combine);
   void post(int peer, int round, std::size_t payload_bytes);
@@ -131,9 +137,12 @@ class Channel {
   std::uint64_t sequence_ = 0;
   /// The current call. Its texts are copies, since its data may outlast the caller's.
   Call call_;
-  std::array<std::string, 4> call_texts_;
+  struct {
+    std::string kind, name, arguments, failure;
+  } call_texts_;
   bool all_have_entered_ = false;
   bool is_leaving_ = false;
+  bool has_ended_in_failure_ = false;
   bool is_closed_ = false;
   std::optional<Verdict> fault_;
 

@@ -9,7 +9,8 @@
 #include <algorithm>
 #include <atomic>
 #include <filesystem>
-#include <random>
+
+#include "support/entropy.hpp"
 
 namespace distinit::detail {
 namespace {
@@ -36,8 +37,7 @@ struct Invitation {
 int create_file(Invitation& invitation, std::size_t bytes) {
   // Past this limit ftruncate raises a signal.
   if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) != 0 || limit.rlim_cur < bytes) return -1;
-  std::random_device entropy;
-  invitation.token = (std::uint64_t{entropy()} << 32U) | entropy();
+  invitation.token = fresh_bits();
   const int file = memfd_create(invitation.name().c_str(), MFD_CLOEXEC);
   if (file >= 0 && ftruncate(file, static_cast<off_t>(bytes)) == 0) invitation.file = file;
   return file;

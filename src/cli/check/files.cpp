@@ -41,6 +41,22 @@ void make_folder(const fs::path& path) {
   }
 }
 
+/// Follows a link even to a file that is not there yet.
+fs::path behind_links(fs::path path) {
+  constexpr int most_links = 40;
+  for (int links = 0; links < most_links && is_symlink(path); ++links)
+    path = path.parent_path() / read_symlink(path);
+  return weakly_canonical(path);
+}
+
+void move_file(const fs::path& from, const fs::path& to) {
+  std::error_code other_file_system;
+  fs::rename(from, to, other_file_system);
+  if (!other_file_system) return;
+  copy_file(from, to, fs::copy_options::overwrite_existing);
+  fs::remove(from);
+}
+
 std::string_view next_piece(std::ifstream& file, std::string& buffer) {
   file.read(buffer.data(), static_cast<std::streamsize>(buffer.size()));
   return {buffer.data(), static_cast<std::size_t>(file.gcount())};
@@ -66,7 +82,10 @@ RunFiles Workspace::prepare(std::string_view name) const {
 }
 
 OutputFile::OutputFile(const std::string& path)
-    : path_(weakly_canonical(fs::current_path() / path)), saved_(path_.string() + ".before-check") {
+    : named_(fs::current_path() / path),
+      link_target_(is_symlink(named_) ? read_symlink(named_) : fs::path()),
+      path_(behind_links(named_)),
+      saved_(path_.string() + ".before-check") {
   if (exists(saved_)) {
     detail::fail_input(
         "--output: another check, which runs or was killed, has moved {} to {}. Move it back or "
@@ -83,6 +102,7 @@ OutputFile::OutputFile(const std::string& path)
 
 OutputFile::~OutputFile() {
   std::error_code error;
+  if (has_lost_link() && fs::remove(named_, error)) create_symlink(link_target_, named_, error);
   if (is_regular_file(path_, error)) fs::remove(path_, error);
   if (!exists(saved_, error)) return;
   fs::rename(saved_, path_, error);
@@ -90,14 +110,22 @@ OutputFile::~OutputFile() {
 }
 
 bool OutputFile::take(const fs::path& destination) const {
-  if (!is_regular_file(path_)) return false;
-  std::error_code other_file_system;
-  fs::rename(path_, destination, other_file_system);
-  if (other_file_system) {
-    copy_file(path_, destination);
-    fs::remove(path_);
+  if (has_lost_link()) {
+    move_file(named_, path_);
+    create_symlink(link_target_, named_);
   }
+  if (is_directory(path_)) {
+    detail::fail_input("--output: the program made the folder {}; name a file in it",
+                       in_quotes(path_.string()));
+  }
+  if (!is_regular_file(path_)) return false;
+  move_file(path_, destination);
   return file_size(destination) > 0;
+}
+
+bool OutputFile::has_lost_link() const noexcept {
+  std::error_code ignored;
+  return !link_target_.empty() && is_regular_file(symlink_status(named_, ignored));
 }
 
 OutputComparison compare_files(const fs::path& expected, const fs::path& found) {

@@ -49,6 +49,12 @@ class OutputFile {
   [[nodiscard]] bool take(const std::filesystem::path& destination) const;
 
  private:
+  /// A program that saves by renaming puts its file in the link's place.
+  [[nodiscard]] bool has_lost_link() const noexcept;
+
+  std::filesystem::path named_;
+  /// Empty unless `named_` is a symbolic link.
+  std::filesystem::path link_target_;
   std::filesystem::path path_;
   std::filesystem::path saved_;
 };

@@ -12,10 +12,19 @@ namespace {
 using detail::counted;
 using detail::in_quotes;
 
+/// Passes count from 1, and the first goes without saying.
+std::string step_in_pass(std::int64_t step, std::uint64_t pass) {
+  return pass == 0 ? fmt::format("step {}", step)
+                   : fmt::format("step {} of pass {}", step, pass + 1);
+}
+
+std::string step_at(const Position& position) { return step_in_pass(position.step, position.pass); }
+
 /// Such as "step 3, 'loss' of leaf 2 (rank 1)".
 std::string place_of(const Difference& difference) {
   const Record& record = difference.either();
-  std::string place = fmt::format("step {}, {}", record.step, in_quotes(record.name));
+  std::string place =
+      fmt::format("{}, {}", step_in_pass(record.step, difference.pass), in_quotes(record.name));
   if (record.leaf != Record::everywhere) place += fmt::format(" of leaf {}", record.leaf);
   if (difference.found && record.rank != Record::everywhere) {
     place += fmt::format(" (rank {})", record.rank);
@@ -71,15 +80,15 @@ std::string spread_of(const Comparison& comparison) {
   const Spread& spread = comparison.spread;
   const StepMap& map = comparison.map;
   const auto tensors = std::ranges::count_if(map.rows(), &StepMap::Row::differs);
-  std::string text = fmt::format(
-      "{} of {}, in {}{} and {} of {}; {}", spread.differing_records,
-      counted(spread.records, "record"), map.overflow().differs() ? "more than " : "",
-      counted(tensors, "tensor"), spread.differing_steps, counted(spread.steps, "step"),
-      spread.last_step_differs ? "it lasts to the end"
-                               : fmt::format("none after step {}", spread.last_differing_step));
+  std::string text =
+      fmt::format("{} of {}, in {}{} and {} of {}; {}", spread.differing_records,
+                  counted(spread.records, "record"), map.overflow().differs() ? "more than " : "",
+                  counted(tensors, "tensor"), spread.differing_steps, counted(spread.steps, "step"),
+                  spread.last_step_differs ? "it lasts to the end"
+                                           : "none after " + step_at(spread.last_difference));
   if (spread.largest_gap > 0 && spread.differing_records > 1) {
-    text += fmt::format("\nthe statistics differ most at step {}, by {:.1e}",
-                        spread.largest_gap_step, spread.largest_gap);
+    text += fmt::format("\nthe statistics differ most at {}, by {:.1e}",
+                        step_at(spread.largest_gap_at), spread.largest_gap);
   }
   return text;
 }

@@ -38,6 +38,7 @@ ReportJson difference_json(const Difference& difference) {
   const bool has_gap = difference.severity != Severity::unmatched;
   return {
       {"step", difference.either().step},
+      {"pass", difference.pass + 1},
       {"tensor", difference.either().name},
       {"leaf", number_unless_everywhere(difference.either().leaf)},
       {"rank", difference.found ? number_unless_everywhere(difference.found->rank) : ReportJson()},
@@ -58,7 +59,7 @@ ReportJson spread_json(const Comparison& comparison) {
           {"differing_records", spread.differing_records},
           {"steps", spread.steps},
           {"differing_steps", spread.differing_steps},
-          {"last_differing_step", spread.last_differing_step},
+          {"last_differing_step", spread.last_difference.step},
           {"largest_gap", spread.largest_gap},
           {"tensors", tensors},
           {"more_tensors", comparison.map.overflow().differs()}};

@@ -65,12 +65,22 @@ std::vector<Cause> causes_in_headers(const TraceHeader& expected, const TraceHea
 }
 
 Cause cause_in_program(const Difference& first, bool same_layout) {
+  if (first.before_the_start) {
+    return {"starts_late",
+            "One run starts at a later step, as a resumed one does. Compare the steps that both "
+            "have taken, with distinit diff --from-step."};
+  }
   if (first.past_the_end) {
     return {"stops_early",
             "One run has fewer steps: it ended early, or it counts its steps from the clock or "
             "from a rank's share of the data."};
   }
   if (!first.expected || !first.found || first.expected->name != first.found->name) {
+    if (first.either().leaf == Record::everywhere) {
+      return {"calls",
+              "The runs make different audit calls. Both must audit the same tensors in the same "
+              "order."};
+    }
     return {"calls",
             "The runs make different audit calls. Record each leaf on the one rank that computes "
             "it, under its global number and not the rank's."};

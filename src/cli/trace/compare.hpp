@@ -16,6 +16,10 @@ struct Difference {
   Severity severity = Severity::unmatched;
   /// The missing record would have come after the last one of its run.
   bool past_the_end = false;
+  /// The missing record's run starts at a later step.
+  bool before_the_start = false;
+  /// As in `Position`.
+  std::uint64_t pass = 0;
 
   [[nodiscard]] const Record& either() const { return found ? *found : *expected; }
 };
@@ -25,10 +29,10 @@ struct Spread {
   std::uint64_t differing_records = 0;
   std::uint64_t steps = 0;
   std::uint64_t differing_steps = 0;
-  std::int64_t last_differing_step = 0;
+  Position last_difference{};
   bool last_step_differs = false;
   double largest_gap = 0;
-  std::int64_t largest_gap_step = 0;
+  Position largest_gap_at{};
 };
 
 struct Comparison {
