@@ -149,9 +149,16 @@ def test_bad_arguments_name_the_value(dist):
         (lambda: distinit.RandomStream(-1, ""), "seed cannot be -1"),
         (lambda: distinit.RandomStream(1, "").for_leaf(-1, 0), "for_leaf cannot be -1"),
         (lambda: distinit.RandomStream(1, "").draw(distinit.Bernoulli(1.5)), "1.5"),
+        (lambda: distinit.fingerprint({"state": {}}), "tensor 'state' cannot be this dict"),
+        (lambda: distinit.fingerprint(2**64), "65 bits"),
     ]:
         with pytest.raises(distinit.Error, match=message):
             call()
+
+
+def test_any_seed_has_a_fingerprint():
+    assert distinit.fingerprint(2**63) == distinit.fingerprint(np.array([2**63], "uint64"))
+    assert distinit.fingerprint(2**63) != distinit.fingerprint(2**63 + 1)
 
 
 def test_half_floats_add_as_float32_and_none_is_zeros(dist):

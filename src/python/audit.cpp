@@ -1,9 +1,11 @@
 #include <nanobind/stl/string.h>
 
+#include <deque>
 #include <distinit/audit.hpp>
 #include <distinit/fingerprint.hpp>
 
 #include "python/array.hpp"
+#include "support/text.hpp"
 
 namespace distinit::python {
 namespace {
@@ -13,14 +15,17 @@ class NamedArrays {
  public:
   explicit NamedArrays(const nb::dict& tensors) {
     for (const auto [name, tensor] : tensors) {
-      const Array& array = arrays_.emplace_back(tensor, "a tensor to hash", Access::read);
-      views_.push_back(array.view(nb::cast<std::string>(name)));
+      std::string text = nb::cast<std::string>(name);
+      const std::string& role = roles_.emplace_back(
+          text.empty() ? "a tensor to hash" : "the tensor " + detail::in_quotes(text));
+      views_.push_back(arrays_.emplace_back(tensor, role, Access::read).view(std::move(text)));
     }
   }
 
   [[nodiscard]] std::span<const TensorView> views() const { return views_; }
 
  private:
+  std::deque<std::string> roles_;
   std::vector<Array> arrays_;
   std::vector<TensorView> views_;
 };

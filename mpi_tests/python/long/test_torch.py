@@ -1,5 +1,7 @@
 """Against real PyTorch and Lightning. Importing them is slow, so each job checks several things."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -121,6 +123,19 @@ def test_augmentation_follows_sample_and_epoch_and_leaves_the_generators_alone(d
     assert torch.equal(before, torch.get_rng_state())
     assert draws[:2] == [data[0], data[1]]
     assert len({value for draw in draws for value in draw}) == 8
+
+
+def test_every_generator_follows_the_leaf_and_is_put_back(dist):
+    def draw():
+        return random.random(), np.random.rand(), torch.rand(1).item()
+
+    gradients = distinit.torch.GradientSum(dist, torch.nn.Linear(1, 1), 2)
+    before = random.getstate()
+    draws = [draw() for _ in gradients.leaves(7)]
+    assert random.getstate() == before
+    assert len({value for leaf in draws for value in leaf}) == 6
+    distinit.torch.seed_leaf(dist, 7, 1)
+    assert draw() == draws[1]
 
 
 def test_a_leaf_fills_the_whole_generator_as_cpp_does(dist):

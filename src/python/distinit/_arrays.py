@@ -23,8 +23,12 @@ def readable(values: Array) -> Array:
     """Dense and in row-major order, on its own device."""
     if _is_a("torch", "Tensor", values):
         return values.detach().to_dense().resolve_conj().resolve_neg().contiguous()
-    if isinstance(values, (int, float)):
-        return array.array("q" if isinstance(values, int) else "d", [values])
+    if isinstance(values, float):
+        return array.array("d", [values])
+    if isinstance(values, int):
+        if not -(2**63) <= values < 2**64:
+            raise bad_input(f"a number of {values.bit_length()} bits is too large; the limit is 64")
+        return array.array("q" if values < 2**63 else "Q", [values])
     _refuse_masked(values)
     is_foreign = hasattr(values, "__array__") and not hasattr(values, "__dlpack__")
     if is_foreign or _is_a("numpy", "ndarray", values):

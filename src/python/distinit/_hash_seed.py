@@ -75,7 +75,7 @@ def _obstacle() -> str | None:
         "other threads run": threads != [threading.current_thread()],
         "it has child processes or is one": _has_children()
         or (multiprocessing and multiprocessing.parent_process()),
-        "its script cannot be read again": not _can_find_script_again(),
+        "it has changed folder or its script cannot be read again": not _can_find_script_again(),
         "the script may have read its standard input": _mentions_standard_input(),
     }
     return next((reason for reason, applies in obstacles.items() if applies), None)
@@ -107,10 +107,18 @@ def _can_find_script_again() -> bool:
         return str(here) in sys.path
     file = getattr(sys.modules.get("__main__"), "__file__", None)
     if file is None:
-        return "-c" in sys.orig_argv
+        return "-c" in sys.orig_argv and not _has_left_first_folder()
+    if file in sys.orig_argv and _has_left_first_folder():
+        return False
     script = Path(file)
     # After a change of folder, a relative path in the command line no longer leads to the script.
     return script.is_file() and any(here / word == script for word in sys.orig_argv[1:])
+
+
+def _has_left_first_folder() -> bool:
+    """As far as the shell or launcher has said where Python started."""
+    first = _first_environment().get(b"PWD")
+    return first is not None and os.path.realpath(first) != os.getcwdb()
 
 
 def _mentions_standard_input() -> bool:

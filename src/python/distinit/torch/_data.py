@@ -1,7 +1,5 @@
 """A `DataLoader` whose batches depend on neither the number of ranks nor that of its workers."""
 
-import random
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +8,7 @@ from distinit._errors import bad_input
 from distinit._frameworks import generators_kept
 from distinit._random import RandomStream, Sampler
 from distinit._sums import leaves_of
-from distinit.torch._rank import seed_cpu_generator
+from distinit.torch._rank import load_numpy_generator, seed_cpu_generator, seed_python_generators
 
 
 class _Visit(int):
@@ -68,16 +66,13 @@ class SeededDataset:
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: list[int]) -> list[Any]:
-        _load_numpy_generator()
+        load_numpy_generator()
         with generators_kept():
             return [self._load(index) for index in indices]
 
     def _load(self, index: int) -> Any:
         stream = self._stream.for_sample(getattr(index, "epoch", 0), index)
-        random.seed(stream.bits())
-        words = divmod(stream.bits(), 2**32)
-        if numpy_random := sys.modules.get("numpy.random"):
-            numpy_random.seed(words)
+        seed_python_generators(stream)
         seed_cpu_generator(stream)
         return self.dataset[int(index)]
 
@@ -86,9 +81,3 @@ def _visit(sample: int, epoch: int) -> int:
     visit = _Visit(sample)
     visit.epoch = epoch
     return visit
-
-
-def _load_numpy_generator() -> None:
-    """NumPy imports it at first use, which would be in the middle of a sample."""
-    if numpy := sys.modules.get("numpy"):
-        _ = numpy.random

@@ -7,10 +7,11 @@ import torch
 
 from distinit import _caller, _core
 from distinit._core import Context
+from distinit._frameworks import generators_kept
 from distinit._random import Sampler
 from distinit._sums import Device, TreeSum, exact_sum, leaves_of
 from distinit.torch._layers import warn_of_layers
-from distinit.torch._rank import device, seed_leaf
+from distinit.torch._rank import device, load_numpy_generator, seed_leaf
 
 
 class GradientSum:
@@ -54,12 +55,15 @@ class GradientSum:
 
         for group in self._groups:
             group.begin()
-        for leaf in self._my_leaves:
-            if self._sampler is None or self._sampler.samples(step, leaf):
-                seed_leaf(self._dist, step, leaf)
-                yield leaf
-            for group in self._groups:
-                group.add(leaf)
+        # Else draws after the loop would go on from this rank's last leaf.
+        load_numpy_generator()
+        with generators_kept():
+            for leaf in self._my_leaves:
+                if self._sampler is None or self._sampler.samples(step, leaf):
+                    seed_leaf(self._dist, step, leaf)
+                    yield leaf
+                for group in self._groups:
+                    group.add(leaf)
         for group in self._groups:
             group.finish()
 

@@ -1,5 +1,8 @@
 """This rank's device and generators."""
 
+import random
+import sys
+
 import torch
 
 from distinit._core import Context
@@ -19,12 +22,27 @@ def device(dist: Context) -> torch.device:
 
 
 def seed_leaf(dist: Context, step: int, leaf: int) -> None:
-    """Makes PyTorch's next draws a function of the master seed, `step` and `leaf`."""
+    """Fixes the next draws of PyTorch, `random` and NumPy by the master seed, `step` and `leaf`."""
+    load_numpy_generator()
+    seed_python_generators(RandomStream(dist, "python").for_leaf(step, leaf))
     seed = seed_cpu_generator(RandomStream(dist, "torch").for_leaf(step, leaf))
     if device(dist).type == "cuda":
         for gpu in dist.gpus:
             with torch.cuda.device(gpu.ordinal):
                 torch.cuda.manual_seed(seed)
+
+
+def load_numpy_generator() -> None:
+    """NumPy imports it at first use, which would be after the seeding."""
+    if numpy := sys.modules.get("numpy"):
+        _ = numpy.random
+
+
+def seed_python_generators(stream: RandomStream) -> None:
+    random.seed(stream.bits())
+    words = divmod(stream.bits(), 2**32)
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed(words)
 
 
 def seed_cpu_generator(stream: RandomStream) -> int:
