@@ -40,6 +40,22 @@ TEST_CASE("exec keeps the user's values, apart from the device list") {
   CHECK(column(job, device_list) == "#2 #0");
 }
 
+TEST_CASE("a kept value that defeats an option is a warning") {
+  const Words mode = GENERATE(Words{"exec"}, Words{"exec", "--mpi-program"});
+  const Words own{"MKL_NUM_THREADS=7", "NVIDIA_TF32_OVERRIDE=1", "TF_DETERMINISTIC_OPS=0",
+                  "CUBLAS_WORKSPACE_CONFIG=:0:0",
+                  "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"};
+  const auto warnings = [&](const Words& flags, const Words& variables) {
+    return occurrences(
+        run_distinit({}, mode + flags + Words{"--seed", "1", "--", "true"}, variables).err,
+        "and stays so, which defeats");
+  };
+  const Words options{"--deterministic", "--gpu-memory-limit", "50%"};
+  CHECK(warnings(options, own) == own.size());
+  CHECK(warnings({}, own) == 0);
+  CHECK(warnings(options, {"MKL_NUM_THREADS=1", "CUBLAS_WORKSPACE_CONFIG=:16:8"}) == 0);
+}
+
 TEST_CASE("under exec, select puts the rank's own GPU first") {
   const Outcome job = run_distinit(
       mpirun("2"), Words{"exec", "--gpu-visibility", "select"} + showing({device_list}),

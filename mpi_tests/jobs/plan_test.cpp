@@ -57,6 +57,16 @@ TEST_CASE("plan says of this machine and of a saved job what the job itself says
         run_distinit({}, {"plan", "--facts", folder.path("job.json")}).out);
 }
 
+TEST_CASE("plan counts a rank for each GPU that may be used, and reads numbers as decimal") {
+  CHECK(run_distinit({}, {"plan", "--gpus", "2,3"}).out.starts_with("2 ranks"));
+  CHECK(run_distinit({}, {"plan", "--ranks", "010"}).out.starts_with("10 ranks"));
+}
+
+TEST_CASE("with a broken NVML, the program is not blamed for starting CUDA") {
+  CHECK_THAT(run_distinit({}, {"info", "--gpus", "1"}, {"STAND_IN_NVML_ERROR=18"}).err,
+             contains("CUDA was started to count the GPUs"));
+}
+
 TEST_CASE("a job saved in format 1 still opens") {
   const Outcome plan = run_distinit({}, {"plan", "--facts", source_path(stored_job)});
   INFO(plan);

@@ -45,6 +45,25 @@ TEST_CASE("without a launcher the process keeps its pool") {
   CHECK(column(run_startup({}, {"--gpus", "1,2"}), "visible") == "#1,#2");
   CHECK(column(run_startup({}, {}), "visible") == "unset");
   CHECK(column(run_startup({}, {}, {"CUDA_VISIBLE_DEVICES=3,1"}), "visible") == "3,1");
+  CHECK_THAT(run_startup({}, {"--gpus-per-rank", "8", "--gpu-overflow", "error"}, {}, 2).err,
+             contains("gpus_per_rank=8 but 4 GPUs"));
+}
+
+TEST_CASE("rank 0's gpus beats the other ranks' default of none") {
+  const Words first{
+      "env", "DISTINIT_GPUS=auto", test_program("startup"), "defaults-to-cpu", ":", "-n", "1"};
+  CHECK(column(run_startup(mpirun("1") + first, {"defaults-to-cpu"}), "visible") == "#0 #1");
+  CHECK(column(run_startup(mpirun("2"), {"defaults-to-cpu"}), "visible") == "- -");
+}
+
+TEST_CASE("a driver that hangs is named at the deadline") {
+  CHECK_THAT(run_startup({}, {"--init-timeout", "1"}, {"STAND_IN_NVML_HANGS=1"}, 1).err,
+             contains("while listing the GPUs: the driver does not answer"));
+}
+
+TEST_CASE("a second try must be on the same communicator") {
+  CHECK_THAT(run_startup({}, {"retries-elsewhere"}, {}, 2).err,
+             contains("on another communicator"));
 }
 
 TEST_CASE("free picks the emptiest, in one order for the host") {
@@ -117,6 +136,7 @@ TEST_CASE("a bad option on one rank makes every rank throw the same error") {
 TEST_CASE("the thread count reaches each runtime, once") {
   const Outcome job = run_startup({}, {"twice"});
   CHECK_THAT(job.out, contains("first: calls=1 openmp=3 openblas=3 child=3") &&
+                          contains("reported: openblas=3") &&
                           contains("last: calls=1 openmp=3 same=true"));
   CHECK(occurrences(job.err, "warning") == 1);
   CHECK_THAT(job.err, contains("intra_op_threads stays '3' and '5' is ignored"));

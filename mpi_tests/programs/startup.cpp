@@ -13,6 +13,7 @@
 #include <thread>
 
 #include "runtime/job.hpp"
+#include "runtime/thread_runtimes.hpp"
 
 namespace {
 
@@ -53,6 +54,19 @@ void catches(const distinit::Flags& flags) {
   }
 }
 
+void retries_elsewhere(const distinit::Flags& /*flags*/) {
+  try {
+    dist_init({.gpus = "first"});
+  } catch (const distinit::Error&) {
+    dist_init({.seed = 1}, MPI_COMM_SELF);
+  }
+}
+
+void defaults_to_cpu(const distinit::Flags& flags) {
+  dist_init(flags, {.gpus = "none"});
+  plain(flags);
+}
+
 void twice(const distinit::Flags& /*flags*/) {
   void* const openmp = dlopen("libgomp.so.1", RTLD_NOW | RTLD_LOCAL);
   void* const openblas = dlopen("libopenblas.so.0", RTLD_NOW | RTLD_LOCAL);
@@ -64,6 +78,7 @@ void twice(const distinit::Flags& /*flags*/) {
   show(fmt::format("first: calls={} openmp={} openblas={} child={}", setter_calls,
                    ask(openmp, "omp_get_max_threads"), ask(openblas, "openblas_get_num_threads"),
                    variable_or_unset("OMP_NUM_THREADS")));
+  show(fmt::format("reported: openblas={}", distinit::detail::runtime_thread_counts()["OpenBLAS"]));
   dist_init();
   dist_init(options);
   const Context& last = dist_init({.intra_op_threads = 5});
@@ -145,8 +160,16 @@ extern "C" void MKL_Set_Num_Threads(int /*threads*/) { ++setter_calls; }
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): distinit reports it.
   const distinit::Flags flags(argc, argv);
   const std::map<std::string, void (*)(const distinit::Flags&)> scenarios{
-      {"plain", plain},     {"catches", catches}, {"twice", twice},
-      {"threads", threads}, {"adopts", adopts},   {"finalizes", finalizes},
-      {"logs", logs},       {"forks", forks},     {"lacks-shared-memory", lacks_shared_memory}};
+      {"plain", plain},
+      {"catches", catches},
+      {"twice", twice},
+      {"threads", threads},
+      {"adopts", adopts},
+      {"finalizes", finalizes},
+      {"logs", logs},
+      {"retries-elsewhere", retries_elsewhere},
+      {"defaults-to-cpu", defaults_to_cpu},
+      {"forks", forks},
+      {"lacks-shared-memory", lacks_shared_memory}};
   scenarios.at(argc > 1 ? argv[1] : "plain")(flags);
 }

@@ -139,6 +139,21 @@ def test_an_unsafe_restart_is_a_warning(job, prelude, flags, reason):
     assert "distinit exec --mpi-program" in outcome.err
 
 
+@pytest.mark.parametrize("folder", [".", "/"])
+@pytest.mark.parametrize("is_file", [False, True])
+def test_python_is_not_restarted_in_another_folder(run, tmp_path, folder, is_file):
+    source = f"import os, distinit; os.chdir({folder!r}); distinit.init(seed=1, deterministic=True)"
+    (tmp_path / "script.py").write_text(source)
+    words = [tmp_path / "script.py"] if is_file else ["-c", source]
+    outcome = run([sys.executable, *words], cwd=tmp_path, variables={"PWD": tmp_path})
+    assert ("changed folder" in outcome.err) == (folder == "/")
+
+
+def test_a_bad_argument_is_not_called_a_flag(run):
+    source = "import distinit; distinit.init(seed='abc')"
+    assert "'abc' (from the program)" in run([sys.executable, "-c", source], status=None).err
+
+
 def test_a_rank_that_learns_of_determinism_too_late_warns(job):
     def rank():
         import os

@@ -1,5 +1,7 @@
 // libnvidia-ml.so.1 for the GPUs of machine.hpp. STAND_IN_NVML_ERROR makes it fail to start,
-// and STAND_IN_DRIVER is the driver's version.
+// STAND_IN_NVML_HANGS makes it hang, and STAND_IN_DRIVER is the driver's version.
+
+#include <unistd.h>
 
 #include <cstring>
 
@@ -45,7 +47,10 @@ int copy_text(const std::string& text, char* buffer, std::size_t length) {
 
 extern "C" {
 
-int nvmlInit_v2() { return number("STAND_IN_NVML_ERROR", 0, success); }
+int nvmlInit_v2() {
+  while (number("STAND_IN_NVML_HANGS", 0, 0) != 0) pause();
+  return number("STAND_IN_NVML_ERROR", 0, success);
+}
 
 int nvmlShutdown() { return success; }
 

@@ -70,6 +70,19 @@ TEST_CASE_METHOD(MadeUpCluster, "doctor finds a clashing interface unless MPI ke
   CHECK(findings().empty());
 }
 
+TEST_CASE_METHOD(MadeUpCluster, "a clash that MPI may be avoiding is only a note") {
+  const auto urgency = [&] { return cli::diagnose({plan_job(ranks), surveys}).at(0).severity; };
+  for (cli::Survey& survey : surveys) survey.addresses.emplace_back("docker0 172.17.0.1");
+  CHECK(urgency() == cli::Urgency::problem);
+  const int way = GENERATE(0, 1, 2);
+  for (cli::Survey& survey : surveys) {
+    if (way == 0) survey.variables["OMPI_MCA_btl_tcp_if_exclude"] = "172.17.0.0/16";
+    if (way == 1) survey.variables["OMPI_MCA_pml"] = "ucx";
+    if (way == 2) survey.traits["MPI version"] = "MPICH Version: 4.0";
+  }
+  CHECK(urgency() == cli::Urgency::note);
+}
+
 TEST_CASE_METHOD(MadeUpCluster, "doctor cuts a slow MPI_Init only where no fabric would be lost") {
   for (cli::Survey& survey : surveys) survey.mpi_init_seconds = 1.25;
   CHECK_THAT(findings(), contains("MPI_Init took 1.25 s") && contains("--mca pml ob1"));

@@ -143,16 +143,4 @@ std::map<std::string, std::string> loaded_libraries() {
   return versions;
 }
 
-std::map<std::string, int> runtime_thread_counts() {
-  std::map<std::string, int> counts;
-  for (const auto& [name, getter] : {std::pair("OpenMP", "omp_get_max_threads"),
-                                     std::pair("OpenBLAS", "openblas_get_num_threads"),
-                                     std::pair("MKL", "MKL_Get_Max_Threads")}) {
-    if (void* const symbol = dlsym(RTLD_DEFAULT, getter)) {
-      counts[name] = reinterpret_cast<int (*)()>(symbol)();
-    }
-  }
-  return counts;
-}
-
 }  // namespace distinit::detail

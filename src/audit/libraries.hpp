@@ -9,7 +9,4 @@ namespace distinit::detail {
 /// nothing and does not start CUDA.
 [[nodiscard]] std::map<std::string, std::string> loaded_libraries();
 
-/// The thread counts that the loaded runtimes report, which a program may have changed itself.
-[[nodiscard]] std::map<std::string, int> runtime_thread_counts();
-
 }  // namespace distinit::detail

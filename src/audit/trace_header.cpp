@@ -11,6 +11,7 @@
 #include "facts/processor.hpp"
 #include "options/table.hpp"
 #include "runtime/job.hpp"
+#include "runtime/thread_runtimes.hpp"
 #include "support/text.hpp"
 
 namespace distinit::detail {

@@ -9,6 +9,7 @@
 #include "cli/plan/picture.hpp"
 #include "cli/report/escape.hpp"
 #include "facts/gpus.hpp"
+#include "plan/gpu_pool.hpp"
 #include "plan/visible_devices.hpp"
 #include "runtime/startup.hpp"
 #include "support/fail.hpp"
@@ -45,8 +46,13 @@ void move_to_saved_machine(RankFacts& facts, const std::string& path) {
 
 /// As under `mpirun --bind-to none`: every rank sees what `first` sees.
 std::vector<RankFacts> ranks_like(const RankFacts& first, std::optional<int> asked) {
-  const auto gpus = static_cast<int>(visible_gpus(first.gpu).size());
-  const int size = asked.value_or(std::max(1, gpus / *options_of(first.settings).gpus_per_rank));
+  const Options options = options_of(first.settings);
+  detail::Findings told_by_the_plan;
+  const detail::GpuRequest request = *detail::parse_gpu_request(*options.gpus);
+  const auto gpus = static_cast<int>(request.kind == detail::GpuRequest::Kind::listed
+                                         ? gpu_pool(first.gpu, request, {}, told_by_the_plan).size()
+                                         : visible_gpus(first.gpu).size());
+  const int size = asked.value_or(std::max(1, gpus / *options.gpus_per_rank));
   if (size < 1 || size > most_planned_ranks) {
     detail::fail_input("--ranks cannot be {}; use a count from 1 to {}", size, most_planned_ranks);
   }

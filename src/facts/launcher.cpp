@@ -128,7 +128,7 @@ std::optional<std::string> launcher_conflict(const LauncherFacts& launcher, int 
   } else if (launcher.name == slurm) {
     cause = fmt::format(
         "It probably gave {} no way to find the others: use srun --mpi=pmix for Open MPI, "
-        "srun --mpi=pmi2 for MPICH, or mpirun",
+        "srun --mpi=pmi2 for MPICH, or mpirun. For a shell, use salloc or srun -n 1 --pty",
         mpi_name);
   }
   return fmt::format("{} started {} tasks, but MPI says that the job has size {}. {}",

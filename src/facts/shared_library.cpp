@@ -2,7 +2,26 @@
 
 #include <link.h>
 
+#include <algorithm>
+#include <string_view>
+
 namespace distinit::detail {
+namespace {
+
+/// The "libcuda" of "/usr/lib/libcuda.so.1".
+std::string_view stem_of_library(std::string_view path) {
+  path.remove_prefix(path.rfind('/') + 1);
+  return path.substr(0, path.find('.'));
+}
+
+}  // namespace
+
+SharedLibrary SharedLibrary::if_loaded(const char* name) {
+  // Asked for one that is not loaded, dlopen would search every folder, some on a network.
+  const std::vector<std::string> paths = loaded_library_paths();
+  if (std::ranges::count(paths, stem_of_library(name), stem_of_library) == 0) return none();
+  return SharedLibrary(dlopen(name, RTLD_LAZY | RTLD_NOLOAD));
+}
 
 std::vector<std::string> loaded_library_paths() {
   std::vector<std::string> paths;

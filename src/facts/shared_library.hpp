@@ -14,9 +14,7 @@ class SharedLibrary {
     return SharedLibrary(dlopen(name, RTLD_LAZY | RTLD_LOCAL));
   }
 
-  [[nodiscard]] static SharedLibrary if_loaded(const char* name) {
-    return SharedLibrary(dlopen(name, RTLD_LAZY | RTLD_NOLOAD));
-  }
+  [[nodiscard]] static SharedLibrary if_loaded(const char* name);
 
   /// The program, and all that it links.
   [[nodiscard]] static SharedLibrary program() { return load(nullptr); }

@@ -65,7 +65,8 @@ Settings read_settings(const OptionSources& sources, const Environment& environm
     }
   }
   for (const auto& [name, text] : option_texts(sources.code)) given[name] = {text, Origin::code};
-  for (const auto& [name, text] : sources.flags.entries()) given[name] = {text, Origin::flag};
+  for (const auto& [name, text] : sources.flags.entries())
+    given[name] = {text, sources.origin_of_flags};
 
   Settings settings;
   for (const auto& [name, setting] : given) {

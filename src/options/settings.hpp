@@ -29,6 +29,8 @@ struct OptionSources {
   Options code{};
   Flags flags{};
   Options defaults{};
+  /// Python passes its arguments as text too.
+  Origin origin_of_flags = Origin::flag;
 };
 
 [[nodiscard]] Settings read_settings(const OptionSources& sources, const Environment& environment,

@@ -60,7 +60,7 @@ std::size_t deal_distinct_gpus(std::span<Seat> seats) {
       claim.choices.push_back(number_of.emplace(gpu.device.uuid, number_of.size()).first->second);
     }
     if (seat.has_no_launcher() && seat.request.kind != Kind::emptiest) {
-      claim.count = static_cast<int>(seat.pool.size());
+      claim.count = std::max(claim.count, static_cast<int>(seat.pool.size()));
     }
   }
 

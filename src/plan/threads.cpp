@@ -85,7 +85,7 @@ bool choose_intra_op(const CpuFacts& facts, const Options& options, const CpuSha
     if (openmp.value_or(1) != 1) {
       plan.findings.warnings.push_back(fmt::format(
           "OMP_NUM_THREADS is {0}, but deterministic means 1 thread, since the count changes the "
-          "bits; set intra_op_threads={0} to keep it",
+          "bits; unset it, or set intra_op_threads={0}",
           *openmp));
     }
     return choose(1, "deterministic");
@@ -98,22 +98,24 @@ bool choose_intra_op(const CpuFacts& facts, const Options& options, const CpuSha
   return true;
 }
 
-/// A hint if the launcher bound the rank to one core of a machine with many to spare.
-std::optional<std::string> binding_hint(const RankFacts& rank, const CpuShare& share,
-                                        std::size_t ranks) {
+}  // namespace
+
+std::optional<NarrowBinding> narrow_binding(const RankFacts& rank, std::size_t ranks_on_host) {
   const std::size_t machine_cores =
       rank.cpu.machine_cpus / std::max<std::size_t>(rank.cpu.cpus.size(), 1);
   if (rank.launcher.name.empty() || cores_of(rank.cpu.cpus, rank.cpu).size() != 1 ||
-      share.quota < 2 || machine_cores < 2 * ranks) {
+      machine_cores < 2 * ranks_on_host) {
     return std::nullopt;
   }
-  return fmt::format(
-      "the launcher bound this rank to 1 of {} cores, so it gets 1 thread. For more, use {}",
-      machine_cores,
-      rank.launcher.name == "srun" ? "srun --cpus-per-task" : "mpirun --bind-to none");
+  return NarrowBinding{machine_cores, rank.launcher.name == "srun" ? "srun --cpus-per-task"
+                                                                   : "mpirun --bind-to none"};
 }
 
-}  // namespace
+std::string NarrowBinding::warning() const {
+  return fmt::format(
+      "the launcher bound this rank to 1 of {} cores, so it gets 1 thread. For more, use {}",
+      machine_cores, remedy);
+}
 
 void plan_threads(std::span<const RankFacts> ranks, std::span<const Options> options,
                   std::span<RankPlan> plans) {
@@ -128,9 +130,9 @@ void plan_threads(std::span<const RankFacts> ranks, std::span<const Options> opt
     const int automatic = threads.intra_op >= 4 ? 2 : 1;
     threads.inter_op = asked > 0 ? asked : automatic;
 
-    if (!by_budget || has_hinted) continue;
-    if (const auto hint = binding_hint(ranks[i], shares[i], ranks.size())) {
-      plans[i].findings.warnings.push_back(*hint);
+    if (!by_budget || has_hinted || shares[i].quota < 2) continue;
+    if (const auto binding = narrow_binding(ranks[i], ranks.size())) {
+      plans[i].findings.warnings.push_back(binding->warning());
       has_hinted = true;
     }
   }

@@ -2,17 +2,21 @@
 
 #include <fmt/core.h>
 
+#include <array>
+
 #include "options/values.hpp"
+#include "support/text.hpp"
 
 namespace distinit::detail {
 namespace {
 
+constexpr std::array intra_op_variables{"OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS",
+                                        "MKL_NUM_THREADS", "BLIS_NUM_THREADS",
+                                        "TF_NUM_INTRAOP_THREADS"};
+
 Environment thread_variables(const ThreadPlan& threads) {
   Environment variables{{"TF_NUM_INTEROP_THREADS", std::to_string(threads.inter_op)}};
-  for (const char* name : {"OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS",
-                           "BLIS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"}) {
-    variables[name] = std::to_string(threads.intra_op);
-  }
+  for (const char* name : intra_op_variables) variables[name] = std::to_string(threads.intra_op);
   return variables;
 }
 
@@ -60,6 +64,43 @@ Environment variables_for(const RankPlan& plan, const Options& options,
                 [&](const auto& entry) { return variable(inherited, entry.first).has_value(); });
   if (audience == Audience::own_process) variables.merge(thread_variables(plan.threads));
   return variables;
+}
+
+void warn_of_kept_variables(const RankPlan& plan, const Options& options,
+                            const Environment& inherited, Audience audience, Findings& findings) {
+  const auto require = [&](const char* name, std::string_view option, const auto& suits) {
+    const auto value = variable(inherited, name);
+    if (!value || suits(*value)) return;
+    findings.warnings.push_back(
+        fmt::format("{} was set to {} and stays so, which defeats {}; unset it", name,
+                    in_quotes(*value), option));
+  };
+  if (*options.deterministic) {
+    require("CUBLAS_WORKSPACE_CONFIG", "deterministic",
+            [](std::string_view value) { return value == ":4096:8" || value == ":16:8"; });
+    require("NVIDIA_TF32_OVERRIDE", "deterministic",
+            [](std::string_view value) { return value == "0"; });
+    require("TF_DETERMINISTIC_OPS", "deterministic",
+            [](std::string_view value) { return parse_switch(value) == true; });
+  }
+  if (audience == Audience::own_process) return;
+
+  if (*options.deterministic || *options.intra_op_threads > 0 || !*options.allow_parallel_threads) {
+    const std::string count = counted(plan.threads.intra_op, "thread");
+    for (const char* name : intra_op_variables) {
+      require(name, fmt::format("the plan of {} ({})", count, plan.threads.reason),
+              [&](std::string_view value) {
+                return parse_number<int>(value) == plan.threads.intra_op;
+              });
+    }
+  }
+  if (!memory_fraction(plan.gpu, options)) return;
+  for (const char* name : {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"}) {
+    require(name, "gpu_memory_limit unless it holds per_process_memory_fraction",
+            [](std::string_view value) {
+              return value.find("per_process_memory_fraction") != std::string_view::npos;
+            });
+  }
 }
 
 }  // namespace distinit::detail

@@ -21,7 +21,7 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 /// The values are bytes, since a path need not be UTF-8.
 detail::OptionSources sources_of(const nb::dict& options) {
-  detail::OptionSources sources;
+  detail::OptionSources sources{.origin_of_flags = detail::Origin::code};
   for (const auto [name, value] : options) {
     const auto text = nb::cast<nb::bytes>(value);
     sources.flags.set(nb::cast<std::string>(name), {text.c_str(), text.size()});

@@ -27,6 +27,8 @@ Place made_by(Make make) {
 }
 
 Roster exchange_roster(const Place& world, const Place& local, const Place& cross) {
+  if (local.size == world.size) return {std::vector<int>(world.size), {host_name()}};
+
   // The first ranks of the hosts make up one cross communicator, in the order of their ranks.
   std::string names;
   if (local.rank == 0) {
@@ -44,7 +46,7 @@ Roster exchange_roster(const Place& world, const Place& local, const Place& cros
 }
 
 bool is_oversubscribed(const Place& local) {
-  std::bitset<4096> cpus;
+  std::bitset<1024> cpus;  // Higher numbers wrap around, which keeps the message short.
   for (const int cpu : allowed_cpus()) cpus.set(cpu % cpus.size());
   MPI_Allreduce(MPI_IN_PLACE, &cpus, sizeof cpus, MPI_BYTE, MPI_BOR, local.comm);
   return std::cmp_greater(local.size, cpus.count());
@@ -98,12 +100,14 @@ std::string mpi_name() {
 }
 
 Connection::Connection(MPI_Comm parent)
-    : world_(made_by([&](MPI_Comm* comm) { return MPI_Comm_dup(parent, comm); })),
+    : parent_(parent),
+      world_(made_by([&](MPI_Comm* comm) { return MPI_Comm_dup(parent, comm); })),
       local_(made_by([&](MPI_Comm* comm) {
         return MPI_Comm_split_type(world_.comm, MPI_COMM_TYPE_SHARED, world_.rank, MPI_INFO_NULL,
                                    comm);
       })),
       cross_(made_by([&](MPI_Comm* comm) {
+        if (local_.size == world_.size) return MPI_Comm_dup(MPI_COMM_SELF, comm);
         return MPI_Comm_split(world_.comm, local_.rank, world_.rank, comm);
       })),
       private_(made_by([&](MPI_Comm* comm) { return MPI_Comm_dup(world_.comm, comm); })) {

@@ -34,6 +34,7 @@ class Connection {
   /// Collective over `parent`.
   explicit Connection(MPI_Comm parent);
 
+  [[nodiscard]] MPI_Comm parent() const { return parent_; }
   [[nodiscard]] const Place& world() const { return world_; }
   [[nodiscard]] const Place& local() const { return local_; }
   [[nodiscard]] const Place& cross() const { return cross_; }
@@ -44,6 +45,7 @@ class Connection {
   void close();
 
  private:
+  MPI_Comm parent_;
   Place world_;
   Place local_;
   Place cross_;

@@ -14,6 +14,14 @@ namespace {
 
 using Uuids = std::vector<std::string>;
 
+constexpr CudaStart by_the_program{"before dist_init() had chosen the GPUs",
+                                   "Call dist_init() before anything uses CUDA"};
+constexpr CudaStart for_counting{"to count the GPUs, since NVML does not work",
+                                 "Set CUDA_VISIBLE_DEVICES, or mend NVML"};
+constexpr CudaStart inside_mpi{"inside MPI_Init",
+                               "Give every rank the same GPU options and at most one rank a GPU, "
+                               "or keep MPI from starting CUDA"};
+
 /// Returns whether CUDA sees all of the plan's GPUs.
 bool find_ordinals(GpuPlan& plan, const Uuids& seen, const std::optional<std::string>& variable) {
   return std::ranges::all_of(plan.devices, [&](Gpu& gpu) {
@@ -55,8 +63,11 @@ std::optional<int> ordinal_of(const Gpu& gpu, const Uuids& seen,
 }
 
 DeviceSetter::DeviceSetter(const RankFacts& facts, const Options& options)
-    : inherited_(facts.gpu.inherited), current_(inherited_), cuda_ran_first_(is_cuda_running()) {
-  if (cuda_ran_first_) return;
+    : inherited_(facts.gpu.inherited), current_(inherited_), cuda_start_(inside_mpi) {
+  if (is_cuda_running()) {
+    cuda_start_ = facts.gpu.counted_by_cuda > 0 ? for_counting : by_the_program;
+    return;
+  }
   if (const auto early = early_visible_devices(facts.launcher, facts.gpu, options)) write(early);
 }
 
@@ -81,12 +92,7 @@ void DeviceSetter::apply(GpuPlan& plan, const Options& options, Findings& findin
 
 void DeviceSetter::apply_to_running_cuda(GpuPlan& plan, bool selects, Findings& findings) {
   const Uuids seen = start_cuda();
-  const std::string_view when =
-      cuda_ran_first_ ? "before dist_init() had chosen the GPUs" : "inside MPI_Init";
-  const std::string_view remedy = cuda_ran_first_
-                                      ? "Call dist_init() before anything uses CUDA"
-                                      : "Give every rank the same GPU options and at most one rank "
-                                        "a GPU, or keep MPI from starting CUDA";
+  const auto [when, remedy] = cuda_start_;
 
   if (!find_ordinals(plan, seen, current_) || (plan.hides_all && !seen.empty())) {
     findings.errors.push_back(fmt::format(

@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "plan/plan.hpp"
@@ -12,6 +13,12 @@ namespace distinit::detail {
 /// name is found by its entry in CUDA_VISIBLE_DEVICES, the `variable`.
 [[nodiscard]] std::optional<int> ordinal_of(const Gpu& gpu, const std::vector<std::string>& seen,
                                             const std::optional<std::string>& variable);
+
+/// When CUDA was started ahead of the plan, and how to avoid that.
+struct CudaStart {
+  std::string_view when;
+  std::string_view remedy;
+};
 
 /// Gives the process its GPUs. Unless told to `keep` them, it puts CUDA_VISIBLE_DEVICES back.
 class DeviceSetter {
@@ -33,7 +40,8 @@ class DeviceSetter {
 
   std::optional<std::string> inherited_;
   std::optional<std::string> current_;
-  bool cuda_ran_first_;
+  /// Holds if CUDA turns out to be running.
+  CudaStart cuda_start_;
   bool is_kept_ = false;
 };
 

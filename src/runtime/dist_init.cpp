@@ -19,11 +19,12 @@ struct Once {
   bool is_starting = false;
   std::optional<Context> context;
   Settings first_request;
-  MPI_Comm comm = MPI_COMM_NULL;
 };
 
 Settings explicit_settings(const OptionSources& sources, Findings& findings) {
-  return read_settings({.code = sources.code, .flags = sources.flags}, {}, findings);
+  return read_settings(
+      {.code = sources.code, .flags = sources.flags, .origin_of_flags = sources.origin_of_flags},
+      {}, findings);
 }
 
 void warn_of_other_options(const OptionSources& sources, const Options& in_force,
@@ -50,7 +51,7 @@ Context& start_once(const StartRequest& request) {
   const std::scoped_lock lock(once.mutex);
   if (once.context) {
     warn_of_other_options(request.sources, once.context->options(), once.first_request);
-    if (request.comm && *request.comm != once.comm) {
+    if (request.comm && *request.comm != the_job().connection->parent()) {
       log(LogLevel::warn,
           "dist_init() has run already, so its communicator stays and this one is ignored");
     }
@@ -67,7 +68,6 @@ Context& start_once(const StartRequest& request) {
   }
   Findings none;
   once.first_request = explicit_settings(request.sources, none);
-  once.comm = request.comm.value_or(MPI_COMM_WORLD);
   return once.context.emplace(the_job());
 }
 

@@ -2,8 +2,6 @@
 
 #include <fmt/core.h>
 
-#include <random>
-
 #include "facts/gpus.hpp"
 #include "facts/launcher.hpp"
 #include "facts/processor.hpp"
@@ -14,6 +12,7 @@
 #include "runtime/teardown.hpp"
 #include "runtime/thread_runtimes.hpp"
 #include "runtime/watchdog.hpp"
+#include "support/entropy.hpp"
 #include "support/fail.hpp"
 #include "support/log.hpp"
 
@@ -21,7 +20,12 @@ namespace distinit::detail {
 namespace {
 
 void connect(const StartRequest& request, Job& job, Watchdog& watchdog) {
-  if (job.connection) return;
+  if (job.connection) {
+    if (job.connection->parent() == request.comm.value_or(MPI_COMM_WORLD)) return;
+    fail_input(
+        "dist_init() failed earlier on another communicator, and can only be tried again on that "
+        "one");
+  }
   if (request.comm &&
       (*request.comm == MPI_COMM_NULL || (*request.comm != MPI_COMM_WORLD && !is_mpi_running()))) {
     fail_input("dist_init() was given no valid communicator; call MPI_Init and make one first");
@@ -37,17 +41,12 @@ void connect(const StartRequest& request, Job& job, Watchdog& watchdog) {
   arrange_teardown();
 }
 
-std::uint64_t drawn_seed() {
-  std::random_device entropy;
-  return (std::uint64_t{entropy()} << 32U) | entropy();
-}
-
 void hear_rank_zero(RankFacts& facts, const Connection& connection, Findings& findings) {
   facts.rank = connection.world().rank;
   facts.job_size = connection.world().size;
   facts.node_rank = connection.node_rank();
   if (facts.rank == 0 && !facts.settings.contains("seed")) {
-    facts.settings["seed"] = {std::to_string(drawn_seed()), Origin::drawn};
+    facts.settings["seed"] = {std::to_string(fresh_bits()), Origin::drawn};
   }
   const Settings rank_zero = broadcast_settings(facts.settings, connection.world().comm);
   if (facts.rank != 0) facts.settings = with_rank_zero(facts.settings, rank_zero, findings);
@@ -89,8 +88,14 @@ RankFacts collect_facts(const OptionSources& sources, const Environment& environ
                   .settings = read_settings(sources, environment, findings),
                   .launcher = detect_launcher(environment),
                   .cpu = read_cpu_facts(environment),
-                  .luck = std::random_device()()};
-  facts.gpu = read_gpu_facts(environment, /*ask_driver=*/options_of(facts.settings).gpus != "none");
+                  .luck = static_cast<std::uint32_t>(fresh_bits())};
+  const Options options = options_of(facts.settings);
+  // Rank 0 may yet overrule another rank's default.
+  const bool may_get_gpu =
+      options.gpus != "none" ||
+      (facts.launcher.rank > 0 && facts.settings.at("gpus").origin < Origin::rank_zero);
+  const Watchdog watchdog(*options.init_timeout, facts, Phase::gpu_driver);
+  facts.gpu = read_gpu_facts(environment, /*ask_driver=*/may_get_gpu);
   return facts;
 }
 
@@ -108,7 +113,7 @@ void start_job(const StartRequest& request, Job& job) {
   }
 
   DeviceSetter devices(job.facts, planning_options(job.facts));
-  Watchdog watchdog(*job.options.init_timeout, job.facts);
+  Watchdog watchdog(*job.options.init_timeout, job.facts, Phase::mpi_init);
   connect(request, job, watchdog);
   Channel& channel = job.connection->channel();
   check_launcher(job.facts.launcher, findings);
@@ -131,6 +136,7 @@ void start_job(const StartRequest& request, Job& job) {
        variables_for(job.plan, job.options, environment, request.audience)) {
     write_variable(name, value);
   }
+  warn_of_kept_variables(job.plan, job.options, environment, request.audience, findings);
 
   job.plan.findings = findings;
   agree_on_warnings(channel, job.options, job.plan);

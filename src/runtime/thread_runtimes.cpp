@@ -68,4 +68,17 @@ void set_thread_runtimes(int threads, Findings& findings) {
   }
 }
 
+std::map<std::string, int> runtime_thread_counts() {
+  std::map<std::string, int> counts;
+  for (const SharedLibrary& library : libraries_with_threads()) {
+    for (const ThreadRuntime& runtime : thread_runtimes) {
+      auto* const get = library.find<int()>(runtime.getter);
+      if (get == nullptr) continue;
+      int& count = counts[std::string(runtime.name)];
+      count = std::max(count, get());
+    }
+  }
+  return counts;
+}
+
 }  // namespace distinit::detail

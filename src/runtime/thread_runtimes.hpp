@@ -1,5 +1,8 @@
 #pragma once
 
+#include <map>
+#include <string>
+
 #include "support/findings.hpp"
 
 namespace distinit::detail {
@@ -7,5 +10,9 @@ namespace distinit::detail {
 /// Sets the thread count of each loaded OpenMP and BLAS library, once, by its own setter: they have
 /// read their variables before main(). Warns of any that then reports another count.
 void set_thread_runtimes(int threads, Findings& findings);
+
+/// The counts that those libraries report, which a program may have changed itself. Of several
+/// copies of one, the largest.
+[[nodiscard]] std::map<std::string, int> runtime_thread_counts();
 
 }  // namespace distinit::detail

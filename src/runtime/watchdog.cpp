@@ -81,6 +81,7 @@ std::string likely_causes(const Attendance& attendance) {
 }
 
 std::string_view describe(Phase phase) {
+  if (phase == Phase::gpu_driver) return "while listing the GPUs";
   if (phase == Phase::mpi_init) return "in MPI_Init";
   return phase == Phase::exchange ? "in the first exchange between ranks"
                                   : "while setting up GPUs and threads";
@@ -88,8 +89,8 @@ std::string_view describe(Phase phase) {
 
 }  // namespace
 
-Watchdog::Watchdog(Seconds timeout, const RankFacts& facts)
-    : timeout_(timeout), launcher_(facts.launcher), host_(facts.host) {
+Watchdog::Watchdog(Seconds timeout, const RankFacts& facts, Phase phase)
+    : timeout_(timeout), launcher_(facts.launcher), host_(facts.host), phase_(phase) {
   if (timeout > 0s) thread_ = std::thread([this] { watch(); });
 }
 
@@ -116,11 +117,13 @@ void Watchdog::watch() {
   if (!sleep_until(deadline)) return;
   if (read_notices({reported_key}).empty()) {
     static_cast<void>(post_notice(reported_key, "yes"));
-    const Attendance attendance = take_attendance(launcher_);
-    log_verbatim(
-        LogLevel::error,
-        fmt::format("start-up timed out after {:g} s {}: {}. (Seen from rank {} on {}.)",
-                    timeout_.count(), describe(phase_), likely_causes(attendance), rank, host_));
+    const std::string causes =
+        phase_ == Phase::gpu_driver
+            ? "the driver does not answer. Try nvidia-smi on this host, or set gpus=none"
+            : likely_causes(take_attendance(launcher_));
+    log_verbatim(LogLevel::error,
+                 fmt::format("start-up timed out after {:g} s {}: {}. (Seen from rank {} on {}.)",
+                             timeout_.count(), describe(phase_), causes, rank, host_));
   } else {
     // The first exit ends the job, so give the rank that speaks time to finish.
     std::this_thread::sleep_for(3s);

@@ -10,13 +10,13 @@
 
 namespace distinit::detail {
 
-enum class Phase { mpi_init, exchange, apply };
+enum class Phase { gpu_driver, mpi_init, exchange, apply };
 
-/// Ends the process if start-up outlasts `timeout`. It needs a thread, since MPI_Init cannot be
-/// polled or interrupted.
+/// Ends the process if start-up outlasts `timeout`. It needs a thread, since MPI_Init and a stuck
+/// GPU driver cannot be polled or interrupted.
 class Watchdog {
  public:
-  Watchdog(Seconds timeout, const RankFacts& facts);
+  Watchdog(Seconds timeout, const RankFacts& facts, Phase phase);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
   ~Watchdog();
@@ -32,7 +32,7 @@ class Watchdog {
   LauncherFacts launcher_;
   std::string host_;
   Clock::time_point start_ = Clock::now();
-  std::atomic<Phase> phase_ = Phase::mpi_init;
+  std::atomic<Phase> phase_;
   std::mutex mutex_;
   std::condition_variable woken_;
   bool is_over_ = false;

@@ -8,6 +8,7 @@
 
 #include "cli/placement.hpp"
 #include "facts/network.hpp"
+#include "plan/threads.hpp"
 #include "plan/visible_devices.hpp"
 #include "support/text.hpp"
 
@@ -48,7 +49,6 @@ struct Patient {
   const Survey& survey;
   const std::vector<int>& neighbours;
 
-  [[nodiscard]] bool is_under_srun() const { return facts.launcher.name == "srun"; }
   [[nodiscard]] std::string variable(std::string_view name) const {
     return detail::variable(survey.variables, name).value_or("");
   }
@@ -163,14 +163,12 @@ void check_cpus(const Patient& patient, Chart& chart) {
   const detail::CpuFacts& cpu = patient.facts.cpu;
   const int rank = patient.facts.rank;
   const std::size_t cores = std::set(cpu.cores.begin(), cpu.cores.end()).size();
-  const std::size_t machine_cores = cpu.machine_cpus / std::max<std::size_t>(cpu.cpus.size(), 1);
-  if (cores == 1 && !patient.facts.launcher.name.empty() &&
-      machine_cores >= 2 * patient.neighbours.size()) {
+  if (const auto binding = narrow_binding(patient.facts, patient.neighbours.size())) {
     chart.add(rank, "one-core", problem,
               fmt::format("bound to 1 of {} cores, on which all its threads and data loaders take "
                           "turns",
-                          machine_cores),
-              patient.is_under_srun() ? "Use srun --cpus-per-task" : "Use mpirun --bind-to none");
+                          binding->machine_cores),
+              fmt::format("Use {}", binding->remedy));
   }
   const auto quota = std::ranges::min_element(cpu.quotas, {}, &detail::CpuQuota::cpus);
   if (quota != cpu.quotas.end() && quota->cpus < static_cast<double>(cores)) {
@@ -225,7 +223,13 @@ void check_interfaces(const Patient& patient, std::span<const Survey* const> hos
     return included.empty() ? is_in(excluded) : !is_in(included);
   });
   if (clashing.empty()) return;
-  chart.add(patient.facts.rank, "clashing-interface", problem,
+  // Other MPIs, UCX and subnets may keep off the address too, but we cannot tell.
+  const auto mpi = patient.survey.traits.find("MPI version");
+  const bool may_be_avoided =
+      (mpi != patient.survey.traits.end() && !mpi->second.starts_with("Open MPI")) ||
+      patient.variable("OMPI_MCA_pml") == "ucx" ||
+      (included + excluded).find('/') != std::string::npos;
+  chart.add(patient.facts.rank, "clashing-interface", may_be_avoided ? note : problem,
             fmt::format("other hosts have the address of {} too, so a connection to it never "
                         "leaves the host, and the job may hang",
                         fmt::join(clashing, " and ")),
@@ -267,8 +271,9 @@ std::vector<Diagnosis> diagnose(const Checkup& checkup) {
     const Patient patient{facts, job.plans[facts.rank], checkup.surveys[facts.rank],
                           ranks_by_host[facts.node_rank]};
     // They carry their remedies. `check_cpus` finds the binding under any thread options.
+    const auto binding = narrow_binding(facts, patient.neighbours.size());
     for (const std::string& warning : patient.plan.findings.warnings) {
-      if (warning.starts_with("the launcher bound this rank to 1 ")) continue;
+      if (binding && warning == binding->warning()) continue;
       chart.add(facts.rank, "start-up", problem, warning, "");
     }
     check_own_gpus(patient, job, chart);
