@@ -22,6 +22,11 @@ endif()
 # Each *_test.cpp is a test program, and its folder says how it runs.
 distinit_add_tests(unit LIBRARIES distinit_commands)
 distinit_add_tests(ranks LAYOUTS 1 2 3 4 7 2+1 3+1+2 3+1+2:round-robin)
+# Only two like hosts end a sum with a swap.
+foreach(layout 1+1 2+2)
+  distinit_add_test(ranks/sum:${layout} COMMAND $<TARGET_FILE:launch> ${layout}
+                                                $<TARGET_FILE:ranks_sum_test> ~[long])
+endforeach()
 distinit_add_tests(jobs)
 distinit_add_tests(hosts)
 

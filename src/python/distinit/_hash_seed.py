@@ -118,7 +118,7 @@ def _can_find_script_again() -> bool:
 def _has_left_first_folder() -> bool:
     """As far as the shell or launcher has said where Python started."""
     first = _first_environment().get(b"PWD")
-    return first is not None and os.path.realpath(first) != os.getcwdb()
+    return first is not None and Path(os.fsdecode(first)).resolve() != Path.cwd()
 
 
 def _mentions_standard_input() -> bool:
