@@ -112,6 +112,9 @@ void give_up(const std::exception& error, std::string_view prefix) {
   const bool is_standard = earlier_terminate_handler == __gnu_cxx::__verbose_terminate_handler;
   if (status != 0 && is_standard && the_job().options.log_level != LogLevel::debug) {
     finalize_own_mpi();
+    // MPICH takes leave of its launcher in an exit handler. Without that the launcher kills the
+    // slower ranks, and reports the signal in place of our status.
+    if (has_left_together && !mpi_name().starts_with("Open MPI")) std::exit(status);
     _exit(status);
   }
   if (earlier_terminate_handler != nullptr) earlier_terminate_handler();
