@@ -114,6 +114,17 @@ TEST_CASE("allreduce_sum is the tree with a leaf a rank") {
   check_allreduce<BFloat16>(1100001);
 }
 
+TEST_CASE("buffers may start anywhere in a cache line, and differently on each rank") {
+  for (const int shift : {0, 1, 7}) {
+    const int start = shift * (job().rank() + 1) % 16;
+    std::vector<float> values = leaf_values<float>(5, job().rank(), 100003);
+    values.insert(values.begin(), start, 0);
+    allreduce_sum(job(), std::span(values).subspan(start));
+    values.erase(values.begin(), values.begin() + start);
+    CHECK(is_serial_total(5, job().size(), values));
+  }
+}
+
 TEST_CASE("the tree keeps its values") {
   // ((1e8 + 1) + (-1e8 + 1)) + ((3 + 0.5) + 0.25): the ones are lost. Left to right gives 4.75.
   const std::vector<float> leaves{1e8F, 1, -1e8F, 1, 3, 0.5F, 0.25F};

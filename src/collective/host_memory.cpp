@@ -15,9 +15,10 @@
 namespace distinit::detail {
 namespace {
 
-// A rank's area: a page with its outbox counter, two outboxes, then two mailboxes for each round.
-// A mailbox starts with its counter, on the same cache line as the start of the letter.
+// A rank's area: a page with its outbox counter and skews, two outboxes, then two mailboxes for
+// each round. A mailbox starts with its counter, on the same cache line as the start of the letter.
 constexpr std::size_t page_bytes = 4096;
+constexpr std::size_t skews_offset = 128;
 constexpr std::size_t letter_offset = 16;
 constexpr std::size_t mailbox_bytes = HostMemory::letter_bytes + 64;
 
@@ -99,8 +100,14 @@ const std::byte* HostMemory::letter(int round, std::uint64_t sequence) const {
                                                                      : nullptr;
 }
 
+void HostMemory::turn_outboxes(std::size_t skew) {
+  ++turn_;
+  // A needless store would take the line from its readers.
+  if (skew_of(rank_) != skew) skew_of(rank_) = skew;
+}
+
 std::byte* HostMemory::outbox(int rank) const {
-  return area_of(rank) + page_bytes + turn_ % 2 * outbox_bytes;
+  return area_of(rank) + page_bytes + turn_ % 2 * outbox_bytes + skew_of(rank);
 }
 
 void HostMemory::publish_outbox() {
@@ -118,6 +125,10 @@ std::size_t HostMemory::area_bytes() const {
 
 std::byte* HostMemory::area_of(int rank) const {
   return base_ + (std::ranges::lower_bound(members_, rank) - members_.begin()) * area_bytes();
+}
+
+std::uint64_t& HostMemory::skew_of(int rank) const {
+  return reinterpret_cast<std::uint64_t*>(area_of(rank) + skews_offset)[turn_ % 2];
 }
 
 std::byte* HostMemory::mailbox(int rank, int round, std::uint64_t sequence) const {

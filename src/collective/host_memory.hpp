@@ -36,8 +36,10 @@ class HostMemory {
   /// Null until it has come.
   [[nodiscard]] const std::byte* letter(int round, std::uint64_t sequence) const;
 
-  /// Starts the next use of the outboxes. Ranks that trade make equally many.
-  void turn_outboxes() { ++turn_; }
+  /// Starts the next use of the outboxes. Ranks that trade make equally many. This rank's then
+  /// starts `skew` bytes into a cache line, and is that much shorter.
+  void turn_outboxes(std::size_t skew);
+  /// Another rank's is known once that has published.
   [[nodiscard]] std::byte* outbox(int rank) const;
   void publish_outbox();
   [[nodiscard]] bool has_published(int rank) const;
@@ -48,6 +50,7 @@ class HostMemory {
   [[nodiscard]] std::size_t area_bytes() const;
   [[nodiscard]] std::size_t total_bytes() const { return members_.size() * area_bytes(); }
   [[nodiscard]] std::byte* area_of(int rank) const;
+  [[nodiscard]] std::uint64_t& skew_of(int rank) const;
   [[nodiscard]] std::byte* mailbox(int rank, int round, std::uint64_t sequence) const;
 
   std::vector<int> members_;

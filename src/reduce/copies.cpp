@@ -1,7 +1,6 @@
 #include "reduce/copies.hpp"
 
 #include <algorithm>
-#include <cstdint>
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -9,6 +8,7 @@
 
 #include "reduce/kernels.hpp"
 #include "support/avx2.hpp"
+#include "support/cache_line.hpp"
 #include "support/portable.hpp"
 
 namespace distinit::detail {
@@ -45,7 +45,9 @@ void copy_between_cores(std::span<const W> values, W* to) {
 template <class W>
 void trade_between_cores(W* slot, std::span<W> taken, std::span<const W> given) {
   const std::size_t both = std::min(taken.size(), given.size());
-  trade_each(slot, taken.data(), given.data(), both);
+  const std::size_t head = values_before_line(slot, both);
+  trade_each(slot, taken.data(), given.data(), head);
+  trade_each(slot + head, taken.data() + head, given.data() + head, both - head);
   copy_between_cores<W>({slot + both, taken.size() - both}, taken.data() + both);
   copy_between_cores(given.subspan(both), slot + both);
 }
@@ -53,7 +55,7 @@ void trade_between_cores(W* slot, std::span<W> taken, std::span<const W> given) 
 void copy_past_cache(std::span<const std::byte> bytes, void* to) {
   auto* next = static_cast<std::byte*>(to);
 #ifdef __x86_64__
-  const std::size_t head = -reinterpret_cast<std::uintptr_t>(to) % cache_line_bytes;
+  const std::size_t head = values_before_line(next, bytes.size());
   if (best_instructions() == Instructions::avx2 && bytes.size() > head) {
     const std::size_t body = (bytes.size() - head) / cache_line_bytes * cache_line_bytes;
     std::copy_n(bytes.data(), head, next);

@@ -8,8 +8,6 @@
 
 namespace distinit::detail {
 
-inline constexpr std::size_t cache_line_bytes = 64;
-
 /// To or from memory that another core had last. There, memcpy's string instructions take several
 /// times as long as a loop of vector moves.
 template <class W>

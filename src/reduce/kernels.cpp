@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "support/cache_line.hpp"
+
 namespace distinit::detail {
 namespace {
 
@@ -54,6 +56,24 @@ DISTINIT_VECTOR_CLONES void narrow_each(const Wide<T>* wide, T* values, std::siz
   for (std::size_t i = 0; i < count; ++i) values[i] = narrowed<T>(wide[i]);
 }
 
+template <class W>
+void add_stretch(std::span<const W* const> inputs, std::span<const std::uint8_t> merges, W* sum,
+                 W* copy, std::size_t first, std::size_t last) {
+  const auto chain_of = [&](auto... input) {
+    add_chain(sum + first, copy != nullptr ? copy + first : nullptr, last - first,
+              (inputs[input] + first)...);
+  };
+  const std::size_t chain = merges[inputs.size() - 1] + 1U == inputs.size() ? inputs.size() : 0;
+  if (chain == 2) return chain_of(0, 1);
+  if (chain == 3) return chain_of(0, 1, 2);
+  if (chain == 4) return chain_of(0, 1, 2, 3);
+
+  constexpr std::size_t block = block_bytes / sizeof(W);
+  for (std::size_t offset = first; offset < last; offset += block) {
+    add_block(inputs, merges, sum, copy, offset, std::min(block, last - offset));
+  }
+}
+
 }  // namespace
 
 template <class W>
@@ -64,15 +84,9 @@ void add_partials(std::span<const W* const> inputs, std::span<const std::uint8_t
     if (copy != nullptr) narrow_each<W>(sum, copy, count);
     return;
   }
-  const std::size_t chain = merges[inputs.size() - 1] + 1U == inputs.size() ? inputs.size() : 0;
-  if (chain == 2) return add_chain(sum, copy, count, inputs[0], inputs[1]);
-  if (chain == 3) return add_chain(sum, copy, count, inputs[0], inputs[1], inputs[2]);
-  if (chain == 4) return add_chain(sum, copy, count, inputs[0], inputs[1], inputs[2], inputs[3]);
-
-  constexpr std::size_t block = block_bytes / sizeof(W);
-  for (std::size_t offset = 0; offset < count; offset += block) {
-    add_block(inputs, merges, sum, copy, offset, std::min(block, count - offset));
-  }
+  const std::size_t head = values_before_line(sum, count);
+  add_stretch(inputs, merges, sum, copy, 0, head);
+  add_stretch(inputs, merges, sum, copy, head, count);
 }
 
 template <Summable T>

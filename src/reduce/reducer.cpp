@@ -5,6 +5,7 @@
 
 #include "reduce/copies.hpp"
 #include "reduce/kernels.hpp"
+#include "support/cache_line.hpp"
 
 namespace distinit::detail {
 namespace {
@@ -155,7 +156,8 @@ class Reducer::Pipeline {
   /// `forwards`.
   void trade_in_shared_memory(std::optional<Piece> forwards, std::optional<Piece> backwards) {
     const int self = channel_.rank();
-    shared_->turn_outboxes();
+    // Slots then meet cache lines where the caller's values do, as they usually do on all ranks.
+    shared_->turn_outboxes(bytes_into_line(total_));
     for (const Transfer& to : stages_.front().sends) {
       if (to.peer == self) continue;
       const int partials = forwards ? to.input_count : 0;

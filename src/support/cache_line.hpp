@@ -1,0 +1,23 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+namespace distinit::detail {
+
+inline constexpr std::size_t cache_line_bytes = 64;
+
+[[nodiscard]] inline std::size_t bytes_into_line(const void* place) {
+  return reinterpret_cast<std::uintptr_t>(place) % cache_line_bytes;
+}
+
+/// How many of `count` values come before the next start of a cache line. A loop that does those
+/// apart has no vector that spans two lines.
+template <class T>
+[[nodiscard]] std::size_t values_before_line(const T* values, std::size_t count) {
+  return std::min(count,
+                  (cache_line_bytes - bytes_into_line(values)) % cache_line_bytes / sizeof(T));
+}
+
+}  // namespace distinit::detail
