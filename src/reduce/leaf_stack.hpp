@@ -39,7 +39,7 @@ class LeafStack {
   void push(int leaf, std::span<const std::span<const T>> tensors) {
     // Allocate before anything changes.
     next_subtrees_ = subtrees_;
-    const int merges = push_subtree(next_subtrees_, {leaf, leaf + 1}, leaves_);
+    const std::size_t merges = push_subtree(next_subtrees_, {leaf, leaf + 1}, leaves_);
     W* const sum = buffer_at(next_subtrees_.size() - 1);
     subtrees_.swap(next_subtrees_);
 
@@ -69,7 +69,7 @@ class LeafStack {
   }
 
   /// The `merges` partials that `values` completes start at the top of the new stack.
-  void add(int merges, std::span<const W> values, W* sum, std::size_t offset) {
+  void add(std::size_t merges, std::span<const W> values, W* sum, std::size_t offset) {
     if (merges == 0) {
       if (elements_ * sizeof(W) > largest_cached_bytes)
         return copy_past_cache(std::as_bytes(values), sum + offset);
@@ -78,13 +78,14 @@ class LeafStack {
     }
     std::array<const W*, deepest> inputs;
     std::array<std::uint8_t, deepest> program{};
-    for (int i = 0; i < merges; ++i) inputs[i] = partials_[subtrees_.size() - 1 + i] + offset;
+    for (std::size_t i = 0; i < merges; ++i)
+      inputs[i] = partials_[subtrees_.size() - 1 + i] + offset;
     inputs[merges] = values.data();
     program[merges] = static_cast<std::uint8_t>(merges);
     add_partials<W>(std::span(inputs).first(merges + 1), program, sum + offset, values.size());
   }
 
-  void add_in_blocks(int merges, std::span<const T> values, std::size_t size, W* sum,
+  void add_in_blocks(std::size_t merges, std::span<const T> values, std::size_t size, W* sum,
                      std::size_t offset) {
     std::array<W, 2048> block{};
     for (std::size_t done = 0; done < size; done += block.size()) {
