@@ -2,6 +2,7 @@
 #include <bit>
 #include <cmath>
 #include <distinit/distinit.hpp>
+#include <numeric>
 #include <random>
 #include <vector>
 
@@ -156,6 +157,22 @@ TEST_CASE("a list of tensors sums like one buffer, with zeros for an empty one")
       std::span(total).first(3), {}, std::span(total).subspan(3), last});
   CHECK(is_serial_total(4, 6, total));
   CHECK(last == std::vector<float>{3, 3});
+}
+
+TEST_CASE("large and small tensors of a list sum like one buffer") {
+  const std::vector<std::size_t> sizes{1100001, 7, 0, 300, 1100003, 1100005, 9};
+  std::vector<float> total(std::reduce(sizes.begin(), sizes.end()));
+  const auto cut = [&]<class T>(std::span<T> all) {
+    std::vector<std::span<T>> tensors(sizes.size());
+    for (std::size_t i = 0, at = 0; i < sizes.size(); at += sizes[i++])
+      tensors[i] = all.subspan(at, sizes[i]);
+    return tensors;
+  };
+  TreeSum<float> sum(job(), 5, sizes);
+  for (const int leaf : sum.my_leaves())
+    sum.add(leaf, cut(std::span<const float>(leaf_values<float>(6, leaf, total.size()))));
+  sum.finish(cut(std::span(total)));
+  CHECK(is_serial_total(6, 5, total));
 }
 
 TEST_CASE("a wrong leaf is an error, and loses nothing") {

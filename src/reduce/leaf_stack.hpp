@@ -27,8 +27,12 @@ class LeafStack {
 
   [[nodiscard]] std::span<const std::size_t> sizes() const { return sizes_; }
   [[nodiscard]] std::size_t elements() const { return elements_; }
-  [[nodiscard]] std::span<const W* const> partials() const {
-    return {partials_.data(), subtrees_.size()};
+
+  /// Each from element `offset` on. The list lasts until the next call.
+  [[nodiscard]] std::span<const W* const> partials(std::size_t offset) {
+    for (std::size_t i = 0; i < subtrees_.size(); ++i)
+      partials_from_offset_[i] = partials_[i] + offset;
+    return {partials_from_offset_.data(), subtrees_.size()};
   }
 
   /// The buffer of the first partial, which can take the total in its place.
@@ -102,6 +106,7 @@ class LeafStack {
   std::vector<LeafSpan> next_subtrees_;
   std::array<Buffer, deepest> buffers_;
   std::array<const W*, deepest> partials_{};
+  std::array<const W*, deepest> partials_from_offset_{};
 };
 
 }  // namespace distinit::detail

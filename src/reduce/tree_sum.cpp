@@ -43,18 +43,38 @@ class TreeSum<T>::State {
   }
 
  private:
+  using W = detail::Wide<T>;
+
+  /// A large tensor is summed straight into its total. Small neighbours travel together.
   void sum_into(std::span<const std::span<T>> totals) {
-    using W = detail::Wide<T>;
+    constexpr std::size_t large_bytes = std::size_t{4} << 20U;
+    std::size_t offset = 0;
+    std::size_t waiting = 0;
     if constexpr (std::is_same_v<T, W>) {
-      if (totals.size() == 1)
-        return reducer_.run<W>(stack_.partials(), totals[0].data(), totals[0].size());
+      for (std::size_t i = 0; i < totals.size(); ++i) {
+        if (totals.size() > 1 && totals[i].size_bytes() < large_bytes) continue;
+        offset += sum_together(totals.subspan(waiting, i - waiting), offset);
+        reducer_.run<W>(stack_.partials(offset), totals[i].data(), totals[i].size());
+        offset += totals[i].size();
+        waiting = i + 1;
+      }
     }
-    W* wide = stack_.bottom();
-    reducer_.run<W>(stack_.partials(), wide, stack_.elements());
+    sum_together(totals.subspan(waiting), offset);
+  }
+
+  /// Sums the tensors that start at `offset` within the stack, and copies them out. Returns the
+  /// number of their elements.
+  std::size_t sum_together(std::span<const std::span<T>> totals, std::size_t offset) {
+    std::size_t count = 0;
+    for (const std::span<T> total : totals) count += total.size();
+    if (count == 0) return 0;
+    W* wide = stack_.bottom() + offset;
+    reducer_.run<W>(stack_.partials(offset), wide, count);
     for (const std::span<T> total : totals) {
       detail::narrow(wide, total.data(), total.size());
       wide += total.size();
     }
+    return count;
   }
 
   detail::Channel& channel_;

@@ -1,6 +1,7 @@
 // distinit-train: start-up, and the result. The training is in train.cpp.
 
 #include <fmt/core.h>
+#include <malloc.h>
 
 #include <cstdio>
 #include <distinit/distinit.hpp>
@@ -11,6 +12,13 @@
 #include "train.hpp"
 
 namespace {
+
+/// Each leaf makes and drops a whole gradient. If that memory went back to the system, a third of a
+/// step would be page faults.
+void keep_freed_memory() {
+  mallopt(M_MMAP_MAX, 0);
+  mallopt(M_TRIM_THRESHOLD, -1);
+}
 
 void print_result(const trainer::Result& result) {
   if (result.training_loss) fmt::print("training loss {:.6f}\n", *result.training_loss);
@@ -24,6 +32,7 @@ void print_result(const trainer::Result& result) {
 }  // namespace
 
 int main(int argc, char** argv) {
+  keep_freed_memory();
   try {
     const distinit::Flags flags(argc, argv);
     const trainer::CommandLine line = trainer::read_command_line(argc, argv);
