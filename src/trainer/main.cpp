@@ -13,10 +13,10 @@
 
 namespace {
 
-/// Each leaf makes and drops a whole gradient. If that memory went back to the system, a third of a
-/// step would be page faults.
+/// Each leaf makes and drops a whole gradient, whose pages would else be handed back and faulted in
+/// again. The largest tensors stay off the heap, which they would fragment.
 void keep_freed_memory() {
-  mallopt(M_MMAP_MAX, 0);
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, -1);
 }
 
