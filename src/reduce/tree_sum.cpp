@@ -47,10 +47,10 @@ class TreeSum<T>::State {
 
   /// A large tensor is summed straight into its total. Small neighbours travel together.
   void sum_into(std::span<const std::span<T>> totals) {
-    constexpr std::size_t large_bytes = std::size_t{4} << 20U;
-    std::size_t offset = 0;
-    std::size_t waiting = 0;
     if constexpr (std::is_same_v<T, W>) {
+      constexpr std::size_t large_bytes = std::size_t{4} << 20U;
+      std::size_t offset = 0;
+      std::size_t waiting = 0;
       for (std::size_t i = 0; i < totals.size(); ++i) {
         if (totals.size() > 1 && totals[i].size_bytes() < large_bytes) continue;
         offset += sum_together(totals.subspan(waiting, i - waiting), offset);
@@ -58,8 +58,10 @@ class TreeSum<T>::State {
         offset += totals[i].size();
         waiting = i + 1;
       }
+      sum_together(totals.subspan(waiting), offset);
+    } else {
+      sum_together(totals, 0);
     }
-    sum_together(totals.subspan(waiting), offset);
   }
 
   /// Sums the tensors that start at `offset` within the stack, and copies them out. Returns the
