@@ -14,6 +14,13 @@ function(distinit_add_test name)
   endif()
 endfunction()
 
+# distinit_add_skipped_tests(REASON NAME...): lists the tests that this build cannot run.
+function(distinit_add_skipped_tests reason)
+  foreach(name IN LISTS ARGN)
+    distinit_add_test(${name} COMMAND sh -c "echo 'skipped: ${reason}' && exit 77")
+  endforeach()
+endfunction()
+
 # distinit_add_test_program(NAME SOURCE [LAYOUTS LAYOUT...] [LIBRARIES LIBRARY...])
 # With LAYOUTS it runs under mpirun on each, where `job()` is its context. Test cases tagged
 # "[long]" run as a test of their own, on 2 ranks.
@@ -28,7 +35,7 @@ function(distinit_add_test_program name source)
 
   if(NOT arg_LAYOUTS)
     target_link_libraries(${target} PRIVATE distinit_test_main)
-    distinit_add_test(${name} COMMAND ${program} ~[long])
+    distinit_add_test(${name} COMMAND ${program} ~[long]~[.])
     if(long_cases)
       distinit_add_test(${name}:long LONG COMMAND ${program} [long])
     endif()
@@ -38,7 +45,7 @@ function(distinit_add_test_program name source)
   target_link_libraries(${target} PRIVATE distinit_rank_test_main)
   set(launch $<TARGET_FILE:launch>)
   foreach(layout IN LISTS arg_LAYOUTS)
-    distinit_add_test(${name}:${layout} COMMAND ${launch} ${layout} ${program} ~[long])
+    distinit_add_test(${name}:${layout} COMMAND ${launch} ${layout} ${program} ~[long]~[.])
   endforeach()
   if(long_cases)
     distinit_add_test(${name}:2:long LONG COMMAND ${launch} 2 ${program} [long])

@@ -8,6 +8,7 @@ distinit_add_test_program(gpu/driver driver_test.cpp)
 add_dependencies(gpu_driver_test driver_probe stand_in_nvidia-ml stand_in_cuda)
 
 if(NOT TARGET distinit_cuda)
+  distinit_add_skipped_tests("built without CUDA" gpu/runtime gpu/stand-in gpu/real)
   return()
 endif()
 enable_language(CUDA)

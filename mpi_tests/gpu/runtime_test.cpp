@@ -17,7 +17,7 @@ void check_failure(const Outcome& outcome, const std::string& message) {
   CHECK_THAT(outcome.err, !contains("misuse"));
 }
 
-TEST_CASE("G4: no rank or thread leaves a context on GPU 0") {
+TEST_CASE("no rank or thread leaves a context on GPU 0") {
   const Words variables{"STAND_IN_GPUS=8", "DISTINIT_GPU_VISIBILITY=select"};
   const Outcome outcome = run_probe("8", {"gpu_probe", "threads"}, variables);
   INFO(outcome);
@@ -87,7 +87,7 @@ TEST_CASE("a sum that outlives CUDA makes no call into it") {
   CHECK_THAT(outcome.err, !contains("through the host"));
 }
 
-TEST_CASE("G5: ranks that share a GPU are named before NCCL starts") {
+TEST_CASE("ranks that share a GPU are named before NCCL starts") {
   const Words shared{"STAND_IN_GPUS=2", "DISTINIT_GPU_OVERFLOW=share"};
   const GpuOutcome refused = run_probe("3", {"gpu_probe", "nccl"}, shared);
   INFO(refused);

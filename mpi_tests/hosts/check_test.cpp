@@ -32,7 +32,7 @@ TEST_CASE("check names the host of a rank that disagrees") {
 }
 
 TEST_CASE("check runs on the hosts of a host file") {
-  if (!is_open_mpi()) return;
+  if (!is_open_mpi()) skip("the host file is in Open MPI's format");
   skip_without_hosts();
   // It stands in for the launcher on the head of three hosts, which the real one then reaches.
   const ScratchFolder folder;

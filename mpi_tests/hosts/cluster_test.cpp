@@ -9,7 +9,7 @@ namespace {
 /// Runs `setup` on each rank's host before the rest of the command.
 Words after_setup(const std::string& setup) { return {"sh", "-ec", setup + "; exec \"$@\"", "sh"}; }
 
-TEST_CASE("R6: where MPI sees two hosts in one machine, no GPU is given out twice") {
+TEST_CASE("where MPI sees two hosts in one machine, no GPU is given out twice") {
   CHECK(column(run_startup(mpirun("2+2"), {}, {"STAND_IN_MACHINE=7"}), "visible") == "#0 #1 #2 #3");
   CHECK(column(run_startup(mpirun("2+2"), {}), "visible") == "#0 #1 #0 #1");
 

@@ -104,7 +104,7 @@ const Words all_faults{"exit-0", "exit-1",  "sleep",   "throw", "throw-while-oth
                        "return", "sigkill", "sigstop", "skip",  "unequal-sizes",
                        "cut-off"};
 
-TEST_CASE("F1, F2, F4: each fault ends the job and names the rank") {
+TEST_CASE("each fault ends the job and names the rank") {
   std::vector<FaultCase> cases;
   for (const std::string& fault : all_faults) {
     cases.push_back({fault, cases.size() % 2 == 0 ? "3+1+2" : "6", cases.size() % 3 == 0 ? 0 : 4});
@@ -123,8 +123,8 @@ TEST_CASE("the whole table of faults", "[long]") {
   check_cases(cases);
 }
 
-TEST_CASE("F5: an address that every host has is named, with the setting that avoids it") {
-  if (!is_open_mpi()) return;
+TEST_CASE("an address that every host has is named, with the setting that avoids it") {
+  if (!is_open_mpi()) skip("the setting is Open MPI's");
   const Words add_bridge{"sh", "-c",
                          "ip link add docker0 type bridge; ip addr add 172.17.0.1/16 dev docker0; "
                          "ip link set docker0 up; exec \"$@\"",

@@ -3,9 +3,9 @@
 namespace distinit::test {
 namespace {
 
-TEST_CASE("R1: two machines with one name are two hosts") {
-  // Open MPI 5 itself cannot start on such hosts.
-  if (occurrences(run({launcher_program(), "--version"}).out, ") 5.") > 0) return;
+TEST_CASE("two machines with one name are two hosts") {
+  if (occurrences(run({launcher_program(), "--version"}).out, ") 5.") > 0)
+    skip("Open MPI 5 itself cannot start on such hosts");
   const Outcome job = run_startup(mpirun("2+1+2"), {}, {"ON_HOSTS_NAMES=twin,other,twin"});
   CHECK(column(job, "host") == "twin twin other twin twin");
   CHECK(column(job, "local") == "0/2 1/2 0/1 0/2 1/2");
@@ -13,8 +13,8 @@ TEST_CASE("R1: two machines with one name are two hosts") {
   CHECK(column(job, "visible") == "#0 #1 #0 #0 #1");
 }
 
-TEST_CASE("R2: uneven hosts dealt round-robin") {
-  if (!is_open_mpi()) return;  // MPICH ignores the slots when it deals round-robin.
+TEST_CASE("ranks dealt round-robin over uneven hosts get their local, node and cross ranks") {
+  if (!is_open_mpi()) skip("MPICH ignores the slots when it deals round-robin");
   const Outcome job = run_startup(mpirun("3+1+2:round-robin"), {});
   CHECK(column(job, "local") == "0/3 0/1 0/2 1/3 1/2 2/3");
   CHECK(column(job, "node") == "0/3 1/3 2/3 0/3 2/3 0/3");

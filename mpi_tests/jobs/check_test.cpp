@@ -37,7 +37,7 @@ TEST_CASE("the clean program passes, with a rank that has no leaf too") {
   CHECK_THAT(outcome.err, contains("[2/4] layout 1 again"));
 }
 
-TEST_CASE("F3: one flipped bit on one rank") {
+TEST_CASE("one flipped bit is traced to its step, tensor, rank and element") {
   const auto report = report_in(check_planted("flip", {"--layouts", "1,3"}), 1, "ranks_disagree");
   const auto& divergence = report["divergence"];
   CHECK(divergence["step"] == 7);
@@ -73,7 +73,7 @@ TEST_CASE("a plain sum") {
   check_first_difference(report, 0, "gradient", "rounding", "sum_order");
 }
 
-TEST_CASE("T5: another thread count") {
+TEST_CASE("a difference that follows the thread count is blamed on it") {
   std::string launcher = "env DISTINIT_INTRA_OP_THREADS={ranks}";
   for (const std::string& word : mpirun("{ranks}")) launcher += " '" + word + "'";
   const ScratchFolder kept;

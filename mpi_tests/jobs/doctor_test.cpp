@@ -36,7 +36,7 @@ TEST_CASE("doctor lists the build and tries the sums, alone or under a launcher"
   }
 }
 
-TEST_CASE("G6: with the other GPUs hidden by a cgroup the job works, and doctor warns of NVLink") {
+TEST_CASE("with the other GPUs hidden by a cgroup the job works, and doctor warns of NVLink") {
   const Outcome job = run_startup(mpirun("2") + behind_cgroups, {});
   CHECK(column(job, "visible") == "#0 #1");
   CHECK(column(job, "warnings") == "0 0");

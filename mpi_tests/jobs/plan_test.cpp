@@ -125,7 +125,7 @@ TEST_CASE("plan refuses what start-up would refuse") {
   run_distinit({}, {"plan", "--ranks=2", "--facts", source_path(stored_job)}, {}, 2);
 }
 
-TEST_CASE("G7: bind=cores moves every thread next to the physical GPU") {
+TEST_CASE("bind=cores moves every thread next to the physical GPU") {
   // Two of this machine's CPUs play the two sockets.
   const std::vector<int> cpus = detail::allowed_cpus();
   if (cpus.size() < 2 || cpus[1] != cpus[0] + 1) skip("binding needs two neighbouring CPUs");

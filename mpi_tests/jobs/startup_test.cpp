@@ -86,31 +86,31 @@ TEST_CASE("with a broken NVML the inherited entries are dealt out, with a warnin
   CHECK(occurrences(job.err, "version mismatch") == 1);
 }
 
-TEST_CASE("R3: under mpirun inside a Slurm job, GPUs differ") {
+TEST_CASE("under mpirun inside a Slurm job, GPUs differ") {
   const Words slurm{"SLURM_LOCALID=0", "SLURM_PROCID=0", "SLURM_STEP_NUM_TASKS=1", "SLURM_NODEID=0",
                     "SLURM_STEP_TASKS_PER_NODE=1"};
   CHECK(column(run_startup(mpirun("2") + Words{"env"} + slurm, {}), "visible") == "#0 #1");
 }
 
-TEST_CASE("R4: sbatch without srun is a job of one") {
+TEST_CASE("sbatch without srun is a job of one") {
   CHECK(column(run_startup({}, {}, {"SLURM_NTASKS=8", "SLURM_PROCID=0", "SLURM_LOCALID=0"}),
                "local") == "0/1");
 }
 
-TEST_CASE("R5: another MPI's launcher is an error") {
+TEST_CASE("another MPI's launcher is an error") {
   const Words other = is_open_mpi() ? Words{"PMI_RANK=1", "PMI_SIZE=4", "MPI_LOCALRANKID=1"}
                                     : Words{"OMPI_COMM_WORLD_RANK=1", "OMPI_COMM_WORLD_SIZE=4"};
   CHECK_THAT(run_startup({}, {}, other, 2).err,
              contains("4 tasks") && contains("size 1") && contains("another MPI"));
 }
 
-TEST_CASE("S1: 0 is an ordinary seed") {
+TEST_CASE("0 is an ordinary seed") {
   const Outcome job = run_startup(mpirun("2"), {"--seed", "0"});
   CHECK(column(job, "seed") == "0 1");
   CHECK(occurrences(job.err, "drew") == 0);
 }
 
-TEST_CASE("S2: all ranks get one master seed, and a drawn one is logged") {
+TEST_CASE("all ranks get one master seed, and a drawn one is logged") {
   const Outcome job = run_startup(mpirun("2"), {});
   const std::string seeds = column(job, "master");
   const std::string seed = seeds.substr(0, seeds.find(' '));

@@ -1,8 +1,8 @@
-# Each test_*.py is a test. The quick ones need only NumPy; those in long/ need the frameworks that
-# `scripts/install-deps python` puts in build/python.
+# Each test_*.py is a test. Those here need only NumPy. Those in frameworks/ need PyTorch and mpi4py,
+# and those in long/ the other frameworks too, which scripts/install-deps puts in build/python.
 
 if(NOT TARGET distinit_python)
-  distinit_add_test(python/all COMMAND sh -c "echo 'skipped: no Python package' && exit 77")
+  distinit_add_skipped_tests("built without the Python package" python/all)
   return()
 endif()
 
@@ -24,4 +24,5 @@ function(add_python_tests pattern python)
 endfunction()
 
 add_python_tests(test_*.py ${Python_EXECUTABLE})
+add_python_tests(frameworks/test_*.py ${PROJECT_SOURCE_DIR}/build/python/bin/python)
 add_python_tests(long/test_*.py ${PROJECT_SOURCE_DIR}/build/python/bin/python LONG)

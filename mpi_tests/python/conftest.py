@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 BUILD = Path(os.environ["BUILD"])
+SKIPPED = 77
 
 LOOPBACK = {"OMPI_MCA_btl_tcp_if_include": "lo", "OMPI_MCA_oob_tcp_if_include": "lo"}
 os.environ.update(LOOPBACK, OMPI_MCA_pml="ob1", OMPI_MCA_ess_singleton_isolated="1")
@@ -45,11 +46,18 @@ def run_command(command, *, status=0, variables=None, **options):
     done = subprocess.run(
         command, env=environment, capture_output=True, text=True, timeout=3000, **options
     )
-    if done.returncode == 77:
+    if done.returncode == SKIPPED:
         pytest.skip(done.stdout.strip())
     is_expected = done.returncode != 0 if status is None else done.returncode == status
     assert is_expected, f"status {done.returncode}\n{done.stdout}\n{done.stderr}"
     return Outcome(done.returncode, done.stdout, done.stderr, [])
+
+
+def pytest_sessionfinish(session):
+    """CTest lists a file as skipped if a case was, unless another failed."""
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if session.exitstatus == 0 and reporter.stats.get("skipped"):
+        session.exitstatus = SKIPPED
 
 
 @pytest.fixture(scope="session")

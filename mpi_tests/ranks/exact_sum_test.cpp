@@ -63,7 +63,7 @@ TEST_CASE("exact_sum carries special values and overflow from one rank to anothe
   CHECK(std::bit_cast<std::uint64_t>(sum_of({}, {})) == 0);
 }
 
-TEST_CASE("S7: a mean is over tokens, not a mean of the leaves' means") {
+TEST_CASE("a mean is over tokens, not a mean of the leaves' means") {
   // Leaf n holds n + 1 tokens, each with a loss of n.
   std::vector<float> losses;
   std::vector<double> tokens;

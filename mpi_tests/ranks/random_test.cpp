@@ -17,14 +17,14 @@ std::size_t distinct_over_ranks(RandomStream stream) {
   return std::set(all.begin(), all.end()).size();
 }
 
-TEST_CASE("S3: ranks share the stream of their weights, but not of their masks") {
+TEST_CASE("ranks share the stream of their weights, but not of their masks") {
   CHECK(RandomStream(job(), "weights")() == RandomStream(42, "weights")());
   CHECK(distinct_over_ranks(RandomStream(job(), "weights")) == 1);
   CHECK(distinct_over_ranks(RandomStream(job(), "dropout").for_rank(job().rank())) ==
         static_cast<std::size_t>(job().size()));
 }
 
-TEST_CASE("S5, S6: 25,000 samples in batches of 320 are each counted once, with no padding") {
+TEST_CASE("25,000 samples in batches of 320 are each counted once, with no padding") {
   const int leaves = GENERATE(4, 64);
   const Sampler sampler(job(), {.samples = 25'000, .batch_size = 320, .leaves = leaves});
   CHECK(sampler.steps_per_epoch() == 79);

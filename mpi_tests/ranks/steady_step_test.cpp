@@ -1,9 +1,11 @@
+#include <cerrno>
 #include <cstdlib>
 #include <distinit/distinit.hpp>
 #include <new>
 #include <optional>
 #include <vector>
 
+#include "support/buffer.hpp"
 #include "support/catch.hpp"
 #include "support/job.hpp"
 
@@ -22,6 +24,13 @@ void* operator new(std::size_t bytes) {
 void operator delete(void* memory) noexcept { std::free(memory); }
 void operator delete(void* memory, std::size_t /*bytes*/) noexcept { std::free(memory); }
 
+// The sums' large buffers come from here.
+extern "C" int posix_memalign(void** memory, std::size_t alignment, std::size_t bytes) noexcept {
+  ++allocations_so_far;
+  *memory = std::aligned_alloc(alignment, (bytes / alignment + 1) * alignment);
+  return *memory != nullptr ? 0 : ENOMEM;
+}
+
 namespace distinit::test {
 namespace {
 
@@ -29,6 +38,12 @@ std::size_t allocations_of(const auto& work) {
   const std::size_t before = allocations_so_far;
   work();
   return allocations_so_far - before;
+}
+
+TEST_CASE("a buffer that grows counts as an allocation") {
+  detail::Buffer buffer;
+  CHECK(allocations_of([&] { buffer.room_for<float>(1000); }) == 1);
+  CHECK(allocations_of([&] { buffer.room_for<float>(1000); }) == 0);
 }
 
 TEST_CASE("only the first steps of a sum allocate") {

@@ -3,12 +3,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cstdlib>
 
 namespace distinit::test {
 namespace {
-
-constexpr int skipped_status = 77;
 
 Words on_this_host(const std::string& ranks) {
   if (!is_open_mpi()) return {DISTINIT_MPIEXEC, "-n", ranks};
@@ -38,11 +35,6 @@ Words mpirun(std::string_view layout) {
   Words words{"env", "MPIRUN=" DISTINIT_MPIEXEC, source_path("scripts/on-hosts"), slots};
   if (!layout.ends_with(":round-robin")) return words;
   return words + (is_open_mpi() ? Words{"--map-by", "node"} : Words{"-ppn", "1"});
-}
-
-void skip(std::string_view reason) {
-  fmt::print("skipped: {}\n", reason);
-  std::exit(skipped_status);
 }
 
 void skip_without_hosts() {

@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "support/process.hpp"
+#include "support/skip.hpp"
 
 namespace distinit::test {
 
@@ -12,9 +13,6 @@ namespace distinit::test {
 /// DISTINIT_* variable unless the program is started through `env`. Skips the test if the layout
 /// needs hosts and this machine cannot simulate them.
 [[nodiscard]] Words mpirun(std::string_view layout);
-
-/// Ends this test program as skipped, with the reason.
-[[noreturn]] void skip(std::string_view reason);
 
 void skip_without_hosts();
 

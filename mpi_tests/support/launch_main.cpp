@@ -1,8 +1,14 @@
 // launch LAYOUT PROGRAM [ARGS...]: runs a job as the tests do.
 
+#include <cstdlib>
 #include <iostream>
 
 #include "support/launch.hpp"
+
+void distinit::test::skip(std::string_view reason) {
+  std::cout << "skipped: " << reason << '\n';
+  std::exit(skipped_status);
+}
 
 int main(int argc, char** argv) {
   using namespace distinit::test;

@@ -1,15 +1,32 @@
 #define CATCH_CONFIG_RUNNER
 #include "support/session.hpp"
 
+#include <atomic>
 #include <cstdlib>
+#include <iostream>
 
 #include "support/catch.hpp"
+#include "support/skip.hpp"
 
 namespace distinit::test {
+namespace {
+
+std::atomic<bool> has_skipped = false;
+
+}  // namespace
+
+void skip(std::string_view reason) {
+  has_skipped = true;
+  std::cout << "skipped '" << Catch::getResultCapture().getCurrentTestName() << "': " << reason
+            << '\n';
+  // Catch2 2 cannot skip. This is how REQUIRE leaves a case, and by itself it records no failure.
+  throw Catch::TestFailureException();
+}
 
 int run_test_cases(int argc, char** argv) {
   setenv("RC_PARAMS", "seed=1", /*replace=*/0);
-  return Catch::Session().run(argc, argv) == 0 ? 0 : 1;
+  if (Catch::Session().run(argc, argv) != 0) return 1;
+  return has_skipped ? skipped_status : 0;
 }
 
 }  // namespace distinit::test

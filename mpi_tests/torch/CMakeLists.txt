@@ -1,5 +1,5 @@
 if(NOT DISTINIT_HAS_TORCH)
-  distinit_add_test(torch COMMAND sh -c "echo 'skipped: built without LibTorch' && exit 77")
+  distinit_add_skipped_tests("built without LibTorch" torch)
   return()
 endif()
 

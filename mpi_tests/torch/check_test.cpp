@@ -22,8 +22,7 @@ TEST_CASE("check finds the trainer's plain sum in the first gradients") {
   CHECK(report["causes"].at(0)["kind"] == "sum_order");
 }
 
-TEST_CASE("the trainer passes on ranks and hosts, and T5: diff blames another thread count",
-          "[long]") {
+TEST_CASE("the trainer passes on ranks and hosts, and diff blames another thread count", "[long]") {
   skip_without_hosts();
   const ScratchFolder one;
   const ScratchFolder two;

@@ -164,7 +164,7 @@ struct TinyModule {
   [[nodiscard]] std::vector<Item> named_buffers() const { return {{"running_mean", running_mean}}; }
 };
 
-TEST_CASE("S3: one seed gives equal weights and different dropout masks") {
+TEST_CASE("one seed gives equal weights and different dropout masks") {
   torch::detail::seed_generators(torch_job(), job().seed());  // As init() left it.
   const TinyModule module;
   CHECK(variants_of(torch::state_of(module)) == job().size());

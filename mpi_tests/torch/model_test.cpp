@@ -92,7 +92,7 @@ TEST_CASE("LibTorch gets the planned threads, seed and switches, once", "[.threa
   CHECK(at::rand({8}).equal(first_draw));
 }
 
-TEST_CASE("T4: an inter-op count that was already set gives a warning with both", "[.late]") {
+TEST_CASE("an inter-op count that was already set gives a warning with both", "[.late]") {
   at::set_num_interop_threads(3);
   const Context& dist = dist_init({.seed = 7, .intra_op_threads = 2, .inter_op_threads = 5});
   std::string warnings;
@@ -113,7 +113,7 @@ TEST_CASE("two runs in one process give equal losses and weights") {
 
 TEST_CASE("so do two runs of bert-1", "[long]") { check_two_runs_agree("bert-1"); }
 
-TEST_CASE("S7: the loss is the mean over tokens, not a mean of the leaves' means") {
+TEST_CASE("the loss is the mean over tokens, not a mean of the leaves' means") {
   trainer::Settings settings = settings_on_gpl("small", 1);
   settings.dropout = 0;
   settings.batch = 6;

@@ -99,7 +99,7 @@ TEST_CASE("the loss falls") {
         number_after(outcome.err, "step 10/40  loss ") - 1);
 }
 
-TEST_CASE("S9: stop at step 5 on 4 ranks, resume on 3, and the bits are an unbroken run's") {
+TEST_CASE("stop at step 5 on 4 ranks, resume on 3, and the bits are an unbroken run's") {
   const ScratchFolder folder;
   const std::string whole = folder.path("whole");
   const std::string broken = folder.path("broken");

@@ -53,7 +53,7 @@ int socket_of_gpu(const Gpu& gpu, const MachineShape& shape) {
   return std::stoi(gpu.uuid.substr(4, 8), nullptr, 16) / shape.gpus_per_socket;
 }
 
-TEST_CASE("G7: the cores are near the physical GPU, whatever its place in the list") {
+TEST_CASE("the cores are near the physical GPU, whatever its place in the list") {
   CHECK(bound_cpus(binding_ranks(1, {}, {}, "4")) == "4-7,12-15");
   CHECK(bound_cpus(binding_ranks(1, {}, {}, "0")) == "0-3,8-11");
   CHECK(bound_cpus(binding_ranks(3, {}, {}, "5,0,4")) == "4-5,12-13 | 0-3,8-11 | 6-7,14-15");

@@ -25,7 +25,7 @@ TEST_CASE("srun's variables give the rank's place") {
   CHECK(launcher.local_size == 1);
 }
 
-TEST_CASE("R3: mpirun inside a Slurm job has the last word") {
+TEST_CASE("mpirun inside a Slurm job has the last word") {
   Environment environment = slurm_step();
   environment.insert({{"OMPI_COMM_WORLD_RANK", "2"},
                       {"OMPI_COMM_WORLD_SIZE", "4"},
@@ -35,7 +35,7 @@ TEST_CASE("R3: mpirun inside a Slurm job has the last word") {
   CHECK(detect_launcher(environment).size == 4);
 }
 
-TEST_CASE("R4: a batch script or an interactive shell is no launcher") {
+TEST_CASE("a batch script or an interactive shell is no launcher") {
   CHECK(detect_launcher({{"SLURM_NTASKS", "8"}, {"SLURM_PROCID", "0"}, {"SLURM_LOCALID", "0"}})
             .name.empty());
   Environment shell = slurm_step();
@@ -43,7 +43,7 @@ TEST_CASE("R4: a batch script or an interactive shell is no launcher") {
   CHECK(detect_launcher(shell).name.empty());
 }
 
-TEST_CASE("R5: a launcher's job that MPI does not see is an error with both sizes") {
+TEST_CASE("a launcher's job that MPI does not see is an error with both sizes") {
   const LauncherFacts srun = detect_launcher(slurm_step());
   CHECK(!launcher_conflict(srun, 7, "MPICH"));
   CHECK_THAT(launcher_conflict(srun, 1, "MPICH").value(),

@@ -84,7 +84,7 @@ TEST_CASE("without GPUs a job runs on the CPU in silence, unless it names one") 
   CHECK(dealt(made_up_ranks(1, {}, {{"gpus", "free"}})) == "-");
 }
 
-TEST_CASE("G1: tasks that each see one different GPU keep it") {
+TEST_CASE("tasks that each see one different GPU keep it") {
   auto ranks = made_up_ranks(8, made_up_gpus(8));
   const bool by_cgroup = GENERATE(false, true);
   for (RankFacts& rank : ranks) {
@@ -101,7 +101,7 @@ TEST_CASE("a rank moves aside for one that sees only its GPU") {
   CHECK(dealt(ranks) == "1 0");
 }
 
-TEST_CASE("G2: more ranks than GPUs do what gpu_overflow says") {
+TEST_CASE("more ranks than GPUs do what gpu_overflow says") {
   const auto with = [](const char* policy) {
     return made_up_ranks(8, made_up_gpus(8, "0,1,2,3"), {{"gpu_overflow", policy}});
   };
@@ -117,7 +117,7 @@ TEST_CASE("G2: more ranks than GPUs do what gpu_overflow says") {
   CHECK(dealt(with("error")) == "0 1 2 3 ! ! ! !");
 }
 
-TEST_CASE("G3: the inherited order is kept, and no GPU outside the list is used") {
+TEST_CASE("the inherited order is kept, and no GPU outside the list is used") {
   CHECK(dealt(made_up_ranks(3, made_up_gpus(4, "3,1"))) == "3 1 -");
   CHECK(dealt(made_up_ranks(2, made_up_gpus(4, "GPU-00000002,GPU-00000000"))) == "2 0");
   CHECK(dealt(made_up_ranks(1, made_up_gpus(4, "3,1"), {{"gpus", "1"}})) == "1");

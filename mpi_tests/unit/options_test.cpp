@@ -178,8 +178,7 @@ TEST_CASE("rank seeds keep their values") {
   CHECK(rank_seed(UINT64_MAX, 100000, SeedDerivation::hashed) == 0x69c4a7ebd8e83bedU);
 }
 
-TEST_CASE(
-    "S4: with hashed, neighbouring master seeds share no rank seed, even in the low 32 bits") {
+TEST_CASE("with hashed, neighbouring master seeds share no rank seed, even in the low 32 bits") {
   const auto distinct_seeds = [](SeedDerivation derivation) {
     std::set<std::uint32_t> seeds;
     for (std::uint64_t master = 42; master < 142; ++master) {

@@ -1,4 +1,4 @@
-// S8: the values do not depend on how the library or its user is compiled.
+// The values do not depend on how the library or its user is compiled.
 
 #include <string>
 
@@ -60,16 +60,16 @@ TEST_CASE("this build gives the known digests") {
 // A sanitized library can be linked only into a program that is built the same way.
 #if !defined(DISTINIT_SANITIZED) && !defined(__SANITIZE_THREAD__)
 
-TEST_CASE("S8: a user's compiler and flags change no value") {
+TEST_CASE("a user's compiler and flags change no value") {
   CHECK(digests_from({clang_compiler(), "-O3", "-march=native", "-ffast-math"}) == known_digests);
 }
 
-TEST_CASE("S8: the drawing code gives the same values under Clang") {
+TEST_CASE("the drawing code gives the same values under Clang") {
   CHECK(digests_with_own_copy({clang_compiler(), "-O2", "-march=native", "-ffp-contract=off"}) ==
         known_digests);
 }
 
-TEST_CASE("S8: the drawing code gives the same values at any optimization", "[long]") {
+TEST_CASE("the drawing code gives the same values at any optimization", "[long]") {
   const std::string gcc = installed_compiler({"g++"});
   CHECK(digests_with_own_copy({gcc, "-O0", "-ffp-contract=off"}) == known_digests);
   CHECK(digests_with_own_copy({gcc, "-O3", "-march=native", "-ffp-contract=off"}) == known_digests);

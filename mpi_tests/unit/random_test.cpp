@@ -140,7 +140,7 @@ TEST_CASE("a draw depends on its position, not on how it is reached or on the in
   });
 }
 
-TEST_CASE("S4: master seeds 42 and 43 have no stream in common on 24 ranks") {
+TEST_CASE("master seeds 42 and 43 have no stream in common on 24 ranks") {
   std::vector<RandomStream> streams;
   for (const std::uint64_t seed : {42, 43}) {
     const RandomStream shared(seed, "dropout");

@@ -46,7 +46,7 @@ TEST_CASE("the sampler gives its known answers") {
   CHECK(huge.sample_at(2, 9'999'999'999) == 5'675'352'276);
 }
 
-TEST_CASE("S5: an epoch has every sample once, in one order however it is cut") {
+TEST_CASE("an epoch has every sample once, in one order however it is cut") {
   check_property([] {
     const auto seed = pick<std::uint64_t>(0, ~0ULL);
     const std::int64_t epoch = pick(0, 1'000'000);

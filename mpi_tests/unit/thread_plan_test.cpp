@@ -13,7 +13,7 @@ std::vector<int> intra_op_counts(const std::vector<RankFacts>& ranks) {
   return counts;
 }
 
-TEST_CASE("T1: a CPU quota is split among the ranks in its group") {
+TEST_CASE("a CPU quota is split among the ranks in its group") {
   auto ranks = made_up_ranks(2);
   CHECK(intra_op_counts(ranks) == std::vector{4, 4});
   for (RankFacts& rank : ranks) rank.cpu.quotas = {{"job", 4}};
@@ -24,7 +24,7 @@ TEST_CASE("T1: a CPU quota is split among the ranks in its group") {
   CHECK(intra_op_counts(ranks) == std::vector{3, 1});
 }
 
-TEST_CASE("T2: ranks bound to one core each get one thread, and one hint") {
+TEST_CASE("ranks bound to one core each get one thread, and one hint") {
   auto ranks = made_up_ranks(2);
   for (RankFacts& rank : ranks) rank.cpu = made_up_cpus(rank.rank, 1, 64);
   const std::vector<RankPlan> plans = plan_machine(ranks);
@@ -37,7 +37,7 @@ TEST_CASE("T2: ranks bound to one core each get one thread, and one hint") {
   CHECK(plan_machine(ranks)[0].findings.warnings.empty());
 }
 
-TEST_CASE("T3: cores are split only among the ranks that share them") {
+TEST_CASE("cores are split only among the ranks that share them") {
   auto ranks = made_up_ranks(4);
   for (RankFacts& rank : ranks) rank.cpu = made_up_cpus(rank.rank / 2 * 16, 16, 32);
   CHECK(intra_op_counts(ranks) == std::vector{8, 8, 8, 8});

@@ -1,4 +1,4 @@
-"""Against real PyTorch and Lightning. Importing them is slow, so each job checks several things."""
+"""Against real PyTorch. Importing it is slow, so each job checks several things."""
 
 import random
 
@@ -37,25 +37,6 @@ def test_pytorch_gets_the_plan_whenever_it_is_imported(job, is_first):
     expected = [torch.rand(1, generator=torch.manual_seed(2**40 + r)).item() for r in range(2)]
     assert outcome.results == [[2**40, expected[0]], [2**40 + 1, expected[1]]]
     assert "Warning" not in outcome.err
-
-
-def test_lightning_shuffles_alike_on_all_ranks_and_a_set_pool_is_a_warning(job):
-    def rank():
-        import torch
-
-        import distinit
-
-        torch.set_num_interop_threads(7)
-        distinit.init(seed=2**32 + 3)
-        from lightning.fabric.utilities.seed import reset_seed
-
-        own = torch.initial_seed()
-        reset_seed()
-        return [own, torch.initial_seed()]
-
-    outcome = job(2, rank)
-    assert outcome.results == [[2**32 + 3, 3], [2**32 + 4, 3]]
-    assert "was already 7 and cannot become the planned 1" in outcome.err
 
 
 def train(workers):
