@@ -34,19 +34,26 @@ class Unit:
         return self.files[0].parent
 
 
+def sources_in(file: Path) -> list[Path]:
+    """The files that a source of CMake's unity build includes, or else the file itself."""
+    if file.parent.name != "Unity":
+        return [file]
+    return [Path(name) for name in re.findall(r'#include "(.*)"', file.read_text())]
+
+
 def read_units(build: Path) -> list[Unit]:
     groups: dict[tuple[Path, str, tuple[str, ...]], list[Path]] = defaultdict(list)
     seen = set()
     for entry in json.loads((build / "compile_commands.json").read_text()):
-        file = Path(entry["file"])
-        is_ours = any(file.is_relative_to(ROOT / folder) for folder in ("src", "mpi_tests"))
-        if file.suffix != ".cpp" or file in seen or not is_ours:
-            continue
-        seen.add(file)
         compiler, *words = shlex.split(entry["command"])
         flags = tuple(word for word in words[: words.index("-o")] if word not in GCC_ONLY_FLAGS)
-        place = file if STANDS_ALONE.search(file.read_text()) else file.parent
-        groups[place, compiler, flags].append(file)
+        for file in sources_in(Path(entry["file"])):
+            is_ours = any(file.is_relative_to(ROOT / folder) for folder in ("src", "mpi_tests"))
+            if file.suffix != ".cpp" or file in seen or not is_ours:
+                continue
+            seen.add(file)
+            place = file if STANDS_ALONE.search(file.read_text()) else file.parent
+            groups[place, compiler, flags].append(file)
     return [Unit(tuple(sorted(files)), *key[1:]) for key, files in groups.items()]
 
 

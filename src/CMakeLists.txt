@@ -9,7 +9,10 @@ target_include_directories(distinit PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DI
                                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(distinit PUBLIC MPI::MPI_CXX PRIVATE distinit_internal
                                                            PkgConfig::DISTINIT_HWLOC)
-target_compile_definitions(distinit PRIVATE DISTINIT_VERSION="${PROJECT_VERSION}")
+math(EXPR version_number
+     "${PROJECT_VERSION_MAJOR} * 10000 + ${PROJECT_VERSION_MINOR} * 100 + ${PROJECT_VERSION_PATCH}")
+target_compile_definitions(distinit PRIVATE DISTINIT_VERSION="${PROJECT_VERSION}"
+                                            DISTINIT_VERSION_NUMBER=${version_number})
 if(DISTINIT_PMIX_INCLUDE_DIR)
   target_include_directories(distinit SYSTEM PRIVATE ${DISTINIT_PMIX_INCLUDE_DIR})
 endif()

@@ -46,20 +46,20 @@ class Context {
 
   /// The same on every rank.
   [[nodiscard]] std::uint64_t master_seed() const noexcept;
-  /// This rank's own.
+  /// This rank's own, as `seed_derivation` says.
   [[nodiscard]] std::uint64_t seed() const noexcept;
 
   /// Empty on the CPU.
-  [[nodiscard]] const std::vector<Gpu>& gpus() const noexcept;
+  [[nodiscard]] DISTINIT_VECTOR_ABI const std::vector<Gpu>& gpus() const noexcept;
   /// The operating system's numbers of the hardware threads that this rank may use.
-  [[nodiscard]] const std::vector<int>& cpus() const noexcept;
+  [[nodiscard]] DISTINIT_VECTOR_ABI const std::vector<int>& cpus() const noexcept;
   [[nodiscard]] int intra_op_threads() const noexcept;
   [[nodiscard]] int inter_op_threads() const noexcept;
 
   /// The options in force. Every field is set but `trace`, which may not be.
   [[nodiscard]] const Options& options() const noexcept;
   /// What start-up warned of on this rank.
-  [[nodiscard]] const std::vector<std::string>& warnings() const noexcept;
+  [[nodiscard]] DISTINIT_VECTOR_ABI const std::vector<std::string>& warnings() const noexcept;
 
   /// For your own MPI calls, until the job is finalized. distinit's traffic uses another.
   [[nodiscard]] MPI_Comm comm() const noexcept;

@@ -45,7 +45,7 @@ class Communicator {
   [[nodiscard]] int rank() const noexcept;
   [[nodiscard]] int size() const noexcept;
   /// The job's rank for each of NCCL's, ascending.
-  [[nodiscard]] const std::vector<int>& members() const noexcept;
+  [[nodiscard]] DISTINIT_VECTOR_ABI const std::vector<int>& members() const noexcept;
 
   // If NCCL or CUDA fails in these two, or they wait past `collective_timeout`, they abort the
   // communicator and throw, as do the other ranks when they next wait. The job cannot go on.

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <distinit/detail/abi.hpp>
 #include <distinit/log.hpp>
 #include <optional>
 #include <string>
@@ -13,6 +14,7 @@ namespace distinit {
 enum class SeedDerivation {
   offset,  ///< Master seed plus rank.
   hashed,  ///< Neighbouring master seeds share no rank seed.
+  shared,  ///< The master seed itself, so that all ranks draw alike.
 };
 
 /// What happens on a host with more ranks than GPUs.
@@ -33,7 +35,7 @@ enum class Bind { none, cores };
 using Seconds = std::chrono::duration<double>;
 
 /// An unset field takes its `DISTINIT_*` variable, then rank 0's value, then its default.
-struct Options {
+struct DISTINIT_STRING_ABI Options {
   /// The master seed. By default rank 0 draws one and prints it.
   std::optional<std::uint64_t> seed{};
   std::optional<SeedDerivation> seed_derivation{};
@@ -58,11 +60,14 @@ struct Options {
   /// The folder, on rank 0's host, for the audit trace.
   std::optional<std::string> trace{};
   std::optional<LogLevel> log_level{};
+  /// Off keeps the libraries from multiplying floats as TensorFloat-32; on leaves that to your
+  /// program. By default it is off with `deterministic`.
+  std::optional<bool> tf32{};
 };
 
 /// Options as a user typed them. `dist_init()` checks the values, so that a bad one on one rank
 /// fails every rank.
-class Flags {
+class DISTINIT_STRING_ABI DISTINIT_VECTOR_ABI Flags {
  public:
   using Entry = std::pair<std::string, std::string>;
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <distinit/detail/abi.hpp>
 #include <distinit/random.hpp>
 #include <string_view>
 #include <vector>
@@ -39,7 +40,8 @@ class Sampler {
 
   /// The numbers of one leaf's samples. The leaves of a step differ in size by one at most, so in a
   /// short step some may be empty.
-  [[nodiscard]] std::vector<std::int64_t> samples(std::int64_t step, int leaf) const;
+  [[nodiscard]] DISTINIT_VECTOR_ABI std::vector<std::int64_t> samples(std::int64_t step,
+                                                                      int leaf) const;
 
   /// The sample that comes at `position` in the order of `epoch`.
   [[nodiscard]] std::int64_t sample_at(std::int64_t epoch, std::int64_t position) const;

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <distinit/detail/abi.hpp>
 #include <distinit/dtype.hpp>
 #include <ranges>
 #include <span>
@@ -17,7 +18,7 @@ concept ElementRange = std::ranges::contiguous_range<Range> && std::ranges::size
                        Element<std::ranges::range_value_t<Range>>;
 
 /// A dense tensor in host memory, which it does not own.
-struct TensorView {
+struct DISTINIT_STRING_ABI DISTINIT_VECTOR_ABI TensorView {
   std::string name{};
   DType dtype = DType::uint8;
   /// Empty for a scalar.

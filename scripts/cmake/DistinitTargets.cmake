@@ -30,8 +30,10 @@ endmacro()
 
 # distinit_shared_library(TARGET): versions it, and exports nothing outside our namespace.
 function(distinit_shared_library target)
-  set_target_properties(${target} PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR}
-                                             VISIBILITY_INLINES_HIDDEN ON)
+  # Public structs may grow before 1.0, and an old program must not load a library with other ones.
+  set_target_properties(
+    ${target} PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+                         VISIBILITY_INLINES_HIDDEN ON)
   # A wheel has no symbolic links, so each further name would be a copy.
   if(NOT SKBUILD)
     set_target_properties(${target} PROPERTIES VERSION ${PROJECT_VERSION})

@@ -130,7 +130,7 @@ class Audit::State {
     Ballot ballot{.tensors = fingerprint_of_list(records), .has_notes = has_notes()};
     const std::string at_step = fmt::format("at step {}", step);
     Channel& channel = channel_of(dist_);
-    channel.enter(
+    const auto collective = channel.enter(
         {.kind = "Audit::replicated", .label = name, .arguments = at_step, .failure = fault},
         std::as_writable_bytes(std::span(&ballot, 1)), Ballot::combine);
     warn_of_non_finite(records);
@@ -230,7 +230,7 @@ class Audit::State {
   void finish(bool together) {
     if (!together) return;
     detail::Channel& channel = detail::channel_of(dist_);
-    channel.enter({.kind = "the end of the audit"});
+    const auto collective = channel.enter({.kind = "the end of the audit"});
     collect(channel, /*any_notes=*/true);
     write_on_rank_zero([&] { writer_->finish(/*is_whole=*/!channel.has_ended_in_failure()); });
     if (!write_failure_.empty() && !has_told_failure_) {

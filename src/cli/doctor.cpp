@@ -34,7 +34,7 @@ Diagnosis try_mpi_sum(const Context& dist) {
   for (std::int64_t i = 0; i < std::ssize(values); ++i) values[i] = dist.rank() + i;
 
   detail::Channel& channel = detail::channel_of(dist);
-  channel.enter({.kind = "doctor's sum over MPI"});
+  channel.agree({.kind = "doctor's sum over MPI"});
   MPI_Request request = MPI_REQUEST_NULL;
   MPI_Iallreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), MPI_INT64_T, MPI_SUM,
                  dist.comm(), &request);

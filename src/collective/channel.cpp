@@ -4,8 +4,11 @@
 
 #include <algorithm>
 #include <cstring>
+#include <thread>
 
+#include "support/buffer.hpp"
 #include "support/fail.hpp"
+#include "support/fork.hpp"
 #include "support/log.hpp"
 
 namespace distinit::detail {
@@ -31,6 +34,11 @@ std::vector<int> neighbours_of(int rank, const Roster& roster) {
   return neighbours;
 }
 
+std::string version_text(std::uint32_t number) {
+  if (number == 0) return "0.1.0";
+  return fmt::format("{}.{}.{}", number / 10000, number / 100 % 100, number % 100);
+}
+
 void either_byte(const std::byte* lower, const std::byte* upper, std::byte* result,
                  std::size_t /*bytes*/) {
   *result = *lower | *upper;
@@ -38,15 +46,31 @@ void either_byte(const std::byte* lower, const std::byte* upper, std::byte* resu
 
 }  // namespace
 
-Channel::Channel(MPI_Comm comm, MPI_Comm local, Roster roster, bool is_oversubscribed)
+Channel::Collective::Collective(Channel& channel, std::string_view kind)
+    : channel_(&channel), lock_(channel.claim(kind)) {
+  channel.is_busy_ = true;
+  channel.fails_together_ = false;
+}
+
+Channel::Collective::~Collective() {
+  if (!lock_) return;
+  if (std::uncaught_exceptions() > exceptions_ && !channel_->fails_together_) channel_->interrupt();
+  channel_->is_busy_ = false;
+}
+
+Channel::Channel(MPI_Comm comm, MPI_Comm local, Roster roster, bool is_oversubscribed,
+                 std::uint32_t version)
     : comm_(comm),
       rank_(rank_in(comm)),
       is_oversubscribed_(is_oversubscribed),
+      needs_main_thread_(needs_main_thread()),
       roster_(std::move(roster)),
       rounds_(butterfly_rounds(size(), rank_)),
       host_memory_(HostMemory::open(local, neighbours_of(rank_, roster_), rank_,
                                     static_cast<int>(rounds_.size()))),
-      watch_(comm, stall_tag, rank_, roster_, [this] { return own_state(); }) {
+      watch_(comm, stall_tag, rank_, roster_, [this] { return own_state(); }),
+      transfers_(comm) {
+  own_.version = version;
   MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN);
 }
 
@@ -55,16 +79,29 @@ void Channel::set_timeout(Seconds timeout) {
   if (timeout > 0s) limits_ = {.warning = std::min<Seconds>(60s, timeout / 2), .deadline = timeout};
 }
 
-void Channel::enter(const Call& call, std::span<std::byte> payload, Combine combine) {
-  const std::unique_lock lock(in_use_, std::try_to_lock);
+std::unique_lock<std::recursive_mutex> Channel::claim(std::string_view kind) {
+  refuse_in_child(kind);
+  std::unique_lock lock(in_use_, std::try_to_lock);
   if (!lock)
-    fail_input("{} was called while another thread is in a collective; make one at a time",
-               call.kind);
+    refuse_call("{} was called while another thread is in a collective; make one at a time", kind);
   if (fault_) throw SharedError(fault_->kind, fault_->message, /*speaks=*/false);
-  if (is_closed_) fail_input("{} was called after the job was finalized", call.kind);
+  if (is_busy_) {
+    refuse_call("{} was called from a handler during {}; have the handler set a flag instead", kind,
+                call_.describe());
+  }
+  if (is_closed_) refuse_call("{} was called after the job was finalized", kind);
+  if (needs_main_thread_) refuse_off_main_thread(kind);
+  return lock;
+}
 
-  if (const auto verdict = meet(call, payload, combine))
+Channel::Collective Channel::enter(const Call& call, std::span<std::byte> payload,
+                                   Combine combine) {
+  Collective collective(*this, call.kind);
+  if (const auto verdict = meet(call, payload, combine)) {
+    fails_together_ = true;
     throw SharedError(verdict->kind, verdict->message, /*speaks=*/rank_ == 0);
+  }
+  return collective;
 }
 
 std::optional<Verdict> Channel::meet(const Call& call, std::span<std::byte> payload,
@@ -89,16 +126,54 @@ bool Channel::leave(const Farewell& farewell, void (*last_steps)(bool together))
                                      farewell.error.empty() ? farewell.manner : farewell.error));
     return false;
   }
+  // A signal handler that exits never returns to the call that it interrupted.
+  if (is_busy_) interrupt();
   const StallWatch::Limits usual_limits = limits_;
   interrupt_check_ = nullptr;
+  is_busy_ = true;
   const bool together = !fault_ && meet_to_leave(farewell);
-  is_leaving_ = false;
+  is_busy_ = is_leaving_ = false;
   limits_ = usual_limits;
 
   last_steps(together);
   is_closed_ = true;
-  if (together && !fault_) watch_.drain();
-  return together && !fault_;
+  const bool all_leave = fault_ ? leave_after_interruption(farewell) : together;
+  if (all_leave) watch_.drain();
+  return all_leave;
+}
+
+/// The others are told only when this rank ends, so that it can save its work first.
+void Channel::interrupt() {
+  if (fault_) return;
+  set_fault({.kind = ErrorKind::rank_left,
+             .message = with_own_name(
+                 fmt::format("was interrupted in {} (collective {})", call_.describe(), sequence_)),
+             .is_interruption = true});
+  must_announce_ = true;
+}
+
+/// The ranks are out of step but alive. If all end, as when a signal reaches each, they can still
+/// finalize MPI, and the launcher then reports their own statuses.
+bool Channel::leave_after_interruption(const Farewell& farewell) noexcept {
+  if (!fault_->is_interruption) return false;
+  if (must_announce_) {
+    Verdict verdict = *fault_;
+    verdict.message += ", and " + farewell.manner;
+    watch_.announce_unless_told(verdict);
+  }
+  if (!transfers_.empty()) return false;
+
+  const Clock::time_point start = Clock::now();
+  const auto patience = farewell.is_clean ? limits_.deadline : 2s;
+  MPI_Request barrier = MPI_REQUEST_NULL;
+  int status = MPI_Ibarrier(comm_, &barrier);
+  int all_leave = 0;
+  while (status == MPI_SUCCESS && all_leave == 0 &&
+         (!patience || Clock::now() - start < patience)) {
+    std::this_thread::sleep_for(1ms);
+    status = MPI_Test(&barrier, &all_leave, MPI_STATUS_IGNORE);
+  }
+  return status == MPI_SUCCESS && all_leave != 0;
 }
 
 bool Channel::meet_to_leave(const Farewell& farewell) noexcept {
@@ -118,6 +193,7 @@ bool Channel::meet_to_leave(const Farewell& farewell) noexcept {
 
 void Channel::fail_together(ErrorKind kind, std::string message) {
   broadcast(message, 0);
+  fails_together_ = true;
   throw SharedError(kind, message, /*speaks=*/rank_ == 0);
 }
 
@@ -142,7 +218,10 @@ bool Channel::all_agree(std::span<std::byte> payload, Combine combine) {
     const std::byte* const letter = await_letter(round.source, index);
     const std::byte* const theirs = letter + envelope_header_bytes;
 
-    if (std::memcmp(letter, &own_, envelope_header_bytes) != 0) own_.has_trouble = 1;
+    if (std::memcmp(letter, &own_, envelope_header_bytes) != 0) {
+      check_version(round.source, letter);
+      own_.has_trouble = 1;
+    }
     if (own_.has_trouble == 0 && !payload.empty()) {
       if (!round.swaps) {
         std::copy_n(theirs, payload.size(), own);
@@ -159,6 +238,17 @@ bool Channel::all_agree(std::span<std::byte> payload, Combine combine) {
   if (own_.has_trouble != 0) return false;
   std::copy_n(own, payload.size(), payload.data());
   return true;
+}
+
+/// Another release may speak another protocol, so this cannot wait for the usual diagnosis.
+void Channel::check_version(int peer, const std::byte* letter) {
+  std::uint32_t theirs = 0;
+  std::memcpy(&theirs, letter + offsetof(Envelope, version), sizeof theirs);
+  if (theirs == own_.version) return;
+  abandon(ErrorKind::input,
+          fmt::format("has distinit {}, but {} has {}; install one version on every host",
+                      version_text(own_.version), roster_.describe(std::array{peer}),
+                      version_text(theirs)));
 }
 
 void Channel::post(int peer, int round, std::size_t payload_bytes) {
@@ -184,7 +274,7 @@ const std::byte* Channel::await_letter(int peer, int round) {
 
 Verdict Channel::diagnose() {
   // All ranks have arrived, so a failing one need not hurry any more.
-  if (is_leaving_) limits_ = {.deadline = 60s};
+  if (is_leaving_ && limits_.deadline) limits_ = {.deadline = 60s};
   std::vector<RankState> states;
   for (const std::string& bytes : gather(own_state().encode()))
     states.push_back(RankState::decode(bytes));
@@ -206,11 +296,19 @@ RankState Channel::own_state() const {
           .activity = call_.describe(),
           .is_leaving = is_leaving_,
           .failure_kind = call_.failure_kind,
-          .failure = std::string(call_.failure)};
+          .failure = std::string(call_.failure),
+          .mpi_error = mpi_error_};
+}
+
+void Channel::set_fault(const Verdict& verdict) {
+  if (fault_) return;
+  fault_ = verdict;
+  transfers_.cancel();
+  if (!transfers_.empty()) keep_buffers_for_ever();
 }
 
 void Channel::break_with(const Verdict& verdict) {
-  if (!fault_) fault_ = verdict;
+  set_fault(verdict);
   throw SharedError(verdict.kind, verdict.message, /*speaks=*/false);
 }
 

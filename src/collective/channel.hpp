@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstddef>
+#include <exception>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -18,6 +19,7 @@
 #include "collective/host_memory.hpp"
 #include "collective/roster.hpp"
 #include "collective/stall_watch.hpp"
+#include "collective/transfers.hpp"
 
 namespace distinit::detail {
 
@@ -33,9 +35,27 @@ class Channel {
   using Combine = void (*)(const std::byte* lower, const std::byte* upper, std::byte* result,
                            std::size_t bytes);
 
+  /// A collective that is under way on this rank. While it lives, any other call is refused. If an
+  /// exception leaves it on this rank alone, the job cannot go on.
+  class [[nodiscard]] Collective {
+   public:
+    Collective(Collective&&) noexcept = default;
+    ~Collective();
+
+   private:
+    friend Channel;
+    Collective(Channel& channel, std::string_view kind);
+
+    Channel* channel_;
+    std::unique_lock<std::recursive_mutex> lock_;
+    int exceptions_ = std::uncaught_exceptions();
+  };
+
   /// Collective. `comm` is for the channel alone; `local` joins the ranks of this host, and
-  /// `is_oversubscribed` says that they outnumber their CPUs.
-  Channel(MPI_Comm comm, MPI_Comm local, Roster roster, bool is_oversubscribed);
+  /// `is_oversubscribed` says that they outnumber their CPUs. The first call throws if the ranks
+  /// differ in `version`, which is such as 10203 for 1.2.3.
+  Channel(MPI_Comm comm, MPI_Comm local, Roster roster, bool is_oversubscribed,
+          std::uint32_t version);
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return static_cast<int>(roster_.host_of.size()); }
@@ -49,12 +69,22 @@ class Channel {
   /// `check` is called now and then during a long wait. If it throws, the job cannot go on.
   void set_interrupt_check(std::function<void()> check) { interrupt_check_ = std::move(check); }
 
-  /// Returns once all ranks have made the same call. Else all throw the same error.
-  void enter(const Call& call) { enter(call, {}, nullptr); }
+  /// Returns once all ranks have made the same call. Else all throw the same error. Keep the result
+  /// until the call's data has moved.
+  Collective enter(const Call& call) { return enter(call, {}, nullptr); }
 
   /// The same, and in the same messages replaces `payload` by that of all ranks, combined in the
   /// sum tree's order. Matching calls must have payloads of one size.
-  void enter(const Call& call, std::span<std::byte> payload, Combine combine);
+  Collective enter(const Call& call, std::span<std::byte> payload, Combine combine);
+
+  /// A whole collective that has no further data.
+  void agree(const Call& call, std::span<std::byte> payload = {}, Combine combine = nullptr) {
+    static_cast<void>(enter(call, payload, combine));
+  }
+
+  /// Keeps other threads out of a call that is made of several collectives. Throws as `enter` does
+  /// if the call, which `kind` names, comes at the wrong time or place.
+  [[nodiscard]] std::unique_lock<std::recursive_mutex> claim(std::string_view kind);
 
   void broadcast(std::span<std::byte> bytes, int root);
   void broadcast(std::string& text, int root);
@@ -88,8 +118,9 @@ class Channel {
     bool is_clean = true;
   };
 
-  /// The last collective. Returns whether all ranks ended together; if not, the reason is logged.
-  /// `last_steps` is told the same, and if so may still make collective calls.
+  /// The last collective. Returns whether all ranks are ending, so that MPI can be finalized; if
+  /// not, the reason is logged. `last_steps` is told whether the job is sound, and if so may still
+  /// make collective calls.
   bool leave(const Farewell& farewell, void (*last_steps)(bool together)) noexcept;
 
   /// For `last_steps`: the ranks end together, but not all of them cleanly.
@@ -102,7 +133,9 @@ class Channel {
   /// What travels in the opening exchange.
   struct alignas(64) Envelope {
     std::uint64_t signature;
-    std::uint64_t has_trouble;
+    std::uint32_t has_trouble;
+    /// Every release has it here. It is 0 in 0.1.0.
+    std::uint32_t version;
     std::array<std::byte, max_payload> payload;
   };
   static_assert(sizeof(Envelope) <= HostMemory::letter_bytes);
@@ -111,13 +144,20 @@ class Channel {
   [[nodiscard]] std::optional<Verdict> meet(const Call& call, std::span<std::byte> payload,
                                             Combine combine);
   [[nodiscard]] bool meet_to_leave(const Farewell& farewell) noexcept;
+  [[nodiscard]] bool leave_after_interruption(const Farewell& farewell) noexcept;
+  void interrupt();
+  void check_version(int peer, const std::byte* letter);
   [[nodiscard]] bool all_agree(std::span<std::byte> payload, Combine combine);
   void post(int peer, int round, std::size_t payload_bytes);
   [[nodiscard]] const std::byte* await_letter(int peer, int round);
   [[nodiscard]] Verdict diagnose();
   [[nodiscard]] RankState own_state() const;
   void wait_slowly(const std::function<bool()>& done, Clock::time_point start);
+  void check_interrupts();
+  /// Returns whether MPI still has work.
+  bool let_mpi_progress();
   void check_mpi(int status);
+  void set_fault(const Verdict& verdict);
   [[noreturn]] void break_with(const Verdict& verdict);
 
   Envelope own_{};
@@ -125,6 +165,8 @@ class Channel {
   MPI_Comm comm_;
   int rank_;
   bool is_oversubscribed_;
+  /// MPI was started for one thread only.
+  bool needs_main_thread_;
   Roster roster_;
   std::vector<ButterflyRound> rounds_;
   std::unique_ptr<HostMemory> host_memory_;
@@ -134,6 +176,10 @@ class Channel {
 
   /// Held while a thread is inside, since a rank may exit from another thread.
   std::recursive_mutex in_use_;
+  /// That thread is in a collective or a wait, from where a handler may call back.
+  bool is_busy_ = false;
+  /// The exception in flight is thrown on every rank.
+  bool fails_together_ = false;
   std::uint64_t sequence_ = 0;
   /// The current call. Its texts are copies, since its data may outlast the caller's.
   Call call_;
@@ -146,7 +192,15 @@ class Channel {
   bool is_closed_ = false;
   std::optional<Verdict> fault_;
 
-  std::vector<MPI_Request> transfers_;
+  /// This rank was interrupted, and the others have yet to hear of it.
+  bool must_announce_ = false;
+  std::string mpi_error_;
+
+  Transfers transfers_;
+  /// What `gather` and the broadcast of a text move. They outlive a call that fails.
+  std::vector<std::uint64_t> lengths_;
+  std::vector<std::string> texts_;
+  Clock::duration quickest_poll_ = Clock::duration::max();
 };
 
 }  // namespace distinit::detail

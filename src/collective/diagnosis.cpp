@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "support/fail.hpp"
 #include "support/text.hpp"
 
 namespace distinit::detail {
@@ -102,6 +103,13 @@ std::string describe_stall(const RankState& own, Seconds waited, Answers answers
 
 Verdict diagnose_stall(const RankState& own, Seconds waited, Answers answers,
                        const Roster& roster) {
+  if (!own.mpi_error.empty()) {
+    const std::vector<int> silent = silent_ranks(answers);
+    return {ErrorKind::system,
+            with_own_name(fmt::format(
+                "MPI failed in {} (collective {}): {}{}", own.activity, own.sequence, own.mpi_error,
+                silent.empty() ? "" : ". There is no answer from " + roster.describe(silent)))};
+  }
   if (own.is_leaving) return departure(answers, roster);
   const std::string_view cause =
       silent_ranks(answers).empty()

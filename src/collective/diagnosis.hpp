@@ -22,6 +22,8 @@ struct RankState {
   bool is_leaving = false;
   ErrorKind failure_kind = ErrorKind::input;
   std::string failure{};
+  /// What MPI has said of a transfer that failed. It is not sent to other ranks.
+  std::string mpi_error{};
 
   [[nodiscard]] std::string encode() const;
   [[nodiscard]] static RankState decode(std::string_view bytes);
@@ -30,6 +32,8 @@ struct RankState {
 struct Verdict {
   ErrorKind kind = ErrorKind::system;
   std::string message{};
+  /// A rank left a collective halfway, by a signal handler or an exception.
+  bool is_interruption = false;
 
   [[nodiscard]] std::string encode() const;
   [[nodiscard]] static Verdict decode(std::string_view bytes);

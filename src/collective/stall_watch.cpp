@@ -58,11 +58,20 @@ std::optional<Verdict> StallWatch::poll(Clock::time_point now) {
 
 void StallWatch::announce(const Verdict& verdict) {
   log_verbatim(LogLevel::error, verdict.message);
-  send_to_all(Note::verdict, verdict.encode());
+  send_to_all(verdict.is_interruption ? Note::interruption : Note::verdict, verdict.encode());
   for (const auto end = Clock::now() + 500ms; !outgoing_.empty() && Clock::now() < end;) {
     std::this_thread::sleep_for(1ms);
     forget_sent();
   }
+}
+
+void StallWatch::announce_unless_told(const Verdict& verdict) {
+  start_waiting(Clock::now(), {});
+  for (const auto end = after(waiting_since_, turn_to_speak(rank_)); Clock::now() < end;) {
+    if (poll(Clock::now())) return;
+    std::this_thread::sleep_for(1ms);
+  }
+  announce(verdict);
 }
 
 void StallWatch::drain() {
@@ -106,7 +115,11 @@ std::optional<Verdict> StallWatch::handle(const Letter& letter, Clock::time_poin
   std::memcpy(&number, &letter.bytes[1], sizeof number);
   const std::string_view text = std::string_view(letter.bytes).substr(note_header_bytes);
 
-  if (note == Note::verdict) return Verdict::decode(text);
+  if (note == Note::verdict || note == Note::interruption) {
+    Verdict verdict = Verdict::decode(text);
+    verdict.is_interruption = note == Note::interruption;
+    return verdict;
+  }
   if (note != Note::answer) {
     send(letter.peer, Note::answer, number, own_state_().encode());
     give_way_to(letter.peer, note, RankState::decode(text).sequence, now);

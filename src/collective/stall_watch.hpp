@@ -11,10 +11,9 @@
 #include <vector>
 
 #include "collective/diagnosis.hpp"
+#include "support/clock.hpp"
 
 namespace distinit::detail {
-
-using Clock = std::chrono::steady_clock;
 
 /// How much later than rank 0 this rank should speak up, so that as a rule only one does.
 [[nodiscard]] Seconds turn_to_speak(int rank);
@@ -39,11 +38,14 @@ class StallWatch {
   /// Logs a verdict and sends it to all other ranks.
   void announce(const Verdict& verdict);
 
+  /// The same after a short delay, unless another rank's verdict comes first.
+  void announce_unless_told(const Verdict& verdict);
+
   /// Drops the messages that are left over from false alarms.
   void drain();
 
  private:
-  enum class Note : char { warning_call, last_call, answer, verdict };
+  enum class Note : char { warning_call, last_call, answer, verdict, interruption };
 
   struct RollCall {
     Note kind;

@@ -59,7 +59,7 @@ ncclUniqueId share_id(const Context& dist, ncclUniqueId id, std::optional<int> m
 }
 
 void tear_down(Clique& clique, bool together) {
-  if (together) channel_of(clique.context()).enter({.kind = "the end of NCCL"});
+  if (together) channel_of(clique.context()).agree({.kind = "the end of NCCL"});
   if (clique.handle() == nullptr || cuda_is_unloading()) return;
   const DeviceScope scope(clique.context());
   if (together) {
@@ -81,7 +81,7 @@ void start_clique(const Context& dist, Reach reach, std::optional<Clique>& cliqu
 
   const Call call{.kind = reach == Reach::world ? "the start of NCCL"
                                                 : "the start of NCCL on each host"};
-  channel.enter(call);
+  channel.agree(call);
   refuse_unless_nccl_fits(channel, census);
 
   std::optional<DeviceScope> scope;
@@ -95,7 +95,7 @@ void start_clique(const Context& dist, Reach reach, std::optional<Clique>& cliqu
   clique.emplace(dist, std::move(members));
   clique->guarded([&] {
     if (clique->rank() >= 0) clique->start(id);
-    channel.enter(call);  // So that ranks without a GPU learn of a failure here too.
+    channel.agree(call);  // So that ranks without a GPU learn of a failure here too.
   });
   at_teardown(dist, [&clique](bool together) { tear_down(*clique, together); });
   tear_down_before_libraries();
@@ -168,6 +168,7 @@ void Clique::abort() noexcept {
 }
 
 Clique& clique_of(const Context& dist, Reach reach) {
+  const auto claim = channel_of(dist).claim("the start of NCCL");
   std::optional<Clique>& clique = immortal<Cliques>().at(static_cast<std::size_t>(reach));
   if (!clique) start_clique(dist, reach, clique);
   return *clique;

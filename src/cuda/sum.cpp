@@ -8,6 +8,7 @@
 #include "cuda/survey.hpp"
 #include "reduce/leaf_ledger.hpp"
 #include "reduce/summable.hpp"
+#include "runtime/job.hpp"
 #include "support/fail.hpp"
 #include "support/log.hpp"
 
@@ -16,6 +17,7 @@ namespace {
 
 std::unique_ptr<Route> choose_route(const Context& dist, SumShape shape) {
   with_summable(shape.dtype, [](auto /*value*/) {});
+  const auto claim = channel_of(dist).claim("a device sum");
   const Census& census = census_of(dist);
   if (census.detour.empty()) return route_by_nccl(dist, shape);
 
@@ -64,6 +66,7 @@ class CheckedSum final : public DeviceSum {
   }
 
   void finish(std::span<const DeviceOutput> totals, void* stream) override {
+    const auto claim = channel_of(dist_).claim("cuda::TreeSum::finish");
     std::optional<DeviceScope> scope;
     enter_after(dist_, ledger_.call("cuda::TreeSum::finish", dtype_), [&] {
       const std::string problem = ledger_.finish_problem(totals);
@@ -97,6 +100,7 @@ std::unique_ptr<DeviceSum> make_tree_sum(const Context& dist, DType dtype, int l
 
 void sum_in_place(const Context& dist, DType dtype, DeviceOutput values, cudaStream_t stream,
                   Label label) {
+  const auto claim = channel_of(dist).claim("cuda::allreduce_sum");
   const std::unique_ptr<Route> route = choose_route(dist, {dtype, dist.size(), values.elements});
   std::optional<DeviceScope> scope;
   const Call call{.kind = "cuda::allreduce_sum",

@@ -72,7 +72,7 @@ void enter_after(const Context& dist, Call call, const std::function<void()>& pr
     call.failure = failure;
     call.failure_kind = error.kind();
   }
-  channel_of(dist).enter(call);
+  channel_of(dist).agree(call);
 }
 
 const Census& census_of(const Context& dist) {

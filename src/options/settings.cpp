@@ -12,9 +12,10 @@
 namespace distinit::detail {
 namespace {
 
-/// What `distinit exec` tells its program. They are no options, and no mistakes either.
+/// What `distinit exec` tells its program, and a rank its children. They are no options, and no
+/// mistakes either.
 constexpr std::array exported_variables{"DISTINIT_MASTER_SEED", "DISTINIT_RANK_SEED",
-                                        "DISTINIT_EXEC"};
+                                        "DISTINIT_EXEC", "DISTINIT_PARENT"};
 
 std::size_t edit_distance(std::string_view a, std::string_view b) {
   std::vector<std::size_t> row(b.size() + 1);
@@ -119,6 +120,7 @@ Options options_of(const Settings& settings) {
       spec.field.parse(spec.default_text, options);
     }
   }
+  if (!options.tf32) options.tf32 = !*options.deterministic;
   return options;
 }
 

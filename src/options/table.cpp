@@ -86,7 +86,7 @@ constexpr OptionField field_of{.parse =
                                },
                                .is_switch = std::is_same_v<Grammar, SwitchGrammar>};
 
-constexpr std::array derivation_names{"offset", "hashed"};
+constexpr std::array derivation_names{"offset", "hashed", "shared"};
 constexpr std::array overflow_names{"hide-rank", "hide-host", "share", "error"};
 constexpr std::array visibility_names{"narrow", "select"};
 constexpr std::array bind_names{"none", "cores"};
@@ -102,7 +102,7 @@ constexpr auto option_specs = std::to_array<OptionSpec>({
      "The master seed; unset, rank 0 draws one and prints it", job_wide},
     {"seed_derivation",
      field_of<&Options::seed_derivation, EnumGrammar<SeedDerivation, derivation_names>>, "offset",
-     "offset or hashed", "How a rank's seed follows from the master seed", job_wide},
+     "offset, hashed or shared", "How a rank's seed follows from the master seed", job_wide},
     {"deterministic", field_of<&Options::deterministic, SwitchGrammar>, "off", switch_values,
      "One intra-op thread unless given, and deterministic kernels", job_wide},
     {"gpus", field_of<&Options::gpus, StringGrammar<parse_gpu_request>>, "auto",
@@ -137,6 +137,8 @@ constexpr auto option_specs = std::to_array<OptionSpec>({
      "Where rank 0 writes the audit trace", job_wide},
     {"log_level", field_of<&Options::log_level, EnumGrammar<LogLevel, level_names>>, "warn",
      "debug, info, warn, error or off", "The least that is logged"},
+    {"tf32", field_of<&Options::tf32, SwitchGrammar>, "", switch_values,
+     "Allow TensorFloat-32; by default unless deterministic", job_wide},
 });
 
 }  // namespace

@@ -23,7 +23,7 @@ struct OptionField {
 struct OptionSpec {
   std::string_view name;
   OptionField field;
-  /// Empty if the option may stay unset.
+  /// Empty if the option may stay unset, or its default follows another.
   std::string_view default_text;
   std::string_view allowed;
   std::string_view help;

@@ -60,6 +60,7 @@ Options planning_options(const RankFacts& rank) {
 }
 
 std::uint64_t rank_seed(std::uint64_t master_seed, int rank, SeedDerivation derivation) {
+  if (derivation == SeedDerivation::shared) return master_seed;
   const auto index = static_cast<std::uint64_t>(rank);
   if (derivation == SeedDerivation::offset) return master_seed + index;
 

@@ -55,10 +55,9 @@ Environment variables_for(const RankPlan& plan, const Options& options,
                           const Environment& inherited, Audience audience) {
   Environment variables = memory_variables(plan.gpu, options, inherited, audience);
   if (*options.deterministic) {
-    variables.insert({{"CUBLAS_WORKSPACE_CONFIG", ":4096:8"},
-                      {"NVIDIA_TF32_OVERRIDE", "0"},
-                      {"TF_DETERMINISTIC_OPS", "1"}});
+    variables.insert({{"CUBLAS_WORKSPACE_CONFIG", ":4096:8"}, {"TF_DETERMINISTIC_OPS", "1"}});
   }
+  if (!*options.tf32) variables.emplace("NVIDIA_TF32_OVERRIDE", "0");
   if (audience == Audience::other_program) variables.merge(thread_variables(plan.threads));
   std::erase_if(variables,
                 [&](const auto& entry) { return variable(inherited, entry.first).has_value(); });
@@ -78,10 +77,12 @@ void warn_of_kept_variables(const RankPlan& plan, const Options& options,
   if (*options.deterministic) {
     require("CUBLAS_WORKSPACE_CONFIG", "deterministic",
             [](std::string_view value) { return value == ":4096:8" || value == ":16:8"; });
-    require("NVIDIA_TF32_OVERRIDE", "deterministic",
-            [](std::string_view value) { return value == "0"; });
     require("TF_DETERMINISTIC_OPS", "deterministic",
             [](std::string_view value) { return parse_switch(value) == true; });
+  }
+  if (!*options.tf32) {
+    require("NVIDIA_TF32_OVERRIDE", *options.deterministic ? "deterministic" : "tf32=off",
+            [](std::string_view value) { return value == "0"; });
   }
   if (audience == Audience::own_process) return;
 

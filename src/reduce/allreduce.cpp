@@ -48,7 +48,6 @@ template <Summable T>
 void allreduce(const Context& dist, std::span<T> values, Label label) {
   using W = Wide<T>;
   Channel& channel = channel_of(dist);
-  auto& state = immortal<AllreduceState>();
   const Call call{.kind = "allreduce_sum",
                   .label = label,
                   .same_site = true,
@@ -57,12 +56,19 @@ void allreduce(const Context& dist, std::span<T> values, Label label) {
 
   // A small sum rides along with the check of the call, which follows the same tree.
   if (values.size() * sizeof(W) <= Channel::max_payload && channel.size() > 1) {
-    as_wide(values, state.widened, [&](std::span<W> wide) {
-      channel.enter(call, std::as_writable_bytes(wide), add_payloads<W>);
-    });
+    if constexpr (std::is_same_v<T, W>) {
+      channel.agree(call, std::as_writable_bytes(values), add_payloads<W>);
+    } else {
+      std::array<W, Channel::max_payload / sizeof(W)> room;
+      const std::span wide(room.data(), values.size());
+      widen(values.data(), wide.data(), wide.size());
+      channel.agree(call, std::as_writable_bytes(wide), add_payloads<W>);
+      narrow(wide.data(), values.data(), wide.size());
+    }
     return;
   }
-  channel.enter(call);
+  const auto collective = channel.enter(call);
+  auto& state = immortal<AllreduceState>();
   if (!state.reducer) state.reducer.emplace(channel, channel.size());
   as_wide(values, state.widened, [&](std::span<W> wide) {
     state.reducer->run<W>(std::array<const W*, 1>{wide.data()}, wide.data(), wide.size());

@@ -28,7 +28,7 @@ double exact_sum_of(const Context& dist, std::span<const T> values, const Label&
   ExactAccumulator sum;
   sum.add(values);
   // The call has no type and no count, since ranks may differ in both.
-  detail::channel_of(dist).enter({.kind = "exact_sum", .label = label, .same_site = true},
+  detail::channel_of(dist).agree({.kind = "exact_sum", .label = label, .same_site = true},
                                  std::as_writable_bytes(std::span(&sum, 1)), merge_accumulators);
   return sum.rounded();
 }

@@ -32,7 +32,8 @@ class TreeSum<T>::State {
   }
 
   void finish(std::span<const std::span<T>> totals) {
-    channel_.enter(ledger_.call("TreeSum::finish", dtype_of<T>(), ledger_.finish_problem(totals)));
+    const auto collective = channel_.enter(
+        ledger_.call("TreeSum::finish", dtype_of<T>(), ledger_.finish_problem(totals)));
     sum_into(totals);
     reset();
   }

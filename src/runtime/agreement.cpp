@@ -67,7 +67,7 @@ void warn_of_differences(Channel& channel, const Traits& traits, Findings& findi
 }  // namespace
 
 void agree_on_errors(Channel& channel, const Findings& findings, ErrorKind kind) {
-  channel.enter({.kind = "dist_init",
+  channel.agree({.kind = "dist_init",
                  .failure = fmt::to_string(fmt::join(findings.errors, "; ")),
                  .failure_kind = kind});
 }
@@ -85,8 +85,8 @@ void agree_on_warnings(Channel& channel, const Options& options, RankPlan& plan)
 
   const Traits traits = *options.deterministic ? traits_of(plan) : Traits{};
   Summary summary{hash_of(fmt::to_string(fmt::join(traits, "\n"))), for_rank_zero.size()};
-  channel.enter({.kind = "dist_init"}, std::as_writable_bytes(std::span(&summary, 1)),
-                merge_summaries);
+  const auto collective = channel.enter(
+      {.kind = "dist_init"}, std::as_writable_bytes(std::span(&summary, 1)), merge_summaries);
   if (summary.has_news == 0) return;
   log_folded(channel.gather(for_rank_zero), channel.roster());
   if (*options.deterministic) warn_of_differences(channel, traits, plan.findings);

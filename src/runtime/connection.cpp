@@ -59,7 +59,10 @@ bool start_mpi() {
   MPI_Finalized(&has_ended);
   if (has_ended != 0)
     fail_input("dist_init() was called after MPI_Finalize(), and MPI cannot start twice");
-  if (is_mpi_running()) return false;
+  if (is_mpi_running()) {
+    if (needs_main_thread()) refuse_off_main_thread("dist_init()");
+    return false;
+  }
 
   int granted = 0;
   if (MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &granted) != MPI_SUCCESS) {
@@ -112,7 +115,12 @@ Connection::Connection(MPI_Comm parent)
       })),
       private_(made_by([&](MPI_Comm* comm) { return MPI_Comm_dup(world_.comm, comm); })) {
   channel_.emplace(private_.comm, local_.comm, exchange_roster(world_, local_, cross_),
-                   is_oversubscribed(local_));
+                   is_oversubscribed(local_), DISTINIT_VERSION_NUMBER);
+}
+
+void Connection::set_error_handler(MPI_Errhandler handler) const {
+  for (const Place* place : {&world_, &local_, &cross_})
+    MPI_Comm_set_errhandler(place->comm, handler);
 }
 
 void Connection::close() {

@@ -39,7 +39,13 @@ class Connection {
   [[nodiscard]] const Place& local() const { return local_; }
   [[nodiscard]] const Place& cross() const { return cross_; }
   [[nodiscard]] int node_rank() const { return channel_->roster().host_of[world_.rank]; }
+  [[nodiscard]] int node_count() const {
+    return static_cast<int>(channel_->roster().host_names.size());
+  }
   [[nodiscard]] Channel& channel() { return *channel_; }
+
+  /// For the communicators that the program gets.
+  void set_error_handler(MPI_Errhandler handler) const;
 
   /// Collective. Frees the communicators; the ranks and sizes stay.
   void close();

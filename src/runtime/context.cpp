@@ -7,23 +7,21 @@ namespace distinit {
 
 detail::Job& detail::the_job() { return immortal<Job>(); }
 
-int Context::rank() const noexcept { return job_->connection->world().rank; }
+int Context::rank() const noexcept { return job_->ranks.rank; }
 
-int Context::size() const noexcept { return job_->connection->world().size; }
+int Context::size() const noexcept { return job_->ranks.size; }
 
-int Context::local_rank() const noexcept { return job_->connection->local().rank; }
+int Context::local_rank() const noexcept { return job_->ranks.local_rank; }
 
-int Context::local_size() const noexcept { return job_->connection->local().size; }
+int Context::local_size() const noexcept { return job_->ranks.local_size; }
 
-int Context::node_rank() const noexcept { return job_->connection->node_rank(); }
+int Context::node_rank() const noexcept { return job_->ranks.node_rank; }
 
-int Context::node_count() const noexcept {
-  return static_cast<int>(detail::channel_of(*this).roster().host_names.size());
-}
+int Context::node_count() const noexcept { return job_->ranks.node_count; }
 
-int Context::cross_rank() const noexcept { return job_->connection->cross().rank; }
+int Context::cross_rank() const noexcept { return job_->ranks.cross_rank; }
 
-int Context::cross_size() const noexcept { return job_->connection->cross().size; }
+int Context::cross_size() const noexcept { return job_->ranks.cross_size; }
 
 const std::string& Context::host() const noexcept { return job_->facts.host; }
 

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "options/table.hpp"
+#include "runtime/children.hpp"
 #include "runtime/startup.hpp"
 #include "support/fail.hpp"
 #include "support/immortal.hpp"
@@ -44,6 +45,18 @@ void warn_of_other_options(const OptionSources& sources, const Options& in_force
   }
 }
 
+/// Its communicators then treat errors as their parent does, like any that MPI derives.
+void open_to_program(Job& job) {
+  const Connection& connection = *job.connection;
+  job.ranks = {connection.world().rank, connection.world().size, connection.local().rank,
+               connection.local().size, connection.node_rank(),  connection.node_count(),
+               connection.cross().rank, connection.cross().size};
+  MPI_Errhandler handler = MPI_ERRHANDLER_NULL;
+  MPI_Comm_get_errhandler(connection.parent(), &handler);
+  connection.set_error_handler(handler);
+  MPI_Errhandler_free(&handler);
+}
+
 }  // namespace
 
 Context& start_once(const StartRequest& request) {
@@ -51,7 +64,7 @@ Context& start_once(const StartRequest& request) {
   const std::scoped_lock lock(once.mutex);
   if (once.context) {
     warn_of_other_options(request.sources, once.context->options(), once.first_request);
-    if (request.comm && *request.comm != the_job().connection->parent()) {
+    if (request.comm && !is_child_process() && *request.comm != the_job().connection->parent()) {
       log(LogLevel::warn,
           "dist_init() has run already, so its communicator stays and this one is ignored");
     }
@@ -61,7 +74,11 @@ Context& start_once(const StartRequest& request) {
   if (std::exchange(once.is_starting, true))
     fail_input("dist_init() was called from inside dist_init()");
   try {
-    start_job(request, the_job());
+    if (!start_as_child(request.is_worker, the_job())) {
+      start_job(request, the_job());
+      open_to_program(the_job());
+      if (request.audience == Audience::own_process) tell_children(the_job());
+    }
   } catch (...) {
     once.is_starting = false;
     throw;

@@ -152,7 +152,7 @@ RankPlan exchange_and_plan(RankFacts& own, const Connection& connection) {
 
 Placement gather_placement(const Context& dist) {
   Channel& channel = channel_of(dist);
-  channel.enter({.kind = "gather_placement"});
+  const auto collective = channel.enter({.kind = "gather_placement"});
   Placement placement;
   const Json own = Json::array({json_of(dist.job().facts), json_of(dist.job().plan)});
   for (const std::string& bytes : channel.gather(encoded(own))) {

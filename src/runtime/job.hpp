@@ -8,15 +8,26 @@
 #include "collective/channel.hpp"
 #include "plan/plan.hpp"
 #include "runtime/connection.hpp"
+#include "support/fork.hpp"
 
 namespace distinit::detail {
 
+/// Where a rank stands in its job.
+struct RankNumbers {
+  int rank = 0, size = 1;
+  int local_rank = 0, local_size = 1;
+  int node_rank = 0, node_count = 1;
+  int cross_rank = 0, cross_size = 1;
+};
+
 /// The state behind the one `Context` of a process.
 struct Job {
-  /// It outlives a start-up that fails, so that the ranks can try again or end together.
+  /// It outlives a start-up that fails, so that the ranks can try again or end together. A
+  /// worker process has none.
   std::optional<Connection> connection;
   bool started_mpi = false;
 
+  RankNumbers ranks;
   RankFacts facts;
   Options options;
   RankPlan plan;
@@ -29,6 +40,7 @@ struct Job {
 [[nodiscard]] Job& the_job();
 
 [[nodiscard]] inline Channel& channel_of(const Context& dist) {
+  if (!dist.job().connection) refuse_in_child("a collective");
   return dist.job().connection->channel();
 }
 

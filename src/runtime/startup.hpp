@@ -14,6 +14,9 @@ struct StartRequest {
   OptionSources sources{};
   std::optional<MPI_Comm> comm{};
   Audience audience = Audience::own_process;
+  /// This process runs its parent's program, as a data loader's worker does. If the parent is a
+  /// rank, it gets a copy of that rank's context.
+  bool is_worker = false;
 };
 
 /// All that a rank can find out before it meets the others.

@@ -19,13 +19,13 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// A forked child inherits the handlers below, and must leave the job alone.
-std::atomic<pid_t> job_process = 0;
+std::atomic<bool> has_joined = false;
 std::atomic<bool> has_begun_leaving = false;
 std::atomic<bool> has_left_together = false;
 std::terminate_handler earlier_terminate_handler = nullptr;
 
-bool is_in_job() { return job_process == getpid(); }
+/// A forked child inherits the handlers below, and must leave the job alone.
+bool is_in_job() { return has_joined && !is_child_process(); }
 
 void run_teardown_steps(bool together) {
   auto& steps = the_job().teardown_steps;
@@ -124,7 +124,8 @@ void give_up(const std::exception& error, std::string_view prefix) {
 }  // namespace
 
 void arrange_teardown() {
-  job_process = getpid();
+  has_joined = true;
+  notice_forks();
   on_exit(on_process_exit, nullptr);
   earlier_terminate_handler = std::set_terminate(on_terminate);
 

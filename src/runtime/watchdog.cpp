@@ -135,7 +135,10 @@ void Watchdog::watch() {
 bool Watchdog::sleep_until(Seconds since_start) {
   std::unique_lock lock(mutex_);
   const auto time = start_ + std::chrono::duration_cast<Clock::duration>(since_start);
-  return !woken_.wait_until(lock, time, [this] { return is_over_; });
+  for (Clock::time_point now = clock_.now(); !is_over_ && now < time; now = clock_.now()) {
+    woken_.wait_for(lock, std::min<Clock::duration>(time - now, RunningClock::longest_step / 2));
+  }
+  return !is_over_;
 }
 
 }  // namespace distinit::detail

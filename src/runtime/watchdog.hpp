@@ -32,6 +32,7 @@ class Watchdog {
   LauncherFacts launcher_;
   std::string host_;
   Clock::time_point start_ = Clock::now();
+  RunningClock clock_{start_};
   std::atomic<Phase> phase_;
   std::mutex mutex_;
   std::condition_variable woken_;

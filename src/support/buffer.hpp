@@ -9,6 +9,10 @@
 
 namespace distinit::detail {
 
+/// For a job that has failed while MPI still has a transfer: from now on no `Buffer` is freed.
+void keep_buffers_for_ever() noexcept;
+[[nodiscard]] bool buffers_are_kept() noexcept;
+
 /// Uninitialized memory that only ever grows, so that a steady step allocates nothing.
 class Buffer {
  public:
@@ -21,7 +25,9 @@ class Buffer {
 
  private:
   struct Free {
-    void operator()(void* memory) const { std::free(memory); }
+    void operator()(void* memory) const {
+      if (!buffers_are_kept()) std::free(memory);
+    }
   };
 
   void grow(std::size_t bytes) {

@@ -22,6 +22,13 @@ class SharedError : public Error {
   bool speaks_;
 };
 
+/// A collective call from the wrong thread, process or handler. It has not begun, so the other
+/// ranks know nothing of it and the job can go on.
+class RefusedCall : public Error {
+ public:
+  explicit RefusedCall(const std::string& message) : Error(ErrorKind::input, message) {}
+};
+
 /// Says how this process names itself from now on, such as "rank 3 (node1)".
 void set_own_name(std::string name);
 
@@ -40,6 +47,11 @@ template <class... Args>
 template <class... Args>
 [[noreturn]] void fail_input(fmt::format_string<Args...> message, Args&&... args) {
   fail(ErrorKind::input, message, std::forward<Args>(args)...);
+}
+
+template <class... Args>
+[[noreturn]] void refuse_call(fmt::format_string<Args...> message, Args&&... args) {
+  throw RefusedCall(with_own_name(fmt::format(message, std::forward<Args>(args)...)));
 }
 
 }  // namespace distinit::detail

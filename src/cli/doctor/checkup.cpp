@@ -83,7 +83,7 @@ Checkup gather_checkup(const Context& dist) {
   nlohmann::json::to_cbor(survey_own_rank(dist), own);
   Checkup checkup{detail::gather_placement(dist), {}};
   detail::Channel& channel = detail::channel_of(dist);
-  channel.enter({.kind = "doctor"});
+  const auto collective = channel.enter({.kind = "doctor"});
   for (const std::string& bytes : channel.gather(own)) {
     checkup.surveys.push_back(nlohmann::json::from_cbor(bytes).get<Survey>());
   }

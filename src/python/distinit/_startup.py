@@ -21,7 +21,7 @@ class Options(TypedDict, total=False):
     """The arguments of `init()`. None is unset, and each may also be text, as in a flag."""
 
     seed: int | None
-    seed_derivation: Literal["offset", "hashed"] | None
+    seed_derivation: Literal["offset", "hashed", "shared"] | None
     deterministic: bool | None
     gpus: int | str | Sequence[int | str] | None
     gpus_per_rank: int | None
@@ -37,6 +37,7 @@ class Options(TypedDict, total=False):
     collective_timeout: float | str | timedelta | None
     trace: str | os.PathLike[str] | None
     log_level: Literal["debug", "info", "warn", "error", "off"] | None
+    tf32: bool | None
 
 
 _lock = threading.RLock()

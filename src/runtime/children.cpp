@@ -1,0 +1,67 @@
+#include "runtime/children.hpp"
+
+#include <array>
+
+#include "facts/processor.hpp"
+#include "plan/json.hpp"
+#include "support/fail.hpp"
+#include "support/log.hpp"
+
+namespace distinit::detail {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankNumbers, rank, size, local_rank, local_size, node_rank,
+                                   node_count, cross_rank, cross_size)
+
+namespace {
+
+constexpr const char* parent_variable = "DISTINIT_PARENT";
+
+/// What MPI_Init would tell the launcher about this process.
+std::string launcher_identity(const Environment& environment) {
+  std::string identity;
+  for (const char* name : {"PMIX_NAMESPACE", "PMIX_RANK", "PMI_FD", "PMI_PORT", "PMI_ID",
+                           "PMI_RANK", "PMI_SIZE", "PALS_APID", "FLUX_JOB_ID"}) {
+    if (const auto value = variable(environment, name)) identity += *value + ' ';
+  }
+  return identity;
+}
+
+}  // namespace
+
+void tell_children(const Job& job) {
+  RankPlan plan = job.plan;
+  plan.findings = {};
+  const Json note{
+      {"launcher", job.facts.launcher.rank ? launcher_identity(read_environment()) : ""},
+      {"ranks", nlohmann::json(job.ranks)},
+      {"settings", json_of(job.facts.settings)},
+      {"plan", json_of(plan)}};
+  write_variable(parent_variable, note.dump(-1, ' ', true, Json::error_handler_t::replace));
+}
+
+bool start_as_child(bool is_worker, Job& job) {
+  const Environment environment = read_environment();
+  const Json note = Json::parse(variable(environment, parent_variable).value_or(""), nullptr,
+                                /*allow_exceptions=*/false);
+  if (!note.is_object() || job.connection || is_mpi_running()) return false;
+
+  const auto ranks = nlohmann::json(note.at("ranks")).get<RankNumbers>();
+  if (!is_worker) {
+    const std::string identity = launcher_identity(environment);
+    if (identity.empty() || note.at("launcher") != identity) return false;
+    fail_input(
+        "dist_init() was called in a child process of rank {}, which would pass for that rank in "
+        "MPI; start this program with a launcher of its own, outside the job",
+        ranks.rank);
+  }
+  become_child_process();
+  job.ranks = ranks;
+  job.facts.host = host_name();
+  job.options = options_of(settings_from(note.at("settings")));
+  job.plan = plan_from(note.at("plan"));
+  set_log_level(*job.options.log_level);
+  set_own_name(fmt::format("rank {} ({})", ranks.rank, job.facts.host));
+  return true;
+}
+
+}  // namespace distinit::detail

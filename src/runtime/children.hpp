@@ -1,0 +1,16 @@
+#pragma once
+
+#include "runtime/job.hpp"
+
+// A program that a rank starts inherits the launcher's variables. If it started MPI, it would pass
+// for its parent and hang the job. So a rank leaves a note in its environment.
+
+namespace distinit::detail {
+
+void tell_children(const Job& job);
+
+/// Returns false unless this process descends from a rank. A worker then gets that rank's context,
+/// without MPI. Any other program throws, unless it has a launcher of its own or its parent none.
+[[nodiscard]] bool start_as_child(bool is_worker, Job& job);
+
+}  // namespace distinit::detail
