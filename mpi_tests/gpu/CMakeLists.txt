@@ -24,13 +24,14 @@ target_link_libraries(gpu_sum_test PRIVATE distinit_cuda distinit_rank_test_main
 add_dependencies(gpu_runtime_test driver_probe gpu_probe gpu_sum_test stand_in_nvidia-ml
                  stand_in_nccl)
 
+set(stand_ins ${PROJECT_BINARY_DIR}/mpi_tests/stand_ins)
+
 # add_sum_test(NAME LAYOUT GPUS [LONG] [VARIABLE...]): the sums, on hosts of GPUS stand-ins each.
 function(add_sum_test name layout gpus)
   set(variables ${ARGN})
   set(length ${ARGN})
   list(FILTER variables EXCLUDE REGEX ^LONG$)
   list(FILTER length INCLUDE REGEX ^LONG$)
-  set(stand_ins ${PROJECT_BINARY_DIR}/mpi_tests/stand_ins)
   distinit_add_test(
     gpu/stand-in/${name}:${layout} ${length}
     COMMAND $<TARGET_FILE:launch> ${layout} env LD_LIBRARY_PATH=${stand_ins}/nvml:${stand_ins}/cuda
@@ -45,6 +46,10 @@ add_sum_test(sum-beside-a-cpu 2 1)
 foreach(layout 2 4 7 3+1+2 3+1+2:round-robin)
   add_sum_test(sum ${layout} 8 LONG)
 endforeach()
+distinit_add_test(
+  gpu/stand-in/sum:stages LONG
+  COMMAND $<TARGET_FILE:launch> ${many_hosts} env LD_LIBRARY_PATH=${stand_ins}/nvml:${stand_ins}/cuda
+          STAND_IN_GPUS=2 $<TARGET_FILE:gpu_sum_test> [stages])
 
 # Skipped without a GPU.
 foreach(check visibility contexts memory nccl sums random speed trainer)

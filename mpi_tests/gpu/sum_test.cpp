@@ -10,6 +10,7 @@
 #include "cuda/exchange.hpp"
 #include "gpu/device_array.hpp"
 #include "reduce/arithmetic.hpp"
+#include "runtime/job.hpp"
 #include "support/catch.hpp"
 #include "support/job.hpp"
 
@@ -123,6 +124,14 @@ TEMPLATE_TEST_CASE("a device allreduce_sum has the CPU's bits", "", float, doubl
   const Stream stream;
   for (const std::size_t count : {0, 3, 4099}) check_allreduce<TestType>(count, 0, stream);
   check_allreduce<TestType>(4099, 1, stream);
+}
+
+TEST_CASE("a device sum in three stages has the CPU's bits", "[.stages]") {
+  const Context& dist = job();
+  const std::vector<int>& host_of = detail::channel_of(dist).roster().host_of;
+  REQUIRE(detail::make_schedule(dist.size(), dist.size(), dist.rank(), host_of).size() == 3);
+  REQUIRE(cuda::world_communicator(dist).size() == dist.size());
+  check_tree_sum<float>(dist.size(), 5003, Stream());
 }
 
 TEST_CASE("the default streams serve too") {

@@ -62,6 +62,8 @@ std::vector<std::string> expected_words(const FaultCase& test) {
     return {rank + ": allreduce_sum of 3 float32", "allreduce_sum of 4 float32"};
   if (test.fault == "cut-off")
     return {"timed out", test.victim == 0 ? "for ranks 0-2 (node0)." : "for ranks 4-5 (node2)."};
+  // MPI may see the death first.
+  if (test.fault == "sigkill") return {rank};
   return {"timed out", "for " + rank};
 }
 

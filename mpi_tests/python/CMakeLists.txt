@@ -16,7 +16,9 @@ function(add_python_tests pattern python)
     string(REGEX REPLACE ".*/test_(.*).py" "\\1" stem ${source})
     distinit_add_test(
       python/${stem} ${ARGN}
-      COMMAND ${CMAKE_COMMAND} -E env BUILD=${PROJECT_BINARY_DIR}
+      # Without a cache of bytecode, each rank would compile PyTorch's sources again.
+      COMMAND ${CMAKE_COMMAND} -E env --unset=PYTHONDONTWRITEBYTECODE
+              PYTHONPYCACHEPREFIX=${CMAKE_CURRENT_BINARY_DIR}/bytecode BUILD=${PROJECT_BINARY_DIR}
               PYTHONPATH=${PROJECT_BINARY_DIR}/python
               CMAKE_CXX_COMPILER_LAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER}
               ${python} -m pytest --quiet ${source})

@@ -42,10 +42,8 @@ def run_command(command, *, status=0, variables=None, **options):
     """`status` is the one that is required; None is any failure."""
     environment = ENVIRONMENT | (variables or {})
     environment = {name: str(value) for name, value in environment.items() if value is not None}
-    options.setdefault("input", "")
-    done = subprocess.run(
-        command, env=environment, capture_output=True, text=True, timeout=3000, **options
-    )
+    options = {"input": "", "timeout": 3000} | options
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, **options)
     if done.returncode == SKIPPED:
         pytest.skip(done.stdout.strip())
     is_expected = done.returncode != 0 if status is None else done.returncode == status

@@ -141,6 +141,8 @@ def test_a_bad_leaf_is_refused_and_changes_nothing(dist, leaf, message):
 
 
 def test_bad_arguments_name_the_value(dist):
+    endless = []
+    endless.append(endless)
     for call, message in [
         (lambda: distinit.TreeSum(dist, 1, 3, "int32"), "cannot sum 'int32'"),
         (lambda: distinit.TreeSum(dist, 1, -3), "-3 elements"),
@@ -149,7 +151,9 @@ def test_bad_arguments_name_the_value(dist):
         (lambda: distinit.RandomStream(-1, ""), "seed cannot be -1"),
         (lambda: distinit.RandomStream(1, "").for_leaf(-1, 0), "for_leaf cannot be -1"),
         (lambda: distinit.RandomStream(1, "").draw(distinit.Bernoulli(1.5)), "1.5"),
-        (lambda: distinit.fingerprint({"state": {}}), "tensor 'state' cannot be this dict"),
+        (lambda: distinit.fingerprint({"a": {"b": {1}}}), "tensor 'a/b' cannot be this set"),
+        (lambda: distinit.fingerprint({"a/b": 1, "a": {"b": 2}}), "names are 'a/b'"),
+        (lambda: distinit.fingerprint(endless), "nested more than 32 deep"),
         (lambda: distinit.fingerprint(2**64), "65 bits"),
     ]:
         with pytest.raises(distinit.Error, match=message):
@@ -174,6 +178,25 @@ def test_exact_sum_takes_plain_numbers(dist):
     terms = [1e100, 1.0, -1e100, 0.1]
     assert distinit.exact_sum(dist, terms) == math.fsum(terms) != (1e100 + 1.0 - 1e100 + 0.1)
     assert [distinit.exact_sum(dist, values) for values in (3, [], np.float32(0.5))] == [3, 0, 0.5]
+
+
+def test_exact_sum_rounds_no_integer_before_it_adds(dist):
+    assert distinit.exact_sum(dist, [2**53 + 1, -(2**53)]) == 1
+    assert (
+        distinit.exact_sum(dist, [10**40 + 1, 0.5, -(10**40), np.int64(2**62 + 1), -(2**62)]) == 2.5
+    )
+    assert distinit.exact_sum(dist, np.array([True, True, False])) == 2
+    assert distinit.exact_sum(dist, np.array([2048, 1, 1], "float16")) == 2050
+
+
+@pytest.mark.parametrize("dtype", [sign + size for sign in "iu" for size in "1248"])
+def test_exact_sum_of_integers_is_pythons_sum_rounded_once(dist, dtype):
+    choices, limits = np.random.default_rng(1), np.iinfo(dtype)
+    for count in range(0, 500, 7):
+        values = choices.integers(limits.min, limits.max, count, dtype, endpoint=True)
+        expected = float(sum(values.tolist()))
+        assert distinit.exact_sum(dist, values) == expected
+        assert distinit.exact_sum(dist, values.tolist()) == expected
 
 
 def test_a_plain_array_is_not_copied(dist):

@@ -59,6 +59,13 @@ TEST_CASE("broadcast copies the root's values") {
   broadcast(job(), std::span(values), root);
   CHECK(std::ranges::count(values, root) == 100000);
 
+  // Several pieces, the last of them short.
+  std::vector<int> expected(1200001);
+  std::iota(expected.begin(), expected.end(), 0);
+  std::vector<int> numbers = job().rank() == root ? expected : std::vector<int>(expected.size());
+  broadcast(job(), std::span(numbers), root);
+  CHECK(fingerprint(numbers) == fingerprint(expected));
+
   std::string text(job().rank() + 1, 'x');
   broadcast(job(), text, root);
   CHECK(text == std::string(root + 1, 'x'));

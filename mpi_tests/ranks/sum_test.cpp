@@ -7,6 +7,8 @@
 #include <vector>
 
 #include "reduce/arithmetic.hpp"
+#include "reduce/schedule.hpp"
+#include "runtime/job.hpp"
 #include "support/catch.hpp"
 #include "support/job.hpp"
 #include "support/mix.hpp"
@@ -90,6 +92,14 @@ TEST_CASE("TreeSum gives the serial tree's bits for random counts") {
   }
   check_tree_sum<float>(1, 10);
   check_tree_sum<double>(11, 150001);
+}
+
+TEST_CASE("a sum in three stages gives the serial tree's bits", "[.stages]") {
+  const Context& dist = job();
+  const std::vector<int>& host_of = detail::channel_of(dist).roster().host_of;
+  REQUIRE(detail::make_schedule(dist.size(), dist.size(), dist.rank(), host_of).size() == 3);
+  check_tree_sum<float>(dist.size(), 1100001);
+  check_tree_sum<BFloat16>(2 * dist.size(), 1001);
 }
 
 TEST_CASE("leaves too large for the cache, in many pieces, give the same bits") {

@@ -98,6 +98,7 @@ TEST_CASE("gradients of every type and layout are the tree's sum of the leaves")
       INFO(parameters[i].name);
       const at::Tensor& gradient = parameters[i].tensor.grad();
       CHECK(gradient.equal(tree_total(expected[i]).to(gradient.scalar_type())));
+      CHECK(gradient.strides() == parameters[i].tensor.strides());
     }
     at::Tensor in_a_row = at::zeros({300});
     for (const at::Tensor& part : expected[0]) in_a_row += part;
@@ -118,6 +119,58 @@ TEST_CASE("sparse gradients are summed, frozen parameters left alone, complex on
 
   const torch::NamedTensors complex{{"z", at::zeros({2}, at::kComplexFloat).requires_grad_()}};
   CHECK_THROWS_WITH(torch::GradientSum(job(), complex, 3), contains("'z', which is ComplexFloat"));
+}
+
+TEST_CASE("the sum follows parameters that are frozen, unfrozen or converted between steps") {
+  const at::Tensor first = at::ones({2}).requires_grad_();
+  const at::Tensor second = at::ones({2});
+  torch::GradientSum gradients(torch_job(), {{"first", first}, {"second", second}}, 3);
+  const auto backward = [&](int leaf) { ((first + second) * (leaf + 1)).sum().backward(); };
+  gradients.compute(0, backward);
+  first.requires_grad_(false);
+  second.set_data(second.to(at::kDouble));
+  second.requires_grad_();
+  gradients.compute(1, backward);
+  CHECK_FALSE(first.grad().defined());
+  REQUIRE(second.grad().defined());
+  CHECK(second.grad().equal(at::full({2}, 6, at::kDouble)));
+}
+
+TEST_CASE("unfreezing inside a leaf is an error on every rank") {
+  const at::Tensor late = at::ones({2});
+  torch::GradientSum gradients(torch_job(), {{"late", late}}, 1);
+  CHECK_THROWS_WITH(gradients.compute(0, [&](int) { late.requires_grad_().sum().backward(); }),
+                    contains("'late' got a gradient, but was frozen"));
+}
+
+TEST_CASE("a step leaves the generator alone, and its passes can name their streams") {
+  const at::Tensor unused = at::ones({1}).requires_grad_();
+  torch::GradientSum gradients(torch_job(), {{"unused", unused}}, job().size(),
+                               torch::Unused::none);
+  const auto state = [] { return at::globalContext().defaultGenerator(at::kCPU).get_state(); };
+  const at::Tensor before = state();
+  std::vector<at::Tensor> masks;
+  const auto draw = [&](int /*leaf*/) { masks.push_back(dropout_mask()); };
+  gradients.compute(9, draw);
+  gradients.compute(9, "", draw);
+  gradients.compute(9, "other", draw);
+  CHECK(state().equal(before));
+  CHECK(masks.at(0).equal(masks.at(1)));
+  CHECK_FALSE(masks.at(0).equal(masks.at(2)));
+  CHECK_FALSE(unused.grad().defined());
+}
+
+TEST_CASE("a tensor without values on one rank is an error on all, and a conjugate is resolved") {
+  const bool is_odd = torch_job().rank() == job().size() - 1;
+  const at::Tensor freed = at::ones({4});
+  if (is_odd) freed.storage().unsafeGetStorageImpl()->reset();
+  CHECK_THROWS_WITH(torch::broadcast(job(), {{"freed", freed}}), contains("'freed' has no memory"));
+  Audit audit(job());
+  CHECK_THROWS_WITH(torch::audit_replicated(audit, 0, "", {{"freed", freed}}),
+                    contains("'freed' has no memory"));
+
+  const at::Tensor z = at::full({1}, c10::complex<float>(1, 2), at::kComplexFloat);
+  CHECK(torch::fingerprint({{"z", z.conj()}}) == fingerprint(std::vector<float>{1, -2}));
 }
 
 TEST_CASE("a broadcast reaches tensors of any layout, and refuses other shapes") {

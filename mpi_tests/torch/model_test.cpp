@@ -1,6 +1,7 @@
 // LibTorch's start-up, and the trainer's model and checkpoints, within one process.
 
 #include <dlfcn.h>
+#include <torch/nn/modules/batchnorm.h>
 #include <torch/optim/adamw.h>
 
 #include <cmath>
@@ -105,6 +106,20 @@ TEST_CASE("an inter-op count that was already set gives a warning with both", "[
   CHECK_THAT(warnings, contains("already 3") && contains("planned 5"));
   CHECK(at::get_num_threads() == 2);
   CHECK_FALSE(at::globalContext().deterministicAlgorithms());
+}
+
+TEST_CASE("the sum follows a module that grows, and names its running statistics once") {
+  const auto model = std::make_shared<::torch::nn::Module>();
+  torch::GradientSum gradients(job_of_one(), *model, 2);
+  const auto layer = model->register_module("norm", ::torch::nn::BatchNorm1d(1));
+  std::string warnings;
+  set_log_handler([&](LogLevel /*level*/, std::string_view message) { warnings += message; });
+  for (int step = 0; step < 2; ++step)
+    gradients.compute(step, "test",
+                      [&](int) { layer->forward(at::rand({3, 1})).sum().backward(); });
+  set_log_handler({});
+  CHECK(layer->bias.grad().item<float>() == 6);
+  CHECK(occurrences(warnings, "'norm': running statistics") == 1);
 }
 
 TEST_CASE("two runs in one process give equal losses and weights") {

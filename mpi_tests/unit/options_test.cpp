@@ -173,6 +173,7 @@ TEST_CASE("whatever an option accepts prints as text that reads back the same") 
 TEST_CASE("rank seeds keep their values") {
   CHECK(rank_seed(42, 3, SeedDerivation::offset) == 45);
   CHECK(rank_seed(UINT64_MAX, 2, SeedDerivation::offset) == 1);
+  CHECK(rank_seed(42, 3, SeedDerivation::shared) == 42);
   CHECK(rank_seed(0, 0, SeedDerivation::hashed) == 0x5692161d00000000U);
   CHECK(rank_seed(42, 3, SeedDerivation::hashed) == 0x2704c31c60274c0U);
   CHECK(rank_seed(UINT64_MAX, 100000, SeedDerivation::hashed) == 0x69c4a7ebd8e83bedU);

@@ -21,6 +21,9 @@ struct Call {
   std::uint64_t elements = 0;
   /// Whatever else must match, in words: "from rank 0", "8 leaves".
   std::string_view arguments{};
+  /// If some ranks make another call, this one returns with its payload as it was, and theirs goes
+  /// on waiting.
+  bool is_optional = false;
 
   /// Why this rank cannot go on with the call. If any rank gives a reason, every rank throws.
   std::string_view failure{};

@@ -10,6 +10,7 @@
 #include "support/fail.hpp"
 #include "support/fork.hpp"
 #include "support/log.hpp"
+#include "support/scoped_value.hpp"
 
 namespace distinit::detail {
 namespace {
@@ -106,17 +107,19 @@ Channel::Collective Channel::enter(const Call& call, std::span<std::byte> payloa
 
 std::optional<Verdict> Channel::meet(const Call& call, std::span<std::byte> payload,
                                      Combine combine) {
-  ++sequence_;
   call_ = call;
   call_.kind = call_texts_.kind.assign(call.kind);
   call_.arguments = call_texts_.arguments.assign(call.arguments);
   call_.failure = call_texts_.failure.assign(call.failure);
   if (!call.label.name().empty()) call_.label = call_texts_.name.assign(call.label.name());
-  if (all_agree(payload, combine)) return std::nullopt;
-
-  Verdict verdict = diagnose();
-  if (verdict.kind == ErrorKind::rank_left) break_with(verdict);
-  return verdict;
+  for (;;) {
+    ++sequence_;
+    if (all_agree(payload, combine)) return std::nullopt;
+    Verdict verdict = diagnose();
+    if (verdict.kind == ErrorKind::rank_left) break_with(verdict);
+    if (!verdict.message.empty()) return verdict;
+    if (call.is_optional) return std::nullopt;
+  }
 }
 
 bool Channel::leave(const Farewell& farewell, void (*last_steps)(bool together)) noexcept {
@@ -197,6 +200,10 @@ void Channel::fail_together(ErrorKind kind, std::string message) {
   throw SharedError(kind, message, /*speaks=*/rank_ == 0);
 }
 
+void Channel::fail_with_sides(ErrorKind kind, std::string_view problem, std::string_view own) {
+  fail_together(kind, fmt::format("{}\n  {}", problem, roster_.fold(gather(own))));
+}
+
 void Channel::abandon(ErrorKind kind, const std::string& message) {
   const Verdict verdict{kind, with_own_name(without_own_name(message))};
   if (!fault_) watch_.announce(verdict);
@@ -274,7 +281,13 @@ const std::byte* Channel::await_letter(int peer, int round) {
 
 Verdict Channel::diagnose() {
   // All ranks have arrived, so a failing one need not hurry any more.
-  if (is_leaving_ && limits_.deadline) limits_ = {.deadline = 60s};
+  const ScopedValue patience(
+      limits_, is_leaving_ && limits_.deadline ? StallWatch::Limits{.deadline = 60s} : limits_);
+  if (is_leaving_ && !limits_.deadline) {
+    // A signal that ends this rank may reach the others a moment later.
+    const Clock::time_point end = Clock::now() + 500ms;
+    wait_until([end] { return Clock::now() >= end; });
+  }
   std::vector<RankState> states;
   for (const std::string& bytes : gather(own_state().encode()))
     states.push_back(RankState::decode(bytes));
@@ -283,7 +296,7 @@ Verdict Channel::diagnose() {
   if (rank_ == 0) {
     const Verdict verdict = diagnose_meeting(states, roster_);
     // Logged before any rank can end, since the launcher then stops the rest.
-    if (is_leaving_ || verdict.kind == ErrorKind::rank_left)
+    if (!verdict.message.empty() && (is_leaving_ || verdict.kind == ErrorKind::rank_left))
       log_verbatim(LogLevel::error, verdict.message);
     bytes = verdict.encode();
   }
@@ -295,6 +308,7 @@ RankState Channel::own_state() const {
   return {.sequence = sequence_,
           .activity = call_.describe(),
           .is_leaving = is_leaving_,
+          .is_optional = call_.is_optional,
           .failure_kind = call_.failure_kind,
           .failure = std::string(call_.failure),
           .mpi_error = mpi_error_};
@@ -303,6 +317,7 @@ RankState Channel::own_state() const {
 void Channel::set_fault(const Verdict& verdict) {
   if (fault_) return;
   fault_ = verdict;
+  has_failed_ = true;
   transfers_.cancel();
   if (!transfers_.empty()) keep_buffers_for_ever();
 }

@@ -3,6 +3,7 @@
 #include <mpi.h>
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <exception>
 #include <functional>
@@ -101,6 +102,9 @@ class Channel {
   /// Throws rank 0's `message` on every rank.
   [[noreturn]] void fail_together(ErrorKind kind, std::string message);
 
+  /// Throws `problem` on every rank, followed by what each gives as its `own` side of it.
+  [[noreturn]] void fail_with_sides(ErrorKind kind, std::string_view problem, std::string_view own);
+
   /// Polls `done` without spinning for long. Warns, and at the deadline throws, naming the ranks
   /// that it waits for.
   void wait_until(const std::function<bool()>& done);
@@ -125,6 +129,9 @@ class Channel {
 
   /// For `last_steps`: the ranks end together, but not all of them cleanly.
   [[nodiscard]] bool has_ended_in_failure() const { return has_ended_in_failure_; }
+
+  /// Safe from any thread.
+  [[nodiscard]] bool has_failed() const { return has_failed_; }
 
   /// Why the job cannot go on, if it cannot.
   [[nodiscard]] const std::optional<Verdict>& fault() const { return fault_; }
@@ -191,6 +198,7 @@ class Channel {
   bool has_ended_in_failure_ = false;
   bool is_closed_ = false;
   std::optional<Verdict> fault_;
+  std::atomic<bool> has_failed_ = false;
 
   /// This rank was interrupted, and the others have yet to hear of it.
   bool must_announce_ = false;

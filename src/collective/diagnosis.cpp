@@ -52,13 +52,14 @@ std::vector<int> silent_ranks(Answers answers) {
 }  // namespace
 
 std::string RankState::encode() const {
-  return fmt::format("{} {:d} {} {} {}{}", sequence, is_leaving, static_cast<int>(failure_kind),
-                     activity.size(), activity, failure);
+  return fmt::format("{} {:d} {:d} {} {} {}{}", sequence, is_leaving, is_optional,
+                     static_cast<int>(failure_kind), activity.size(), activity, failure);
 }
 
 RankState RankState::decode(std::string_view bytes) {
   RankState state{.sequence = take_number(bytes)};
   state.is_leaving = take_number(bytes) == 1;
+  state.is_optional = take_number(bytes) == 1;
   state.failure_kind = static_cast<ErrorKind>(take_number(bytes));
   const std::size_t length = take_number(bytes);
   state.activity = bytes.substr(0, length);
@@ -76,6 +77,7 @@ Verdict Verdict::decode(std::string_view bytes) {
 }
 
 Verdict diagnose_meeting(std::span<const RankState> ranks, const Roster& roster) {
+  if (std::ranges::any_of(ranks, &RankState::is_optional)) return {};
   const auto leaving = std::ranges::count(ranks, true, &RankState::is_leaving);
   if (leaving > 0 && leaving < std::ssize(ranks)) {
     return departure(std::vector<std::optional<RankState>>(ranks.begin(), ranks.end()), roster);

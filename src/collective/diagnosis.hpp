@@ -20,6 +20,7 @@ struct RankState {
   std::string activity{};
   /// It is ending, and `activity` says how.
   bool is_leaving = false;
+  bool is_optional = false;
   ErrorKind failure_kind = ErrorKind::input;
   std::string failure{};
   /// What MPI has said of a transfer that failed. It is not sent to other ranks.
@@ -39,7 +40,8 @@ struct Verdict {
   [[nodiscard]] static Verdict decode(std::string_view bytes);
 };
 
-/// For ranks that all arrived, but with different calls or with a failure.
+/// For ranks that all arrived, but with different calls or with a failure. The message is empty if
+/// an optional call is to be dropped.
 [[nodiscard]] Verdict diagnose_meeting(std::span<const RankState> ranks, const Roster& roster);
 
 /// The answers to a roll call; a rank that is not waiting for us gives none.

@@ -2,9 +2,13 @@
 
 #include <bit>
 #include <cstdint>
+#include <exception>
 #include <optional>
+#include <vector>
 
+#include "support/buffer.hpp"
 #include "support/fail.hpp"
+#include "support/immortal.hpp"
 
 namespace distinit::python {
 namespace {
@@ -73,6 +77,10 @@ Array::Array(nb::handle object, std::string_view role, Access access, Memory mem
     fail_input("{} is read-only; pass an array that can be written", role);
   }
 
+  if (size() > 0 && data() == nullptr) {
+    fail_input("{} has {} elements but no memory; pass a plain array with its values", role,
+               size());
+  }
   check_memory(array_, role, memory);
   if (!is_row_major(array_)) {
     fail_input("{} is not contiguous in row-major order; pass a contiguous array", role);
@@ -81,6 +89,12 @@ Array::Array(nb::handle object, std::string_view role, Access access, Memory mem
   if (size() > 0 && dtype_in(array_) && address % array_.itemsize() != 0) {
     fail_input("{} is not aligned to the size of its elements; pass a copy", role);
   }
+}
+
+Array::~Array() {
+  // MPI may still have a transfer of the call that is failing.
+  if (std::uncaught_exceptions() > 0 && detail::buffers_are_kept())
+    detail::immortal<std::vector<AnyArray>>().push_back(std::move(array_));
 }
 
 DType Array::dtype() const {

@@ -22,6 +22,8 @@ class Array {
   /// Throws unless the elements are dense, aligned, in row-major order and in `memory`. `role`
   /// names the argument in messages, and must outlive this object.
   Array(nb::handle object, std::string_view role, Access access, Memory memory = Memory::host);
+  Array(Array&&) noexcept = default;
+  ~Array();
 
   [[nodiscard]] void* data() const { return const_cast<void*>(array_.data()); }
   [[nodiscard]] std::size_t size() const { return array_.size(); }

@@ -8,9 +8,12 @@ namespace distinit::python {
 
 namespace nb = nanobind;
 
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
 void bind_job(nb::module_& module);
 void bind_random(nb::module_& module);
 void bind_sums(nb::module_& module);
+void bind_gradients(nb::module_& module);
 void bind_audit(nb::module_& module);
 
 }  // namespace distinit::python

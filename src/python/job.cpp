@@ -11,13 +11,12 @@
 #include "facts/gpus.hpp"
 #include "options/table.hpp"
 #include "python/array.hpp"
+#include "runtime/children.hpp"
 #include "runtime/startup.hpp"
 #include "support/fail.hpp"
 
 namespace distinit::python {
 namespace {
-
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 /// The values are bytes, since a path need not be UTF-8.
 detail::OptionSources sources_of(const nb::dict& options) {
@@ -48,13 +47,18 @@ void check_signals() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
-Context start(const nb::dict& options, std::optional<MPI_Fint> comm) {
-  detail::StartRequest request{.sources = sources_of(options)};
+Context start(const nb::dict& options, std::optional<MPI_Fint> comm, bool is_worker) {
+  detail::StartRequest request{.sources = sources_of(options), .is_worker = is_worker};
   if (comm) request.comm = MPI_Comm_f2c(*comm);
   const nb::gil_scoped_release released;
   const Context& dist = detail::start_once(request);
+  if (detail::is_child_process()) return dist;
   static std::once_flag once;
-  std::call_once(once, [&] { detail::channel_of(dist).set_interrupt_check(check_signals); });
+  std::call_once(once, [&] {
+    detail::channel_of(dist).set_interrupt_check(check_signals);
+    // So that mpi4py can raise MPI's errors, as it does on its own communicators.
+    dist.job().connection->set_error_handler(MPI_ERRORS_RETURN);
+  });
   return dist;
 }
 
@@ -63,6 +67,7 @@ nb::dict planned_variables(const Context& dist) {
   detail::Environment planned =
       detail::variables_for(dist.job().plan, dist.options(), {}, detail::Audience::own_process);
   planned.emplace(detail::visible_devices_variable, "");
+  planned.emplace(detail::parent_variable, "");
   nb::dict variables;
   for (const auto& [name, value] : detail::read_environment()) {
     if (planned.contains(name)) variables[name.c_str()] = nb::bytes(value.data(), value.size());
@@ -80,6 +85,7 @@ nb::dict options_in_force(const Context& dist) {
 
 template <MPI_Comm (Context::*Accessor)() const noexcept>
 nb::object for_mpi4py(const Context& dist) {
+  detail::refuse_in_child("Context.comm");
   if (!detail::is_mpi_running()) detail::fail_input("the job was finalized, and has no comm");
   const nb::object type = nb::module_::import_("mpi4py.MPI").attr("Intracomm");
   return type.attr("f2py")(MPI_Comm_c2f((dist.*Accessor)()));
@@ -150,6 +156,16 @@ void share_failure(const Context& dist, const std::string& failure, ErrorKind ki
   on_every_rank(dist, rethrow, name);
 }
 
+/// For a rank that fails on its way to a collective, where the others wait. Returns if it is alone,
+/// or cannot reach them.
+void tell_of_failure(const Context& dist, const std::string& failure, ErrorKind kind) {
+  if (dist.size() == 1 || detail::is_child_process()) return;
+  try {
+    if (!detail::channel_of(dist).has_failed()) share_failure(dist, failure, kind, "");
+  } catch (const detail::RefusedCall&) {  // NOLINT(bugprone-empty-catch): its own error stands.
+  }
+}
+
 }  // namespace
 
 void bind_job(nb::module_& module) {
@@ -161,7 +177,9 @@ void bind_job(nb::module_& module) {
     MPI_Initialized(&has_started);
     return has_started != 0;
   });
-  module.def("start", start, nb::arg("options"), nb::arg("comm").none());
+  module.def("start", start, nb::arg("options"), nb::arg("comm").none(), nb::arg("is_worker"));
+  module.def("is_child_process", detail::is_child_process);
+  module.def("refuse_in_child", [](const std::string& call) { detail::refuse_in_child(call); });
   module.def("planned_variables", planned_variables);
   module.def("finalize", dist_finalize, WithoutGil());
 
@@ -171,6 +189,7 @@ void bind_job(nb::module_& module) {
   module.def("broadcast", broadcast_array);
   module.def("broadcast_bytes", broadcast_bytes);
   module.def("share_failure", share_failure, WithoutGil());
+  module.def("tell_of_failure", tell_of_failure, WithoutGil());
 }
 
 }  // namespace distinit::python

@@ -18,15 +18,27 @@ nb::object decoded(std::string_view text) {
   return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
 }
 
+nb::object error_for_python(const Error& error) {
+  const nb::object type = nb::module_::import_("distinit._errors").attr("Error");
+  nb::object raised = type(decoded(error.what()), error.kind());
+  if (const auto* const shared = dynamic_cast<const detail::SharedError*>(&error))
+    raised.attr("_speaks") = shared->speaks();
+  if (dynamic_cast<const detail::RefusedCall*>(&error) != nullptr)
+    raised.attr("_is_refusal") = true;
+  return raised;
+}
+
 void raise_in_python(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    const auto* const shared = dynamic_cast<const detail::SharedError*>(&error);
-    const nb::object type = nb::module_::import_("distinit._errors").attr("Error");
-    const nb::object raised = type(decoded(error.what()), error.kind());
-    if (shared != nullptr) raised.attr("_speaks") = shared->speaks();
-    PyErr_SetObject(type.ptr(), raised.ptr());
+    try {
+      const nb::object raised = error_for_python(error);
+      PyErr_SetObject(raised.type().ptr(), raised.ptr());
+    } catch (nb::python_error& interruption) {
+      // A signal handler that was pending has raised, as soon as Python code ran.
+      interruption.restore();
+    }
   }
 }
 
@@ -74,5 +86,6 @@ NB_MODULE(_core, module) {
   bind_job(module);
   bind_random(module);
   bind_sums(module);
+  bind_gradients(module);
   bind_audit(module);
 }

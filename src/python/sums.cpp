@@ -9,6 +9,7 @@
 
 #include "cuda/plugin.hpp"
 #include "python/array.hpp"
+#include "reduce/kernels.hpp"
 #include "reduce/summable.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
@@ -136,7 +137,8 @@ class AnySum {
  private:
   std::unique_lock<std::mutex> exclusive_use() {
     std::unique_lock lock(in_use_, std::try_to_lock);
-    if (!lock) fail_input("this TreeSum is in use by another thread; call it from one at a time");
+    if (!lock)
+      detail::refuse_call("this TreeSum is in use by another thread; call it from one at a time");
     return lock;
   }
 
@@ -158,13 +160,56 @@ void allreduce_array(const Context& dist, nb::handle values, bool on_gpus, Strea
   });
 }
 
+/// Doubles whose exact sum is that of the integers.
+template <std::integral T>
+std::vector<double> terms_of(const Array& array) {
+  __extension__ using Wide = __int128;
+  Wide rest = 0;
+  for (const T value : std::span(static_cast<const T*>(array.data()), array.size())) rest += value;
+  std::vector<double> terms;
+  for (; rest != 0; rest -= static_cast<Wide>(terms.back()))
+    terms.push_back(static_cast<double>(rest));
+  return terms;
+}
+
+template <Summable T>
+std::vector<float> widened(const Array& array) {
+  std::vector<float> values(array.size());
+  detail::widen(array.elements<T>().data(), values.data(), values.size());
+  return values;
+}
+
 double exact_sum_of(const Context& dist, nb::handle values, const std::string& name) {
   const Array array(values, "the array to sum", Access::read);
   const nb::gil_scoped_release released;
-  if (array.dtype() == DType::float32) {
-    return exact_sum(dist, std::span<const float>(array.elements<float>()), name);
+  const auto sum = [&](const auto& terms) { return exact_sum(dist, terms, name); };
+  switch (array.dtype()) {
+    case DType::boolean:
+    case DType::uint8:
+      return sum(terms_of<std::uint8_t>(array));
+    case DType::uint16:
+      return sum(terms_of<std::uint16_t>(array));
+    case DType::uint32:
+      return sum(terms_of<std::uint32_t>(array));
+    case DType::uint64:
+      return sum(terms_of<std::uint64_t>(array));
+    case DType::int8:
+      return sum(terms_of<std::int8_t>(array));
+    case DType::int16:
+      return sum(terms_of<std::int16_t>(array));
+    case DType::int32:
+      return sum(terms_of<std::int32_t>(array));
+    case DType::int64:
+      return sum(terms_of<std::int64_t>(array));
+    case DType::float16:
+      return sum(widened<Float16>(array));
+    case DType::bfloat16:
+      return sum(widened<BFloat16>(array));
+    case DType::float32:
+      return sum(array.elements<float>());
+    default:
+      return sum(array.elements<double>());
   }
-  return exact_sum(dist, std::span<const double>(array.elements<double>()), name);
 }
 
 }  // namespace

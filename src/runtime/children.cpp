@@ -14,8 +14,6 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankNumbers, rank, size, local_rank, local_si
 
 namespace {
 
-constexpr const char* parent_variable = "DISTINIT_PARENT";
-
 /// What MPI_Init would tell the launcher about this process.
 std::string launcher_identity(const Environment& environment) {
   std::string identity;

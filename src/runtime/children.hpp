@@ -7,6 +7,8 @@
 
 namespace distinit::detail {
 
+inline constexpr const char* parent_variable = "DISTINIT_PARENT";
+
 void tell_children(const Job& job);
 
 /// Returns false unless this process descends from a rank. A worker then gets that rank's context,

@@ -74,7 +74,9 @@ Context& start_once(const StartRequest& request) {
   if (std::exchange(once.is_starting, true))
     fail_input("dist_init() was called from inside dist_init()");
   try {
-    if (!start_as_child(request.is_worker, the_job())) {
+    if (start_as_child(request.is_worker, the_job())) {
+      warn_of_other_options(request.sources, the_job().options, {});
+    } else {
       start_job(request, the_job());
       open_to_program(the_job());
       if (request.audience == Audience::own_process) tell_children(the_job());

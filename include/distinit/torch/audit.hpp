@@ -14,7 +14,9 @@ namespace distinit::torch {
 /// Collective, as `Audit::replicated` is.
 inline void audit_replicated(Audit& audit, std::int64_t step, std::string_view name,
                              const NamedTensors& tensors) {
-  audit.replicated(step, name, HostTensors(tensors).views());
+  // An Audit exists only in a running job, which dist_init() returns.
+  const auto hosts = detail::before_collective(dist_init(), [&] { return HostTensors(tensors); });
+  audit.replicated(step, name, hosts.views());
 }
 
 /// One collective. Checks that all ranks hold the same "gradients/NAME", for each parameter that

@@ -1,143 +1,154 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-#include <ATen/ops/empty.h>
-
 #include <concepts>
-#include <cstddef>
 #include <cstdint>
-#include <distinit/error.hpp>
+#include <distinit/detail/gradient_check.hpp>
+#include <distinit/log.hpp>
 #include <distinit/sum.hpp>
 #include <distinit/torch/init.hpp>
+#include <distinit/torch/parameters.hpp>
 #include <distinit/torch/tensors.hpp>
-#include <span>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
 #include <utility>
-#include <variant>
-#include <vector>
 
 namespace distinit::torch {
 
+/// What a parameter gets that no leaf of a step has used.
+enum class Unused {
+  zeros,  ///< A gradient of zeros, so that weight decay and momentum still move it.
+  none,   ///< No gradient, as in plain LibTorch.
+};
+
 namespace detail {
 
-/// The gradients of the parameters of one type, summed as one list.
-template <Summable T>
-class GradientGroup {
- public:
-  GradientGroup(const Context& dist, std::vector<at::Tensor> parameters, int leaves, Label label)
-      : parameters_(std::move(parameters)), sum_(dist, leaves, sizes_of(parameters_), label) {
-    for (const at::Tensor& parameter : parameters_) {
-      totals_.push_back(at::empty(parameter.sizes(), parameter.scalar_type()));
-    }
-  }
-
-  void begin() {
-    sum_.reset();
-    for (const at::Tensor& parameter : parameters_) parameter.mutable_grad().reset();
-  }
-
-  /// Leaves the gradients undefined, so that autograd moves the next in and adds nothing.
-  void add(int leaf) {
-    std::vector<at::Tensor> hosts(parameters_.size());
-    std::vector<std::span<const T>> gradients(parameters_.size());
-    for (std::size_t i = 0; i < parameters_.size(); ++i) {
-      if (!parameters_[i].grad().defined()) continue;
-      hosts[i] = on_host(parameters_[i].grad()).to(totals_[i].scalar_type());
-      gradients[i] = elements_of<const T>(hosts[i]);
-    }
-    sum_.add(leaf, std::span<const std::span<const T>>(gradients));
-    for (const at::Tensor& parameter : parameters_) parameter.mutable_grad().reset();
-  }
-
-  void finish() {
-    std::vector<std::span<T>> totals(totals_.size());
-    for (std::size_t i = 0; i < totals_.size(); ++i) totals[i] = elements_of<T>(totals_[i]);
-    sum_.finish(std::span<const std::span<T>>(totals));
-    for (std::size_t i = 0; i < totals_.size(); ++i) {
-      const at::Tensor& parameter = parameters_[i];
-      parameter.mutable_grad() = totals_[i].to(parameter.device(), parameter.scalar_type());
-    }
-  }
-
- private:
-  static std::vector<std::size_t> sizes_of(const std::vector<at::Tensor>& tensors) {
-    std::vector<std::size_t> sizes(tensors.size());
-    for (std::size_t i = 0; i < tensors.size(); ++i) {
-      sizes[i] = static_cast<std::size_t>(tensors[i].numel());
-    }
-    return sizes;
-  }
-
-  std::vector<at::Tensor> parameters_;
-  TreeSum<T> sum_;
-  /// On the CPU these become the gradients themselves, step after step.
-  std::vector<at::Tensor> totals_;
+/// What a `GradientSum` sums.
+struct Model {
+  std::function<NamedTensors()> parameters;
+  /// The name of a layer that is training and keeps running statistics, or nothing.
+  std::function<std::string()> layer_with_statistics = [] { return std::string(); };
 };
+
+inline Model model_of(const NamedTensors& parameters) {
+  return {[parameters] { return parameters; }};
+}
+
+/// A module is read again at each step only if it can be kept alive: one that is held by value may
+/// be moved or destroyed.
+Model model_of(const Module auto& module) {
+  if constexpr (requires { module.weak_from_this().lock()->named_modules(); }) {
+    if (const auto held = module.weak_from_this().lock()) {
+      return {[held] { return parameters_of(*held); },
+              [held] {
+                for (const auto& layer : held->named_modules()) {
+                  if (layer.value()->is_training() &&
+                      layer.value()->named_buffers(/*recurse=*/false).contains("running_mean"))
+                    return layer.key().empty() ? layer.value()->name() : layer.key();
+                }
+                return std::string();
+              }};
+    }
+  }
+  return model_of(parameters_of(module));
+}
 
 }  // namespace detail
 
 /// Sums a model's gradients over a fixed number of leaves (micro-batches) in the tree of `TreeSum`,
 /// so that they have the same bits on any number of ranks. Those on a GPU go through host memory.
+///
+/// It follows parameters that are frozen, unfrozen, converted or moved between steps. It also
+/// follows those that are added or replaced, in a module that a holder or `std::shared_ptr` owns.
 class GradientSum {
  public:
-  /// For those of `parameters` that now require a gradient. Does not communicate. Throws if one is
-  /// not of a floating-point type of 16, 32 or 64 bits.
+  /// Does not communicate. Throws if a parameter that requires a gradient is not of a
+  /// floating-point type of 16, 32 or 64 bits. Unused parameters get zeros, with one warning.
   GradientSum(const Context& dist, const NamedTensors& parameters, int leaves, Label label = {})
-      : dist_(dist), my_leaves_(leaves_of(dist, leaves)) {
-    for (const auto& [name, tensor] : parameters) {
-      if (tensor.requires_grad() && !detail::dtype_for(tensor.scalar_type())) {
-        throw Error(ErrorKind::input,
-                    c10::str("cannot sum the gradient of '", name, "', which is ",
-                             tensor.scalar_type(), "; use Float, Double, Half or BFloat16"));
-      }
-    }
-    add_group<float>(parameters, leaves, label);
-    add_group<double>(parameters, leaves, label);
-    add_group<Float16>(parameters, leaves, label);
-    add_group<BFloat16>(parameters, leaves, label);
-  }
+      : GradientSum(detail::model_of(parameters), dist, leaves, std::nullopt, label) {}
 
   GradientSum(const Context& dist, const Module auto& module, int leaves, Label label = {})
-      : GradientSum(dist, parameters_of(module), leaves, label) {}
+      : GradientSum(detail::model_of(module), dist, leaves, std::nullopt, label) {}
+
+  /// The same with a choice for unused parameters, and no warning.
+  GradientSum(const Context& dist, const NamedTensors& parameters, int leaves, Unused unused,
+              Label label = {})
+      : GradientSum(detail::model_of(parameters), dist, leaves, unused == Unused::zeros, label) {}
+
+  GradientSum(const Context& dist, const Module auto& module, int leaves, Unused unused,
+              Label label = {})
+      : GradientSum(detail::model_of(module), dist, leaves, unused == Unused::zeros, label) {}
 
   [[nodiscard]] LeafRange my_leaves() const noexcept { return my_leaves_; }
 
   /// Collective. Drops the old gradients; for each of `my_leaves()` calls `seed_leaf` and then
   /// `backward(leaf)`; and sets every `grad()` to the sum over all leaves, until the next call.
   /// A leaf that gives a parameter no gradient counts as zeros. Nothing is divided: for a mean,
-  /// divide each leaf's loss by the count over all leaves.
+  /// divide each leaf's loss by the count over all leaves. The generators end as they began.
   void compute(std::int64_t step, std::invocable<int> auto&& backward) {
-    for_each_group([](auto& group) { group.begin(); });
-    for (const int leaf : my_leaves_) {
-      seed_leaf(dist_, step, leaf);
-      backward(leaf);
-      for_each_group([leaf](auto& group) { group.add(leaf); });
-    }
-    for_each_group([](auto& group) { group.finish(); });
+    run(step, std::nullopt, backward);
+  }
+
+  /// The same for one of several passes of a step, whose draws differ by the name of `stream`.
+  void compute(std::int64_t step, std::string_view stream, std::invocable<int> auto&& backward) {
+    run(step, stream, backward);
   }
 
  private:
-  using Group = std::variant<detail::GradientGroup<float>, detail::GradientGroup<double>,
-                             detail::GradientGroup<Float16>, detail::GradientGroup<BFloat16>>;
-
-  template <Summable T>
-  void add_group(const NamedTensors& parameters, int leaves, Label label) {
-    std::vector<at::Tensor> members;
-    for (const auto& [name, tensor] : parameters) {
-      if (tensor.requires_grad() && detail::dtype_for(tensor.scalar_type()) == dtype_of<T>()) {
-        members.push_back(tensor);
-      }
-    }
-    if (members.empty()) return;
-    groups_.emplace_back(detail::GradientGroup<T>(dist_, std::move(members), leaves, label));
+  GradientSum(detail::Model model, const Context& dist, int leaves,
+              std::optional<bool> unused_get_zeros, Label label)
+      : dist_(dist),
+        leaves_(leaves),
+        my_leaves_(leaves_of(dist, leaves)),
+        model_(std::move(model)),
+        check_(dist, leaves, unused_get_zeros, label) {
+    parameters_.read(model_.parameters());
   }
 
-  void for_each_group(const auto& action) {
-    for (Group& group : groups_) std::visit(action, group);
+  void run(std::int64_t step, std::optional<std::string_view> stream, auto& backward) {
+    warn_of_layers();
+    detail::before_collective(dist_, [&] {
+      parameters_.read(model_.parameters());
+      parameters_.begin(dist_, leaves_, check_.label());
+    });
+    try {
+      // Else later draws would go on from this rank's last leaf.
+      const detail::GeneratorsKept kept(dist_);
+      for (const int leaf : my_leaves_) {
+        seed_leaf(dist_, step, leaf, stream.value_or(""));
+        backward(leaf);
+        detail::before_collective(dist_, [&] { parameters_.add(leaf); });
+      }
+    } catch (...) {
+      // One leaf's gradients must not pass for the sum.
+      parameters_.drop_gradients();
+      throw;
+    }
+    distinit::detail::StepReport report{
+        .step = step, .names_stream = stream.has_value(), .has_worked = !my_leaves_.empty()};
+    parameters_.describe(model_.parameters(), /*with_samples=*/dist_.size() > 1, report);
+    parameters_.finish(check_.settle(report));
+  }
+
+  void warn_of_layers() {
+    if (dist_.rank() != 0 || has_warned_of_layers_) return;
+    const std::string layer = model_.layer_with_statistics();
+    if (layer.empty()) return;
+    has_warned_of_layers_ = true;
+    log(LogLevel::warn,
+        "the bits will depend on the number of ranks: '" + layer +
+            "': running statistics see only this rank's leaves; use GroupNorm, "
+            "LayerNorm or track_running_stats(false), or freeze the layer with eval()");
   }
 
   Context dist_;
+  int leaves_;
   LeafRange my_leaves_;
-  std::vector<Group> groups_;
+  detail::Model model_;
+  detail::Parameters parameters_;
+  distinit::detail::GradientCheck check_;
+  bool has_warned_of_layers_ = false;
 };
 
 }  // namespace distinit::torch

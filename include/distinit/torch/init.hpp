@@ -11,11 +11,14 @@
 #include <cstdint>
 #include <distinit/collectives.hpp>
 #include <distinit/context.hpp>
+#include <distinit/detail/gradient_check.hpp>
 #include <distinit/log.hpp>
 #include <distinit/random.hpp>
 #include <distinit/sum.hpp>
 #include <mutex>
 #include <string>
+#include <string_view>
+#include <vector>
 
 // Only a LibTorch built with CUDA has the first of these.
 #if __has_include(<c10/cuda/impl/cuda_cmake_macros.h>) && __has_include(<cuda_runtime_api.h>)
@@ -34,16 +37,62 @@ inline at::Device device_of(const Gpu& gpu) {
 }
 
 /// `at::manual_seed` would start CUDA even on a rank without a GPU, and seed other ranks' GPUs.
+inline std::vector<at::Generator> generators_of(const Context& dist) {
+  std::vector<at::Generator> generators{at::globalContext().defaultGenerator(at::kCPU)};
+  if (!runs_on_gpu(dist)) return generators;
+  for (const Gpu& gpu : dist.gpus())
+    generators.push_back(at::globalContext().defaultGenerator(device_of(gpu)));
+  return generators;
+}
+
 inline void seed_generators(const Context& dist, std::uint64_t seed) {
-  const auto seed_on = [seed](at::Device device) {
-    at::Generator generator = at::globalContext().defaultGenerator(device);
+  for (at::Generator& generator : generators_of(dist)) {
     const std::lock_guard lock(generator.mutex());
     generator.set_current_seed(seed);
-  };
-  seed_on(at::kCPU);
-  if (!runs_on_gpu(dist)) return;
-  for (const Gpu& gpu : dist.gpus()) seed_on(device_of(gpu));
+  }
 }
+
+inline void seed_for_leaf(const Context& dist, std::int64_t step, int leaf, std::string_view name) {
+  RandomStream stream =
+      RandomStream(dist, name.empty() ? "torch" : "torch/" + std::string(name))
+          .for_leaf(static_cast<std::uint64_t>(step), static_cast<std::uint64_t>(leaf));
+  seed_generators(dist, stream());
+
+  // The CPU's generator keeps 32 bits of a seed, so that two of some 77,000 leaves would be as
+  // likely as not to share their masks. Its whole state is filled instead.
+  at::Generator generator = at::globalContext().defaultGenerator(at::kCPU);
+  const std::lock_guard lock(generator.mutex());
+  auto* const cpu = generator.get<at::CPUGeneratorImpl>();
+  at::mt19937 engine = cpu->engine();
+  at::mt19937_data_pod data = engine.data();
+  for (std::uint32_t& word : data.state_) word = static_cast<std::uint32_t>(stream());
+  engine.set_data(data);
+  cpu->set_engine(engine);
+}
+
+/// Puts the rank's generators back as they were, at the end of the scope.
+class GeneratorsKept {
+ public:
+  explicit GeneratorsKept(const Context& dist) : generators_(generators_of(dist)) {
+    for (at::Generator& generator : generators_) {
+      const std::lock_guard lock(generator.mutex());
+      states_.push_back(generator.get_state());
+    }
+  }
+  GeneratorsKept(const GeneratorsKept&) = delete;
+  GeneratorsKept& operator=(const GeneratorsKept&) = delete;
+
+  ~GeneratorsKept() {
+    for (std::size_t i = 0; i < states_.size(); ++i) {
+      const std::lock_guard lock(generators_[i].mutex());
+      generators_[i].set_state(states_[i]);
+    }
+  }
+
+ private:
+  std::vector<at::Generator> generators_;
+  std::vector<at::Tensor> states_;
+};
 
 inline void set_thread_counts(const Context& dist) {
   at::set_num_threads(dist.intra_op_threads());
@@ -65,8 +114,12 @@ inline void set_deterministic_switches() {
   switches.setDeterministicAlgorithms(true, /*warn_only=*/false);
   switches.setDeterministicCuDNN(true);
   switches.setBenchmarkCuDNN(false);
-  switches.setAllowTF32CuBLAS(false);
-  switches.setAllowTF32CuDNN(false);
+}
+
+inline void forbid_tf32() {
+  // Unlike cuBLAS's own switch, this reaches oneDNN too.
+  at::globalContext().setFloat32MatmulPrecision("highest");
+  at::globalContext().setAllowTF32CuDNN(false);
 }
 
 inline void limit_allocator(const Gpu& gpu) {
@@ -90,6 +143,7 @@ inline void limit_allocator(const Gpu& gpu) {
 inline void set_up(const Context& dist) {
   set_thread_counts(dist);
   if (dist.options().deterministic.value_or(false)) set_deterministic_switches();
+  if (!dist.options().tf32.value_or(true)) forbid_tf32();
   if (runs_on_gpu(dist)) {
     for (const Gpu& gpu : dist.gpus()) limit_allocator(gpu);
     c10::impl::getDeviceGuardImpl(at::kCUDA)->setDevice(device_of(dist.gpus().front()));
@@ -128,21 +182,13 @@ inline at::Device init(const Context& dist) {
 /// Makes LibTorch's next draws, such as dropout masks, a function of the master seed, `step` and
 /// `leaf`, whichever rank computes the leaf. Does not communicate.
 inline void seed_leaf(const Context& dist, std::int64_t step, int leaf) {
-  RandomStream stream =
-      RandomStream(dist, "torch")
-          .for_leaf(static_cast<std::uint64_t>(step), static_cast<std::uint64_t>(leaf));
-  detail::seed_generators(dist, stream());
+  detail::seed_for_leaf(dist, step, leaf, "");
+  distinit::detail::note_seeding(dist, step, leaf, leaf);
+}
 
-  // The CPU's generator keeps 32 bits of a seed, so that two of some 77,000 leaves would be as
-  // likely as not to share their masks. Its whole state is filled instead.
-  at::Generator generator = at::globalContext().defaultGenerator(at::kCPU);
-  const std::lock_guard lock(generator.mutex());
-  auto* const cpu = generator.get<at::CPUGeneratorImpl>();
-  at::mt19937 engine = cpu->engine();
-  at::mt19937_data_pod data = engine.data();
-  for (std::uint32_t& word : data.state_) word = static_cast<std::uint32_t>(stream());
-  engine.set_data(data);
-  cpu->set_engine(engine);
+/// The same for one of several passes of a step, whose draws differ by the name of their `stream`.
+inline void seed_leaf(const Context& dist, std::int64_t step, int leaf, std::string_view stream) {
+  detail::seed_for_leaf(dist, step, leaf, stream);
 }
 
 }  // namespace distinit::torch

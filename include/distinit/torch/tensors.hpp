@@ -1,9 +1,11 @@
 #pragma once
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
 
 #include <cstddef>
 #include <distinit/collectives.hpp>
+#include <distinit/error.hpp>
 #include <distinit/fingerprint.hpp>
 #include <distinit/tensor_view.hpp>
 #include <optional>
@@ -43,10 +45,38 @@ concept Module = requires(const T& module) {
 
 namespace detail {
 
+/// False for a tensor on the meta device, a wrapper, and one whose memory was freed.
+inline bool has_values(const at::Tensor& tensor) {
+  if (tensor.is_meta() || tensor.is_nested()) return false;
+  if (tensor.layout() != at::kStrided || tensor.numel() == 0) return true;
+  if (!tensor.has_storage() || tensor.storage().data_ptr().get() == nullptr) return false;
+  return tensor.storage().nbytes() >=
+         at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.element_size(),
+                                          tensor.storage_offset());
+}
+
 /// The tensor itself if it is dense, in row-major order and in host memory, else such a copy.
-inline at::Tensor on_host(const at::Tensor& tensor) {
+inline at::Tensor on_host(const std::string& name, const at::Tensor& tensor) {
+  if (!has_values(tensor)) {
+    throw Error(ErrorKind::input,
+                c10::str("the tensor '", name,
+                         "' has no memory of its own, as when it is on the "
+                         "meta device, nested or freed; pass a plain tensor with its values"));
+  }
   const at::Tensor values = tensor.detach().cpu();
-  return (values.layout() == at::kStrided ? values : values.to_dense()).contiguous();
+  const at::Tensor dense = values.layout() == at::kStrided ? values : values.to_dense();
+  return dense.resolve_conj().resolve_neg().contiguous();
+}
+
+/// Returns what `work` does, on the way to a collective. If it throws, the ranks that wait there
+/// throw too; else they would pair their call with this rank's next.
+auto before_collective(const Context& dist, const auto& work) {
+  try {
+    return work();
+  } catch (const std::exception&) {
+    if (dist.size() > 1) on_every_rank(dist, [] { throw; }, "");
+    throw;
+  }
 }
 
 template <class T>
@@ -91,7 +121,7 @@ class HostTensors {
   explicit HostTensors(const NamedTensors& tensors) {
     for (const auto& [name, tensor] : tensors) {
       if (!tensor.defined()) continue;
-      const at::Tensor& host = hosts_.emplace_back(detail::on_host(tensor));
+      const at::Tensor& host = hosts_.emplace_back(detail::on_host(name, tensor));
       const std::optional<DType> dtype = detail::dtype_for(host.scalar_type());
       views_.push_back({.name = name,
                         .dtype = dtype.value_or(DType::uint8),
@@ -118,10 +148,17 @@ class HostTensors {
 inline void broadcast(const Context& dist, const NamedTensors& tensors, int root = 0) {
   for (const auto& [name, tensor] : tensors) {
     if (!tensor.defined()) continue;
-    const at::Tensor host = detail::on_host(tensor);
+    const at::Tensor host = detail::before_collective(
+        dist, [&name = name, &tensor = tensor] { return detail::on_host(name, tensor); });
     const std::string label = c10::str(name, " ", tensor.scalar_type(), tensor.sizes());
     distinit::broadcast(dist, detail::elements_of<std::byte>(host), root, label);
-    if (dist.rank() != root && !host.is_alias_of(tensor)) tensor.detach().copy_(host);
+    if (dist.rank() == root) continue;
+    if (!host.is_alias_of(tensor)) {
+      tensor.detach().copy_(host);
+    } else if (!tensor.is_inference()) {
+      // So that autograd refuses to use the values that it had saved.
+      tensor.unsafeGetTensorImpl()->bump_version();
+    }
   }
 }
 

@@ -21,6 +21,24 @@ def test_both_use_one_mpi(job, is_first):
     assert outcome.err.count("because MPI was running already") == is_first
 
 
+def test_an_error_on_our_communicators_raises(job):
+    def rank():
+        import distinit
+
+        dist = distinit.init(seed=1)
+        from mpi4py import MPI
+
+        kinds = []
+        for comm in (dist.comm, dist.local_comm, dist.cross_comm):
+            try:
+                comm.Send(b"", dest=99)
+            except MPI.Exception as error:
+                kinds.append(error.Get_error_class() == MPI.ERR_RANK)
+        return kinds
+
+    assert job(2, rank).results == [[True] * 3] * 2
+
+
 def test_a_communicator_limits_the_job(job):
     def rank():
         from mpi4py import MPI

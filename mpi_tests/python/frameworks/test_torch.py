@@ -115,7 +115,7 @@ def test_every_generator_follows_the_leaf_and_is_put_back(dist):
     draws = [draw() for _ in gradients.leaves(7)]
     assert random.getstate() == before
     assert len({value for leaf in draws for value in leaf}) == 6
-    distinit.torch.seed_leaf(dist, 7, 1)
+    distinit.torch.seed_leaf(dist, 7, 1, stream="")
     assert draw() == draws[1]
 
 
@@ -155,7 +155,7 @@ def test_the_sum_is_that_of_plain_accumulation(dist):
 )
 def test_layers_that_break_the_promise_are_named_once(dist, recwarn, layer, message):
     gradients = distinit.torch.GradientSum(dist, torch.nn.ModuleDict({"odd": layer}), 1)
-    assert [list(gradients.leaves(step)) for step in range(2)] == [[0], [0]]
+    assert [list(gradients.leaves(step, stream="")) for step in range(2)] == [[0], [0]]
     texts = [str(item.message) for item in recwarn if item.category is distinit.DistinitWarning]
     assert [message in text and "'odd" in text for text in texts] == ([True] if message else [])
 

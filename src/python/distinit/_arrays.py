@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
+from distinit import _tensors
 from distinit._errors import bad_input
 
 Array: TypeAlias = Any
@@ -19,10 +20,10 @@ _DLPACK_DEFAULT_STREAM = 1
 _IMMUTABLE = ("tensorflow", "keras", "jax", "jaxlib")
 
 
-def readable(values: Array) -> Array:
+def readable(values: Array, role: str = "the tensor") -> Array:
     """Dense and in row-major order, on its own device."""
     if _is_a("torch", "Tensor", values):
-        return values.detach().to_dense().resolve_conj().resolve_neg().contiguous()
+        return _tensors.readable(values, role)
     if isinstance(values, float):
         return array.array("d", [values])
     if isinstance(values, int):
@@ -39,8 +40,8 @@ def readable(values: Array) -> Array:
     return values
 
 
-def readable_on_host(values: Array) -> Array:
-    values = readable(values)
+def readable_on_host(values: Array, role: str = "the tensor") -> Array:
+    values = readable(values, role)
     if _is_a("torch", "Tensor", values):
         return values.cpu()
     if is_on_gpu(values):
@@ -54,9 +55,7 @@ def writable(out: Array) -> Array:
     """The same memory as `out`."""
     _refuse_masked(out)
     if _is_a("torch", "Tensor", out):
-        if out.is_conj() or out.is_neg() or out.layout != sys.modules["torch"].strided:
-            raise bad_input("cannot write into a sparse, conjugated or negated view; pass a clone")
-        return out.detach()
+        return _tensors.writable(out)
     # Their DLPack does not say that they are read-only.
     if type(out).__module__.partition(".")[0] in _IMMUTABLE:
         raise bad_input(f"a {type(out).__name__} cannot be written in place; pass a NumPy array")
@@ -65,9 +64,9 @@ def writable(out: Array) -> Array:
 
 @contextlib.contextmanager
 def writable_on_host(out: Array) -> Iterator[Array]:
-    """A PyTorch tensor on a GPU, or in another order, is written through a copy."""
+    """A PyTorch tensor on a GPU, unaligned or in another order is written through a copy."""
     out = writable(out)
-    host = out.cpu().contiguous() if _is_a("torch", "Tensor", out) else out
+    host = _tensors.aligned(out.cpu().contiguous()) if _is_a("torch", "Tensor", out) else out
     yield host
     if host is not out:
         out.copy_(host)

@@ -1,15 +1,18 @@
 """Fingerprints, and the check that ranks agree."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from distinit import _arrays, _core
 from distinit._arrays import Array
+from distinit._collectives import errors_shared
 from distinit._core import Context
-from distinit._errors import bad_input
+from distinit._errors import bad_input, printable
 
 Tensors: TypeAlias = Array | Sequence[Array] | Mapping[str, Array]
-"""One array, or a list or dictionary of them, in which None is left out."""
+"""One array, or lists and dictionaries of arrays, numbers and text, in which None is left out."""
+
+_DEEPEST = 32
 
 
 class Audit:
@@ -19,11 +22,13 @@ class Audit:
     """
 
     def __init__(self, dist: Context) -> None:
+        self._dist = dist
         self._audit = _core.Audit(dist)
 
     def replicated(self, step: int, name: str, tensors: Tensors) -> None:
         """Collective. Unless all ranks hold the same names, types, shapes and bits, all raise."""
-        self._audit.replicated(step, name, _by_name(tensors))
+        with errors_shared(self._dist):
+            self._audit.replicated(step, name, _by_name(tensors))
 
     def record(self, step: int, name: str, leaf: int, tensors: Tensors) -> None:
         """Notes values that `leaf` produced on this rank. Does not communicate."""
@@ -36,14 +41,27 @@ def fingerprint(tensors: Tensors) -> str:
 
 
 def _by_name(tensors: Tensors) -> dict[str, Array]:
-    if isinstance(tensors, (list, tuple)):
-        tensors = dict(enumerate(tensors))
-    if not isinstance(tensors, Mapping):
+    if not isinstance(tensors, (list, tuple, Mapping)):
         return {"": _arrays.readable_on_host(tensors)}
-    if len(set(map(str, tensors))) < len(tensors):
-        raise bad_input("two tensors' names are the same as text; use distinct strings")
-    return {
-        str(name): _arrays.readable_on_host(tensor)
-        for name, tensor in tensors.items()
-        if tensor is not None
-    }
+    arrays = {}
+    for name, value in _flattened(tensors, ()):
+        if name in arrays:
+            raise bad_input(f"two tensors' names are {name!r} as text; use distinct strings")
+        is_text = isinstance(value, str)
+        role = f"the tensor {name!r}"
+        arrays[name] = (
+            printable(value).encode() if is_text else _arrays.readable_on_host(value, role)
+        )
+    return arrays
+
+
+def _flattened(value: Tensors, path: tuple[str, ...]) -> Iterator[tuple[str, Array]]:
+    """With names such as "state/0/exp_avg"."""
+    if not isinstance(value, (list, tuple, Mapping)):
+        if value is not None:
+            yield "/".join(path), value
+        return
+    if len(path) == _DEEPEST:
+        raise bad_input(f"{path[0]!r} is nested more than {_DEEPEST} deep, or holds itself")
+    for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+        yield from _flattened(item, (*path, str(key)))

@@ -1,8 +1,9 @@
 """The collectives that are not sums. `name` tells one call from another, in checks and messages."""
 
+import contextlib
 import pickle
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from distinit import _arrays, _core
@@ -13,30 +14,54 @@ from distinit._errors import Error, printable
 _Value = TypeVar("_Value")
 
 
+@contextlib.contextmanager
+def errors_shared(dist: Context) -> Iterator[None]:
+    """Around a collective and what leads up to it. The other ranks raise this rank's error too.
+
+    Else they would pair their call with this rank's next.
+    """
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, Error):
+            text = "".join(traceback.format_exception_only(error)).rstrip()
+            _core.tell_of_failure(dist, printable(text), ErrorKind.input)
+        elif error._speaks is None and not error._is_refusal:
+            _core.tell_of_failure(dist, printable(str(error)), error.kind)
+        raise
+
+
 def barrier(dist: Context, *, name: str = "") -> None:
     """Collective. Returns once every rank has called it."""
-    _core.barrier(dist, name)
+    with errors_shared(dist):
+        _core.barrier(dist, name)
 
 
 def broadcast(dist: Context, values: Array, root: int = 0, *, name: str = "") -> None:
     """Collective. Copies `root`'s values over every other rank's, which must be as many."""
-    with _arrays.writable_on_host(values) as host:
+    # The copy back comes after the collective, when nobody waits for this rank any more.
+    with contextlib.ExitStack() as copy_back, errors_shared(dist):
+        host = copy_back.enter_context(_arrays.writable_on_host(values))
         _core.broadcast(dist, host, root, name)
 
 
 def broadcast_object(dist: Context, value: _Value, root: int = 0, *, name: str = "") -> _Value:
     """Collective. Returns `root`'s value, which travels as a pickle."""
-    sent = _core.broadcast_bytes(
-        dist, pickle.dumps(value) if dist.rank == root else b"", root, name
-    )
+    with errors_shared(dist):
+        own = pickle.dumps(value) if dist.rank == root else b""
+        sent = _core.broadcast_bytes(dist, own, root, name)
     return value if dist.rank == root else pickle.loads(sent)
 
 
 def on_every_rank(dist: Context, work: Callable[[], object], *, name: str = "") -> None:
     """Collective. Runs `work`, which makes no collective call. If it raises anywhere, all do."""
+    _core.refuse_in_child(name or "on_every_rank")
     try:
         work()
     except Error as error:
+        # `work` made a collective call after all. The others have raised this too, and are gone.
+        if error._speaks is not None:
+            raise
         _core.share_failure(dist, printable(str(error)) or "an error", error.kind, name)
     except Exception as error:
         text = "".join(traceback.format_exception(error)).rstrip()

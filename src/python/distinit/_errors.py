@@ -15,6 +15,8 @@ class Error(RuntimeError):
     kind: ErrorKind
     # None unless all ranks raise it; then whether this is the one rank to print it.
     _speaks: bool | None = None
+    # A call from the wrong thread, process or handler, for which no other rank waits.
+    _is_refusal = False
 
     def __init__(self, message: str, kind: ErrorKind = ErrorKind.system) -> None:
         super().__init__(message)

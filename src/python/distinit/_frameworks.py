@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from distinit import _imports, _log
+from distinit import _core, _imports, _log
 from distinit._collectives import on_every_rank
 from distinit._core import Context
 from distinit._errors import bad_input
@@ -35,7 +35,10 @@ def configure(dist: Context) -> None:
         for name in [name for name in hooks if sys.modules.get(name) is not None]:
             hooks.pop(name)(sys.modules[name])
 
-    on_every_rank(dist, set_up_imported, name="distinit.init")
+    if _core.is_child_process():
+        set_up_imported()
+    else:
+        on_every_rank(dist, set_up_imported, name="distinit.init")
     # Importing TensorFlow draws from `random`, which Keras then takes its initial weights from.
     _imports.after_import(hooks, guard=generators_kept)
 
@@ -74,9 +77,10 @@ def _set_up_torch(dist: Context, torch: ModuleType) -> None:
         torch.use_deterministic_algorithms(True)
         torch.backends.cudnn.deterministic = True
         torch.backends.cudnn.benchmark = False
-        torch.backends.cudnn.allow_tf32 = False
-        torch.backends.cuda.matmul.allow_tf32 = False
-    if dist.gpus and torch.cuda.is_available():
+    if dist.options["tf32"] == "off":
+        _forbid_tf32(torch)
+    # A worker must not start CUDA.
+    if dist.gpus and not _core.is_child_process() and torch.cuda.is_available():
         # Device 0 is current anyway, and choosing it would start CUDA.
         if dist.gpus[0].ordinal != 0:
             torch.cuda.set_device(dist.gpus[0].ordinal)
@@ -86,6 +90,19 @@ def _set_up_torch(dist: Context, torch: ModuleType) -> None:
                 share = min(gpu.memory_limit_bytes / whole, 1.0)
                 torch.cuda.set_per_process_memory_fraction(share, gpu.ordinal)
     torch.manual_seed(dist.seed)
+
+
+def _forbid_tf32(torch: ModuleType) -> None:
+    """PyTorch has an old and a new set of switches, and raises when it finds them at odds."""
+    backends = torch.backends
+    if hasattr(backends, "fp32_precision"):
+        parts = ("matmul", "conv", "rnn")
+        own = (getattr(backends.mkldnn, part) for part in parts)
+        for switch in (backends, backends.cudnn, backends.mkldnn, *own):
+            if switch.fp32_precision not in ("none", "ieee"):
+                switch.fp32_precision = "ieee"
+    torch.set_float32_matmul_precision("highest")
+    backends.cudnn.allow_tf32 = False
 
 
 def _set_up_lightning(dist: Context, _lightning: ModuleType) -> None:
@@ -112,6 +129,7 @@ def _set_up_tensorflow(dist: Context, tf: ModuleType) -> None:
         tf.debugging.set_log_device_placement(True)
     if dist.deterministic:
         tf.config.experimental.enable_op_determinism()
+    if dist.options["tf32"] == "off":
         tf.config.experimental.enable_tensor_float_32_execution(False)
     tf.random.set_seed(dist.seed % 2**32)
 

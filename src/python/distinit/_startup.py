@@ -53,7 +53,8 @@ def init(*, comm: "Intracomm | None" = None, **options: "Unpack[Options]") -> Co
     warning if they ask for something else. A bad option on one rank raises on all.
 
     Call it first: with `deterministic` it may restart the interpreter, to fix `PYTHONHASHSEED`.
-    `comm`, from mpi4py, limits the job to its ranks.
+    `comm`, from mpi4py, limits the job to its ranks. A worker that imports the script again gets
+    its parent's context, and starts no MPI.
     """
     global _context, _is_complete
     texts = {
@@ -61,16 +62,18 @@ def init(*, comm: "Intracomm | None" = None, **options: "Unpack[Options]") -> Co
     }
     with _lock, _log.warnings_held():
         reporter = _take_over_messages()
-        if _context is None and _core.asks_for_determinism(texts):
+        is_worker = _is_worker()
+        if _context is None and not is_worker and _core.asks_for_determinism(texts):
             _hash_seed.restart_if_safe()
-        dist = _core.start(texts, _handle_of(comm))
+        dist = _core.start(texts, _handle_of(comm), is_worker)
+        is_child = _core.is_child_process()
 
         if _context is None:
             _context = dist
-            reporter.is_alone = dist.size == 1 and comm is None
+            reporter.is_alone = is_child or (dist.size == 1 and comm is None)
             for name, value in _core.planned_variables(dist).items():
                 os.environb[name.encode()] = value
-            if dist.deterministic:
+            if dist.deterministic and not is_child:
                 _hash_seed.warn_if_random(dist)
         if not _is_complete:
             _frameworks.configure(_context)
@@ -92,6 +95,15 @@ def _take_over_messages() -> FailureReporter:
     reporter = FailureReporter()
     sys.excepthook = reporter
     return reporter
+
+
+def _is_worker() -> bool:
+    """Of `multiprocessing`. While one imports the script, it does not know its parent yet."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    return multiprocessing is not None and (
+        multiprocessing.parent_process() is not None
+        or getattr(multiprocessing.current_process(), "_inheriting", False)
+    )
 
 
 def _text_of(value: object) -> str:

@@ -5,12 +5,14 @@ make a TreeSum) on the same line. To sum from different branches, give both one 
 """
 
 import array
+import contextlib
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Literal, TypeVar
 
 from distinit import _arrays, _caller, _core
 from distinit._arrays import Array
+from distinit._collectives import errors_shared
 from distinit._core import Context
 from distinit._errors import bad_input
 
@@ -41,13 +43,15 @@ class TreeSum:
         device: Device = "cpu",
         name: str = "",
     ) -> None:
-        sizes = list(elements) if isinstance(elements, Iterable) else [elements]
-        if any(operator.index(size) < 0 for size in sizes):
-            raise bad_input(f"a TreeSum cannot have {elements} elements; use counts from 0 up")
-        type_name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
-        self._sum = _core.TreeSum(
-            dist, leaves, sizes, type_name, _is_cuda(device), name or _caller.site()
-        )
+        self._dist = dist
+        on_gpus = _is_cuda(device)
+        with errors_shared(dist) if on_gpus else contextlib.nullcontext():
+            sizes = list(elements) if isinstance(elements, Iterable) else [elements]
+            if any(operator.index(size) < 0 for size in sizes):
+                raise bad_input(f"a TreeSum cannot have {elements} elements; use counts from 0 up")
+            type_name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+            name = name or _caller.site()
+            self._sum = _core.TreeSum(dist, leaves, sizes, type_name, on_gpus, name)
         self._my_leaves = leaves_of(dist, leaves)
 
     def my_leaves(self) -> range:
@@ -63,8 +67,9 @@ class TreeSum:
 
     def finish(self, total: _Total) -> _Total:
         """Collective. Writes the total of all leaves on every rank, and starts the next sum."""
-        tensors = [_arrays.writable(item) for item in _listed(total)]
-        self._sum.finish(*_arrays.with_stream(tensors))
+        with errors_shared(self._dist):
+            tensors = [_arrays.writable(item) for item in _listed(total)]
+            self._sum.finish(*_arrays.with_stream(tensors))
         return total
 
     def reset(self) -> None:
@@ -79,19 +84,33 @@ def allreduce_sum(
 
     `device` is that of `values`, and need only be given where some ranks have no GPU.
     """
-    on_gpus = _arrays.is_on_gpu(values) if device is None else _is_cuda(device)
-    [tensor], stream = _arrays.with_stream([_arrays.writable(values)])
-    _core.allreduce_sum(dist, tensor, on_gpus, stream, name or _caller.site())
+    with errors_shared(dist):
+        on_gpus = _arrays.is_on_gpu(values) if device is None else _is_cuda(device)
+        [tensor], stream = _arrays.with_stream([_arrays.writable(values)])
+        _core.allreduce_sum(dist, tensor, on_gpus, stream, name or _caller.site())
 
 
 def exact_sum(dist: Context, values: Array | float | Sequence[float], *, name: str = "") -> float:
     """Collective. The sum of all ranks' values as if computed exactly and rounded once.
 
-    Takes numbers, or an array of float32 or float64. Ranks may pass any number of values.
+    Takes numbers, or an array of integers or floats. Ranks may pass any number of values.
     """
-    if isinstance(values, (int, float, list, tuple, range)):
-        values = array.array("d", [values] if isinstance(values, (int, float)) else values)
-    return _core.exact_sum(dist, _arrays.readable_on_host(values), name or _caller.site())
+    with errors_shared(dist):
+        if isinstance(values, (int, float, list, tuple, range)):
+            values = _terms_of([values] if isinstance(values, (int, float)) else values)
+        return _core.exact_sum(dist, _arrays.readable_on_host(values), name or _caller.site())
+
+
+def _terms_of(numbers: Iterable[Array]) -> Array:
+    """Doubles with the same exact sum. One double would round an integer past 2^53."""
+    terms = array.array("d")
+    for number in numbers:
+        # NumPy's and PyTorch's scalars.
+        rest = number.item() if hasattr(number, "item") else number
+        terms.append(rest)
+        while isinstance(rest, int) and (rest := rest - int(terms[-1])):
+            terms.append(rest)
+    return terms
 
 
 def _listed(values: Array) -> Sequence[Array]:

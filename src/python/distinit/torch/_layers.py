@@ -7,14 +7,27 @@ import torch
 from distinit import _log
 
 
-def warn_of_layers(module: torch.nn.Module) -> None:
-    names_by_fault = defaultdict(list)
-    for name, layer in module.named_modules():
-        if fault := _fault_of(layer):
-            names_by_fault[fault].append(f"{name or 'the model'!r} ({type(layer).__name__})")
-    for fault, names in names_by_fault.items():
-        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        _log.warn(f"the bits will depend on the number of ranks: {names[0]}{more}: {fault}")
+class LayerWarnings:
+    """Warns once of each fault, also in a layer that is added or set to training later."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = module
+        self._seen: list[tuple[int, bool]] = []
+        self._told: set[str] = set()
+
+    def warn(self) -> None:
+        layers = [(id(layer), layer.training) for layer in self._module.modules()]
+        if layers == self._seen:
+            return
+        self._seen = layers
+        names_by_fault = defaultdict(list)
+        for name, layer in self._module.named_modules():
+            if (fault := _fault_of(layer)) and fault not in self._told:
+                names_by_fault[fault].append(f"{name or 'the model'!r} ({type(layer).__name__})")
+        self._told.update(names_by_fault)
+        for fault, names in names_by_fault.items():
+            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            _log.warn(f"the bits will depend on the number of ranks: {names[0]}{more}: {fault}")
 
 
 def _fault_of(layer: torch.nn.Module) -> str | None:

@@ -1,11 +1,15 @@
 """This rank's device and generators."""
 
+import contextlib
 import random
 import sys
+from collections.abc import Iterator
 
 import torch
 
+from distinit import _core, _log
 from distinit._core import Context
+from distinit._frameworks import generators_kept
 from distinit._random import RandomStream
 
 # Where `get_state()` keeps the Mersenne twister's 624 words, at 8 bytes each. Checkpoints hold this
@@ -21,15 +25,39 @@ def device(dist: Context) -> torch.device:
     return torch.device("cpu")
 
 
-def seed_leaf(dist: Context, step: int, leaf: int) -> None:
-    """Fixes the next draws of PyTorch, `random` and NumPy by the master seed, `step` and `leaf`."""
+def seed_leaf(dist: Context, step: int, leaf: int, *, stream: str | None = None) -> None:
+    """Fixes the next draws of PyTorch, `random` and NumPy by the master seed, `step` and `leaf`.
+
+    If a step has several passes, give each a `stream`, so that their draws differ.
+    """
+    seed_generators(dist, step, leaf, stream or "")
+    if stream is None and step < 2**63 and leaf < 2**31:
+        with _log.warnings_held():
+            _core.note_seeding(dist, step, leaf, leaf)
+
+
+def seed_generators(dist: Context, step: int, leaf: int, stream: str) -> None:
+    suffix = f"/{stream}" if stream else ""
     load_numpy_generator()
-    seed_python_generators(RandomStream(dist, "python").for_leaf(step, leaf))
-    seed = seed_cpu_generator(RandomStream(dist, "torch").for_leaf(step, leaf))
-    if device(dist).type == "cuda":
-        for gpu in dist.gpus:
-            with torch.cuda.device(gpu.ordinal):
-                torch.cuda.manual_seed(seed)
+    seed_python_generators(RandomStream(dist, "python" + suffix).for_leaf(step, leaf))
+    seed = seed_cpu_generator(RandomStream(dist, "torch" + suffix).for_leaf(step, leaf))
+    for ordinal in _usable_gpus(dist):
+        with torch.cuda.device(ordinal):
+            torch.cuda.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def all_generators_kept(dist: Context) -> Iterator[None]:
+    """Puts back all that `seed_generators` sets."""
+    load_numpy_generator()
+    with generators_kept(), contextlib.ExitStack() as undo:
+        for ordinal in _usable_gpus(dist):
+            undo.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(ordinal), ordinal)
+        yield
+
+
+def _usable_gpus(dist: Context) -> list[int]:
+    return [gpu.ordinal for gpu in dist.gpus] if device(dist).type == "cuda" else []
 
 
 def load_numpy_generator() -> None:

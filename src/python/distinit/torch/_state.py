@@ -2,8 +2,9 @@
 
 import torch
 
+from distinit import _tensors
 from distinit._audit import Audit
-from distinit._collectives import broadcast
+from distinit._collectives import broadcast, errors_shared
 from distinit._core import Context
 
 
@@ -12,7 +13,11 @@ def broadcast_parameters(dist: Context, module: torch.nn.Module, root: int = 0) 
 
     All ranks raise if names, types or shapes differ.
     """
-    for name, tensor in _state_of(module).items():
+    with errors_shared(dist):
+        state = _state_of(module)
+        for name, tensor in state.items():
+            _tensors.require_values(tensor, f"the tensor {name!r}")
+    for name, tensor in state.items():
         broadcast(dist, tensor, root, name=f"{name} {tensor.dtype} {list(tensor.shape)}")
 
 

@@ -1,0 +1,339 @@
+"""GradientSum when the model, the optimizer or the loop is not as it was."""
+
+import pytest
+import torch
+
+import distinit
+import distinit.torch
+
+
+def two_layers():
+    return torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
+
+
+def run_step(gradients, model, step):
+    for leaf in gradients.leaves(step, stream="test"):
+        model(torch.full((1, 2), leaf + 1.0)).sum().backward()
+
+
+def our_warnings(recwarn):
+    return [str(item.message) for item in recwarn if item.category is distinit.DistinitWarning]
+
+
+def test_a_layer_that_is_frozen_later_gets_no_gradient(dist, recwarn):
+    model = two_layers()
+    gradients = distinit.torch.GradientSum(dist, model, 2)
+    run_step(gradients, model, 0)
+    model[0].requires_grad_(False)
+    run_step(gradients, model, 1)
+    assert [parameter.grad is None for parameter in model.parameters()] == [1, 1, 0, 0]
+    assert our_warnings(recwarn) == []
+
+
+def test_a_loop_may_freeze_and_unfreeze_what_was_trained_at_first(dist):
+    model = two_layers()
+    gradients = distinit.torch.GradientSum(dist, model, 2)
+    model.requires_grad_(False)
+    for _ in gradients.leaves(0, stream="test"):
+        model[1].requires_grad_(True)
+        model(torch.ones(2)).sum().backward()
+    assert model[0].bias.grad is None
+    assert model[1].bias.grad.item() == 2
+
+
+def test_a_removed_parameter_does_not_keep_its_last_gradient(dist):
+    model = two_layers()
+    gradients = distinit.torch.GradientSum(dist, model, 2)
+    run_step(gradients, model, 0)
+    removed = model.pop(1)
+    run_step(gradients, model, 1)
+    assert removed.bias.grad is None
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda model: model[0].requires_grad_(), "'0.weight' got a gradient, but was frozen"),
+        (lambda model: model.append(torch.nn.Linear(1, 1)), "'2.weight' was added"),
+        (lambda model: model.double(), "'0.weight' was added, removed or converted"),
+    ],
+)
+def test_a_change_inside_the_loop_is_an_error(dist, change, message):
+    model = two_layers()
+    model[0].requires_grad_(False)
+    with pytest.raises(distinit.Error, match=message):
+        for _ in distinit.torch.GradientSum(dist, model, 1).leaves(0, stream="test"):
+            change(model)
+            model(torch.ones(2, dtype=model[0].bias.dtype)).sum().backward()
+
+
+def leave_by_zip(leaves, backward):
+    for _ in zip(range(2), leaves, strict=False):
+        backward()
+
+
+def leave_by_break(leaves, backward):
+    for _ in leaves:
+        backward()
+        break
+
+
+def never_enter(leaves, backward):
+    backward()
+
+
+@pytest.mark.parametrize("loop", [leave_by_zip, leave_by_break, never_enter])
+def test_no_weight_moves_after_a_loop_that_did_not_end(dist, recwarn, loop):
+    model = two_layers()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    before = distinit.fingerprint(model.state_dict())
+    gradients = distinit.torch.GradientSum(dist, model, 2)
+    loop(gradients.leaves(5), lambda: model(torch.ones(2)).sum().backward())
+    with pytest.raises(distinit.Error, match=r"SGD.step\(\) .* step 5 .* do not break"):
+        optimizer.step()
+    assert distinit.fingerprint(model.state_dict()) == before
+
+    run_step(gradients, model, 6)
+    optimizer.step()
+    assert distinit.fingerprint(model.state_dict()) != before
+    assert ["step 5 were never summed" in text for text in our_warnings(recwarn)] == [True]
+
+
+def test_a_loop_that_is_left_gives_no_gradient_to_a_manual_update(dist):
+    model = two_layers()
+    for _ in distinit.torch.GradientSum(dist, model, 2).leaves(0):
+        model(torch.ones(2)).sum().backward()
+        break
+    assert model[1].bias.grad is None
+
+
+def test_a_leaf_may_run_an_optimizer_on_other_tensors(dist):
+    model = two_layers()
+    for _ in distinit.torch.GradientSum(dist, model, 1).leaves(0, stream="test"):
+        noise = torch.zeros(2, requires_grad=True)
+        model(noise).sum().backward()
+        torch.optim.SGD([noise], lr=1).step()
+    assert noise.any()
+
+
+@pytest.mark.parametrize("unused", [None, "zeros", "none"])
+def test_an_unused_parameter_gets_zeros_and_one_warning_unless_the_user_chose(
+    dist, recwarn, unused
+):
+    model = torch.nn.ModuleDict({"body": two_layers(), "head": torch.nn.Linear(1, 1, bias=False)})
+    optimizer = torch.optim.AdamW(model.parameters())
+    before = model.head.weight.item()
+    gradients = distinit.torch.GradientSum(dist, model, 2, **({"unused": unused} if unused else {}))
+    for step in range(3):
+        run_step(gradients, model.body, step)
+        optimizer.step()
+    assert (model.head.weight.item() == before) == (unused == "none")
+    named = ["'head.weight'" in text and 'unused="none"' in text for text in our_warnings(recwarn)]
+    assert named == ([] if unused else [True])
+
+
+def test_a_layer_that_starts_training_later_is_named(dist, recwarn):
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(2)).eval()
+    gradients = distinit.torch.GradientSum(dist, model, 1)
+    for step in range(3):
+        list(gradients.leaves(step, stream="test"))
+        assert len(our_warnings(recwarn)) == (step > 0)
+        model.train()
+
+
+def test_passes_draw_alike_with_one_warning_unless_they_name_their_streams(job):
+    def rank():
+        import warnings
+
+        import torch
+
+        import distinit
+
+        dist = distinit.init(seed=1)
+        sums = [distinit.torch.GradientSum(dist, torch.nn.Linear(1, 1), 1) for _ in range(3)]
+
+        def passes(step, streams):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                draws = [
+                    torch.rand(1).item()
+                    for gradients, stream in zip(sums, streams, strict=True)
+                    for _ in gradients.leaves(step, **stream)
+                ]
+            return [len(set(draws)), [str(item.message) for item in caught]]
+
+        named = passes(0, [{}, {"stream": "fake"}, {"stream": "generator"}])
+        on_purpose = passes(1, [{}, {"stream": ""}, {"stream": ""}])
+        return [named, on_purpose, passes(2, [{}] * 3), passes(3, [{}] * 3)]
+
+    [[named, on_purpose, first, second]] = job(None, rank).results
+    assert [named, on_purpose, second] == [[3, []], [1, []], [1, []]]
+    assert first[0] == 1
+    assert ["step 2 is seeded a second time" in text for text in first[1]] == [True]
+
+
+def train_with_random_changes(seeds):
+    """For each seed: the fingerprint of the weights, or "error"."""
+    import random
+
+    import torch
+
+    import distinit
+
+    dist = distinit.init(seed=3, deterministic=True)
+
+    def new_layer(choices):
+        layer = torch.nn.Linear(3, 3)
+        distinit.RandomStream(choices.getrandbits(32), "").fill(layer.weight, distinit.Normal())
+        torch.nn.init.zeros_(layer.bias)
+        return layer.requires_grad_(choices.random() < 0.7)
+
+    def change(model, choices):
+        index = choices.randrange(len(model))
+        layer, kind = model[index], choices.randrange(9)
+        if kind < 3:
+            layer.requires_grad_(not layer.weight.requires_grad)
+        elif kind == 3:
+            model.insert(index, new_layer(choices))
+        elif kind == 4:
+            model[index] = new_layer(choices)
+        elif kind == 5 and len(model) > 1:
+            model.pop(index)
+        elif kind == 6:
+            layer.to(choices.choice([torch.float32, torch.float64, torch.bfloat16]))
+        elif kind == 7 and model[0].weight.dtype == layer.weight.dtype:
+            layer.weight = model[0].weight
+        elif kind == 8 and choices.random() < 0.3:
+            # From the rank's own generator: a mistake, and a result that no layout shares.
+            layer.reset_parameters()
+            return True
+        return False
+
+    def train(seed):
+        choices = random.Random(seed)
+        model = torch.nn.ModuleList(new_layer(choices) for _ in range(3))
+        gradients = distinit.torch.GradientSum(dist, model, choices.choice([2, 5]))
+        has_erred = False
+        for step in range(8):
+            has_erred |= step > 0 and change(model, choices)
+            optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
+            for _ in gradients.leaves(100 * seed + step):
+                values = torch.randn(2, 3, requires_grad=True)
+                for layer in model:
+                    values = (values.to(layer.weight.dtype) @ layer.weight + layer.bias).tanh()
+                values.sum().backward()
+            optimizer.step()
+        return "error" if has_erred and dist.size == 1 else distinit.fingerprint(model.state_dict())
+
+    results = []
+    for seed in range(seeds):
+        try:
+            results.append(train(seed))
+        except distinit.Error as error:
+            assert "differs between ranks" in str(error)
+            results.append("error")
+    return results
+
+
+def test_a_model_that_changes_at_random_gives_the_one_rank_result_or_an_error(job):
+    variables = {"PYTHONHASHSEED": 0}
+    [alone] = job(1, train_with_random_changes, 60, variables=variables).results
+    assert 0 < alone.count("error") < 20
+    assert len(set(alone)) == 61 - alone.count("error")
+    for ranks in (2, 3):
+        outcome = job(ranks, train_with_random_changes, 60, variables=variables)
+        assert outcome.results == [alone] * ranks
+        assert "Warning" not in outcome.err
+
+
+def make_mistakes():
+    import warnings
+
+    import torch
+
+    import distinit
+
+    dist = distinit.init(seed=1)
+    results = {}
+
+    def train(name, between_steps=None, more_parameters=(), skips=False, broadcasts=True):
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+        if broadcasts:
+            distinit.torch.broadcast_parameters(dist, model)
+        gradients = distinit.torch.GradientSum(dist, model, 2)
+        optimizer = torch.optim.SGD([*model.parameters(), *more_parameters], lr=0.1)
+        try:
+            for step in range(1 if skips and dist.rank == 1 else 0, 2):
+                before = distinit.fingerprint(model.state_dict())
+                for leaf in gradients.leaves(step):
+                    (model(torch.ones(2)).sum() + sum(more_parameters) * leaf).backward()
+                optimizer.step()
+                if between_steps:
+                    between_steps(model)
+        except distinit.Error as error:
+            assert distinit.fingerprint(model.state_dict()) == before
+            results[name] = str(error)
+
+    with warnings.catch_warnings(record=True) as caught:
+        train("one rank freezes", lambda model: model[0].requires_grad_(dist.rank == 0))
+        train("a new layer", lambda model: model.append(torch.nn.Linear(2, 2)))
+        train("outside", more_parameters=[torch.tensor(1.0, requires_grad=True)])
+        train("a skipped step", skips=True)
+        train("no broadcast", broadcasts=False)
+    results["warnings"] = [str(item.message) for item in caught]
+
+    data = torch.utils.data.TensorDataset(torch.arange(50))
+    own, _ = torch.utils.data.random_split(data, [40, 10])
+    try:
+        distinit.torch.SeededDataset(dist, torch.utils.data.ConcatDataset([data, own]))
+    except distinit.Error as error:
+        results["subset"] = str(error)
+    if dist.rank == 0:
+        distinit.torch.SeededDataset(dist, own)
+    results["afterwards"] = distinit.exact_sum(dist, 1)
+    return results
+
+
+def test_mistakes_that_would_part_the_ranks_are_errors_on_all(job):
+    first, second = job(2, make_mistakes).results
+    warned = first.pop("warnings")
+    assert second.pop("warnings") == []
+    assert first == second
+    assert "'0.weight' is torch.float32 [2, 2] and frozen" in first["one rank freezes"]
+    assert "'2.weight' differs between ranks at step 1" in first["a new layer"]
+    assert "outside the GradientSum's module" in first["outside"]
+    assert "step 0 of a module" in first["a skipped step"]
+    assert "Subset that differs" in first["subset"]
+    assert first["afterwards"] == 2
+    assert "no broadcast" not in first
+    assert any("'0.weight' differs between ranks at step 0" in text for text in warned)
+
+
+def train_with_a_scaler():
+    import torch
+
+    import distinit
+
+    dist = distinit.init(seed=1, seed_derivation="shared")
+    data = torch.utils.data.TensorDataset(torch.randn(20, 2))
+    data = distinit.torch.SeededDataset(dist, torch.utils.data.random_split(data, [16, 4])[0])
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**10, growth_interval=3)
+    gradients = distinit.torch.GradientSum(dist, model, 2)
+    before = distinit.fingerprint(model.state_dict())
+    for step in range(8):
+        for leaf in gradients.leaves(step):
+            scaler.scale(model(data[2 * step + leaf][0]).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert scaler.get_scale() == 2.0**12
+    assert distinit.fingerprint(model.state_dict()) != before
+    return [dist.seed, distinit.fingerprint(model.state_dict())]
+
+
+def test_shared_seeds_and_a_scaler_work_with_a_rank_that_has_no_leaf(job):
+    [alone] = job(1, train_with_a_scaler).results
+    outcome = job(3, train_with_a_scaler)
+    assert outcome.results == [alone] * 3
+    assert "Warning" not in outcome.err
