@@ -13,7 +13,7 @@ import distinit.torch
 
 MICRO_BATCHES = 6
 
-dist = distinit.init(seed=42, deterministic=True)
+dist = distinit.init(seed=42, seed_derivation="shared", deterministic=True)
 if MICRO_BATCHES % dist.size != 0:
     raise SystemExit(f"{dist.size} ranks cannot share {MICRO_BATCHES} micro-batches equally")
 distinit.torch.init_process_group(dist)

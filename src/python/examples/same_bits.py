@@ -5,11 +5,10 @@ import distinit.torch
 
 MICRO_BATCHES = 6
 
-dist = distinit.init(seed=42, deterministic=True)
+dist = distinit.init(seed=42, seed_derivation="shared", deterministic=True)
 text, steps = read_arguments()
 model = LanguageModel().to("cuda" if torch.cuda.is_available() else "cpu")
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-distinit.torch.broadcast_parameters(dist, model)
 gradients = distinit.torch.GradientSum(dist, model, MICRO_BATCHES)
 
 for step in range(steps):
