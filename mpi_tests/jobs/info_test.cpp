@@ -48,5 +48,15 @@ TEST_CASE("the command has help and a version, and refuses bad usage") {
   CHECK(run({command, "info", "--seed", "x"}).status == 2);
 }
 
+TEST_CASE("a result that cannot be written is an error with the true cause") {
+  const Words arguments = GENERATE(Words{"doctor"}, Words{"info"}, Words{"plan"},
+                                   Words{"plan", "--json", "--ranks=20"}, Words{"--help"});
+  const Outcome outcome = run(
+      Words{"sh", "-c", R"(exec "$@" >/dev/full)", "sh", product_program("distinit")} + arguments);
+  INFO(outcome);
+  CHECK(outcome.status == 2);
+  CHECK_THAT(outcome.err, contains("cannot write the result: No space left on device"));
+}
+
 }  // namespace
 }  // namespace distinit::test

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdio>
 #include <distinit/collectives.hpp>
 
 #include "cli/commands.hpp"
 #include "cli/doctor/diagnosis.hpp"
+#include "cli/output.hpp"
 #include "cli/placement.hpp"
 #include "cli/report/escape.hpp"
 #include "cuda/plugin.hpp"
@@ -170,21 +170,23 @@ class DoctorCommand : public Command {
       const detail::LauncherFacts& launcher = detail::the_job().facts.launcher;
       const std::optional<Diagnosis> finding = wrong_launcher(launcher);
       if (!finding) throw;
-      return conclude(launcher.rank.value_or(0), {}, {*finding});
+      // Where the launcher tells no size, a rank 0 that is alone on its host notices nothing.
+      const bool stands_in = !launcher.size && launcher.rank == 1 && launcher.local_rank != 1;
+      return conclude(launcher.rank.value_or(0) == 0 || stands_in, {}, {*finding});
     }
     const Checkup checkup = gather_checkup(*dist);
     Diagnoses found = dist->rank() == 0 ? diagnose(checkup) : Diagnoses{};
     try_sums(*dist, checkup.placement, found);
-    return conclude(dist->rank(), checkup.placement, found);
+    return conclude(dist->rank() == 0, checkup.placement, found);
   }
 
  private:
-  /// Only rank 0 fails, since a launcher kills the job at the first failure, report or no report.
-  [[nodiscard]] int conclude(int rank, const Placement& job, const Diagnoses& found) const {
-    if (rank == 0) fmt::print("{}", json_ ? doctor_json(job, found) : doctor_text(job, found));
+  /// Only the rank that reports fails, since a launcher kills the job at the first failure.
+  [[nodiscard]] int conclude(bool reports, const Placement& job, const Diagnoses& found) const {
+    if (reports) print_result(json_ ? doctor_json(job, found) : doctor_text(job, found));
     if (detail::the_job().connection->channel().fault()) return exit_found_problem;
     dist_finalize();
-    return rank == 0 && problems_in(found) > 0 ? exit_found_problem : exit_fine;
+    return reports && problems_in(found) > 0 ? exit_found_problem : exit_fine;
   }
 
   bool json_ = false;

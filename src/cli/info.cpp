@@ -1,6 +1,5 @@
-#include <fmt/core.h>
-
 #include "cli/commands.hpp"
+#include "cli/output.hpp"
 #include "cli/placement.hpp"
 #include "facts/topology.hpp"
 #include "runtime/exchange.hpp"
@@ -24,7 +23,7 @@ class InfoCommand : public Command {
     }
     const Placement placement = detail::gather_placement(dist);
     if (dist.rank() != 0) return exit_fine;
-    fmt::print("{}", json_ ? placement_json(placement) : placement_table(placement));
+    print_result(json_ ? placement_json(placement) : placement_table(placement));
     return exit_fine;
   }
 

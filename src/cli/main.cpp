@@ -5,8 +5,10 @@
 #include <cstdio>
 #include <distinit/context.hpp>
 #include <span>
+#include <sstream>
 
 #include "cli/commands.hpp"
+#include "cli/output.hpp"
 #include "options/values.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
@@ -77,6 +79,14 @@ Invocation take_invocation(const CommandEntry& entry, int& argc, char** argv) {
   return invocation;
 }
 
+/// The parser ends with an error for --help and --version too.
+int explain(const CLI::App& app, const CLI::Error& error) {
+  std::ostringstream text;
+  const int status = app.exit(error, text);
+  print_result(text.view());
+  return status == 0 ? exit_fine : exit_unusable;
+}
+
 int run_command_line(int argc, char** argv) {
   CLI::App app("Start-up and checks for MPI training jobs that give the same bits on any layout.",
                "distinit");
@@ -98,9 +108,9 @@ int run_command_line(int argc, char** argv) {
     app.parse(argc, argv);
   } catch (const CLI::ExtrasError& error) {
     // The extra words are then the program, and the error below says so.
-    if (!lacks_program) return app.exit(error) == 0 ? exit_fine : exit_unusable;
+    if (!lacks_program) return explain(app, error);
   } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? exit_fine : exit_unusable;
+    return explain(app, error);
   }
   if (!chosen) {
     fmt::print(stderr, "{}", app.help());
@@ -110,11 +120,7 @@ int run_command_line(int argc, char** argv) {
     detail::fail_input("no program to run; end the command with: -- PROGRAM [ARGS...]");
   }
 
-  const int status = chosen->command->run(invocation);
-  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
-    detail::fail(ErrorKind::system, "cannot write the result: {}", detail::system_message(errno));
-  }
-  return status;
+  return chosen->command->run(invocation);
 }
 
 }  // namespace
@@ -122,7 +128,9 @@ int run_command_line(int argc, char** argv) {
 
 int main(int argc, char** argv) {
   try {
-    return distinit::cli::run_command_line(argc, argv);
+    const int status = distinit::cli::run_command_line(argc, argv);
+    distinit::cli::require_result_written();
+    return status;
   } catch (const std::exception& error) {
     static_cast<void>(distinit::report_failure(error));
     return distinit::cli::exit_unusable;

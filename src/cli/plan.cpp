@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "cli/commands.hpp"
+#include "cli/output.hpp"
 #include "cli/placement.hpp"
 #include "cli/plan/inputs.hpp"
 #include "cli/plan/picture.hpp"
@@ -104,7 +105,7 @@ class PlanCommand : public Command {
     }
     const Placement placement = plan_job(ranks_to_plan({.flags = invocation.flags}));
     throw_planned_errors(placement);
-    fmt::print("{}", json_ ? placement_json(placement) : placement_picture(placement));
+    print_result(json_ ? placement_json(placement) : placement_picture(placement));
     return exit_fine;
   }
 

@@ -1,0 +1,30 @@
+#include "cli/output.hpp"
+
+#include <cerrno>
+#include <cstdio>
+
+#include "support/fail.hpp"
+#include "support/text.hpp"
+
+namespace distinit::cli {
+namespace {
+
+/// A stream remembers that it failed, but not why, and MPI_Finalize overwrites errno.
+int first_output_error = 0;
+
+}  // namespace
+
+void print_result(std::string_view text) {
+  std::fwrite(text.data(), 1, text.size(), stdout);
+  std::fflush(stdout);
+  if (first_output_error == 0 && std::ferror(stdout) != 0) first_output_error = errno;
+}
+
+void require_result_written() {
+  print_result("");
+  if (std::ferror(stdout) == 0) return;
+  detail::fail(ErrorKind::system, "cannot write the result: {}",
+               detail::system_message(first_output_error));
+}
+
+}  // namespace distinit::cli
