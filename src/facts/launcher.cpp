@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
@@ -19,15 +20,17 @@ struct LauncherVariables {
   bool starts_mpi = true;
 };
 
+constexpr std::string_view torchrun = "torchrun";
+constexpr std::string_view open_mpi = "Open MPI's mpirun";
 constexpr std::string_view slurm = "srun";
 
 // Launchers nest, and an outer one's variables describe the inner one's daemons. Innermost first.
 constexpr auto launchers = std::to_array<LauncherVariables>({
-    {"torchrun", "TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE",
+    {torchrun, "TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE",
      false},
     {"horovodrun with Gloo", "HOROVOD_RANK", "HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK",
      "HOROVOD_LOCAL_SIZE", false},
-    {"Open MPI's mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+    {open_mpi, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
      "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"},
     {"MVAPICH2's mpirun", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE",
      "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"},
@@ -57,17 +60,29 @@ bool is_real_slurm_step(const Environment& environment) {
   return step && *step >= 0 && *step <= 0xFFFFFFF0;
 }
 
+/// Whether the launcher's marker is set, and not by something else that imitates it.
+bool has_launched(const LauncherVariables& launcher, const Environment& environment) {
+  const auto marker = variable(environment, launcher.marker);
+  if (!marker) return false;
+  if (launcher.name == torchrun) return !marker->starts_with(own_run_id_prefix);
+  if (launcher.name == slurm) return is_real_slurm_step(environment);
+  // Under jsrun, Spectrum MPI repeats the rank's place in Open MPI's variables.
+  return launcher.name != open_mpi || marker != variable(environment, "JSM_NAMESPACE_RANK") ||
+         variable(environment, launcher.size) != variable(environment, "JSM_NAMESPACE_SIZE");
+}
+
 LauncherFacts innermost_launcher(const Environment& environment) {
   for (const LauncherVariables& launcher : launchers) {
-    if (!variable(environment, launcher.marker)) continue;
+    if (!has_launched(launcher, environment)) continue;
     LauncherFacts facts{.name = std::string(launcher.name),
                         .starts_mpi = launcher.starts_mpi,
                         .rank = count_in(environment, launcher.rank),
                         .size = count_in(environment, launcher.size),
                         .local_rank = count_in(environment, launcher.local_rank),
                         .local_size = count_in(environment, launcher.local_size)};
+    // With -pmi-port, Hydra gives the rank this name, and no size.
+    if (!facts.rank && launcher.rank == "PMI_RANK") facts.rank = count_in(environment, "PMI_ID");
     if (launcher.name == slurm) {
-      if (!is_real_slurm_step(environment)) continue;
       if (const auto node = count_in(environment, "SLURM_NODEID")) {
         const auto list = variable(environment, "SLURM_STEP_TASKS_PER_NODE");
         facts.local_size = slurm_tasks_on_node(list.value_or(""), *node);
@@ -120,7 +135,13 @@ std::optional<int> slurm_tasks_on_node(std::string_view list, int node) {
 
 std::optional<std::string> launcher_conflict(const LauncherFacts& launcher, int mpi_size,
                                              std::string_view mpi_name) {
-  if (mpi_size > 1 || launcher.size.value_or(1) <= 1) return std::nullopt;
+  // Not every launcher tells the size, but a rank's place still shows that there are others.
+  const std::int64_t tasks =
+      launcher.size ? *launcher.size
+                    : std::max<std::int64_t>({launcher.local_size.value_or(1),
+                                              std::int64_t{launcher.rank.value_or(0)} + 1,
+                                              std::int64_t{launcher.local_rank.value_or(0)} + 1});
+  if (mpi_size > 1 || tasks <= 1) return std::nullopt;
   std::string cause =
       fmt::format("It probably belongs to another MPI: use the mpirun of {}", mpi_name);
   if (!launcher.starts_mpi) {
@@ -131,8 +152,8 @@ std::optional<std::string> launcher_conflict(const LauncherFacts& launcher, int 
         "srun --mpi=pmi2 for MPICH, or mpirun. For a shell, use salloc or srun -n 1 --pty",
         mpi_name);
   }
-  return fmt::format("{} started {} tasks, but MPI says that the job has size {}. {}",
-                     launcher.name, *launcher.size, mpi_size, cause);
+  return fmt::format("{} started {}{} tasks, but MPI says that the job has size {}. {}",
+                     launcher.name, launcher.size ? "" : "at least ", tasks, mpi_size, cause);
 }
 
 }  // namespace distinit::detail

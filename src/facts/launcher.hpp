@@ -17,6 +17,9 @@ namespace distinit::detail {
 inline constexpr const char* exec_note_variable = "DISTINIT_EXEC";
 [[nodiscard]] std::string exec_note(const LauncherFacts& launcher, std::optional<int> gpus);
 
+/// How the TORCHELASTIC_RUN_ID of `distinit exec --torch` starts, which tells it from torchrun's.
+inline constexpr std::string_view own_run_id_prefix = "distinit-exec-";
+
 /// Whether `distinit exec` has used up the one start of MPI that a launcher allows a rank.
 [[nodiscard]] bool has_spent_mpi(const Environment& environment);
 

@@ -43,9 +43,11 @@ std::optional<int> ranks_on_own_host(const detail::LauncherFacts& launcher,
                                      const Environment& environment) {
   if (launcher.name.empty() || launcher.size == 1) return 1;
   if (launcher.local_size) return launcher.local_size;
-  // Flux tells no local size, but spreads its tasks evenly.
+  // Flux tells no local size, but as a rule spreads its tasks evenly.
   const int hosts = count_from(environment, "FLUX_JOB_NNODES");
   if (launcher.name != "Flux" || !launcher.size || hosts == 0) return std::nullopt;
+  // The job's last rank is the last of its host.
+  if (launcher.rank == *launcher.size - 1 && launcher.local_rank == 0) return 1;
   return divided_up(*launcher.size, hosts);
 }
 
@@ -91,8 +93,19 @@ int launcher_cpu_count(const RankFacts& own, const Environment& environment) {
 
 detail::RankPlan plan_without_mpi(RankFacts own, const Environment& environment,
                                   int launcher_cpus) {
-  const int local_size = ranks_on_own_host(own.launcher, environment).value_or(0);
-  const int local_rank = own.launcher.local_rank.value_or(local_size == 1 ? 0 : local_size);
+  const int expected = ranks_on_own_host(own.launcher, environment).value_or(0);
+  const int local_rank = own.launcher.local_rank.value_or(expected == 1 ? 0 : expected);
+  // This rank proves that its host has more than an even share.
+  const bool is_extra = expected > 0 && !own.launcher.local_size &&
+                        own.launcher.local_rank >= expected &&
+                        local_rank < std::min(own.launcher.size.value_or(0), most_local_ranks);
+  const int local_size = is_extra ? local_rank + 1 : expected;
+  const std::string uneven = fmt::format(
+      "{} does not say how many ranks share this host, which has more than the even "
+      "share of {}",
+      own.launcher.name, expected);
+  if (is_extra && binds_cores(own))
+    return refusal(uneven + ", so that ranks would get the same cores; use bind=none");
   if (local_rank >= local_size || local_size > most_local_ranks) {
     return refusal(fmt::format("{} does not say how many ranks share this host; use mpirun or srun",
                                own.launcher.name));
@@ -120,6 +133,10 @@ detail::RankPlan plan_without_mpi(RankFacts own, const Environment& environment,
   detail::RankPlan plan = plans[local_rank];
   for (const detail::RankPlan& other : plans) {
     if (plan.findings.errors.empty()) plan.findings.errors = other.findings.errors;
+  }
+  if (is_extra && plan.threads.intra_op == plan.threads.budget && plan.threads.budget > 1) {
+    plan.findings.warnings.push_back(uneven +
+                                     ", so its ranks take too many threads; set intra_op_threads");
   }
   if (cannot_bind) {
     plan.findings.warnings.emplace_back(
