@@ -1,5 +1,6 @@
 // libnvidia-ml.so.1 for the GPUs of machine.hpp. STAND_IN_NVML_ERROR makes it fail to start,
-// STAND_IN_NVML_HANGS makes it hang, and STAND_IN_DRIVER is the driver's version.
+// STAND_IN_NVML_HANGS makes it hang, and STAND_IN_DRIVER is the driver's version. Lists of NVML's
+// codes in STAND_IN_OPEN_ERRORS, STAND_IN_MEMORY_ERRORS and STAND_IN_MODE_ERRORS fail single calls.
 
 #include <unistd.h>
 
@@ -55,6 +56,8 @@ int nvmlInit_v2() {
 int nvmlShutdown() { return success; }
 
 const char* nvmlErrorString(int code) {
+  if (code == unsupported) return "Not Supported";
+  if (code == 15) return "GPU is lost";
   return code == 18 ? "Driver/library version mismatch" : "Unknown Error";
 }
 
@@ -72,7 +75,7 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device** device) {
   if (gpu >= gpu_count()) return bad_argument;
   if (number("STAND_IN_BLOCKED", gpu, 0) != 0) return no_permission;
   *device = handle_of(gpu, -1);
-  return success;
+  return number("STAND_IN_OPEN_ERRORS", gpu, success);
 }
 
 int nvmlDeviceGetUUID(const Device* device, char* buffer, unsigned length) {
@@ -91,9 +94,11 @@ int nvmlDeviceGetPciInfo_v3(const Device* device, PciInfo* info) {
 }
 
 int nvmlDeviceGetMemoryInfo(const Device* device, Memory* memory) {
-  const unsigned long long free_mib = number("STAND_IN_FREE_MIB", device->gpu, memory_mib);
+  if (const int error = number("STAND_IN_MEMORY_ERRORS", device->gpu, success)) return error;
+  const int total_mib = number("STAND_IN_TOTAL_MIB", device->gpu, memory_mib);
+  const unsigned long long free_mib = number("STAND_IN_FREE_MIB", device->gpu, total_mib);
   const int shares = device->slice < 0 ? 1 : slices_of(device);
-  memory->total = (memory_mib << 20U) / shares;
+  memory->total = (static_cast<unsigned long long>(total_mib) << 20U) / shares;
   memory->free = (free_mib << 20U) / shares;
   memory->used = memory->total - memory->free;
   return success;
@@ -101,7 +106,7 @@ int nvmlDeviceGetMemoryInfo(const Device* device, Memory* memory) {
 
 int nvmlDeviceGetComputeMode(const Device* device, int* mode) {
   *mode = number("STAND_IN_COMPUTE_MODES", device->gpu, 0);
-  return success;
+  return number("STAND_IN_MODE_ERRORS", device->gpu, success);
 }
 
 int nvmlDeviceGetMigMode(const Device* device, unsigned* current, unsigned* pending) {

@@ -256,5 +256,24 @@ TEST_CASE("without MPI, what cannot be known is an error") {
         made_up_uuid(1));
 }
 
+TEST_CASE("a rank that is bound to slower cores than another is warned") {
+  auto ranks = binding_ranks(2, {1, 8, 1, 0});
+  ranks[0].topology.value().efficiency_cpus = {4, 5, 6, 7};
+  const auto plans = plan_machine(ranks);
+  CHECK(plans[0].findings.warnings.empty());
+  CHECK_THAT(plans[1].findings.warnings.at(0), contains("CPUs 4-7 are efficiency cores"));
+  ranks.pop_back();
+  ranks[0].launcher = {};
+  CHECK(plan_machine(ranks)[0].findings.warnings.empty());
+}
+
+TEST_CASE("bind=cores warns where ranks of another communicator may take the same cores") {
+  auto ranks = binding_ranks(2, {1, 8, 1, 0});
+  for (RankFacts& rank : ranks) rank.launcher.size = 4;
+  CHECK(plan_machine(ranks)[0].findings.warnings.empty());
+  for (RankFacts& rank : ranks) rank.launcher.local_size = 4;
+  CHECK_THAT(plan_machine(ranks)[0].findings.warnings.at(0), contains("2 other ranks"));
+}
+
 }  // namespace
 }  // namespace distinit::test

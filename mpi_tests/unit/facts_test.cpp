@@ -3,6 +3,7 @@
 #include "facts/cgroup.hpp"
 #include "facts/launcher.hpp"
 #include "facts/network.hpp"
+#include "facts/topology.hpp"
 #include "support/property.hpp"
 #include "support/scratch.hpp"
 
@@ -114,6 +115,30 @@ TEST_CASE("an address clashes only between different hosts") {
   CHECK(clashing_addresses(own, other) == std::vector{own[0]});
   CHECK(clashing_addresses(own, own).empty());
   CHECK(container_bridges(own) == std::vector{own[0]});
+}
+
+TEST_CASE("an mpirun inside jsrun is still the launcher") {
+  const Environment nested{{"JSM_NAMESPACE_RANK", "0"},
+                           {"JSM_NAMESPACE_SIZE", "1"},
+                           {"OMPI_COMM_WORLD_RANK", "0"},
+                           {"OMPI_COMM_WORLD_SIZE", "4"}};
+  CHECK(detect_launcher(nested).size == 4);
+}
+
+TEST_CASE("a launcher's only task is no conflict, though the launcher tells no size") {
+  CHECK(
+      !launcher_conflict(detect_launcher({{"PALS_RANKID", "0"}, {"PALS_LOCAL_SIZE", "1"}}), 1, ""));
+}
+
+TEST_CASE("efficiency cores are read from Intel's list or from Arm's capacities") {
+  const ScratchFolder root;
+  root.write("sys/devices/system/cpu/online", "0-2\n");
+  CHECK(read_efficiency_cpus(root.path()).empty());
+  for (int cpu = 0; const char* capacity : {"446\n", "997\n", "1024\n"})
+    root.write(fmt::format("sys/devices/system/cpu/cpu{}/cpu_capacity", cpu++), capacity);
+  CHECK(read_efficiency_cpus(root.path()) == std::vector{0});
+  root.write("sys/devices/cpu_atom/cpus", "4-5,7\n");
+  CHECK(read_efficiency_cpus(root.path()) == std::vector{4, 5, 7});
 }
 
 }  // namespace

@@ -229,5 +229,77 @@ TEST_CASE("hosts that see a common GPU are one machine") {
   CHECK(machines_of(gpus) == std::vector{0, 1, 0, 3, 0, 1});
 }
 
+/// How many warnings each rank gets, such as "100".
+std::string warned(const std::vector<RankFacts>& ranks) {
+  std::string text;
+  for (const RankPlan& plan : plan_machine(ranks))
+    text += std::to_string(plan.findings.warnings.size());
+  return text;
+}
+
+TEST_CASE("unlike GPUs are not dealt out in silence, and alike ones are") {
+  GpuFacts facts = made_up_gpus(3);
+  SECTION("a small card that stays idle") {
+    facts.devices[2].name = "Display";
+    facts.devices[2].total_bytes /= 8;
+    CHECK(warned(made_up_ranks(2, facts)) == "00");
+    CHECK(warned(made_up_ranks(3, facts)) == "001");
+    CHECK(warned(made_up_ranks(3, facts, {{"gpus", "0,1,2"}})) == "000");
+    auto alone = made_up_ranks(1, facts);
+    alone[0].launcher = {};
+    CHECK(warned(alone) == "0");
+  }
+  SECTION("another model of the same size, also where each rank is shown only its own") {
+    facts.devices[1].name = "B";
+    auto ranks = made_up_ranks(2, facts);
+    CHECK(warned(ranks) == "11");
+    for (RankFacts& rank : ranks) rank.gpu.inherited = made_up_uuid(rank.rank);
+    CHECK(warned(ranks) == "11");
+  }
+  SECTION("one model, with and without ECC") {
+    facts.devices[0].total_bytes -= facts.devices[0].total_bytes / 16;
+    CHECK(warned(made_up_ranks(3, facts)) == "000");
+  }
+  SECTION("MIG devices of two sizes") {
+    facts.devices.resize(1);
+    facts.devices[0].is_partitioned = true;
+    facts.devices[0].slices = {{.uuid = "MIG-a", .total_bytes = 1U << 20U},
+                               {.uuid = "MIG-b", .total_bytes = 1U << 22U}};
+    CHECK(warned(made_up_ranks(2, facts)) == "10");
+  }
+  SECTION("indices that cannot be identified, once they are too many for one model") {
+    facts.devices[1].name = "B";
+    facts.inherited = "0,1,2";
+    CHECK(warned(made_up_ranks(2, facts)) == "00");
+    CHECK(warned(made_up_ranks(3, facts)) == "111");
+  }
+}
+
+TEST_CASE("a GPU in MIG mode without a device is named if that leaves the rank on the CPU") {
+  GpuFacts facts = made_up_gpus(2);
+  facts.devices[0].is_partitioned = true;
+  CHECK(warned(made_up_ranks(1, facts)) == "0");
+  facts.devices.pop_back();
+  CHECK(warned(made_up_ranks(1, facts)) == "1");
+  facts.inherited = "-1";
+  CHECK(warned(made_up_ranks(1, facts)) == "0");
+}
+
+TEST_CASE("a job on part of a host's ranks keeps off the others' GPUs, or warns") {
+  const auto upper_half = [](const GpuFacts& facts, const OptionTexts& options = {}) {
+    auto ranks = made_up_ranks(2, facts, options);
+    for (RankFacts& rank : ranks)
+      rank.launcher = {"mpirun", true, rank.rank + 2, 4, rank.rank + 2, 4};
+    return ranks;
+  };
+  CHECK(dealt(upper_half(made_up_gpus(4))) == "2 3");
+  CHECK(dealt(upper_half(made_up_gpus(8), {{"gpus_per_rank", "2"}})) == "45 67");
+  CHECK(warned(upper_half(made_up_gpus(2))) == "11");
+  CHECK(warned(upper_half(made_up_gpus(4), {{"gpus", "free"}})) == "11");
+  CHECK(dealt(upper_half(made_up_gpus(4), {{"gpus", "1,0"}})) == "1 0");
+  CHECK(warned(upper_half(made_up_gpus(4), {{"gpus", "1,0"}})) == "00");
+  CHECK(warned(upper_half(made_up_gpus(4, "2,3"))) == "00");
+}
+
 }  // namespace
 }  // namespace distinit::test

@@ -37,6 +37,10 @@ struct GpuDevice {
   /// With MIG on, only the slices can be used.
   bool is_partitioned = false;
   std::vector<GpuDevice> slices{};
+  /// NVML's answer, if it did not report the memory. Both sizes are then 0.
+  std::string memory_problem{};
+  /// Queries that failed as no healthy card's do, each with NVML's answer.
+  std::vector<std::string> faults{};
 };
 
 struct GpuFacts {
@@ -48,6 +52,10 @@ struct GpuFacts {
   std::vector<GpuDevice> devices{};
   /// How many more NVML counts but may not open, as under a device cgroup.
   int blocked = 0;
+  /// NVML's answer for each further GPU that it counts but fails to open.
+  std::vector<std::string> unreadable{};
+  /// The pipe folder of an MPS daemon has its control pipe. Only read beside an exclusive GPU.
+  bool has_mps = false;
   /// Why NVML does not work although there is a driver. Then `devices` is empty.
   std::string nvml_problem{};
   /// Without NVML and without an inherited list: the number of devices that CUDA counts.
@@ -88,6 +96,8 @@ struct GpuSlot {
 struct Topology {
   std::vector<NumaNode> numa_nodes{};
   std::vector<GpuSlot> gpus{};
+  /// The hardware threads of a hybrid processor's slower cores, ascending.
+  std::vector<int> efficiency_cpus{};
   /// Why it could not be read.
   std::string problem{};
 };

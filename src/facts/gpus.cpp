@@ -2,7 +2,9 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
+#include <filesystem>
 
 #include "facts/cuda_driver.hpp"
 #include "facts/shared_library.hpp"
@@ -13,7 +15,12 @@ namespace {
 // The few parts of nvml.h that we need, so that the build does not need that header.
 using NvmlHandle = void*;
 constexpr int nvml_success = 0;
+constexpr int nvml_unsupported = 3;
+constexpr int nvml_no_permission = 4;
+constexpr int nvml_not_found = 6;
 constexpr int nvml_no_driver = 9;
+constexpr int nvml_no_function = 13;
+constexpr int nvml_blocked_by_os = 17;
 
 struct NvmlPciInfo {
   std::array<char, 16> old_bus_id;
@@ -25,52 +32,95 @@ struct NvmlMemory {
   unsigned long long total, free, used;
 };
 
-std::string nvml_text(const SharedLibrary& nvml, const char* function, NvmlHandle handle) {
-  std::array<char, 128> text{};
-  const int status = nvml.call(function, handle, text.data(), unsigned{text.size() - 1});
-  return status == nvml_success ? text.data() : "";
+std::string nvml_answer(const SharedLibrary& nvml, int status) {
+  auto* const explain = nvml.find<const char*(int)>("nvmlErrorString");
+  if (status == SharedLibrary::missing || explain == nullptr) return "NVML lacks a function";
+  return fmt::format("{}, code {}", explain(status), status);
 }
 
-GpuDevice describe_device(const SharedLibrary& nvml, NvmlHandle handle) {
-  GpuDevice device{.uuid = nvml_text(nvml, "nvmlDeviceGetUUID", handle),
-                   .name = nvml_text(nvml, "nvmlDeviceGetName", handle)};
-  if (NvmlMemory memory{}; nvml.call("nvmlDeviceGetMemoryInfo", handle, &memory) == nvml_success) {
+bool is_denied(int status) { return status == nvml_no_permission || status == nvml_blocked_by_os; }
+
+/// Asks about one device, and keeps what NVML says when it fails.
+struct DeviceQuery {
+  const SharedLibrary& nvml;
+  NvmlHandle handle = nullptr;
+  int last_status = nvml_success;
+  std::string last_failure{};
+  std::vector<std::string> faults{};
+
+  template <class... Args>
+  bool call(const char* function, Args... args) {
+    last_status = nvml.call(function, args...);
+    if (last_status == nvml_success) return true;
+    last_failure = fmt::format("{}: {}", function, nvml_answer(nvml, last_status));
+    // Healthy cards lack features, old drivers lack functions, and MIG slots may be empty.
+    const bool is_ordinary = last_status == nvml_unsupported || last_status == nvml_not_found ||
+                             last_status == nvml_no_function ||
+                             last_status == SharedLibrary::missing || is_denied(last_status);
+    if (!is_ordinary) faults.push_back(last_failure);
+    return false;
+  }
+
+  template <class... Args>
+  bool ask(const char* function, Args... args) {
+    return call(function, handle, args...);
+  }
+
+  std::string text(const char* function) {
+    std::array<char, 128> buffer{};
+    return ask(function, buffer.data(), unsigned{buffer.size() - 1}) ? buffer.data() : "";
+  }
+};
+
+/// Nothing if the device does not even tell its UUID.
+std::optional<GpuDevice> describe_device(DeviceQuery& query) {
+  GpuDevice device{.uuid = query.text("nvmlDeviceGetUUID")};
+  if (device.uuid.empty()) return std::nullopt;
+  device.name = query.text("nvmlDeviceGetName");
+  if (NvmlMemory memory{}; query.ask("nvmlDeviceGetMemoryInfo", &memory)) {
     device.total_bytes = memory.total;
     device.free_bytes = memory.free;
+  } else {
+    device.memory_problem = query.last_failure;
   }
+  device.faults = query.faults;
   return device;
 }
 
-std::vector<GpuDevice> slices_of(const SharedLibrary& nvml, NvmlHandle handle,
-                                 const GpuDevice& gpu) {
+std::vector<GpuDevice> slices_of(DeviceQuery& query, const GpuDevice& gpu) {
   std::vector<GpuDevice> slices;
   unsigned slots = 0;
-  nvml.call("nvmlDeviceGetMaxMigDeviceCount", handle, &slots);
+  query.ask("nvmlDeviceGetMaxMigDeviceCount", &slots);
   for (unsigned slot = 0; slot < slots; ++slot) {
-    NvmlHandle slice = nullptr;
-    if (nvml.call("nvmlDeviceGetMigDeviceHandleByIndex", handle, slot, &slice) == nvml_success) {
-      slices.push_back(describe_device(nvml, slice));
-      slices.back().pci_bus_id = gpu.pci_bus_id;
+    DeviceQuery part{query.nvml};
+    if (!query.ask("nvmlDeviceGetMigDeviceHandleByIndex", slot, &part.handle)) continue;
+    if (auto slice = describe_device(part)) {
+      slice->pci_bus_id = gpu.pci_bus_id;
+      slices.push_back(*std::move(slice));
+    } else {
+      query.faults.push_back(part.last_failure);
     }
   }
   return slices;
 }
 
-GpuDevice describe_gpu(const SharedLibrary& nvml, NvmlHandle handle) {
-  GpuDevice gpu = describe_device(nvml, handle);
-  if (NvmlPciInfo pci{}; nvml.call("nvmlDeviceGetPciInfo_v3", handle, &pci) == nvml_success) {
-    gpu.pci_bus_id = fmt::format("{:04x}:{:02x}:{:02x}.0", pci.domain, pci.bus, pci.device);
+std::optional<GpuDevice> describe_gpu(DeviceQuery& query, unsigned index) {
+  if (!query.call("nvmlDeviceGetHandleByIndex_v2", index, &query.handle)) return std::nullopt;
+  std::optional<GpuDevice> gpu = describe_device(query);
+  if (!gpu) return std::nullopt;
+  if (NvmlPciInfo pci{}; query.ask("nvmlDeviceGetPciInfo_v3", &pci)) {
+    gpu->pci_bus_id = fmt::format("{:04x}:{:02x}:{:02x}.0", pci.domain, pci.bus, pci.device);
   }
   int mode = 0;
-  nvml.call("nvmlDeviceGetComputeMode", handle, &mode);
-  if (mode == 2) gpu.compute_mode = ComputeMode::prohibited;
-  if (mode == 1 || mode == 3) gpu.compute_mode = ComputeMode::exclusive;
+  query.ask("nvmlDeviceGetComputeMode", &mode);
+  if (mode == 2) gpu->compute_mode = ComputeMode::prohibited;
+  if (mode == 1 || mode == 3) gpu->compute_mode = ComputeMode::exclusive;
 
   unsigned mig = 0;
   unsigned pending = 0;
-  gpu.is_partitioned =
-      nvml.call("nvmlDeviceGetMigMode", handle, &mig, &pending) == nvml_success && mig == 1;
-  if (gpu.is_partitioned) gpu.slices = slices_of(nvml, handle, gpu);
+  gpu->is_partitioned = query.ask("nvmlDeviceGetMigMode", &mig, &pending) && mig == 1;
+  if (gpu->is_partitioned) gpu->slices = slices_of(query, *gpu);
+  gpu->faults = query.faults;
   return gpu;
 }
 
@@ -80,17 +130,26 @@ int list_gpus(const SharedLibrary& nvml, GpuFacts& facts) {
   unsigned count = 0;
   const int status = nvml.call("nvmlDeviceGetCount_v2", &count);
   for (unsigned index = 0; status == nvml_success && index < count; ++index) {
-    NvmlHandle handle = nullptr;
-    const bool opens = nvml.call("nvmlDeviceGetHandleByIndex_v2", index, &handle) == nvml_success;
-    GpuDevice gpu = opens ? describe_gpu(nvml, handle) : GpuDevice{};
-    if (gpu.uuid.empty()) {
+    DeviceQuery query{nvml};
+    if (auto gpu = describe_gpu(query, index)) {
+      facts.devices.push_back(*std::move(gpu));
+    } else if (is_denied(query.last_status)) {
       ++facts.blocked;
     } else {
-      facts.devices.push_back(std::move(gpu));
+      facts.unreadable.push_back(
+          fmt::format("GPU {} ({})", index,
+                      query.last_failure.empty() ? "its UUID is empty" : query.last_failure));
     }
   }
   nvml.call("nvmlShutdown");
   return status;
+}
+
+bool has_mps_pipe(const Environment& environment) {
+  const std::filesystem::path folder =
+      variable(environment, "CUDA_MPS_PIPE_DIRECTORY").value_or("/tmp/nvidia-mps");
+  std::error_code ignored;
+  return std::filesystem::exists(folder / "control", ignored);
 }
 
 }  // namespace
@@ -102,10 +161,13 @@ GpuFacts read_gpu_facts(const Environment& environment, bool ask_driver) {
 
   const SharedLibrary nvml = SharedLibrary::load("libnvidia-ml.so.1");
   const int status = list_gpus(nvml, facts);
+  facts.has_mps =
+      std::ranges::count(facts.devices, ComputeMode::exclusive, &GpuDevice::compute_mode) > 0 &&
+      has_mps_pipe(environment);
   if (status == nvml_success || status == nvml_no_driver) return facts;
 
-  if (auto* const explain = nvml.find<const char*(int)>("nvmlErrorString")) {
-    facts.nvml_problem = fmt::format("{}, code {}", explain(status), status);
+  if (nvml) {
+    facts.nvml_problem = nvml_answer(nvml, status);
   } else if (has_cuda_driver()) {
     facts.nvml_problem = "libnvidia-ml.so.1 cannot be loaded";
   }

@@ -11,7 +11,6 @@
 
 #include "facts/cgroup.hpp"
 #include "facts/files.hpp"
-#include "facts/shared_library.hpp"
 #include "support/text.hpp"
 
 namespace distinit::detail {
@@ -32,19 +31,6 @@ std::set<int> affinity_mask() {
   return cpus;
 }
 
-/// With OMP_PROC_BIND, OpenMP pins the main thread before main(); its places keep the whole mask.
-void add_openmp_places(std::set<int>& cpus) {
-  const SharedLibrary program = SharedLibrary::program();
-  auto* const list_place = program.find<void(int, int*)>("omp_get_place_proc_ids");
-  if (list_place == nullptr) return;
-  const int places = program.call("omp_get_num_places");
-  for (int place = 0; place < places; ++place) {
-    std::vector<int> members(std::max(0, program.call("omp_get_place_num_procs", place)));
-    list_place(place, members.data());
-    cpus.insert(members.begin(), members.end());
-  }
-}
-
 int core_of(int cpu) {
   const std::string siblings = read_system_file(
       fmt::format("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu));
@@ -59,11 +45,25 @@ utsname system_names() {
 
 }  // namespace
 
+std::set<int> openmp_place_cpus(const SharedLibrary& library) {
+  auto* const list_place = library.find<void(int, int*)>("omp_get_place_proc_ids");
+  if (list_place == nullptr) return {};
+  std::set<int> cpus;
+  const int places = library.call("omp_get_num_places");
+  for (int place = 0; place < places; ++place) {
+    std::vector<int> members(std::max(0, library.call("omp_get_place_num_procs", place)));
+    list_place(place, members.data());
+    cpus.insert(members.begin(), members.end());
+  }
+  return cpus;
+}
+
 std::vector<int> allowed_cpus() {
   std::set<int> cpus = affinity_mask();
   const Environment environment = read_environment();
+  // With these, OpenMP pins the main thread before main(); its places keep the whole mask.
   for (const char* name : {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"}) {
-    if (variable(environment, name)) add_openmp_places(cpus);
+    if (variable(environment, name)) cpus.merge(openmp_place_cpus(SharedLibrary::program()));
   }
   return {cpus.begin(), cpus.end()};
 }
@@ -102,5 +102,9 @@ std::string instruction_set() {
 }
 
 std::string host_name() { return system_names().nodename; }
+
+std::string boot_id() {
+  return std::string(trimmed(read_system_file("/proc/sys/kernel/random/boot_id")));
+}
 
 }  // namespace distinit::detail

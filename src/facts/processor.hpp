@@ -1,10 +1,12 @@
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
 #include "facts/environment.hpp"
 #include "facts/facts.hpp"
+#include "facts/shared_library.hpp"
 
 namespace distinit::detail {
 
@@ -13,6 +15,9 @@ namespace distinit::detail {
 /// The hardware threads that this process was given, ascending.
 [[nodiscard]] std::vector<int> allowed_cpus();
 
+/// The hardware threads of the places of the OpenMP runtime in `library`, which this starts.
+[[nodiscard]] std::set<int> openmp_place_cpus(const SharedLibrary& library);
+
 /// Such as "AMD EPYC 7763 64-Core Processor".
 [[nodiscard]] std::string processor_model();
 
@@ -20,5 +25,8 @@ namespace distinit::detail {
 [[nodiscard]] std::string instruction_set();
 
 [[nodiscard]] std::string host_name();
+
+/// Equal in all containers of one running kernel. Empty if it cannot be read.
+[[nodiscard]] std::string boot_id();
 
 }  // namespace distinit::detail

@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 
+#include "facts/files.hpp"
 #include "support/text.hpp"
 
 namespace distinit::detail {
@@ -103,6 +104,19 @@ GpuDevice saved_gpu(const std::string& bus_id, hwloc_obj_t device, std::size_t i
           .free_bytes = bytes};
 }
 
+/// From a file that holds a list such as "0-3,8".
+std::vector<int> cpus_listed_in(const std::string& path) {
+  const std::unique_ptr<hwloc_bitmap_s, decltype(&hwloc_bitmap_free)> set(hwloc_bitmap_alloc(),
+                                                                          hwloc_bitmap_free);
+  const std::string list(trimmed(read_system_file(path)));
+  std::vector<int> cpus;
+  if (!set || hwloc_bitmap_list_sscanf(set.get(), list.c_str()) != 0) return cpus;
+  for (int cpu = 0; cpu <= hwloc_bitmap_last(set.get()); ++cpu) {
+    if (hwloc_bitmap_isset(set.get(), cpu) != 0) cpus.push_back(cpu);
+  }
+  return cpus;
+}
+
 }  // namespace
 
 Topology read_topology(const Environment& environment) {
@@ -125,7 +139,27 @@ Topology read_topology(const Environment& environment) {
   if (status != 0 || hwloc_topology_load(hwloc.get()) != 0) {
     return {.problem = "hwloc cannot read " + source};
   }
-  return topology_in(hwloc);
+  Topology topology = topology_in(hwloc);
+  if (hwloc_topology_is_thissystem(hwloc.get()) != 0)
+    topology.efficiency_cpus = read_efficiency_cpus();
+  return topology;
+}
+
+std::vector<int> read_efficiency_cpus(const std::string& root) {
+  // Intel's have a list of their own. Arm's have a lower capacity.
+  std::vector<int> cpus = cpus_listed_in(root + "/sys/devices/cpu_atom/cpus");
+  if (!cpus.empty()) return cpus;
+
+  // The fastest core has 1024, and cores of one kind differ a little by their clocks.
+  constexpr int full_capacity = 1024;
+  const std::string folder = root + "/sys/devices/system/cpu";
+  for (const int cpu : cpus_listed_in(folder + "/online")) {
+    const auto capacity = parse_number<int>(
+        trimmed(read_system_file(fmt::format("{}/cpu{}/cpu_capacity", folder, cpu))));
+    if (!capacity) return {};
+    if (*capacity < full_capacity * 3 / 4) cpus.push_back(cpu);
+  }
+  return cpus;
 }
 
 SavedMachine parse_saved_machine(std::string_view xml) {

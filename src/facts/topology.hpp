@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -11,6 +12,10 @@ namespace distinit::detail {
 /// This machine as hwloc sees it, or what HWLOC_XMLFILE or HWLOC_SYNTHETIC put in its place. Takes
 /// tens of milliseconds, and does not start CUDA.
 [[nodiscard]] Topology read_topology(const Environment& environment);
+
+/// The hardware threads that Linux lists as those of efficiency cores. `root` goes before every
+/// path.
+[[nodiscard]] std::vector<int> read_efficiency_cpus(const std::string& root = "");
 
 struct SavedMachine {
   Topology topology{};

@@ -205,6 +205,39 @@ void explain_cores(const Tenant& tenant, const Cores& cores) {
                   trouble, remedy));
 }
 
+/// Every step waits for the slowest rank.
+void warn_of_slower_cores(std::span<Tenant> tenants, const Topology& topology) {
+  const auto slow_cpus = [&](const Tenant& tenant) {
+    std::vector<int> slow;
+    std::ranges::set_intersection(tenant.plan.cpus, topology.efficiency_cpus,
+                                  std::back_inserter(slow));
+    return slow;
+  };
+  const auto fast_count = [&](const Tenant& tenant) {
+    return tenant.plan.cpus.size() - slow_cpus(tenant).size();
+  };
+  std::size_t most_fast = 0;
+  for (const Tenant& tenant : tenants) most_fast = std::max(most_fast, fast_count(tenant));
+  for (Tenant& tenant : tenants) {
+    const std::vector<int> slow = slow_cpus(tenant);
+    if (slow.empty() || fast_count(tenant) == most_fast) continue;
+    tenant.plan.findings.warnings.push_back(fmt::format(
+        "bind=cores: this rank's CPUs {} are efficiency cores, and another rank has faster ones. "
+        "Keep the job on one kind of core with taskset, or use bind=none",
+        format_ranges(slow)));
+  }
+}
+
+void warn_of_cores_outside_job(const Tenant& tenant, std::span<const RankFacts> ranks) {
+  const int outsiders = ranks_outside_job(tenant.facts, ranks);
+  // A narrower mask may be this job's own.
+  if (outsiders == 0 || std::ssize(tenant.facts.cpu.cpus) < tenant.facts.cpu.machine_cpus) return;
+  tenant.plan.findings.warnings.push_back(fmt::format(
+      "bind=cores gives this job all of the host's cores, but the launcher started {} on it, "
+      "outside this job's communicator. Have the launcher bind each rank, or use bind=none",
+      counted(outsiders, "other rank")));
+}
+
 std::vector<Tenant> tenants_of(std::span<const RankFacts> ranks, std::span<const Options> options,
                                std::span<RankPlan> plans, const Topology& topology,
                                const Cores& cores) {
@@ -285,7 +318,9 @@ void plan_cores(std::span<const RankFacts> ranks, std::span<const Options> optio
   for (const Tenant& tenant : tenants) {
     std::ranges::sort(tenant.plan.cpus);
     explain_cores(tenant, cores);
+    warn_of_cores_outside_job(tenant, ranks);
   }
+  warn_of_slower_cores(tenants, topology);
 }
 
 }  // namespace distinit::detail

@@ -1,6 +1,6 @@
 #include "plan/gpu_pool.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 
@@ -64,6 +64,14 @@ void keep_by_memory(GpuPool& pool, const GpuRequest& request, const MemoryReadin
     pool.clear();
     return;
   }
+  for (const VisibleGpu& gpu : pool) {
+    const bool has_no_choice = request.kind == GpuRequest::Kind::emptiest && pool.size() == 1;
+    if (gpu.device.memory_problem.empty() || has_no_choice) continue;
+    findings.warnings.push_back(
+        fmt::format("gpus={} takes {} to be full, since NVML does not report its memory ({}); use "
+                    "gpus=auto, or name the GPUs",
+                    to_text(request), gpu.device.uuid, gpu.device.memory_problem));
+  }
   const auto free_bytes = [&](const VisibleGpu& gpu) {
     return reading.free_bytes.at(gpu.device.uuid);
   };
@@ -76,6 +84,33 @@ void keep_by_memory(GpuPool& pool, const GpuRequest& request, const MemoryReadin
       return static_cast<double>(free_bytes(gpu)) <=
              request.free_share * static_cast<double>(gpu.device.total_bytes);
     });
+  }
+}
+
+/// A list that hides all GPUs, or whose UUIDs are all there, does not depend on the other cards.
+bool may_miss_a_card(const GpuFacts& facts, const GpuPool& visible) {
+  if (!facts.inherited) return true;
+  const auto entries = split(*facts.inherited, ',');
+  if (parse_number<unsigned>(trimmed(entries.front()))) return true;
+  const bool has_uuids = entries.front().starts_with("GPU-") || is_mig_device(entries.front());
+  return has_uuids && visible.size() < entries.size();
+}
+
+/// Else these cards would be missing from the pool without a word.
+void warn_of_unusable_gpus(const GpuFacts& facts, const GpuPool& visible, Findings& findings) {
+  if (!may_miss_a_card(facts, visible)) return;
+  if (!facts.unreadable.empty()) {
+    findings.warnings.push_back(
+        fmt::format("NVML cannot open {}; check it with nvidia-smi, and until it works, list the "
+                    "UUIDs of the others in CUDA_VISIBLE_DEVICES",
+                    fmt::join(facts.unreadable, " and ")));
+  }
+  for (const GpuDevice& gpu : facts.devices) {
+    if (!visible.empty() || !gpu.is_partitioned || !gpu.slices.empty()) continue;
+    findings.warnings.push_back(fmt::format(
+        "{} is in MIG mode, but NVML lists no MIG device on it{}{}; create one with nvidia-smi "
+        "mig, or set gpus=none",
+        gpu.uuid, gpu.faults.empty() ? "" : " after ", fmt::join(gpu.faults, " and ")));
   }
 }
 
@@ -92,6 +127,7 @@ GpuPool gpu_pool(const GpuFacts& facts, const GpuRequest& request, const MemoryR
         facts.nvml_problem));
   }
   GpuPool pool = visible_gpus(facts);
+  warn_of_unusable_gpus(facts, pool, findings);
   if (request.kind == listed) return listed_gpus(pool, facts, request, findings);
 
   if (const std::size_t barred = std::erase_if(pool, is_prohibited)) {

@@ -1,6 +1,6 @@
 #include "plan/gpus.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <map>
@@ -8,12 +8,24 @@
 
 #include "plan/gpu_pool.hpp"
 #include "plan/matching.hpp"
+#include "plan/unlike_gpus.hpp"
 #include "support/text.hpp"
 
 namespace distinit::detail {
 namespace {
 
 using Kind = GpuRequest::Kind;
+
+/// The part of `pool` for the launcher's local rank, if it has enough for all of the host's.
+std::span<const VisibleGpu> gpus_by_launcher(const LauncherFacts& launcher, const GpuPool& pool,
+                                             const Options& options) {
+  const auto count = static_cast<std::size_t>(*options.gpus_per_rank);
+  if (!launcher.local_rank || *launcher.local_rank < 0 ||
+      launcher.local_rank >= launcher.local_size || pool.size() < count * *launcher.local_size) {
+    return {};
+  }
+  return std::span(pool).subspan(count * *launcher.local_rank, count);
+}
 
 /// One rank while the GPUs are dealt out.
 struct Seat {
@@ -25,10 +37,17 @@ struct Seat {
   GpuPool given{};
   /// It sees GPUs and asks for some, though its pool may have come out empty.
   bool wants_gpu = false;
+  /// The launcher's processes on this host that are outside the job.
+  int outsiders = 0;
 
   [[nodiscard]] bool overflows() const { return wants_gpu && given.empty(); }
   [[nodiscard]] bool has_no_launcher() const {
     return facts.job_size == 1 && facts.launcher.name.empty();
+  }
+  /// Ranks of other communicators cannot be asked, but they too know their place on the host.
+  [[nodiscard]] bool goes_by_launcher() const {
+    return outsiders > 0 && request.kind == Kind::automatic &&
+           !gpus_by_launcher(facts.launcher, pool, options).empty();
   }
 };
 
@@ -59,6 +78,10 @@ std::size_t deal_distinct_gpus(std::span<Seat> seats) {
     for (const VisibleGpu& gpu : seat.pool) {
       claim.choices.push_back(number_of.emplace(gpu.device.uuid, number_of.size()).first->second);
     }
+    if (seat.goes_by_launcher()) {
+      const auto own = gpus_by_launcher(seat.facts.launcher, seat.pool, seat.options);
+      std::ranges::rotate(claim.choices, claim.choices.begin() + (own.data() - seat.pool.data()));
+    }
     if (seat.has_no_launcher() && seat.request.kind != Kind::emptiest) {
       claim.count = std::max(claim.count, static_cast<int>(seat.pool.size()));
     }
@@ -76,6 +99,9 @@ std::size_t deal_distinct_gpus(std::span<Seat> seats) {
             ? fmt::format("no launcher, so it keeps {}", counted(seats[i].given.size(), "GPU"))
             : fmt::format("the first of its {} that no other rank needs",
                           counted(pool_size, "GPU"));
+    if (seats[i].goes_by_launcher()) {
+      seats[i].plan.gpu.reason = "its local rank under the launcher, which started other ranks too";
+    }
   }
   return number_of.size();
 }
@@ -111,13 +137,15 @@ void share_gpus(std::span<Seat> seats) {
   std::set<std::string> taken;
   for (const Seat& seat : seats) {
     for (const VisibleGpu& gpu : seat.given) {
-      if (taken.insert(gpu.device.uuid).second || gpu.device.compute_mode != ComputeMode::exclusive)
+      // Under MPS, the server is the one process on the card.
+      if (taken.insert(gpu.device.uuid).second ||
+          gpu.device.compute_mode != ComputeMode::exclusive || seat.facts.gpu.has_mps)
         continue;
-      seat.plan.findings.errors.push_back(
-          fmt::format("{} cannot be shared, since its compute mode is 'exclusive process'; start "
-                      "fewer ranks, or "
-                      "open it with nvidia-smi -c DEFAULT",
-                      gpu.device.uuid));
+      seat.plan.findings.errors.push_back(fmt::format(
+          "{} cannot be shared, since its compute mode is 'exclusive process' and no "
+          "MPS daemon was found; start fewer ranks, open it with nvidia-smi -c DEFAULT, "
+          "or start MPS and give its CUDA_MPS_PIPE_DIRECTORY to every rank",
+          gpu.device.uuid));
     }
   }
 }
@@ -156,6 +184,45 @@ void settle_overflow(std::span<Seat> seats, std::size_t gpus) {
   }
 }
 
+void warn_of_other_communicators(const Seat& seat, std::size_t gpus_dealt) {
+  if (seat.outsiders == 0 || seat.goes_by_launcher()) return;
+  // A list with no GPU to spare was probably made for this job alone.
+  const GpuFacts& facts = seat.facts.gpu;
+  if ((facts.inherited || facts.blocked > 0) && seat.pool.size() <= gpus_dealt) return;
+  seat.plan.findings.warnings.push_back(fmt::format(
+      "the launcher started {} on this host, outside this job's communicator, and any that "
+      "use a GPU may get the same ones as this job. Name this job's GPUs with gpus",
+      counted(seat.outsiders, "other rank")));
+}
+
+void warn_of_dealt_gpus(std::span<Seat> seats) {
+  GpuPool dealt;
+  for (const Seat& seat : seats) dealt.insert(dealt.end(), seat.given.begin(), seat.given.end());
+  for (Seat& seat : seats) {
+    if (seat.given.empty()) continue;
+    std::vector<std::string>& warnings = seat.plan.findings.warnings;
+    // A process without a launcher keeps its whole pool, but works on the first.
+    const auto own = std::span(seat.given).first(seat.has_no_launcher() ? 1 : seat.given.size());
+    for (const VisibleGpu& gpu : own) {
+      if (gpu.device.faults.empty()) continue;
+      warnings.push_back(
+          fmt::format("NVML reports errors for {} ({}); check it with nvidia-smi, or leave it out "
+                      "with gpus",
+                      gpu.device.uuid, fmt::join(gpu.device.faults, "; ")));
+    }
+    // Whoever names the GPUs has chosen them.
+    if (seat.request.kind == Kind::listed) continue;
+    warn_of_other_communicators(seat, dealt.size());
+    if (auto warning = unlike_gpus_warning(own, seat.pool, dealt, seat.facts.gpu))
+      warnings.push_back(*std::move(warning));
+  }
+}
+
+std::string why_size_is_unknown(const VisibleGpu& gpu) {
+  if (!gpu.is_known) return "the card cannot be identified";
+  return gpu.device.memory_problem.empty() ? "NVML reports 0 bytes" : gpu.device.memory_problem;
+}
+
 void write_gpu_plan(const Seat& seat) {
   GpuPlan& plan = seat.plan.gpu;
   const bool hides = seat.given.empty() &&
@@ -170,7 +237,10 @@ void write_gpu_plan(const Seat& seat) {
   }
 
   const MemoryLimit limit = *parse_memory_limit(*seat.options.gpu_memory_limit);
-  for (const auto& [gpu, is_known, ordinal] : seat.given) {
+  if (!seat.given.empty() && seat.given.front().device.total_bytes == 0)
+    plan.unknown_size = why_size_is_unknown(seat.given.front());
+  for (const VisibleGpu& given : seat.given) {
+    const auto& [gpu, is_known, ordinal] = given;
     const std::uint64_t limit_bytes = limit.bytes_of(gpu.total_bytes);
     plan.devices.push_back({.uuid = gpu.uuid,
                             .pci_bus_id = gpu.pci_bus_id,
@@ -182,7 +252,8 @@ void write_gpu_plan(const Seat& seat) {
       seat.plan.findings.errors.push_back(fmt::format(
           "gpu_memory_limit is {}, but the GPU has {}; give a number of MiB that it has",
           to_text(limit),
-          gpu.total_bytes > 0 ? fmt::format("{} MiB", gpu.total_bytes >> 20U) : "an unknown size"));
+          gpu.total_bytes > 0 ? fmt::format("{} MiB", gpu.total_bytes >> 20U)
+                              : fmt::format("an unknown size ({})", why_size_is_unknown(given))));
     }
   }
 }
@@ -202,11 +273,13 @@ void plan_gpus(std::span<const RankFacts> ranks, std::span<const Options> option
                               seat.plan.findings.errors.empty() &&
                               !visible_gpus(seat.facts.gpu).empty();
     seat.wants_gpu = !seat.pool.empty() || all_too_full;
+    seat.outsiders = ranks_outside_job(seat.facts, ranks);
   }
 
   const std::size_t gpus = deal_distinct_gpus(seats);
   share_gpus(seats);
   settle_overflow(seats, gpus);
+  warn_of_dealt_gpus(seats);
   for (const Seat& seat : seats) write_gpu_plan(seat);
 }
 
@@ -225,12 +298,8 @@ std::optional<std::string> early_visible_devices(const LauncherFacts& launcher,
   if (launcher.name.empty()) {
     return request.kind == Kind::listed ? std::optional(joined_uuids(pool)) : std::nullopt;
   }
-  const auto count = static_cast<std::size_t>(*options.gpus_per_rank);
-  if (!launcher.local_rank || launcher.local_rank >= launcher.local_size ||
-      pool.size() < count * *launcher.local_size) {
-    return std::nullopt;
-  }
-  return joined_uuids(std::span(pool).subspan(count * *launcher.local_rank, count));
+  const auto own = gpus_by_launcher(launcher, pool, options);
+  return own.empty() ? std::nullopt : std::optional(joined_uuids(own));
 }
 
 }  // namespace distinit::detail

@@ -31,6 +31,8 @@ void each_field(GpuDevice& device, auto&& field) {
   field("compute_mode", device.compute_mode);
   field("is_partitioned", device.is_partitioned);
   field("slices", device.slices);
+  field("memory_problem", device.memory_problem);
+  field("faults", device.faults);
 }
 
 void each_field(GpuFacts& gpu, auto&& field) {
@@ -38,6 +40,8 @@ void each_field(GpuFacts& gpu, auto&& field) {
   field("counts_in_pci_order", gpu.counts_in_pci_order);
   field("devices", gpu.devices);
   field("blocked", gpu.blocked);
+  field("unreadable", gpu.unreadable);
+  field("has_mps", gpu.has_mps);
   field("nvml_problem", gpu.nvml_problem);
   field("counted_by_cuda", gpu.counted_by_cuda);
 }
@@ -68,6 +72,7 @@ void each_field(GpuSlot& slot, auto&& field) {
 void each_field(Topology& topology, auto&& field) {
   field("numa_nodes", topology.numa_nodes);
   field("gpus", topology.gpus);
+  field("efficiency_cpus", topology.efficiency_cpus);
   field("problem", topology.problem);
 }
 
@@ -98,6 +103,7 @@ void each_field(GpuPlan& gpu, auto&& field) {
   field("visible_devices", gpu.visible_devices);
   field("hides_all", gpu.hides_all);
   field("reason", gpu.reason);
+  field("unknown_size", gpu.unknown_size);
 }
 
 void each_field(ThreadPlan& threads, auto&& field) {

@@ -46,6 +46,13 @@ Placement plan_job(std::vector<RankFacts> ranks) {
   return {std::move(ranks), std::move(plans)};
 }
 
+int ranks_outside_job(const RankFacts& rank, std::span<const RankFacts> ranks) {
+  if (rank.job_size >= rank.launcher.size.value_or(0)) return 0;
+  const auto inside = std::ranges::count(ranks, rank.node_rank, &RankFacts::node_rank);
+  return static_cast<int>(
+      std::max<std::ptrdiff_t>(0, rank.launcher.local_size.value_or(0) - inside));
+}
+
 Options planning_options(const RankFacts& rank) {
   Options options = options_of(rank.settings);
   const std::optional<int> kept = rank.launcher.gpus_from_exec;

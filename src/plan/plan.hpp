@@ -20,6 +20,8 @@ struct GpuPlan {
   /// The rank must see no GPU, though it inherited some.
   bool hides_all = false;
   std::string reason{};
+  /// Why the size of the first device's memory is not known, if it is not.
+  std::string unknown_size{};
 };
 
 struct ThreadPlan {
@@ -52,6 +54,10 @@ struct Placement {
 
 /// The same for a whole job, given by rank.
 [[nodiscard]] Placement plan_job(std::vector<RankFacts> ranks);
+
+/// How many processes of the launcher on the host of `rank` are not among the machine's `ranks`,
+/// since the job was given a communicator without them.
+[[nodiscard]] int ranks_outside_job(const RankFacts& rank, std::span<const RankFacts> ranks);
 
 /// The rank's options, changed so as to keep the GPUs that `distinit exec` chose for it.
 [[nodiscard]] Options planning_options(const RankFacts& rank);

@@ -49,6 +49,25 @@ Environment memory_variables(const GpuPlan& plan, const Options& options,
   return variables;
 }
 
+bool holds_memory_fraction(std::string_view allocator_settings) {
+  return allocator_settings.find("per_process_memory_fraction") != std::string_view::npos;
+}
+
+void warn_of_lost_limit(const GpuPlan& plan, const Environment& inherited, Findings& findings) {
+  if (plan.devices.empty() || plan.devices[0].memory_limit_bytes == 0) return;
+  for (const char* name : {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"}) {
+    if (holds_memory_fraction(variable(inherited, name).value_or(""))) return;
+  }
+  for (const char* name : {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"}) {
+    if (variable(inherited, name)) return;
+  }
+  findings.warnings.push_back(fmt::format(
+      "gpu_memory_limit of {} MiB does not reach the program, which takes a fraction of the GPU, "
+      "since the GPU's size is unknown ({}). Set PYTORCH_CUDA_ALLOC_CONF="
+      "per_process_memory_fraction:F or XLA_PYTHON_CLIENT_MEM_FRACTION=F yourself",
+      plan.devices[0].memory_limit_bytes >> 20U, plan.unknown_size));
+}
+
 }  // namespace
 
 Environment variables_for(const RankPlan& plan, const Options& options,
@@ -95,12 +114,10 @@ void warn_of_kept_variables(const RankPlan& plan, const Options& options,
               });
     }
   }
-  if (!memory_fraction(plan.gpu, options)) return;
+  if (!memory_fraction(plan.gpu, options)) return warn_of_lost_limit(plan.gpu, inherited, findings);
   for (const char* name : {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"}) {
     require(name, "gpu_memory_limit unless it holds per_process_memory_fraction",
-            [](std::string_view value) {
-              return value.find("per_process_memory_fraction") != std::string_view::npos;
-            });
+            holds_memory_fraction);
   }
 }
 

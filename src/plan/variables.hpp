@@ -18,7 +18,8 @@ enum class Audience {
 [[nodiscard]] Environment variables_for(const RankPlan& plan, const Options& options,
                                         const Environment& inherited, Audience audience);
 
-/// Warns of the values in `inherited` that are kept although they defeat an option.
+/// Warns of the values in `inherited` that are kept although they defeat an option, and of a memory
+/// limit that no variable can carry.
 void warn_of_kept_variables(const RankPlan& plan, const Options& options,
                             const Environment& inherited, Audience audience, Findings& findings);
 

@@ -36,9 +36,10 @@ std::vector<VisibleGpu> by_index(const Entries& entries, const GpuFacts& facts) 
   }
 
   const bool has_nvml = facts.nvml_problem.empty();
+  const auto cards = std::ssize(facts.devices) + std::ssize(facts.unreadable);
   std::vector<VisibleGpu> visible;
   for (const int index : indices) {
-    if (index >= (has_nvml ? std::ssize(facts.devices) : max_gpus)) break;
+    if (index >= (has_nvml ? cards : max_gpus)) break;
     if (!has_nvml || !counts_as_nvml(facts)) {
       visible.push_back(unknown_gpu(std::to_string(index)));
     } else if (const GpuDevice& gpu = facts.devices[index]; !gpu.is_partitioned) {
@@ -108,6 +109,7 @@ std::vector<VisibleGpu> visible_gpus(const GpuFacts& facts) {
 }
 
 bool counts_as_nvml(const GpuFacts& facts) {
+  if (!facts.unreadable.empty()) return false;
   return facts.counts_in_pci_order || std::ranges::all_of(facts.devices, [&](const GpuDevice& gpu) {
            return gpu.name == facts.devices.front().name;
          });

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "facts/facts.hpp"
@@ -16,11 +17,14 @@ struct VisibleGpu {
   int ordinal = 0;
 };
 
+[[nodiscard]] inline bool is_mig_device(std::string_view uuid) { return uuid.starts_with("MIG-"); }
+
 /// Reads the inherited variable as the CUDA driver does: the list ends at its first bad entry, and
 /// a repeat voids it.
 [[nodiscard]] std::vector<VisibleGpu> visible_gpus(const GpuFacts& facts);
 
-/// Whether CUDA, which by default puts the fastest card first, counts as NVML does.
+/// Whether CUDA surely counts as NVML does. By default it puts the fastest card first, and it may
+/// or may not count a card that NVML fails to open.
 [[nodiscard]] bool counts_as_nvml(const GpuFacts& facts);
 
 }  // namespace distinit::detail

@@ -60,7 +60,11 @@ void check_launcher(const LauncherFacts& launcher, Findings& findings) {
 }
 
 void bind_to_plan(Job& job, Findings& findings) {
-  if (!bind_all_threads(job.plan.cpus, findings)) job.plan.cpus = job.facts.cpu.cpus;
+  if (bind_all_threads(job.plan.cpus, findings)) {
+    bind_openmp(job.plan.cpus, job.plan.threads.intra_op, findings);
+  } else {
+    job.plan.cpus = job.facts.cpu.cpus;
+  }
 }
 
 void log_outcome(const Job& job) {

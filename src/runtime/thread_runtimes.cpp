@@ -7,8 +7,6 @@
 #include <cstdint>
 #include <set>
 
-#include "facts/shared_library.hpp"
-
 namespace distinit::detail {
 namespace {
 
@@ -23,11 +21,16 @@ constexpr auto thread_runtimes = std::to_array<ThreadRuntime>({
     {"OpenMP", "omp_set_num_threads", "omp_get_max_threads"},
     {"OpenBLAS", "openblas_set_num_threads", "openblas_get_num_threads"},
     {"OpenBLAS", "openblas_set_num_threads64_", "openblas_get_num_threads64_"},
+    {"OpenBLAS", "openblas_set_num_threads_64", "openblas_get_num_threads_64"},
     {"OpenBLAS", "scipy_openblas_set_num_threads", "scipy_openblas_get_num_threads"},
     {"OpenBLAS", "scipy_openblas_set_num_threads64_", "scipy_openblas_get_num_threads64_"},
+    {"OpenBLAS", "scipy_openblas_set_num_threads_64", "scipy_openblas_get_num_threads_64"},
+    {"FlexiBLAS", "flexiblas_set_num_threads", "flexiblas_get_num_threads"},
     {"MKL", "MKL_Set_Num_Threads", "MKL_Get_Max_Threads"},
     {"BLIS", "bli_thread_set_num_threads", "bli_thread_get_num_threads"},
 });
+
+}  // namespace
 
 std::vector<SharedLibrary> libraries_with_threads() {
   constexpr std::array marks{"omp.", "omp-", "omp5", "blas", "mkl_rt", "mkl_intel", "blis"};
@@ -41,8 +44,6 @@ std::vector<SharedLibrary> libraries_with_threads() {
   }
   return libraries;
 }
-
-}  // namespace
 
 void set_thread_runtimes(int threads, Findings& findings) {
   // A copy is known by its getter, since a profiler may wrap the setter.

@@ -2,10 +2,15 @@
 
 #include <map>
 #include <string>
+#include <vector>
 
+#include "facts/shared_library.hpp"
 #include "support/findings.hpp"
 
 namespace distinit::detail {
+
+/// The program, and each loaded library whose name is that of an OpenMP or BLAS runtime.
+[[nodiscard]] std::vector<SharedLibrary> libraries_with_threads();
 
 /// Sets the thread count of each loaded OpenMP and BLAS library, once, by its own setter: they have
 /// read their variables before main(). Warns of any that then reports another count.

@@ -88,7 +88,13 @@ Environment torch_device_exports(const detail::GpuFacts& facts,
   const std::vector<std::string>& own = gpus_by_local_rank[local_rank];
   if (own.empty()) return {{"LOCAL_RANK", std::to_string(local_rank)}};
 
-  const std::vector<std::string> allowed = visible_uuids(facts);
+  // A process can use one MIG device, the first in its list, and CUDA reads no list of both kinds.
+  if (detail::is_mig_device(own.front()))
+    return {{"LOCAL_RANK", "0"}, {detail::visible_devices_variable, as_device_list(own)}};
+  std::vector<std::string> allowed = visible_uuids(facts);
+  std::erase_if(allowed, [&](const std::string& uuid) {
+    return detail::is_mig_device(uuid) && std::ranges::count(own, uuid) == 0;
+  });
   std::vector<std::string> list;
   for (const std::vector<std::string>& gpus : gpus_by_local_rank) {
     for (const std::string& uuid : gpus) {
