@@ -31,7 +31,7 @@ TEST_CASE("doctor lists the build and tries the sums, alone or under a launcher"
   CHECK(occurrences(report.out, "a sum of 1 MiB over MPI is right") == 1);
   CHECK_THAT(report.out, contains(detail::built_with_cuda() ? "a sum over NCCL is right"
                                                             : "NCCL was not tried"));
-  for (const char* word : {"busy", "shared", "NVLink", "differ", "threads"}) {
+  for (const char* word : {"busy", "shared", "NVLink", "differ", "threads", "loopback", "memory"}) {
     CHECK_THAT(report.out, !contains(word));
   }
 }
@@ -70,6 +70,23 @@ TEST_CASE("to doctor the wrong launcher is a finding, but a bad option is an err
   CHECK_THAT(report.out, contains("torchrun started 4 tasks"));
   CHECK_THAT(report.out, contains("use mpirun"));
   run_distinit({}, {"doctor", "--gpus=many"}, {}, 2);
+}
+
+TEST_CASE("the wrong launcher is found although it tells no size") {
+  const Words variables =
+      GENERATE(Words{"PMI_ID=0", "MPI_LOCALRANKID=0", "MPI_LOCALNRANKS=2"},
+               Words{"PALS_RANKID=1", "PALS_LOCAL_RANKID=0", "PALS_LOCAL_SIZE=1"});
+  CHECK_THAT(run_distinit({}, {"info"}, variables, 2).err, contains("started at least 2 tasks"));
+  CHECK_THAT(run_doctor({}, {}, variables).out, contains("started at least 2 tasks"));
+}
+
+TEST_CASE("doctor notes ranks that cannot map memory in common") {
+  // The limit stops distinit's segment. MPI is kept off segments of its own.
+  const Words small_files{"env", "OMPI_MCA_btl=self,tcp", "OMPI_MCA_btl_tcp_if_include=lo",
+                          "prlimit", "--fsize=12000000"};
+  if (!is_open_mpi()) skip("MPICH without shared memory puts each rank on a host of its own");
+  CHECK_THAT(run_doctor(mpirun("2") + small_files, {"--gpus=none"}).out,
+             contains("could not map memory in common"));
 }
 
 }  // namespace

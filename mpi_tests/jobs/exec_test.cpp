@@ -176,5 +176,53 @@ TEST_CASE("exec under a launcher that starts no MPI job says to use mpirun") {
              contains("use mpirun"));
 }
 
+TEST_CASE("exec --torch marks the job as torchrun does, but is not taken for torchrun") {
+  const Outcome job = run_distinit(
+      mpirun("2"), Words{"exec", "--torch"} + showing({"TORCHELASTIC_RUN_ID", "ROLE_RANK",
+                                                       "TORCHELASTIC_USE_AGENT_STORE"}));
+  const std::string ids = column(job, "TORCHELASTIC_RUN_ID");
+  CHECK(ids != "unset unset");
+  CHECK(occurrences(ids, ids.substr(0, ids.find(' '))) == 2);
+  CHECK(column(job, "ROLE_RANK") == "0 1");
+  CHECK(column(job, "TORCHELASTIC_USE_AGENT_STORE") == "False False");
+
+  const Words nested{"exec", "--torch", "--", product_program("distinit"), "info"};
+  CHECK_THAT(run_distinit(mpirun("1"), nested, {}, 2).err,
+             contains("use distinit exec --mpi-program"));
+}
+
+TEST_CASE("a rank keeps the GPU that jsrun gave it, though Open MPI's variables are set too") {
+  Words variables{"CUDA_VISIBLE_DEVICES=1"};
+  for (const std::string launcher : {"JSM_NAMESPACE_", "OMPI_COMM_WORLD_"}) {
+    for (const char* value : {"RANK=1", "LOCAL_RANK=1", "SIZE=4", "LOCAL_SIZE=4"})
+      variables.push_back(launcher + value);
+  }
+  const Outcome rank =
+      run_distinit({}, Words{"exec", "--mpi-program"} + showing({device_list}), variables);
+  CHECK(column(rank, device_list) == "#1");
+}
+
+TEST_CASE("under Hydra's -pmi-port, exec --mpi-program gives each rank its own seed") {
+  const Outcome rank = run_distinit(
+      {}, Words{"exec", "--mpi-program", "--seed=10"} + showing({"DISTINIT_RANK_SEED"}),
+      {"PMI_ID=3", "MPI_LOCALRANKID=1", "MPI_LOCALNRANKS=2"});
+  CHECK(column(rank, "DISTINIT_RANK_SEED") == "13");
+}
+
+TEST_CASE("on Flux's hosts of 3+1 each rank gets its GPU, and bind=cores is refused by name") {
+  const auto task = [](int rank, int local_rank) {
+    return Words{"FLUX_JOB_SIZE=4", "FLUX_JOB_NNODES=2", "FLUX_TASK_RANK=" + std::to_string(rank),
+                 "FLUX_TASK_LOCAL_ID=" + std::to_string(local_rank)};
+  };
+  const Words exec{"exec", "--mpi-program"};
+  std::string gpus;
+  for (int rank = 0; rank < 4; ++rank)
+    gpus +=
+        column(run_distinit({}, exec + showing({device_list}), task(rank, rank % 3)), device_list);
+  CHECK(gpus == "#0#1#2#0");
+  CHECK_THAT(run_distinit({}, exec + Words{"--bind=cores", "--", "true"}, task(2, 2), 2).err,
+             contains("Flux") && contains("bind=none"));
+}
+
 }  // namespace
 }  // namespace distinit::test

@@ -1,5 +1,5 @@
 #include "cli/doctor/diagnosis.hpp"
-#include "cli/exec/rendezvous.hpp"
+#include "plan/rendezvous.hpp"
 #include "support/catch.hpp"
 #include "unit/made_up.hpp"
 
@@ -17,6 +17,8 @@ struct MadeUpCluster {
       rank.host = fmt::format("node{}", rank.node_rank);
       surveys.push_back({.traits = {{"MPI version", "Open MPI v4.1.4"}, {"CPU model", "A"}},
                          .addresses = {fmt::format("eth0 10.0.0.{}", rank.node_rank + 1)},
+                         .named = {fmt::format("10.0.0.{}", rank.node_rank + 1)},
+                         .boot_id = rank.host,
                          .free_shm_bytes = 1U << 30U});
     }
   }
@@ -90,15 +92,48 @@ TEST_CASE_METHOD(MadeUpCluster, "doctor cuts a slow MPI_Init only where no fabri
   CHECK(findings().empty());
 }
 
+TEST_CASE_METHOD(MadeUpCluster, "doctor notes a host name that leaves Gloo on loopback") {
+  surveys[2].named = GENERATE(std::vector<std::string>{}, std::vector<std::string>{"::1"},
+                              std::vector<std::string>{"127.0.1.1", "10.0.0.2"});
+  CHECK_THAT(findings(), contains("loopback-host-name on 1"));
+  surveys[2].variables["GLOO_SOCKET_IFNAME"] = "eth0";
+  CHECK(findings().empty());
+}
+
+TEST_CASE_METHOD(MadeUpCluster, "doctor notes containers of one machine only if they crowd it") {
+  for (cli::Survey& survey : surveys) survey.boot_id = "one";
+  CHECK_THAT(findings(), contains("shared-cores on 4") && contains("16 threads on 8 cores"));
+  SECTION("with cores of their own") {
+    for (detail::RankFacts& rank : ranks) rank.cpu = made_up_cpus(4 * rank.node_rank, 4, 8);
+  }
+  SECTION("with few threads") {
+    for (detail::RankFacts& rank : ranks) rank.settings["intra_op_threads"] = {"2"};
+  }
+  CHECK(findings().empty());
+}
+
 TEST_CASE("MASTER_ADDR is an address that the other hosts can reach") {
-  using Texts = std::vector<std::string>;
-  const std::vector<Texts> hosts{
-      {"docker0 172.17.0.1", "eno1 192.0.2.5", "ib0 10.1.0.1", "virbr0 10.1.0.3"},
-      {"docker0 172.17.0.1", "ib0 10.1.0.2"}};
-  CHECK(cli::reachable_address(hosts, Texts{"127.0.1.1"}) == "10.1.0.1");
-  CHECK(cli::reachable_address(hosts, Texts{"172.17.0.1"}) == "10.1.0.1");
-  CHECK(cli::reachable_address(hosts, Texts{"192.0.2.5"}) == "192.0.2.5");
-  CHECK_FALSE(cli::reachable_address(std::vector<Texts>{{}, hosts[1]}, {}));
+  std::vector<detail::HostNetwork> hosts{
+      {{"docker0 172.17.0.1", "eno1 192.0.2.5", "ib0 10.1.0.1", "virbr0 10.1.0.3"}},
+      {{"docker0 172.17.0.1", "ib0 10.1.0.2"}}};
+  const auto address_if_named = [&](const char* named) {
+    hosts[0].named = {named};
+    return detail::reachable_address(hosts);
+  };
+  CHECK(address_if_named("127.0.1.1") == "10.1.0.1");
+  CHECK(address_if_named("172.17.0.1") == "10.1.0.1");
+  CHECK(address_if_named("192.0.2.5") == "192.0.2.5");
+  hosts[0] = {};
+  CHECK_FALSE(detail::reachable_address(hosts));
+}
+
+TEST_CASE("Gloo's interface is the one on the network of MASTER_ADDR") {
+  const detail::HostNetwork first{{"docker0 172.17.0.1", "eno1 192.0.2.5", "ib0 10.1.0.1"}};
+  const detail::HostNetwork other{{"docker0 172.17.0.1", "eth0 192.0.2.6", "ib1 10.1.0.2"}};
+  CHECK(detail::interface_towards(first, first, "10.1.0.1") == "ib0");
+  CHECK(detail::interface_towards(other, first, "10.1.0.1") == "ib1");
+  CHECK(detail::interface_towards(other, first, "192.0.2.5") == "eth0");
+  CHECK_FALSE(detail::interface_towards({{"docker0 172.17.0.1"}}, first, "10.1.0.1"));
 }
 
 }  // namespace

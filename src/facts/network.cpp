@@ -4,17 +4,30 @@
 #include <fmt/format.h>
 #include <ifaddrs.h>
 #include <net/if.h>
+#include <netdb.h>
+#include <sys/socket.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <set>
 
+#include "facts/processor.hpp"
+
 namespace distinit::detail {
 namespace {
 
-std::string interface_in(const std::string& entry) { return entry.substr(0, entry.find(' ')); }
+bool can_bind(const addrinfo& address) {
+  const int probe = socket(address.ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  if (probe < 0) return false;
+  const bool is_bound = bind(probe, address.ai_addr, address.ai_addrlen) == 0;
+  close(probe);
+  return is_bound;
+}
 
 }  // namespace
+
+std::string interface_in(const std::string& entry) { return entry.substr(0, entry.find(' ')); }
 
 std::string address_in(const std::string& entry) { return entry.substr(entry.find(' ') + 1); }
 
@@ -33,6 +46,23 @@ std::vector<std::string> network_addresses() {
   freeifaddrs(first);
   std::ranges::sort(entries);
   return entries;
+}
+
+std::vector<std::string> own_name_addresses() {
+  addrinfo wanted{};
+  wanted.ai_socktype = SOCK_STREAM;
+  addrinfo* first = nullptr;
+  if (getaddrinfo(host_name().c_str(), nullptr, &wanted, &first) != 0) return {};
+  std::vector<std::string> addresses;
+  for (const addrinfo* found = first; found != nullptr; found = found->ai_next) {
+    std::array<char, NI_MAXHOST> text{};
+    if (can_bind(*found) && getnameinfo(found->ai_addr, found->ai_addrlen, text.data(), text.size(),
+                                        nullptr, 0, NI_NUMERICHOST) == 0) {
+      addresses.emplace_back(text.data());
+    }
+  }
+  freeaddrinfo(first);
+  return addresses;
 }
 
 std::vector<std::string> clashing_addresses(std::span<const std::string> own,

@@ -9,6 +9,7 @@ namespace distinit::python {
 namespace nb = nanobind;
 
 void bind_job(nb::module_& module);
+void bind_rendezvous(nb::module_& module);
 void bind_random(nb::module_& module);
 void bind_sums(nb::module_& module);
 void bind_audit(nb::module_& module);

@@ -72,6 +72,7 @@ NB_MODULE(_core, module) {
   module.def("version", distinit::version);
   bind_messages(module);
   bind_job(module);
+  bind_rendezvous(module);
   bind_random(module);
   bind_sums(module);
   bind_audit(module);

@@ -19,7 +19,8 @@
 
 namespace distinit::cli {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Survey, traits, variables, addresses, free_shm_bytes, has_fabric,
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Survey, traits, variables, addresses, named, boot_id,
+                                   free_shm_bytes, lacks_shared_memory, has_fabric,
                                    mpi_init_seconds)
 
 namespace {
@@ -57,15 +58,19 @@ Survey survey_own_rank(const Context& dist) {
                            {"CPU model", detail::processor_model()},
                            {"CPU instruction set", detail::instruction_set()}},
                 .addresses = detail::network_addresses(),
+                .boot_id = detail::boot_id(),
+                .lacks_shared_memory =
+                    dist.local_size() > 1 && detail::channel_of(dist).host_memory() == nullptr,
                 .has_fabric = has_fabric_device(),
                 .mpi_init_seconds = dist.job().mpi_init_time.count()};
+  if (dist.node_count() > 1) survey.named = detail::own_name_addresses();
   if (!dist.gpus().empty()) {
     survey.traits.insert({{"GPU model", dist.gpus().front().name},
                           {"NVIDIA driver", nvidia_driver_version()},
                           {"CUDA libraries", cuda_libraries()}});
   }
   for (const auto& [name, value] : detail::read_environment()) {
-    for (const char* start : {"NCCL_", "OMPI_MCA_btl", "OMPI_MCA_pml", "OMPI_MCA_mtl"}) {
+    for (const char* start : {"NCCL_", "GLOO_", "OMPI_MCA_btl", "OMPI_MCA_pml", "OMPI_MCA_mtl"}) {
       if (name.starts_with(start) && !value.empty()) survey.variables[name] = value;
     }
   }

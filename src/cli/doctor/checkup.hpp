@@ -15,11 +15,16 @@ namespace distinit::cli {
 struct Survey {
   /// What should be the same on every rank, by its name in messages, such as "NVIDIA driver".
   std::map<std::string, std::string> traits{};
-  /// Those of NCCL and MPI that the diagnosis looks at.
+  /// Those of NCCL, Gloo and MPI that the diagnosis looks at.
   detail::Environment variables{};
   /// As `network_addresses()` gives them.
   std::vector<std::string> addresses{};
+  /// As `own_name_addresses()` gives them. Only asked for on several hosts.
+  std::vector<std::string> named{};
+  std::string boot_id{};
   std::uint64_t free_shm_bytes = 0;
+  /// The ranks of its host could not map the memory that distinit's collectives go through.
+  bool lacks_shared_memory = false;
   /// InfiniBand, RoCE, EFA or Slingshot.
   bool has_fabric = false;
   double mpi_init_seconds = 0;

@@ -8,8 +8,11 @@
 
 #include "cli/placement.hpp"
 #include "facts/network.hpp"
+#include "plan/cores.hpp"
+#include "plan/rendezvous.hpp"
 #include "plan/threads.hpp"
 #include "plan/visible_devices.hpp"
+#include "runtime/rendezvous.hpp"
 #include "support/text.hpp"
 
 namespace distinit::cli {
@@ -194,6 +197,12 @@ void check_host_room(const Patient& patient, const Placement& job, Chart& chart)
                           patient.survey.free_shm_bytes >> 20U),
               "Clear it, or give the container more: docker run --shm-size=8g, or --ipc=host");
   }
+  if (patient.survey.lacks_shared_memory) {
+    chart.add(rank, "no-shared-memory", note,
+              "the ranks of this host could not map memory in common, so their sums go through "
+              "MPI, with the same bits but more slowly",
+              "They need one PID namespace and user, /proc, and no low ulimit -f or -v");
+  }
   std::set<int> cpus;
   for (const int other : patient.neighbours) {
     cpus.insert(job.plans[other].cpus.begin(), job.plans[other].cpus.end());
@@ -235,6 +244,53 @@ void check_interfaces(const Patient& patient, std::span<const Survey* const> hos
                         fmt::join(clashing, " and ")),
             fmt::format("Keep off it: {}; for NCCL set NCCL_SOCKET_IFNAME",
                         detail::how_to_avoid(std::vector(clashing.begin(), clashing.end()))));
+}
+
+void check_host_name(const Patient& patient, Chart& chart) {
+  const auto trouble = detail::host_name_problem({patient.survey.addresses, patient.survey.named});
+  if (!trouble || !patient.variable(detail::gloo_interface_variable).empty()) return;
+  chart.add(patient.facts.rank, "loopback-host-name", note,
+            fmt::format("the host's name {}, so Gloo would listen on loopback", *trouble),
+            fmt::format("exec --torch and init_process_group avoid this problem; for other "
+                        "programs set {}, or correct /etc/hosts",
+                        detail::gloo_interface_variable));
+}
+
+/// Containers of one machine are separate hosts to MPI, and each plans with all the cores it sees.
+void check_common_cores(const Checkup& checkup, Chart& chart) {
+  const Placement& job = checkup.placement;
+  std::map<std::string, std::vector<int>> ranks_by_kernel;
+  for (const RankFacts& facts : job.facts) {
+    const std::string& kernel = checkup.surveys[facts.rank].boot_id;
+    if (!kernel.empty()) ranks_by_kernel[kernel].push_back(facts.rank);
+  }
+  for (const auto& [kernel, ranks] : ranks_by_kernel) {
+    std::map<int, std::set<int>> hosts_by_cpu;
+    std::size_t threads = 0;
+    bool binds = false;
+    for (const int rank : ranks) {
+      for (const int cpu : job.plans[rank].cpus)
+        hosts_by_cpu[cpu].insert(job.facts[rank].node_rank);
+      threads += job.plans[rank].threads.intra_op;
+      binds |= binds_cores(job.facts[rank]);
+    }
+    std::vector<int> common;
+    std::set<int> cores;
+    for (const auto& [cpu, hosts] : hosts_by_cpu) {
+      if (hosts.size() > 1) common.push_back(cpu);
+    }
+    for (const int rank : ranks)
+      cores.insert(job.facts[rank].cpu.cores.begin(), job.facts[rank].cpu.cores.end());
+    if (common.empty() || (!binds && threads <= cores.size())) continue;
+    for (const int rank : ranks) {
+      chart.add(rank, "shared-cores", note,
+                fmt::format("these hosts are one machine, and each plans with CPUs {} as its own: "
+                            "{} on {}",
+                            detail::format_ranges(common), counted(threads, "thread"),
+                            counted(cores.size(), "core")),
+                "Give each container CPUs of its own or a CPU limit, or set intra_op_threads");
+    }
+  }
 }
 
 void check_mpi_init(const Checkup& checkup, Chart& chart) {
@@ -282,7 +338,9 @@ std::vector<Diagnosis> diagnose(const Checkup& checkup) {
     if (facts.rank != patient.neighbours.front()) continue;
     check_host_room(patient, job, chart);
     check_interfaces(patient, hosts, chart);
+    if (hosts.size() > 1) check_host_name(patient, chart);
   }
+  check_common_cores(checkup, chart);
   check_mpi_init(checkup, chart);
   return std::move(chart).findings();
 }

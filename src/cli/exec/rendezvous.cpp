@@ -2,18 +2,16 @@
 
 #include <arpa/inet.h>
 #include <fmt/format.h>
-#include <netdb.h>
 #include <sys/socket.h>
 
-#include <algorithm>
-#include <array>
-#include <bit>
 #include <distinit/collectives.hpp>
 
 #include "cli/exec/exports.hpp"
-#include "facts/network.hpp"
+#include "facts/launcher.hpp"
 #include "runtime/exchange.hpp"
 #include "runtime/job.hpp"
+#include "runtime/rendezvous.hpp"
+#include "support/entropy.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
 
@@ -30,25 +28,6 @@ std::vector<Texts> all_gather_lists(const Texts& own, MPI_Comm comm) {
     lists.push_back(text.empty() ? Texts() : Texts(items.begin(), items.end()));
   }
   return lists;
-}
-
-int common_prefix_bits(const std::string& a, const std::string& b) {
-  return std::countl_zero(ntohl(inet_addr(a.c_str()) ^ inet_addr(b.c_str())));
-}
-
-Texts addresses_named(const std::string& host) {
-  addrinfo wanted{};
-  wanted.ai_family = AF_INET;
-  addrinfo* first = nullptr;
-  if (getaddrinfo(host.c_str(), nullptr, &wanted, &first) != 0) return {};
-  Texts addresses;
-  for (const addrinfo* found = first; found != nullptr; found = found->ai_next) {
-    std::array<char, INET_ADDRSTRLEN> text{};
-    const auto* const address = reinterpret_cast<const sockaddr_in*>(found->ai_addr);
-    addresses.emplace_back(inet_ntop(AF_INET, &address->sin_addr, text.data(), text.size()));
-  }
-  freeaddrinfo(first);
-  return addresses;
 }
 
 /// The socket is left open, so that the port stays ours until exec() closes it.
@@ -68,22 +47,36 @@ int reserve_port() {
 
 /// Collective. Rank 0 settles both, since the user's values may have reached no other rank.
 detail::Environment meeting_point(const Context& dist, const detail::Environment& inherited) {
-  std::vector<Texts> by_host;
-  if (dist.local_rank() == 0) {
-    by_host = all_gather_lists(detail::network_addresses(), dist.cross_comm());
-  }
-  std::string address = detail::variable(inherited, "MASTER_ADDR").value_or("");
+  const detail::Rendezvous found = detail::find_rendezvous(dist);
+  std::string address = detail::variable(inherited, "MASTER_ADDR").value_or(found.address);
   std::string port = detail::variable(inherited, "MASTER_PORT").value_or("");
   on_rank_zero(dist, [&] {
     if (port.empty()) port = std::to_string(reserve_port());
-    if (address.empty() && dist.node_count() == 1) address = "127.0.0.1";
-    if (!address.empty()) return;
-    address = reachable_address(by_host, addresses_named(dist.host())).value_or(dist.host());
   });
   broadcast(dist, address);
   broadcast(dist, port);
-  return {{"MASTER_ADDR", detail::variable(inherited, "MASTER_ADDR").value_or(address)},
-          {"MASTER_PORT", detail::variable(inherited, "MASTER_PORT").value_or(port)}};
+  detail::Environment variables{
+      {"MASTER_ADDR", detail::variable(inherited, "MASTER_ADDR").value_or(address)},
+      {"MASTER_PORT", detail::variable(inherited, "MASTER_PORT").value_or(port)}};
+  if (found.gloo_interface) variables[detail::gloo_interface_variable] = *found.gloo_interface;
+  return variables;
+}
+
+/// Collective. By these, frameworks know that their processes have been started for them. Without
+/// them, Lightning asks Slurm or starts MPI.
+detail::Environment elastic_variables(const Context& dist, const detail::Environment& inherited) {
+  std::string run_id = fmt::format("{}{:016x}", detail::own_run_id_prefix, detail::fresh_bits());
+  broadcast(dist, run_id);
+  detail::Environment variables{{"TORCHELASTIC_RUN_ID", run_id},
+                                {"TORCHELASTIC_RESTART_COUNT", "0"},
+                                {"TORCHELASTIC_MAX_RESTARTS", "0"},
+                                // No agent runs, so rank 0 hosts the store.
+                                {"TORCHELASTIC_USE_AGENT_STORE", "False"},
+                                {"ROLE_NAME", "default"}};
+  std::erase_if(variables, [&](const auto& entry) {
+    return detail::variable(inherited, entry.first).has_value();
+  });
+  return variables;
 }
 
 }  // namespace
@@ -94,33 +87,15 @@ detail::Environment torch_exports(const Context& dist, const detail::Environment
   detail::Environment variables = torch_device_exports(
       dist.job().facts.gpu, all_gather_lists(uuids, dist.local_comm()), dist.local_rank());
   variables.merge(meeting_point(dist, inherited));
+  variables.merge(elastic_variables(dist, inherited));
   variables.insert({{"RANK", std::to_string(dist.rank())},
                     {"WORLD_SIZE", std::to_string(dist.size())},
                     {"LOCAL_WORLD_SIZE", std::to_string(dist.local_size())},
+                    {"ROLE_RANK", std::to_string(dist.rank())},
+                    {"ROLE_WORLD_SIZE", std::to_string(dist.size())},
                     {"GROUP_RANK", std::to_string(dist.node_rank())},
                     {"GROUP_WORLD_SIZE", std::to_string(dist.node_count())}});
   return variables;
-}
-
-std::optional<std::string> reachable_address(std::span<const Texts> by_host,
-                                             std::span<const std::string> named) {
-  Texts own = by_host.front();
-  const auto drop = [&](const Texts& entries) {
-    for (const std::string& entry : entries) std::erase(own, entry);
-  };
-  for (const Texts& other : by_host.subspan(1)) drop(detail::clashing_addresses(by_host[0], other));
-  if (own.empty()) return std::nullopt;
-
-  const Texts bridges = detail::container_bridges(own);
-  return detail::address_in(std::ranges::max(own, {}, [&](const std::string& entry) {
-    const std::string address = detail::address_in(entry);
-    int closeness = 0;
-    for (const std::string& other : by_host.back()) {
-      closeness = std::max(closeness, common_prefix_bits(address, detail::address_in(other)));
-    }
-    return std::tuple(std::ranges::count(named, address) > 0,
-                      std::ranges::count(bridges, entry) == 0, closeness);
-  }));
 }
 
 }  // namespace distinit::cli

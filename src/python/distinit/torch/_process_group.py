@@ -8,7 +8,7 @@ import torch
 import torch.distributed
 
 from distinit._collectives import broadcast_object, on_rank_zero
-from distinit._core import Context
+from distinit._core import Context, find_rendezvous
 from distinit._errors import bad_input
 from distinit._sums import exact_sum
 from distinit.torch._rank import device
@@ -21,6 +21,7 @@ def init_process_group(dist: Context, backend: str | None = None) -> None:
 
     The default back end is NCCL if each rank has a GPU and none may share, else Gloo. Ranks reach
     rank 0 by its host name, or by its MASTER_ADDR if set; a job on one host listens on loopback.
+    Where a host's name resolves to loopback, its address and interface are used instead.
     """
     if torch.distributed.is_initialized():
         raise bad_input("torch.distributed is running already; start it once, from distinit")
@@ -28,9 +29,12 @@ def init_process_group(dist: Context, backend: str | None = None) -> None:
     listeners = []
     on_rank_zero(dist, lambda: listeners.append(_listen(dist)), name="init_process_group")
 
-    host = os.environ.get("MASTER_ADDR") or dist.host
+    address, interface, has_usable_name = find_rendezvous(dist)
+    host = os.environ.get("MASTER_ADDR") or (dist.host if has_usable_name else address)
+    if interface:
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
     if dist.node_count == 1:
-        host = "127.0.0.1"
+        host = address
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     port = listeners[0].getsockname()[1] if listeners else 0
     host, port = broadcast_object(dist, (host, port), name="init_process_group")

@@ -1,0 +1,23 @@
+// What distinit.torch.init_process_group needs to know of the network.
+
+#include "runtime/rendezvous.hpp"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+
+#include "python/bindings.hpp"
+
+namespace distinit::python {
+
+void bind_rendezvous(nb::module_& module) {
+  module.def(
+      "find_rendezvous",
+      [](const Context& dist) {
+        const detail::Rendezvous found = detail::find_rendezvous(dist);
+        return std::tuple(found.address, found.gloo_interface, found.has_usable_name);
+      },
+      nb::call_guard<nb::gil_scoped_release>());
+}
+
+}  // namespace distinit::python
