@@ -10,15 +10,11 @@ namespace {
 Words after_setup(const std::string& setup) { return {"sh", "-ec", setup + "; exec \"$@\"", "sh"}; }
 
 /// As on Debian, where a host's own name stands for 127.0.1.1. Only the rank sees the change.
-const Words with_loopback_name{
-    "unshare",
-    "--mount",
-    "sh",
-    "-ec",
-    R"(file=$TMPDIR/hosts.$$; name=$(hostname); )"
-    R"({ echo "127.0.1.1 $name"; grep -vw "$name" /etc/hosts; } >"$file"; )"
-    R"(mount -n --bind "$file" /etc/hosts; exec "$@")",
-    "sh"};
+const Words with_loopback_name =
+    Words{"unshare", "--mount"} +
+    after_setup(R"(file=$TMPDIR/hosts.$$; name=$(hostname); )"
+                R"({ echo "127.0.1.1 $name"; grep -vw "$name" /etc/hosts; } >"$file"; )"
+                R"(mount -n --bind "$file" /etc/hosts)");
 
 TEST_CASE("where MPI sees two hosts in one machine, no GPU is given out twice") {
   CHECK(column(run_startup(mpirun("2+2"), {}, {"STAND_IN_MACHINE=7"}), "visible") == "#0 #1 #2 #3");
