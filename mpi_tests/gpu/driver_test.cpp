@@ -1,6 +1,6 @@
 // What dist_init() leaves the CUDA driver with, under a real launcher.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "gpu/stand_in_job.hpp"
 #include "stand_ins/machine.hpp"

@@ -1,6 +1,6 @@
 // distinit::cuda under a real launcher, on the stand-ins for CUDA and NCCL.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "cuda/census.hpp"
 #include "gpu/stand_in_job.hpp"

@@ -1,6 +1,6 @@
 // Prints the CPUs that the kernel allows the main thread, and a thread older than dist_init().
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <distinit/context.hpp>
 #include <future>

@@ -1,7 +1,7 @@
 // faults FAULT RANK [distinit's flags]: five steps of training, in which RANK goes wrong. It
 // catches nothing, as most programs do.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <csignal>
 #include <cstdlib>

@@ -1,7 +1,7 @@
 // startup SCENARIO [distinit's flags]: one way to start a job. Each rank prints "key=value" words.
 
 #include <dlfcn.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>

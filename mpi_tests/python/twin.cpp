@@ -1,6 +1,6 @@
 // Prints, as a JSON object, what test_values.py must compute from Python.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <distinit/distinit.hpp>
 #include <numeric>

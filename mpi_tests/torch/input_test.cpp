@@ -1,6 +1,6 @@
 // The trainer's flags, text, batches and files: all that needs neither LibTorch nor MPI.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

@@ -1,4 +1,4 @@
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "facts/cgroup.hpp"
 #include "facts/launcher.hpp"

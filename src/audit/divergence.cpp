@@ -1,6 +1,7 @@
 #include "audit/divergence.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>

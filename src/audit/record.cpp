@@ -1,6 +1,7 @@
 #include "audit/record.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <iterator>
 

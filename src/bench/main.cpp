@@ -1,6 +1,6 @@
 // distinit-bench: our speed as a ratio to a peer's in the same run.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <CLI/CLI.hpp>
 #include <distinit/distinit.hpp>

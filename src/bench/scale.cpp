@@ -1,6 +1,6 @@
 // What the busiest rank of a very large job computes, without the job.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <numeric>
 

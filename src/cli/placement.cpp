@@ -1,6 +1,7 @@
 #include "cli/placement.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <map>
 

@@ -1,6 +1,6 @@
 #include "collective/call.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "support/mix.hpp"
 #include "support/text.hpp"

@@ -1,6 +1,6 @@
 // How a collective's data moves, and how a rank waits for it.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sched.h>
 
 #include <algorithm>

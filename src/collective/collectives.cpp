@@ -1,5 +1,5 @@
 #include <cxxabi.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <distinit/collectives.hpp>
 

@@ -1,6 +1,6 @@
 #include "facts/cuda_driver.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 

@@ -1,6 +1,6 @@
 #include "facts/gpus.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 

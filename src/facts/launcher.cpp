@@ -1,6 +1,6 @@
 #include "facts/launcher.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 #include <cstdint>

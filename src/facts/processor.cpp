@@ -1,6 +1,6 @@
 #include "facts/processor.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sched.h>
 #include <sys/auxv.h>
 #include <sys/utsname.h>

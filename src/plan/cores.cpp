@@ -1,6 +1,6 @@
 #include "plan/cores.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <map>

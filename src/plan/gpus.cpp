@@ -1,6 +1,6 @@
 #include "plan/gpus.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <map>

@@ -1,6 +1,6 @@
 #include "plan/variables.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 

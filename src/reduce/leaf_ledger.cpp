@@ -1,6 +1,6 @@
 #include "reduce/leaf_ledger.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "support/fail.hpp"
 #include "support/mix.hpp"

@@ -1,6 +1,6 @@
 #include "runtime/startup.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "facts/gpus.hpp"
 #include "facts/launcher.hpp"

@@ -1,6 +1,6 @@
 #include "support/log.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <atomic>
 #include <cstdio>

@@ -1,6 +1,6 @@
 // distinit-train: start-up, and the result. The training is in train.cpp.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <malloc.h>
 
 #include <cstdio>

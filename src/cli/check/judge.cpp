@@ -1,6 +1,6 @@
 #include "cli/check/judge.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <distinit/error.hpp>

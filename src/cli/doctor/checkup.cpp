@@ -1,6 +1,6 @@
 #include "cli/doctor/checkup.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/statvfs.h>
 
 #include <algorithm>

@@ -1,6 +1,6 @@
 #include "cli/exec/solo_plan.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sched.h>
 #include <unistd.h>
 

@@ -1,6 +1,7 @@
 #include "cli/report/findings.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 

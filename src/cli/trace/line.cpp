@@ -1,6 +1,7 @@
 #include "cli/trace/line.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <charconv>
