@@ -11,11 +11,11 @@ namespace distinit {
 /// Checks that ranks agree and, with the `trace` option, writes what `distinit check` and
 /// `distinit diff` compare. The first NaN or infinity that it meets is logged as a warning.
 ///
-/// Every rank makes at least one. All of a job's share one trace, and copies are cheap.
+/// All of a job's share one trace, and copies are cheap. A rank that audits nothing needs none.
 /// In a list, a tensor is called "name/its name", or by one of the two if the other is empty.
 class Audit {
  public:
-  /// Does not communicate.
+  /// Does not communicate. In a child process of a rank it does nothing.
   explicit Audit(const Context& dist);
 
   /// Collective, and one collective however long the list. Unless all ranks hold the same names,
@@ -31,7 +31,8 @@ class Audit {
 
   /// Notes values that `leaf` produced on this rank. Does not communicate, and is safe from several
   /// threads: the note reaches the trace with the next `replicated`, or when the job ends. Throws
-  /// if the leaf is negative or a shape does not fit its data.
+  /// if the leaf is negative or a shape does not fit its data. With `trace` it also throws in a
+  /// child process, and if the notes that wait have filled the disk.
   void record(std::int64_t step, std::string_view name, int leaf,
               std::span<const TensorView> tensors);
 

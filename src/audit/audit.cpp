@@ -11,6 +11,8 @@
 
 #include "audit/divergence.hpp"
 #include "audit/hasher.hpp"
+#include "audit/job_audit.hpp"
+#include "audit/note_queue.hpp"
 #include "audit/trace_header.hpp"
 #include "audit/trace_writer.hpp"
 #include "runtime/job.hpp"
@@ -24,8 +26,10 @@ namespace {
 /// What rides along with `replicated`, so that a healthy one takes a single exchange.
 struct Ballot {
   Fingerprint tensors;
+  /// The most that any rank has waiting.
+  std::uint64_t note_bytes = 0;
   bool disputed = false;
-  bool has_notes = false;
+  bool has_audit = false;
 
   static void combine(const std::byte* lower, const std::byte* upper, std::byte* result,
                       std::size_t /*bytes*/) {
@@ -34,7 +38,8 @@ struct Ballot {
     std::memcpy(&first, lower, sizeof first);
     std::memcpy(&second, upper, sizeof second);
     first.disputed = first.disputed || second.disputed || first.tensors != second.tensors;
-    first.has_notes = first.has_notes || second.has_notes;
+    first.note_bytes = std::max(first.note_bytes, second.note_bytes);
+    first.has_audit = first.has_audit || second.has_audit;
     std::memcpy(result, &first, sizeof first);
   }
 };
@@ -109,32 +114,38 @@ Fingerprint fingerprint_of_list(std::span<const Record> records) {
 }
 
 }  // namespace
-}  // namespace detail
 
-class Audit::State {
+/// What all of a job's `Audit`s share.
+class JobAudit {
  public:
-  explicit State(const Context& dist) : dist_(dist), traced_(dist.options().trace.has_value()) {
-    if (!traced_) return;
-    // Opened now, so that a run which dies early is not mistaken for the one before it.
-    write_on_rank_zero([&] { writer_.emplace(*dist.options().trace); });
-    detail::at_teardown(dist, [this](bool together) { finish(together); });
+  explicit JobAudit(const Context& dist)
+      : dist_(dist),
+        traced_(dist.options().trace.has_value()),
+        notes_(dist.options().trace.value_or("")) {}
+
+  /// Opens the trace at once, so that a run which dies early is not mistaken for the one before it.
+  void begin() {
+    if (is_child_process()) return;
+    const std::scoped_lock lock(mutex_);
+    if (std::exchange(has_begun_, true) || has_finished_) return;
+    write_on_rank_zero([&] { writer_.emplace(*dist_.options().trace); });
   }
 
   void replicated(std::int64_t step, std::string_view name, std::span<const TensorView> tensors) {
-    using namespace detail;
+    refuse_in_child("Audit::replicated");
     const std::string fault = fault_in(name, tensors);
     // The ranks are about to prove that they hold the same, so one can do the statistics for all.
     const Wanted wanted{.fingerprint = true, .statistics = dist_.rank() == 0 && wants_statistics()};
     const auto records = fault.empty() ? records_of(step, name, tensors, wanted) : Records{};
 
-    Ballot ballot{.tensors = fingerprint_of_list(records), .has_notes = has_notes()};
+    Ballot ballot{.tensors = fingerprint_of_list(records), .note_bytes = note_bytes()};
     const std::string at_step = fmt::format("at step {}", step);
     Channel& channel = channel_of(dist_);
     const auto collective = channel.enter(
         {.kind = "Audit::replicated", .label = name, .arguments = at_step, .failure = fault},
         std::as_writable_bytes(std::span(&ballot, 1)), Ballot::combine);
     warn_of_non_finite(records);
-    if (traced_) collect(channel, ballot.has_notes);
+    if (traced_) collect(channel, ballot.note_bytes);
 
     if (ballot.disputed) {
       Divergence divergence = locate_divergence(channel, step, records, tensors);
@@ -152,7 +163,8 @@ class Audit::State {
 
   void record(std::int64_t step, std::string_view name, int leaf,
               std::span<const TensorView> tensors) {
-    using namespace detail;
+    // Without a trace nothing would be lost.
+    if (traced_) refuse_in_child("Audit::record");
     if (leaf < 0) {
       fail_input("cannot record {} for leaf {}; leaves count from 0", in_quotes(name), leaf);
     }
@@ -167,27 +179,65 @@ class Audit::State {
       if (traced_) notes += packed_note(record);
     }
     warn_of_non_finite(records);
-    const std::scoped_lock lock(notes_mutex_);
-    notes_ += notes;
+    if (!notes.empty()) keep_notes(std::move(notes), step, name);
+  }
+
+  /// A failed job's trace is left without its last line, which tells readers so.
+  void finish(bool together) {
+    if (!together) return;
+    Ballot ballot;
+    {
+      const std::scoped_lock lock(mutex_);
+      ballot = {.tensors = {}, .note_bytes = note_bytes_, .has_audit = has_begun_};
+    }
+    Channel& channel = channel_of(dist_);
+    const auto collective =
+        channel.enter({.kind = "the end of the audit"},
+                      std::as_writable_bytes(std::span(&ballot, 1)), Ballot::combine);
+    if (ballot.has_audit) {
+      begin();
+      collect(channel, ballot.note_bytes);
+      write_on_rank_zero([&] { writer_->finish(/*is_whole=*/!channel.has_ended_in_failure()); });
+    }
+    has_finished_ = true;
+    if (!write_failure_.empty() && !has_told_failure_) log(LogLevel::error, write_failure_);
   }
 
  private:
-  using Records = std::vector<detail::Record>;
+  using Records = std::vector<Record>;
 
   [[nodiscard]] bool wants_statistics() const { return traced_ || !has_warned_; }
 
-  [[nodiscard]] bool has_notes() {
-    const std::scoped_lock lock(notes_mutex_);
-    return !notes_.empty();
+  void keep_notes(std::string notes, std::int64_t step, std::string_view name) {
+    if (has_finished_) {
+      if (has_warned_of_late_note_.exchange(true)) return;
+      log(LogLevel::warn, fmt::format("{} of step {} and later records are not in the trace, since "
+                                      "the job had ended; record before dist_finalize()",
+                                      in_quotes(name), step));
+      return;
+    }
+    const std::scoped_lock lock(mutex_);
+    const std::size_t bytes = notes.size();
+    notes_.push({{notes_made_++}, std::move(notes)});
+    note_bytes_ += bytes;
   }
 
-  [[nodiscard]] std::string take_notes() {
-    const std::scoped_lock lock(notes_mutex_);
-    return std::exchange(notes_, {});
+  [[nodiscard]] std::uint64_t note_bytes() {
+    const std::scoped_lock lock(mutex_);
+    return note_bytes_;
+  }
+
+  /// The oldest notes, until there are `bytes` of them.
+  [[nodiscard]] std::string take_notes(std::size_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    std::string notes;
+    while (!notes_.empty() && notes.size() < bytes) notes += notes_.pop().text;
+    note_bytes_ -= notes.size();
+    return notes;
   }
 
   void warn_of_non_finite(const Records& records) {
-    for (const detail::Record& record : records) {
+    for (const Record& record : records) {
       if (record.statistics.non_finite == 0 || has_warned_.exchange(true)) continue;
       log(LogLevel::warn, "the first " + describe_non_finite(record));
     }
@@ -200,71 +250,95 @@ class Audit::State {
     try {
       work();
     } catch (const std::exception& error) {
-      write_failure_ = detail::without_own_name(error.what());
+      write_failure_ = without_own_name(error.what());
     }
   }
 
   /// Brings the ranks' notes to the writer, and the first time the header too.
-  void collect(detail::Channel& channel, bool any_notes) {
+  void collect(Channel& channel, std::uint64_t note_bytes) {
     if (!std::exchange(has_header_, true)) {
-      const auto settings = channel.gather(detail::rank_setting(dist_));
-      write_on_rank_zero([&] { writer_->add_line(detail::trace_header(dist_, settings)); });
+      const auto settings = channel.gather(rank_setting(dist_));
+      write_on_rank_zero([&] { writer_->add_line(trace_header(dist_, settings)); });
     }
-    if (!any_notes) return;
-    for (const std::string& notes : channel.gather(take_notes())) {
-      write_on_rank_zero([&] { writer_->take_notes(notes); });
+    // In rounds, so that rank 0 never holds much at once.
+    constexpr std::size_t bytes_in_round = std::size_t{4} << 20U;
+    constexpr std::size_t least_piece = std::size_t{16} << 10U;
+    const std::size_t piece = std::max(bytes_in_round / dist_.size(), least_piece);
+    for (std::uint64_t taken = 0; taken < note_bytes; taken += piece) {
+      std::int64_t source = collections_ * dist_.size();
+      for (const std::string& notes : channel.gather(take_notes(piece))) {
+        write_on_rank_zero([&] { writer_->take_notes(notes, source++); });
+      }
     }
+    ++collections_;
   }
 
-  void write_step(std::int64_t step, std::span<const detail::Record> records,
-                  const detail::Divergence* divergence) {
+  void write_step(std::int64_t step, std::span<const Record> records,
+                  const Divergence* divergence) {
     write_on_rank_zero([&] {
       writer_->add_notes_up_to(step);
-      for (const detail::Record& record : records) writer_->add_replicated(record);
+      for (const Record& record : records) writer_->add_replicated(record);
       if (divergence != nullptr) writer_->add_line(divergence->json());
       writer_->flush();
     });
-  }
-
-  /// A failed job's trace is left without its last line, which tells readers so.
-  void finish(bool together) {
-    if (!together) return;
-    detail::Channel& channel = detail::channel_of(dist_);
-    const auto collective = channel.enter({.kind = "the end of the audit"});
-    collect(channel, /*any_notes=*/true);
-    write_on_rank_zero([&] { writer_->finish(/*is_whole=*/!channel.has_ended_in_failure()); });
-    if (!write_failure_.empty() && !has_told_failure_) {
-      log(LogLevel::error, write_failure_);
-    }
   }
 
   const Context dist_;
   const bool traced_;
   bool has_header_ = false;
   std::atomic<bool> has_warned_ = false;
-  std::mutex notes_mutex_;
-  std::string notes_;
+  std::atomic<bool> has_finished_ = false;
+  std::atomic<bool> has_warned_of_late_note_ = false;
+  std::int64_t collections_ = 0;
+
+  std::mutex mutex_;
+  bool has_begun_ = false;
+  NoteQueue notes_;
+  std::int64_t notes_made_ = 0;
+  std::uint64_t note_bytes_ = 0;
 
   // On rank 0 only.
-  std::optional<detail::TraceWriter> writer_;
+  std::optional<TraceWriter> writer_;
   std::string write_failure_;
   bool has_told_failure_ = false;
 };
 
+namespace {
+
+/// A process has one job. This is never destroyed, since teardown runs among static destructors.
+JobAudit& audit_of(const Context& dist) {
+  static auto* const shared = new JobAudit(dist);
+  return *shared;
+}
+
+}  // namespace
+
+void finish_trace_at_teardown(const Context& dist) {
+  if (!dist.options().trace) return;
+  at_teardown(dist, [dist](bool together) { audit_of(dist).finish(together); });
+}
+
+}  // namespace detail
+
+class Audit::State {
+ public:
+  detail::JobAudit& shared;
+};
+
 Audit::Audit(const Context& dist) {
-  // A process has one job. This is never destroyed, since teardown runs among static destructors.
-  static auto* const shared = new State(dist);
-  state_ = shared;
+  static State state{detail::audit_of(dist)};
+  state_ = &state;
+  state_->shared.begin();
 }
 
 void Audit::replicated(std::int64_t step, std::string_view name,
                        std::span<const TensorView> tensors) {
-  state_->replicated(step, name, tensors);
+  state_->shared.replicated(step, name, tensors);
 }
 
 void Audit::record(std::int64_t step, std::string_view name, int leaf,
                    std::span<const TensorView> tensors) {
-  state_->record(step, name, leaf, tensors);
+  state_->shared.record(step, name, leaf, tensors);
 }
 
 }  // namespace distinit

@@ -4,30 +4,27 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <cerrno>
+#include <distinit/log.hpp>
 #include <iterator>
 #include <limits>
-#include <span>
-#include <tuple>
 #include <utility>
 
 #include "support/fail.hpp"
+#include "support/safe_files.hpp"
 #include "support/text.hpp"
 
 namespace distinit::detail {
 namespace {
 
-/// Renames an earlier trace to the first free one of trace.jsonl.1, trace.jsonl.2 and so on.
-std::error_code set_earlier_trace_aside(const std::filesystem::path& path) {
+constexpr std::size_t most_unwritten_bytes = std::size_t{1} << 20U;
+
+/// A pipe, a device, or a link to a file that holds nothing: the user wants the trace to go there.
+bool leads_elsewhere(const std::filesystem::path& path) {
   std::error_code error;
-  if (!is_regular_file(path, error) || file_size(path, error) == 0) return {};
-  std::string aside;
-  for (int number = 1; aside.empty() || std::filesystem::exists(aside, error); ++number) {
-    aside = fmt::format("{}.{}", path.string(), number);
-  }
-  std::filesystem::rename(path, aside, error);
-  return error;
+  const std::filesystem::file_status own = symlink_status(path, error);
+  if (!exists(own) || is_regular_file(own)) return false;
+  return !is_regular_file(path, error) || file_size(path, error) == 0;
 }
 
 std::string_view take_until(std::string_view& text, char end) {
@@ -42,13 +39,15 @@ std::string packed_note(const Record& record) {
   return fmt::format("{} {} {}\n", record.step, record.leaf, json_members(record));
 }
 
-TraceWriter::TraceWriter(const std::filesystem::path& folder) : path_(folder / trace_file_name) {
+TraceWriter::TraceWriter(const std::filesystem::path& folder)
+    : path_(absolute(folder) / trace_file_name),
+      notes_(path_.parent_path()),
+      due_(path_.parent_path()),
+      passed_over_(path_.parent_path()) {
   std::error_code error;
   create_directories(folder, error);
-  if (!error) error = set_earlier_trace_aside(path_);
   if (error) fail_to_write(error.value());
-  file_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
-  if (file_ < 0) fail_to_write(errno);
+  open_new_file();
 }
 
 TraceWriter::~TraceWriter() {
@@ -57,13 +56,11 @@ TraceWriter::~TraceWriter() {
 
 void TraceWriter::add_line(std::string_view line) { unwritten_.append(line).push_back('\n'); }
 
-void TraceWriter::take_notes(std::string_view packed) {
+void TraceWriter::take_notes(std::string_view packed, std::int64_t source) {
   while (!packed.empty()) {
-    Note& note = notes_.emplace_back();
-    note.step = parse_number<std::int64_t>(take_until(packed, ' ')).value();
-    note.leaf = parse_number<int>(take_until(packed, ' ')).value();
-    note.arrival = arrivals_++;
-    note.members = take_until(packed, '\n');
+    const std::int64_t step = parse_number<std::int64_t>(take_until(packed, ' ')).value();
+    const int leaf = parse_number<int>(take_until(packed, ' ')).value();
+    notes_.push({{step, leaf, source, arrivals_++}, std::string(take_until(packed, '\n'))});
   }
 }
 
@@ -75,25 +72,30 @@ void TraceWriter::add_notes_up_to(std::int64_t step) {
 }
 
 void TraceWriter::add_notes_between(std::int64_t first_step, std::int64_t last_step) {
-  const auto place = [](const Note& note) { return std::pair(note.step, note.leaf); };
-  std::ranges::sort(notes_, {},
-                    [&](const Note& note) { return std::pair(place(note), note.arrival); });
-  const auto first = std::ranges::lower_bound(notes_, first_step, {}, &Note::step);
-  const auto later = std::ranges::upper_bound(notes_, last_step, {}, &Note::step);
-  const std::span due(first, later);
-  for (std::size_t i = 1; i < due.size(); ++i) {
-    if (place(due[i]) == place(due[i - 1])) due[i].turn = due[i - 1].turn + 1;
+  // A note's turn is how many its leaf has made before it in this step.
+  std::pair<std::int64_t, std::int64_t> last(0, Record::everywhere);
+  std::int64_t turn = 0;
+  while (!notes_.empty() && notes_.top().key[0] <= last_step) {
+    NoteQueue::Note note = notes_.pop();
+    const std::pair place(note.key[0], note.key[1]);
+    if (place.first < first_step) {
+      passed_over_.push(std::move(note));
+      continue;
+    }
+    turn = std::exchange(last, place) == place ? turn + 1 : 0;
+    due_.push({{place.first, turn, place.second}, std::move(note.text)});
   }
-  std::ranges::sort(due, {},
-                    [](const Note& note) { return std::tuple(note.step, note.turn, note.leaf); });
+  while (!passed_over_.empty()) notes_.push(passed_over_.pop());
 
   // The leaves' first notes share a call number, as do their second ones.
-  for (std::size_t i = 0; i < due.size(); ++i) {
-    move_to(due[i].step);
-    if (i == 0 || due[i].step != due[i - 1].step || due[i].turn != due[i - 1].turn) ++next_call_;
-    add_record(next_call_ - 1, due[i].members);
+  for (last = {0, -1}; !due_.empty();) {
+    const NoteQueue::Note note = due_.pop();
+    const std::pair step_and_turn(note.key[0], note.key[1]);
+    move_to(step_and_turn.first);
+    if (std::exchange(last, step_and_turn) != step_and_turn) ++next_call_;
+    add_record(next_call_ - 1, note.text);
+    if (unwritten_.size() > most_unwritten_bytes) flush();
   }
-  notes_.erase(first, later);
 }
 
 void TraceWriter::add_replicated(const Record& record) {
@@ -102,11 +104,7 @@ void TraceWriter::add_replicated(const Record& record) {
 }
 
 void TraceWriter::flush() {
-  for (std::string_view rest = unwritten_; !rest.empty();) {
-    const ssize_t written = write(file_, rest.data(), rest.size());
-    if (written < 0 && errno != EINTR) fail_to_write(errno);
-    if (written > 0) rest.remove_prefix(static_cast<std::size_t>(written));
-  }
+  if (const std::error_code error = write_all(file_, unwritten_)) fail_to_write(error.value());
   unwritten_.clear();
 }
 
@@ -114,8 +112,37 @@ void TraceWriter::finish(bool is_whole) {
   add_notes_up_to(std::numeric_limits<std::int64_t>::max());
   if (is_whole) add_line(fmt::format(R"({{"type":"end","records":{}}})", records_));
   flush();
+  warn_if_moved();
   // A network file system may report a full disk only now.
   if (close(std::exchange(file_, -1)) != 0) fail_to_write(errno);
+}
+
+void TraceWriter::open_new_file() {
+  if (leads_elsewhere(path_)) {
+    file_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
+  } else {
+    // Another job may be doing the same just now.
+    do {
+      if (const std::error_code error = set_aside(path_)) fail_to_write(error.value());
+      file_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    } while (file_ < 0 && errno == EEXIST);
+  }
+  if (file_ < 0) fail_to_write(errno);
+}
+
+void TraceWriter::warn_if_moved() const {
+  if (is_file_at(file_, path_)) return;
+  std::error_code error;
+  const std::filesystem::path now =
+      std::filesystem::read_symlink(fmt::format("/proc/self/fd/{}", file_), error);
+  log(LogLevel::warn,
+      is_file_at(file_, now)
+          ? fmt::format("the trace of this job was renamed to {} while it ran, as happens when "
+                        "another job starts with the same folder; give each job its own `trace`",
+                        in_quotes(now.string()))
+          : fmt::format("the trace {} was removed or renamed while this job ran; set `trace` to a "
+                        "folder that nothing else clears or uses",
+                        in_quotes(path_.string())));
 }
 
 void TraceWriter::move_to(std::int64_t step) {
@@ -129,9 +156,10 @@ void TraceWriter::add_record(std::int64_t call, std::string_view members) {
 }
 
 void TraceWriter::fail_to_write(int error) const {
-  fail(ErrorKind::system,
-       "cannot write the trace {}: {}. Set `trace` to a writable folder with room",
-       in_quotes(path_.string()), system_message(error));
+  fail(ErrorKind::system, "cannot write the trace {}: {}. {}", in_quotes(path_.string()),
+       system_message(error),
+       error == EFBIG ? "Raise ulimit -f, or audit less"
+                      : "Set `trace` to a writable folder with room");
 }
 
 }  // namespace distinit::detail

@@ -5,8 +5,8 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
+#include "audit/note_queue.hpp"
 #include "audit/record.hpp"
 
 namespace distinit::detail {
@@ -17,7 +17,7 @@ namespace distinit::detail {
 /// Writes a trace, in an order that does not depend on which rank computed which leaf.
 class TraceWriter {
  public:
-  /// Makes the folder if need be. An earlier trace is renamed, not overwritten.
+  /// Makes the folder if need be. An earlier trace is renamed, even if its job still runs.
   explicit TraceWriter(const std::filesystem::path& folder);
   TraceWriter(const TraceWriter&) = delete;
   TraceWriter& operator=(const TraceWriter&) = delete;
@@ -26,8 +26,9 @@ class TraceWriter {
   /// A line that is no record: the header, or a divergence.
   void add_line(std::string_view line);
 
-  /// Keeps leaves' records until `add_notes_up_to`.
-  void take_notes(std::string_view packed);
+  /// Keeps leaves' records until `add_notes_up_to`. Those of one step and leaf are ordered by
+  /// `source`, and then as they came.
+  void take_notes(std::string_view packed, std::int64_t source = 0);
   void add_notes_up_to(std::int64_t step);
 
   void add_replicated(const Record& record);
@@ -40,15 +41,8 @@ class TraceWriter {
   void finish(bool is_whole);
 
  private:
-  struct Note {
-    std::int64_t step = 0;
-    int leaf = 0;
-    std::uint64_t arrival = 0;
-    /// How many notes the leaf has made before it in this step.
-    std::int64_t turn = 0;
-    std::string members;
-  };
-
+  void open_new_file();
+  void warn_if_moved() const;
   void add_notes_between(std::int64_t first_step, std::int64_t last_step);
   void move_to(std::int64_t step);
   void add_record(std::int64_t call, std::string_view members);
@@ -57,8 +51,12 @@ class TraceWriter {
   std::filesystem::path path_;
   int file_ = -1;
   std::string unwritten_;
-  std::vector<Note> notes_;
-  std::uint64_t arrivals_ = 0;
+  /// By step, leaf, source and arrival.
+  NoteQueue notes_;
+  /// Those that are being written, in the trace's order, and those that are passed over meanwhile.
+  NoteQueue due_;
+  NoteQueue passed_over_;
+  std::int64_t arrivals_ = 0;
   std::optional<std::int64_t> step_;
   std::int64_t next_call_ = 0;
   std::uint64_t records_ = 0;

@@ -3,6 +3,7 @@
 #include <distinit/context.hpp>
 #include <mutex>
 
+#include "audit/job_audit.hpp"
 #include "options/table.hpp"
 #include "runtime/children.hpp"
 #include "runtime/startup.hpp"
@@ -77,6 +78,7 @@ Context& start_once(const StartRequest& request) {
     if (!start_as_child(request.is_worker, the_job())) {
       start_job(request, the_job());
       open_to_program(the_job());
+      finish_trace_at_teardown(Context(the_job()));
       if (request.audience == Audience::own_process) tell_children(the_job());
     }
   } catch (...) {

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <distinit/context.hpp>
+
+namespace distinit::detail {
+
+/// Called by every rank at start-up. Ending a trace is collective, so a rank that never makes an
+/// `Audit` must take part too.
+void finish_trace_at_teardown(const Context& dist);
+
+}  // namespace distinit::detail

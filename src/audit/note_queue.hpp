@@ -1,0 +1,66 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace distinit::detail {
+
+/// A priority queue of texts, lowest key first. What does not fit in its share of memory goes to
+/// an unnamed file, in sorted runs that are merged as they are read (an external merge sort).
+class NoteQueue {
+ public:
+  struct Note {
+    std::array<std::int64_t, 4> key{};
+    std::string text{};
+  };
+
+  /// The file is made in `folder` or, if this host cannot write there, in the temporary folder.
+  explicit NoteQueue(std::filesystem::path folder, std::size_t most_bytes = std::size_t{4} << 20U);
+  NoteQueue(const NoteQueue&) = delete;
+  NoteQueue& operator=(const NoteQueue&) = delete;
+  ~NoteQueue();
+
+  [[nodiscard]] bool empty() const { return heap_.empty(); }
+  [[nodiscard]] const Note& top() const { return heap_.front().note; }
+
+  /// Throws if the file cannot be written, and then leaves the queue as it was.
+  void push(Note note);
+  Note pop();
+
+ private:
+  /// A sorted part of the file. Its first note is on the heap, and the rest lie between these.
+  struct Run {
+    std::uint64_t next = 0;
+    std::uint64_t end = 0;
+    std::string read_ahead{};
+    std::size_t consumed = 0;
+  };
+
+  static constexpr std::size_t no_run = SIZE_MAX;
+
+  struct Entry {
+    Note note;
+    std::size_t run = no_run;
+  };
+
+  void insert(Entry entry);
+  void spill();
+  void open_file();
+  void read_next_of(std::size_t run);
+  void read_from(Run& run, void* destination, std::size_t bytes) const;
+  [[noreturn]] void fail_on_file(int error) const;
+
+  std::filesystem::path folder_;
+  std::size_t most_bytes_;
+  /// Of the entries that come from no run.
+  std::size_t bytes_ = 0;
+  std::vector<Entry> heap_;
+  std::vector<Run> runs_;
+  int file_ = -1;
+};
+
+}  // namespace distinit::detail
