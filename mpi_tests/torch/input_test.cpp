@@ -1,13 +1,18 @@
 // The trainer's flags, text, batches and files: all that needs neither LibTorch nor MPI.
 
 #include <fmt/format.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <cctype>
+#include <csignal>
 #include <distinit/error.hpp>
 #include <filesystem>
+#include <functional>
 #include <numeric>
 #include <set>
 #include <sstream>
@@ -253,6 +258,77 @@ TEST_CASE("a file is replaced only at the commit, and links to it stay") {
   CHECK_FALSE(std::filesystem::exists(path + ".partial"));
   CHECK_THROWS_WITH(trainer::require_writable(folder.path()), contains("a folder or a device"));
   CHECK_THROWS_WITH(trainer::require_writable(folder.path("no/model")), contains("No such file"));
+}
+
+/// The child's exit status is 0 if `work` returns true.
+pid_t start_child(const std::function<bool()>& work) {
+  const pid_t child = fork();
+  if (child != 0) return child;
+  try {
+    _exit(work() ? 0 : 1);
+  } catch (...) {
+    _exit(2);
+  }
+}
+
+int wait_status_of(pid_t child) {
+  int status = -1;
+  waitpid(child, &status, 0);
+  return status;
+}
+
+void replace_file(const std::string& path, const std::string& text) {
+  trainer::ReplacementFile file(path);
+  file.write(std::as_bytes(std::span(text)));
+  file.commit();
+}
+
+TEST_CASE("a kill during a save leaves the old file whole, and the next save tidies up") {
+  const ScratchFolder folder;
+  const std::string path = folder.write("model", "old");
+  wait_status_of(start_child([&] {
+    trainer::ReplacementFile file(path);
+    file.write(std::as_bytes(std::span(std::string_view("half of it"))));
+    return std::raise(SIGKILL) == 0;
+  }));
+  CHECK(read_file(path) == "old");
+  CHECK(read_file(path + ".partial") == "half of it");
+  replace_file(path, "new");
+  CHECK(read_file(path) == "new");
+  CHECK_FALSE(std::filesystem::exists(path + ".partial"));
+}
+
+TEST_CASE("a save that passes ulimit -f names that cause") {
+  const ScratchFolder folder;
+  const std::string path = folder.write("model", "old");
+  const pid_t child = start_child([&] {
+    constexpr rlimit limit{.rlim_cur = 1000, .rlim_max = 1000};
+    setrlimit(RLIMIT_FSIZE, &limit);
+    try {
+      replace_file(path, std::string(2000, 'x'));
+    } catch (const Error& error) {
+      return std::string_view(error.what()).ends_with("Raise ulimit -f");
+    }
+    return false;
+  });
+  CHECK(wait_status_of(child) == 0);
+  CHECK(read_file(path) == "old");
+}
+
+TEST_CASE("jobs that save to one path never leave half a file there") {
+  const ScratchFolder folder;
+  const std::string path = folder.path("model");
+  constexpr std::size_t size = 100'000;
+  const auto save_often = [&] {
+    for (int save = 0; save < 50; ++save) {
+      replace_file(path, std::string(size, 'x'));
+      if (std::filesystem::file_size(path) != size) return false;
+    }
+    return true;
+  };
+  for (const pid_t child :
+       {start_child(save_often), start_child(save_often), start_child(save_often)})
+    CHECK(wait_status_of(child) == 0);
 }
 
 TEST_CASE("a link to a new file stays, and a replaced file keeps its permissions") {

@@ -148,16 +148,12 @@ TEST_CASE("bad input on one rank ends every rank with one message") {
   check_failure(mpirun("2") + trainer_on(product_program("distinit-train")), 2, "is binary");
 }
 
-TEST_CASE("a kill during a save leaves the old checkpoint whole") {
+TEST_CASE("a save that passes ulimit -f leaves the old checkpoint whole") {
   const ScratchFolder folder;
   const std::string path = folder.write("model", "the old checkpoint");
   const Words saving = trainer_on_gpl() + Words{"--steps", "1", "--checkpoint", path};
 
-  // The kernel kills the rank when the file reaches this size.
-  const Outcome killed = run(mpirun("1") + Words{"prlimit", "--fsize=500000", "--core=0"} + saving);
-  INFO(killed);
-  CHECK(killed.status != 0);
-  CHECK(std::filesystem::file_size(path + ".partial") == 500'000);
+  check_failure(mpirun("1") + Words{"prlimit", "--fsize=500000"} + saving, 1, "Raise ulimit -f");
   CHECK(read_file(path) == "the old checkpoint");
 
   finished(mpirun("1") + saving);

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "refuse.hpp"
+#include "support/safe_files.hpp"
 
 namespace trainer {
 namespace {
@@ -48,8 +49,7 @@ std::ifstream open_for_reading(const std::string& path) {
 
 ReplacementFile::ReplacementFile(const std::string& path)
     : path_(file_to_replace(path)), partial_(path_.string() + ".partial") {
-  ::unlink(partial_.c_str());  // What a killed run left.
-  descriptor_ = ::open(partial_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  descriptor_ = distinit::detail::create_locked(partial_, /*waits=*/true);
   if (descriptor_ < 0) {
     refuse("cannot write '{}': {}; choose a folder that this host can write to", path,
            last_error());
@@ -59,32 +59,31 @@ ReplacementFile::ReplacementFile(const std::string& path)
 }
 
 ReplacementFile::~ReplacementFile() {
-  if (descriptor_ >= 0) ::close(descriptor_);
+  if (descriptor_ < 0) return;
   ::unlink(partial_.c_str());
+  ::close(descriptor_);
 }
 
 void ReplacementFile::write(std::span<const std::byte> bytes) {
-  while (!bytes.empty()) {
-    const ssize_t written = ::write(descriptor_, bytes.data(), bytes.size());
-    if (written < 0 && errno != EINTR) fail();
-    if (written > 0) bytes = bytes.subspan(written);
-  }
+  const std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  if (const auto error = distinit::detail::write_all(descriptor_, text)) fail(error.value());
 }
 
 void ReplacementFile::commit() {
   // A network file system may report a full disk only now.
-  if (::fsync(descriptor_) != 0 || ::close(std::exchange(descriptor_, -1)) != 0) fail();
-  if (std::rename(partial_.c_str(), path_.c_str()) != 0) fail();
+  if (::fsync(descriptor_) != 0) fail(errno);
+  // Closing ends the lock, so it comes last.
+  if (std::rename(partial_.c_str(), path_.c_str()) != 0) fail(errno);
+  ::close(std::exchange(descriptor_, -1));
   sync_folder_of(path_);
 }
 
-void ReplacementFile::fail() const {
-  const std::string reason = last_error();
+void ReplacementFile::fail(int error) const {
   throw distinit::Error(
       distinit::ErrorKind::system,
-      fmt::format("cannot write '{}': {}; an earlier file of that name is untouched. Make room "
-                  "or choose another disk",
-                  path_.string(), reason));
+      fmt::format("cannot write '{}': {}; an earlier file of that name is untouched. {}",
+                  path_.string(), std::generic_category().message(error),
+                  error == EFBIG ? "Raise ulimit -f" : "Make room or choose another disk"));
 }
 
 void require_writable(const std::string& path) { const ReplacementFile trial(path); }

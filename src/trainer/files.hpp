@@ -12,7 +12,8 @@ namespace trainer {
 [[nodiscard]] std::ifstream open_for_reading(const std::string& path);
 
 /// Replaces a file in one move. The bytes go to PATH.partial until `commit`, so that a kill, a
-/// crash or a full disk leaves the old file whole. Every call throws if the system refuses.
+/// crash or a full disk leaves the old file whole. Processes that replace one file take turns.
+/// Every call throws if the system refuses.
 class ReplacementFile {
  public:
   explicit ReplacementFile(const std::string& path);
@@ -24,7 +25,7 @@ class ReplacementFile {
   void commit();
 
  private:
-  [[noreturn]] void fail() const;
+  [[noreturn]] void fail(int error) const;
 
   std::filesystem::path path_;
   std::filesystem::path partial_;
