@@ -138,6 +138,21 @@ TEST_CASE("a launcher that starts another number of ranks is no pass") {
   CHECK_THAT(report["summary"].get<std::string>(), contains("layout 2: it ran on layout 1"));
 }
 
+TEST_CASE("the report says that only the last of a run's jobs was compared") {
+  const ScratchFolder kept;
+  const Words flags{"--json", "--seed", "42", "--layouts", "1", "--keep", kept.path()};
+  const Words twice{"sh", "-c", R"(for fault in clock ""; do "$@" "$fault"; done)", "sh"};
+  const auto report =
+      report_in(run_check(flags + Words{"--launcher", "env IGNORED={ranks}", "--"} + twice +
+                          mpirun("1") + Words{test_program("planted_fault")}),
+                0, "identical");
+  CHECK(report["notes"].at(0)["kind"] == "several_jobs");
+  // What an earlier check left is no such job.
+  CHECK(report_in(run_check(flags + Words{"--", test_program("planted_fault")}), 0,
+                  "identical")["notes"]
+            .empty());
+}
+
 TEST_CASE("the program's arguments get past mpirun unchanged") {
   const ScratchFolder folder;
   const Words odd{":",     "",  "--mca",      "a b", "\"q\"", "it's",

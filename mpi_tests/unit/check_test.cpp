@@ -48,6 +48,30 @@ TEST_CASE("host files read alike, however they were saved") {
   }
 }
 
+TEST_CASE("what a host file says that the launcher would never hear is refused by name") {
+  const auto [line, message] = GENERATE(table<std::string, std::string>({
+      {"fe80::1", "IPv6 address 'fe80::1'"},
+      {"fe80::1%eth0 slots=4", "IPv6 address"},
+      {"2001:470:0:0:0:0:0:1", "IPv6 address"},
+      {"me@[::1]:4", "IPv6 address"},
+      {"b slots=4 port=2222", "sets 'port='"},
+      {"b username = me", "sets 'username='"},
+      {"b:2:user=me", "sets 'user='"},
+      {"b slots=4 c slots=4", "one host a line"},
+      {"b:2:3", "one host a line"},
+  }));
+  CHECK_THROWS_WITH(cli::parse_hostfile("a\n" + line, "f"),
+                    contains("line 2") && contains(message));
+}
+
+TEST_CASE("a host's other settings are named as ignored, and its slots are not") {
+  const ScratchFolder folder;
+  const std::string hosts = folder.write("hosts", "a slots=2 max-slots=4\nb:2:ifhn=b-ib\n");
+  const Outcome outcome = run_check({"--hostfile", hosts, "--layouts", "1+1+1", "--", "true"});
+  CHECK(occurrences(outcome.err, "warning") == 1);
+  CHECK_THAT(outcome.err, contains("line 2") && contains("'ifhn=', which is ignored"));
+}
+
 TEST_CASE("quoted words come back as they were") {
   CHECK(cli::split_command(R"(srun  -n{ranks} "a b"'c'\ d '' "\"\x" $HOME)") ==
         Words{"srun", "-n{ranks}", "a bc d", "", R"("\x)", "$HOME"});
@@ -114,6 +138,95 @@ TEST_CASE("--output leaves a link as it was found, however the program saves") {
   CHECK(std::filesystem::read_symlink(folder.path("out")) == "real");
   CHECK(std::filesystem::exists(folder.path("real")) == has_target);
   if (has_target) CHECK(read_file(folder.path("real")) == "mine");
+}
+
+TEST_CASE("--output restores a file or a link whatever the program does to its folder") {
+  namespace fs = std::filesystem;
+  const ScratchFolder folder;
+  const std::string script = GENERATE("rm -f out/*", "rm -rf out; mkdir out",
+                                      "for f in out/*; do : >$f; done", "rm -rf out; exit");
+  const bool is_link = GENERATE(false, true);
+  const std::string file = folder.write(is_link ? "out/real" : "out/m", "mine");
+  if (is_link) fs::create_symlink("real", folder.path("out/m"));
+  fs::permissions(file, fs::perms::owner_all);
+  const auto time = fs::last_write_time(file);
+  fs::create_directory(folder.path("tmp"));
+
+  const Outcome outcome =
+      run_check({"--launcher", "env RANKS={ranks}", "--keep", folder.path("kept"), "--output",
+                 folder.path("out/m"), "--html", folder.path("out/report"), "--", "sh", "-c",
+                 "cd \"$0\" || exit; " + script + "; echo same >out/m", folder.path()},
+                {"TMPDIR=" + folder.path("tmp")});
+  INFO(script << '\n' << outcome);
+  CHECK(outcome.status == (script.ends_with("exit") ? 2 : 0));
+  REQUIRE(read_file(folder.path("out/m")) == "mine");
+  CHECK(fs::is_symlink(folder.path("out/m")) == is_link);
+  CHECK(fs::status(file).permissions() == fs::perms::owner_all);
+  CHECK(fs::last_write_time(file) == time);
+  CHECK(fs::exists(folder.path("out/report")));
+  CHECK(fs::is_empty(folder.path("tmp")));
+}
+
+TEST_CASE("a killed check has said where the output file is, and that copy survives") {
+  const ScratchFolder folder;
+  folder.write("out", "mine");
+  const Outcome outcome = check_script(folder, R"(rm "$0"*; kill -KILL $PPID)");
+  INFO(outcome);
+  REQUIRE_THAT(outcome.err, contains("with a copy at "));
+  std::string copy = outcome.err.substr(outcome.err.find("with a copy at ") + 15);
+  copy.resize(copy.find('\n'));
+  CHECK(read_file(copy) == "mine");
+  std::filesystem::remove(copy);
+  std::filesystem::remove(std::filesystem::path(copy).parent_path());
+}
+
+TEST_CASE("past ulimit -f, check names that cause and leaves the output file") {
+  const ScratchFolder folder;
+  const std::string mine(3000, 'x');
+  const std::string flag = GENERATE("--output", "--html");
+  const std::string output = folder.write("out", flag == "--output" ? mine : "");
+  const Outcome outcome = run({"prlimit", "--fsize=2000", "--core=0", product_program("distinit"),
+                               "check", "--launcher", "env RANKS={ranks}", "--keep",
+                               folder.path("kept"), flag, output, "--", "true"});
+  INFO(outcome);
+  CHECK(outcome.status == 2);
+  CHECK_THAT(outcome.err, contains("File too large"));
+  if (flag == "--output") CHECK(read_file(output) == mine);
+}
+
+TEST_CASE("--keep overwrites nothing that is in its folder") {
+  const ScratchFolder folder;
+  const std::string own = folder.write("kept/launcher.txt", "mine");
+  report_in(check_script(folder, R"(echo first >"$0")"), 0, "identical");
+  run_check({"--layouts", "1", "--keep", folder.path("kept"), "--", "true"}, {"MPIRUN=true"});
+  CHECK(read_file(own) == "mine");
+  CHECK(read_file(folder.path("kept/1-layout-1/output.1")) == "first\n");
+}
+
+TEST_CASE("a second check is refused the folder that one is using") {
+  const ScratchFolder folder;
+  const std::string inner =
+      cli::as_shell_words(Words{product_program("distinit"), "check", "--launcher",
+                                "env RANKS={ranks}", "--keep", folder.path("kept"), "--", "true"});
+  check_script(folder, inner + R"( 2>"$0.inner")");
+  CHECK_THAT(read_file(folder.path("out.inner")), contains("another check is using it"));
+}
+
+TEST_CASE("the report says that exec has pinned Python's hash seed") {
+  const ScratchFolder folder;
+  const auto check = [&](const Words& program, const Words& flags = {"--json"}) {
+    return run_check(Words{"--layouts", "1", "--output", folder.path("out")} + flags + Words{"--"} +
+                         program + Words{folder.path("out")},
+                     {"PYTHONHASHSEED="});
+  };
+  const Words exec{product_program("distinit"), "exec", "--gpus", "none", "--"};
+  const Words labels{"python3", "-c",
+                     "import sys; open(sys.argv[1], 'w').write(str(set(map(str, range(50)))))"};
+  CHECK(report_in(check(labels), 1, "does_not_repeat")["notes"].empty());
+  CHECK_THAT(check(exec + labels, {}).out,
+             contains("hash seed pinned (PYTHONHASHSEED=0). That hides"));
+  CHECK(report_in(check(exec + Words{"sh", "-c", R"(echo same >"$0")"}), 0, "identical")["notes"]
+            .empty());
 }
 
 TEST_CASE("a program without its dashes is told of them") {

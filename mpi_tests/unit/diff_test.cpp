@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <map>
 #include <sstream>
 
 #include "audit/trace_writer.hpp"
@@ -143,6 +144,69 @@ TEST_CASE("a resumed run is recognised, and compared from a later step") {
   CHECK(report_in(diff_texts(whole, resumed(3), flags), 1, "differs")["first_difference"]["step"] ==
         10);
   CHECK_THAT(diff_texts(whole, whole, {"--from-step", "11"}).err, contains("ends at step 10"));
+}
+
+TEST_CASE("--from-step counts only what was compared") {
+  const std::string whole = plain_trace(100);
+  const auto report =
+      report_in(diff_texts(whole, whole, {"--json", "--from-step", "99"}), 0, "identical");
+  CHECK_THAT(report["summary"].get<std::string>(), contains("(1 step, 2 records)"));
+  CHECK(report["runs"][1]["trace"].value("compared_steps", 0) == 1);
+  CHECK(report["runs"][1]["trace"]["steps"] == 100);
+}
+
+TEST_CASE("each form of the report notes a hash seed that Python's traces share") {
+  const auto trace = [](const std::string& program, const std::string& seed) {
+    return with_replaced(
+        with_replaced(plain_trace(1), R"("MPI":"4")", R"("program":")" + program + '"'),
+        R"("OMP_NUM_THREADS":"1")", R"("PYTHONHASHSEED":")" + seed + '"');
+  };
+  const ScratchFolder folder;
+  const std::string pinned = trace("python3.11", "0");
+  const Outcome outcome =
+      diff_texts(pinned, pinned, {"--html", folder.path("html"), "--junit", folder.path("xml")});
+  for (const std::string& text :
+       {outcome.out, read_file(folder.path("html")), read_file(folder.path("xml"))})
+    CHECK_THAT(text, contains("PYTHONHASHSEED=0"));
+
+  const auto notes = [](const std::string& first, const std::string& second) {
+    return report_in(diff_texts(first, second), 0, "identical")["notes"];
+  };
+  CHECK(notes(pinned, pinned).at(0)["kind"] == "hash_seed");
+  CHECK(notes(pinned, trace("python3.11", "1")).empty());
+  CHECK(notes(trace("python3", "random"), trace("python3", "random")).empty());
+  CHECK(notes(trace("solver", "0"), trace("solver", "0")).empty());
+}
+
+TEST_CASE("a trace that is compared with itself is noted as such") {
+  const ScratchFolder folder;
+  const std::string file = folder.write("trace.jsonl", plain_trace(1));
+  CHECK_THAT(run({product_program("distinit"), "diff", folder.path(), file}).out,
+             contains("compared with itself"));
+}
+
+TEST_CASE("a queue of notes keeps its order when it spills to a file") {
+  const ScratchFolder folder;
+  check_property([&](const std::vector<std::pair<std::int8_t, std::string>>& notes) {
+    detail::NoteQueue queue(folder.path(), /*most_bytes=*/300);
+    std::map<std::array<std::int64_t, 4>, std::string> expected;
+    const auto pop = [&] {
+      const detail::NoteQueue::Note note = queue.pop();
+      const auto lowest = expected.extract(expected.begin());
+      RC_ASSERT(note.key == lowest.key() && note.text == lowest.mapped());
+    };
+    std::int64_t arrival = 0;
+    for (const auto& [step, text] : notes) {
+      // Some are longer than a block of the file.
+      const detail::NoteQueue::Note note{{step, arrival++},
+                                         step % 7 == 0 ? text + std::string(5000, 'x') : text};
+      expected[note.key] = note.text;
+      queue.push(note);
+      if (step % 4 == 0) pop();
+    }
+    while (!expected.empty()) pop();
+    RC_ASSERT(queue.empty());
+  });
 }
 
 TEST_CASE("an added audit call is named as the cause") {

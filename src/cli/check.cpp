@@ -8,8 +8,10 @@
 
 #include "cli/check/judge.hpp"
 #include "cli/check/launcher.hpp"
+#include "cli/check/output_file.hpp"
 #include "cli/commands.hpp"
 #include "cli/report/findings.hpp"
+#include "cli/report/notes.hpp"
 #include "cli/report/targets.hpp"
 #include "options/settings.hpp"
 #include "support/fail.hpp"
@@ -129,9 +131,14 @@ class CheckCommand : public Command {
     Supervisor supervisor;
     const Workspace workspace(keep_, /*for_other_hosts=*/hostfile_ || launcher_);
     std::optional<OutputFile> output;
-    if (output_) output.emplace(*output_);
-    if (!launcher_) launcher.kind = kind_of_mpirun(launcher.mpirun, supervisor, workspace);
-    launcher.on_hosts_script = workspace.path() / "on-hosts";
+    if (output_) show_progress(output.emplace(*output_, workspace.path()).whereabouts());
+    // Our own helper files stay out of --keep, where they could overwrite the user's.
+    std::optional<Workspace> helpers;
+    if (!launcher_) {
+      helpers.emplace(std::nullopt, /*for_other_hosts=*/false);
+      launcher.kind = kind_of_mpirun(launcher.mpirun, supervisor, *helpers);
+      launcher.on_hosts_script = helpers->path() / "on-hosts";
+    }
 
     const detail::Environment environment = detail::read_environment();
     detail::Environment variables = variables_for_ranks(invocation.flags, environment);
@@ -160,6 +167,7 @@ class CheckCommand : public Command {
       const Run& judged = report.runs.emplace_back(judge.judge(attempt));
       show_progress(fmt::format("{} ({:.1f} s)\n", result_of(report, judged), *judged.seconds));
     }
+    add_notes(report, environment);
     return report;
   }
 

@@ -1,6 +1,7 @@
 #include <array>
 
 #include "cli/commands.hpp"
+#include "cli/report/notes.hpp"
 #include "cli/report/targets.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
@@ -24,7 +25,7 @@ TraceReader open_filled_trace(const std::string& path, std::optional<std::int64_
         detail::in_quotes(path));
   }
   if (!from_step) return trace;
-  while (!trace.at_end() && trace.position().step < *from_step) trace.advance();
+  trace.skip_to(*from_step);
   if (trace.at_end()) {
     detail::fail_input("nothing to compare: the trace {} ends at step {}; lower --from-step",
                        detail::in_quotes(path), trace.summary().last_step);
@@ -52,9 +53,11 @@ Report diff_traces(const std::string& first_path, const std::string& second_path
     }
   }
   run.comparison = std::move(comparison);
-  return {.command = "diff",
-          .program = {first_path, second_path},
-          .runs = {std::move(reference), std::move(run)}};
+  Report report{.command = "diff",
+                .program = {first_path, second_path},
+                .runs = {std::move(reference), std::move(run)}};
+  add_notes(report);
+  return report;
 }
 
 class DiffCommand : public Command {

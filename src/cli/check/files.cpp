@@ -2,15 +2,16 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <cstdlib>
-#include <distinit/log.hpp>
 #include <fstream>
 #include <span>
 
 #include "support/fail.hpp"
+#include "support/safe_files.hpp"
 #include "support/text.hpp"
 
 namespace distinit::cli {
@@ -19,17 +20,15 @@ namespace {
 namespace fs = std::filesystem;
 using detail::in_quotes;
 
+constexpr std::string_view lock_name = ".distinit-check.lock";
+
 fs::path new_folder(bool for_other_hosts) {
-  std::error_code error;
-  fs::path parent = for_other_hosts ? fs::current_path() : fs::temp_directory_path(error);
-  // Simulated hosts have a /run and a /dev/shm of their own.
-  const bool is_hidden =
-      parent.string().starts_with("/run/") || parent.string().starts_with("/dev/");
-  if (error || (is_hidden && !for_other_hosts)) parent = "/tmp";
-  std::string name = absolute(parent) / "distinit-check-XXXXXX";
+  const fs::path parent = for_other_hosts ? fs::current_path() : temporary_folder();
+  std::string name = parent / "distinit-check-XXXXXX";
   if (mkdtemp(name.data()) == nullptr) {
-    detail::fail_input("cannot make a folder for the traces in {}: {}. Name one with --keep",
-                       in_quotes(parent.string()), detail::system_message(errno));
+    detail::fail_input("cannot make a folder for the traces in {}: {}. {}",
+                       in_quotes(parent.string()), detail::system_message(errno),
+                       for_other_hosts ? "Name one with --keep" : "Set TMPDIR to a writable one");
   }
   return name;
 }
@@ -42,22 +41,6 @@ void make_folder(const fs::path& path) {
   }
 }
 
-/// Follows a link even to a file that is not there yet.
-fs::path behind_links(fs::path path) {
-  constexpr int most_links = 40;
-  for (int links = 0; links < most_links && is_symlink(path); ++links)
-    path = path.parent_path() / read_symlink(path);
-  return weakly_canonical(path);
-}
-
-void move_file(const fs::path& from, const fs::path& to) {
-  std::error_code other_file_system;
-  fs::rename(from, to, other_file_system);
-  if (!other_file_system) return;
-  copy_file(from, to, fs::copy_options::overwrite_existing);
-  fs::remove(from);
-}
-
 std::string_view next_piece(std::ifstream& file, std::string& buffer) {
   file.read(buffer.data(), static_cast<std::streamsize>(buffer.size()));
   return {buffer.data(), static_cast<std::size_t>(file.gcount())};
@@ -65,68 +48,41 @@ std::string_view next_piece(std::ifstream& file, std::string& buffer) {
 
 }  // namespace
 
+fs::path temporary_folder() {
+  std::error_code error;
+  const std::string folder = fs::temp_directory_path(error);
+  // Simulated hosts have a /run and a /dev/shm of their own.
+  const bool is_hidden = folder.starts_with("/run/") || folder.starts_with("/dev/");
+  return error || is_hidden ? "/tmp" : fs::absolute(folder);
+}
+
 Workspace::Workspace(const std::optional<std::string>& keep, bool for_other_hosts)
     : path_(keep ? fs::current_path() / *keep : new_folder(for_other_hosts)), is_kept_(keep) {
   make_folder(path_);
+  if (!is_kept_) return;
+  lock_ = detail::create_locked(path_ / lock_name, /*waits=*/false);
+  if (lock_ >= 0) return;
+  detail::fail_input("--keep: cannot use the folder {}: {}. Name another one", in_quotes(*keep),
+                     errno == EAGAIN ? "another check is using it" : detail::system_message(errno));
 }
 
 Workspace::~Workspace() {
   std::error_code ignored;
-  if (!is_kept_) remove_all(path_, ignored);
+  remove_all(is_kept_ ? path_ / lock_name : path_, ignored);
+  if (lock_ >= 0) close(lock_);
 }
 
 RunFiles Workspace::prepare(std::string_view name) const {
   RunFiles files{path_ / name};
   make_folder(files.folder);
-  for (const fs::path& file : {files.trace(), files.log(), files.output()}) fs::remove(file);
+  for (const fs::path& file : {files.trace(), files.log(), files.output()}) {
+    if (const std::error_code error = detail::set_aside(file)) {
+      detail::fail_input("--keep: cannot rename the earlier {}: {}. Name another folder",
+                         in_quotes(file.string()), error.message());
+    }
+  }
+  files.replaced_trace = detail::free_numbered_name(files.trace());
   return files;
-}
-
-OutputFile::OutputFile(const std::string& path)
-    : named_(fs::current_path() / path),
-      link_target_(is_symlink(named_) ? read_symlink(named_) : fs::path()),
-      path_(behind_links(named_)),
-      saved_(path_.string() + ".before-check") {
-  if (exists(saved_)) {
-    detail::fail_input(
-        "--output: another check, which runs or was killed, has moved {} to {}. Move it back or "
-        "remove it",
-        in_quotes(path), in_quotes(saved_.string()));
-  }
-  if (!exists(path_)) return;
-  if (!is_regular_file(path_)) {
-    detail::fail_input("--output: {} is no regular file; name a file that the program writes",
-                       in_quotes(path));
-  }
-  fs::rename(path_, saved_);
-}
-
-OutputFile::~OutputFile() {
-  std::error_code error;
-  if (has_lost_link() && fs::remove(named_, error)) create_symlink(link_target_, named_, error);
-  if (is_regular_file(path_, error)) fs::remove(path_, error);
-  if (!exists(saved_, error)) return;
-  fs::rename(saved_, path_, error);
-  if (error) log(LogLevel::warn, "the earlier output file is still at " + saved_.string());
-}
-
-bool OutputFile::take(const fs::path& destination) const {
-  if (has_lost_link()) {
-    move_file(named_, path_);
-    create_symlink(link_target_, named_);
-  }
-  if (is_directory(path_)) {
-    detail::fail_input("--output: the program made the folder {}; name a file in it",
-                       in_quotes(path_.string()));
-  }
-  if (!is_regular_file(path_)) return false;
-  move_file(path_, destination);
-  return file_size(destination) > 0;
-}
-
-bool OutputFile::has_lost_link() const noexcept {
-  std::error_code ignored;
-  return !link_target_.empty() && is_regular_file(symlink_status(named_, ignored));
 }
 
 OutputComparison compare_files(const fs::path& expected, const fs::path& found) {

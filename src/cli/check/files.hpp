@@ -12,6 +12,8 @@ namespace distinit::cli {
 /// What one run leaves behind.
 struct RunFiles {
   std::filesystem::path folder;
+  /// Where the trace goes if the run starts a second job.
+  std::filesystem::path replaced_trace{};
 
   [[nodiscard]] std::filesystem::path trace() const { return folder / detail::trace_file_name; }
   [[nodiscard]] std::filesystem::path log() const { return folder / "log.txt"; }
@@ -22,6 +24,7 @@ struct RunFiles {
 class Workspace {
  public:
   /// With `for_other_hosts` a new one is in the current folder, which they are likelier to share.
+  /// Throws if another check is using `keep`.
   Workspace(const std::optional<std::string>& keep, bool for_other_hosts);
   Workspace(const Workspace&) = delete;
   Workspace& operator=(const Workspace&) = delete;
@@ -29,35 +32,18 @@ class Workspace {
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
 
-  /// Makes a run's folder, without any file of an earlier check that could pass for this one's.
+  /// Makes a run's folder. An earlier check's files are renamed, so that none passes for this
+  /// one's.
   [[nodiscard]] RunFiles prepare(std::string_view name) const;
 
  private:
   std::filesystem::path path_;
   bool is_kept_;
+  int lock_ = -1;
 };
 
-/// The file of `--output`. Every run starts without it, and in the end it is as it was found.
-class OutputFile {
- public:
-  explicit OutputFile(const std::string& path);
-  OutputFile(const OutputFile&) = delete;
-  OutputFile& operator=(const OutputFile&) = delete;
-  ~OutputFile();
-
-  /// Moves what a run wrote to `destination`. Returns false if it wrote nothing.
-  [[nodiscard]] bool take(const std::filesystem::path& destination) const;
-
- private:
-  /// A program that saves by renaming puts its file in the link's place.
-  [[nodiscard]] bool has_lost_link() const noexcept;
-
-  std::filesystem::path named_;
-  /// Empty unless `named_` is a symbolic link.
-  std::filesystem::path link_target_;
-  std::filesystem::path path_;
-  std::filesystem::path saved_;
-};
+/// $TMPDIR, unless simulated hosts would not see it.
+[[nodiscard]] std::filesystem::path temporary_folder();
 
 [[nodiscard]] OutputComparison compare_files(const std::filesystem::path& expected,
                                              const std::filesystem::path& found);

@@ -60,6 +60,7 @@ Run Judge::judge(const Attempt& attempt) {
           .verdict = Verdict::identical,
           .layout = attempt.layout.text(),
           .seconds = attempt.end.took.count()};
+  run.has_earlier_job = exists(attempt.files.replaced_trace);
   read_trace(attempt, run);
   if (run.trace && run.trace->divergence) {
     run.verdict = Verdict::ranks_disagree;

@@ -6,11 +6,10 @@
 
 #include <algorithm>
 #include <array>
-#include <cerrno>
-#include <fstream>
 
 #include "cli/report/escape.hpp"
 #include "support/fail.hpp"
+#include "support/safe_files.hpp"
 #include "support/text.hpp"
 
 namespace distinit::cli {
@@ -143,12 +142,9 @@ std::string default_mpirun(const detail::Environment& environment) {
 }
 
 void write_on_hosts_script(const std::filesystem::path& path) {
-  std::ofstream file(path);
-  file << on_hosts_text;
-  file.close();
-  if (!file) {
+  if (const std::error_code error = detail::write_file(path, on_hosts_text)) {
     detail::fail(ErrorKind::system, "cannot write {}: {}", detail::in_quotes(path.string()),
-                 detail::system_message(errno));
+                 error.message());
   }
 }
 

@@ -1,9 +1,12 @@
 #include "cli/check/layout.hpp"
 
+#include <arpa/inet.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
+#include <distinit/log.hpp>
 #include <numeric>
 #include <set>
 #include <utility>
@@ -21,12 +24,70 @@ bool is_host_name(std::string_view word) {
          detail::lower_case(word).find_first_not_of(allowed) == std::string::npos;
 }
 
-/// Whether `rest` can follow a host's name: nothing, ":4", or "slots=4" and the like.
-bool is_host_suffix(std::string_view rest) {
-  if (rest.starts_with(':'))
-    return detail::parse_number<int>(detail::split(rest, ':')[1]).has_value() ||
-           rest.find('=') != std::string_view::npos;
-  return rest.empty() || rest.find('=') != std::string_view::npos;
+bool is_ipv6_address(std::string_view word) {
+  word.remove_prefix(word.find('@') + 1);
+  if (word.starts_with('[')) word = word.substr(1, word.find(']') - 1);
+  in6_addr address{};
+  return word.find("::") != std::string_view::npos ||
+         inet_pton(AF_INET6, std::string(word.substr(0, word.find('%'))).c_str(), &address) == 1;
+}
+
+/// The names in such as ":4", " slots = 4 port=22" or ":4:ifhn=a". Nothing if it has anything else.
+std::optional<std::vector<std::string>> settings_after_host(std::string_view rest) {
+  const auto take_word = [&](std::string_view ends) {
+    const std::string_view word = rest.substr(0, rest.find_first_of(ends));
+    rest.remove_prefix(word.size());
+    return word;
+  };
+  const auto skip = [&](std::string_view characters) {
+    rest.remove_prefix(std::min(rest.find_first_not_of(characters), rest.size()));
+  };
+  std::vector<std::string> names;
+  for (bool may_be_count = rest.starts_with(':'); skip(" \t:"), !rest.empty();
+       may_be_count = false) {
+    const std::string_view name = take_word(" \t:=");
+    if (may_be_count && detail::parse_number<int>(name)) continue;
+    skip(" \t");
+    if (name.empty() || !rest.starts_with('=')) return std::nullopt;
+    skip("= \t");
+    take_word(" \t");
+    names.push_back(detail::lower_case(name));
+  }
+  return names;
+}
+
+/// `place` says where the line is. Only the name reaches the launcher, so whatever else a line says
+/// about its host must not be dropped in silence.
+std::string_view host_in_line(std::string_view line, const std::string& place) {
+  constexpr auto about_slots = std::to_array<std::string_view>({"slot", "count", "cpu"});
+  const std::string_view first_word = line.substr(0, line.find_first_of(" \t"));
+  if (is_ipv6_address(first_word.substr(0, first_word.find('=')))) {
+    detail::fail_input(
+        "{} has the IPv6 address {}, which a launcher's list of hosts cannot hold; give the host's "
+        "name",
+        place, detail::in_quotes(first_word));
+  }
+  const std::string_view host = first_word.substr(0, first_word.find(':'));
+  const auto settings = settings_after_host(line.substr(host.size()));
+  if (!is_host_name(host) || !settings) {
+    detail::fail_input("{} is {}; give one host a line, as 'node1', 'node1:4' or 'node1 slots=4'",
+                       place, detail::in_quotes(line));
+  }
+  for (const std::string& name : *settings) {
+    if (name == "port" || name.starts_with("user")) {
+      detail::fail_input(
+          "{} sets {}, which check cannot pass on to the launcher; set {} for {} in ~/.ssh/config "
+          "instead",
+          place, detail::in_quotes(name + "="), name == "port" ? "Port" : "User", host);
+    }
+    if (std::ranges::none_of(about_slots,
+                             [&](auto word) { return name.find(word) != std::string::npos; })) {
+      log(LogLevel::warn,
+          fmt::format("{} sets {}, which is ignored; check passes on only the host's name", place,
+                      detail::in_quotes(name + "=")));
+    }
+  }
+  return host;
 }
 
 }  // namespace
@@ -71,13 +132,8 @@ std::vector<std::string> parse_hostfile(std::string_view text, std::string_view 
     ++number;
     const std::string_view line = detail::trimmed(whole.substr(0, whole.find('#')));
     if (line.empty()) continue;
-    const std::string_view host = line.substr(0, line.find_first_of(" \t:"));
-    if (!is_host_name(host) || !is_host_suffix(line.substr(host.size()))) {
-      detail::fail_input(
-          "line {} of the host file {} is {}; give one host a line, as 'node1', 'node1:4' or "
-          "'node1 slots=4'",
-          number, detail::in_quotes(name), detail::in_quotes(line));
-    }
+    const std::string_view host = host_in_line(
+        line, fmt::format("line {} of the host file {}", number, detail::in_quotes(name)));
     if (seen.insert(detail::lower_case(host)).second) hosts.emplace_back(host);
   }
   if (hosts.empty()) detail::fail_input("the host file {} names no host", detail::in_quotes(name));

@@ -150,7 +150,8 @@ std::string brief_of(const Run& run) {
 
   std::vector<std::string> parts;
   if (run.trace && !run.trace->is_empty()) {
-    parts = {counted(run.trace->steps, "step"), counted(run.trace->records, "record")};
+    parts = {counted(run.trace->compared_steps(), "step"),
+             counted(run.trace->compared_records(), "record")};
     if (!run.trace->finished) parts.emplace_back("unfinished");
   }
   if (run.output) parts.push_back(counted(run.output->found_bytes, "byte") + " of output");

@@ -157,6 +157,8 @@ std::string table_of(const Report& report) {
 
 std::string html_report(const Report& report) {
   std::string sections;
+  for (const Note& note : report.notes)
+    sections += fmt::format("<p>Note: {}</p>\n", as_markup(note.text));
   const bool passed = report.verdict() == Verdict::identical;
   for (const Run& run : report.runs) {
     const bool open = passed ? &run == &report.runs.back() : run.verdict == report.verdict();

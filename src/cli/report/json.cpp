@@ -71,6 +71,8 @@ ReportJson trace_json(const TraceSummary& trace) {
           {"layout", trace.header.layout},
           {"steps", trace.steps},
           {"records", trace.records},
+          {"compared_steps", trace.compared_steps()},
+          {"compared_records", trace.compared_records()},
           {"finished", trace.finished},
           {"first_non_finite", record_json(trace.first_non_finite)},
           {"settings", trace.header.settings}};
@@ -115,6 +117,8 @@ ReportJson run_json(const Run& run) {
 std::string json_report(const Report& report) {
   ReportJson runs = ReportJson::array();
   for (const Run& run : report.runs) runs.push_back(run_json(run));
+  ReportJson notes = ReportJson::array();
+  for (const Note& note : report.notes) notes.push_back({{"kind", note.kind}, {"text", note.text}});
   // The run that decides the verdict is repeated at the top, for scripts that want no more.
   const auto worst = std::ranges::max_element(report.runs, {}, &Run::verdict) - report.runs.begin();
   const ReportJson json{{"format", report_format},
@@ -126,6 +130,7 @@ std::string json_report(const Report& report) {
                         {"first_difference", runs[worst]["first_difference"]},
                         {"spread", runs[worst]["spread"]},
                         {"causes", runs[worst]["causes"]},
+                        {"notes", notes},
                         {"runs", runs}};
   // ASCII only, so that no name can steer the terminal that shows it.
   return json.dump(2, ' ', /*ensure_ascii=*/true, ReportJson::error_handler_t::replace) + "\n";

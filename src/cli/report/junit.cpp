@@ -21,6 +21,9 @@ std::string test_case(const Report& report, const Run& run) {
   for (const auto& [label, text] : findings_of(report, run)) {
     details += fmt::format("{}: {}\n", label, text);
   }
+  if (&run == &report.runs.front()) {
+    for (const Note& note : report.notes) details += fmt::format("Note: {}\n", note.text);
+  }
   std::string attributes;
   if (run.verdict != Verdict::identical) {
     attributes =

@@ -51,10 +51,19 @@ struct Run {
   std::string failure{};
   std::string log_tail{};
   std::optional<TraceSummary> trace{};
+  /// It started several jobs, and `trace` is that of the last.
+  bool has_earlier_job = false;
   // The rest sets it beside the report's first run.
   std::optional<Comparison> comparison{};
   std::optional<OutputComparison> output{};
   std::vector<Cause> causes{};
+};
+
+/// Something that a verdict of "identical" does not cover.
+struct Note {
+  /// For scripts: "hash_seed", "several_jobs" or "same_file".
+  std::string_view kind;
+  std::string text;
 };
 
 struct Report {
@@ -65,6 +74,7 @@ struct Report {
   std::vector<Run> runs{};
   /// Where traces and logs were kept, if they were.
   std::string kept_in{};
+  std::vector<Note> notes{};
 
   [[nodiscard]] Verdict verdict() const;
 };

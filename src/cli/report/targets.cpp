@@ -4,10 +4,10 @@
 
 #include <cerrno>
 #include <cstdio>
-#include <fstream>
 
 #include "facts/environment.hpp"
 #include "support/fail.hpp"
+#include "support/safe_files.hpp"
 #include "support/text.hpp"
 
 namespace distinit::cli {
@@ -41,10 +41,10 @@ bool is_one_file(const fs::path& first, const fs::path& second) {
 }
 
 void write_report(const std::string& path, const std::string& text) {
-  std::ofstream file(path, std::ios::binary);
-  file << text;
-  file.close();
-  if (!file) fail_to_write_report(path, errno);
+  // The checked program may have removed the folder.
+  check_writable(path);
+  if (const std::error_code error = detail::write_file(path, text))
+    fail_to_write_report(path, error.value());
 }
 
 bool stdout_takes_colour() {

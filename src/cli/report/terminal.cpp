@@ -61,6 +61,7 @@ std::string terminal_report(const Report& report, bool coloured) {
     if (findings.empty() || adds_nothing(report, run)) continue;
     text += fmt::format("\n{}\n{}", printable(run.name), findings_as_lines(findings));
   }
+  for (const Note& note : report.notes) text += fmt::format("\nNote: {}\n", note.text);
   if (!report.kept_in.empty()) {
     text += fmt::format("\nTraces and logs are in {}\n", printable(report.kept_in));
   }

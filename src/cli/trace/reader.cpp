@@ -46,6 +46,13 @@ void TraceReader::advance() {
   at_end_ = true;
 }
 
+void TraceReader::skip_to(std::int64_t step) {
+  for (; !at_end_ && position_.step < step; advance()) {
+    summary_.skipped_records = summary_.records;
+    summary_.skipped_steps = summary_.steps;
+  }
+}
+
 bool TraceReader::read_more() {
   constexpr std::size_t least = std::size_t{64} << 10U;
   buffer_.erase(0, std::exchange(consumed_, 0));

@@ -18,6 +18,9 @@ struct TraceSummary {
   TraceHeader header{};
   std::uint64_t records = 0;
   std::uint64_t steps = 0;
+  /// Those of them that `skip_to` has left out.
+  std::uint64_t skipped_records = 0;
+  std::uint64_t skipped_steps = 0;
   std::int64_t last_step = 0;
   /// False for a run that failed or was killed.
   bool finished = false;
@@ -25,6 +28,8 @@ struct TraceSummary {
   std::optional<Record> first_non_finite{};
 
   [[nodiscard]] bool is_empty() const { return records == 0 && !divergence; }
+  [[nodiscard]] std::uint64_t compared_records() const { return records - skipped_records; }
+  [[nodiscard]] std::uint64_t compared_steps() const { return steps - skipped_steps; }
 };
 
 /// Where a record stands. It ascends through a trace, and does not depend on the layout.
@@ -56,6 +61,8 @@ class TraceReader {
   [[nodiscard]] const TraceSummary& summary() const { return summary_; }
 
   void advance();
+  /// Advances to the first record of `step` or a later one.
+  void skip_to(std::int64_t step);
 
  private:
   /// The next line that is not blank. It lasts until the next call.
