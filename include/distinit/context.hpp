@@ -7,6 +7,13 @@
 #include <string>
 #include <vector>
 
+// GCC would warn that the result of `dist_init({...})` may refer to its temporary argument.
+#if __has_cpp_attribute(gnu::no_dangling)
+#define DISTINIT_NO_DANGLING [[gnu::no_dangling]]
+#else
+#define DISTINIT_NO_DANGLING
+#endif
+
 namespace distinit {
 
 namespace detail {
@@ -76,13 +83,13 @@ class Context {
 /// Collective. Gives this rank its GPUs, seed and thread counts, and starts MPI unless it runs.
 /// Only the first call does anything: later ones return the same context, with a warning if they
 /// ask for something else. Safe from several threads. A bad option on one rank throws on all.
-Context& dist_init(const Options& options = {});
+DISTINIT_NO_DANGLING Context& dist_init(const Options& options = {});
 
 /// The same for the ranks of `comm`, in an MPI that is already running.
-Context& dist_init(const Options& options, MPI_Comm comm);
+DISTINIT_NO_DANGLING Context& dist_init(const Options& options, MPI_Comm comm);
 
 /// The same from a command line. `defaults` are your program's: flags and variables beat them.
-Context& dist_init(const Flags& flags, const Options& defaults);
+DISTINIT_NO_DANGLING Context& dist_init(const Flags& flags, const Options& defaults);
 
 /// Collective. Waits for the other ranks, without a deadline, and ends MPI if `dist_init()` started
 /// it. Leaving `main` or calling `MPI_Finalize` does the same, so few programs need this call.

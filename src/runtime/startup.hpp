@@ -24,7 +24,7 @@ struct StartRequest {
                                       Findings& findings);
 
 /// What every `dist_init` calls.
-Context& start_once(const StartRequest& request);
+DISTINIT_NO_DANGLING Context& start_once(const StartRequest& request);
 
 /// Collective: facts, exchange, plan, apply, agree. If any rank fails, all throw the same error.
 void start_job(const StartRequest& request, Job& job);
