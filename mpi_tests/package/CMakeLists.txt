@@ -10,6 +10,12 @@ function(distinit_add_package_test name)
 endfunction()
 
 distinit_add_package_test(fetched)
+distinit_add_package_test(other_abi)
+distinit_add_package_test(other_mpi)
+foreach(variant fmt gcc aarch64)
+  distinit_add_test(package/compiles:${variant} LONG COMMAND python3
+                    ${CMAKE_CURRENT_SOURCE_DIR}/compiles.py ${PROJECT_BINARY_DIR} ${variant})
+endforeach()
 if(DISTINIT_INSTALL)
   distinit_add_package_test(installed)
   distinit_add_package_test(packaged LONG)

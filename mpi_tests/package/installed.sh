@@ -20,3 +20,8 @@ read -ra flags < <(PKG_CONFIG_PATH=$prefix/$LIBDIR/pkgconfig pkg-config --cflags
 "$CXX" -std=c++20 consumer/fit.cpp "${flags[@]}" -o by-pkg-config
 expect_library_from "$prefix" by-pkg-config
 "$prefix/bin/distinit" check --layouts 1,2 -- ./by-pkg-config --seed 1
+
+version=$("$prefix/bin/distinit" --version)
+version=${version#distinit }
+readelf --dynamic by-pkg-config | grep -F "[libdistinit.so.${version%.*}]" >/dev/null ||
+  fail "a program does not ask for the library of its minor version"

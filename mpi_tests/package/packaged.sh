@@ -38,6 +38,8 @@ expect_working_commands "$scratch/unpacked"
 debs=("$scratch"/packages/distinit_*.deb)
 [[ -e ${debs[0]} ]] || skip "the tarball works, but a .deb needs dpkg-dev"
 [[ $(dpkg-deb --field "${debs[0]}" Depends) == *libstdc++* ]] || fail "the .deb names no library"
+dpkg-deb --info "${debs[0]}" shlibs | grep -Ex 'libdistinit ([0-9]+\.[0-9]+) distinit \(= \1\.[0-9]+\)' ||
+  fail "the .deb offers its library under another version"
 unshare --mount true || skip "the tarball works, but only root can install the .deb"
 unshare --mount --propagation private "$checkout/mpi_tests/package/packaged.sh" --in-namespace \
   "${debs[0]}"

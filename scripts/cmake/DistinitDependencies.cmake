@@ -1,7 +1,12 @@
 # Finds what the build needs. Nothing is downloaded: clusters are often offline.
 
 set(MPI_CXX_SKIP_MPICXX ON)
+include(DistinitLauncher)
+set(launcher_was_named "${MPIEXEC_EXECUTABLE}")
 find_package(MPI 3.1 REQUIRED COMPONENTS CXX)
+if(NOT launcher_was_named)
+  distinit_use_launcher_of("${MPI_CXX_COMPILER}")
+endif()
 find_package(Threads REQUIRED)
 find_package(fmt 9 REQUIRED)
 find_package(nlohmann_json 3.9 REQUIRED)

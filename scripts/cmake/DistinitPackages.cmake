@@ -23,7 +23,8 @@ set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION science)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS ON)
-set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS_POLICY ">=")
+# The next minor version has another soname, so it cannot serve a package built against this one.
+set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS_POLICY "=")
 # The launcher and mpi.h, which no shared library brings along. `check` simulates hosts with `ip`.
 if(MPI_CXX_LIBRARIES MATCHES "libmpich")
   set(CPACK_DEBIAN_PACKAGE_DEPENDS "mpich, libmpich-dev")
