@@ -1,7 +1,7 @@
 // disturbed SCENARIO [distinit's flags]: collectives that a thread, a child, a signal or MPI
 // disturbs. Each rank prints "key=value" words.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/wait.h>
 #include <unistd.h>
 

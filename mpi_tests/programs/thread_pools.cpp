@@ -3,7 +3,7 @@
 //   used-openmp  the same, where the runtime has been used already
 //   blas         prints the count that the library's `threads` variable then holds
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/wait.h>
 #include <unistd.h>
 

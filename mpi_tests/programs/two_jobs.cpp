@@ -1,6 +1,6 @@
 // Splits the ranks into jobs of two, and prints each rank's GPU.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <distinit/context.hpp>
 

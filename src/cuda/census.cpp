@@ -1,12 +1,13 @@
 #include "cuda/census.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
 #include <map>
 #include <tuple>
 
+#include "plan/visible_devices.hpp"
 #include "support/text.hpp"
 
 namespace distinit::detail::cuda {
@@ -19,7 +20,7 @@ constexpr std::array compared_variables{
     "NCCL_P2P_DISABLE",   "NCCL_P2P_LEVEL",     "NCCL_SHM_DISABLE",    "NCCL_IB_DISABLE",
     "NCCL_NET",           "NCCL_NVLS_ENABLE",   "NCCL_COLLNET_ENABLE", "NCCL_CUMEM_ENABLE"};
 
-bool is_mig(const GpuReport& report) { return report.uuid.starts_with("MIG-"); }
+bool is_mig(const GpuReport& report) { return is_mig_device(report.uuid); }
 
 /// NCCL knows a GPU by its host and bus id, which the slices of a MIG device have in common.
 std::string find_shared_gpus(std::span<const GpuReport> by_rank, const std::vector<int>& members,

@@ -1,6 +1,7 @@
 #include "plan/gpu_pool.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 

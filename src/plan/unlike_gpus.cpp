@@ -1,6 +1,7 @@
 #include "plan/unlike_gpus.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <map>

@@ -17,7 +17,7 @@ void bind_rendezvous(nb::module_& module) {
         const detail::Rendezvous found = detail::find_rendezvous(dist);
         return std::tuple(found.address, found.gloo_interface, found.has_usable_name);
       },
-      nb::call_guard<nb::gil_scoped_release>());
+      WithoutGil());
 }
 
 }  // namespace distinit::python

@@ -1,6 +1,7 @@
 #include "runtime/affinity.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <pthread.h>
 #include <sched.h>
 

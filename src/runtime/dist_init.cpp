@@ -1,8 +1,9 @@
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <distinit/context.hpp>
 #include <mutex>
 
+#include "audit/job_audit.hpp"
 #include "options/table.hpp"
 #include "runtime/children.hpp"
 #include "runtime/startup.hpp"
@@ -79,6 +80,7 @@ Context& start_once(const StartRequest& request) {
     } else {
       start_job(request, the_job());
       open_to_program(the_job());
+      finish_trace_at_teardown(Context(the_job()));
       if (request.audience == Audience::own_process) tell_children(the_job());
     }
   } catch (...) {

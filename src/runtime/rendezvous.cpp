@@ -1,6 +1,6 @@
 #include "runtime/rendezvous.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "facts/network.hpp"
 #include "plan/json.hpp"

@@ -1,4 +1,4 @@
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 
@@ -20,6 +20,9 @@ std::string test_case(const Report& report, const Run& run) {
   std::string details = brief_of(run) + "\n";
   for (const auto& [label, text] : findings_of(report, run)) {
     details += fmt::format("{}: {}\n", label, text);
+  }
+  if (&run == &report.runs.front()) {
+    for (const Note& note : report.notes) details += fmt::format("Note: {}\n", note.text);
   }
   std::string attributes;
   if (run.verdict != Verdict::identical) {

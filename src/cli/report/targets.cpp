@@ -4,10 +4,11 @@
 
 #include <cerrno>
 #include <cstdio>
-#include <fstream>
 
+#include "cli/output.hpp"
 #include "facts/environment.hpp"
 #include "support/fail.hpp"
+#include "support/safe_files.hpp"
 #include "support/text.hpp"
 
 namespace distinit::cli {
@@ -41,10 +42,10 @@ bool is_one_file(const fs::path& first, const fs::path& second) {
 }
 
 void write_report(const std::string& path, const std::string& text) {
-  std::ofstream file(path, std::ios::binary);
-  file << text;
-  file.close();
-  if (!file) fail_to_write_report(path, errno);
+  // The checked program may have removed the folder.
+  check_writable(path);
+  if (const std::error_code error = detail::write_file(path, text))
+    fail_to_write_report(path, error.value());
 }
 
 bool stdout_takes_colour() {
@@ -76,9 +77,7 @@ void ReportTargets::check(std::span<const fs::path> inputs) const {
 }
 
 int ReportTargets::deliver(const Report& report) const {
-  const std::string text =
-      json_ ? json_report(report) : terminal_report(report, stdout_takes_colour());
-  std::fputs(text.c_str(), stdout);
+  print_result(json_ ? json_report(report) : terminal_report(report, stdout_takes_colour()));
   if (junit_) write_report(*junit_, junit_report(report));
   if (html_) write_report(*html_, html_report(report));
   return exit_status_for(report.verdict());

@@ -18,7 +18,7 @@ _DEEPEST = 32
 class Audit:
     """Checks that ranks agree and, with the option `trace`, writes what `distinit check` compares.
 
-    Every rank makes at least one. Tensors on a GPU are hashed in host memory.
+    A rank that audits nothing needs none. Tensors on a GPU are hashed in host memory.
     """
 
     def __init__(self, dist: Context) -> None:

@@ -154,12 +154,22 @@ def _set_up_keras(dist: Context, keras: ModuleType) -> None:
         keras.utils.set_random_seed(dist.seed % 2**32)
 
 
+def _set_up_jax(dist: Context, _jax: ModuleType) -> None:
+    has_share = {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & set(os.environ)
+    if not has_share and any(gpu.memory_limit_bytes for gpu in dist.gpus):
+        _log.warn(
+            "gpu_memory_limit does not reach JAX, which takes a fraction of the GPU, since the GPU's"
+            " size is unknown; set XLA_PYTHON_CLIENT_MEM_FRACTION yourself"
+        )
+
+
 _SET_UPS: dict[str, Callable[[Context, ModuleType], None]] = {
     "numpy.random": _set_up_numpy,
     "torch": _set_up_torch,
     "lightning": _set_up_lightning,
     "lightning_fabric": _set_up_lightning,
     "pytorch_lightning": _set_up_lightning,
+    "jax": _set_up_jax,
     "tensorflow": _set_up_tensorflow,
     "keras": _set_up_keras,
     "tf_keras": _set_up_keras,
