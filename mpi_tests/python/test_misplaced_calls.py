@@ -128,6 +128,32 @@ def test_a_worker_has_its_parents_context_but_is_no_rank(run, build, tmp_path, m
     assert (outcome.out, outcome.err) == ("sum=2.0\n" * 2, "")
 
 
+LATE_WORKERS = """
+import multiprocessing, random
+import distinit
+
+def job_of_its_own(seed):
+    dist = distinit.init(seed=seed)
+    return dist.seed + distinit.exact_sum(dist, 0.5)
+
+def only_asks():
+    random.seed(5)
+    return distinit.init().seed, random.random() == random.Random(5).random()
+
+if __name__ == "__main__":
+    distinit.init(seed=1)
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        print(pool.apply(job_of_its_own, [10]), pool.apply(only_asks))
+"""
+
+
+def test_without_a_launcher_a_worker_may_start_a_job_and_one_that_only_asks_is_not_reseeded(
+    run, tmp_path
+):
+    (tmp_path / "script.py").write_text(LATE_WORKERS)
+    assert run([sys.executable, tmp_path / "script.py"], timeout=60).out == "10.5 (1, True)\n"
+
+
 def test_another_program_that_a_rank_starts_cannot_pass_for_it(job):
     def rank():
         import subprocess

@@ -75,6 +75,21 @@ def test_numpy_is_seeded_whenever_it_is_imported(job, is_first):
     assert job(None, rank, is_first).results == [True]
 
 
+@pytest.mark.parametrize("memory_error", [0, 3])
+def test_a_memory_limit_that_cannot_reach_jax_is_a_warning(job, four_gpus, memory_error):
+    def rank():
+        import sys
+        import types
+
+        import distinit
+
+        sys.modules["jax"] = types.ModuleType("jax")
+        distinit.init(seed=1, gpus=0, gpu_memory_limit="4GiB")
+
+    outcome = job(None, rank, variables=four_gpus | {"STAND_IN_MEMORY_ERRORS": memory_error})
+    assert ("does not reach JAX" in outcome.err) == bool(memory_error)
+
+
 def test_warnings_reach_warnings_and_logging(job):
     def rank():
         import logging

@@ -39,7 +39,7 @@ TEST_CASE("layouts are ranks by host") {
 
 TEST_CASE("host files read alike, however they were saved") {
   for (const char* text : {"a\nb", "\uFEFFa slots=4\r\n\r\n# c\r\n b:2 # d\r\n", "a\na\nA\nb\n",
-                           "a\rb\r", "a\tslots = 2 max_slots=4\nb:2:ifhn=x"}) {
+                           "a\rb\r", "a:2:mlx5_0:1\nb", "a\tslots = 2 max_slots=4\nb:2:ifhn=x"}) {
     CHECK(cli::parse_hostfile(text, "f") == Words{"a", "b"});
   }
   CHECK_THROWS_WITH(cli::parse_hostfile("# none\n", "f"), contains("names no host"));
@@ -57,8 +57,7 @@ TEST_CASE("what a host file says that the launcher would never hear is refused b
       {"b slots=4 port=2222", "sets 'port='"},
       {"b username = me", "sets 'username='"},
       {"b:2:user=me", "sets 'user='"},
-      {"b slots=4 c slots=4", "one host a line"},
-      {"b:2:3", "one host a line"},
+      {"b c slots=4", "one host a line"},
   }));
   CHECK_THROWS_WITH(cli::parse_hostfile("a\n" + line, "f"),
                     contains("line 2") && contains(message));
@@ -143,8 +142,9 @@ TEST_CASE("--output leaves a link as it was found, however the program saves") {
 TEST_CASE("--output restores a file or a link whatever the program does to its folder") {
   namespace fs = std::filesystem;
   const ScratchFolder folder;
-  const std::string script = GENERATE("rm -f out/*", "rm -rf out; mkdir out",
-                                      "for f in out/*; do : >$f; done", "rm -rf out; exit");
+  const std::string script =
+      GENERATE("rm -f out/*", "rm -rf out; mkdir out", "for f in out/*; do : >$f; done",
+               "rm -rf out; exit", "rm -rf out/* tmp/*", "for f in tmp/*/*; do : >$f; done");
   const bool is_link = GENERATE(false, true);
   const std::string file = folder.write(is_link ? "out/real" : "out/m", "mine");
   if (is_link) fs::create_symlink("real", folder.path("out/m"));
@@ -165,6 +165,23 @@ TEST_CASE("--output restores a file or a link whatever the program does to its f
   CHECK(fs::last_write_time(file) == time);
   CHECK(fs::exists(folder.path("out/report")));
   CHECK(fs::is_empty(folder.path("tmp")));
+}
+
+TEST_CASE("--output compares the file behind a link that the program makes") {
+  const ScratchFolder folder;
+  const std::string link = GENERATE("ln -sf \"$0.bin\"", "ln -sf out.bin", "ln -f \"$0.bin\"");
+  report_in(check_script(folder, R"(echo $$ >"$0.bin"; )" + link + R"( "$0")"), 1,
+            "does_not_repeat");
+}
+
+TEST_CASE("an output file that cannot be put back is an error") {
+  const ScratchFolder folder;
+  folder.write("out", "mine");
+  const Outcome outcome = check_script(folder, R"(mkdir "$0")");
+  INFO(outcome);
+  CHECK(outcome.status == 2);
+  CHECK_THAT(outcome.err, contains("The earlier file is at " + folder.path("out.before-check")));
+  CHECK(read_file(folder.path("out.before-check")) == "mine");
 }
 
 TEST_CASE("a killed check has said where the output file is, and that copy survives") {
@@ -225,6 +242,8 @@ TEST_CASE("the report says that exec has pinned Python's hash seed") {
   CHECK(report_in(check(labels), 1, "does_not_repeat")["notes"].empty());
   CHECK_THAT(check(exec + labels, {}).out,
              contains("hash seed pinned (PYTHONHASHSEED=0). That hides"));
+  const Words writes{"python3", "-c", "import sys; open(sys.argv[1], 'w').write('same')"};
+  CHECK_THAT(check(writes, {"--deterministic"}).out, contains("hash seed pinned"));
   CHECK(report_in(check(exec + Words{"sh", "-c", R"(echo same >"$0")"}), 0, "identical")["notes"]
             .empty());
 }

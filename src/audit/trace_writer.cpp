@@ -135,6 +135,8 @@ void TraceWriter::warn_if_moved() const {
   std::error_code error;
   const std::filesystem::path now =
       std::filesystem::read_symlink(fmt::format("/proc/self/fd/{}", file_), error);
+  // The program has renamed the folder, and the trace is whole.
+  if (is_file_at(file_, now) && now.filename() == path_.filename()) return;
   log(LogLevel::warn,
       is_file_at(file_, now)
           ? fmt::format("the trace of this job was renamed to {} while it ran, as happens when "

@@ -132,10 +132,10 @@ class CheckCommand : public Command {
     const Workspace workspace(keep_, /*for_other_hosts=*/hostfile_ || launcher_);
     std::optional<OutputFile> output;
     if (output_) show_progress(output.emplace(*output_, workspace.path()).whereabouts());
-    // Our own helper files stay out of --keep, where they could overwrite the user's.
+    // Our own helper files get a folder of their own, where they overwrite none of the user's.
     std::optional<Workspace> helpers;
     if (!launcher_) {
-      helpers.emplace(std::nullopt, /*for_other_hosts=*/false);
+      helpers.emplace(workspace.path());
       launcher.kind = kind_of_mpirun(launcher.mpirun, supervisor, *helpers);
       launcher.on_hosts_script = helpers->path() / "on-hosts";
     }
@@ -167,7 +167,9 @@ class CheckCommand : public Command {
       const Run& judged = report.runs.emplace_back(judge.judge(attempt));
       show_progress(fmt::format("{} ({:.1f} s)\n", result_of(report, judged), *judged.seconds));
     }
-    add_notes(report, environment);
+    if (output) output->restore();
+    variables.insert(environment.begin(), environment.end());
+    add_notes(report, variables);
     return report;
   }
 

@@ -170,8 +170,9 @@ class DoctorCommand : public Command {
       const detail::LauncherFacts& launcher = detail::the_job().facts.launcher;
       const std::optional<Diagnosis> finding = wrong_launcher(launcher);
       if (!finding) throw;
-      // Where the launcher tells no size, a rank 0 that is alone on its host notices nothing.
-      const bool stands_in = !launcher.size && launcher.rank == 1 && launcher.local_rank != 1;
+      // Without a size, rank 0 notices nothing unless it is told of neighbours on its host.
+      const bool stands_in = !launcher.size && launcher.rank == 1 &&
+                             (!launcher.local_size || launcher.local_rank != 1);
       return conclude(launcher.rank.value_or(0) == 0 || stands_in, {}, {*finding});
     }
     const Checkup checkup = gather_checkup(*dist);

@@ -118,7 +118,10 @@ std::optional<Verdict> Channel::meet(const Call& call, std::span<std::byte> payl
     Verdict verdict = diagnose();
     if (verdict.kind == ErrorKind::rank_left) break_with(verdict);
     if (!verdict.message.empty()) return verdict;
-    if (call.is_optional) return std::nullopt;
+    // Rank 0 is the one that makes calls of its own, so the others first wait for its next.
+    bool drops_only_rank_zero = call.is_optional;
+    broadcast(std::as_writable_bytes(std::span(&drops_only_rank_zero, 1)), 0);
+    if (call.is_optional && (rank_ == 0 || !drops_only_rank_zero)) return std::nullopt;
   }
 }
 

@@ -16,14 +16,16 @@ namespace {
 using detail::GradientCheck;
 
 /// The fields of a `ParameterReport`.
-using ParameterRow = std::tuple<std::string, std::string, double, bool, bool, bool, bool>;
+using ParameterRow =
+    std::tuple<std::string, std::string, double, bool, std::uint64_t, bool, bool, bool, bool, bool>;
 
 std::vector<bool> settle(GradientCheck& check, std::int64_t step, bool names_stream,
                          bool has_worked, const std::string& changed,
                          const std::vector<ParameterRow>& rows) {
   detail::StepReport report{step, names_stream, has_worked, changed};
-  for (const auto& [name, form, sample, is_new, is_summed, requires_grad, is_used] : rows)
-    report.parameters.push_back({name, form, sample, is_new, is_summed, requires_grad, is_used});
+  for (const ParameterRow& row : rows)
+    report.parameters.push_back(
+        std::apply([](const auto&... fields) { return detail::ParameterReport{fields...}; }, row));
   return check.settle(report);
 }
 

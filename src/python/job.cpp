@@ -178,6 +178,7 @@ void bind_job(nb::module_& module) {
     return has_started != 0;
   });
   module.def("start", start, nb::arg("options"), nb::arg("comm").none(), nb::arg("is_worker"));
+  module.def("would_pass_for_parent", detail::would_pass_for_parent);
   module.def("is_child_process", detail::is_child_process);
   module.def("refuse_in_child", [](const std::string& call) { detail::refuse_in_child(call); });
   module.def("planned_variables", planned_variables);

@@ -21,42 +21,63 @@ namespace {
 struct Tally {
   enum Flag : std::uint32_t {
     used = 1U << 0U,
-    trainable = 1U << 1U,
-    frozen = 1U << 2U,
-    fresh = 1U << 3U,
-    forms_differ = 1U << 4U,
-    values_differ = 1U << 5U,
+    summed = 1U << 1U,
+    not_summed = 1U << 2U,
+    began_trainable = 1U << 3U,
+    began_frozen = 1U << 4U,
+    ended_trainable = 1U << 5U,
+    switched_between_steps = 1U << 6U,
+    fresh = 1U << 7U,
+    forms_differ = 1U << 8U,
+    values_differ = 1U << 9U,
   };
 
   std::uint32_t form = 0;
-  std::uint32_t value = 0;
+  std::uint32_t sample = 0;
+  /// Of the ranks on which it is fresh.
+  std::uint32_t digest = 0;
   std::uint32_t flags = 0;
 
   [[nodiscard]] bool has(Flag flag) const { return (flags & flag) != 0; }
+
+  /// The loop's body may freeze a layer for some leaves only, so ranks may begin a step unalike.
+  [[nodiscard]] bool shows_unequal_modules() const {
+    return (has(summed) && (has(not_summed) || has(forms_differ))) ||
+           (has(switched_between_steps) && has(began_trainable) && has(began_frozen));
+  }
 };
 
 Tally tally_of(const ParameterReport& parameter, bool has_worked) {
   const double sample = std::isnan(parameter.sample) ? NAN : parameter.sample;
-  Tally tally{.form = static_cast<std::uint32_t>(
-                  hash_of(parameter.form, hash_of(parameter.name, parameter.is_summed ? 1 : 0))),
-              .value = static_cast<std::uint32_t>(mixed(std::bit_cast<std::uint64_t>(sample)))};
+  Tally tally{.form = static_cast<std::uint32_t>(hash_of(parameter.form, hash_of(parameter.name))),
+              .sample = static_cast<std::uint32_t>(mixed(std::bit_cast<std::uint64_t>(sample))),
+              .digest = static_cast<std::uint32_t>(parameter.digest),
+              .flags = parameter.is_summed ? Tally::summed : Tally::not_summed};
   if (parameter.is_used) tally.flags |= Tally::used;
   if (parameter.is_new) tally.flags |= Tally::fresh;
-  // A loop may freeze and unfreeze layers in its body, which a rank without leaves never runs.
-  if (has_worked) tally.flags |= parameter.requires_grad ? Tally::trainable : Tally::frozen;
+  // A rank without leaves never runs the loop's body, which may freeze and unfreeze layers.
+  if (!has_worked) return tally;
+  tally.flags |= parameter.began_trainable ? Tally::began_trainable : Tally::began_frozen;
+  if (parameter.is_trainable) tally.flags |= Tally::ended_trainable;
+  if (parameter.was_trainable != parameter.began_trainable)
+    tally.flags |= Tally::switched_between_steps;
+  return tally;
+}
+
+Tally merged(Tally tally, const Tally& other) {
+  if (!tally.has(Tally::fresh)) tally.digest = other.digest;
+  const bool digests_differ = other.has(Tally::fresh) && tally.digest != other.digest;
+  tally.flags |= other.flags;
+  if (tally.form != other.form) tally.flags |= Tally::forms_differ;
+  if (tally.sample != other.sample || digests_differ) tally.flags |= Tally::values_differ;
   return tally;
 }
 
 void merge_tallies(const std::byte* lower, const std::byte* upper, std::byte* result,
                    std::size_t bytes) {
-  for (std::size_t i = 0; i < bytes / sizeof(Tally); ++i) {
-    Tally both = reinterpret_cast<const Tally*>(lower)[i];
-    const Tally other = reinterpret_cast<const Tally*>(upper)[i];
-    both.flags |= other.flags;
-    if (both.form != other.form) both.flags |= Tally::forms_differ;
-    if (both.value != other.value) both.flags |= Tally::values_differ;
-    reinterpret_cast<Tally*>(result)[i] = both;
-  }
+  const auto* const first = reinterpret_cast<const Tally*>(lower);
+  std::transform(first, first + bytes / sizeof(Tally), reinterpret_cast<const Tally*>(upper),
+                 reinterpret_cast<Tally*>(result), merged);
 }
 
 /// Why this rank's leaves cannot be summed; empty if they can.
@@ -133,21 +154,22 @@ std::vector<bool> GradientCheck::settle(const StepReport& report) {
   for (std::size_t i = 0; i < tallies.size(); ++i) {
     const Tally tally = tallies[i];
     const ParameterReport& parameter = report.parameters[i];
-    if (tally.has(Tally::forms_differ) ||
-        (tally.has(Tally::trainable) && tally.has(Tally::frozen))) {
+    if (tally.shows_unequal_modules()) {
       const auto collective = channel.enter({.kind = "GradientSum"});
       channel.fail_with_sides(
           ErrorKind::mismatch,
           fmt::format("the ranks' modules differ at step {}; make each change on all ranks",
                       report.step),
           fmt::format("{} is {} and {}", in_quotes(parameter.name), parameter.form,
-                      parameter.requires_grad ? "requires a gradient" : "frozen"));
+                      parameter.began_trainable ? "requires a gradient" : "frozen"));
     }
-    if (tally.has(Tally::values_differ))
+    // A frozen one may be a table that each rank grows as it needs.
+    if (tally.has(Tally::values_differ) && !tally.has(Tally::forms_differ))
       check_replica(parameter, tally.has(Tally::fresh), report.step);
 
-    const bool is_unused =
-        parameter.is_summed && !tally.has(Tally::used) && !tally.has(Tally::frozen);
+    const bool is_trainable =
+        tally.has(Tally::began_trainable) || tally.has(Tally::ended_trainable);
+    const bool is_unused = tally.has(Tally::summed) && is_trainable && !tally.has(Tally::used);
     if (is_unused) unused.emplace_back(parameter.name);
     gets_total[i] = tally.has(Tally::used) || (is_unused && unused_get_zeros_.value_or(true));
   }
@@ -162,16 +184,19 @@ std::vector<bool> GradientCheck::settle(const StepReport& report) {
 /// rounded apart.
 void GradientCheck::check_replica(const ParameterReport& parameter, bool is_new,
                                   std::int64_t step) {
-  if (has_warned_of_replicas_) return;
+  const bool is_drift = is_first_step_ || !is_new;
+  if (is_drift && has_warned_of_replicas_) return;
   const std::string problem = fmt::format(
       "parameter {} differs between ranks at step {}. Call broadcast_parameters after making or "
       "changing the module, and update it alike on all ranks",
       in_quotes(parameter.name), step);
-  if (!is_first_step_ && (is_new || *dist_.options().deterministic)) {
+  if (!is_drift || (!is_first_step_ && *dist_.options().deterministic)) {
     Channel& channel = channel_of(dist_);
     const auto collective = channel.enter({.kind = "GradientSum"});
     channel.fail_with_sides(ErrorKind::divergence, problem,
-                            fmt::format("its first value is {}", parameter.sample));
+                            parameter.is_new
+                                ? fmt::format("its values hash to {:016x}", parameter.digest)
+                                : fmt::format("its first value is {}", parameter.sample));
   }
   has_warned_of_replicas_ = true;
   if (dist_.rank() == 0) log_verbatim(LogLevel::warn, problem);

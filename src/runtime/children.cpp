@@ -24,7 +24,19 @@ std::string launcher_identity(const Environment& environment) {
   return identity;
 }
 
+/// No object unless this process descends from a rank.
+Json parents_note() {
+  return Json::parse(variable(read_environment(), parent_variable).value_or(""), nullptr,
+                     /*allow_exceptions=*/false);
+}
+
 }  // namespace
+
+bool would_pass_for_parent() {
+  const Json note = parents_note();
+  const std::string identity = launcher_identity(read_environment());
+  return note.is_object() && !identity.empty() && note.at("launcher") == identity;
+}
 
 void tell_children(const Job& job) {
   RankPlan plan = job.plan;
@@ -38,15 +50,12 @@ void tell_children(const Job& job) {
 }
 
 bool start_as_child(bool is_worker, Job& job) {
-  const Environment environment = read_environment();
-  const Json note = Json::parse(variable(environment, parent_variable).value_or(""), nullptr,
-                                /*allow_exceptions=*/false);
+  const Json note = parents_note();
   if (!note.is_object() || job.connection || is_mpi_running()) return false;
 
   const auto ranks = nlohmann::json(note.at("ranks")).get<RankNumbers>();
   if (!is_worker) {
-    const std::string identity = launcher_identity(environment);
-    if (identity.empty() || note.at("launcher") != identity) return false;
+    if (!would_pass_for_parent()) return false;
     fail_input(
         "dist_init() was called in a child process of rank {}, which would pass for that rank in "
         "MPI; start this program with a launcher of its own, outside the job",

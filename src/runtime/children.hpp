@@ -11,6 +11,9 @@ inline constexpr const char* parent_variable = "DISTINIT_PARENT";
 
 void tell_children(const Job& job);
 
+/// Whether this process has inherited a rank's place under a launcher.
+[[nodiscard]] bool would_pass_for_parent();
+
 /// Returns false unless this process descends from a rank. A worker then gets that rank's context,
 /// without MPI. Any other program throws, unless it has a launcher of its own or its parent none.
 [[nodiscard]] bool start_as_child(bool is_worker, Job& job);

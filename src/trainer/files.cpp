@@ -72,6 +72,8 @@ void ReplacementFile::write(std::span<const std::byte> bytes) {
 void ReplacementFile::commit() {
   // A network file system may report a full disk only now.
   if (::fsync(descriptor_) != 0) fail(errno);
+  // Another user's job may have replaced the file, whose lock it could not test.
+  if (!distinit::detail::is_file_at(descriptor_, partial_)) fail(EBUSY);
   // Closing ends the lock, so it comes last.
   if (std::rename(partial_.c_str(), path_.c_str()) != 0) fail(errno);
   ::close(std::exchange(descriptor_, -1));

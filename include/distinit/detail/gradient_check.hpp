@@ -21,10 +21,15 @@ struct ParameterReport {
   std::string form;
   /// The first of its values, which shows replicas that have drifted apart.
   double sample = 0;
-  /// It is another tensor than at the last step.
+  /// It has not been compared across ranks yet, or has another shape. Then `digest` covers all its
+  /// values.
   bool is_new = false;
+  std::uint64_t digest = 0;
   bool is_summed = false;
-  bool requires_grad = false;
+  /// Whether it required a gradient when the last step ended, when this one began, and now.
+  bool was_trainable = false;
+  bool began_trainable = false;
+  bool is_trainable = false;
   /// One of this rank's leaves gave it a gradient.
   bool is_used = false;
 };
@@ -34,7 +39,7 @@ struct StepReport {
   bool names_stream = false;
   /// This rank has computed a leaf.
   bool has_worked = false;
-  /// A parameter that was added, removed, replaced or converted during the step.
+  /// A trained parameter that was added, removed, replaced or converted during the step.
   std::string changed{};
   std::vector<ParameterReport> parameters{};
 };

@@ -104,6 +104,7 @@ class GradientSum {
         model_(std::move(model)),
         check_(dist, leaves, unused_get_zeros, label) {
     parameters_.read(model_.parameters());
+    parameters_.drop_gradients_of_frozen();
   }
 
   void run(std::int64_t step, std::optional<std::string_view> stream, auto& backward) {
@@ -127,7 +128,7 @@ class GradientSum {
     }
     distinit::detail::StepReport report{
         .step = step, .names_stream = stream.has_value(), .has_worked = !my_leaves_.empty()};
-    parameters_.describe(model_.parameters(), /*with_samples=*/dist_.size() > 1, report);
+    parameters_.describe(model_.parameters(), /*with_values=*/dist_.size() > 1, report);
     parameters_.finish(check_.settle(report));
   }
 

@@ -110,16 +110,11 @@ class Parameters {
  public:
   /// Throws if a parameter that requires a gradient cannot be summed.
   void read(const NamedTensors& parameters) {
-    std::unordered_map<const c10::TensorImpl*, const Entry*> before;
-    for (const Entry& entry : entries_) before[entry.tensor.unsafeGetTensorImpl()] = &entry;
-
+    auto before = entries_by_tensor();
     std::vector<Entry> entries;
     for (const auto& [name, tensor] : distinct(parameters)) {
       const auto earlier = before.extract(tensor.unsafeGetTensorImpl());
-      // One that is frozen later stays in the sum, since a leaf may unfreeze it.
-      const bool is_summed =
-          tensor.requires_grad() || (earlier && earlier.mapped()->report.is_summed);
-      entries.push_back(entry_of(name, tensor, /*is_new=*/!earlier, is_summed));
+      entries.push_back(entry_of(name, tensor, earlier ? earlier.mapped() : nullptr));
     }
     // An optimizer that still holds a removed parameter would apply its last gradient for ever.
     for (const auto& [key, entry] : before) {
@@ -133,6 +128,13 @@ class Parameters {
     drop_gradients();
   }
 
+  /// They may be left from an earlier sum, and an optimizer would apply them for ever.
+  void drop_gradients_of_frozen() {
+    for (const Entry& entry : entries_) {
+      if (!entry.report.is_summed) entry.tensor.mutable_grad().reset();
+    }
+  }
+
   void drop_gradients() {
     for (const Entry& entry : entries_) {
       if (entry.report.is_summed) entry.tensor.mutable_grad().reset();
@@ -143,23 +145,17 @@ class Parameters {
     for_each_group([&](auto& group) { group.add(leaf, entries_); });
   }
 
-  /// Fills in the parameters, which are `now` the module's.
-  void describe(const NamedTensors& now, bool with_samples,
-                distinit::detail::StepReport& report) const {
-    const NamedTensors present = distinct(now);
-    if (present.size() > entries_.size()) report.changed = present.back().name;
-    for (std::size_t i = entries_.size(); i-- > 0;) {
-      const Entry& entry = entries_[i];
-      if (i >= present.size() || !present[i].tensor.is_same(entry.tensor) ||
-          form_of(entry.tensor) != entry.report.form) {
-        report.changed = entry.report.name;
-      }
-    }
-    for (const Entry& entry : entries_) {
+  /// Fills in the parameters, which are `now` the module's. A job of one compares no values.
+  void describe(const NamedTensors& now, bool with_values, distinit::detail::StepReport& report) {
+    report.changed = first_change(now);
+    for (Entry& entry : entries_) {
+      entry.report.is_trainable = entry.tensor.requires_grad();
       ParameterReport& parameter = report.parameters.emplace_back(entry.report);
+      if (with_values && is_plain(entry.tensor)) {
+        parameter.sample = entry.tensor.detach().as_strided({}, {}).item<double>();
+        if (parameter.is_new) parameter.digest = fingerprint({{"", entry.tensor}}).low;
+      }
       const at::Tensor& gradient = entry.tensor.grad();
-      parameter.requires_grad = entry.tensor.requires_grad();
-      if (with_samples) parameter.sample = first_value(entry.tensor);
       if (parameter.is_summed || !gradient.defined()) continue;
       parameter.is_used =
           !gradient.is_same(entry.old_gradient) || gradient._version() != entry.old_version;
@@ -169,6 +165,7 @@ class Parameters {
   /// Collective.
   void finish(const std::vector<bool>& gets_total) {
     for_each_group([&](auto& group) { group.finish(entries_, gets_total); });
+    for (Entry& entry : entries_) entry.report.is_new = false;
   }
 
  private:
@@ -187,17 +184,47 @@ class Parameters {
     return tensor.is_floating_point() && dtype_for(tensor.scalar_type());
   }
 
-  static Entry entry_of(const std::string& name, const at::Tensor& tensor, bool is_new,
-                        bool is_summed) {
+  /// The name of a trained parameter that is not as it was when the step began, if there is one.
+  [[nodiscard]] std::string first_change(const NamedTensors& now) const {
+    std::unordered_map<const c10::TensorImpl*, const Entry*> missing = entries_by_tensor();
+    for (const auto& [name, tensor] : distinct(now)) {
+      const auto found = missing.extract(tensor.unsafeGetTensorImpl());
+      const Entry* const entry = found ? found.mapped() : nullptr;
+      if (entry == nullptr ? tensor.requires_grad()
+                           : entry->report.is_summed && form_of(tensor) != entry->report.form)
+        return name;
+    }
+    for (const Entry& entry : entries_) {
+      if (entry.report.is_summed && missing.contains(entry.tensor.unsafeGetTensorImpl()))
+        return entry.report.name;
+    }
+    return "";
+  }
+
+  [[nodiscard]] std::unordered_map<const c10::TensorImpl*, const Entry*> entries_by_tensor() const {
+    std::unordered_map<const c10::TensorImpl*, const Entry*> entries;
+    for (const Entry& entry : entries_) entries[entry.tensor.unsafeGetTensorImpl()] = &entry;
+    return entries;
+  }
+
+  static Entry entry_of(const std::string& name, const at::Tensor& tensor, const Entry* before) {
+    const bool is_trainable = tensor.requires_grad();
+    // One that is frozen later stays in the sum, since a leaf may unfreeze it.
+    const bool is_summed = is_trainable || (before != nullptr && before->report.is_summed);
     if (is_summed && !is_summable(tensor)) {
       throw Error(ErrorKind::input,
                   c10::str("cannot sum the gradient of '", name, "', which is ",
                            tensor.scalar_type(), "; use Float, Double, Half or BFloat16"));
     }
-    Entry entry{tensor,
-                {.name = name, .form = form_of(tensor), .is_new = is_new, .is_summed = is_summed},
-                tensor.scalar_type(),
-                tensor.numel()};
+    const ParameterReport report{
+        .name = name,
+        .form = form_of(tensor),
+        .is_new = before == nullptr || before->report.is_new || before->elements != tensor.numel(),
+        .is_summed = is_summed,
+        .was_trainable = before != nullptr ? before->report.is_trainable : is_trainable,
+        .began_trainable = is_trainable,
+        .is_trainable = is_trainable};
+    Entry entry{tensor, report, tensor.scalar_type(), tensor.numel()};
     if (!is_summed && tensor.grad().defined()) {
       entry.old_gradient = tensor.grad();
       entry.old_version = tensor.grad()._version();
@@ -205,10 +232,9 @@ class Parameters {
     return entry;
   }
 
-  static double first_value(const at::Tensor& tensor) {
-    const bool has_one = is_summable(tensor) && tensor.layout() == at::kStrided &&
-                         tensor.numel() > 0 && has_values(tensor);
-    return has_one ? tensor.detach().as_strided({}, {}).item<double>() : 0;
+  static bool is_plain(const at::Tensor& tensor) {
+    return is_summable(tensor) && tensor.layout() == at::kStrided && tensor.numel() > 0 &&
+           has_values(tensor);
   }
 
   void for_each_group(const auto& action) {

@@ -41,6 +41,35 @@ def test_a_loop_may_freeze_and_unfreeze_what_was_trained_at_first(dist):
     assert model[1].bias.grad.item() == 2
 
 
+@pytest.mark.parametrize("makes_a_new_sum", [False, True])
+def test_a_frozen_layer_loses_its_gradient_under_a_new_name_or_a_new_sum(dist, makes_a_new_sum):
+    model = two_layers()
+    gradients = distinit.torch.GradientSum(dist, model, 2)
+    run_step(gradients, model, 0)
+    frozen = model[1].requires_grad_(False)
+    model.insert(1, torch.nn.Tanh())
+    run_step(distinit.torch.GradientSum(dist, model, 2) if makes_a_new_sum else gradients, model, 1)
+    assert frozen.bias.grad is None
+
+
+def test_a_leaf_may_step_an_optimizer_only_if_it_puts_the_weights_back(dist):
+    model = two_layers()
+    inner = torch.optim.SGD(model.parameters(), lr=1)
+    weights = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+    def step(puts_back):
+        for _ in distinit.torch.GradientSum(dist, model, 2).leaves(0, stream="test"):
+            model(torch.ones(2)).sum().backward()
+            inner.step()
+            if puts_back:
+                model.load_state_dict(weights)
+
+    step(puts_back=True)
+    assert model[1].bias.grad.item() == 2
+    with pytest.raises(distinit.Error, match="changed the weights inside a leaf"):
+        step(puts_back=False)
+
+
 def test_a_removed_parameter_does_not_keep_its_last_gradient(dist):
     model = two_layers()
     gradients = distinit.torch.GradientSum(dist, model, 2)
@@ -78,11 +107,16 @@ def leave_by_break(leaves, backward):
         break
 
 
+def leave_a_held_loop(leaves, backward):
+    leave_a_held_loop.held = leaves
+    leave_by_break(leaves, backward)
+
+
 def never_enter(leaves, backward):
     backward()
 
 
-@pytest.mark.parametrize("loop", [leave_by_zip, leave_by_break, never_enter])
+@pytest.mark.parametrize("loop", [leave_by_zip, leave_by_break, leave_a_held_loop, never_enter])
 def test_no_weight_moves_after_a_loop_that_did_not_end(dist, recwarn, loop):
     model = two_layers()
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
@@ -261,12 +295,14 @@ def make_mistakes():
         if broadcasts:
             distinit.torch.broadcast_parameters(dist, model)
         gradients = distinit.torch.GradientSum(dist, model, 2)
+        idle = torch.optim.SGD(model[0].parameters(), lr=0)
         optimizer = torch.optim.SGD([*model.parameters(), *more_parameters], lr=0.1)
         try:
             for step in range(1 if skips and dist.rank == 1 else 0, 2):
                 before = distinit.fingerprint(model.state_dict())
                 for leaf in gradients.leaves(step):
                     (model(torch.ones(2)).sum() + sum(more_parameters) * leaf).backward()
+                idle.step()
                 optimizer.step()
                 if between_steps:
                     between_steps(model)
@@ -274,9 +310,14 @@ def make_mistakes():
             assert distinit.fingerprint(model.state_dict()) == before
             results[name] = str(error)
 
+    def add_layer(model):
+        layer = torch.nn.Linear(2, 2, bias=False)
+        layer.weight.data[0] = 0
+        model.append(layer)
+
     with warnings.catch_warnings(record=True) as caught:
         train("one rank freezes", lambda model: model[0].requires_grad_(dist.rank == 0))
-        train("a new layer", lambda model: model.append(torch.nn.Linear(2, 2)))
+        train("a new layer", add_layer)
         train("outside", more_parameters=[torch.tensor(1.0, requires_grad=True)])
         train("a skipped step", skips=True)
         train("no broadcast", broadcasts=False)
@@ -284,12 +325,34 @@ def make_mistakes():
 
     data = torch.utils.data.TensorDataset(torch.arange(50))
     own, _ = torch.utils.data.random_split(data, [40, 10])
-    try:
-        distinit.torch.SeededDataset(dist, torch.utils.data.ConcatDataset([data, own]))
-    except distinit.Error as error:
-        results["subset"] = str(error)
+
+    def wrap(dataset):
+        return distinit.torch.SeededDataset(dist, torch.utils.data.ConcatDataset([data, dataset]))
+
+    for name, subset in [("subset", own), ("same subset", torch.utils.data.Subset(data, [1, 2]))]:
+        try:
+            if dist.rank == 0:
+                wrap(own)
+            wrap(subset)
+        except distinit.Error as error:
+            results[name] = str(error)
+    distinit.torch.init_process_group(dist)
     if dist.rank == 0:
-        distinit.torch.SeededDataset(dist, own)
+        wrap(own)
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
+    # Healthy: each leaf trains one layer, and replaces a frozen table.
+    model = torch.nn.ModuleList(torch.nn.Linear(1, 1) for _ in range(2))
+    model.table = torch.nn.Parameter(torch.ones(1), requires_grad=False)
+    distinit.torch.broadcast_parameters(dist, model)
+    gradients = distinit.torch.GradientSum(dist, model, 2)
+    for step in range(3):
+        for leaf in gradients.leaves(step):
+            model.table = torch.nn.Parameter(torch.ones(leaf + 1), requires_grad=False)
+            model[1 - leaf].requires_grad_(False)
+            model[leaf].requires_grad_(True)(torch.ones(1)).backward()
+    assert [layer.bias.grad.item() for layer in model] == [1, 1]
     results["afterwards"] = distinit.exact_sum(dist, 1)
     return results
 
@@ -306,6 +369,7 @@ def test_mistakes_that_would_part_the_ranks_are_errors_on_all(job):
     assert "Subset that differs" in first["subset"]
     assert first["afterwards"] == 2
     assert "no broadcast" not in first
+    assert "same subset" not in first
     assert any("'0.weight' differs between ranks at step 0" in text for text in warned)
 
 

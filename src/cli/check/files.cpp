@@ -10,6 +10,7 @@
 #include <fstream>
 #include <span>
 
+#include "support/entropy.hpp"
 #include "support/fail.hpp"
 #include "support/safe_files.hpp"
 #include "support/text.hpp"
@@ -64,6 +65,11 @@ Workspace::Workspace(const std::optional<std::string>& keep, bool for_other_host
   if (lock_ >= 0) return;
   detail::fail_input("--keep: cannot use the folder {}: {}. Name another one", in_quotes(*keep),
                      errno == EAGAIN ? "another check is using it" : detail::system_message(errno));
+}
+
+Workspace::Workspace(const fs::path& parent)
+    : path_(parent / fmt::format("helpers-{:016x}", detail::fresh_bits())), is_kept_(false) {
+  make_folder(path_);
 }
 
 Workspace::~Workspace() {

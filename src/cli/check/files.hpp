@@ -26,6 +26,8 @@ class Workspace {
   /// With `for_other_hosts` a new one is in the current folder, which they are likelier to share.
   /// Throws if another check is using `keep`.
   Workspace(const std::optional<std::string>& keep, bool for_other_hosts);
+  /// A new one within `parent`.
+  explicit Workspace(const std::filesystem::path& parent);
   Workspace(const Workspace&) = delete;
   Workspace& operator=(const Workspace&) = delete;
   ~Workspace();

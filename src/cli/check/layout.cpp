@@ -32,7 +32,8 @@ bool is_ipv6_address(std::string_view word) {
          inet_pton(AF_INET6, std::string(word.substr(0, word.find('%'))).c_str(), &address) == 1;
 }
 
-/// The names in such as ":4", " slots = 4 port=22" or ":4:ifhn=a". Nothing if it has anything else.
+/// The names in such as ":4", " slots = 4 port=22" or ":4:ifhn=a", each with its "=", and any bare
+/// words after them. Nothing if a bare word comes first, since that is likely a second host.
 std::optional<std::vector<std::string>> settings_after_host(std::string_view rest) {
   const auto take_word = [&](std::string_view ends) {
     const std::string_view word = rest.substr(0, rest.find_first_of(ends));
@@ -43,15 +44,17 @@ std::optional<std::vector<std::string>> settings_after_host(std::string_view res
     rest.remove_prefix(std::min(rest.find_first_not_of(characters), rest.size()));
   };
   std::vector<std::string> names;
-  for (bool may_be_count = rest.starts_with(':'); skip(" \t:"), !rest.empty();
-       may_be_count = false) {
+  const bool may_be_count = rest.starts_with(':');
+  for (bool is_first = true; skip(" \t:"), !rest.empty(); is_first = false) {
     const std::string_view name = take_word(" \t:=");
-    if (may_be_count && detail::parse_number<int>(name)) continue;
+    if (is_first && may_be_count && detail::parse_number<int>(name)) continue;
     skip(" \t");
-    if (name.empty() || !rest.starts_with('=')) return std::nullopt;
+    const bool has_value = rest.starts_with('=');
+    if (name.empty() || (is_first && !has_value)) return std::nullopt;
+    names.push_back(detail::lower_case(name) + (has_value ? "=" : ""));
+    if (!has_value) continue;
     skip("= \t");
     take_word(" \t");
-    names.push_back(detail::lower_case(name));
   }
   return names;
 }
@@ -74,17 +77,17 @@ std::string_view host_in_line(std::string_view line, const std::string& place) {
                        place, detail::in_quotes(line));
   }
   for (const std::string& name : *settings) {
-    if (name == "port" || name.starts_with("user")) {
+    if (name == "port=" || name.starts_with("user")) {
       detail::fail_input(
           "{} sets {}, which check cannot pass on to the launcher; set {} for {} in ~/.ssh/config "
           "instead",
-          place, detail::in_quotes(name + "="), name == "port" ? "Port" : "User", host);
+          place, detail::in_quotes(name), name == "port=" ? "Port" : "User", host);
     }
     if (std::ranges::none_of(about_slots,
                              [&](auto word) { return name.find(word) != std::string::npos; })) {
       log(LogLevel::warn,
           fmt::format("{} sets {}, which is ignored; check passes on only the host's name", place,
-                      detail::in_quotes(name + "=")));
+                      detail::in_quotes(name)));
     }
   }
   return host;

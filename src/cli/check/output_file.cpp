@@ -1,9 +1,12 @@
 #include "cli/check/output_file.hpp"
 
+#include <fcntl.h>
 #include <fmt/format.h>
 #include <unistd.h>
 
 #include <distinit/log.hpp>
+#include <stdexcept>
+#include <utility>
 
 #include "cli/check/files.hpp"
 #include "support/entropy.hpp"
@@ -40,9 +43,12 @@ std::error_code copy_whole(const fs::path& from, const fs::path& to) {
 }
 
 void move_file(const fs::path& from, const fs::path& to) {
+  // What a link leads to may be written again by the next run.
   std::error_code error;
-  fs::rename(from, to, error);
-  if (!error) return;
+  if (!is_symlink(from) && hard_link_count(from) == 1) {
+    fs::rename(from, to, error);
+    if (!error) return;
+  }
   if (error = copy_whole(from, to); error) {
     detail::fail(ErrorKind::system, "cannot move {} to {}: {}", in_quotes(from.string()),
                  in_quotes(to.string()), error.message());
@@ -68,10 +74,13 @@ OutputFile::OutputFile(const std::string& path, const fs::path& spare_folder)
     detail::fail_input("--output: {} is no regular file; name a file that the program writes",
                        in_quotes(path));
   }
+  size_ = file_size(path_);
+  time_ = last_write_time(path_);
   make_copy(spare_folder);
   std::error_code error;
   fs::rename(path_, saved_, error);
   if (!error) return;
+  close(copy_descriptor_);
   remove_all(copy_.parent_path());
   detail::fail_input("--output: cannot rename {}: {}. Name a file in a writable folder",
                      in_quotes(path), error.message());
@@ -79,14 +88,29 @@ OutputFile::OutputFile(const std::string& path, const fs::path& spare_folder)
 
 OutputFile::~OutputFile() {
   try {
+    restore();
+  } catch (const std::exception& error) {
+    log(LogLevel::warn, error.what());
+  }
+  if (copy_descriptor_ >= 0) close(copy_descriptor_);
+}
+
+void OutputFile::restore() {
+  if (std::exchange(has_tried_restoring_, true)) return;
+  try {
     restore_file();
     restore_link();
   } catch (const std::exception& error) {
-    const bool has_copy = !copy_.empty() && access(copy_.c_str(), F_OK) == 0;
-    log(LogLevel::warn,
-        fmt::format("--output: cannot put {} back as it was: {}{}", in_quotes(named_.string()),
-                    error.what(), has_copy ? ". The earlier file is at " + copy_.string() : ""));
+    const fs::path& earlier = is_intact(saved_) ? saved_ : copy_;
+    detail::fail(ErrorKind::system, "--output: cannot put {} back as it was: {}{}",
+                 in_quotes(named_.string()), error.what(),
+                 is_intact(earlier) ? ". The earlier file is at " + earlier.string() : "");
   }
+}
+
+bool OutputFile::is_intact(const fs::path& file) const {
+  std::error_code absent;
+  return file_size(file, absent) == size_ && last_write_time(file, absent) == time_;
 }
 
 std::string OutputFile::whereabouts() const {
@@ -119,9 +143,11 @@ void OutputFile::make_copy(const fs::path& spare_folder) {
     const fs::path folder = parent / fmt::format("distinit-output-{:016x}", detail::fresh_bits());
     if (!create_directory(folder, error)) continue;
     permissions(folder, fs::perms::owner_all, error);
-    if (!error) error = copy_whole(path_, folder / path_.filename());
+    // Under another name, so that a run which clears files of this kind does not find it.
+    if (!error) error = copy_whole(path_, folder / "copy");
     if (!error) {
-      copy_ = folder / path_.filename();
+      copy_ = folder / "copy";
+      copy_descriptor_ = open(copy_.c_str(), O_RDONLY | O_CLOEXEC);
       return;
     }
     fs::remove(folder);
@@ -144,13 +170,14 @@ void OutputFile::restore_file() const {
   if (is_regular_file(path_)) fs::remove(path_);
   if (copy_.empty()) return;
   create_directories(path_.parent_path());
-  // The original is preferred, for its owner and its hard links. The copy may be gone too, if it
-  // had to go to the spare folder.
-  const bool is_unharmed = is_regular_file(saved_) &&
-                           (!exists(copy_) || !compare_files(copy_, saved_).first_differing_byte);
-  if (!is_unharmed) {
+  // The original is preferred, for its owner and its hard links.
+  if (!is_intact(saved_)) {
+    const fs::path copy = fmt::format("/proc/self/fd/{}", copy_descriptor_);
+    std::error_code absent;
+    if (file_size(copy, absent) != size_)
+      throw std::runtime_error("the program has changed both the file and its copy");
     fs::remove(saved_);
-    if (const std::error_code error = copy_whole(copy_, saved_)) throw std::system_error(error);
+    if (const std::error_code error = copy_whole(copy, saved_)) throw std::system_error(error);
   }
   fs::rename(saved_, path_);
   remove_all(copy_.parent_path());

@@ -15,6 +15,9 @@ class OutputFile {
   OutputFile& operator=(const OutputFile&) = delete;
   ~OutputFile();
 
+  /// Puts the user's file back, or throws. Without this call the destructor tries, and only warns.
+  void restore();
+
   /// Says where the user's file is, for those who kill the check. Empty if there was none.
   [[nodiscard]] std::string whereabouts() const;
 
@@ -23,6 +26,7 @@ class OutputFile {
 
  private:
   void make_copy(const std::filesystem::path& spare_folder);
+  [[nodiscard]] bool is_intact(const std::filesystem::path& file) const;
   void restore_link() const;
   void restore_file() const;
 
@@ -33,6 +37,12 @@ class OutputFile {
   std::filesystem::path saved_;
   /// Empty if there was no file.
   std::filesystem::path copy_;
+  /// Keeps the copy readable even if a run removes it.
+  int copy_descriptor_ = -1;
+  /// By these a file that no run has written to is known.
+  std::uintmax_t size_ = 0;
+  std::filesystem::file_time_type time_{};
+  bool has_tried_restoring_ = false;
 };
 
 }  // namespace distinit::cli

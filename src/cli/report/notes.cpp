@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "options/values.hpp"
 #include "support/text.hpp"
 
 namespace distinit::cli {
@@ -18,7 +19,8 @@ std::string hash_seed_in(const TraceHeader& header) {
   return program->second.starts_with("python") ? seed->second : "";
 }
 
-/// Without a trace only the command can tell. `distinit exec` sets the variable if it is unset.
+/// Without a trace only the command can tell. `distinit exec` and a deterministic `init()` set the
+/// variable if it is unset.
 std::string hash_seed_of_command(const std::vector<std::string>& words,
                                  const detail::Environment& environment) {
   bool uses_exec = false;
@@ -31,7 +33,9 @@ std::string hash_seed_of_command(const std::vector<std::string>& words,
     previous = name;
   }
   if (!uses_python) return {};
-  return detail::variable(environment, "PYTHONHASHSEED").value_or(uses_exec ? "0" : "");
+  const auto deterministic = detail::variable(environment, "DISTINIT_DETERMINISTIC").value_or("");
+  const bool is_pinned = uses_exec || detail::parse_switch(deterministic) == true;
+  return detail::variable(environment, "PYTHONHASHSEED").value_or(is_pinned ? "0" : "");
 }
 
 std::optional<std::uint32_t> pinned_hash_seed(const Report& report,

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 from types import FrameType
 
 _NOT_USERS = ("distinit", "contextlib", "importlib")
@@ -21,5 +22,13 @@ def stack_level() -> int:
 
 def site() -> str:
     """Such as "train.py:12"; without the folder, which may differ between hosts."""
-    frame = _outside_frame()[0]
+    return _site_of(_outside_frame()[0])
+
+
+def sites() -> str:
+    """The same for the whole stack, which also tells the callers of one helper apart."""
+    return " from ".join(_site_of(frame) for frame, _ in traceback.walk_stack(_outside_frame()[0]))
+
+
+def _site_of(frame: FrameType) -> str:
     return ascii(f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}")[1:-1]

@@ -12,6 +12,7 @@ from distinit._core import Context, ErrorKind
 from distinit._errors import Error, printable
 
 _Value = TypeVar("_Value")
+_OF_ARGUMENTS = (TypeError, ValueError, OverflowError, AttributeError, pickle.PickleError)
 
 
 @contextlib.contextmanager
@@ -25,7 +26,9 @@ def errors_shared(dist: Context) -> Iterator[None]:
     except Exception as error:
         if not isinstance(error, Error):
             text = "".join(traceback.format_exception_only(error)).rstrip()
-            _core.tell_of_failure(dist, printable(text), ErrorKind.input)
+            # Any other may be a signal handler's, which the program catches by its type.
+            with contextlib.suppress(*([] if isinstance(error, _OF_ARGUMENTS) else [Error])):
+                _core.tell_of_failure(dist, printable(text), ErrorKind.input)
         elif error._speaks is None and not error._is_refusal:
             _core.tell_of_failure(dist, printable(str(error)), error.kind)
         raise

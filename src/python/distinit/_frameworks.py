@@ -158,8 +158,8 @@ def _set_up_jax(dist: Context, _jax: ModuleType) -> None:
     has_share = {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & set(os.environ)
     if not has_share and any(gpu.memory_limit_bytes for gpu in dist.gpus):
         _log.warn(
-            "gpu_memory_limit does not reach JAX, which takes a fraction of the GPU, since the GPU's"
-            " size is unknown; set XLA_PYTHON_CLIENT_MEM_FRACTION yourself"
+            "gpu_memory_limit does not reach JAX, which takes a fraction of the GPU, since the"
+            " GPU's size is unknown; set XLA_PYTHON_CLIENT_MEM_FRACTION yourself"
         )
 
 

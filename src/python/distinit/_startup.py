@@ -62,7 +62,9 @@ def init(*, comm: "Intracomm | None" = None, **options: "Unpack[Options]") -> Co
     }
     with _lock, _log.warnings_held():
         reporter = _take_over_messages()
-        is_worker = _is_worker()
+        is_importing = _is_importing_for_a_worker()
+        # Without a launcher, a worker that brings options is a job of its own, as in a sweep.
+        is_worker = is_importing or (_has_parent() and (not texts or _core.would_pass_for_parent()))
         if _context is None and not is_worker and _core.asks_for_determinism(texts):
             _hash_seed.restart_if_safe()
         dist = _core.start(texts, _handle_of(comm), is_worker)
@@ -75,7 +77,8 @@ def init(*, comm: "Intracomm | None" = None, **options: "Unpack[Options]") -> Co
                 os.environb[name.encode()] = value
             if dist.deterministic and not is_child:
                 _hash_seed.warn_if_random(dist)
-        if not _is_complete:
+        # A worker that is at work has been seeded by its loader.
+        if not _is_complete and (is_importing or not is_child):
             _frameworks.configure(_context)
             _is_complete = True
         return _context
@@ -97,13 +100,15 @@ def _take_over_messages() -> FailureReporter:
     return reporter
 
 
-def _is_worker() -> bool:
-    """Of `multiprocessing`. While one imports the script, it does not know its parent yet."""
+def _has_parent() -> bool:
     multiprocessing = sys.modules.get("multiprocessing")
-    return multiprocessing is not None and (
-        multiprocessing.parent_process() is not None
-        or getattr(multiprocessing.current_process(), "_inheriting", False)
-    )
+    return multiprocessing is not None and multiprocessing.parent_process() is not None
+
+
+def _is_importing_for_a_worker() -> bool:
+    """While a process of `multiprocessing` imports the script, it does not know its parent yet."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    return getattr(multiprocessing and multiprocessing.current_process(), "_inheriting", False)
 
 
 def _text_of(value: object) -> str:

@@ -1,19 +1,14 @@
 """A `DataLoader` whose batches depend on neither the number of ranks nor that of its workers."""
 
-import array
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
-from distinit import _caller, _core
-from distinit._audit import fingerprint
 from distinit._core import Context
 from distinit._errors import bad_input
 from distinit._frameworks import generators_kept
 from distinit._random import RandomStream, Sampler
 from distinit._sums import leaves_of
+from distinit.torch import _subsets
 from distinit.torch._rank import load_numpy_generator, seed_cpu_generator, seed_python_generators
 
 
@@ -64,7 +59,7 @@ class SeededDataset:
             raise bad_input(
                 f"a {type(dataset).__name__} cannot be indexed; use a map-style dataset"
             )
-        _require_same_subsets(dist, dataset)
+        _subsets.require_same(dist, dataset)
         self.dataset = dataset
         self._stream = RandomStream(dist, "augmentation")
 
@@ -84,43 +79,6 @@ class SeededDataset:
         seed_python_generators(stream)
         seed_cpu_generator(stream)
         return self.dataset[int(index)]
-
-
-def _require_same_subsets(dist: Context, dataset: Any) -> None:
-    """Else one rank would train on the samples that another holds out."""
-    indices = [array.array("q", map(int, subset.indices)) for subset in _subsets_in(dataset)]
-    if not indices:
-        return
-    _core.require_same_value(
-        dist,
-        f"{len(dataset)} samples, whose indices have the fingerprint {fingerprint(indices)}",
-        _caller.site(),
-        "SeededDataset was given a Subset that differs between ranks. Start with"
-        ' seed_derivation="shared", or give random_split the generator'
-        " torch.Generator().manual_seed(dist.master_seed)",
-    )
-
-
-def _subsets_in(dataset: Any) -> list[Any]:
-    """Through wrappers such as ConcatDataset and the user's own, which hold data sets as fields."""
-    found, seen, waiting = [], set(), [dataset]
-    while waiting:
-        item = waiting.pop()
-        if id(item) in seen:
-            continue
-        seen.add(id(item))
-        if isinstance(item, torch.utils.data.Subset):
-            found.append(item)
-        for field in getattr(item, "__dict__", {}).values():
-            parts = field.values() if isinstance(field, dict) else field
-            if not isinstance(field, (list, tuple, dict)):
-                parts = [field]
-            waiting.extend(itertools.takewhile(_is_dataset, parts))
-    return found
-
-
-def _is_dataset(value: object) -> bool:
-    return isinstance(value, (torch.utils.data.Dataset, SeededDataset))
 
 
 def _visit(sample: int, epoch: int) -> int:

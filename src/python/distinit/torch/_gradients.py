@@ -1,6 +1,7 @@
 """The loop over this rank's leaves."""
 
 import operator
+import sys
 from collections.abc import Iterator
 from typing import Literal
 
@@ -12,7 +13,7 @@ from distinit._core import Context
 from distinit._errors import bad_input
 from distinit._random import Sampler
 from distinit._sums import leaves_of
-from distinit.torch import _optimizers
+from distinit.torch import _optimizers, _subsets
 from distinit.torch._layers import LayerWarnings
 from distinit.torch._parameters import Parameters
 from distinit.torch._rank import all_generators_kept, seed_generators
@@ -74,6 +75,7 @@ class GradientSum:
         dist, parameters = self._dist, self._parameters
         if dist.rank == 0:
             self._layers.warn()
+        _subsets.compare_waiting(dist)
         with errors_shared(dist):
             parameters.begin()
 
@@ -85,12 +87,15 @@ class GradientSum:
                     if self._sampler is None or self._sampler.samples(step, leaf):
                         seed_generators(dist, step, leaf, stream or "")
                         has_worked = True
+                        self._watch.begin_leaf(sys._getframe(1))
                         yield leaf
                     with errors_shared(dist):
+                        self._watch.end_leaf()
                         parameters.add(leaf)
         except GeneratorExit:
             # One leaf's gradients must not pass for the sum, whatever updates the weights.
             if self._watch.open_step == step:
+                self._watch.forget_leaf()
                 parameters.drop_gradients()
             raise
 

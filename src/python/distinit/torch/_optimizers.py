@@ -1,8 +1,10 @@
 """Keeps an optimizer from applying gradients that were not summed."""
 
+import dis
 import functools
 import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -22,18 +24,58 @@ class Watch:
     def __init__(self, dist: Context) -> None:
         self.dist = dist
         self.open_step: int | None = None
-        self.has_new_sum = False
+        # The parameters outside the module whose gradients were compared since the last sum.
+        self.compared: set[int] | None = None
         self._has_warned = False
+        self._loop: tuple[FrameType, int] | None = None
+        self._moved: dict[int, tuple[torch.Tensor, str]] = {}
 
     def begin(self, step: int) -> None:
         skipped, self.open_step = self.open_step, step
+        self.forget_leaf()
         if skipped not in (None, step) and not self._has_warned:
             self._has_warned = True
             _log.warn(f"the gradients of step {skipped} were never summed; {_REMEDY}")
 
+    def begin_leaf(self, caller: FrameType) -> None:
+        self._loop = caller, caller.f_lasti
+
+    def end_leaf(self) -> None:
+        moved = self._moved
+        self.forget_leaf()
+        if any(fingerprint(tensor) != before for tensor, before in moved.values()):
+            raise bad_input(
+                f"an optimizer changed the weights inside a leaf of step {self.open_step};"
+                " step after the loop, or put the weights back before the leaf ends"
+            )
+
+    def forget_leaf(self) -> None:
+        self._loop, self._moved = None, {}
+
     def end(self) -> None:
-        self.open_step = None
-        self.has_new_sum = True
+        self.open_step, self.compared = None, set()
+
+    def before_update(self, optimizer: torch.optim.Optimizer, tensors: list[torch.Tensor]) -> None:
+        """A leaf may take steps of its own and undo them, as in meta-learning."""
+        if self.open_step is None:
+            return
+        if self._loop is None or not _is_in_body(*self._loop):
+            raise bad_input(
+                f"{type(optimizer).__name__}.step() was called before the gradients of step"
+                f" {self.open_step} were summed; {_REMEDY}"
+            )
+        for tensor in tensors:
+            if id(tensor) not in self._moved:
+                self._moved[id(tensor)] = tensor, fingerprint(tensor)
+
+
+def _is_in_body(frame: FrameType, start: int) -> bool:
+    """Whether `frame` is still inside the `for` loop that took an item at instruction `start`.
+
+    A generator that a variable holds is not told when its loop is left.
+    """
+    loop = [code for code in dis.get_instructions(frame.f_code) if code.offset <= start][-1]
+    return loop.opname == "FOR_ITER" and start <= frame.f_lasti < loop.argval
 
 
 # By module, since a loop that was left early outlives its GradientSum.
@@ -53,22 +95,18 @@ def _hook_all_optimizers() -> None:
 def _before_step(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
     held = {id(tensor): tensor for group in optimizer.param_groups for tensor in group["params"]}
     outside = dict(held)
-    dist = None
+    summed = None
     for module, state in list(_watches.items()):
-        shared = [id(tensor) for tensor in module.parameters() if id(tensor) in held]
-        if not shared:
-            continue
-        if state.open_step is not None:
-            raise bad_input(
-                f"{type(optimizer).__name__}.step() was called before the gradients of step"
-                f" {state.open_step} were summed; {_REMEDY}, and step after it"
-            )
-        if state.has_new_sum:
-            state.has_new_sum, dist = False, state.dist
-        for key in shared:
-            outside.pop(key, None)
-    if dist is not None and outside:
-        _require_same_gradients(dist, list(outside.values()))
+        if shared := [tensor for tensor in module.parameters() if id(tensor) in held]:
+            state.before_update(optimizer, shared)
+            summed = state if state.open_step is None else summed
+        for tensor in shared:
+            outside.pop(id(tensor), None)
+    if summed is None or summed.compared is None:
+        return
+    if unchecked := [tensor for key, tensor in outside.items() if key not in summed.compared]:
+        summed.compared.update(outside)
+        _require_same_gradients(summed.dist, unchecked)
 
 
 def _require_same_gradients(dist: Context, tensors: list[torch.Tensor]) -> None:
@@ -83,7 +121,8 @@ def _require_same_gradients(dist: Context, tensors: list[torch.Tensor]) -> None:
         f"gradients of shapes {shapes} with fingerprint {value}" if shapes else "no such gradient",
         "optimizer.step",
         "the optimizer has parameters outside the GradientSum's module, and their gradients differ"
-        " between ranks; make them part of the module, for example with torch.nn.ModuleList",
+        " between ranks; make them part of the module, for example with torch.nn.ModuleList."
+        " If they should differ, give them an optimizer of their own",
     )
 
 

@@ -3,10 +3,12 @@
 import weakref
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from distinit import _core, _tensors
+from distinit._audit import fingerprint
 from distinit._core import Context
 from distinit._errors import bad_input, printable
 from distinit._sums import Device, TreeSum, exact_sum
@@ -24,6 +26,9 @@ class _Entry:
     form: tuple[torch.dtype, torch.Size]
     is_new: bool
     is_summed: bool
+    was_trainable: bool
+    began_trainable: bool
+    is_trainable: bool
     is_used: bool = False
 
     def is_unchanged(self) -> bool:
@@ -44,6 +49,10 @@ class Parameters:
         self._idle_gradients: dict[str, tuple[weakref.ref[torch.Tensor], int] | None] = {}
 
         self._read_module()
+        # They may be left from an earlier sum, and an optimizer would apply them for ever.
+        for entry in self._entries:
+            if not entry.is_summed:
+                entry.tensor.grad = None
         trained = [entry.tensor for entry in self._entries if entry.is_summed]
         self._route = _agree_on_route(dist, trained, name)
         self._place = device(dist) if self._route == "cuda" else torch.device("cpu")
@@ -63,28 +72,29 @@ class Parameters:
         for members, total in self._groups:
             total.add(leaf, [self._take_gradient(entry) for entry in members])
 
-    def report(self) -> tuple[str, list[tuple[str, str, float, bool, bool, bool, bool]]]:
-        """The last two arguments of `GradientCheck.settle`."""
-        now = dict(self._module.named_parameters())
-        changed = [
-            entry.name
-            for entry in self._entries
-            if now.pop(entry.name, None) is not entry.tensor or not entry.is_unchanged()
-        ]
-        samples = _first_values([entry.tensor for entry in self._entries], self._dist)
-        rows = [
-            (
-                printable(entry.name),
-                f"{entry.form[0]} {list(entry.form[1])}",
-                sample,
-                entry.is_new,
-                entry.is_summed,
-                entry.tensor.requires_grad,
-                entry.is_used if entry.is_summed else self._got_a_gradient(entry),
+    def report(self) -> tuple[str, list[tuple[Any, ...]]]:
+        """The last two arguments of `GradientCheck.settle`. A job of one compares no values."""
+        tensors = [entry.tensor for entry in self._entries] if self._dist.size > 1 else []
+        samples = _first_values(tensors)
+        rows = []
+        for index, entry in enumerate(self._entries):
+            entry.is_trainable = entry.tensor.requires_grad
+            has_digest = entry.is_new and index in samples
+            rows.append(
+                (
+                    printable(entry.name),
+                    f"{entry.form[0]} {list(entry.form[1])}",
+                    samples.get(index, 0.0),
+                    entry.is_new,
+                    int(fingerprint(entry.tensor)[16:], 16) if has_digest else 0,
+                    entry.is_summed,
+                    entry.was_trainable,
+                    entry.began_trainable,
+                    entry.is_trainable,
+                    entry.is_used if entry.is_summed else self._got_a_gradient(entry),
+                )
             )
-            for entry, sample in zip(self._entries, samples, strict=True)
-        ]
-        return printable(next(iter([*changed, *now]), "")), rows
+        return printable(self._first_change()), rows
 
     def finish(self, gets_total: list[bool]) -> None:
         """Collective."""
@@ -97,6 +107,8 @@ class Parameters:
             for entry, values in zip(members, total.finish(totals), strict=True):
                 if entry.name in wanted:
                     entry.tensor.grad = _laid_out_like(entry.tensor, values)
+        for entry in self._entries:
+            entry.is_new = False
 
     def drop_gradients(self) -> None:
         for entry in self._entries:
@@ -104,16 +116,28 @@ class Parameters:
                 entry.tensor.grad = None
 
     def _read_module(self) -> None:
-        before = {entry.name: entry for entry in self._entries}
+        before = {id(entry.tensor): entry for entry in self._entries}
         self._entries = [
-            _entry_of(name, tensor, before.get(name))
+            _entry_of(name, tensor, before.pop(id(tensor), None))
             for name, tensor in self._module.named_parameters()
         ]
         # An optimizer that still holds a removed parameter would apply its last gradient for ever.
-        present = {id(entry.tensor) for entry in self._entries}
         for entry in before.values():
-            if entry.is_summed and id(entry.tensor) not in present:
+            if entry.is_summed:
                 entry.tensor.grad = None
+
+    def _first_change(self) -> str:
+        """The name of a trained parameter that is not as it was when the step began."""
+        missing = {id(entry.tensor): entry for entry in self._entries}
+        for name, tensor in self._module.named_parameters():
+            entry = missing.pop(id(tensor), None)
+            if (
+                tensor.requires_grad
+                if entry is None
+                else entry.is_summed and not entry.is_unchanged()
+            ):
+                return str(name)
+        return next((entry.name for entry in missing.values() if entry.is_summed), "")
 
     def _make_groups(self) -> None:
         """Each type is one sum, which lasts as long as its sizes do."""
@@ -147,35 +171,44 @@ class Parameters:
 
 
 def _entry_of(name: str, tensor: torch.nn.Parameter, before: _Entry | None) -> _Entry:
-    is_new = before is None or before.tensor is not tensor
+    is_trainable = tensor.requires_grad
+    was_summed = before is not None and before.is_summed
     # One that is frozen later stays in the sum, since the loop's body may unfreeze it.
-    is_summed = tensor.requires_grad or (not is_new and before is not None and before.is_summed)
-    if is_summed and (is_new or before is None or not before.is_summed):
+    is_summed = is_trainable or was_summed
+    if is_summed and not was_summed:
         _tensors.require_values(tensor, f"parameter {name!r}")
     if is_summed and tensor.dtype not in _SUMMABLE:
         raise bad_input(
             f"cannot sum the gradient of {name!r}, which is {tensor.dtype}; use float16, bfloat16,"
             " float32 or float64"
         )
-    return _Entry(name, tensor, (tensor.dtype, tensor.shape), is_new, is_summed)
+    return _Entry(
+        name,
+        tensor,
+        form=(tensor.dtype, tensor.shape),
+        is_new=before is None or before.is_new or before.form[1] != tensor.shape,
+        is_summed=is_summed,
+        was_trainable=is_trainable if before is None else before.is_trainable,
+        began_trainable=is_trainable,
+        is_trainable=is_trainable,
+    )
 
 
 def _stamp_of(gradient: torch.Tensor | None) -> tuple[weakref.ref[torch.Tensor], int] | None:
     return None if gradient is None else (weakref.ref(gradient), gradient._version)
 
 
-def _first_values(tensors: list[torch.nn.Parameter], dist: Context) -> list[float]:
-    """With one copy from each device. Zero for a tensor that has no plain first value."""
+def _first_values(tensors: list[torch.nn.Parameter]) -> dict[int, float]:
+    """By index, of those that have a plain first value, with one copy from each device."""
     alike = defaultdict(list)
-    for index, tensor in enumerate(tensors if dist.size > 1 else []):
+    for index, tensor in enumerate(tensors):
         if tensor.dtype in _SUMMABLE and _tensors.is_plain(tensor):
             alike[tensor.device, tensor.dtype].append(index)
-    values = [0.0] * len(tensors)
+    values: dict[int, float] = {}
     with torch.no_grad():
         for indices in alike.values():
             firsts = torch.stack([tensors[index].as_strided((), ()) for index in indices])
-            for index, value in zip(indices, firsts.tolist(), strict=True):
-                values[index] = value
+            values.update(zip(indices, firsts.tolist(), strict=True))
     return values
 
 

@@ -1,0 +1,61 @@
+"""Finds a `Subset` that differs between ranks: one would train on what another holds out."""
+
+import array
+import itertools
+import sys
+from typing import Any
+
+import torch
+
+from distinit import _caller, _core
+from distinit._audit import fingerprint
+from distinit._core import Context
+
+_PROBLEM = (
+    "SeededDataset was given a Subset that differs between ranks. Start with"
+    ' seed_derivation="shared", or give random_split the generator'
+    " torch.Generator().manual_seed(dist.master_seed)"
+)
+
+# What each data set holds, and where it was made.
+_waiting: list[tuple[str, str]] = []
+
+
+def require_same(dist: Context, dataset: Any) -> None:
+    indices = [array.array("q", map(int, subset.indices)) for subset in _subsets_in(dataset)]
+    if not indices:
+        return
+    value = f"{len(dataset)} samples, whose indices have the fingerprint {fingerprint(indices)}"
+    _waiting.append((value, _caller.sites()))
+    # The other ranks may make no such data set, and be waiting for this one in another library.
+    uses_gloo_or_nccl = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if not uses_gloo_or_nccl and "mpi4py.MPI" not in sys.modules:
+        compare_waiting(dist)
+
+
+def compare_waiting(dist: Context) -> None:
+    """Waits for the other ranks' next collective. Data sets that not all have are passed over."""
+    while _waiting:
+        _core.require_same_value(dist, *_waiting.pop(0), _PROBLEM)
+
+
+def _subsets_in(dataset: Any) -> list[Any]:
+    """Through wrappers such as ConcatDataset and the user's own, which hold data sets as fields."""
+    found, seen, waiting = [], set(), [dataset]
+    while waiting:
+        item = waiting.pop()
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, torch.utils.data.Subset):
+            found.append(item)
+        for field in getattr(item, "__dict__", {}).values():
+            parts = field.values() if isinstance(field, dict) else field
+            if not isinstance(field, (list, tuple, dict)):
+                parts = [field]
+            waiting.extend(itertools.takewhile(_is_dataset, parts))
+    return found
+
+
+def _is_dataset(value: object) -> bool:
+    return isinstance(value, torch.utils.data.Dataset) or hasattr(value, "dataset")
