@@ -123,8 +123,8 @@ if __name__ == "__main__":
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_a_worker_has_its_parents_context_but_is_no_rank(run, build, tmp_path, method):
     (tmp_path / "script.py").write_text(WORKERS)
-    launch = [build / "mpi_tests/bin/launch", "2"]
-    outcome = run([*launch, sys.executable, tmp_path / "script.py", method], timeout=60)
+    launch = [build / "mpi_tests/bin/launch", "2", "timeout", "60"]
+    outcome = run([*launch, sys.executable, tmp_path / "script.py", method])
     assert (outcome.out, outcome.err) == ("sum=2.0\n" * 2, "")
 
 

@@ -1,4 +1,6 @@
 add_library(distinit_test_support STATIC launch.cpp process.cpp scratch.cpp)
+# Separate objects, since only programs that launch jobs define skip().
+set_target_properties(distinit_test_support PROPERTIES UNITY_BUILD OFF)
 target_include_directories(distinit_test_support PUBLIC ${PROJECT_SOURCE_DIR}/mpi_tests)
 target_link_libraries(distinit_test_support PUBLIC distinit distinit_internal Catch2::Catch2
                                                    rapidcheck)
