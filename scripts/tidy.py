@@ -1,7 +1,8 @@
 """Run clang-tidy on all C++ of a build: tidy.py BUILD_FOLDER [SOURCE_FOLDER...].
 
-Most of clang-tidy's time goes to library headers, so the files of one folder that share their
-flags are checked as one unit. A unit that passed is skipped until something it includes changes.
+Most of clang-tidy's time goes to library headers, so files that share their flags are checked as
+one unit: those of one target under src/, and those of one folder of tests. A unit that passed is
+skipped until something it includes changes.
 """
 
 import hashlib
@@ -41,6 +42,11 @@ def sources_in(file: Path) -> list[Path]:
     return [Path(name) for name in re.findall(r'#include "(.*)"', file.read_text())]
 
 
+def group_of(file: Path) -> Path:
+    """Under src/ the flags tell the targets apart. Tests are programs with names of their own."""
+    return ROOT / "src" if file.is_relative_to(ROOT / "src") else file.parent
+
+
 def read_units(build: Path) -> list[Unit]:
     groups: dict[tuple[Path, str, tuple[str, ...]], list[Path]] = defaultdict(list)
     seen = set()
@@ -52,7 +58,7 @@ def read_units(build: Path) -> list[Unit]:
             if file.suffix != ".cpp" or file in seen or not is_ours:
                 continue
             seen.add(file)
-            place = file if STANDS_ALONE.search(file.read_text()) else file.parent
+            place = file if STANDS_ALONE.search(file.read_text()) else group_of(file)
             groups[place, compiler, flags].append(file)
     return [Unit(tuple(sorted(files)), *key[1:]) for key, files in groups.items()]
 
@@ -97,7 +103,8 @@ def main(build: Path, folders: list[Path]) -> int:
     units = [
         unit
         for unit in read_units(build)
-        if not folders or any(unit.folder.is_relative_to(folder) for folder in folders)
+        if not folders
+        or any(file.is_relative_to(folder) for file in unit.files for folder in folders)
     ]
     work = build / "tidy"
     for unit in units:

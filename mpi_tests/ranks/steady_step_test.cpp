@@ -25,10 +25,10 @@ void operator delete(void* memory) noexcept { std::free(memory); }
 void operator delete(void* memory, std::size_t /*bytes*/) noexcept { std::free(memory); }
 
 // The sums' large buffers come from here.
-extern "C" int posix_memalign(void** memory, std::size_t alignment, std::size_t bytes) noexcept {
+extern "C" int posix_memalign(void** memptr, std::size_t alignment, std::size_t size) noexcept {
   ++allocations_so_far;
-  *memory = std::aligned_alloc(alignment, (bytes / alignment + 1) * alignment);
-  return *memory != nullptr ? 0 : ENOMEM;
+  *memptr = std::aligned_alloc(alignment, (size / alignment + 1) * alignment);
+  return *memptr != nullptr ? 0 : ENOMEM;
 }
 
 namespace distinit::test {

@@ -50,13 +50,12 @@ void either_byte(const std::byte* lower, const std::byte* upper, std::byte* resu
 Channel::Collective::Collective(Channel& channel, std::string_view kind)
     : channel_(&channel), lock_(channel.claim(kind)) {
   channel.is_busy_ = true;
-  channel.fails_together_ = false;
 }
 
 Channel::Collective::~Collective() {
   if (!lock_) return;
   if (std::uncaught_exceptions() > exceptions_ && !channel_->fails_together_) channel_->interrupt();
-  channel_->is_busy_ = false;
+  channel_->is_busy_ = channel_->fails_together_ = false;
 }
 
 Channel::Channel(MPI_Comm comm, MPI_Comm local, Roster roster, bool is_oversubscribed,
@@ -132,13 +131,13 @@ bool Channel::leave(const Farewell& farewell, void (*last_steps)(bool together))
                                      farewell.error.empty() ? farewell.manner : farewell.error));
     return false;
   }
-  // A signal handler that exits never returns to the call that it interrupted.
-  if (is_busy_) interrupt();
+  // Neither a signal handler that exits nor an uncaught exception unwinds the call that it ends.
+  if (is_busy_ && !fails_together_) interrupt();
   const StallWatch::Limits usual_limits = limits_;
   interrupt_check_ = nullptr;
   is_busy_ = true;
   const bool together = !fault_ && meet_to_leave(farewell);
-  is_busy_ = is_leaving_ = false;
+  is_busy_ = is_leaving_ = fails_together_ = false;
   limits_ = usual_limits;
 
   last_steps(together);

@@ -155,7 +155,7 @@ std::vector<bool> GradientCheck::settle(const StepReport& report) {
     const Tally tally = tallies[i];
     const ParameterReport& parameter = report.parameters[i];
     if (tally.shows_unequal_modules()) {
-      const auto collective = channel.enter({.kind = "GradientSum"});
+      [[maybe_unused]] const auto collective = channel.enter({.kind = "GradientSum"});
       channel.fail_with_sides(
           ErrorKind::mismatch,
           fmt::format("the ranks' modules differ at step {}; make each change on all ranks",
@@ -192,7 +192,7 @@ void GradientCheck::check_replica(const ParameterReport& parameter, bool is_new,
       in_quotes(parameter.name), step);
   if (!is_drift || (!is_first_step_ && *dist_.options().deterministic)) {
     Channel& channel = channel_of(dist_);
-    const auto collective = channel.enter({.kind = "GradientSum"});
+    [[maybe_unused]] const auto collective = channel.enter({.kind = "GradientSum"});
     channel.fail_with_sides(ErrorKind::divergence, problem,
                             parameter.is_new
                                 ? fmt::format("its values hash to {:016x}", parameter.digest)

@@ -146,11 +146,12 @@ class HostTensors {
 /// Collective. Copies `root`'s values into every other rank's dense tensors. All ranks throw if
 /// names, types or shapes differ.
 inline void broadcast(const Context& dist, const NamedTensors& tensors, int root = 0) {
-  for (const auto& [name, tensor] : tensors) {
+  for (const NamedTensor& item : tensors) {
+    const at::Tensor& tensor = item.tensor;
     if (!tensor.defined()) continue;
-    const at::Tensor host = detail::before_collective(
-        dist, [&name = name, &tensor = tensor] { return detail::on_host(name, tensor); });
-    const std::string label = c10::str(name, " ", tensor.scalar_type(), tensor.sizes());
+    const at::Tensor host =
+        detail::before_collective(dist, [&] { return detail::on_host(item.name, tensor); });
+    const std::string label = c10::str(item.name, " ", tensor.scalar_type(), tensor.sizes());
     distinit::broadcast(dist, detail::elements_of<std::byte>(host), root, label);
     if (dist.rank() == root) continue;
     if (!host.is_alias_of(tensor)) {

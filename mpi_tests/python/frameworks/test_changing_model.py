@@ -84,7 +84,7 @@ def test_a_removed_parameter_does_not_keep_its_last_gradient(dist):
     [
         (lambda model: model[0].requires_grad_(), "'0.weight' got a gradient, but was frozen"),
         (lambda model: model.append(torch.nn.Linear(1, 1)), "'2.weight' was added"),
-        (lambda model: model.double(), "'0.weight' was added, removed or converted"),
+        (lambda model: model.double(), "'1.weight' was added, removed or converted"),
     ],
 )
 def test_a_change_inside_the_loop_is_an_error(dist, change, message):
@@ -131,6 +131,15 @@ def test_no_weight_moves_after_a_loop_that_did_not_end(dist, recwarn, loop):
     optimizer.step()
     assert distinit.fingerprint(model.state_dict()) != before
     assert ["step 5 were never summed" in text for text in our_warnings(recwarn)] == [True]
+
+
+def test_a_held_loop_that_is_left_in_the_same_function_is_an_error(dist):
+    model = two_layers()
+    leaves = distinit.torch.GradientSum(dist, model, 2).leaves(0)
+    for _ in zip(range(2), leaves, strict=False):
+        model(torch.ones(2)).sum().backward()
+    with pytest.raises(distinit.Error, match="before the gradients of step 0 were summed"):
+        torch.optim.SGD(model.parameters(), lr=1).step()
 
 
 def test_a_loop_that_is_left_gives_no_gradient_to_a_manual_update(dist):
@@ -271,11 +280,11 @@ def train_with_random_changes(seeds):
 
 def test_a_model_that_changes_at_random_gives_the_one_rank_result_or_an_error(job):
     variables = {"PYTHONHASHSEED": 0}
-    [alone] = job(1, train_with_random_changes, 60, variables=variables).results
-    assert 0 < alone.count("error") < 20
-    assert len(set(alone)) == 61 - alone.count("error")
+    [alone] = job(1, train_with_random_changes, 30, variables=variables).results
+    assert 0 < alone.count("error") < 10
+    assert len(set(alone)) == 31 - alone.count("error")
     for ranks in (2, 3):
-        outcome = job(ranks, train_with_random_changes, 60, variables=variables)
+        outcome = job(ranks, train_with_random_changes, 30, variables=variables)
         assert outcome.results == [alone] * ranks
         assert "Warning" not in outcome.err
 

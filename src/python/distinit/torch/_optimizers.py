@@ -2,9 +2,11 @@
 
 import dis
 import functools
+import inspect
+import traceback
 import weakref
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -27,7 +29,7 @@ class Watch:
         # The parameters outside the module whose gradients were compared since the last sum.
         self.compared: set[int] | None = None
         self._has_warned = False
-        self._loop: tuple[FrameType, int] | None = None
+        self._loop: tuple[int, CodeType, int] | None = None
         self._moved: dict[int, tuple[torch.Tensor, str]] = {}
 
     def begin(self, step: int) -> None:
@@ -38,7 +40,8 @@ class Watch:
             _log.warn(f"the gradients of step {skipped} were never summed; {_REMEDY}")
 
     def begin_leaf(self, caller: FrameType) -> None:
-        self._loop = caller, caller.f_lasti
+        # Not the frame itself, which would keep the loop from being closed.
+        self._loop = id(caller), caller.f_code, caller.f_lasti
 
     def end_leaf(self) -> None:
         moved = self._moved
@@ -69,13 +72,16 @@ class Watch:
                 self._moved[id(tensor)] = tensor, fingerprint(tensor)
 
 
-def _is_in_body(frame: FrameType, start: int) -> bool:
-    """Whether `frame` is still inside the `for` loop that took an item at instruction `start`.
+def _is_in_body(frame_id: int, code: CodeType, start: int) -> bool:
+    """Whether that frame is still inside the `for` loop that took an item at instruction `start`.
 
     A generator that a variable holds is not told when its loop is left.
     """
-    loop = [code for code in dis.get_instructions(frame.f_code) if code.offset <= start][-1]
-    return loop.opname == "FOR_ITER" and start <= frame.f_lasti < loop.argval
+    loop = [item for item in dis.get_instructions(code) if item.offset <= start][-1]
+    return loop.opname == "FOR_ITER" and any(
+        id(frame) == frame_id and frame.f_code is code and start <= frame.f_lasti < loop.argval
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
 
 
 # By module, since a loop that was left early outlives its GradientSum.
