@@ -123,7 +123,11 @@ void Channel::wait_until(const std::function<bool()>& done) {
   for (Clock::duration waited{}; waited < yielding_time; waited = Clock::now() - start) {
     if (done()) return;
     const bool spins = !is_oversubscribed_ && waited < spinning_time;
-    if (transfers_.empty() && (!spins || waited > time_before_polling)) transfers_.poll_mpi();
+    // Once all ranks are in the call, polling would slow a sum in shared memory. But between hosts,
+    // a send that MPI calls complete may still wait in its queue.
+    const bool polls = all_have_entered_ ? !spins && roster_.host_names.size() > 1
+                                         : !spins || waited > time_before_polling;
+    if (polls && transfers_.empty()) transfers_.poll_mpi();
     if (spins) {
       relax_processor();
     } else {
