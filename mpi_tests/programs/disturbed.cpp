@@ -23,9 +23,10 @@ using distinit::Context;
 using distinit::Error;
 using Clock = std::chrono::steady_clock;
 
-/// The MPI calls at the end of this file run these first, if they are set.
+/// The MPI calls at the end of this file run these, if they are set. A real probe may yield the
+/// CPU, and then takes as long as the machine's load makes it.
 std::function<int()> before_send;
-std::function<void()> before_probe;
+std::function<void()> instead_of_probe;
 thread_local int naps = 0;
 
 const Context& start(const distinit::Flags& flags) { return dist_init(flags, {.seed = 1}); }
@@ -173,7 +174,7 @@ void busy_mpi(const distinit::Flags& flags) {
   int early_polls = 0;
   int slow_polls = 0;
   int naps_when_done = 0;
-  before_probe = [&] {
+  instead_of_probe = [&] {
     if (naps == 0) ++early_polls;
     if (naps < 10 || slow_polls == 500) return;
     for (const auto end = Clock::now() + 100us; Clock::now() < end;) {
@@ -183,7 +184,7 @@ void busy_mpi(const distinit::Flags& flags) {
     MPI_Send(nullptr, 0, MPI_BYTE, 1, 0, dist.comm());
   };
   barrier(dist);
-  before_probe = nullptr;
+  instead_of_probe = nullptr;
   show(fmt::format("polls_early={} naps={}", early_polls > 1, naps_when_done - 10));
 }
 
@@ -206,8 +207,10 @@ extern "C" int MPI_Isend(const void* data, int count, MPI_Datatype type, int pee
 }
 
 extern "C" int MPI_Iprobe(int peer, int tag, MPI_Comm comm, int* has_come, MPI_Status* status) {
-  if (before_probe) before_probe();
-  return PMPI_Iprobe(peer, tag, comm, has_come, status);
+  if (!instead_of_probe) return PMPI_Iprobe(peer, tag, comm, has_come, status);
+  instead_of_probe();
+  *has_come = 0;
+  return MPI_SUCCESS;
 }
 
 extern "C" int nanosleep(const timespec* time, timespec* left) {
