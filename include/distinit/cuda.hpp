@@ -19,7 +19,7 @@
 namespace distinit::detail {
 class DeviceSum;
 namespace cuda {
-class Clique;
+class NcclComm;
 }
 }  // namespace distinit::detail
 
@@ -37,7 +37,7 @@ void bind_thread(const Context& dist, int index = 0);
 /// A non-blocking NCCL communicator, which distinit ends with the job.
 class Communicator {
  public:
-  explicit Communicator(detail::cuda::Clique& clique) noexcept : clique_(&clique) {}
+  explicit Communicator(detail::cuda::NcclComm& comm) noexcept : comm_(&comm) {}
 
   /// Null on a rank without a GPU, and after a failure.
   [[nodiscard]] ncclComm_t handle() const noexcept;
@@ -56,7 +56,7 @@ class Communicator {
   void synchronize(cudaStream_t stream) const;
 
  private:
-  detail::cuda::Clique* clique_;
+  detail::cuda::NcclComm* comm_;
 };
 
 /// The communicator of all ranks that have a GPU. The first call is collective, for ranks without

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "cuda/census.hpp"
+#include "cuda/gpu_inventory.hpp"
 #include "gpu/stand_in_job.hpp"
 #include "support/catch.hpp"
 
@@ -206,18 +206,18 @@ TEST_CASE("gpu-check passes what works, and fails what does not") {
   CHECK_THAT(outcome.err, contains("cuda::fill failed"));
 }
 
-TEST_CASE("the census knows a GPU by its UUID, whatever MPI takes for a host") {
+TEST_CASE("the inventory knows a GPU by its UUID, whatever MPI takes for a host") {
   using detail::cuda::GpuReport;
   const detail::Roster roster{.host_of = {0, 1, 1}, .host_names = {"a", "b"}};
   const GpuReport first{.uuid = "GPU-1", .pci_bus_id = "0000:3b:00.0"};
   const GpuReport second{.uuid = "GPU-2", .pci_bus_id = "0000:3b:00.0"};
-  CHECK_THAT(take_census(std::vector{first, second, first}, roster).shared_gpus,
+  CHECK_THAT(make_inventory(std::vector{first, second, first}, roster).shared_gpus,
              contains("ranks 0,2") && contains("GPU-1"));
 
-  const auto census = take_census(std::vector{first, GpuReport{}, second}, roster);
-  CHECK(census.shared_gpus.empty());
-  CHECK(census.members == std::vector{0, 2});
-  CHECK_THAT(census.detour, contains("no GPU for rank 1"));
+  const auto inventory = make_inventory(std::vector{first, GpuReport{}, second}, roster);
+  CHECK(inventory.shared_gpus.empty());
+  CHECK(inventory.members == std::vector{0, 2});
+  CHECK_THAT(inventory.host_fallback_reason, contains("no GPU for rank 1"));
 }
 
 TEST_CASE("a variable beats nccl.conf, whose comments and line ends do not count") {

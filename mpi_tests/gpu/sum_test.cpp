@@ -7,10 +7,10 @@
 #include <distinit/distinit.hpp>
 #include <distinit/random.hpp>
 
+#include "collective/job.hpp"
 #include "cuda/exchange.hpp"
 #include "gpu/device_array.hpp"
 #include "reduce/arithmetic.hpp"
-#include "runtime/job.hpp"
 #include "support/catch.hpp"
 #include "support/job.hpp"
 

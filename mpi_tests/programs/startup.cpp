@@ -12,8 +12,8 @@
 #include <map>
 #include <thread>
 
-#include "runtime/job.hpp"
-#include "runtime/thread_runtimes.hpp"
+#include "collective/job.hpp"
+#include "facts/thread_runtimes.hpp"
 
 namespace {
 

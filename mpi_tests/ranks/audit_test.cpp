@@ -5,7 +5,7 @@
 #include <distinit/error.hpp>
 #include <numeric>
 
-#include "runtime/job.hpp"
+#include "collective/job.hpp"
 #include "support/catch.hpp"
 #include "support/job.hpp"
 

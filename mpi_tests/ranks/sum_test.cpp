@@ -6,9 +6,9 @@
 #include <random>
 #include <vector>
 
+#include "collective/job.hpp"
 #include "reduce/arithmetic.hpp"
 #include "reduce/schedule.hpp"
-#include "runtime/job.hpp"
 #include "support/catch.hpp"
 #include "support/job.hpp"
 #include "support/mix.hpp"

@@ -11,7 +11,7 @@
 #include <stdexcept>
 #include <thread>
 
-#include "facts/environment.hpp"
+#include "support/environment.hpp"
 #include "support/scratch.hpp"
 #include "support/text.hpp"
 

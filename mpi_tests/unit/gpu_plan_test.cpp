@@ -145,10 +145,11 @@ TEST_CASE("indices pass on unchanged where CUDA may count differently, or NVML d
   CHECK(warning_count(without_nvml) == 2);
 }
 
-TEST_CASE("free takes the emptiest by one reading, and breaks ties by luck") {
+TEST_CASE("free takes the emptiest by one reading, and breaks ties at random") {
   auto ranks = made_up_ranks(2, made_up_gpus(4), {{"gpus", "free"}});
   std::set<std::string> deals;
-  for (ranks[0].luck = 0; ranks[0].luck < 20; ++ranks[0].luck) deals.insert(dealt(ranks));
+  for (ranks[0].tie_breaker = 0; ranks[0].tie_breaker < 20; ++ranks[0].tie_breaker)
+    deals.insert(dealt(ranks));
   CHECK(deals.size() > 4);
 
   for (int gpu = 0; gpu < 4; ++gpu)

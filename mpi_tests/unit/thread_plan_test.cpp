@@ -79,7 +79,7 @@ TEST_CASE("children get the planned counts, and the user's other variables are k
       made_up_ranks(1, made_up_gpus(1), {{"deterministic", "on"}, {"gpu_memory_limit", "256"}});
   const Environment inherited{{"MKL_NUM_THREADS", "9"}, {"CUBLAS_WORKSPACE_CONFIG", ":16:8"}};
   const Environment variables = variables_for(plan_machine(ranks)[0], options_of(ranks[0].settings),
-                                              inherited, Audience::own_process);
+                                              inherited, Target::own_process);
   CHECK(variables.at("MKL_NUM_THREADS") == "1");
   CHECK(variables.at("NVIDIA_TF32_OVERRIDE") == "0");
   CHECK(variables.at("TF_FORCE_GPU_ALLOW_GROWTH") == "true");

@@ -15,7 +15,7 @@
 #include "audit/note_queue.hpp"
 #include "audit/trace_header.hpp"
 #include "audit/trace_writer.hpp"
-#include "runtime/job.hpp"
+#include "collective/job.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
 
@@ -24,7 +24,7 @@ namespace detail {
 namespace {
 
 /// What rides along with `replicated`, so that a healthy one takes a single exchange.
-struct Ballot {
+struct Digest {
   Fingerprint tensors;
   /// The most that any rank has waiting.
   std::uint64_t note_bytes = 0;
@@ -33,8 +33,8 @@ struct Ballot {
 
   static void combine(const std::byte* lower, const std::byte* upper, std::byte* result,
                       std::size_t /*bytes*/) {
-    Ballot first;
-    Ballot second;
+    Digest first;
+    Digest second;
     std::memcpy(&first, lower, sizeof first);
     std::memcpy(&second, upper, sizeof second);
     first.disputed = first.disputed || second.disputed || first.tensors != second.tensors;
@@ -138,16 +138,16 @@ class JobAudit {
     const Wanted wanted{.fingerprint = true, .statistics = dist_.rank() == 0 && wants_statistics()};
     const auto records = fault.empty() ? records_of(step, name, tensors, wanted) : Records{};
 
-    Ballot ballot{.tensors = fingerprint_of_list(records), .note_bytes = note_bytes()};
+    Digest digest{.tensors = fingerprint_of_list(records), .note_bytes = note_bytes()};
     const std::string at_step = fmt::format("at step {}", step);
     Channel& channel = channel_of(dist_);
     const auto collective = channel.enter(
         {.kind = "Audit::replicated", .label = name, .arguments = at_step, .failure = fault},
-        std::as_writable_bytes(std::span(&ballot, 1)), Ballot::combine);
+        std::as_writable_bytes(std::span(&digest, 1)), Digest::combine);
     warn_of_non_finite(records);
-    if (traced_) collect(channel, ballot.note_bytes);
+    if (traced_) collect(channel, digest.note_bytes);
 
-    if (ballot.disputed) {
+    if (digest.disputed) {
       Divergence divergence = locate_divergence(channel, step, records, tensors);
       write_step(step, {}, &divergence);
       channel.fail_together(ErrorKind::divergence, std::move(divergence.message));
@@ -185,18 +185,18 @@ class JobAudit {
   /// A failed job's trace is left without its last line, which tells readers so.
   void finish(bool together) {
     if (!together) return;
-    Ballot ballot;
+    Digest digest;
     {
       const std::scoped_lock lock(mutex_);
-      ballot = {.tensors = {}, .note_bytes = note_bytes_, .has_audit = has_begun_};
+      digest = {.tensors = {}, .note_bytes = note_bytes_, .has_audit = has_begun_};
     }
     Channel& channel = channel_of(dist_);
     const auto collective =
         channel.enter({.kind = "the end of the audit"},
-                      std::as_writable_bytes(std::span(&ballot, 1)), Ballot::combine);
-    if (ballot.has_audit) {
+                      std::as_writable_bytes(std::span(&digest, 1)), Digest::combine);
+    if (digest.has_audit) {
       begin();
-      collect(channel, ballot.note_bytes);
+      collect(channel, digest.note_bytes);
       write_on_rank_zero([&] { writer_->finish(/*is_whole=*/!channel.has_ended_in_failure()); });
     }
     has_finished_ = true;

@@ -7,11 +7,11 @@
 
 #include "audit/libraries.hpp"
 #include "audit/record.hpp"
-#include "facts/environment.hpp"
+#include "collective/job.hpp"
 #include "facts/processor.hpp"
+#include "facts/thread_runtimes.hpp"
 #include "options/table.hpp"
-#include "runtime/job.hpp"
-#include "runtime/thread_runtimes.hpp"
+#include "support/environment.hpp"
 #include "support/text.hpp"
 
 namespace distinit::detail {

@@ -10,7 +10,7 @@
 
 #include "bench/race.hpp"
 #include "facts/processor.hpp"
-#include "runtime/connection.hpp"
+#include "transport/connection.hpp"
 
 namespace distinit::bench {
 namespace {

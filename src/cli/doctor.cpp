@@ -9,10 +9,10 @@
 #include "cli/output.hpp"
 #include "cli/placement.hpp"
 #include "cli/report/escape.hpp"
+#include "collective/job.hpp"
 #include "cuda/plugin.hpp"
 #include "facts/launcher.hpp"
 #include "plan/json.hpp"
-#include "runtime/job.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
 

@@ -38,7 +38,7 @@ Environment start_and_end_mpi(const Invocation& invocation, const Environment& i
     detail::write_variable("OMPI_MCA_ess_singleton_isolated", "1");
   }
   const Context& dist = detail::start_once(
-      {.sources = {.flags = invocation.flags}, .audience = detail::Audience::other_program});
+      {.sources = {.flags = invocation.flags}, .target = detail::Target::other_program});
   on_every_rank(dist, [&] { require_program(invocation.program.front(), inherited); });
 
   const detail::Job& job = dist.job();
@@ -72,8 +72,8 @@ Environment prepare_without_mpi(const Invocation& invocation, const Environment&
   const detail::RankPlan plan =
       plan_without_mpi(facts, inherited, launcher_cpu_count(facts, inherited));
   findings.add(plan.findings);
-  warn_of_kept_variables(plan, options_of(facts.settings), inherited,
-                         detail::Audience::other_program, findings);
+  warn_of_kept_variables(plan, options_of(facts.settings), inherited, detail::Target::other_program,
+                         findings);
   if (findings.errors.empty() && binds_cores(facts)) bind_all_threads(plan.cpus, findings);
 
   Environment variables = option_exports(facts.settings);
@@ -84,11 +84,13 @@ Environment prepare_without_mpi(const Invocation& invocation, const Environment&
   return variables;
 }
 
-std::function<void()>& last_act() { return detail::immortal<std::function<void()>, Handover>(); }
+std::function<void()>& exec_at_exit() {
+  return detail::immortal<std::function<void()>, Handover>();
+}
 
-void run_last_act() {
+void run_exec_at_exit() {
   try {
-    if (last_act()) last_act()();
+    if (exec_at_exit()) exec_at_exit()();
   } catch (const std::exception& error) {
     std::_Exit(report_failure(error));
   }
@@ -112,9 +114,9 @@ class ExecCommand : public Command {
 
     // MPICH takes leave of its launcher only in an exit handler, and without that the launcher
     // kills the job when the first rank ends. Ours is older than MPI's, and so runs after it.
-    std::atexit(run_last_act);
+    std::atexit(run_exec_at_exit);
     const Environment variables = start_and_end_mpi(invocation, inherited, torch_);
-    last_act() = [=] { handover.become(invocation.program, variables); };
+    exec_at_exit() = [=] { handover.become(invocation.program, variables); };
     return exit_fine;
   }
 

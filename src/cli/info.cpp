@@ -1,9 +1,9 @@
 #include "cli/commands.hpp"
 #include "cli/output.hpp"
 #include "cli/placement.hpp"
+#include "collective/job.hpp"
 #include "facts/topology.hpp"
 #include "runtime/exchange.hpp"
-#include "runtime/job.hpp"
 
 namespace distinit::cli {
 namespace {

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "collective/roster.hpp"
 #include "plan/plan.hpp"
+#include "transport/roster.hpp"
 
 // Who gets what, as `info` and `plan` show it.
 

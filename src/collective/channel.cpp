@@ -124,11 +124,11 @@ std::optional<Verdict> Channel::meet(const Call& call, std::span<std::byte> payl
   }
 }
 
-bool Channel::leave(const Farewell& farewell, void (*last_steps)(bool together)) noexcept {
+bool Channel::leave(const ExitInfo& exit, void (*last_steps)(bool together)) noexcept {
   const std::unique_lock lock(in_use_, std::try_to_lock);
   if (!lock) {
     log(LogLevel::error, fmt::format("{} while another thread was in a collective",
-                                     farewell.error.empty() ? farewell.manner : farewell.error));
+                                     exit.error.empty() ? exit.reason : exit.error));
     return false;
   }
   // Neither a signal handler that exits nor an uncaught exception unwinds the call that it ends.
@@ -136,13 +136,13 @@ bool Channel::leave(const Farewell& farewell, void (*last_steps)(bool together))
   const StallWatch::Limits usual_limits = limits_;
   interrupt_check_ = nullptr;
   is_busy_ = true;
-  const bool together = !fault_ && meet_to_leave(farewell);
+  const bool together = !fault_ && meet_to_leave(exit);
   is_busy_ = is_leaving_ = fails_together_ = false;
   limits_ = usual_limits;
 
   last_steps(together);
   is_closed_ = true;
-  const bool all_leave = fault_ ? leave_after_interruption(farewell) : together;
+  const bool all_leave = fault_ ? leave_after_interruption(exit) : together;
   if (all_leave) watch_.drain();
   return all_leave;
 }
@@ -159,17 +159,17 @@ void Channel::interrupt() {
 
 /// The ranks are out of step but alive. If all end, as when a signal reaches each, they can still
 /// finalize MPI, and the launcher then reports their own statuses.
-bool Channel::leave_after_interruption(const Farewell& farewell) noexcept {
+bool Channel::leave_after_interruption(const ExitInfo& exit) noexcept {
   if (!fault_->is_interruption) return false;
   if (must_announce_) {
     Verdict verdict = *fault_;
-    verdict.message += ", and " + farewell.manner;
+    verdict.message += ", and " + exit.reason;
     watch_.announce_unless_told(verdict);
   }
   if (!transfers_.empty()) return false;
 
   const Clock::time_point start = Clock::now();
-  const auto patience = farewell.is_clean ? limits_.deadline : 2s;
+  const auto patience = exit.is_clean ? limits_.deadline : 2s;
   MPI_Request barrier = MPI_REQUEST_NULL;
   int status = MPI_Ibarrier(comm_, &barrier);
   int all_leave = 0;
@@ -181,14 +181,14 @@ bool Channel::leave_after_interruption(const Farewell& farewell) noexcept {
   return status == MPI_SUCCESS && all_leave != 0;
 }
 
-bool Channel::meet_to_leave(const Farewell& farewell) noexcept {
+bool Channel::meet_to_leave(const ExitInfo& exit) noexcept {
   try {
     is_leaving_ = true;
-    limits_ = farewell.is_clean ? StallWatch::Limits{} : StallWatch::Limits{.deadline = 2s};
-    std::byte any_failed{!farewell.is_clean};
-    const auto verdict = meet(
-        {.kind = farewell.manner, .failure = farewell.error, .failure_kind = ErrorKind::system},
-        {&any_failed, 1}, either_byte);
+    limits_ = exit.is_clean ? StallWatch::Limits{} : StallWatch::Limits{.deadline = 2s};
+    std::byte any_failed{!exit.is_clean};
+    const auto verdict =
+        meet({.kind = exit.reason, .failure = exit.error, .failure_kind = ErrorKind::system},
+             {&any_failed, 1}, either_byte);
     has_ended_in_failure_ = verdict || any_failed != std::byte{0};
     return true;
   } catch (...) {

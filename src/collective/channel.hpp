@@ -17,10 +17,10 @@
 
 #include "collective/butterfly.hpp"
 #include "collective/call.hpp"
-#include "collective/host_memory.hpp"
-#include "collective/roster.hpp"
 #include "collective/stall_watch.hpp"
-#include "collective/transfers.hpp"
+#include "transport/host_memory.hpp"
+#include "transport/roster.hpp"
+#include "transport/transfers.hpp"
 
 namespace distinit::detail {
 
@@ -113,9 +113,9 @@ class Channel {
   [[noreturn]] void abandon(ErrorKind kind, const std::string& message);
 
   /// How a rank ends.
-  struct Farewell {
+  struct ExitInfo {
     /// Such as "exited with status 1".
-    std::string manner;
+    std::string reason;
     /// What it caught, if anything. It is logged once for all ranks that say the same.
     std::string error{};
     /// It waits for the others without a deadline, rather than for a moment.
@@ -125,7 +125,7 @@ class Channel {
   /// The last collective. Returns whether all ranks are ending, so that MPI can be finalized; if
   /// not, the reason is logged. `last_steps` is told whether the job is sound, and if so may still
   /// make collective calls.
-  bool leave(const Farewell& farewell, void (*last_steps)(bool together)) noexcept;
+  bool leave(const ExitInfo& exit, void (*last_steps)(bool together)) noexcept;
 
   /// For `last_steps`: the ranks end together, but not all of them cleanly.
   [[nodiscard]] bool has_ended_in_failure() const { return has_ended_in_failure_; }
@@ -150,8 +150,8 @@ class Channel {
   /// Nothing if all ranks make this call without a failure. Throws if one has left instead.
   [[nodiscard]] std::optional<Verdict> meet(const Call& call, std::span<std::byte> payload,
                                             Combine combine);
-  [[nodiscard]] bool meet_to_leave(const Farewell& farewell) noexcept;
-  [[nodiscard]] bool leave_after_interruption(const Farewell& farewell) noexcept;
+  [[nodiscard]] bool meet_to_leave(const ExitInfo& exit) noexcept;
+  [[nodiscard]] bool leave_after_interruption(const ExitInfo& exit) noexcept;
   void interrupt();
   void check_version(int peer, const std::byte* letter);
   [[nodiscard]] bool all_agree(std::span<std::byte> payload, Combine combine);

@@ -3,7 +3,7 @@
 
 #include <distinit/collectives.hpp>
 
-#include "runtime/job.hpp"
+#include "collective/job.hpp"
 #include "support/fail.hpp"
 #include "support/fork.hpp"
 

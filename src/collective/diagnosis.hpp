@@ -8,7 +8,7 @@
 #include <string>
 #include <string_view>
 
-#include "collective/roster.hpp"
+#include "transport/roster.hpp"
 
 // The one message for a fault, from what the ranks say that they are doing.
 

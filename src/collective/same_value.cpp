@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "runtime/job.hpp"
+#include "collective/job.hpp"
 #include "support/mix.hpp"
 
 namespace distinit::detail {

@@ -23,7 +23,7 @@ Clock::time_point after(Clock::time_point start, Seconds delay) {
 
 }  // namespace
 
-Seconds turn_to_speak(int rank) { return 0.25s * std::log2(1.0 + rank); }
+Seconds report_delay(int rank) { return 0.25s * std::log2(1.0 + rank); }
 
 StallWatch::StallWatch(MPI_Comm comm, int tag, int rank, const Roster& roster,
                        std::function<RankState()> own_state)
@@ -31,7 +31,7 @@ StallWatch::StallWatch(MPI_Comm comm, int tag, int rank, const Roster& roster,
 
 void StallWatch::start_waiting(Clock::time_point now, Limits limits) {
   const auto time_of = [&](std::optional<Seconds> limit) {
-    return limit ? std::optional(after(now, *limit + turn_to_speak(rank_))) : std::nullopt;
+    return limit ? std::optional(after(now, *limit + report_delay(rank_))) : std::nullopt;
   };
   waiting_since_ = now;
   warn_at_ = time_of(limits.warning);
@@ -67,7 +67,7 @@ void StallWatch::announce(const Verdict& verdict) {
 
 void StallWatch::announce_unless_told(const Verdict& verdict) {
   start_waiting(Clock::now(), {});
-  for (const auto end = after(waiting_since_, turn_to_speak(rank_)); Clock::now() < end;) {
+  for (const auto end = after(waiting_since_, report_delay(rank_)); Clock::now() < end;) {
     if (poll(Clock::now())) return;
     std::this_thread::sleep_for(1ms);
   }
@@ -141,7 +141,7 @@ void StallWatch::give_way_to(int caller, Note note, std::uint64_t sequence, Cloc
   }
   // Stand by, in case the caller dies before its verdict.
   if (note == Note::last_call && give_up_at_) {
-    give_up_at_ = std::max(*give_up_at_, after(now, 2 * listening_time + turn_to_speak(rank_)));
+    give_up_at_ = std::max(*give_up_at_, after(now, 2 * listening_time + report_delay(rank_)));
   }
 }
 

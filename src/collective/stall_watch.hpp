@@ -16,7 +16,7 @@
 namespace distinit::detail {
 
 /// How much later than rank 0 this rank should speak up, so that as a rule only one does.
-[[nodiscard]] Seconds turn_to_speak(int rank);
+[[nodiscard]] Seconds report_delay(int rank);
 
 /// Finds out whom a long wait is for. One waiting rank calls the roll; those that wait too answer,
 /// and the silent ones are the cause. A healthy job sends none of these messages.

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "collective/job.hpp"
 #include "cuda/chain.hpp"
 #include "cuda/device.hpp"
 #include "cuda/status.hpp"
-#include "runtime/job.hpp"
 #include "support/immortal.hpp"
 
 namespace distinit::detail::cuda {
@@ -32,7 +32,7 @@ class Group {
     if (bytes > 0) receives_.push_back({data, bytes, peer});
   }
 
-  void queue(Clique& world, cudaStream_t stream) const {
+  void queue(NcclComm& world, cudaStream_t stream) const {
     if (sends_.empty() && receives_.empty()) return;
     // NCCL launches from a thread of its own, whose per-thread stream is not the caller's. The
     // legacy stream keeps order with both.
@@ -86,7 +86,7 @@ struct Exchange::Piece {
   [[nodiscard]] std::byte* slot(std::size_t input) const { return slots + input * slot_bytes; }
 };
 
-Exchange::Exchange(Clique& world, DType dtype, int leaves)
+Exchange::Exchange(NcclComm& world, DType dtype, int leaves)
     : world_(world),
       dtype_(dtype),
       wide_size_(size_of(wide_type(dtype))),

@@ -4,7 +4,7 @@
 #include <distinit/dtype.hpp>
 #include <vector>
 
-#include "cuda/clique.hpp"
+#include "cuda/nccl_comm.hpp"
 #include "reduce/schedule.hpp"
 
 namespace distinit::detail::cuda {
@@ -17,7 +17,7 @@ class Exchange {
   static constexpr std::size_t piece_bytes = std::size_t{16} << 20U;
 
   /// `world` holds every rank of the job.
-  Exchange(Clique& world, DType dtype, int leaves);
+  Exchange(NcclComm& world, DType dtype, int leaves);
 
   [[nodiscard]] std::size_t piece_elements() const { return piece_bytes / wide_size_; }
 
@@ -40,7 +40,7 @@ class Exchange {
   void add_partials(const Stage& stage, Piece& piece) const;
   void move_totals(const Stage& stage, const Piece& piece);
 
-  Clique& world_;
+  NcclComm& world_;
   DType dtype_;
   std::size_t wide_size_;
   std::vector<Stage> stages_;

@@ -4,8 +4,8 @@
 #include <distinit/collectives.hpp>
 #include <distinit/cuda.hpp>
 
-#include "cuda/clique.hpp"
 #include "cuda/device.hpp"
+#include "cuda/nccl_comm.hpp"
 #include "cuda/status.hpp"
 #include "cuda/sum.hpp"
 #include "support/immortal.hpp"
@@ -14,7 +14,7 @@ namespace distinit::detail::cuda {
 namespace {
 
 /// Has each GPU add its number plus one, and says whether all of the total is right.
-bool nccl_adds_up(const Context& dist, Clique& world) {
+bool nccl_adds_up(const Context& dist, NcclComm& world) {
   constexpr std::size_t elements = std::size_t{1} << 18U;
   constexpr std::size_t bytes = elements * sizeof(double);
   std::vector<double> values(elements, world.rank() + 1.0);
@@ -69,7 +69,7 @@ class Plugin final : public CudaPlugin {
   }
 
   [[nodiscard]] int try_nccl(const Context& dist) const override {
-    Clique& world = clique_of(dist, Reach::world);
+    NcclComm& world = nccl_comm_of(dist, Scope::world);
     barrier(dist, "a trial of NCCL");
     const bool right = world.rank() < 0 || nccl_adds_up(dist, world);
     on_every_rank(dist, [&] {

@@ -45,7 +45,7 @@ class StreamOrder {
 class NcclRoute final : public Route {
  public:
   NcclRoute(const Context& dist, SumShape shape)
-      : world_(clique_of(dist, Reach::world)),
+      : world_(nccl_comm_of(dist, Scope::world)),
         shape_(shape),
         size_(size_of(shape.dtype)),
         wide_size_(size_of(wide_type(shape.dtype))),
@@ -142,7 +142,7 @@ class NcclRoute final : public Route {
     }
   }
 
-  Clique& world_;
+  NcclComm& world_;
   SumShape shape_;
   std::size_t size_;
   std::size_t wide_size_;

@@ -3,12 +3,12 @@
 #include <distinit/cuda.hpp>
 #include <mutex>
 
+#include "collective/job.hpp"
 #include "cuda/device.hpp"
 #include "cuda/route.hpp"
 #include "cuda/survey.hpp"
 #include "reduce/leaf_ledger.hpp"
 #include "reduce/summable.hpp"
-#include "runtime/job.hpp"
 #include "support/fail.hpp"
 #include "support/log.hpp"
 
@@ -18,13 +18,14 @@ namespace {
 std::unique_ptr<Route> choose_route(const Context& dist, SumShape shape) {
   with_summable(shape.dtype, [](auto /*value*/) {});
   const auto claim = channel_of(dist).claim("a device sum");
-  const Census& census = census_of(dist);
-  if (census.detour.empty()) return route_by_nccl(dist, shape);
+  const GpuInventory& inventory = inventory_of(dist);
+  if (inventory.host_fallback_reason.empty()) return route_by_nccl(dist, shape);
 
   static std::once_flag told;
-  if (dist.rank() == 0 && dist.size() > 1 && !census.members.empty()) {
-    std::call_once(told, log_verbatim, LogLevel::warn,
-                   "device sums go through the host, which is slower: " + census.detour);
+  if (dist.rank() == 0 && dist.size() > 1 && !inventory.members.empty()) {
+    std::call_once(
+        told, log_verbatim, LogLevel::warn,
+        "device sums go through the host, which is slower: " + inventory.host_fallback_reason);
   }
   return route_by_host(dist, shape);
 }

@@ -2,11 +2,11 @@
 
 #include <distinit/cuda.hpp>
 
+#include "collective/job.hpp"
 #include "cuda/device.hpp"
 #include "cuda/status.hpp"
 #include "facts/cuda_driver.hpp"
 #include "facts/files.hpp"
-#include "runtime/job.hpp"
 #include "support/immortal.hpp"
 #include "support/text.hpp"
 
@@ -40,7 +40,7 @@ GpuReport own_report(const Context& dist) {
   return report;
 }
 
-Census survey(const Context& dist) {
+GpuInventory survey(const Context& dist) {
   GpuReport own;
   enter_after(dist, {.kind = "the start of distinit::cuda"}, [&] { own = own_report(dist); });
 
@@ -49,16 +49,17 @@ Census survey(const Context& dist) {
   for (const std::string& text : channel.gather(own.to_text())) {
     reports.push_back(GpuReport::from_text(text));
   }
-  Census census = take_census(reports, channel.roster());
+  GpuInventory inventory = make_inventory(reports, channel.roster());
 
-  std::size_t members = census.members.size();
+  std::size_t members = inventory.members.size();
   channel.broadcast(std::as_writable_bytes(std::span(&members, 1)), 0);
-  census.members.resize(members);
-  channel.broadcast(std::as_writable_bytes(std::span(census.members)), 0);
-  for (std::string* const text : {&census.shared_gpus, &census.unequal_settings, &census.detour}) {
+  inventory.members.resize(members);
+  channel.broadcast(std::as_writable_bytes(std::span(inventory.members)), 0);
+  for (std::string* const text :
+       {&inventory.shared_gpus, &inventory.unequal_settings, &inventory.host_fallback_reason}) {
     channel.broadcast(*text, 0);
   }
-  return census;
+  return inventory;
 }
 
 }  // namespace
@@ -75,10 +76,10 @@ void enter_after(const Context& dist, Call call, const std::function<void()>& pr
   channel_of(dist).agree(call);
 }
 
-const Census& census_of(const Context& dist) {
-  auto& census = immortal<std::optional<Census>>();
-  if (!census) census = survey(dist);
-  return *census;
+const GpuInventory& inventory_of(const Context& dist) {
+  auto& inventory = immortal<std::optional<GpuInventory>>();
+  if (!inventory) inventory = survey(dist);
+  return *inventory;
 }
 
 }  // namespace distinit::detail::cuda

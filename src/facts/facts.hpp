@@ -114,7 +114,7 @@ struct RankFacts {
   /// Slow to read, so only a host's first rank has it, and only when it is needed.
   std::optional<Topology> topology{};
   /// Breaks ties among equally empty GPUs. Not from the seed, so that two jobs part.
-  std::uint32_t luck = 0;
+  std::uint32_t tie_breaker = 0;
 };
 
 }  // namespace distinit::detail

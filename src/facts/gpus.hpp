@@ -1,7 +1,7 @@
 #pragma once
 
-#include "facts/environment.hpp"
 #include "facts/facts.hpp"
+#include "support/environment.hpp"
 
 namespace distinit::detail {
 

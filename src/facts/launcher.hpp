@@ -4,8 +4,8 @@
 #include <string>
 #include <string_view>
 
-#include "facts/environment.hpp"
 #include "facts/facts.hpp"
+#include "support/environment.hpp"
 
 namespace distinit::detail {
 

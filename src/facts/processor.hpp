@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "facts/environment.hpp"
 #include "facts/facts.hpp"
 #include "facts/shared_library.hpp"
+#include "support/environment.hpp"
 
 namespace distinit::detail {
 

@@ -4,8 +4,8 @@
 #include <string_view>
 #include <vector>
 
-#include "facts/environment.hpp"
 #include "facts/facts.hpp"
+#include "support/environment.hpp"
 
 namespace distinit::detail {
 

@@ -6,7 +6,7 @@
 #include <map>
 #include <string>
 
-#include "facts/environment.hpp"
+#include "support/environment.hpp"
 #include "support/findings.hpp"
 
 namespace distinit::detail {

@@ -78,7 +78,7 @@ void keep_by_memory(GpuPool& pool, const GpuRequest& request, const MemoryReadin
   };
   if (request.kind == GpuRequest::Kind::emptiest) {
     std::ranges::sort(pool, std::greater(), [&](const VisibleGpu& gpu) {
-      return std::pair(free_bytes(gpu), hash_of(gpu.device.uuid, reading.luck));
+      return std::pair(free_bytes(gpu), hash_of(gpu.device.uuid, reading.tie_breaker));
     });
   } else {
     std::erase_if(pool, [&](const VisibleGpu& gpu) {

@@ -17,7 +17,7 @@ using GpuPool = std::vector<VisibleGpu>;
 /// One reading for all ranks of a machine, so that they agree on which GPU is the emptiest.
 struct MemoryReading {
   std::map<std::string, std::uint64_t> free_bytes{};  ///< By UUID.
-  std::uint32_t luck = 0;
+  std::uint32_t tie_breaker = 0;
 };
 
 /// The visible GPUs, narrowed and ordered by the option `gpus`.

@@ -59,7 +59,7 @@ std::string joined_uuids(std::span<const VisibleGpu> gpus) {
 }
 
 MemoryReading first_reading(std::span<const RankFacts> ranks) {
-  MemoryReading reading{.luck = ranks.front().luck};
+  MemoryReading reading{.tie_breaker = ranks.front().tie_breaker};
   for (const RankFacts& rank : ranks) {
     for (const GpuDevice& gpu : rank.gpu.devices) {
       reading.free_bytes.emplace(gpu.uuid, gpu.free_bytes);

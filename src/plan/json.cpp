@@ -86,7 +86,7 @@ void each_field(RankFacts& facts, auto&& field) {
   field("gpu", facts.gpu);
   field("cpu", facts.cpu);
   field("topology", facts.topology);
-  field("luck", facts.luck);
+  field("luck", facts.tie_breaker);
 }
 
 void each_field(Gpu& gpu, auto&& field) {

@@ -30,7 +30,7 @@ std::optional<double> memory_fraction(const GpuPlan& plan, const Options& option
 }
 
 Environment memory_variables(const GpuPlan& plan, const Options& options,
-                             const Environment& inherited, Audience audience) {
+                             const Environment& inherited, Target target) {
   const bool grows = *options.gpu_memory_growth;
   Environment variables{{"TF_FORCE_GPU_ALLOW_GROWTH", grows ? "true" : "false"},
                         {"XLA_PYTHON_CLIENT_PREALLOCATE", grows ? "false" : "true"}};
@@ -42,7 +42,7 @@ Environment memory_variables(const GpuPlan& plan, const Options& options,
     variables["XLA_PYTHON_CLIENT_MEM_FRACTION"] = fmt::format("{:.6f}", *fraction);
   }
   // An older PyTorch throws at this key, so it is used only where no call can set the limit.
-  if (audience == Audience::other_program && !variable(inherited, "PYTORCH_ALLOC_CONF")) {
+  if (target == Target::other_program && !variable(inherited, "PYTORCH_ALLOC_CONF")) {
     variables["PYTORCH_CUDA_ALLOC_CONF"] =
         fmt::format("per_process_memory_fraction:{:.6f}", *fraction);
   }
@@ -71,21 +71,21 @@ void warn_of_lost_limit(const GpuPlan& plan, const Environment& inherited, Findi
 }  // namespace
 
 Environment variables_for(const RankPlan& plan, const Options& options,
-                          const Environment& inherited, Audience audience) {
-  Environment variables = memory_variables(plan.gpu, options, inherited, audience);
+                          const Environment& inherited, Target target) {
+  Environment variables = memory_variables(plan.gpu, options, inherited, target);
   if (*options.deterministic) {
     variables.insert({{"CUBLAS_WORKSPACE_CONFIG", ":4096:8"}, {"TF_DETERMINISTIC_OPS", "1"}});
   }
   if (!*options.tf32) variables.emplace("NVIDIA_TF32_OVERRIDE", "0");
-  if (audience == Audience::other_program) variables.merge(thread_variables(plan.threads));
+  if (target == Target::other_program) variables.merge(thread_variables(plan.threads));
   std::erase_if(variables,
                 [&](const auto& entry) { return variable(inherited, entry.first).has_value(); });
-  if (audience == Audience::own_process) variables.merge(thread_variables(plan.threads));
+  if (target == Target::own_process) variables.merge(thread_variables(plan.threads));
   return variables;
 }
 
 void warn_of_kept_variables(const RankPlan& plan, const Options& options,
-                            const Environment& inherited, Audience audience, Findings& findings) {
+                            const Environment& inherited, Target target, Findings& findings) {
   const auto require = [&](const char* name, std::string_view option, const auto& suits) {
     const auto value = variable(inherited, name);
     if (!value || suits(*value)) return;
@@ -103,7 +103,7 @@ void warn_of_kept_variables(const RankPlan& plan, const Options& options,
     require("NVIDIA_TF32_OVERRIDE", *options.deterministic ? "deterministic" : "tf32=off",
             [](std::string_view value) { return value == "0"; });
   }
-  if (audience == Audience::own_process) return;
+  if (target == Target::own_process) return;
 
   if (*options.deterministic || *options.intra_op_threads > 0 || !*options.allow_parallel_threads) {
     const std::string count = counted(plan.threads.intra_op, "thread");

@@ -1,11 +1,11 @@
 #pragma once
 
-#include "facts/environment.hpp"
 #include "plan/plan.hpp"
+#include "support/environment.hpp"
 
 namespace distinit::detail {
 
-enum class Audience {
+enum class Target {
   /// This process, which gets the plan by function calls too, and its children.
   own_process,
   /// A program that knows nothing of distinit.
@@ -16,11 +16,11 @@ enum class Audience {
 /// `inherited` are kept, except that the thread counts of our own process's children follow the
 /// plan.
 [[nodiscard]] Environment variables_for(const RankPlan& plan, const Options& options,
-                                        const Environment& inherited, Audience audience);
+                                        const Environment& inherited, Target target);
 
 /// Warns of the values in `inherited` that are kept although they defeat an option, and of a memory
 /// limit that no variable can carry.
 void warn_of_kept_variables(const RankPlan& plan, const Options& options,
-                            const Environment& inherited, Audience audience, Findings& findings);
+                            const Environment& inherited, Target target, Findings& findings);
 
 }  // namespace distinit::detail

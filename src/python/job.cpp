@@ -1,6 +1,6 @@
 // Start-up, the context, and the collectives that are not sums.
 
-#include "runtime/job.hpp"
+#include "collective/job.hpp"
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -65,7 +65,7 @@ Context start(const nb::dict& options, std::optional<MPI_Fint> comm, bool is_wor
 /// The variables that start-up may have set, as they are now.
 nb::dict planned_variables(const Context& dist) {
   detail::Environment planned =
-      detail::variables_for(dist.job().plan, dist.options(), {}, detail::Audience::own_process);
+      detail::variables_for(dist.job().plan, dist.options(), {}, detail::Target::own_process);
   planned.emplace(detail::visible_devices_variable, "");
   planned.emplace(detail::parent_variable, "");
   nb::dict variables;

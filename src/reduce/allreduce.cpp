@@ -2,9 +2,9 @@
 #include <array>
 #include <distinit/sum.hpp>
 
+#include "collective/job.hpp"
 #include "reduce/kernels.hpp"
 #include "reduce/reducer.hpp"
-#include "runtime/job.hpp"
 #include "support/immortal.hpp"
 
 namespace distinit {

@@ -2,8 +2,8 @@
 #include <distinit/sum.hpp>
 #include <type_traits>
 
+#include "collective/job.hpp"
 #include "reduce/exact_accumulator.hpp"
-#include "runtime/job.hpp"
 
 namespace distinit {
 namespace {

@@ -7,7 +7,7 @@
 #include <mutex>
 #include <set>
 
-#include "runtime/job.hpp"
+#include "collective/job.hpp"
 #include "support/fail.hpp"
 #include "support/immortal.hpp"
 #include "support/log.hpp"

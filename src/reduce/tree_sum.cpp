@@ -1,9 +1,9 @@
 #include <distinit/sum.hpp>
 
+#include "collective/job.hpp"
 #include "reduce/leaf_ledger.hpp"
 #include "reduce/leaf_stack.hpp"
 #include "reduce/reducer.hpp"
-#include "runtime/job.hpp"
 #include "support/fail.hpp"
 
 namespace distinit {

@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "facts/processor.hpp"
-#include "runtime/thread_runtimes.hpp"
+#include "facts/thread_runtimes.hpp"
 #include "support/immortal.hpp"
 #include "support/text.hpp"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/job.hpp"
+#include "collective/job.hpp"
 
 // A program that a rank starts inherits the launcher's variables. If it started MPI, it would pass
 // for its parent and hang the job. So a rank leaves a note in its environment.

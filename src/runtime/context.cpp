@@ -1,6 +1,6 @@
 #include <distinit/context.hpp>
 
-#include "runtime/job.hpp"
+#include "collective/job.hpp"
 #include "support/immortal.hpp"
 
 namespace distinit {

@@ -4,11 +4,11 @@
 #include <numeric>
 #include <set>
 
+#include "collective/job.hpp"
 #include "facts/topology.hpp"
 #include "plan/cores.hpp"
 #include "plan/json.hpp"
 #include "plan/visible_devices.hpp"
-#include "runtime/job.hpp"
 #include "support/mix.hpp"
 
 namespace distinit::detail {

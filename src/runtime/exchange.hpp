@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "plan/plan.hpp"
-#include "runtime/connection.hpp"
+#include "transport/connection.hpp"
 
 // Start-up's collectives. They block, under the watchdog's deadline.
 

@@ -2,10 +2,10 @@
 
 #include <fmt/format.h>
 
+#include "collective/job.hpp"
 #include "facts/network.hpp"
 #include "plan/json.hpp"
 #include "plan/rendezvous.hpp"
-#include "runtime/job.hpp"
 #include "support/log.hpp"
 
 namespace distinit::detail {

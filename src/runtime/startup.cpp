@@ -5,12 +5,12 @@
 #include "facts/gpus.hpp"
 #include "facts/launcher.hpp"
 #include "facts/processor.hpp"
+#include "facts/thread_runtimes.hpp"
 #include "runtime/affinity.hpp"
 #include "runtime/agreement.hpp"
 #include "runtime/devices.hpp"
 #include "runtime/exchange.hpp"
 #include "runtime/teardown.hpp"
-#include "runtime/thread_runtimes.hpp"
 #include "runtime/watchdog.hpp"
 #include "support/entropy.hpp"
 #include "support/fail.hpp"
@@ -41,7 +41,7 @@ void connect(const StartRequest& request, Job& job, Watchdog& watchdog) {
   arrange_teardown();
 }
 
-void hear_rank_zero(RankFacts& facts, const Connection& connection, Findings& findings) {
+void broadcast_settings(RankFacts& facts, const Connection& connection, Findings& findings) {
   facts.rank = connection.world().rank;
   facts.job_size = connection.world().size;
   facts.node_rank = connection.node_rank();
@@ -92,7 +92,7 @@ RankFacts collect_facts(const OptionSources& sources, const Environment& environ
                   .settings = read_settings(sources, environment, findings),
                   .launcher = detect_launcher(environment),
                   .cpu = read_cpu_facts(environment),
-                  .luck = static_cast<std::uint32_t>(fresh_bits())};
+                  .tie_breaker = static_cast<std::uint32_t>(fresh_bits())};
   const Options options = options_of(facts.settings);
   // Rank 0 may yet overrule another rank's default.
   const bool may_get_gpu =
@@ -121,7 +121,7 @@ void start_job(const StartRequest& request, Job& job) {
   connect(request, job, watchdog);
   Channel& channel = job.connection->channel();
   check_launcher(job.facts.launcher, findings);
-  hear_rank_zero(job.facts, *job.connection, findings);
+  broadcast_settings(job.facts, *job.connection, findings);
   job.options = options_of(job.facts.settings);
   set_log_level(*job.options.log_level);
 
@@ -131,16 +131,16 @@ void start_job(const StartRequest& request, Job& job) {
 
   watchdog.enter(Phase::apply);
   // Another program starts CUDA afresh, whatever has become of it in this one.
-  if (request.audience == Audience::own_process) devices.apply(job.plan.gpu, job.options, findings);
+  if (request.target == Target::own_process) devices.apply(job.plan.gpu, job.options, findings);
   agree_on_errors(channel, findings, ErrorKind::system);
   devices.keep();
   if (job.options.bind == Bind::cores) bind_to_plan(job, findings);
   set_thread_runtimes(job.plan.threads.intra_op, findings);
   for (const auto& [name, value] :
-       variables_for(job.plan, job.options, environment, request.audience)) {
+       variables_for(job.plan, job.options, environment, request.target)) {
     write_variable(name, value);
   }
-  warn_of_kept_variables(job.plan, job.options, environment, request.audience, findings);
+  warn_of_kept_variables(job.plan, job.options, environment, request.target, findings);
 
   job.plan.findings = findings;
   agree_on_warnings(channel, job.options, job.plan);

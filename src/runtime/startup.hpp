@@ -4,16 +4,16 @@
 
 #include <optional>
 
+#include "collective/job.hpp"
 #include "options/settings.hpp"
 #include "plan/variables.hpp"
-#include "runtime/job.hpp"
 
 namespace distinit::detail {
 
 struct StartRequest {
   OptionSources sources{};
   std::optional<MPI_Comm> comm{};
-  Audience audience = Audience::own_process;
+  Target target = Target::own_process;
   /// This process runs its parent's program, as a data loader's worker does. If the parent is a
   /// rank, it gets a copy of that rank's context.
   bool is_worker = false;

@@ -9,7 +9,7 @@
 #include <exception>
 #include <thread>
 
-#include "runtime/job.hpp"
+#include "collective/job.hpp"
 #include "support/fail.hpp"
 #include "support/log.hpp"
 
@@ -40,12 +40,12 @@ void run_teardown_steps(bool together) {
 }
 
 /// Meets the other ranks for the last time. Returns false if that had happened before.
-bool leave_job(const Channel::Farewell& farewell) {
+bool leave_job(const Channel::ExitInfo& exit) {
   if (!is_in_job() || has_begun_leaving.exchange(true)) return false;
   // Whatever happens to the job now, this rank's output should be seen.
   std::fflush(nullptr);
   Connection& connection = *the_job().connection;
-  const bool together = connection.channel().leave(farewell, run_teardown_steps);
+  const bool together = connection.channel().leave(exit, run_teardown_steps);
   if (together) {
     connection.close();
   } else {
@@ -65,7 +65,7 @@ void finalize_own_mpi() {
 }
 
 void leave_at_exit(int status, void* /*unused*/) {
-  leave_job({.manner = fmt::format("exited with status {}", status), .is_clean = status == 0});
+  leave_job({.reason = fmt::format("exited with status {}", status), .is_clean = status == 0});
 }
 
 void on_process_exit(int status, void* /*unused*/) {
@@ -74,7 +74,7 @@ void on_process_exit(int status, void* /*unused*/) {
 }
 
 int on_mpi_finalize(MPI_Comm /*self*/, int /*key*/, void* /*value*/, void* /*state*/) {
-  leave_job({.manner = "called MPI_Finalize"});
+  leave_job({.reason = "called MPI_Finalize"});
   if (is_in_job() && !has_left_together) _exit(1);
   return MPI_SUCCESS;
 }
@@ -87,13 +87,13 @@ int exit_status_for(const std::exception& error) {
 void give_up(const std::exception& error, std::string_view prefix) {
   if (const auto* const shared = dynamic_cast<const SharedError*>(&error)) {
     if (shared->speaks()) log_verbatim(LogLevel::error, error.what());
-    leave_job({.manner = "gave up", .is_clean = false});
+    leave_job({.reason = "gave up", .is_clean = false});
     return;
   }
   const std::string message = std::string(prefix) + without_own_name(error.what());
   const bool can_tell_others = is_in_job() && !the_job().connection->channel().fault();
   if (!can_tell_others || has_begun_leaving) log(LogLevel::error, message);
-  leave_job({.manner = "gave up", .error = message, .is_clean = false});
+  leave_job({.reason = "gave up", .error = message, .is_clean = false});
 }
 
 [[noreturn]] void on_terminate() {
@@ -145,7 +145,7 @@ void tear_down_before_libraries() { on_exit(leave_at_exit, nullptr); }
 }  // namespace detail
 
 void dist_finalize() {
-  const bool has_just_left = detail::leave_job({.manner = "called dist_finalize()"});
+  const bool has_just_left = detail::leave_job({.reason = "called dist_finalize()"});
   detail::finalize_own_mpi();
   if (!has_just_left) return;
   if (const auto& fault = detail::the_job().connection->channel().fault()) {

@@ -113,8 +113,7 @@ void Watchdog::watch() {
         post_notice(presence_key(rank), fmt::to_string(fmt::join(network_addresses(), ",")));
   }
 
-  const Seconds deadline =
-      std::max<Seconds>(timeout_, sign_in_after + 1s) + 2 * turn_to_speak(rank);
+  const Seconds deadline = std::max<Seconds>(timeout_, sign_in_after + 1s) + 2 * report_delay(rank);
   if (!sleep_until(deadline)) return;
   if (read_notices({reported_key}).empty()) {
     static_cast<void>(post_notice(reported_key, "yes"));

@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "facts/environment.hpp"
+#include "support/environment.hpp"
 
 namespace distinit::cli {
 

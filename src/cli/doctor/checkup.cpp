@@ -8,13 +8,13 @@
 #include <distinit/error.hpp>
 #include <filesystem>
 
+#include "collective/job.hpp"
 #include "cuda/plugin.hpp"
 #include "facts/network.hpp"
 #include "facts/processor.hpp"
 #include "facts/shared_library.hpp"
 #include "plan/json.hpp"
 #include "runtime/exchange.hpp"
-#include "runtime/job.hpp"
 #include "support/fail.hpp"
 
 namespace distinit::cli {

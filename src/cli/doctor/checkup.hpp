@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "facts/environment.hpp"
 #include "plan/plan.hpp"
+#include "support/environment.hpp"
 
 namespace distinit::cli {
 

@@ -47,7 +47,7 @@ std::string tensorflow_log_level(LogLevel level) {
 Environment exports_for(const detail::RankFacts& facts, const detail::RankPlan& plan,
                         const Environment& inherited, detail::Findings& findings) {
   const Options options = options_of(facts.settings);
-  Environment variables = variables_for(plan, options, inherited, detail::Audience::other_program);
+  Environment variables = variables_for(plan, options, inherited, detail::Target::other_program);
   const auto offer = [&](const char* name, const std::string& value) {
     const auto kept = detail::variable(inherited, name);
     if (!kept) variables[name] = value;

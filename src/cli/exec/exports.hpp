@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "facts/environment.hpp"
 #include "plan/plan.hpp"
+#include "support/environment.hpp"
 
 // The variables that `exec` gives its program.
 

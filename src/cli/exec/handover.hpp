@@ -6,7 +6,7 @@
 #include <span>
 #include <string>
 
-#include "facts/environment.hpp"
+#include "support/environment.hpp"
 
 namespace distinit::cli {
 

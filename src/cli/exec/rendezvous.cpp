@@ -8,9 +8,9 @@
 #include <distinit/collectives.hpp>
 
 #include "cli/exec/exports.hpp"
+#include "collective/job.hpp"
 #include "facts/launcher.hpp"
 #include "runtime/exchange.hpp"
-#include "runtime/job.hpp"
 #include "runtime/rendezvous.hpp"
 #include "support/entropy.hpp"
 #include "support/fail.hpp"

@@ -2,7 +2,7 @@
 
 #include <distinit/context.hpp>
 
-#include "facts/environment.hpp"
+#include "support/environment.hpp"
 
 namespace distinit::cli {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "facts/environment.hpp"
 #include "plan/plan.hpp"
+#include "support/environment.hpp"
 
 namespace distinit::cli {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cli/report/report.hpp"
-#include "facts/environment.hpp"
+#include "support/environment.hpp"
 
 namespace distinit::cli {
 

@@ -6,7 +6,7 @@
 #include <cstdio>
 
 #include "cli/output.hpp"
-#include "facts/environment.hpp"
+#include "support/environment.hpp"
 #include "support/fail.hpp"
 #include "support/safe_files.hpp"
 #include "support/text.hpp"

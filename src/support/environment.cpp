@@ -1,4 +1,4 @@
-#include "facts/environment.hpp"
+#include "support/environment.hpp"
 
 #include <unistd.h>
 

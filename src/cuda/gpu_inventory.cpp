@@ -1,4 +1,4 @@
-#include "cuda/census.hpp"
+#include "cuda/gpu_inventory.hpp"
 
 #include <fmt/format.h>
 
@@ -63,7 +63,7 @@ std::string find_unequal_settings(std::span<const GpuReport> by_rank,
   return differences[members.front()].empty() ? "" : roster.fold(differences);
 }
 
-std::string find_detour(std::span<const GpuReport> by_rank, const Roster& roster) {
+std::string find_fallback_reason(std::span<const GpuReport> by_rank, const Roster& roster) {
   std::vector<int> without_gpu;
   std::vector<int> on_mig;
   for (int rank = 0; rank < std::ssize(by_rank); ++rank) {
@@ -108,15 +108,16 @@ std::vector<std::string> nccl_settings(const Environment& environment) {
   return settings;
 }
 
-Census take_census(std::span<const GpuReport> by_rank, const Roster& roster) {
-  Census census;
+GpuInventory make_inventory(std::span<const GpuReport> by_rank, const Roster& roster) {
+  GpuInventory inventory;
   for (int rank = 0; rank < std::ssize(by_rank); ++rank) {
-    if (!by_rank[rank].uuid.empty()) census.members.push_back(rank);
+    if (!by_rank[rank].uuid.empty()) inventory.members.push_back(rank);
   }
-  census.shared_gpus = find_shared_gpus(by_rank, census.members, roster);
-  census.unequal_settings = find_unequal_settings(by_rank, census.members, roster);
-  census.detour = census.shared_gpus.empty() ? find_detour(by_rank, roster) : census.shared_gpus;
-  return census;
+  inventory.shared_gpus = find_shared_gpus(by_rank, inventory.members, roster);
+  inventory.unequal_settings = find_unequal_settings(by_rank, inventory.members, roster);
+  inventory.host_fallback_reason =
+      inventory.shared_gpus.empty() ? find_fallback_reason(by_rank, roster) : inventory.shared_gpus;
+  return inventory;
 }
 
 }  // namespace distinit::detail::cuda

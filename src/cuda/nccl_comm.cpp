@@ -1,4 +1,4 @@
-#include "cuda/clique.hpp"
+#include "cuda/nccl_comm.hpp"
 
 #include <algorithm>
 #include <array>
@@ -7,33 +7,33 @@
 #include <optional>
 #include <utility>
 
+#include "collective/job.hpp"
 #include "cuda/device.hpp"
 #include "cuda/status.hpp"
 #include "cuda/survey.hpp"
-#include "runtime/job.hpp"
 #include "support/immortal.hpp"
 
 namespace distinit::detail::cuda {
 namespace {
 
-/// By `Reach`.
-using Cliques = std::array<std::optional<Clique>, 2>;
+/// By `Scope`.
+using NcclComms = std::array<std::optional<NcclComm>, 2>;
 
-void refuse_unless_nccl_fits(Channel& channel, const Census& census) {
-  if (!census.shared_gpus.empty()) {
+void refuse_unless_nccl_fits(Channel& channel, const GpuInventory& inventory) {
+  if (!inventory.shared_gpus.empty()) {
     channel.fail_together(
         ErrorKind::input,
         fmt::format("NCCL needs a GPU for each rank, but {}. Start fewer ranks, "
                     "or use distinit::cuda's sums, which then go through the host.",
-                    census.shared_gpus));
+                    inventory.shared_gpus));
   }
-  if (!census.unequal_settings.empty()) {
+  if (!inventory.unequal_settings.empty()) {
     channel.fail_together(
         ErrorKind::input,
         fmt::format(
             "NCCL would hang, because ranks differ in its version or settings. Give all the "
             "same library, nccl.conf and variables (mpirun -x NAME):\n  {}",
-            census.unequal_settings));
+            inventory.unequal_settings));
   }
 }
 
@@ -58,58 +58,58 @@ ncclUniqueId share_id(const Context& dist, ncclUniqueId id, std::optional<int> m
   return id;
 }
 
-void tear_down(Clique& clique, bool together) {
-  if (together) channel_of(clique.context()).agree({.kind = "the end of NCCL"});
-  if (clique.handle() == nullptr || cuda_is_unloading()) return;
-  const DeviceScope scope(clique.context());
+void tear_down(NcclComm& comm, bool together) {
+  if (together) channel_of(comm.context()).agree({.kind = "the end of NCCL"});
+  if (comm.handle() == nullptr || cuda_is_unloading()) return;
+  const DeviceScope scope(comm.context());
   if (together) {
-    clique.guarded([&] { clique.end(); });
+    comm.guarded([&] { comm.end(); });
   } else {
-    clique.abort();
+    comm.abort();
   }
 }
 
-void start_clique(const Context& dist, Reach reach, std::optional<Clique>& clique) {
+void start_nccl_comm(const Context& dist, Scope scope, std::optional<NcclComm>& comm) {
   Channel& channel = channel_of(dist);
-  const Census& census = census_of(dist);
-  std::vector<int> members = census.members;
-  if (reach == Reach::host) {
+  const GpuInventory& inventory = inventory_of(dist);
+  std::vector<int> members = inventory.members;
+  if (scope == Scope::host) {
     const std::vector<int>& host_of = channel.roster().host_of;
     std::erase_if(members, [&](int rank) { return host_of[rank] != host_of[dist.rank()]; });
   }
   const auto maker = members.empty() ? std::nullopt : std::optional(members.front());
 
-  const Call call{.kind = reach == Reach::world ? "the start of NCCL"
+  const Call call{.kind = scope == Scope::world ? "the start of NCCL"
                                                 : "the start of NCCL on each host"};
   channel.agree(call);
-  refuse_unless_nccl_fits(channel, census);
+  refuse_unless_nccl_fits(channel, inventory);
 
-  std::optional<DeviceScope> scope;
+  std::optional<DeviceScope> device;
   ncclUniqueId id{};
   enter_after(dist, call, [&] {
-    scope.emplace(dist);
+    device.emplace(dist);
     if (maker == dist.rank()) check(ncclGetUniqueId(&id), "ncclGetUniqueId");
   });
   id = share_id(dist, id, maker);
 
-  clique.emplace(dist, std::move(members));
-  clique->guarded([&] {
-    if (clique->rank() >= 0) clique->start(id);
+  comm.emplace(dist, std::move(members));
+  comm->guarded([&] {
+    if (comm->rank() >= 0) comm->start(id);
     channel.agree(call);  // So that ranks without a GPU learn of a failure here too.
   });
-  at_teardown(dist, [&clique](bool together) { tear_down(*clique, together); });
+  at_teardown(dist, [&comm](bool together) { tear_down(*comm, together); });
   tear_down_before_libraries();
 }
 
 }  // namespace
 
-Clique::Clique(const Context& dist, std::vector<int> members)
+NcclComm::NcclComm(const Context& dist, std::vector<int> members)
     : dist_(dist), members_(std::move(members)) {
   const auto own = std::ranges::find(members_, dist.rank());
   if (own != members_.end()) rank_ = static_cast<int>(own - members_.begin());
 }
 
-void Clique::guarded(const std::function<void()>& work) {
+void NcclComm::guarded(const std::function<void()>& work) {
   try {
     try {
       work();
@@ -118,21 +118,21 @@ void Clique::guarded(const std::function<void()>& work) {
       channel_of(dist_).abandon(error.kind(), without_own_name(error.what()));
     }
   } catch (...) {
-    for (std::optional<Clique>& clique : immortal<Cliques>()) {
-      if (clique) clique->abort();
+    for (std::optional<NcclComm>& comm : immortal<NcclComms>()) {
+      if (comm) comm->abort();
     }
     throw;
   }
 }
 
-void Clique::start(const ncclUniqueId& id) {
+void NcclComm::start(const ncclUniqueId& id) {
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
   const int size = static_cast<int>(members_.size());
   wait_queued(ncclCommInitRankConfig(&handle_, size, id, rank_, &config), "starting NCCL");
 }
 
-bool Clique::is_ready(std::string_view action) const {
+bool NcclComm::is_ready(std::string_view action) const {
   if (handle_ == nullptr) return true;
   ncclResult_t state = ncclSuccess;
   check(ncclCommGetAsyncError(handle_, &state), "ncclCommGetAsyncError");
@@ -140,12 +140,12 @@ bool Clique::is_ready(std::string_view action) const {
   return state == ncclSuccess;
 }
 
-void Clique::wait_queued(ncclResult_t result, std::string_view action) {
+void NcclComm::wait_queued(ncclResult_t result, std::string_view action) {
   check(result, action);
   channel_of(dist_).wait_until([&] { return is_ready(action); });
 }
 
-void Clique::wait_done(cudaStream_t stream) {
+void NcclComm::wait_done(cudaStream_t stream) {
   channel_of(dist_).wait_until([&] {
     if (!is_ready("an NCCL transfer")) return false;
     const cudaError_t state = cudaStreamQuery(stream);
@@ -158,52 +158,52 @@ void Clique::wait_done(cudaStream_t stream) {
   });
 }
 
-void Clique::end() {
+void NcclComm::end() {
   wait_queued(ncclCommFinalize(handle_), "ncclCommFinalize");
   check(ncclCommDestroy(std::exchange(handle_, nullptr)), "ncclCommDestroy");
 }
 
-void Clique::abort() noexcept {
+void NcclComm::abort() noexcept {
   if (handle_ != nullptr) ncclCommAbort(std::exchange(handle_, nullptr));
 }
 
-Clique& clique_of(const Context& dist, Reach reach) {
+NcclComm& nccl_comm_of(const Context& dist, Scope scope) {
   const auto claim = channel_of(dist).claim("the start of NCCL");
-  std::optional<Clique>& clique = immortal<Cliques>().at(static_cast<std::size_t>(reach));
-  if (!clique) start_clique(dist, reach, clique);
-  return *clique;
+  std::optional<NcclComm>& comm = immortal<NcclComms>().at(static_cast<std::size_t>(scope));
+  if (!comm) start_nccl_comm(dist, scope, comm);
+  return *comm;
 }
 
 }  // namespace distinit::detail::cuda
 
 namespace distinit::cuda {
 
-ncclComm_t Communicator::handle() const noexcept { return clique_->handle(); }
+ncclComm_t Communicator::handle() const noexcept { return comm_->handle(); }
 
-int Communicator::rank() const noexcept { return clique_->rank(); }
+int Communicator::rank() const noexcept { return comm_->rank(); }
 
 int Communicator::size() const noexcept { return static_cast<int>(members().size()); }
 
-const std::vector<int>& Communicator::members() const noexcept { return clique_->members(); }
+const std::vector<int>& Communicator::members() const noexcept { return comm_->members(); }
 
 void Communicator::check(ncclResult_t result) const {
-  clique_->guarded([&] { clique_->wait_queued(result, "an NCCL call"); });
+  comm_->guarded([&] { comm_->wait_queued(result, "an NCCL call"); });
 }
 
 void Communicator::synchronize(cudaStream_t stream) const {
   if (rank() < 0) return;
-  clique_->guarded([&] {
-    const detail::cuda::DeviceScope scope(clique_->context());
-    clique_->wait_done(stream);
+  comm_->guarded([&] {
+    const detail::cuda::DeviceScope scope(comm_->context());
+    comm_->wait_done(stream);
   });
 }
 
 Communicator world_communicator(const Context& dist) {
-  return Communicator(detail::cuda::clique_of(dist, detail::cuda::Reach::world));
+  return Communicator(detail::cuda::nccl_comm_of(dist, detail::cuda::Scope::world));
 }
 
 Communicator host_communicator(const Context& dist) {
-  return Communicator(detail::cuda::clique_of(dist, detail::cuda::Reach::host));
+  return Communicator(detail::cuda::nccl_comm_of(dist, detail::cuda::Scope::host));
 }
 
 }  // namespace distinit::cuda

@@ -1,4 +1,4 @@
-#include "collective/roster.hpp"
+#include "transport/roster.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>

@@ -1,4 +1,4 @@
-#include "runtime/connection.hpp"
+#include "transport/connection.hpp"
 
 #include <unistd.h>
 

@@ -1,4 +1,4 @@
-#include "collective/transfers.hpp"
+#include "transport/transfers.hpp"
 
 #include <array>
 #include <thread>

@@ -10,12 +10,12 @@
 
 namespace distinit::detail::cuda {
 
-enum class Reach { world, host };
+enum class Scope { world, host };
 
 /// An NCCL communicator. It is non-blocking, so that every wait for it has a deadline.
-class Clique {
+class NcclComm {
  public:
-  Clique(const Context& dist, std::vector<int> members);
+  NcclComm(const Context& dist, std::vector<int> members);
 
   [[nodiscard]] const Context& context() const noexcept { return dist_; }
   [[nodiscard]] ncclComm_t handle() const noexcept { return handle_; }
@@ -46,6 +46,6 @@ class Clique {
 };
 
 /// Collective until it has once succeeded.
-[[nodiscard]] Clique& clique_of(const Context& dist, Reach reach);
+[[nodiscard]] NcclComm& nccl_comm_of(const Context& dist, Scope scope);
 
 }  // namespace distinit::detail::cuda

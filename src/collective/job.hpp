@@ -7,8 +7,8 @@
 
 #include "collective/channel.hpp"
 #include "plan/plan.hpp"
-#include "runtime/connection.hpp"
 #include "support/fork.hpp"
+#include "transport/connection.hpp"
 
 namespace distinit::detail {
 

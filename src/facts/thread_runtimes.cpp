@@ -1,4 +1,4 @@
-#include "runtime/thread_runtimes.hpp"
+#include "facts/thread_runtimes.hpp"
 
 #include <fmt/format.h>
 

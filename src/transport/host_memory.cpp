@@ -1,4 +1,4 @@
-#include "collective/host_memory.hpp"
+#include "transport/host_memory.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -27,7 +27,7 @@ std::atomic_ref<std::uint64_t> counter_at(std::byte* place) {
 }
 
 /// How the others find the first rank's file.
-struct Invitation {
+struct ShmHandle {
   std::int64_t process = getpid();
   std::int64_t file = -1;
   std::uint64_t token = 0;
@@ -35,22 +35,20 @@ struct Invitation {
   [[nodiscard]] std::string name() const { return fmt::format("distinit-{:016x}", token); }
 };
 
-int create_file(Invitation& invitation, std::size_t bytes) {
+int create_file(ShmHandle& handle, std::size_t bytes) {
   // Past this limit ftruncate raises a signal.
   if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) != 0 || limit.rlim_cur < bytes) return -1;
-  invitation.token = fresh_bits();
-  const int file = memfd_create(invitation.name().c_str(), MFD_CLOEXEC);
-  if (file >= 0 && ftruncate(file, static_cast<off_t>(bytes)) == 0) invitation.file = file;
+  handle.token = fresh_bits();
+  const int file = memfd_create(handle.name().c_str(), MFD_CLOEXEC);
+  if (file >= 0 && ftruncate(file, static_cast<off_t>(bytes)) == 0) handle.file = file;
   return file;
 }
 
-int open_file(const Invitation& invitation) {
+int open_file(const ShmHandle& handle) {
   // In another PID namespace this path is some other process's file, so look before opening.
-  const std::string path = fmt::format("/proc/{}/fd/{}", invitation.process, invitation.file);
+  const std::string path = fmt::format("/proc/{}/fd/{}", handle.process, handle.file);
   std::error_code ignored;
-  if (!std::filesystem::read_symlink(path, ignored)
-           .string()
-           .starts_with("/memfd:" + invitation.name()))
+  if (!std::filesystem::read_symlink(path, ignored).string().starts_with("/memfd:" + handle.name()))
     return -1;
   return ::open(path.c_str(), O_RDWR | O_CLOEXEC);
 }
@@ -63,11 +61,11 @@ std::unique_ptr<HostMemory> HostMemory::open(MPI_Comm local, std::vector<int> me
   const bool is_first = rank == members.front();
   std::unique_ptr<HostMemory> memory(new HostMemory(std::move(members), rank, rounds));
 
-  Invitation invitation;
-  int file = is_first ? create_file(invitation, memory->total_bytes()) : -1;
-  MPI_Bcast(&invitation, sizeof invitation, MPI_BYTE, 0, local);
-  if (invitation.file >= 0) {
-    if (!is_first) file = open_file(invitation);
+  ShmHandle handle;
+  int file = is_first ? create_file(handle, memory->total_bytes()) : -1;
+  MPI_Bcast(&handle, sizeof handle, MPI_BYTE, 0, local);
+  if (handle.file >= 0) {
+    if (!is_first) file = open_file(handle);
     void* const base =
         mmap(nullptr, memory->total_bytes(), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     if (base != MAP_FAILED) memory->base_ = static_cast<std::byte*>(base);

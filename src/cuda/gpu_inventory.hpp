@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "collective/roster.hpp"
-#include "facts/environment.hpp"
+#include "support/environment.hpp"
+#include "transport/roster.hpp"
 
 // Whether NCCL can join the job's GPUs, settled before NCCL is asked. Needs no CUDA.
 
@@ -25,14 +25,14 @@ struct GpuReport {
   [[nodiscard]] static GpuReport from_text(std::string_view text);
 };
 
-struct Census {
+struct GpuInventory {
   /// The ranks that have a GPU.
   std::vector<int> members;
   /// Why NCCL would refuse or hang; empty if it would not.
   std::string shared_gpus;
   std::string unequal_settings;
   /// Why sums cannot travel by NCCL; empty if they can.
-  std::string detour;
+  std::string host_fallback_reason;
 };
 
 /// Adds the NAME=value lines of an nccl.conf to the variables that are not set yet, as NCCL does.
@@ -41,6 +41,6 @@ void add_nccl_conf(Environment& environment, std::string_view text);
 /// One phrase for each variable that ranks must agree on, such as "NCCL_ALGO unset".
 [[nodiscard]] std::vector<std::string> nccl_settings(const Environment& environment);
 
-[[nodiscard]] Census take_census(std::span<const GpuReport> by_rank, const Roster& roster);
+[[nodiscard]] GpuInventory make_inventory(std::span<const GpuReport> by_rank, const Roster& roster);
 
 }  // namespace distinit::detail::cuda
