@@ -20,6 +20,8 @@ if(CMAKE_CXX_FLAGS MATCHES -Og)
   # GCC cannot do xxHash's forced inlining at that level.
   target_compile_definitions(distinit PRIVATE XXH_NO_INLINE_HINTS=1)
 endif()
+# In a unity build, GCC takes a coroutine's frame for a type that is declared in a header.
+target_compile_options(distinit PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 # Lets the widening of float16 be vectorised. It changes no result.
 set_source_files_properties(audit/statistics.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

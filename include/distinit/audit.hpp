@@ -8,6 +8,10 @@
 
 namespace distinit {
 
+namespace detail {
+class JobAudit;
+}
+
 /// Checks that ranks agree and, with the `trace` option, writes what `distinit check` and
 /// `distinit diff` compare. The first NaN or infinity that it meets is logged as a warning.
 ///
@@ -16,7 +20,10 @@ namespace distinit {
 class Audit {
  public:
   /// Does not communicate. In a child process of a rank it does nothing.
-  explicit Audit(const Context& dist);
+  ///
+  /// `replicated` compares the ranks of `group`. For any group but the world, the trace gets those
+  /// tensors as records of leaf 0, with the group's name in front: "world/1/weights".
+  explicit Audit(const Group& group);
 
   /// Collective, and one collective however long the list. Unless all ranks hold the same names,
   /// types, shapes and bits, all throw `ErrorKind::divergence`, naming the step, the tensor, the
@@ -43,8 +50,8 @@ class Audit {
   }
 
  private:
-  class State;
-  State* state_;
+  detail::JobAudit* shared_;
+  Group group_;
 };
 
 }  // namespace distinit

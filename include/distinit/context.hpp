@@ -3,6 +3,7 @@
 #include <mpi.h>
 
 #include <cstdint>
+#include <distinit/group.hpp>
 #include <distinit/options.hpp>
 #include <string>
 #include <vector>
@@ -15,10 +16,6 @@
 #endif
 
 namespace distinit {
-
-namespace detail {
-struct Job;
-}
 
 struct Gpu {
   /// "GPU-..." or "MIG-...". Without a working NVML, the inherited entry itself.
@@ -33,13 +30,18 @@ struct Gpu {
   int ordinal = 0;
 };
 
-/// What `dist_init()` settled for this rank. It never changes, and no accessor communicates.
-class Context {
+/// What `dist_init()` settled for this rank. It never changes, and no accessor communicates. It is
+/// also the group of all ranks, from which it has `rank()`, `size()`, `comm()` and `split()`.
+class Context : public Group {
  public:
-  explicit Context(detail::Job& job) noexcept : job_(&job) {}
+  explicit Context(detail::Job& job) noexcept;
 
-  [[nodiscard]] int rank() const noexcept;
-  [[nodiscard]] int size() const noexcept;
+  [[nodiscard]] Group world() const noexcept { return *this; }
+  /// The ranks of this host.
+  [[nodiscard]] Group local() const noexcept;
+  /// The ranks with this local rank.
+  [[nodiscard]] Group cross() const noexcept;
+
   /// Among the ranks of this host.
   [[nodiscard]] int local_rank() const noexcept;
   [[nodiscard]] int local_size() const noexcept;
@@ -68,16 +70,12 @@ class Context {
   /// What start-up warned of on this rank.
   [[nodiscard]] DISTINIT_VECTOR_ABI const std::vector<std::string>& warnings() const noexcept;
 
-  /// For your own MPI calls, until the job is finalized. distinit's traffic uses another.
-  [[nodiscard]] MPI_Comm comm() const noexcept;
+  /// The same as `local().comm()` and `cross().comm()`.
   [[nodiscard]] MPI_Comm local_comm() const noexcept;
   [[nodiscard]] MPI_Comm cross_comm() const noexcept;
 
   /// Not part of the public API.
   [[nodiscard]] detail::Job& job() const noexcept { return *job_; }
-
- private:
-  detail::Job* job_;
 };
 
 /// Collective. Gives this rank its GPUs, seed and thread counts, and starts MPI unless it runs.

@@ -67,15 +67,16 @@ class Communicator {
 [[nodiscard]] Communicator host_communicator(const Context& dist);
 
 /// `distinit::TreeSum` for device memory, with the same bits. The partial sums stay on the GPU and
-/// travel by NCCL. If any rank has no GPU of its own, every leaf goes through the host instead.
+/// travel by NCCL. If any rank has no GPU of its own, or the group is not the world, every leaf
+/// goes through the host instead.
 template <Summable T>
 class TreeSum {
  public:
   /// Collective. A sum of buffers of `elements` values.
-  TreeSum(const Context& dist, int leaves, std::size_t elements, Label label = {});
+  TreeSum(const Group& group, int leaves, std::size_t elements, Label label = {});
 
   /// Collective. A sum of lists of tensors, which have these numbers of elements.
-  TreeSum(const Context& dist, int leaves, std::span<const std::size_t> sizes, Label label = {});
+  TreeSum(const Group& group, int leaves, std::span<const std::size_t> sizes, Label label = {});
 
   TreeSum(TreeSum&&) noexcept;
   TreeSum& operator=(TreeSum&&) noexcept;
@@ -105,13 +106,13 @@ class TreeSum {
 
 /// Collective. `distinit::allreduce_sum` for device memory, with the same bits. Runs after
 /// `stream`'s earlier work, and returns when the total is there.
-void allreduce_sum(const Context& dist, std::span<float> values, cudaStream_t stream,
+void allreduce_sum(const Group& group, std::span<float> values, cudaStream_t stream,
                    Label label = {});
-void allreduce_sum(const Context& dist, std::span<double> values, cudaStream_t stream,
+void allreduce_sum(const Group& group, std::span<double> values, cudaStream_t stream,
                    Label label = {});
-void allreduce_sum(const Context& dist, std::span<Float16> values, cudaStream_t stream,
+void allreduce_sum(const Group& group, std::span<Float16> values, cudaStream_t stream,
                    Label label = {});
-void allreduce_sum(const Context& dist, std::span<BFloat16> values, cudaStream_t stream,
+void allreduce_sum(const Group& group, std::span<BFloat16> values, cudaStream_t stream,
                    Label label = {});
 
 /// Device tensors copied to the host, where `Audit` can hash them:

@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <source_location>
+#include <string>
 #include <string_view>
 
 namespace distinit {
@@ -25,4 +26,22 @@ class Label {
   std::source_location site_;
 };
 
+namespace detail {
+
+/// A `Label` that outlives the caller's name.
+class StoredLabel {
+ public:
+  void assign(Label label) {
+    name_.assign(label.name());
+    site_ = label.site();
+  }
+
+  [[nodiscard]] Label get() const { return name_.empty() ? Label(site_) : Label(name_); }
+
+ private:
+  std::string name_;
+  std::source_location site_;
+};
+
+}  // namespace detail
 }  // namespace distinit

@@ -2,21 +2,25 @@
 
 #include <cstddef>
 #include <distinit/context.hpp>
+#include <distinit/detail/core.hpp>
 #include <distinit/dtype.hpp>
 #include <distinit/label.hpp>
+#include <distinit/work.hpp>
 #include <memory>
 #include <ranges>
 #include <span>
+#include <vector>
 
 // Two sums of one size would pass for each other, so without a name all ranks must reach a sum
-// (or make a TreeSum) on the same source line. To sum from different branches, give both one name.
+// or another reduction (or make a TreeSum) on the same source line. To sum from different branches,
+// give both one name.
 
 namespace distinit {
 
 using LeafRange = std::ranges::iota_view<int, int>;
 
 /// The consecutive leaves, out of `leaves`, that this rank computes. There may be none.
-[[nodiscard]] LeafRange leaves_of(const Context& dist, int leaves);
+[[nodiscard]] LeafRange leaves_of(const Group& group, int leaves);
 
 /// Adds a fixed number of leaves (micro-batches) in one fixed tree, so that the total has the same
 /// bits on any number of ranks. 16-bit floats add as float32 and round once. A NaN in the total is
@@ -25,10 +29,10 @@ template <Summable T>
 class TreeSum {
  public:
   /// A sum of buffers of `elements` values. Does not communicate.
-  TreeSum(const Context& dist, int leaves, std::size_t elements, Label label = {});
+  TreeSum(const Group& group, int leaves, std::size_t elements, Label label = {});
 
   /// A sum of lists of tensors, which have these numbers of elements.
-  TreeSum(const Context& dist, int leaves, std::span<const std::size_t> sizes, Label label = {});
+  TreeSum(const Group& group, int leaves, std::span<const std::size_t> sizes, Label label = {});
 
   TreeSum(TreeSum&&) noexcept;
   TreeSum& operator=(TreeSum&&) noexcept;
@@ -48,26 +52,82 @@ class TreeSum {
   void finish(std::span<T> total);
   void finish(std::span<const std::span<T>> totals);
 
+  /// The same in flight. Until the `Work` has finished, `add` and `finish` throw and `reset` does
+  /// nothing.
+  Work finish_async(std::span<T> total);
+  Work finish_async(std::span<const std::span<T>> totals);
+
+  /// Collective. As `finish`, but sets `shard` to this rank's part of the total alone, as
+  /// `reduce_scatter_sum` divides it. A list of tensors counts as one buffer, end to end.
+  void finish_scatter(std::vector<T>& shard);
+  Work finish_scatter_async(std::vector<T>& shard);
+
   /// Drops the leaves added since the last `finish`.
   void reset() noexcept;
 
  private:
   class State;
-  std::unique_ptr<State> state_;
+  std::shared_ptr<State> state_;
 };
 
 /// Collective. Sums in place, with rank r as leaf r of the tree. The bits do not depend on hosts or
 /// placement, but they do depend on the number of ranks.
-void allreduce_sum(const Context& dist, std::span<float> values, Label label = {});
-void allreduce_sum(const Context& dist, std::span<double> values, Label label = {});
-void allreduce_sum(const Context& dist, std::span<Float16> values, Label label = {});
-void allreduce_sum(const Context& dist, std::span<BFloat16> values, Label label = {});
+void allreduce_sum(const Group& group, std::span<float> values, Label label = {});
+void allreduce_sum(const Group& group, std::span<double> values, Label label = {});
+void allreduce_sum(const Group& group, std::span<Float16> values, Label label = {});
+void allreduce_sum(const Group& group, std::span<BFloat16> values, Label label = {});
+
+/// Integers wrap around. Booleans combine by "or" for `sum` and `max`, and else by "and". Among
+/// floats, a NaN wins `min` and `max`, and -0 is less than +0.
+enum class Op { sum, min, max, product };
+
+/// Collective. Reduces in place, in the order of `allreduce_sum`, whose bits `Op::sum` gives.
+template <detail::WritableValues Range>
+  requires Element<std::ranges::range_value_t<Range>>
+void allreduce(const Group& group, Range&& values, Op op = Op::sum, Label label = {}) {
+  detail::allreduce(group, detail::values_of(values), op, label, detail::Mode::blocking).wait();
+}
+
+template <detail::WritableValues Range>
+  requires Element<std::ranges::range_value_t<Range>>
+Work allreduce_async(const Group& group, Range&& values, Op op = Op::sum, Label label = {}) {
+  return detail::allreduce(group, detail::values_of(values), op, label, detail::Mode::async);
+}
+
+/// Collective. Sets `shard` to this rank's part of the sum, with the bits that `allreduce` gives
+/// there. The shards are contiguous and in rank order, and the first `count % size` ranks have one
+/// element more than the rest.
+template <detail::ValueRange Range>
+  requires Element<std::ranges::range_value_t<Range>>
+void reduce_scatter_sum(const Group& group, const Range& values, detail::VectorOf<Range>& shard,
+                        Label label = {}) {
+  detail::reduce_scatter_sum(group, detail::values_of(values), detail::result_in(shard), label,
+                             detail::Mode::blocking)
+      .wait();
+}
+
+/// The same into a new vector.
+template <detail::ValueRange Range>
+  requires Element<std::ranges::range_value_t<Range>>
+[[nodiscard]] detail::VectorOf<Range> reduce_scatter_sum(const Group& group, const Range& values,
+                                                         Label label = {}) {
+  detail::VectorOf<Range> shard;
+  reduce_scatter_sum(group, values, shard, label);
+  return shard;
+}
+
+template <detail::BorrowedValues Range>
+  requires Element<std::ranges::range_value_t<Range>>
+Work reduce_scatter_sum_async(const Group& group, Range&& values, detail::VectorOf<Range>& shard,
+                              Label label = {}) {
+  return detail::reduce_scatter_sum(group, detail::values_of(values), detail::result_in(shard),
+                                    label, detail::Mode::async);
+}
 
 /// Collective. The sum of all ranks' values as if computed exactly and rounded once to nearest, so
 /// it does not depend on how they are split or ordered. Ranks may pass any number of values.
-[[nodiscard]] double exact_sum(const Context& dist, std::span<const double> values,
+[[nodiscard]] double exact_sum(const Group& group, std::span<const double> values,
                                Label label = {});
-[[nodiscard]] double exact_sum(const Context& dist, std::span<const float> values,
-                               Label label = {});
+[[nodiscard]] double exact_sum(const Group& group, std::span<const float> values, Label label = {});
 
 }  // namespace distinit

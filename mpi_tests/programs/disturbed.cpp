@@ -14,7 +14,7 @@
 #include <map>
 #include <thread>
 
-#include "collective/channel.hpp"
+#include "collective/job.hpp"
 
 namespace {
 
@@ -190,9 +190,10 @@ void busy_mpi(const distinit::Flags& flags) {
 
 void unequal_versions(const distinit::Flags& flags) {
   const Context& dist = start(flags);
-  MPI_Comm own = MPI_COMM_NULL;
-  MPI_Comm_dup(dist.comm(), &own);
-  distinit::detail::Channel channel(own, dist.local_comm(), {{0, 0}, {"host"}}, true,
+  distinit::detail::Job& job = dist.job();
+  const distinit::detail::Members members{
+      .roster = {{0, 0}, {"host"}}, .rank = dist.rank(), .id = 1, .tag_ranges = {9}};
+  distinit::detail::Channel channel(*job.connection, *job.progress, members, {},
                                     dist.rank() == 0 ? 10203 : 0);
   show_refusal([&] { channel.agree({.kind = "dist_init"}); });
 }

@@ -31,6 +31,8 @@ struct Digest {
   bool disputed = false;
   bool has_audit = false;
 
+  [[nodiscard]] std::span<std::byte> bytes() { return std::as_writable_bytes(std::span(this, 1)); }
+
   static void combine(const std::byte* lower, const std::byte* upper, std::byte* result,
                       std::size_t /*bytes*/) {
     Digest first;
@@ -131,19 +133,23 @@ class JobAudit {
     write_on_rank_zero([&] { writer_.emplace(*dist_.options().trace); });
   }
 
-  void replicated(std::int64_t step, std::string_view name, std::span<const TensorView> tensors) {
+  void replicated(const Group& group, std::int64_t step, std::string_view name,
+                  std::span<const TensorView> tensors) {
     refuse_in_child("Audit::replicated");
+    Channel& channel = channel_of(group);
     const std::string fault = fault_in(name, tensors);
     // The ranks are about to prove that they hold the same, so one can do the statistics for all.
-    const Wanted wanted{.fingerprint = true, .statistics = dist_.rank() == 0 && wants_statistics()};
+    const Wanted wanted{.fingerprint = true, .statistics = group.rank() == 0 && wants_statistics()};
     const auto records = fault.empty() ? records_of(step, name, tensors, wanted) : Records{};
 
     Digest digest{.tensors = fingerprint_of_list(records), .note_bytes = note_bytes()};
     const std::string at_step = fmt::format("at step {}", step);
-    Channel& channel = channel_of(dist_);
-    const auto collective = channel.enter(
-        {.kind = "Audit::replicated", .label = name, .arguments = at_step, .failure = fault},
-        std::as_writable_bytes(std::span(&digest, 1)), Digest::combine);
+    const Call call{
+        .kind = "Audit::replicated", .label = name, .arguments = at_step, .failure = fault};
+    if (!channel.members().is_world())
+      return compare_in_group(channel, call, digest, step, records, tensors);
+
+    const auto collective = channel.enter(call, digest.bytes(), Digest::combine);
     warn_of_non_finite(records);
     if (traced_) collect(channel, digest.note_bytes);
 
@@ -172,14 +178,8 @@ class JobAudit {
 
     Records records =
         records_of(step, name, tensors, {.fingerprint = traced_, .statistics = wants_statistics()});
-    std::string notes;
-    for (Record& record : records) {
-      record.leaf = leaf;
-      record.rank = dist_.rank();
-      if (traced_) notes += packed_note(record);
-    }
     warn_of_non_finite(records);
-    if (!notes.empty()) keep_notes(std::move(notes), step, name);
+    keep_as_notes(std::move(records), leaf);
   }
 
   /// A failed job's trace is left without its last line, which tells readers so.
@@ -192,12 +192,11 @@ class JobAudit {
     }
     Channel& channel = channel_of(dist_);
     const auto collective =
-        channel.enter({.kind = "the end of the audit"},
-                      std::as_writable_bytes(std::span(&digest, 1)), Digest::combine);
+        channel.enter({.kind = "the end of the audit"}, digest.bytes(), Digest::combine);
     if (digest.has_audit) {
       begin();
       collect(channel, digest.note_bytes);
-      write_on_rank_zero([&] { writer_->finish(/*is_whole=*/!channel.has_ended_in_failure()); });
+      write_on_rank_zero([&] { writer_->finish(/*is_whole=*/!dist_.job().has_ended_in_failure); });
     }
     has_finished_ = true;
     if (!write_failure_.empty() && !has_told_failure_) log(LogLevel::error, write_failure_);
@@ -208,13 +207,40 @@ class JobAudit {
 
   [[nodiscard]] bool wants_statistics() const { return traced_ || !has_warned_; }
 
-  void keep_notes(std::string notes, std::int64_t step, std::string_view name) {
+  /// Only the world's rank 0 writes the trace, so a group's tensors travel there as notes: rank
+  /// 0's, or those of every rank if they differ.
+  void compare_in_group(Channel& channel, const Call& call, Digest digest, std::int64_t step,
+                        const Records& records, std::span<const TensorView> tensors) {
+    const std::string list = full_name(channel.members().name, call.label.name());
+    {
+      const auto collective = channel.enter(call, digest.bytes(), Digest::combine);
+      if (digest.disputed) {
+        if (traced_) keep_as_notes(records_of(step, list, tensors, {true, true}), channel.rank());
+        channel.fail_together(ErrorKind::divergence,
+                              locate_divergence(channel, step, records, tensors).message);
+      }
+    }
+    if (channel.rank() != 0) return;
+    Records named = records;
+    for (Record& record : named) record.name = full_name(channel.members().name, record.name);
+    warn_of_non_finite(named);
+    keep_as_notes(std::move(named), 0);
+  }
+
+  void keep_as_notes(Records records, int leaf) {
+    if (!traced_ || records.empty()) return;
     if (has_finished_) {
       if (has_warned_of_late_note_.exchange(true)) return;
       log(LogLevel::warn, fmt::format("{} of step {} and later records are not in the trace, since "
                                       "the job had ended; record before dist_finalize()",
-                                      in_quotes(name), step));
+                                      in_quotes(records.front().name), records.front().step));
       return;
+    }
+    std::string notes;
+    for (Record& record : records) {
+      record.leaf = leaf;
+      record.rank = dist_.rank();
+      notes += packed_note(record);
     }
     const std::scoped_lock lock(mutex_);
     const std::size_t bytes = notes.size();
@@ -303,42 +329,27 @@ class JobAudit {
   bool has_told_failure_ = false;
 };
 
-namespace {
-
-/// A process has one job. This is never destroyed, since teardown runs among static destructors.
-JobAudit& audit_of(const Context& dist) {
-  static auto* const shared = new JobAudit(dist);
-  return *shared;
-}
-
-}  // namespace
-
-void finish_trace_at_teardown(const Context& dist) {
-  if (!dist.options().trace) return;
-  at_teardown(dist, [dist](bool together) { audit_of(dist).finish(together); });
-}
-
 }  // namespace detail
 
-class Audit::State {
- public:
-  detail::JobAudit& shared;
-};
+Audit::Audit(const Group& group)
+    : shared_(&group.job().attachments.get<detail::JobAudit>(Context(group.job()))), group_(group) {
+  shared_->begin();
+}
 
-Audit::Audit(const Context& dist) {
-  static State state{detail::audit_of(dist)};
-  state_ = &state;
-  state_->shared.begin();
+void detail::finish_trace_at_teardown(const Context& dist) {
+  if (!dist.options().trace) return;
+  dist.job().teardown_steps.emplace_back(
+      [dist](bool together) { dist.job().attachments.get<JobAudit>(dist).finish(together); });
 }
 
 void Audit::replicated(std::int64_t step, std::string_view name,
                        std::span<const TensorView> tensors) {
-  state_->shared.replicated(step, name, tensors);
+  shared_->replicated(group_, step, name, tensors);
 }
 
 void Audit::record(std::int64_t step, std::string_view name, int leaf,
                    std::span<const TensorView> tensors) {
-  state_->shared.record(step, name, leaf, tensors);
+  shared_->record(step, name, leaf, tensors);
 }
 
 }  // namespace distinit

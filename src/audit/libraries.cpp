@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 #include <fmt/format.h>
 #include <link.h>
-#include <mpi.h>
 
 #include <array>
 #include <cstring>
@@ -13,6 +12,7 @@
 #include <vector>
 
 #include "support/text.hpp"
+#include "transport/mpi.hpp"
 
 namespace distinit::detail {
 namespace {
@@ -120,19 +120,11 @@ std::string describe_library(std::string_view name, const LoadedObject& object) 
   return describe_object(object);
 }
 
-std::string mpi_library_version() {
-  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING + 1> text{};
-  int length = 0;
-  MPI_Get_library_version(text.data(), &length);
-  const std::string_view all = text.data();
-  return std::string(trimmed(all.substr(0, all.find_first_of(",\n"))));
-}
-
 }  // namespace
 
 std::map<std::string, std::string> loaded_libraries() {
   const std::vector<LoadedObject> objects = loaded_objects();
-  std::map<std::string, std::string> versions{{"MPI", mpi_library_version()},
+  std::map<std::string, std::string> versions{{"MPI", mpi_version()},
                                               {"program", describe_object(objects.front())}};
   for (const LoadedObject& object : objects) {
     const std::string file = std::filesystem::path(object.path).filename();

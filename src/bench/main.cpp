@@ -10,7 +10,7 @@
 
 #include "bench/race.hpp"
 #include "facts/processor.hpp"
-#include "transport/connection.hpp"
+#include "transport/mpi.hpp"
 
 namespace distinit::bench {
 namespace {

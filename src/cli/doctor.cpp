@@ -9,12 +9,13 @@
 #include "cli/output.hpp"
 #include "cli/placement.hpp"
 #include "cli/report/escape.hpp"
-#include "collective/job.hpp"
 #include "cuda/plugin.hpp"
 #include "facts/launcher.hpp"
 #include "plan/json.hpp"
+#include "runtime/startup.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
+#include "transport/mpi.hpp"
 
 namespace distinit::cli {
 namespace {
@@ -35,14 +36,9 @@ Diagnosis try_mpi_sum(const Context& dist) {
 
   detail::Channel& channel = detail::channel_of(dist);
   channel.agree({.kind = "doctor's sum over MPI"});
-  MPI_Request request = MPI_REQUEST_NULL;
-  MPI_Iallreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), MPI_INT64_T, MPI_SUM,
-                 dist.comm(), &request);
-  channel.wait_until([&] {
-    int is_done = 0;
-    MPI_Test(&request, &is_done, MPI_STATUS_IGNORE);
-    return is_done != 0;
-  });
+  detail::Transfers sum(dist.comm());
+  sum.start_sum(values);
+  channel.wait_until([&] { return sum.test(); });
   on_every_rank(dist, [&] {
     for (std::int64_t i = 0; i < std::ssize(values); ++i) {
       if (values[i] == size * (size - 1) / 2 + size * i) continue;
@@ -143,9 +139,8 @@ std::string doctor_text(const Placement& job, const Diagnoses& found) {
 
 /// Start-up refuses to run under the wrong launcher, but here that is a finding like any other.
 std::optional<Diagnosis> wrong_launcher(const detail::LauncherFacts& launcher) {
-  int size = 0;
-  if (!detail::is_mpi_running() || MPI_Comm_size(MPI_COMM_WORLD, &size) != MPI_SUCCESS) return {};
-  const auto conflict = launcher_conflict(launcher, size, detail::mpi_name());
+  if (!detail::is_mpi_running()) return std::nullopt;
+  const auto conflict = launcher_conflict(launcher, detail::mpi_world_size(), detail::mpi_name());
   if (!conflict) return std::nullopt;
   const std::size_t stop = conflict->find(". ");
   return Diagnosis{.check = "wrong-launcher",
@@ -185,7 +180,7 @@ class DoctorCommand : public Command {
   /// Only the rank that reports fails, since a launcher kills the job at the first failure.
   [[nodiscard]] int conclude(bool reports, const Placement& job, const Diagnoses& found) const {
     if (reports) print_result(json_ ? doctor_json(job, found) : doctor_text(job, found));
-    if (detail::the_job().connection->channel().fault()) return exit_found_problem;
+    if (detail::the_job().progress->has_failed()) return exit_found_problem;
     dist_finalize();
     return reports && problems_in(found) > 0 ? exit_found_problem : exit_fine;
   }

@@ -18,7 +18,7 @@ std::string_view file_of(const Label& label) {
 
 std::uint64_t Call::signature() const {
   const std::uint64_t type = dtype ? static_cast<std::uint64_t>(*dtype) + 1 : 0;
-  std::uint64_t hash = hash_of(kind, mixed(elements) + type);
+  std::uint64_t hash = hash_of(kind, mixed(elements.value_or(0)) + type);
   hash = hash_of(arguments, hash_of(label.name(), hash));
   return same_site ? hash_of(file_of(label), hash + label.site().line()) : hash;
 }
@@ -26,12 +26,22 @@ std::uint64_t Call::signature() const {
 std::string Call::describe() const {
   std::string text(kind);
   if (!label.name().empty()) text += ' ' + in_quotes(label.name());
-  if (dtype) text += fmt::format(" of {} {}", elements, name_of(*dtype));
+  if (dtype)
+    text += fmt::format(" of {}{}", elements ? fmt::format("{} ", *elements) : "", name_of(*dtype));
   if (!arguments.empty())
     text += fmt::format(", {}{}", arguments, label.site().line() > 0 ? "," : "");
   if (label.site().line() > 0)
     text += fmt::format(" at {}:{}", file_of(label), label.site().line());
   return text;
+}
+
+void StoredCall::assign(const Call& call) {
+  call_ = call;
+  label_.assign(call.label);
+  call_.label = label_.get();
+  call_.kind = kind_.assign(call.kind);
+  call_.arguments = arguments_.assign(call.arguments);
+  call_.failure = failure_.assign(call.failure);
 }
 
 }  // namespace distinit::detail

@@ -18,7 +18,8 @@ struct Call {
   Label label = "";
   bool same_site = false;
   std::optional<DType> dtype{};
-  std::uint64_t elements = 0;
+  /// Unset if ranks may differ in it.
+  std::optional<std::uint64_t> elements = 0;
   /// Whatever else must match, in words: "from rank 0", "8 leaves".
   std::string_view arguments{};
   /// If some ranks make another call, this one returns with its payload as it was, and theirs goes
@@ -33,6 +34,22 @@ struct Call {
   [[nodiscard]] std::uint64_t signature() const;
   /// Such as "allreduce_sum of 1024 float32 at train.cpp:40".
   [[nodiscard]] std::string describe() const;
+};
+
+/// A call that outlives its caller's texts. Assigning allocates only for longer ones.
+class StoredCall {
+ public:
+  StoredCall() = default;
+  StoredCall(const StoredCall&) = delete;
+  StoredCall& operator=(const StoredCall&) = delete;
+
+  void assign(const Call& call);
+  [[nodiscard]] const Call& get() const { return call_; }
+
+ private:
+  Call call_;
+  StoredLabel label_;
+  std::string kind_, arguments_, failure_;
 };
 
 }  // namespace distinit::detail

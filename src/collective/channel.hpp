@@ -1,12 +1,11 @@
 #pragma once
 
-#include <mpi.h>
-
 #include <array>
-#include <atomic>
 #include <cstddef>
+#include <distinit/detail/core.hpp>
 #include <exception>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -17,27 +16,49 @@
 
 #include "collective/butterfly.hpp"
 #include "collective/call.hpp"
-#include "collective/stall_watch.hpp"
+#include "collective/progress.hpp"
+#include "collective/queue.hpp"
+#include "support/attachments.hpp"
+#include "support/buffer.hpp"
 #include "transport/host_memory.hpp"
-#include "transport/roster.hpp"
-#include "transport/transfers.hpp"
+#include "transport/tags.hpp"
 
 namespace distinit::detail {
 
-/// The one way for distinit's ranks to talk. A collective starts with `enter`, which numbers it
-/// and checks that all ranks make the same call. The other calls carry its data. Every wait is
-/// under the deadline.
+/// Merges the payloads of two neighbouring sets of ranks. `result` may be one of the two.
+using Combine = void (*)(const std::byte* lower, const std::byte* upper, std::byte* result,
+                         std::size_t bytes);
+
+/// A bitwise or.
+void combine_or(const std::byte* lower, const std::byte* upper, std::byte* result,
+                std::size_t bytes);
+
+/// Data that travels with the check of a call, and is combined in the sum tree's order.
+struct Payload {
+  std::span<const std::byte> bytes{};
+  Combine combine = nullptr;
+  /// For a payload that grows as it is combined: what follows `bytes` at first, and how to tell its
+  /// size from its start. Otherwise matching calls must have payloads of one size.
+  std::span<const std::byte> tail{};
+  std::size_t (*size_of)(const std::byte* payload) = nullptr;
+};
+
+/// Throws if this process is no member of `group`.
+[[nodiscard]] Channel& channel_of(const Group& group);
+
+/// The state behind a `Group`, and the one way for its ranks to talk. Every collective opens with
+/// an exchange that numbers it and checks that all ranks make the same call. Then its data moves.
+///
+/// The collectives of training are tasks, which `start` runs or queues. Others, which only ever
+/// block, are a series of calls that begins with `enter`.
 class Channel {
  public:
-  /// The most bytes that can ride along with `enter`.
   static constexpr std::size_t max_payload = 16384;
 
-  /// Merges the payloads of two neighbouring groups of ranks. `result` may be one of the two.
-  using Combine = void (*)(const std::byte* lower, const std::byte* upper, std::byte* result,
-                           std::size_t bytes);
+  using Claim = std::unique_lock<std::recursive_mutex>;
 
-  /// A collective that is under way on this rank. While it lives, any other call is refused. If an
-  /// exception leaves it on this rank alone, the job cannot go on.
+  /// A blocking collective that is under way on this rank. While it lives, any other on the group
+  /// is refused. If an exception leaves it on this rank alone, the job cannot go on.
   class [[nodiscard]] Collective {
    public:
     Collective(Collective&&) noexcept = default;
@@ -48,93 +69,107 @@ class Channel {
     Collective(Channel& channel, std::string_view kind);
 
     Channel* channel_;
-    std::unique_lock<std::recursive_mutex> lock_;
+    Claim claim_;
+    Progress::InCall in_call_;
     int exceptions_ = std::uncaught_exceptions();
   };
 
-  /// Collective. `comm` is for the channel alone; `local` joins the ranks of this host, and
-  /// `is_oversubscribed` says that they outnumber their CPUs. The first call throws if the ranks
-  /// differ in `version`, which is such as 10203 for 1.2.3.
-  Channel(MPI_Comm comm, MPI_Comm local, Roster roster, bool is_oversubscribed,
+  /// `comm` is the program's. The first call throws if the ranks differ in `version`, which is such
+  /// as 10203 for 1.2.3. The world's constructor is collective, and no other is.
+  Channel(const Connection& connection, Progress& progress, Members members, const Comm& comm,
           std::uint32_t version);
 
-  [[nodiscard]] int rank() const { return rank_; }
-  [[nodiscard]] int size() const { return static_cast<int>(roster_.host_of.size()); }
-  [[nodiscard]] const Roster& roster() const { return roster_; }
-  /// Null if this host's ranks talk through MPI.
+  [[nodiscard]] int rank() const { return members_.rank; }
+  [[nodiscard]] int size() const { return roster().size(); }
+  [[nodiscard]] const Members& members() const { return members_; }
+  [[nodiscard]] const Roster& roster() const { return members_.roster; }
+  [[nodiscard]] const Comm& comm() const { return comm_; }
+  /// The number of the last collective that has opened.
+  [[nodiscard]] std::uint64_t sequence() const { return queue_.sequence; }
+  [[nodiscard]] Progress& progress() const { return *progress_; }
+  [[nodiscard]] Attachments& attachments() { return attachments_; }
+
+  /// Keeps other threads out of a call that is made of several collectives. Throws if the call,
+  /// which `kind` names, comes at the wrong time or place.
+  [[nodiscard]] Claim claim(std::string_view kind);
+  /// The same without any check. It owns nothing if another thread is in a collective.
+  [[nodiscard]] Claim try_claim() { return {in_use_, std::try_to_lock}; }
+
+  /// Runs a collective on `group`, or queues it. `make_task` gets the channel, and a copy of `call`
+  /// that outlives the task.
+  static Work start(const Group& group, const Call& call, Mode mode, const auto& make_task) {
+    Channel& channel = channel_of(group);
+    if (mode == Mode::blocking) {
+      const Collective collective(channel, call.kind);
+      channel.run(make_task(channel, call));
+      return {};
+    }
+    const Claim claim = channel.claim(call.kind);
+    auto operation = std::make_unique<Operation>(group.channel(), channel.queue_, call);
+    operation->task = make_task(channel, operation->call.get());
+    return channel.progress_->submit(std::move(operation));
+  }
+
+  // For tasks.
+
+  /// Ends once all ranks have made the same call. Else all throw the same error.
+  Task open(const Call& call, Payload payload);
+  /// The same, and replaces `bytes` by the payload of all ranks.
+  Task open(const Call& call, std::span<std::byte> bytes = {}, Combine combine = nullptr) {
+    return open_into(call, {bytes, combine}, bytes);
+  }
+  /// The combined payload, until the next call opens.
+  [[nodiscard]] const std::byte* payload() const { return own_.payload.data(); }
+
+  /// Start transfers. Those between two ranks with one `tag`, from 0 up, pair up in order.
+  void send(int peer, int tag, std::span<const std::byte> bytes) {
+    queue_.send(peer, tags::first_data + tag, bytes);
+  }
+  void receive(int peer, int tag, std::span<std::byte> bytes) {
+    queue_.receive(peer, tags::first_data + tag, bytes);
+  }
+  [[nodiscard]] auto transfers_done() { return queue_.transfers_done(); }
+
+  Task broadcast_task(std::span<std::byte> bytes, int root);
+
+  /// Null if this host's ranks talk through MPI. It may change as the group's first call opens.
   [[nodiscard]] HostMemory* host_memory() const { return host_memory_.get(); }
+  /// Whether this rank has neighbours on its host, and no memory that it shares with them.
+  [[nodiscard]] bool lacks_host_memory() const { return has_neighbours_ && !host_memory_; }
+  /// For the running collective's own messages. Unlike a task's frame, it outlives a failure.
+  [[nodiscard]] Buffer& scratch() { return scratch_; }
 
-  /// Zero is no deadline. Until this is called, waits neither warn nor end.
-  void set_timeout(Seconds timeout);
+  /// Of the messages to `peer`, or of those from it.
+  [[nodiscard]] Queue& message_queue(int peer, bool is_sending);
 
-  /// `check` is called now and then during a long wait. If it throws, the job cannot go on.
-  void set_interrupt_check(std::function<void()> check) { interrupt_check_ = std::move(check); }
+  // For collectives that only block.
 
-  /// Returns once all ranks have made the same call. Else all throw the same error. Keep the result
-  /// until the call's data has moved.
-  Collective enter(const Call& call) { return enter(call, {}, nullptr); }
-
-  /// The same, and in the same messages replaces `payload` by that of all ranks, combined in the
-  /// sum tree's order. Matching calls must have payloads of one size.
-  Collective enter(const Call& call, std::span<std::byte> payload, Combine combine);
+  /// As `open`. Keep the result until the call's data has moved.
+  Collective enter(const Call& call, std::span<std::byte> payload = {}, Combine combine = nullptr);
 
   /// A whole collective that has no further data.
   void agree(const Call& call, std::span<std::byte> payload = {}, Combine combine = nullptr) {
     static_cast<void>(enter(call, payload, combine));
   }
 
-  /// Keeps other threads out of a call that is made of several collectives. Throws as `enter` does
-  /// if the call, which `kind` names, comes at the wrong time or place.
-  [[nodiscard]] std::unique_lock<std::recursive_mutex> claim(std::string_view kind);
-
-  void broadcast(std::span<std::byte> bytes, int root);
-  void broadcast(std::string& text, int root);
+  void broadcast(std::span<std::byte> bytes, int root) { run(broadcast_task(bytes, root)); }
+  void broadcast(std::string& text, int root) { run(broadcast_text(text, root)); }
 
   /// Every rank's text, by rank, on rank 0; nothing on the others.
   [[nodiscard]] std::vector<std::string> gather(std::string_view text);
 
-  /// Start transfers of less than 2 GiB; empty ones are left out. Within a `lane`, those between
-  /// two ranks pair up in order.
-  void send(int peer, int lane, std::span<const std::byte> bytes);
-  void receive(int peer, int lane, std::span<std::byte> bytes);
-  void finish_transfers();
+  /// Polls `done`, under the deadline.
+  void wait_until(const std::function<bool()>& done);
 
   /// Throws rank 0's `message` on every rank.
   [[noreturn]] void fail_together(ErrorKind kind, std::string message);
 
-  /// Throws `problem` on every rank, followed by what each gives as its `own` side of it.
+  /// A whole collective. Throws `problem` on every rank, followed by what each gives as its `own`
+  /// side of it.
   [[noreturn]] void fail_with_sides(ErrorKind kind, std::string_view problem, std::string_view own);
 
-  /// Polls `done` without spinning for long. Warns, and at the deadline throws, naming the ranks
-  /// that it waits for.
-  void wait_until(const std::function<bool()>& done);
-
-  /// Throws `message` here, and on the other ranks as soon as they wait. The job cannot go on.
-  [[noreturn]] void abandon(ErrorKind kind, const std::string& message);
-
-  /// How a rank ends.
-  struct ExitInfo {
-    /// Such as "exited with status 1".
-    std::string reason;
-    /// What it caught, if anything. It is logged once for all ranks that say the same.
-    std::string error{};
-    /// It waits for the others without a deadline, rather than for a moment.
-    bool is_clean = true;
-  };
-
-  /// The last collective. Returns whether all ranks are ending, so that MPI can be finalized; if
-  /// not, the reason is logged. `last_steps` is told whether the job is sound, and if so may still
-  /// make collective calls.
-  bool leave(const ExitInfo& exit, void (*last_steps)(bool together)) noexcept;
-
-  /// For `last_steps`: the ranks end together, but not all of them cleanly.
-  [[nodiscard]] bool has_ended_in_failure() const { return has_ended_in_failure_; }
-
-  /// Safe from any thread.
-  [[nodiscard]] bool has_failed() const { return has_failed_; }
-
-  /// Why the job cannot go on, if it cannot.
-  [[nodiscard]] const std::optional<Verdict>& fault() const { return fault_; }
+  /// The world's last collective. Returns whether all ranks end cleanly, and throws if some go on.
+  [[nodiscard]] bool meet_to_leave(const ExitInfo& exit);
 
  private:
   /// What travels in the opening exchange.
@@ -145,70 +180,49 @@ class Channel {
     std::uint32_t version;
     std::array<std::byte, max_payload> payload;
   };
-  static_assert(sizeof(Envelope) <= HostMemory::letter_bytes);
+  static_assert(sizeof(Envelope) <= HostMemory::message_bytes);
 
-  /// Nothing if all ranks make this call without a failure. Throws if one has left instead.
-  [[nodiscard]] std::optional<Verdict> meet(const Call& call, std::span<std::byte> payload,
-                                            Combine combine);
-  [[nodiscard]] bool meet_to_leave(const ExitInfo& exit) noexcept;
-  [[nodiscard]] bool leave_after_interruption(const ExitInfo& exit) noexcept;
-  void interrupt();
-  void check_version(int peer, const std::byte* letter);
-  [[nodiscard]] bool all_agree(std::span<std::byte> payload, Combine combine);
-  void post(int peer, int round, std::size_t payload_bytes);
-  [[nodiscard]] const std::byte* await_letter(int peer, int round);
-  [[nodiscard]] Verdict diagnose();
-  [[nodiscard]] RankState own_state() const;
-  void wait_slowly(const std::function<bool()>& done, Clock::time_point start);
-  void check_interrupts();
-  /// Returns whether MPI still has work.
-  bool let_mpi_progress();
-  void check_mpi(int status);
-  void set_fault(const Verdict& verdict);
-  [[noreturn]] void break_with(const Verdict& verdict);
+  void run(Task task) { progress_->run(queue_, std::move(task)); }
+
+  Task open_into(const Call& call, Payload payload, std::span<std::byte> result);
+  void begin_exchange(const Payload& payload);
+  void post(int peer, int round, const Payload& payload);
+  [[nodiscard]] const std::byte* opening_message(int peer, int round);
+  void merge(const std::byte* message, const ButterflyRound& round, const Payload& payload);
+  void check_version(int peer, const std::byte* message);
+  Task diagnose(Verdict& verdict);
+  Task settle_mismatch(bool& drops_call);
+  [[noreturn]] void throw_together(ErrorKind kind, const std::string& message);
+
+  [[nodiscard]] bool shares_memory_with(int peer) const {
+    return host_memory_ && host_memory_->reaches(peer);
+  }
+  Task share_host_memory();
+  Task broadcast_text(std::string& text, int root);
+  /// Leaves the result in `texts_`.
+  Task gather_texts(std::string text);
 
   Envelope own_{};
   Envelope incoming_{};
-  MPI_Comm comm_;
-  int rank_;
-  bool is_oversubscribed_;
-  /// MPI was started for one thread only.
-  bool needs_main_thread_;
-  Roster roster_;
+  Progress* progress_;
+  MPI_Comm traffic_;
+  Comm comm_;
+  Members members_;
   std::vector<ButterflyRound> rounds_;
+  Queue queue_;
+  /// By peer, and whether this rank sends.
+  std::map<std::pair<int, bool>, Queue> message_queues_;
+
+  bool has_neighbours_;
+  bool has_tried_host_memory_ = false;
   std::unique_ptr<HostMemory> host_memory_;
-  StallWatch watch_;
-  StallWatch::Limits limits_;
-  std::function<void()> interrupt_check_;
 
-  /// Held while a thread is inside, since a rank may exit from another thread.
+  /// Held while a thread is in a blocking collective. Recursive, since one may make others.
   std::recursive_mutex in_use_;
-  /// That thread is in a collective or a wait, from where a handler may call back.
-  bool is_busy_ = false;
-  /// The exception in flight is thrown on every rank.
-  bool fails_together_ = false;
-  std::uint64_t sequence_ = 0;
-  /// The current call. Its texts are copies, since its data may outlast the caller's.
-  Call call_;
-  struct {
-    std::string kind, name, arguments, failure;
-  } call_texts_;
-  bool all_have_entered_ = false;
-  bool is_leaving_ = false;
-  bool has_ended_in_failure_ = false;
-  bool is_closed_ = false;
-  std::optional<Verdict> fault_;
-  std::atomic<bool> has_failed_ = false;
-
-  /// This rank was interrupted, and the others have yet to hear of it.
-  bool must_announce_ = false;
-  std::string mpi_error_;
-
-  Transfers transfers_;
+  Buffer scratch_;
   /// What `gather` and the broadcast of a text move. They outlive a call that fails.
-  std::vector<std::uint64_t> lengths_;
   std::vector<std::string> texts_;
-  Clock::duration quickest_poll_ = Clock::duration::max();
+  Attachments attachments_;
 };
 
 }  // namespace distinit::detail

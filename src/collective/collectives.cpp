@@ -3,26 +3,36 @@
 
 #include <distinit/collectives.hpp>
 
-#include "collective/job.hpp"
+#include "collective/arguments.hpp"
+#include "collective/channel.hpp"
 #include "support/fail.hpp"
 #include "support/fork.hpp"
 
 namespace distinit {
 namespace {
 
-detail::Channel::Collective enter_broadcast(const Context& dist, detail::Call call, int root) {
-  const std::string arguments = fmt::format("from rank {}", root);
-  std::string failure;
-  if (root < 0 || root >= dist.size()) {
-    failure = fmt::format("broadcast: the root cannot be {}; use a rank from 0 to {}", root,
-                          dist.size() - 1);
+/// The call of a broadcast, and its texts.
+struct BroadcastCall {
+  BroadcastCall(const Group& group, detail::Call plain, int root)
+      : arguments(fmt::format("from rank {}", root)),
+        failure(detail::rank_problem("broadcast", "the root", root, group.size())),
+        call(plain) {
+    call.arguments = arguments;
+    call.failure = failure;
   }
-  call.arguments = arguments;
-  call.failure = failure;
-  return detail::channel_of(dist).enter(call);
+
+  std::string arguments;
+  std::string failure;
+  detail::Call call;
+};
+
+detail::Task broadcast_values(detail::Channel& channel, const detail::Call& call,
+                              std::span<std::byte> bytes, int root) {
+  co_await channel.open(call);
+  co_await channel.broadcast_task(bytes, root);
 }
 
-void work_then_enter(const Context& dist, detail::Call call, const std::function<void()>& work) {
+void work_then_enter(const Group& group, detail::Call call, const std::function<void()>& work) {
   detail::refuse_in_child(call.kind);
   std::string failure;
   try {
@@ -42,40 +52,44 @@ void work_then_enter(const Context& dist, detail::Call call, const std::function
     call.failure_kind = ErrorKind::system;
   }
   call.failure = failure;
-  detail::channel_of(dist).agree(call);
+  detail::channel_of(group).agree(call);
 }
 
 }  // namespace
 
-void barrier(const Context& dist, Label label) {
-  detail::channel_of(dist).agree({.kind = "barrier", .label = label});
+Work detail::barrier(const Group& group, Label label, Mode mode) {
+  return Channel::start(group, {.kind = "barrier", .label = label}, mode,
+                        [](Channel& channel, const Call& call) { return channel.open(call); });
 }
 
-void detail::broadcast(const Context& dist, std::span<std::byte> bytes, DType dtype, int root,
-                       Label label) {
-  const auto collective = enter_broadcast(dist,
-                                          {.kind = "broadcast",
-                                           .label = label,
-                                           .dtype = dtype,
-                                           .elements = bytes.size() / size_of(dtype)},
-                                          root);
-  channel_of(dist).broadcast(bytes, root);
+void barrier(const Group& group, Label label) {
+  detail::barrier(group, label, detail::Mode::blocking).wait();
 }
 
-void broadcast(const Context& dist, std::string& text, int root, Label label) {
-  const auto collective =
-      enter_broadcast(dist, {.kind = "broadcast of a string", .label = label}, root);
-  detail::channel_of(dist).broadcast(text, root);
-}
-
-void on_rank_zero(const Context& dist, const std::function<void()>& work, Label label) {
-  work_then_enter(dist, {.kind = "on_rank_zero", .label = label}, [&] {
-    if (dist.rank() == 0) work();
+Work detail::broadcast(const Group& group, Values values, int root, Label label, Mode mode) {
+  const BroadcastCall checked(
+      group, {.kind = "broadcast", .label = label, .dtype = values.dtype, .elements = values.count},
+      root);
+  return Channel::start(group, checked.call, mode, [&](Channel& channel, const Call& call) {
+    return broadcast_values(channel, call, values.bytes(), root);
   });
 }
 
-void on_every_rank(const Context& dist, const std::function<void()>& work, Label label) {
-  work_then_enter(dist, {.kind = "on_every_rank", .label = label}, work);
+void broadcast(const Group& group, std::string& text, int root, Label label) {
+  const BroadcastCall checked(group, {.kind = "broadcast of a string", .label = label}, root);
+  detail::Channel& channel = detail::channel_of(group);
+  const auto collective = channel.enter(checked.call);
+  channel.broadcast(text, root);
+}
+
+void on_rank_zero(const Group& group, const std::function<void()>& work, Label label) {
+  work_then_enter(group, {.kind = "on_rank_zero", .label = label}, [&] {
+    if (group.rank() == 0) work();
+  });
+}
+
+void on_every_rank(const Group& group, const std::function<void()>& work, Label label) {
+  work_then_enter(group, {.kind = "on_every_rank", .label = label}, work);
 }
 
 }  // namespace distinit

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <numeric>
+#include <set>
 #include <vector>
 
 #include "support/fail.hpp"
@@ -19,6 +21,18 @@ std::uint64_t take_number(std::string_view& bytes) {
   return number.value_or(0);
 }
 
+/// Takes "LENGTH TEXT" off the front.
+std::string take_text(std::string_view& bytes) {
+  const std::size_t length = take_number(bytes);
+  const std::string_view text = bytes.substr(0, length);
+  bytes.remove_prefix(text.size());
+  return std::string(text);
+}
+
+std::string describe_waiting(const RankState& rank) {
+  return fmt::format("waiting in {} ({})", rank.activity, rank.place);
+}
+
 template <class Ranks, class Text>
 std::string fold_each(const Ranks& ranks, const Roster& roster, Text text_of) {
   std::vector<std::string> texts(ranks.size());
@@ -33,37 +47,81 @@ Verdict departure(Answers ranks, const Roster& roster) {
     return rank->failure.empty() ? rank->activity + " while others went on" : rank->failure;
   });
   const std::string others = fold_each(ranks, roster, [](const auto& rank) {
-    return rank && !rank->is_leaving
-               ? fmt::format("waiting in {} (collective {})", rank->activity, rank->sequence)
-               : "";
+    return rank && !rank->is_leaving ? describe_waiting(*rank) : "";
   });
   if (!others.empty()) message += "\n  " + others;
   return {ErrorKind::rank_left, std::move(message)};
 }
 
-std::vector<int> silent_ranks(Answers answers) {
-  std::vector<int> silent;
-  for (int rank = 0; rank < std::ssize(answers); ++rank) {
-    if (!answers[rank]) silent.push_back(rank);
+/// Follows a wait from rank to rank, through other groups, to where it ends.
+struct Blame {
+  Blame(const RankState& own, Answers answers) : lines(answers.size()) {
+    std::vector<int> everyone(answers.size());
+    std::iota(everyone.begin(), everyone.end(), 0);
+    std::vector<bool> is_seen(answers.size());
+    std::vector<const RankState*> waits{&own};
+    std::set<std::uint64_t> queues{own.queue};
+    for (std::size_t depth = 0; depth < waits.size(); ++depth) {
+      for (const int rank : waits[depth]->peers.empty() ? everyone : waits[depth]->peers) {
+        if (is_seen[rank]) continue;
+        is_seen[rank] = true;
+        const std::optional<RankState>& answer = answers[rank];
+        if (answer && answer->queue == own.queue) continue;
+        if (depth == 0) missing.push_back(rank);
+        if (!answer) {
+          silent.push_back(rank);
+          if (depth > 0) lines[rank] = "in no call, and keeps those waiting";
+        } else if (answer->is_leaving) {
+          has_exit = true;
+        } else {
+          lines[rank] = describe_waiting(*answer);
+          if (queues.insert(answer->queue).second) waits.push_back(&*answer);
+        }
+      }
+    }
   }
-  return silent;
+
+  /// The ranks that this one needs and that have not come.
+  std::vector<int> missing;
+  /// Those at the end of the chain, which gave no answer.
+  std::vector<int> silent;
+  /// By rank: what those do that wait elsewhere, and those whom they wait for.
+  std::vector<std::string> lines;
+  bool has_exit = false;
+};
+
+std::string describe_wait(const RankState& own, Seconds waited, const Blame& blame,
+                          const Roster& roster, std::string_view cause) {
+  const std::string chain = roster.fold(blame.lines);
+  return fmt::format("{} ({}) has waited {:.0f} s{}{}{}{}", own.activity, own.place, waited.count(),
+                     blame.missing.empty() ? ", though every rank has arrived"
+                                           : " for " + roster.describe(blame.missing),
+                     cause, chain.empty() ? "" : "\n  ", chain);
 }
 
 }  // namespace
 
 std::string RankState::encode() const {
-  return fmt::format("{} {:d} {:d} {} {} {}{}", sequence, is_leaving, is_optional,
-                     static_cast<int>(failure_kind), activity.size(), activity, failure);
+  // A probe's answer must be short. With fewer peers, a chain of waits may just be cut short.
+  constexpr std::size_t most_peers = 128;
+  const auto listed = std::span(peers).first(std::min(peers.size(), most_peers));
+  std::string bytes = fmt::format("{} {} {:d} {:d} {} {} ", queue, sequence, is_leaving,
+                                  is_optional, static_cast<int>(failure_kind), listed.size());
+  for (const int peer : listed) bytes += fmt::format("{} ", peer);
+  return fmt::format("{}{} {}{} {}{}", bytes, activity.size(), activity, place.size(), place,
+                     failure);
 }
 
 RankState RankState::decode(std::string_view bytes) {
-  RankState state{.sequence = take_number(bytes)};
+  RankState state{.queue = take_number(bytes), .sequence = take_number(bytes)};
   state.is_leaving = take_number(bytes) == 1;
   state.is_optional = take_number(bytes) == 1;
   state.failure_kind = static_cast<ErrorKind>(take_number(bytes));
-  const std::size_t length = take_number(bytes);
-  state.activity = bytes.substr(0, length);
-  state.failure = bytes.substr(state.activity.size());
+  for (std::size_t left = take_number(bytes); left > 0 && !bytes.empty(); --left)
+    state.peers.push_back(static_cast<int>(take_number(bytes)));
+  state.activity = take_text(bytes);
+  state.place = take_text(bytes);
+  state.failure = bytes;
   return state;
 }
 
@@ -87,39 +145,41 @@ Verdict diagnose_meeting(std::span<const RankState> ranks, const Roster& roster)
   if (failed != ranks.end())
     return {failed->failure_kind, fold_each(ranks, roster, &RankState::failure)};
 
-  return {ErrorKind::mismatch,
-          fmt::format("ranks made different calls as collective {}\n  {}\n  All ranks must make "
-                      "the same calls in "
-                      "the same order. To make one sum on different lines, give it one name.",
-                      ranks.front().sequence, fold_each(ranks, roster, &RankState::activity))};
+  return {
+      ErrorKind::mismatch,
+      fmt::format(
+          "ranks made different calls as collective {}\n  {}\n  All ranks must make "
+          "the same calls in the same order. To make one sum on different lines, give it one name.",
+          ranks.front().sequence, fold_each(ranks, roster, &RankState::activity))};
 }
 
 std::string describe_stall(const RankState& own, Seconds waited, Answers answers,
                            const Roster& roster) {
-  const std::vector<int> silent = silent_ranks(answers);
-  const std::string start = fmt::format("{} (collective {}) has waited {:.0f} s", own.activity,
-                                        own.sequence, waited.count());
-  if (silent.empty()) return start + ", though every rank has arrived";
-  return fmt::format("{} for {}", start, roster.describe(silent));
+  return describe_wait(own, waited, Blame(own, answers), roster, "");
 }
 
 Verdict diagnose_stall(const RankState& own, Seconds waited, Answers answers,
                        const Roster& roster) {
+  const Blame blame(own, answers);
   if (!own.mpi_error.empty()) {
-    const std::vector<int> silent = silent_ranks(answers);
-    return {ErrorKind::system,
-            with_own_name(fmt::format(
-                "MPI failed in {} (collective {}): {}{}", own.activity, own.sequence, own.mpi_error,
-                silent.empty() ? "" : ". There is no answer from " + roster.describe(silent)))};
+    return {
+        ErrorKind::system,
+        with_own_name(fmt::format(
+            "MPI failed in {} ({}): {}{}", own.activity, own.place, own.mpi_error,
+            blame.silent.empty() ? ""
+                                 : ". There is no answer from " + roster.describe(blame.silent)))};
   }
-  if (own.is_leaving) return departure(answers, roster);
-  const std::string_view cause =
-      silent_ranks(answers).empty()
-          ? "Some hosts cannot reach each other: run distinit doctor under the same launcher"
-          : "Such a rank is stuck, stopped, dead or cut off. If it is only slow, raise "
-            "collective_timeout";
-  return {ErrorKind::timeout,
-          fmt::format("timed out: {}. {}", describe_stall(own, waited, answers, roster), cause)};
+  if (own.is_leaving || blame.has_exit) return departure(answers, roster);
+  std::string_view cause =
+      ". Such a rank is stuck, stopped, dead or cut off. If it is only slow, raise "
+      "collective_timeout";
+  if (blame.missing.empty()) {
+    cause = ". Some hosts cannot reach each other: run distinit doctor under the same launcher";
+  } else if (blame.silent.empty()) {
+    cause =
+        ". The ranks wait for each other: make these calls in one order, or use their async forms";
+  }
+  return {ErrorKind::timeout, "timed out: " + describe_wait(own, waited, blame, roster, cause)};
 }
 
 }  // namespace distinit::detail

@@ -7,6 +7,8 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include "transport/roster.hpp"
 
@@ -15,9 +17,14 @@
 namespace distinit::detail {
 
 struct RankState {
-  /// The number of its collective, and the description of its call.
+  /// The queue that it waits in, and the number of its operation there.
+  std::uint64_t queue = 0;
   std::uint64_t sequence = 0;
+  /// Its call, and that number and the group, in words.
   std::string activity{};
+  std::string place{};
+  /// The ranks of the job that it needs; empty for all.
+  std::vector<int> peers{};
   /// It is ending, and `activity` says how.
   bool is_leaving = false;
   bool is_optional = false;
@@ -25,6 +32,10 @@ struct RankState {
   std::string failure{};
   /// What MPI has said of a transfer that failed. It is not sent to other ranks.
   std::string mpi_error{};
+
+  [[nodiscard]] std::pair<std::uint64_t, std::uint64_t> operation() const {
+    return {queue, sequence};
+  }
 
   [[nodiscard]] std::string encode() const;
   [[nodiscard]] static RankState decode(std::string_view bytes);
@@ -44,7 +55,7 @@ struct Verdict {
 /// an optional call is to be dropped.
 [[nodiscard]] Verdict diagnose_meeting(std::span<const RankState> ranks, const Roster& roster);
 
-/// The answers to a roll call; a rank that is not waiting for us gives none.
+/// The answers to a probe, by rank of the job. A rank that is in no call gives none.
 using Answers = std::span<const std::optional<RankState>>;
 
 /// "barrier at a.cpp:3 (collective 7) has waited 60 s for rank 2 (node1)".

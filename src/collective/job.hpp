@@ -1,12 +1,17 @@
 #pragma once
 
+#include <atomic>
 #include <distinit/context.hpp>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <vector>
 
 #include "collective/channel.hpp"
+#include "collective/group_resources.hpp"
+#include "collective/progress.hpp"
 #include "plan/plan.hpp"
+#include "support/attachments.hpp"
 #include "support/fork.hpp"
 #include "transport/connection.hpp"
 
@@ -20,11 +25,21 @@ struct RankNumbers {
   int cross_rank = 0, cross_size = 1;
 };
 
-/// The state behind the one `Context` of a process.
+/// The state behind the one `Context` of a process. `dist_init()` fills it in.
 struct Job {
-  /// It outlives a start-up that fails, so that the ranks can try again or end together. A
-  /// worker process has none.
+  /// Collective over `parent`. Makes the connection, and the groups that every job has.
+  void connect(MPI_Comm parent);
+
+  /// This rank's exit. Returns whether all ranks are ending, so that MPI can be finalized; if not,
+  /// the reason is logged.
+  [[nodiscard]] bool leave(const ExitInfo& exit) noexcept;
+
+  /// These outlive a start-up that fails, so that the ranks can try again or end together. A worker
+  /// process has none of them.
   std::optional<Connection> connection;
+  std::optional<Progress> progress;
+  std::optional<GroupResources> group_resources;
+  std::shared_ptr<Channel> world, local, cross;
   bool started_mpi = false;
 
   RankNumbers ranks;
@@ -34,21 +49,19 @@ struct Job {
   /// How long MPI_Init took, if we called it.
   Seconds mpi_init_time{};
 
-  std::vector<std::function<void(bool)>> teardown_steps;
+  /// The program has other groups than the world, or sends messages, so the other ranks' next call
+  /// may not be one of the world's.
+  std::atomic<bool> uses_groups = false;
+  Attachments attachments;
+
+  /// They run when the job ends, last added first, while MPI still works. With `together`, all
+  /// ranks run a step and it may make collective calls; without, the job has failed and it must
+  /// not.
+  std::vector<std::function<void(bool together)>> teardown_steps;
+  /// For those steps: the ranks end together, but not all of them cleanly.
+  bool has_ended_in_failure = false;
+  /// At exit, runs them before the exit handlers of the libraries that have started so far.
+  void (*tear_down_before_libraries)() = nullptr;
 };
-
-[[nodiscard]] Job& the_job();
-
-[[nodiscard]] inline Channel& channel_of(const Context& dist) {
-  if (!dist.job().connection) refuse_in_child("a collective");
-  return dist.job().connection->channel();
-}
-
-/// Has `step` run when the job ends, last added first, while MPI still works. With `together`, all
-/// ranks run it and it may make collective calls; without, the job has failed and it must not.
-void at_teardown(const Context& dist, std::function<void(bool together)> step);
-
-/// At exit, runs those steps before the exit handlers of the libraries that have started so far.
-void tear_down_before_libraries();
 
 }  // namespace distinit::detail

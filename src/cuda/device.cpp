@@ -12,7 +12,7 @@
 #include "cuda/status.hpp"
 #include "facts/cuda_driver.hpp"
 #include "facts/gpus.hpp"
-#include "runtime/devices.hpp"
+#include "plan/visible_devices.hpp"
 #include "support/immortal.hpp"
 #include "support/text.hpp"
 

@@ -6,7 +6,6 @@
 #include "cuda/chain.hpp"
 #include "cuda/device.hpp"
 #include "cuda/status.hpp"
-#include "support/immortal.hpp"
 
 namespace distinit::detail::cuda {
 namespace {
@@ -22,7 +21,7 @@ struct Scratch {
 };
 
 /// Transfers that must make progress together. Those between two ranks keep their order.
-class Group {
+class NcclGroup {
  public:
   void send(const std::byte* data, std::size_t bytes, int peer) {
     if (bytes > 0) sends_.push_back({data, bytes, peer});
@@ -103,13 +102,15 @@ void Exchange::reserve(std::size_t elements) {
   const std::size_t length = std::min(elements, piece_elements());
   std::size_t bytes = grains_in(length) * grain * wide_size_;
   for (const Stage& stage : stages_) bytes += stage.inputs.size() * slot_bytes(stage, length);
-  auto& scratch = immortal<Scratch>();
+  auto& scratch = world_.context().job().attachments.get<Scratch>();
   if (bytes <= scratch.bytes) return;
   scratch = {};
   scratch = {DeviceBuffer(bytes), bytes};
 }
 
-std::byte* Exchange::staging() { return immortal<Scratch>().buffer.data(); }
+std::byte* Exchange::staging() const {
+  return world_.context().job().attachments.get<Scratch>().buffer.data();
+}
 
 void Exchange::run(std::vector<const std::byte*> partials, std::byte* total, std::size_t length,
                    cudaStream_t stream) {
@@ -129,7 +130,7 @@ void Exchange::move_partials(const Stage& stage, const Piece& piece) {
     return piece.partials.at(i) +
            (piece.begin(transfer.part) - piece.begin(stage.held)) * wide_size_;
   };
-  Group group;
+  NcclGroup group;
   for (const Transfer& send : stage.sends) {
     for (int i = 0; i < send.input_count && send.peer != world_.rank(); ++i) {
       group.send(source(send, i), piece.size(send.part) * wide_size_, send.peer);
@@ -178,7 +179,7 @@ void Exchange::add_partials(const Stage& stage, Piece& piece) const {
 
 void Exchange::move_totals(const Stage& stage, const Piece& piece) {
   const std::size_t size = size_of(dtype_);
-  Group group;
+  NcclGroup group;
   for (const Transfer& back : stage.receives) {
     if (back.peer == world_.rank()) continue;
     group.send(piece.total + piece.begin(back.part) * size, piece.size(back.part) * size,

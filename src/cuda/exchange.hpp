@@ -25,7 +25,7 @@ class Exchange {
   void reserve(std::size_t elements);
 
   /// Room for one piece in the wide type, for the caller's own use.
-  [[nodiscard]] static std::byte* staging();
+  [[nodiscard]] std::byte* staging() const;
 
   /// Queues the sum of one piece. `partials` are this rank's subtrees, in the wide type; `total`
   /// may be one of them. For `guarded` work.

@@ -11,7 +11,6 @@
 #include "cuda/device.hpp"
 #include "cuda/status.hpp"
 #include "cuda/survey.hpp"
-#include "support/immortal.hpp"
 
 namespace distinit::detail::cuda {
 namespace {
@@ -97,8 +96,8 @@ void start_nccl_comm(const Context& dist, Scope scope, std::optional<NcclComm>& 
     if (comm->rank() >= 0) comm->start(id);
     channel.agree(call);  // So that ranks without a GPU learn of a failure here too.
   });
-  at_teardown(dist, [&comm](bool together) { tear_down(*comm, together); });
-  tear_down_before_libraries();
+  dist.job().teardown_steps.emplace_back([&comm](bool together) { tear_down(*comm, together); });
+  dist.job().tear_down_before_libraries();
 }
 
 }  // namespace
@@ -115,10 +114,10 @@ void NcclComm::guarded(const std::function<void()>& work) {
       work();
     } catch (const GpuError& error) {
       // Before the abort, so that peers report this and not the connection that it closes.
-      channel_of(dist_).abandon(error.kind(), without_own_name(error.what()));
+      channel_of(dist_).progress().abandon(error.kind(), without_own_name(error.what()));
     }
   } catch (...) {
-    for (std::optional<NcclComm>& comm : immortal<NcclComms>()) {
+    for (std::optional<NcclComm>& comm : dist_.job().attachments.get<NcclComms>()) {
       if (comm) comm->abort();
     }
     throw;
@@ -169,7 +168,8 @@ void NcclComm::abort() noexcept {
 
 NcclComm& nccl_comm_of(const Context& dist, Scope scope) {
   const auto claim = channel_of(dist).claim("the start of NCCL");
-  std::optional<NcclComm>& comm = immortal<NcclComms>().at(static_cast<std::size_t>(scope));
+  std::optional<NcclComm>& comm =
+      dist.job().attachments.get<NcclComms>().at(static_cast<std::size_t>(scope));
   if (!comm) start_nccl_comm(dist, scope, comm);
   return *comm;
 }

@@ -50,15 +50,15 @@ class Plugin final : public CudaPlugin {
     distinit::cuda::bind_thread(dist, index);
   }
 
-  [[nodiscard]] std::unique_ptr<DeviceSum> tree_sum(const Context& dist, DType dtype, int leaves,
+  [[nodiscard]] std::unique_ptr<DeviceSum> tree_sum(const Group& group, DType dtype, int leaves,
                                                     std::span<const std::size_t> sizes,
                                                     Label label) const override {
-    return make_tree_sum(dist, dtype, leaves, sizes, label);
+    return make_tree_sum(group, dtype, leaves, sizes, label);
   }
 
-  void allreduce_sum(const Context& dist, DType dtype, DeviceOutput values, void* stream,
+  void allreduce_sum(const Group& group, DType dtype, DeviceOutput values, void* stream,
                      Label label) const override {
-    sum_in_place(dist, dtype, values, static_cast<cudaStream_t>(stream), label);
+    sum_in_place(group, dtype, values, static_cast<cudaStream_t>(stream), label);
   }
 
   void copy_to_host(const Context& dist, std::span<std::byte> host, const void* device,

@@ -50,12 +50,12 @@ class CudaPlugin {
   virtual void bind_thread(const Context& dist, int index) const = 0;
 
   /// Collective.
-  [[nodiscard]] virtual std::unique_ptr<DeviceSum> tree_sum(const Context& dist, DType dtype,
+  [[nodiscard]] virtual std::unique_ptr<DeviceSum> tree_sum(const Group& group, DType dtype,
                                                             int leaves,
                                                             std::span<const std::size_t> sizes,
                                                             Label label) const = 0;
   /// Collective.
-  virtual void allreduce_sum(const Context& dist, DType dtype, DeviceOutput values, void* stream,
+  virtual void allreduce_sum(const Group& group, DType dtype, DeviceOutput values, void* stream,
                              Label label) const = 0;
 
   /// Fills `host` from `device` after `stream`'s earlier work, and waits for it.

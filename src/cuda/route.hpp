@@ -35,6 +35,6 @@ class Route {
 /// Collective the first time, when it starts NCCL.
 [[nodiscard]] std::unique_ptr<Route> route_by_nccl(const Context& dist, SumShape shape);
 
-[[nodiscard]] std::unique_ptr<Route> route_by_host(const Context& dist, SumShape shape);
+[[nodiscard]] std::unique_ptr<Route> route_by_host(const Group& group, SumShape shape);
 
 }  // namespace distinit::detail::cuda

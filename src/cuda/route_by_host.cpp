@@ -14,7 +14,8 @@ namespace {
 template <Summable T>
 class HostRoute final : public Route {
  public:
-  HostRoute(const Context& dist, SumShape shape) : dist_(dist), shape_(shape) {}
+  HostRoute(const Group& group, SumShape shape)
+      : group_(group), dist_(group.job()), shape_(shape) {}
 
   void add(int leaf, std::span<const DeviceInput> values, cudaStream_t stream) override {
     TreeSum<T>& sum = host_sum();
@@ -52,7 +53,7 @@ class HostRoute final : public Route {
       T* const place = static_cast<T*>(values) + first;
       queue_copy(dist_, piece.data(), place, piece.size_bytes(), stream);
       wait_for_copies(dist_, stream);
-      allreduce_sum(dist_, piece, name);
+      allreduce_sum(group_, piece, name);
       queue_copy(dist_, place, piece.data(), piece.size_bytes(), stream);
       wait_for_copies(dist_, stream);
     }
@@ -68,10 +69,11 @@ class HostRoute final : public Route {
 
   TreeSum<T>& host_sum() {
     staging_.resize(shape_.elements);
-    if (!sum_) sum_.emplace(dist_, shape_.leaves, shape_.elements, name);
+    if (!sum_) sum_.emplace(group_, shape_.leaves, shape_.elements, name);
     return *sum_;
   }
 
+  Group group_;
   Context dist_;
   SumShape shape_;
   std::vector<T> staging_;
@@ -80,9 +82,9 @@ class HostRoute final : public Route {
 
 }  // namespace
 
-std::unique_ptr<Route> route_by_host(const Context& dist, SumShape shape) {
+std::unique_ptr<Route> route_by_host(const Group& group, SumShape shape) {
   return with_summable(shape.dtype, [&]<class T>(T /*value*/) -> std::unique_ptr<Route> {
-    return std::make_unique<HostRoute<T>>(dist, shape);
+    return std::make_unique<HostRoute<T>>(group, shape);
   });
 }
 

@@ -82,7 +82,7 @@ class NcclRoute final : public Route {
       if (totals.size() == 1) {
         exchange_.run(std::move(partials), element(totals.front().data, first), length, stream);
       } else {
-        exchange_.run(std::move(partials), Exchange::staging(), length, stream);
+        exchange_.run(std::move(partials), exchange_.staging(), length, stream);
         deal_out(totals, first, length, stream);
       }
     });
@@ -93,10 +93,10 @@ class NcclRoute final : public Route {
       std::byte* const piece = element(values, first);
       const bool is_wide = size_ == wide_size_;
       if (!is_wide) {
-        check(launch_chain(widening({piece, length}, Exchange::staging()), stream),
+        check(launch_chain(widening({piece, length}, exchange_.staging()), stream),
               "the kernel that adds");
       }
-      exchange_.run({is_wide ? piece : Exchange::staging()}, piece, length, stream);
+      exchange_.run({is_wide ? piece : exchange_.staging()}, piece, length, stream);
     });
   }
 
@@ -136,7 +136,7 @@ class NcclRoute final : public Route {
       const std::size_t to = std::min(start + tensor.elements, first + length);
       if (from < to) {
         queue_copy(world_.context(), element(tensor.data, from - start),
-                   element(Exchange::staging(), from - first), (to - from) * size_, stream);
+                   element(exchange_.staging(), from - first), (to - from) * size_, stream);
       }
       start += tensor.elements;
     }

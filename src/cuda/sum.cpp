@@ -15,19 +15,29 @@
 namespace distinit::detail::cuda {
 namespace {
 
-std::unique_ptr<Route> choose_route(const Context& dist, SumShape shape) {
+struct FallbackWarning {
+  std::once_flag once;
+};
+
+void warn_of_fallback(const Group& group, const std::string& reason) {
+  if (group.rank() != 0 || group.size() == 1) return;
+  std::call_once(group.job().attachments.get<FallbackWarning>().once, log_verbatim, LogLevel::warn,
+                 "device sums go through the host, which is slower: " + reason);
+}
+
+std::unique_ptr<Route> choose_route(const Group& group, SumShape shape) {
   with_summable(shape.dtype, [](auto /*value*/) {});
-  const auto claim = channel_of(dist).claim("a device sum");
+  Channel& channel = channel_of(group);
+  const auto claim = channel.claim("a device sum");
+  const Context dist(group.job());
+  if (!channel.members().is_world()) {
+    if (!dist.gpus().empty()) warn_of_fallback(group, "only the world's sums use NCCL");
+    return route_by_host(group, shape);
+  }
   const GpuInventory& inventory = inventory_of(dist);
   if (inventory.host_fallback_reason.empty()) return route_by_nccl(dist, shape);
-
-  static std::once_flag told;
-  if (dist.rank() == 0 && dist.size() > 1 && !inventory.members.empty()) {
-    std::call_once(
-        told, log_verbatim, LogLevel::warn,
-        "device sums go through the host, which is slower: " + inventory.host_fallback_reason);
-  }
-  return route_by_host(dist, shape);
+  if (!inventory.members.empty()) warn_of_fallback(group, inventory.host_fallback_reason);
+  return route_by_host(group, shape);
 }
 
 /// `what` is such as "the total".
@@ -46,12 +56,13 @@ void require_on_gpu(const Context& dist, std::span<const Span> tensors, std::str
 /// Checks every call, so that both routes refuse the same things in the same words.
 class CheckedSum final : public DeviceSum {
  public:
-  CheckedSum(const Context& dist, DType dtype, int leaves, std::span<const std::size_t> sizes,
+  CheckedSum(const Group& group, DType dtype, int leaves, std::span<const std::size_t> sizes,
              Label label)
-      : dist_(dist),
+      : group_(group),
+        dist_(group.job()),
         dtype_(dtype),
-        ledger_(dist, leaves, sizes, label),
-        route_(choose_route(dist, {dtype, leaves, ledger_.elements()})) {}
+        ledger_(group, leaves, sizes, label),
+        route_(choose_route(group, {dtype, leaves, ledger_.elements()})) {}
 
   [[nodiscard]] LeafRange my_leaves() const noexcept override { return ledger_.own_leaves(); }
   [[nodiscard]] std::span<const std::size_t> sizes() const noexcept override {
@@ -67,9 +78,9 @@ class CheckedSum final : public DeviceSum {
   }
 
   void finish(std::span<const DeviceOutput> totals, void* stream) override {
-    const auto claim = channel_of(dist_).claim("cuda::TreeSum::finish");
+    const auto claim = channel_of(group_).claim("cuda::TreeSum::finish");
     std::optional<DeviceScope> scope;
-    enter_after(dist_, ledger_.call("cuda::TreeSum::finish", dtype_), [&] {
+    enter_after(group_, ledger_.call("cuda::TreeSum::finish", dtype_), [&] {
       const std::string problem = ledger_.finish_problem(totals);
       if (!problem.empty()) fail_input("{}", problem);
       scope.emplace(dist_);
@@ -86,6 +97,7 @@ class CheckedSum final : public DeviceSum {
   }
 
  private:
+  Group group_;
   Context dist_;
   DType dtype_;
   LeafLedger ledger_;
@@ -94,22 +106,23 @@ class CheckedSum final : public DeviceSum {
 
 }  // namespace
 
-std::unique_ptr<DeviceSum> make_tree_sum(const Context& dist, DType dtype, int leaves,
+std::unique_ptr<DeviceSum> make_tree_sum(const Group& group, DType dtype, int leaves,
                                          std::span<const std::size_t> sizes, Label label) {
-  return std::make_unique<CheckedSum>(dist, dtype, leaves, sizes, label);
+  return std::make_unique<CheckedSum>(group, dtype, leaves, sizes, label);
 }
 
-void sum_in_place(const Context& dist, DType dtype, DeviceOutput values, cudaStream_t stream,
+void sum_in_place(const Group& group, DType dtype, DeviceOutput values, cudaStream_t stream,
                   Label label) {
-  const auto claim = channel_of(dist).claim("cuda::allreduce_sum");
-  const std::unique_ptr<Route> route = choose_route(dist, {dtype, dist.size(), values.elements});
+  const auto claim = channel_of(group).claim("cuda::allreduce_sum");
+  const Context dist(group.job());
+  const std::unique_ptr<Route> route = choose_route(group, {dtype, group.size(), values.elements});
   std::optional<DeviceScope> scope;
   const Call call{.kind = "cuda::allreduce_sum",
                   .label = label,
                   .same_site = true,
                   .dtype = dtype,
                   .elements = values.elements};
-  enter_after(dist, call, [&] {
+  enter_after(group, call, [&] {
     scope.emplace(dist);
     require_on_gpu(dist, std::span<const DeviceOutput>(&values, 1), "the buffer");
     route->reserve();

@@ -8,11 +8,11 @@
 
 namespace distinit::detail::cuda {
 
-[[nodiscard]] std::unique_ptr<DeviceSum> make_tree_sum(const Context& dist, DType dtype, int leaves,
+[[nodiscard]] std::unique_ptr<DeviceSum> make_tree_sum(const Group& group, DType dtype, int leaves,
                                                        std::span<const std::size_t> sizes,
                                                        Label label);
 
-void sum_in_place(const Context& dist, DType dtype, DeviceOutput values, cudaStream_t stream,
+void sum_in_place(const Group& group, DType dtype, DeviceOutput values, cudaStream_t stream,
                   Label label);
 
 }  // namespace distinit::detail::cuda

@@ -7,7 +7,6 @@
 #include "cuda/status.hpp"
 #include "facts/cuda_driver.hpp"
 #include "facts/files.hpp"
-#include "support/immortal.hpp"
 #include "support/text.hpp"
 
 namespace distinit::detail::cuda {
@@ -64,7 +63,7 @@ GpuInventory survey(const Context& dist) {
 
 }  // namespace
 
-void enter_after(const Context& dist, Call call, const std::function<void()>& prepare) {
+void enter_after(const Group& group, Call call, const std::function<void()>& prepare) {
   std::string failure;
   try {
     prepare();
@@ -73,11 +72,11 @@ void enter_after(const Context& dist, Call call, const std::function<void()>& pr
     call.failure = failure;
     call.failure_kind = error.kind();
   }
-  channel_of(dist).agree(call);
+  channel_of(group).agree(call);
 }
 
 const GpuInventory& inventory_of(const Context& dist) {
-  auto& inventory = immortal<std::optional<GpuInventory>>();
+  auto& inventory = dist.job().attachments.get<std::optional<GpuInventory>>();
   if (!inventory) inventory = survey(dist);
   return *inventory;
 }

@@ -9,7 +9,7 @@
 namespace distinit::detail::cuda {
 
 /// Collective. Enters `call` after `prepare`. If that throws an `Error` anywhere, all ranks throw.
-void enter_after(const Context& dist, Call call, const std::function<void()>& prepare);
+void enter_after(const Group& group, Call call, const std::function<void()>& prepare);
 
 /// The job's inventory, the same on every rank. Collective until it has once succeeded.
 [[nodiscard]] const GpuInventory& inventory_of(const Context& dist);

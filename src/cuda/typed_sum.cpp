@@ -5,13 +5,12 @@
 namespace distinit::cuda {
 
 template <Summable T>
-TreeSum<T>::TreeSum(const Context& dist, int leaves, std::size_t elements, Label label)
-    : TreeSum(dist, leaves, std::span<const std::size_t>(&elements, 1), label) {}
+TreeSum<T>::TreeSum(const Group& group, int leaves, std::size_t elements, Label label)
+    : TreeSum(group, leaves, std::span<const std::size_t>(&elements, 1), label) {}
 
 template <Summable T>
-TreeSum<T>::TreeSum(const Context& dist, int leaves, std::span<const std::size_t> sizes,
-                    Label label)
-    : sum_(detail::cuda::make_tree_sum(dist, dtype_of<T>(), leaves, sizes, label)) {}
+TreeSum<T>::TreeSum(const Group& group, int leaves, std::span<const std::size_t> sizes, Label label)
+    : sum_(detail::cuda::make_tree_sum(group, dtype_of<T>(), leaves, sizes, label)) {}
 
 template <Summable T>
 TreeSum<T>::TreeSum(TreeSum&&) noexcept = default;
@@ -70,23 +69,22 @@ template class TreeSum<double>;
 template class TreeSum<Float16>;
 template class TreeSum<BFloat16>;
 
-void allreduce_sum(const Context& dist, std::span<float> values, cudaStream_t stream, Label label) {
-  detail::cuda::sum_in_place(dist, DType::float32, {values.data(), values.size()}, stream, label);
+void allreduce_sum(const Group& group, std::span<float> values, cudaStream_t stream, Label label) {
+  detail::cuda::sum_in_place(group, DType::float32, {values.data(), values.size()}, stream, label);
 }
 
-void allreduce_sum(const Context& dist, std::span<double> values, cudaStream_t stream,
-                   Label label) {
-  detail::cuda::sum_in_place(dist, DType::float64, {values.data(), values.size()}, stream, label);
+void allreduce_sum(const Group& group, std::span<double> values, cudaStream_t stream, Label label) {
+  detail::cuda::sum_in_place(group, DType::float64, {values.data(), values.size()}, stream, label);
 }
 
-void allreduce_sum(const Context& dist, std::span<Float16> values, cudaStream_t stream,
+void allreduce_sum(const Group& group, std::span<Float16> values, cudaStream_t stream,
                    Label label) {
-  detail::cuda::sum_in_place(dist, DType::float16, {values.data(), values.size()}, stream, label);
+  detail::cuda::sum_in_place(group, DType::float16, {values.data(), values.size()}, stream, label);
 }
 
-void allreduce_sum(const Context& dist, std::span<BFloat16> values, cudaStream_t stream,
+void allreduce_sum(const Group& group, std::span<BFloat16> values, cudaStream_t stream,
                    Label label) {
-  detail::cuda::sum_in_place(dist, DType::bfloat16, {values.data(), values.size()}, stream, label);
+  detail::cuda::sum_in_place(group, DType::bfloat16, {values.data(), values.size()}, stream, label);
 }
 
 }  // namespace distinit::cuda

@@ -115,4 +115,24 @@ bool counts_as_nvml(const GpuFacts& facts) {
          });
 }
 
+std::optional<int> ordinal_of(const Gpu& gpu, const std::vector<std::string>& seen,
+                              const std::optional<std::string>& variable) {
+  std::ptrdiff_t index = std::ssize(seen);
+  const auto number = parse_number<int>(gpu.uuid);
+  if (!number) {
+    index =
+        std::ranges::find_if(
+            seen, [&](const std::string& uuid) { return uuid.starts_with(gpu.uuid.substr(4)); }) -
+        seen.begin();
+  } else if (!variable) {
+    index = *number;
+  }
+  if (variable && gpu.pci_bus_id.empty() && index == std::ssize(seen)) {
+    const auto entries = split(*variable, ',');
+    const auto entry = std::ranges::find(entries, gpu.uuid, trimmed);
+    if (entry != entries.end()) index = entry - entries.begin();
+  }
+  return index < std::ssize(seen) ? std::optional(static_cast<int>(index)) : std::nullopt;
+}
+
 }  // namespace distinit::detail

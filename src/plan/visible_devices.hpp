@@ -1,5 +1,7 @@
 #pragma once
 
+#include <distinit/context.hpp>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -26,5 +28,10 @@ struct VisibleGpu {
 /// Whether CUDA surely counts as NVML does. By default it puts the fastest card first, and it may
 /// or may not count a card that NVML fails to open.
 [[nodiscard]] bool counts_as_nvml(const GpuFacts& facts);
+
+/// CUDA's ordinal for `gpu`, among the UUIDs that `start_cuda` has `seen`. One that NVML could not
+/// name is found by its entry in CUDA_VISIBLE_DEVICES, the `variable`.
+[[nodiscard]] std::optional<int> ordinal_of(const Gpu& gpu, const std::vector<std::string>& seen,
+                                            const std::optional<std::string>& variable);
 
 }  // namespace distinit::detail

@@ -14,6 +14,7 @@
 #include "runtime/children.hpp"
 #include "runtime/startup.hpp"
 #include "support/fail.hpp"
+#include "transport/mpi.hpp"
 
 namespace distinit::python {
 namespace {
@@ -39,7 +40,7 @@ bool asks_for_determinism(const nb::dict& options) {
 /// Runs Python's signal handlers during a long wait; seldom, since taking the GIL can be slow.
 void check_signals() {
   using namespace std::chrono_literals;
-  static detail::Clock::time_point last;
+  thread_local detail::Clock::time_point last;
   const detail::Clock::time_point now = detail::Clock::now();
   if (now - last < 50ms) return;
   last = now;
@@ -49,15 +50,15 @@ void check_signals() {
 
 Context start(const nb::dict& options, std::optional<MPI_Fint> comm, bool is_worker) {
   detail::StartRequest request{.sources = sources_of(options), .is_worker = is_worker};
-  if (comm) request.comm = MPI_Comm_f2c(*comm);
+  if (comm) request.comm = detail::comm_from_handle(*comm);
   const nb::gil_scoped_release released;
   const Context& dist = detail::start_once(request);
   if (detail::is_child_process()) return dist;
   static std::once_flag once;
   std::call_once(once, [&] {
-    detail::channel_of(dist).set_interrupt_check(check_signals);
+    detail::channel_of(dist).progress().set_interrupt_check(check_signals);
     // So that mpi4py can raise MPI's errors, as it does on its own communicators.
-    dist.job().connection->set_error_handler(MPI_ERRORS_RETURN);
+    dist.job().connection->return_errors();
   });
   return dist;
 }
@@ -83,12 +84,12 @@ nb::dict options_in_force(const Context& dist) {
   return options;
 }
 
-template <MPI_Comm (Context::*Accessor)() const noexcept>
+template <auto Accessor>
 nb::object for_mpi4py(const Context& dist) {
   detail::refuse_in_child("Context.comm");
   if (!detail::is_mpi_running()) detail::fail_input("the job was finalized, and has no comm");
   const nb::object type = nb::module_::import_("mpi4py.MPI").attr("Intracomm");
-  return type.attr("f2py")(MPI_Comm_c2f((dist.*Accessor)()));
+  return type.attr("f2py")(detail::handle_of_comm((dist.*Accessor)()));
 }
 
 void bind_context(nb::module_& module) {
@@ -101,7 +102,9 @@ void bind_context(nb::module_& module) {
       .def_ro("ordinal", &Gpu::ordinal)
       .def("__repr__", [](const Gpu& gpu) { return fmt::format("<distinit.Gpu {}>", gpu.uuid); });
 
-  nb::class_<Context>(module, "Context", "What init() settled for this rank. It never changes.")
+  nb::class_<Group>(module, "Group");
+  nb::class_<Context, Group>(module, "Context",
+                             "What init() settled for this rank. It never changes.")
       .def_prop_ro("rank", &Context::rank)
       .def_prop_ro("size", &Context::size)
       .def_prop_ro("local_rank", &Context::local_rank)
@@ -134,7 +137,9 @@ void broadcast_array(const Context& dist, nb::handle values, int root, const std
   const Array array(values, "broadcast's array", Access::write);
   const TensorView view = array.view("");
   const nb::gil_scoped_release released;
-  detail::broadcast(dist, array.bytes(), view.dtype, root, name);
+  detail::broadcast(dist, {array.data(), array.bytes().size() / size_of(view.dtype), view.dtype},
+                    root, name, detail::Mode::blocking)
+      .wait();
 }
 
 nb::bytes broadcast_bytes(const Context& dist, const nb::bytes& bytes, int root,
@@ -161,7 +166,7 @@ void share_failure(const Context& dist, const std::string& failure, ErrorKind ki
 void tell_of_failure(const Context& dist, const std::string& failure, ErrorKind kind) {
   if (dist.size() == 1 || detail::is_child_process()) return;
   try {
-    if (!detail::channel_of(dist).has_failed()) share_failure(dist, failure, kind, "");
+    if (!detail::channel_of(dist).progress().has_failed()) share_failure(dist, failure, kind, "");
   } catch (const detail::RefusedCall&) {  // NOLINT(bugprone-empty-catch): its own error stands.
   }
 }
@@ -172,11 +177,7 @@ void bind_job(nb::module_& module) {
   bind_context(module);
   module.def("asks_for_determinism", asks_for_determinism);
   module.def("is_mpi_running", detail::is_mpi_running);
-  module.def("has_mpi_started", [] {
-    int has_started = 0;
-    MPI_Initialized(&has_started);
-    return has_started != 0;
-  });
+  module.def("has_mpi_started", detail::has_mpi_started);
   module.def("start", start, nb::arg("options"), nb::arg("comm").none(), nb::arg("is_worker"));
   module.def("would_pass_for_parent", detail::would_pass_for_parent);
   module.def("is_child_process", detail::is_child_process);

@@ -22,7 +22,7 @@ nb::object error_for_python(const Error& error) {
   const nb::object type = nb::module_::import_("distinit._errors").attr("Error");
   nb::object raised = type(decoded(error.what()), error.kind());
   if (const auto* const shared = dynamic_cast<const detail::SharedError*>(&error))
-    raised.attr("_speaks") = shared->speaks();
+    raised.attr("_speaks") = shared->is_reporter();
   if (dynamic_cast<const detail::RefusedCall*>(&error) != nullptr)
     raised.attr("_is_refusal") = true;
   return raised;

@@ -1,97 +1,146 @@
-#include <algorithm>
-#include <array>
-#include <distinit/sum.hpp>
+// The reductions in which each rank is one leaf.
 
-#include "collective/job.hpp"
-#include "reduce/kernels.hpp"
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <distinit/sum.hpp>
+#include <optional>
+
+#include "collective/arguments.hpp"
 #include "reduce/reducer.hpp"
-#include "support/immortal.hpp"
+#include "reduce/scatter.hpp"
 
 namespace distinit {
 namespace detail {
 namespace {
 
-/// A process has one job, and so one schedule for a leaf a rank.
-struct AllreduceState {
+/// What a group keeps for them.
+struct RankSums {
   std::optional<Reducer> reducer;
   Buffer widened;
 };
 
-template <class W>
-void add_payloads(const std::byte* lower, const std::byte* upper, std::byte* sum,
-                  std::size_t bytes) {
-  const std::array inputs{reinterpret_cast<const W*>(lower), reinterpret_cast<const W*>(upper)};
-  add_partials<W>(inputs, std::array<std::uint8_t, 2>{0, 1}, reinterpret_cast<W*>(sum),
-                  bytes / sizeof(W));
+/// A small reduction travels with the check of its call, which follows the same tree.
+bool fits_opening(const Channel& channel, const Reduction& reduction, const Values& values) {
+  return values.count * reduction.wide_bytes() <= Channel::max_payload && channel.size() > 1;
 }
 
-/// Has `sum` work on `values` in the type in which they are added.
-template <Summable T>
-void as_wide(std::span<T> values, Buffer& buffer, const auto& sum) {
-  if constexpr (std::is_same_v<T, Wide<T>>) {
-    sum(values);
+Payload payload_of(Channel& channel, const Reduction& reduction, const Values& values) {
+  if (!reduction.widens()) return {values.bytes(), reduction.pair()};
+  auto* const wide =
+      channel.attachments().get<RankSums>().widened.room_for<std::byte>(Channel::max_payload);
+  reduction.widen(values.bytes().data(), wide, values.count);
+  return {{wide, values.count * reduction.wide_bytes()}, reduction.pair()};
+}
+
+Task reduce_large(Channel& channel, Reduction reduction, Values values) {
+  auto& sums = channel.attachments().get<RankSums>();
+  if (!sums.reducer) sums.reducer.emplace(channel, channel.size());
+
+  // 16-bit floats are widened a piece at a time.
+  const std::size_t longest = reduction.widens() ? std::size_t{1} << 20U : values.count;
+  for (std::size_t done = 0; done < values.count; done += longest) {
+    const std::size_t count = std::min(longest, values.count - done);
+    std::byte* const piece = values.bytes().data() + done * reduction.element_bytes();
+    std::byte* const wide = reduction.widens()
+                                ? sums.widened.room_for<std::byte>(count * reduction.wide_bytes())
+                                : piece;
+    if (reduction.widens()) reduction.widen(piece, wide, count);
+    const std::span<const std::byte* const> partials(&wide, 1);
+    co_await sums.reducer->run(reduction, partials, 0, wide, count);
+    if (reduction.widens()) reduction.narrow(wide, piece, count);
+  }
+}
+
+Task allreduce_task(Channel& channel, const Call& call, Values values, Op op) {
+  const Reduction reduction(values.dtype, op);
+  const bool is_small = fits_opening(channel, reduction, values);
+  const Payload payload = is_small ? payload_of(channel, reduction, values) : Payload();
+  co_await channel.open(call, payload);
+  if (is_small) {
+    reduction.narrow(channel.payload(), values.bytes().data(), values.count);
   } else {
-    constexpr std::size_t longest = std::size_t{1} << 20U;
-    std::size_t done = 0;
-    do {
-      const std::size_t count = std::min(longest, values.size() - done);
-      float* const wide = buffer.room_for<float>(count);
-      widen(values.data() + done, wide, count);
-      sum(std::span(wide, count));
-      narrow(wide, values.data() + done, count);
-      done += count;
-    } while (done < values.size());
+    co_await reduce_large(channel, reduction, values);
   }
 }
 
-template <Summable T>
-void allreduce(const Context& dist, std::span<T> values, Label label) {
-  using W = Wide<T>;
-  Channel& channel = channel_of(dist);
-  const Call call{.kind = "allreduce_sum",
-                  .label = label,
-                  .same_site = true,
-                  .dtype = dtype_of<T>(),
-                  .elements = values.size()};
-
-  // A small sum rides along with the check of the call, which follows the same tree.
-  if (values.size() * sizeof(W) <= Channel::max_payload && channel.size() > 1) {
-    if constexpr (std::is_same_v<T, W>) {
-      channel.agree(call, std::as_writable_bytes(values), add_payloads<W>);
-    } else {
-      std::array<W, Channel::max_payload / sizeof(W)> room;
-      const std::span wide(room.data(), values.size());
-      widen(values.data(), wide.data(), wide.size());
-      channel.agree(call, std::as_writable_bytes(wide), add_payloads<W>);
-      narrow(wide.data(), values.data(), wide.size());
-    }
-    return;
+Task reduce_scatter_task(Channel& channel, const Call& call, Values values, Result shard) {
+  const Reduction reduction(values.dtype, Op::sum);
+  if (!fits_opening(channel, reduction, values)) {
+    const std::byte* const partial = values.bytes().data();
+    const ScatteredSum sum{reduction,    channel.size(), {&partial, 1}, /*are_wide=*/false,
+                           values.count, values.row,     shard};
+    co_await reduce_scatter(channel, call, sum);
+    co_return;
   }
-  const auto collective = channel.enter(call);
-  auto& state = immortal<AllreduceState>();
-  if (!state.reducer) state.reducer.emplace(channel, channel.size());
-  as_wide(values, state.widened, [&](std::span<W> wide) {
-    state.reducer->run<W>(std::array<const W*, 1>{wide.data()}, wide.data(), wide.size());
+  const Payload payload = payload_of(channel, reduction, values);
+  co_await channel.open(call, payload);
+  const std::size_t first = shard_start(values.count, values.row, channel.size(), channel.rank());
+  const std::size_t count =
+      shard_start(values.count, values.row, channel.size(), channel.rank() + 1) - first;
+  void* const result = shard.resize(shard.owner, count * reduction.element_bytes());
+  reduction.narrow(channel.payload() + first * reduction.wide_bytes(),
+                   static_cast<std::byte*>(result), count);
+}
+
+Call reduction_call(std::string_view kind, const Values& values, Label label) {
+  return {.kind = kind,
+          .label = label,
+          .same_site = true,
+          .dtype = values.dtype,
+          .elements = values.count};
+}
+
+Work start_allreduce(const Group& group, const Call& call, Values values, Op op, Mode mode) {
+  return Channel::start(group, call, mode, [&](Channel& channel, const Call& kept) {
+    return allreduce_task(channel, kept, values, op);
   });
 }
 
+void sum_in_place(const Group& group, Values values, Label label) {
+  start_allreduce(group, reduction_call("allreduce_sum", values, label), values, Op::sum,
+                  Mode::blocking)
+      .wait();
+}
+
 }  // namespace
+
+Work allreduce(const Group& group, Values values, Op op, Label label, Mode mode) {
+  // A sum matches allreduce_sum, whose bits it gives.
+  Call call = reduction_call(op == Op::sum ? "allreduce_sum" : "allreduce", values, label);
+  if (op != Op::sum) call.arguments = name_of(op);
+  if (name_of(op).empty())
+    call.failure = "allreduce: the operation is no Op; use sum, min, max or product";
+  return start_allreduce(group, call, values, op, mode);
+}
+
+Work reduce_scatter_sum(const Group& group, Values values, Result result, Label label, Mode mode) {
+  Call call = reduction_call("reduce_scatter_sum", values, label);
+  const std::string arguments = describe_rows(values);
+  const std::string failure = overlap_problem(call.kind, values, result);
+  call.arguments = arguments;
+  call.failure = failure;
+  return Channel::start(group, call, mode, [&](Channel& channel, const Call& kept) {
+    return reduce_scatter_task(channel, kept, values, result);
+  });
+}
+
 }  // namespace detail
 
-void allreduce_sum(const Context& dist, std::span<float> values, Label label) {
-  detail::allreduce(dist, values, label);
+void allreduce_sum(const Group& group, std::span<float> values, Label label) {
+  detail::sum_in_place(group, detail::values_of(values), label);
 }
 
-void allreduce_sum(const Context& dist, std::span<double> values, Label label) {
-  detail::allreduce(dist, values, label);
+void allreduce_sum(const Group& group, std::span<double> values, Label label) {
+  detail::sum_in_place(group, detail::values_of(values), label);
 }
 
-void allreduce_sum(const Context& dist, std::span<Float16> values, Label label) {
-  detail::allreduce(dist, values, label);
+void allreduce_sum(const Group& group, std::span<Float16> values, Label label) {
+  detail::sum_in_place(group, detail::values_of(values), label);
 }
 
-void allreduce_sum(const Context& dist, std::span<BFloat16> values, Label label) {
-  detail::allreduce(dist, values, label);
+void allreduce_sum(const Group& group, std::span<BFloat16> values, Label label) {
+  detail::sum_in_place(group, detail::values_of(values), label);
 }
 
 }  // namespace distinit

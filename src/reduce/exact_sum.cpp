@@ -2,7 +2,7 @@
 #include <distinit/sum.hpp>
 #include <type_traits>
 
-#include "collective/job.hpp"
+#include "collective/channel.hpp"
 #include "reduce/exact_accumulator.hpp"
 
 namespace distinit {
@@ -24,23 +24,23 @@ void merge_accumulators(const std::byte* lower, const std::byte* upper, std::byt
 }
 
 template <class T>
-double exact_sum_of(const Context& dist, std::span<const T> values, const Label& label) {
+double exact_sum_of(const Group& group, std::span<const T> values, const Label& label) {
   ExactAccumulator sum;
   sum.add(values);
   // The call has no type and no count, since ranks may differ in both.
-  detail::channel_of(dist).agree({.kind = "exact_sum", .label = label, .same_site = true},
-                                 std::as_writable_bytes(std::span(&sum, 1)), merge_accumulators);
+  detail::channel_of(group).agree({.kind = "exact_sum", .label = label, .same_site = true},
+                                  std::as_writable_bytes(std::span(&sum, 1)), merge_accumulators);
   return sum.rounded();
 }
 
 }  // namespace
 
-double exact_sum(const Context& dist, std::span<const double> values, Label label) {
-  return exact_sum_of(dist, values, label);
+double exact_sum(const Group& group, std::span<const double> values, Label label) {
+  return exact_sum_of(group, values, label);
 }
 
-double exact_sum(const Context& dist, std::span<const float> values, Label label) {
-  return exact_sum_of(dist, values, label);
+double exact_sum(const Group& group, std::span<const float> values, Label label) {
+  return exact_sum_of(group, values, label);
 }
 
 }  // namespace distinit

@@ -9,7 +9,6 @@
 
 #include "collective/job.hpp"
 #include "support/fail.hpp"
-#include "support/immortal.hpp"
 #include "support/log.hpp"
 #include "support/mix.hpp"
 #include "support/text.hpp"
@@ -136,16 +135,14 @@ void warn_of_repeated_step(const Context& dist, std::int64_t step) {
 
 }  // namespace
 
-GradientCheck::GradientCheck(const Context& dist, int leaves, std::optional<bool> unused_get_zeros,
+GradientCheck::GradientCheck(const Group& group, int leaves, std::optional<bool> unused_get_zeros,
                              Label label)
-    : dist_(dist),
-      leaves_(leaves),
-      unused_get_zeros_(unused_get_zeros),
-      name_(label.name()),
-      site_(label.site()) {}
+    : group_(group), leaves_(leaves), unused_get_zeros_(unused_get_zeros) {
+  label_.assign(label);
+}
 
 std::vector<bool> GradientCheck::settle(const StepReport& report) {
-  Channel& channel = channel_of(dist_);
+  Channel& channel = channel_of(group_);
   const auto claim = channel.claim("GradientSum");
   const std::vector<Tally> tallies = tallies_of_all(channel, report, label());
 
@@ -155,7 +152,6 @@ std::vector<bool> GradientCheck::settle(const StepReport& report) {
     const Tally tally = tallies[i];
     const ParameterReport& parameter = report.parameters[i];
     if (tally.shows_unequal_modules()) {
-      [[maybe_unused]] const auto collective = channel.enter({.kind = "GradientSum"});
       channel.fail_with_sides(
           ErrorKind::mismatch,
           fmt::format("the ranks' modules differ at step {}; make each change on all ranks",
@@ -190,20 +186,18 @@ void GradientCheck::check_replica(const ParameterReport& parameter, bool is_new,
       "parameter {} differs between ranks at step {}. Call broadcast_parameters after making or "
       "changing the module, and update it alike on all ranks",
       in_quotes(parameter.name), step);
-  if (!is_drift || (!is_first_step_ && *dist_.options().deterministic)) {
-    Channel& channel = channel_of(dist_);
-    [[maybe_unused]] const auto collective = channel.enter({.kind = "GradientSum"});
-    channel.fail_with_sides(ErrorKind::divergence, problem,
-                            parameter.is_new
-                                ? fmt::format("its values hash to {:016x}", parameter.digest)
-                                : fmt::format("its first value is {}", parameter.sample));
+  if (!is_drift || (!is_first_step_ && *group_.job().options.deterministic)) {
+    channel_of(group_).fail_with_sides(
+        ErrorKind::divergence, problem,
+        parameter.is_new ? fmt::format("its values hash to {:016x}", parameter.digest)
+                         : fmt::format("its first value is {}", parameter.sample));
   }
   has_warned_of_replicas_ = true;
-  if (dist_.rank() == 0) log_verbatim(LogLevel::warn, problem);
+  if (group_.rank() == 0) log_verbatim(LogLevel::warn, problem);
 }
 
 void GradientCheck::warn_of_unused(std::span<const std::string_view> names, std::int64_t step) {
-  if (names.empty() || unused_get_zeros_ || dist_.rank() != 0) return;
+  if (names.empty() || unused_get_zeros_ || group_.rank() != 0) return;
   if (std::exchange(has_warned_of_unused_, true)) return;
   log_verbatim(
       LogLevel::warn,
@@ -215,10 +209,10 @@ void GradientCheck::warn_of_unused(std::span<const std::string_view> names, std:
 }
 
 void GradientCheck::note_step(std::int64_t step) {
-  if (step >= run_begin_ && step <= run_last_) warn_of_repeated_step(dist_, step);
+  if (step >= run_begin_ && step <= run_last_) warn_of_repeated_step(Context(group_.job()), step);
   if (step <= run_last_ || step - 1 != run_last_) run_begin_ = step;
   run_last_ = step;
-  note_seeding(dist_, step, 0, leaves_ - 1);
+  note_seeding(Context(group_.job()), step, 0, leaves_ - 1);
 }
 
 void note_seeding(const Context& dist, std::int64_t step, int first, int last) {
@@ -227,7 +221,7 @@ void note_seeding(const Context& dist, std::int64_t step, int first, int last) {
     std::int64_t step = 0;
     std::set<std::int64_t> leaves;
   };
-  auto& seeded = immortal<Seeded>();
+  auto& seeded = dist.job().attachments.get<Seeded>();
   bool is_repeated = false;
   {
     const std::scoped_lock lock(seeded.mutex);

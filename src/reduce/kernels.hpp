@@ -9,12 +9,14 @@
 
 namespace distinit::detail {
 
-/// Runs the stack program `merges` (see `Addition`) over `inputs`, in one pass over memory. The
-/// result goes to `sum`, and to `copy` unless that is null. Each may be one of the inputs. NaN
-/// comes out canonical.
+inline constexpr std::size_t longest_chain = 4;
+
+/// a + (b + (c + ...)) of floats or doubles, which is how a new leaf joins the partials before it.
+/// The sum goes to `copy` too, unless that is null. Each may be one of the inputs. NaN comes out
+/// canonical.
 template <class W>
-void add_partials(std::span<const W* const> inputs, std::span<const std::uint8_t> merges, W* sum,
-                  std::size_t count, W* copy = nullptr);
+void add_chain(std::span<const std::byte* const> inputs, std::byte* sum, std::size_t count,
+               std::byte* copy);
 
 template <Summable T>
 void widen(const T* values, Wide<T>* wide, std::size_t count);

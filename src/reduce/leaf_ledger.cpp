@@ -37,18 +37,18 @@ std::size_t checked_total(std::span<const std::size_t> sizes) {
 
 }  // namespace
 
-LeafLedger::LeafLedger(const Context& dist, int leaves, std::span<const std::size_t> sizes,
+LeafLedger::LeafLedger(const Group& group, int leaves, std::span<const std::size_t> sizes,
                        Label label)
-    : own_(leaves_of(dist, leaves)),
+    : own_(leaves_of(group, leaves)),
       sizes_(sizes.begin(), sizes.end()),
       elements_(checked_total(sizes)),
-      name_(label.name()),
-      site_(label.site()),
-      layout_(describe_layout(leaves, sizes)) {}
+      layout_(describe_layout(leaves, sizes)) {
+  label_.assign(label);
+}
 
 Call LeafLedger::call(std::string_view kind, DType dtype, std::string_view failure) const {
   return {.kind = kind,
-          .label = name_.empty() ? Label(site_) : Label(name_),
+          .label = label_.get(),
           .same_site = true,
           .dtype = dtype,
           .elements = elements_,

@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <distinit/sum.hpp>
-#include <source_location>
 #include <span>
 #include <string>
 #include <vector>
@@ -15,7 +14,7 @@ namespace distinit::detail {
 class LeafLedger {
  public:
   /// Throws if there is no leaf, or the sizes are past the limit.
-  LeafLedger(const Context& dist, int leaves, std::span<const std::size_t> sizes, Label label);
+  LeafLedger(const Group& group, int leaves, std::span<const std::size_t> sizes, Label label);
 
   [[nodiscard]] LeafRange own_leaves() const noexcept { return own_; }
   [[nodiscard]] std::span<const std::size_t> sizes() const noexcept { return sizes_; }
@@ -36,6 +35,9 @@ class LeafLedger {
   [[nodiscard]] std::string finish_problem(std::span<const Tensor> totals) const {
     return describe_unfinished(misfit(totals, /*may_be_empty=*/false));
   }
+
+  /// The same where there is no total to check.
+  [[nodiscard]] std::string missing_leaf() const { return describe_unfinished(""); }
 
   /// The collective call that finishes the sum. It refers to this object and to `failure`.
   [[nodiscard]] Call call(std::string_view kind, DType dtype, std::string_view failure = {}) const;
@@ -61,8 +63,7 @@ class LeafLedger {
   LeafRange own_;
   std::vector<std::size_t> sizes_;
   std::size_t elements_;
-  std::string name_;
-  std::source_location site_;
+  StoredLabel label_;
   std::string layout_;
   int added_ = 0;
 };

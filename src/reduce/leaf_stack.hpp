@@ -6,10 +6,11 @@
 #include <span>
 #include <vector>
 
-#include "reduce/copies.hpp"
 #include "reduce/kernels.hpp"
+#include "reduce/reduction.hpp"
 #include "reduce/tree.hpp"
 #include "support/buffer.hpp"
+#include "support/copies.hpp"
 
 namespace distinit::detail {
 
@@ -25,14 +26,12 @@ class LeafStack {
     for (const std::size_t size : sizes_) elements_ += size;
   }
 
-  [[nodiscard]] std::span<const std::size_t> sizes() const { return sizes_; }
+  [[nodiscard]] int leaves() const { return leaves_; }
   [[nodiscard]] std::size_t elements() const { return elements_; }
 
-  /// Each from element `offset` on. The list lasts until the next call.
-  [[nodiscard]] std::span<const W* const> partials(std::size_t offset) {
-    for (std::size_t i = 0; i < subtrees_.size(); ++i)
-      partials_from_offset_[i] = partials_[i] + offset;
-    return {partials_from_offset_.data(), subtrees_.size()};
+  [[nodiscard]] const Reduction& reduction() const { return reduction_; }
+  [[nodiscard]] std::span<const std::byte* const> partials() const {
+    return {partials_.data(), subtrees_.size()};
   }
 
   /// The buffer of the first partial, which can take the total in its place.
@@ -63,12 +62,10 @@ class LeafStack {
 
  private:
   static constexpr std::size_t deepest = 64;
-  /// Of a partial that is likely to be in the cache still when the next leaf comes.
-  static constexpr std::size_t largest_cached_bytes = std::size_t{8} << 20U;
 
   W* buffer_at(std::size_t depth) {
     W* const buffer = buffers_[depth].template room_for<W>(elements_);
-    partials_[depth] = buffer;
+    partials_[depth] = reinterpret_cast<std::byte*>(buffer);
     return buffer;
   }
 
@@ -76,17 +73,18 @@ class LeafStack {
   void add(std::size_t merges, std::span<const W> values, W* sum, std::size_t offset) {
     if (merges == 0) {
       if (elements_ * sizeof(W) > largest_cached_bytes)
-        return copy_past_cache(std::as_bytes(values), sum + offset);
+        return copy_non_temporal(std::as_bytes(values), sum + offset);
       std::ranges::copy(values, sum + offset);
       return;
     }
-    std::array<const W*, deepest> inputs;
+    std::array<const std::byte*, deepest> inputs;
     std::array<std::uint8_t, deepest> program{};
     for (std::size_t i = 0; i < merges; ++i)
-      inputs[i] = partials_[subtrees_.size() - 1 + i] + offset;
-    inputs[merges] = values.data();
+      inputs[i] = partials_[subtrees_.size() - 1 + i] + offset * sizeof(W);
+    inputs[merges] = std::as_bytes(values).data();
     program[merges] = static_cast<std::uint8_t>(merges);
-    add_partials<W>(std::span(inputs).first(merges + 1), program, sum + offset, values.size());
+    reduction_.reduce(std::span(inputs).first(merges + 1), program,
+                      reinterpret_cast<std::byte*>(sum + offset), values.size());
   }
 
   void add_in_blocks(std::size_t merges, std::span<const T> values, std::size_t size, W* sum,
@@ -99,14 +97,14 @@ class LeafStack {
     }
   }
 
+  Reduction reduction_{dtype_of<T>(), Op::sum};
   int leaves_;
   std::vector<std::size_t> sizes_;
   std::size_t elements_ = 0;
   std::vector<LeafSpan> subtrees_;
   std::vector<LeafSpan> next_subtrees_;
   std::array<Buffer, deepest> buffers_;
-  std::array<const W*, deepest> partials_{};
-  std::array<const W*, deepest> partials_from_offset_{};
+  std::array<const std::byte*, deepest> partials_{};
 };
 
 }  // namespace distinit::detail

@@ -3,20 +3,11 @@
 #include <algorithm>
 #include <optional>
 
-#include "reduce/copies.hpp"
-#include "reduce/kernels.hpp"
 #include "support/cache_line.hpp"
+#include "support/copies.hpp"
 
 namespace distinit::detail {
 namespace {
-
-std::size_t most_partials_of_a_rank(int leaves, int ranks) {
-  std::size_t most = 1;
-  for (int rank = 0; rank < std::min(ranks, leaves); ++rank) {
-    most = std::max(most, subtrees_of(owned_leaves(leaves, ranks, rank), leaves).size());
-  }
-  return most;
-}
 
 /// A piece of each of a rank's partials fills half an outbox, which also bounds what a stage
 /// receives. Between hosts large messages count most; within one, staying in the cache.
@@ -38,37 +29,35 @@ bool fits_shared_memory(const Stage& first, std::size_t most_partials) {
 
 }  // namespace
 
-template <class W>
 class Reducer::Pipeline {
  public:
-  Pipeline(Reducer& reducer, std::span<const W* const> partials, W* total, std::size_t count)
+  Pipeline(Reducer& reducer, const Reduction& reduction, std::span<const std::byte* const> partials,
+           std::size_t offset, std::byte* total, std::size_t count)
       : reducer_(reducer),
         channel_(*reducer.channel_),
         stages_(reducer.stages_),
-        shared_(reducer.shared_),
+        shared_(reducer.fits_host_memory_ ? channel_.host_memory() : nullptr),
+        reduction_(reduction),
+        element_bytes_(reduction.wide_bytes()),
         partials_(partials),
+        offset_(offset),
         total_(total),
         count_(count),
-        longest_(std::min(reducer.piece_bytes_ / sizeof(W), count)) {}
+        longest_(std::min(reducer.piece_bytes_ / element_bytes_, count)) {}
 
-  void run() {
+  Task run() {
     const std::size_t stages = stages_.size();
     // A total rests in shared memory for one more tick, until its slot is needed again.
     const std::size_t last_delay = shared_ != nullptr ? 2 * stages : 2 * stages - 1;
     const std::size_t ticks = (count_ + longest_ - 1) / longest_ + last_delay;
     for (std::size_t tick = 0; tick < ticks; ++tick) {
-      for (std::size_t stage = shared_ != nullptr ? 1 : 0; stage < stages; ++stage) {
-        if (const auto piece = piece_at(tick, stage)) send_partials(stage, *piece);
-        if (const auto piece = piece_at(tick, 2 * stages - 1 - stage)) send_totals(stage, *piece);
+      start_transfers(tick);
+      if (shared_ != nullptr) {
+        trade_in_shared_memory(piece_at(tick, 0), piece_at(tick, last_delay));
+        co_await until([this] { return all_have_published(); });
       }
-      if (shared_ != nullptr) trade_in_shared_memory(piece_at(tick, 0), piece_at(tick, last_delay));
-      channel_.finish_transfers();
-      // Last stage first, since a stage reads what the one before it made in the last tick.
-      for (std::size_t stage = stages; stage-- > 0;) {
-        if (const auto piece = piece_at(tick, stage)) add(stage, *piece);
-      }
-      const auto finished = piece_at(tick, 2 * stages - 2);
-      if (shared_ != nullptr && finished) return_in_shared_memory(*finished);
+      co_await channel_.transfers_done();
+      add_all(tick);
     }
   }
 
@@ -84,94 +73,124 @@ class Reducer::Pipeline {
     return Piece{offset, std::min(longest_, count_ - offset)};
   }
 
-  /// Where `part` starts in row `row` of a table whose rows each hold the stage's owned part.
-  W* cell(Buffer& table, std::size_t rows, int row, const Stage& stage, Part part, Piece piece) {
-    const std::size_t width = stage.owned.size(longest_) + 2;  // A shorter piece may round wider.
-    return table.room_for<W>(rows * width) + row * width +
-           (part.begin(piece.length) - stage.owned.begin(piece.length));
+  void start_transfers(std::size_t tick) {
+    const std::size_t stages = stages_.size();
+    for (std::size_t stage = shared_ != nullptr ? 1 : 0; stage < stages; ++stage) {
+      if (const auto piece = piece_at(tick, stage)) send_partials(stage, *piece);
+      if (const auto piece = piece_at(tick, 2 * stages - 1 - stage)) send_totals(stage, *piece);
+    }
   }
 
-  W* received(std::size_t stage, int input, Part part, Piece piece) {
+  void add_all(std::size_t tick) {
+    // Last stage first, since a stage reads what the one before it made in the last tick.
+    for (std::size_t stage = stages_.size(); stage-- > 0;) {
+      if (const auto piece = piece_at(tick, stage)) add(stage, *piece);
+    }
+    const auto finished = piece_at(tick, 2 * stages_.size() - 2);
+    if (shared_ != nullptr && finished) return_in_shared_memory(*finished);
+  }
+
+  /// Where `part` starts within a piece, and its size, in bytes.
+  [[nodiscard]] std::size_t start_of(Part part, Piece piece) const {
+    return part.begin(piece.length) * element_bytes_;
+  }
+  [[nodiscard]] std::size_t bytes_of(Part part, Piece piece) const {
+    return part.size(piece.length) * element_bytes_;
+  }
+
+  /// Where `part` starts in row `row` of a table whose rows each hold the stage's owned part.
+  std::byte* cell(Buffer& table, std::size_t rows, int row, const Stage& stage, Part part,
+                  Piece piece) {
+    // A shorter piece may round wider.
+    const std::size_t width = (stage.owned.size(longest_) + 2) * element_bytes_;
+    return table.room_for<std::byte>(rows * width) + row * width +
+           (start_of(part, piece) - start_of(stage.owned, piece));
+  }
+
+  std::byte* received(std::size_t stage, int input, Part part, Piece piece) {
     return cell(reducer_.received_[stage], stages_[stage].inputs.size(), input, stages_[stage],
                 part, piece);
   }
 
-  W* made(std::size_t stage, int partial, Part part, Piece piece) {
+  std::byte* made(std::size_t stage, int partial, Part part, Piece piece) {
     if (stage + 1 == stages_.size()) return total_of(part, piece).data();
     return cell(reducer_.made_[stage], stages_[stage].additions.size(), partial, stages_[stage],
                 part, piece);
   }
 
   /// One of the partials that this rank holds before `stage`.
-  std::span<const W> held(std::size_t stage, int partial, Part part, Piece piece) {
-    return {stage == 0 ? partials_[partial] + piece.offset + part.begin(piece.length)
+  std::span<const std::byte> held(std::size_t stage, int partial, Part part, Piece piece) {
+    return {stage == 0 ? partials_[partial] + (offset_ + piece.offset) * element_bytes_ +
+                             start_of(part, piece)
                        : made(stage - 1, partial, part, piece),
-            part.size(piece.length)};
+            bytes_of(part, piece)};
   }
 
-  [[nodiscard]] std::span<W> total_of(Part part, Piece piece) const {
-    return {total_ + piece.offset + part.begin(piece.length), part.size(piece.length)};
+  [[nodiscard]] std::span<std::byte> total_of(Part part, Piece piece) const {
+    return {total_ + piece.offset * element_bytes_ + start_of(part, piece), bytes_of(part, piece)};
   }
 
   void send_partials(std::size_t stage, Piece piece) {
-    const auto lane = static_cast<int>(2 * stage);
+    const auto tag = static_cast<int>(2 * stage);
     for (const Transfer& from : stages_[stage].receives) {
       for (int i = 0; from.peer != channel_.rank() && i < from.input_count; ++i) {
         const std::span room(received(stage, from.first_input + i, from.part, piece),
-                             from.part.size(piece.length));
-        channel_.receive(from.peer, lane, std::as_writable_bytes(room));
+                             bytes_of(from.part, piece));
+        channel_.receive(from.peer, tag, room);
       }
     }
     for (const Transfer& to : stages_[stage].sends) {
       for (int i = 0; to.peer != channel_.rank() && i < to.input_count; ++i) {
-        channel_.send(to.peer, lane, std::as_bytes(held(stage, i, to.part, piece)));
+        channel_.send(to.peer, tag, held(stage, i, to.part, piece));
       }
     }
   }
 
   void send_totals(std::size_t stage, Piece piece) {
     if (stages_[stage].is_swap) return;
-    const auto lane = static_cast<int>(2 * stage + 1);
+    const auto tag = static_cast<int>(2 * stage + 1);
     for (const Transfer& from : stages_[stage].sends) {
       if (from.peer == channel_.rank()) continue;
-      channel_.receive(from.peer, lane, std::as_writable_bytes(total_of(from.part, piece)));
+      channel_.receive(from.peer, tag, total_of(from.part, piece));
     }
     for (const Transfer& to : stages_[stage].receives) {
-      if (to.peer != channel_.rank())
-        channel_.send(to.peer, lane, std::as_bytes(total_of(to.part, piece)));
+      if (to.peer != channel_.rank()) channel_.send(to.peer, tag, total_of(to.part, piece));
     }
   }
 
   /// Where `holder` puts one of its partials for `owner`, who writes a total over the first. So a
   /// cache line moves back and forth between two cores, and nobody has to invalidate a copy.
-  [[nodiscard]] W* slot(int holder, int owner, int partial) const {
-    constexpr std::size_t line = cache_line_bytes / sizeof(W);
+  [[nodiscard]] std::byte* slot(int holder, int owner, int partial) const {
     const std::vector<Transfer>& group = stages_.front().receives;
-    const std::size_t width = (reducer_.piece_bytes_ / sizeof(W) / group.size() / line + 2) * line;
+    const std::size_t width =
+        (reducer_.piece_bytes_ / group.size() / cache_line_bytes + 2) * cache_line_bytes;
     const std::size_t index = partial * group.size() + (owner - group.front().peer);
-    return reinterpret_cast<W*>(shared_->outbox(holder)) + index * width;
+    return shared_->outbox(holder) + index * width;
   }
 
   /// Takes the totals of `backwards` out of this rank's slots, and fills them with the partials of
   /// `forwards`.
   void trade_in_shared_memory(std::optional<Piece> forwards, std::optional<Piece> backwards) {
     const int self = channel_.rank();
-    // Slots then meet cache lines where the caller's values do, as they usually do on all ranks.
+    // Slots then have the alignment of the user's buffer, which is usually the same on all ranks.
     shared_->turn_outboxes(bytes_into_line(total_));
     for (const Transfer& to : stages_.front().sends) {
       if (to.peer == self) continue;
       const int partials = forwards ? to.input_count : 0;
-      trade_between_cores(slot(self, to.peer, 0),
-                          backwards ? total_of(to.part, *backwards) : std::span<W>(),
-                          partials > 0 ? held(0, 0, to.part, *forwards) : std::span<const W>());
+      trade_between_cores(
+          slot(self, to.peer, 0),
+          backwards ? total_of(to.part, *backwards) : std::span<std::byte>(),
+          partials > 0 ? held(0, 0, to.part, *forwards) : std::span<const std::byte>());
       for (int i = 1; i < partials; ++i)
         copy_between_cores(held(0, i, to.part, *forwards), slot(self, to.peer, i));
     }
     shared_->publish_outbox();
+  }
 
-    for (const Transfer& from : stages_.front().receives) {
-      if (from.peer != self) channel_.wait_until([&] { return shared_->has_published(from.peer); });
-    }
+  [[nodiscard]] bool all_have_published() const {
+    return std::ranges::all_of(stages_.front().receives, [this](const Transfer& from) {
+      return shared_->has_published(from.peer);
+    });
   }
 
   /// Where shared memory carries the only stage, the addition itself serves one holder. Else this
@@ -185,15 +204,15 @@ class Reducer::Pipeline {
     const int self = channel_.rank();
     for (const Transfer& to : stages_.front().receives) {
       if (to.peer == self || to.peer == holder_served_by_addition()) continue;
-      copy_between_cores<W>(total_of(to.part, piece), slot(to.peer, self, 0));
+      copy_between_cores(total_of(to.part, piece), slot(to.peer, self, 0));
     }
   }
 
   /// Where the owned part of one input lies. Nothing is copied unless it came from several ranks.
-  const W* input_of(std::size_t stage, const Transfer& from, int i, Piece piece) {
+  const std::byte* input_of(std::size_t stage, const Transfer& from, int i, Piece piece) {
     const Part owned = stages_[stage].owned;
     if (from.peer == channel_.rank()) {
-      const std::span<const W> own = held(stage, i, from.part, piece);
+      const std::span<const std::byte> own = held(stage, i, from.part, piece);
       if (from.part == owned) return own.data();
       std::ranges::copy(own, received(stage, from.first_input + i, from.part, piece));
     } else if (stage == 0 && shared_ != nullptr) {
@@ -204,18 +223,18 @@ class Reducer::Pipeline {
 
   void add(std::size_t index, Piece piece) {
     const Stage& stage = stages_[index];
-    const std::span inputs(reducer_.input_pointers_.room_for<const W*>(stage.inputs.size()),
+    const std::span inputs(reducer_.input_pointers_.room_for<const std::byte*>(stage.inputs.size()),
                            stage.inputs.size());
     for (const Transfer& from : stage.receives) {
       for (int i = 0; i < from.input_count; ++i)
         inputs[from.first_input + i] = input_of(index, from, i, piece);
     }
     const int holder = holder_served_by_addition();
-    W* const copy = holder == channel_.rank() ? nullptr : slot(holder, channel_.rank(), 0);
+    std::byte* const copy = holder == channel_.rank() ? nullptr : slot(holder, channel_.rank(), 0);
     for (int partial = 0; const Addition& addition : stage.additions) {
-      add_partials<W>(inputs.subspan(addition.first_input, addition.merges.size()), addition.merges,
-                      made(index, partial++, stage.owned, piece), stage.owned.size(piece.length),
-                      copy);
+      reduction_.reduce(inputs.subspan(addition.first_input, addition.merges.size()),
+                        addition.merges, made(index, partial++, stage.owned, piece),
+                        stage.owned.size(piece.length), copy);
     }
   }
 
@@ -223,8 +242,11 @@ class Reducer::Pipeline {
   Channel& channel_;
   const std::vector<Stage>& stages_;
   HostMemory* shared_;
-  std::span<const W* const> partials_;
-  W* total_;
+  const Reduction& reduction_;
+  std::size_t element_bytes_;
+  std::span<const std::byte* const> partials_;
+  std::size_t offset_;
+  std::byte* total_;
   std::size_t count_;
   /// The length of every piece but the last.
   std::size_t longest_;
@@ -238,15 +260,14 @@ Reducer::Reducer(Channel& channel, int leaves)
       made_(stages_.size()) {
   const std::size_t most_partials = most_partials_of_a_rank(leaves, channel.size());
   piece_bytes_ = piece_bytes_for(most_partials, channel);
-  if (fits_shared_memory(stages_.front(), most_partials)) shared_ = channel.host_memory();
+  fits_host_memory_ = fits_shared_memory(stages_.front(), most_partials);
 }
 
-template <class W>
-void Reducer::run(std::span<const W* const> partials, W* total, std::size_t count) {
-  if (count > 0) Pipeline<W>(*this, partials, total, count).run();
+Task Reducer::run(Reduction reduction, std::span<const std::byte* const> partials,
+                  std::size_t offset, std::byte* total, std::size_t count) {
+  if (count == 0) co_return;
+  Pipeline pipeline(*this, reduction, partials, offset, total, count);
+  co_await pipeline.run();
 }
-
-template void Reducer::run(std::span<const float* const>, float*, std::size_t);
-template void Reducer::run(std::span<const double* const>, double*, std::size_t);
 
 }  // namespace distinit::detail

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "collective/channel.hpp"
+#include "reduce/reduction.hpp"
 #include "reduce/schedule.hpp"
 #include "support/buffer.hpp"
 
@@ -18,21 +19,20 @@ class Reducer {
  public:
   Reducer(Channel& channel, int leaves);
 
-  /// The data of a collective that all ranks have entered. `partials` are this rank's subtrees, and
-  /// `total` may be the first of them. Both have `count` floats or doubles.
-  template <class W>
-  void run(std::span<const W* const> partials, W* total, std::size_t count);
+  /// The data of a collective that all ranks have opened. `partials` are this rank's subtrees, of
+  /// which it reduces `count` wide elements from number `offset` on. `total` may lie on the first.
+  Task run(Reduction reduction, std::span<const std::byte* const> partials, std::size_t offset,
+           std::byte* total, std::size_t count);
 
  private:
-  template <class W>
   class Pipeline;
 
   Channel* channel_;
   std::vector<Stage> stages_;
   /// The same on all ranks.
   std::size_t piece_bytes_ = 0;
-  /// Null unless shared memory carries the first stage.
-  HostMemory* shared_ = nullptr;
+  /// Shared memory, where the host has it, can carry the first stage.
+  bool fits_host_memory_ = false;
   /// For each stage: what it has received, and the partials that it has made.
   std::vector<Buffer> received_;
   std::vector<Buffer> made_;

@@ -26,6 +26,14 @@ std::vector<LeafSpan> subtrees_of(LeafSpan span, int leaves) {
   return subtrees;
 }
 
+std::size_t most_partials_of_a_rank(int leaves, int ranks) {
+  std::size_t most = 1;
+  for (int rank = 0; rank < std::min(ranks, leaves); ++rank) {
+    most = std::max(most, subtrees_of(owned_leaves(leaves, ranks, rank), leaves).size());
+  }
+  return most;
+}
+
 bool are_siblings(LeafSpan left, LeafSpan right, int leaves) {
   const std::int64_t parent_width = 2 * std::int64_t{left.size()};
   return left.last == right.first && left.first % parent_width == 0 &&

@@ -24,6 +24,9 @@ struct LeafSpan {
 /// The largest whole subtrees that make up `span`, in order: at most 2 log2(leaves) of them.
 [[nodiscard]] std::vector<LeafSpan> subtrees_of(LeafSpan span, int leaves);
 
+/// The most subtrees that the leaves of any one rank make up; at least 1.
+[[nodiscard]] std::size_t most_partials_of_a_rank(int leaves, int ranks);
+
 /// Whether two subtrees are the left and the right child of one node.
 [[nodiscard]] bool are_siblings(LeafSpan left, LeafSpan right, int leaves);
 

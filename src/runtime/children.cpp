@@ -6,6 +6,7 @@
 #include "plan/json.hpp"
 #include "support/fail.hpp"
 #include "support/log.hpp"
+#include "transport/mpi.hpp"
 
 namespace distinit::detail {
 

@@ -7,6 +7,7 @@
 #include "facts/cuda_driver.hpp"
 #include "facts/gpus.hpp"
 #include "plan/gpus.hpp"
+#include "plan/visible_devices.hpp"
 #include "support/text.hpp"
 
 namespace distinit::detail {
@@ -41,26 +42,6 @@ void make_current(const Gpu& gpu, Findings& findings) {
 }
 
 }  // namespace
-
-std::optional<int> ordinal_of(const Gpu& gpu, const Uuids& seen,
-                              const std::optional<std::string>& variable) {
-  std::ptrdiff_t index = std::ssize(seen);
-  const auto number = parse_number<int>(gpu.uuid);
-  if (!number) {
-    index =
-        std::ranges::find_if(
-            seen, [&](const std::string& uuid) { return uuid.starts_with(gpu.uuid.substr(4)); }) -
-        seen.begin();
-  } else if (!variable) {
-    index = *number;
-  }
-  if (variable && gpu.pci_bus_id.empty() && index == std::ssize(seen)) {
-    const auto entries = split(*variable, ',');
-    const auto entry = std::ranges::find(entries, gpu.uuid, trimmed);
-    if (entry != entries.end()) index = entry - entries.begin();
-  }
-  return index < std::ssize(seen) ? std::optional(static_cast<int>(index)) : std::nullopt;
-}
 
 DeviceSetter::DeviceSetter(const RankFacts& facts, const Options& options)
     : inherited_(facts.gpu.inherited), current_(inherited_), cuda_start_(inside_mpi) {

@@ -9,11 +9,6 @@
 
 namespace distinit::detail {
 
-/// CUDA's ordinal for `gpu`, among the UUIDs that `start_cuda` has `seen`. One that NVML could not
-/// name is found by its entry in CUDA_VISIBLE_DEVICES, the `variable`.
-[[nodiscard]] std::optional<int> ordinal_of(const Gpu& gpu, const std::vector<std::string>& seen,
-                                            const std::optional<std::string>& variable);
-
 /// When CUDA was started ahead of the plan, and how to avoid that.
 struct CudaStart {
   std::string_view when;

@@ -52,13 +52,12 @@ void open_to_program(Job& job) {
   job.ranks = {connection.world().rank, connection.world().size, connection.local().rank,
                connection.local().size, connection.node_rank(),  connection.node_count(),
                connection.cross().rank, connection.cross().size};
-  MPI_Errhandler handler = MPI_ERRHANDLER_NULL;
-  MPI_Comm_get_errhandler(connection.parent(), &handler);
-  connection.set_error_handler(handler);
-  MPI_Errhandler_free(&handler);
+  connection.inherit_error_handler();
 }
 
 }  // namespace
+
+Job& the_job() { return immortal<Job>(); }
 
 Context& start_once(const StartRequest& request) {
   Once& once = immortal<Once>();

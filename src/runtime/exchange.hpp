@@ -1,10 +1,6 @@
 #pragma once
 
-#include <mpi.h>
-
-#include <string>
-#include <string_view>
-#include <vector>
+#include <distinit/context.hpp>
 
 #include "plan/plan.hpp"
 #include "transport/connection.hpp"
@@ -13,12 +9,7 @@
 
 namespace distinit::detail {
 
-/// From rank 0 of `comm`.
-void broadcast_text(std::string& text, MPI_Comm comm);
-
-[[nodiscard]] std::vector<std::string> all_gather_texts(std::string_view text, MPI_Comm comm);
-
-[[nodiscard]] Settings broadcast_settings(const Settings& own, MPI_Comm comm);
+[[nodiscard]] Settings broadcast_settings(const Settings& own, const Comm& comm);
 
 /// The first rank of each host collects its ranks' facts, plans, and hands out the plans. It adds
 /// the topology to its `own` facts if any of them binds.

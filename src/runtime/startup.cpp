@@ -15,6 +15,7 @@
 #include "support/entropy.hpp"
 #include "support/fail.hpp"
 #include "support/log.hpp"
+#include "transport/mpi.hpp"
 
 namespace distinit::detail {
 namespace {
@@ -35,9 +36,8 @@ void connect(const StartRequest& request, Job& job, Watchdog& watchdog) {
   if (job.started_mpi) job.mpi_init_time = Clock::now() - start;
 
   watchdog.enter(Phase::exchange);
-  job.connection.emplace(request.comm.value_or(MPI_COMM_WORLD));
-  set_own_name(
-      job.connection->channel().roster().describe(std::array{job.connection->world().rank}));
+  job.connect(request.comm.value_or(MPI_COMM_WORLD));
+  set_own_name(job.connection->roster().describe(std::array{job.connection->world().rank}));
   arrange_teardown();
 }
 
@@ -48,14 +48,12 @@ void broadcast_settings(RankFacts& facts, const Connection& connection, Findings
   if (facts.rank == 0 && !facts.settings.contains("seed")) {
     facts.settings["seed"] = {std::to_string(fresh_bits()), Origin::drawn};
   }
-  const Settings rank_zero = broadcast_settings(facts.settings, connection.world().comm);
+  const Settings rank_zero = broadcast_settings(facts.settings, connection.world());
   if (facts.rank != 0) facts.settings = with_rank_zero(facts.settings, rank_zero, findings);
 }
 
 void check_launcher(const LauncherFacts& launcher, Findings& findings) {
-  int size = 0;
-  MPI_Comm_size(MPI_COMM_WORLD, &size);
-  if (auto conflict = launcher_conflict(launcher, size, mpi_name()))
+  if (auto conflict = launcher_conflict(launcher, mpi_world_size(), mpi_name()))
     findings.errors.push_back(*std::move(conflict));
 }
 
@@ -119,7 +117,7 @@ void start_job(const StartRequest& request, Job& job) {
   DeviceSetter devices(job.facts, planning_options(job.facts));
   Watchdog watchdog(*job.options.init_timeout, job.facts, Phase::mpi_init);
   connect(request, job, watchdog);
-  Channel& channel = job.connection->channel();
+  Channel& channel = *job.world;
   check_launcher(job.facts.launcher, findings);
   broadcast_settings(job.facts, *job.connection, findings);
   job.options = options_of(job.facts.settings);
@@ -144,7 +142,7 @@ void start_job(const StartRequest& request, Job& job) {
 
   job.plan.findings = findings;
   agree_on_warnings(channel, job.options, job.plan);
-  channel.set_timeout(*job.options.collective_timeout);
+  job.progress->set_timeout(*job.options.collective_timeout);
   log_outcome(job);
 }
 

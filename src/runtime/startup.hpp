@@ -19,6 +19,9 @@ struct StartRequest {
   bool is_worker = false;
 };
 
+/// A process has one job, which `dist_init()` starts.
+[[nodiscard]] Job& the_job();
+
 /// All that a rank can find out before it meets the others.
 [[nodiscard]] RankFacts collect_facts(const OptionSources& sources, const Environment& environment,
                                       Findings& findings);

@@ -9,9 +9,10 @@
 #include <exception>
 #include <thread>
 
-#include "collective/job.hpp"
+#include "runtime/startup.hpp"
 #include "support/fail.hpp"
 #include "support/log.hpp"
+#include "transport/mpi.hpp"
 
 namespace distinit {
 namespace detail {
@@ -27,28 +28,13 @@ std::terminate_handler earlier_terminate_handler = nullptr;
 /// A forked child inherits the handlers below, and must leave the job alone.
 bool is_in_job() { return has_joined && !is_child_process(); }
 
-void run_teardown_steps(bool together) {
-  auto& steps = the_job().teardown_steps;
-  for (; !steps.empty(); steps.pop_back()) {
-    try {
-      steps.back()(together && !the_job().connection->channel().fault());
-    } catch (const std::exception& error) {
-      const auto* const shared = dynamic_cast<const SharedError*>(&error);
-      if (shared == nullptr || shared->speaks()) log_verbatim(LogLevel::error, error.what());
-    }
-  }
-}
-
 /// Meets the other ranks for the last time. Returns false if that had happened before.
-bool leave_job(const Channel::ExitInfo& exit) {
+bool leave_job(const ExitInfo& exit) {
   if (!is_in_job() || has_begun_leaving.exchange(true)) return false;
   // Whatever happens to the job now, this rank's output should be seen.
   std::fflush(nullptr);
-  Connection& connection = *the_job().connection;
-  const bool together = connection.channel().leave(exit, run_teardown_steps);
-  if (together) {
-    connection.close();
-  } else {
+  const bool together = the_job().leave(exit);
+  if (!together) {
     // The launcher kills all ranks when the first ends. Let the message reach it, and the other
     // ranks see the fault.
     std::this_thread::sleep_for(500ms);
@@ -61,7 +47,7 @@ bool leave_job(const Channel::ExitInfo& exit) {
 /// After a fault MPI_Finalize would wait for the missing rank for ever. Ending without it makes the
 /// launcher stop the job.
 void finalize_own_mpi() {
-  if (is_in_job() && has_left_together && the_job().started_mpi && is_mpi_running()) MPI_Finalize();
+  if (is_in_job() && has_left_together && the_job().started_mpi && is_mpi_running()) finalize_mpi();
 }
 
 void leave_at_exit(int status, void* /*unused*/) {
@@ -73,10 +59,9 @@ void on_process_exit(int status, void* /*unused*/) {
   finalize_own_mpi();
 }
 
-int on_mpi_finalize(MPI_Comm /*self*/, int /*key*/, void* /*value*/, void* /*state*/) {
+void on_mpi_finalize() {
   leave_job({.reason = "called MPI_Finalize"});
   if (is_in_job() && !has_left_together) _exit(1);
-  return MPI_SUCCESS;
 }
 
 int exit_status_for(const std::exception& error) {
@@ -86,12 +71,12 @@ int exit_status_for(const std::exception& error) {
 
 void give_up(const std::exception& error, std::string_view prefix) {
   if (const auto* const shared = dynamic_cast<const SharedError*>(&error)) {
-    if (shared->speaks()) log_verbatim(LogLevel::error, error.what());
+    if (shared->is_reporter()) log_verbatim(LogLevel::error, error.what());
     leave_job({.reason = "gave up", .is_clean = false});
     return;
   }
   const std::string message = std::string(prefix) + without_own_name(error.what());
-  const bool can_tell_others = is_in_job() && !the_job().connection->channel().fault();
+  const bool can_tell_others = is_in_job() && !the_job().progress->has_failed();
   if (!can_tell_others || has_begun_leaving) log(LogLevel::error, message);
   leave_job({.reason = "gave up", .error = message, .is_clean = false});
 }
@@ -128,19 +113,9 @@ void arrange_teardown() {
   notice_forks();
   on_exit(on_process_exit, nullptr);
   earlier_terminate_handler = std::set_terminate(on_terminate);
-
-  // MPI_Finalize first deletes the attributes of MPI_COMM_SELF, while MPI still works.
-  int key = 0;
-  MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_mpi_finalize, &key, nullptr);
-  MPI_Comm_set_attr(MPI_COMM_SELF, key, nullptr);
-  MPI_Comm_free_keyval(&key);
+  before_mpi_finalize(on_mpi_finalize);
+  the_job().tear_down_before_libraries = [] { on_exit(leave_at_exit, nullptr); };
 }
-
-void at_teardown(const Context& dist, std::function<void(bool together)> step) {
-  dist.job().teardown_steps.push_back(std::move(step));
-}
-
-void tear_down_before_libraries() { on_exit(leave_at_exit, nullptr); }
 
 }  // namespace detail
 
@@ -148,8 +123,8 @@ void dist_finalize() {
   const bool has_just_left = detail::leave_job({.reason = "called dist_finalize()"});
   detail::finalize_own_mpi();
   if (!has_just_left) return;
-  if (const auto& fault = detail::the_job().connection->channel().fault()) {
-    throw detail::SharedError(fault->kind, fault->message, /*speaks=*/false);
+  if (const auto fault = detail::the_job().progress->fault()) {
+    throw detail::SharedError(fault->kind, fault->message, /*is_reporter=*/false);
   }
 }
 

@@ -5,7 +5,7 @@
 #include <mutex>
 #include <thread>
 
-#include "collective/stall_watch.hpp"
+#include "collective/monitor.hpp"
 #include "facts/facts.hpp"
 
 namespace distinit::detail {

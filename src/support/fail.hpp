@@ -12,14 +12,14 @@ namespace distinit::detail {
 /// An error that every rank throws, so that only one of them should print it.
 class SharedError : public Error {
  public:
-  SharedError(ErrorKind kind, const std::string& message, bool speaks)
-      : Error(kind, message), speaks_(speaks) {}
+  SharedError(ErrorKind kind, const std::string& message, bool is_reporter)
+      : Error(kind, message), is_reporter_(is_reporter) {}
 
   /// True on one rank at most: on none if the message has been logged already.
-  [[nodiscard]] bool speaks() const noexcept { return speaks_; }
+  [[nodiscard]] bool is_reporter() const noexcept { return is_reporter_; }
 
  private:
-  bool speaks_;
+  bool is_reporter_;
 };
 
 /// A collective call from the wrong thread, process or handler. It has not begun, so the other

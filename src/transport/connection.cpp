@@ -1,14 +1,9 @@
 #include "transport/connection.hpp"
 
-#include <unistd.h>
-
-#include <array>
 #include <bitset>
 #include <utility>
 
-#include "facts/files.hpp"
 #include "facts/processor.hpp"
-#include "runtime/exchange.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
 
@@ -16,115 +11,86 @@ namespace distinit::detail {
 namespace {
 
 template <class Make>
-Place made_by(Make make) {
-  Place place;
-  if (make(&place.comm) != MPI_SUCCESS) fail(ErrorKind::system, "MPI cannot make a communicator");
-  MPI_Comm_rank(place.comm, &place.rank);
-  MPI_Comm_size(place.comm, &place.size);
+Comm made_by(Make make) {
+  MPI_Comm handle = MPI_COMM_NULL;
+  if (make(&handle) != MPI_SUCCESS) fail(ErrorKind::system, "MPI cannot make a communicator");
   // Start-up cannot go on without its own exchange, whatever the caller chose for the parent.
-  MPI_Comm_set_errhandler(place.comm, MPI_ERRORS_ARE_FATAL);
-  return place;
+  MPI_Comm_set_errhandler(handle, MPI_ERRORS_ARE_FATAL);
+  return Comm::of(handle);
 }
 
-Roster exchange_roster(const Place& world, const Place& local, const Place& cross) {
+Roster exchange_roster(const Comm& world, const Comm& local, const Comm& cross) {
   if (local.size == world.size) return {std::vector<int>(world.size), {host_name()}};
 
   // The first ranks of the hosts make up one cross communicator, in the order of their ranks.
   std::string names;
   if (local.rank == 0) {
-    for (const std::string& name : all_gather_texts(host_name(), cross.comm)) names += name + '\0';
+    for (const std::string& name : cross.all_gather(host_name())) names += name + '\0';
   }
   int node = cross.rank;
-  MPI_Bcast(&node, 1, MPI_INT, 0, local.comm);
-  broadcast_text(names, local.comm);
+  MPI_Bcast(&node, 1, MPI_INT, 0, local.handle);
+  local.broadcast(names);
 
   Roster roster{.host_of = std::vector<int>(world.size), .host_names = {}};
-  MPI_Allgather(&node, 1, MPI_INT, roster.host_of.data(), 1, MPI_INT, world.comm);
+  MPI_Allgather(&node, 1, MPI_INT, roster.host_of.data(), 1, MPI_INT, world.handle);
   names.pop_back();
   for (const std::string_view name : split(names, '\0')) roster.host_names.emplace_back(name);
   return roster;
 }
 
-bool is_oversubscribed(const Place& local) {
+bool outnumber_cpus(const Comm& local) {
   std::bitset<1024> cpus;  // Higher numbers wrap around, which keeps the message short.
   for (const int cpu : allowed_cpus()) cpus.set(cpu % cpus.size());
-  MPI_Allreduce(MPI_IN_PLACE, &cpus, sizeof cpus, MPI_BYTE, MPI_BOR, local.comm);
+  MPI_Allreduce(MPI_IN_PLACE, &cpus, sizeof cpus, MPI_BYTE, MPI_BOR, local.handle);
   return std::cmp_greater(local.size, cpus.count());
 }
 
 }  // namespace
 
-bool start_mpi() {
-  int has_ended = 0;
-  MPI_Finalized(&has_ended);
-  if (has_ended != 0)
-    fail_input("dist_init() was called after MPI_Finalize(), and MPI cannot start twice");
-  if (is_mpi_running()) {
-    if (needs_main_thread()) refuse_off_main_thread("dist_init()");
-    return false;
-  }
-
-  int granted = 0;
-  if (MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &granted) != MPI_SUCCESS) {
-    fail(ErrorKind::system, "MPI_Init_thread failed");
-  }
-  return true;
-}
-
-bool is_mpi_running() {
-  int has_started = 0;
-  int has_ended = 0;
-  MPI_Initialized(&has_started);
-  MPI_Finalized(&has_ended);
-  return has_started != 0 && has_ended == 0;
-}
-
-void remove_mpi_segments() {
-  const std::string maps = read_system_file("/proc/self/maps");
-  for (const std::string_view line : split(maps, '\n')) {
-    for (const char* prefix : {" /dev/shm/vader_segment.", " /dev/shm/sm_segment."}) {
-      const std::size_t at = line.find(prefix);
-      if (at != std::string_view::npos) unlink(std::string(line.substr(at + 1)).c_str());
-    }
-  }
-}
-
-std::string mpi_name() {
-  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
-  int length = 0;
-  MPI_Get_library_version(text.data(), &length);
-  const std::string_view all = text.data();
-  std::string name;
-  for (const char c : trimmed(all.substr(0, all.find_first_of(",\n")))) {
-    const bool is_blank = c == ' ' || c == '\t';
-    if (!is_blank || !name.ends_with(' ')) name += is_blank ? ' ' : c;
-  }
-  return name;
-}
-
 Connection::Connection(MPI_Comm parent)
     : parent_(parent),
       world_(made_by([&](MPI_Comm* comm) { return MPI_Comm_dup(parent, comm); })),
       local_(made_by([&](MPI_Comm* comm) {
-        return MPI_Comm_split_type(world_.comm, MPI_COMM_TYPE_SHARED, world_.rank, MPI_INFO_NULL,
+        return MPI_Comm_split_type(world_.handle, MPI_COMM_TYPE_SHARED, world_.rank, MPI_INFO_NULL,
                                    comm);
       })),
       cross_(made_by([&](MPI_Comm* comm) {
         if (local_.size == world_.size) return MPI_Comm_dup(MPI_COMM_SELF, comm);
-        return MPI_Comm_split(world_.comm, local_.rank, world_.rank, comm);
+        return MPI_Comm_split(world_.handle, local_.rank, world_.rank, comm);
       })),
-      private_(made_by([&](MPI_Comm* comm) { return MPI_Comm_dup(world_.comm, comm); })) {
-  channel_.emplace(private_.comm, local_.comm, exchange_roster(world_, local_, cross_),
-                   is_oversubscribed(local_), DISTINIT_VERSION_NUMBER);
+      traffic_(made_by([&](MPI_Comm* comm) { return MPI_Comm_dup(world_.handle, comm); })),
+      is_oversubscribed_(outnumber_cpus(local_)),
+      roster_(exchange_roster(world_, local_, cross_)) {
+  MPI_Comm_set_errhandler(traffic_.handle, MPI_ERRORS_RETURN);
 }
 
+std::unique_ptr<HostMemory> Connection::share_host_memory(int rounds) const {
+  if (local_.size < 2) return nullptr;
+  auto memory = std::make_unique<HostMemory>(roster_.on_host_of(world_.rank), world_.rank, rounds);
+  ShmHandle handle = local_.rank == 0 ? memory->create() : ShmHandle{};
+  MPI_Bcast(&handle, sizeof handle, MPI_BYTE, 0, local_.handle);
+  int all_mapped = memory->map(handle) ? 1 : 0;
+  MPI_Allreduce(MPI_IN_PLACE, &all_mapped, 1, MPI_INT, MPI_MIN, local_.handle);
+  memory->close_file();
+  return all_mapped == 1 ? std::move(memory) : nullptr;
+}
+
+void Connection::inherit_error_handler() const {
+  MPI_Errhandler handler = MPI_ERRHANDLER_NULL;
+  MPI_Comm_get_errhandler(parent_, &handler);
+  set_error_handler(handler);
+  MPI_Errhandler_free(&handler);
+}
+
+void Connection::return_errors() const { set_error_handler(MPI_ERRORS_RETURN); }
+
 void Connection::set_error_handler(MPI_Errhandler handler) const {
-  for (const Place* place : {&world_, &local_, &cross_})
-    MPI_Comm_set_errhandler(place->comm, handler);
+  for (const Comm* comm : {&world_, &local_, &cross_})
+    MPI_Comm_set_errhandler(comm->handle, handler);
 }
 
 void Connection::close() {
-  for (Place* place : {&private_, &cross_, &local_, &world_}) MPI_Comm_free(&place->comm);
+  for (Comm* comm : {&traffic_, &cross_, &local_, &world_}) comm->free();
 }
 
 }  // namespace distinit::detail

@@ -2,61 +2,57 @@
 
 #include <mpi.h>
 
-#include <optional>
-#include <string>
+#include <memory>
 
-#include "collective/channel.hpp"
+#include "transport/comm.hpp"
+#include "transport/host_memory.hpp"
+#include "transport/roster.hpp"
 
 namespace distinit::detail {
 
-/// Starts MPI unless it runs, and returns whether it had to.
-bool start_mpi();
-
-[[nodiscard]] bool is_mpi_running();
-
-/// For a job that ends without MPI_Finalize. Open MPI's launcher removes the job's files in
-/// /dev/shm, but not on a host that it cannot reach.
-void remove_mpi_segments();
-
-/// Such as "Open MPI v4.1.4". It can be asked before MPI starts.
-[[nodiscard]] std::string mpi_name();
-
-/// Where a rank stands in one communicator.
-struct Place {
-  MPI_Comm comm = MPI_COMM_NULL;
-  int rank = 0;
-  int size = 1;
-};
-
 /// The ranks of a job, sorted into hosts. Hosts are MPI's shared-memory groups, never their names.
+///
+/// Every release makes the same MPI calls here, so that ranks with different versions get as far as
+/// the first collective, which names them.
 class Connection {
  public:
   /// Collective over `parent`.
   explicit Connection(MPI_Comm parent);
 
   [[nodiscard]] MPI_Comm parent() const { return parent_; }
-  [[nodiscard]] const Place& world() const { return world_; }
-  [[nodiscard]] const Place& local() const { return local_; }
-  [[nodiscard]] const Place& cross() const { return cross_; }
-  [[nodiscard]] int node_rank() const { return channel_->roster().host_of[world_.rank]; }
-  [[nodiscard]] int node_count() const {
-    return static_cast<int>(channel_->roster().host_names.size());
-  }
-  [[nodiscard]] Channel& channel() { return *channel_; }
+  /// The program's.
+  [[nodiscard]] const Comm& world() const { return world_; }
+  [[nodiscard]] const Comm& local() const { return local_; }
+  [[nodiscard]] const Comm& cross() const { return cross_; }
+  /// Carries distinit's own traffic, of all groups. It returns its errors.
+  [[nodiscard]] MPI_Comm traffic() const { return traffic_.handle; }
 
-  /// For the communicators that the program gets.
-  void set_error_handler(MPI_Errhandler handler) const;
+  [[nodiscard]] const Roster& roster() const { return roster_; }
+  [[nodiscard]] int node_rank() const { return roster_.host_of[world_.rank]; }
+  [[nodiscard]] int node_count() const { return static_cast<int>(roster_.host_names.size()); }
+  /// This host's ranks outnumber their CPUs.
+  [[nodiscard]] bool is_oversubscribed() const { return is_oversubscribed_; }
+
+  /// Collective. The world's; null on all ranks of a host if one cannot map it.
+  [[nodiscard]] std::unique_ptr<HostMemory> share_host_memory(int rounds) const;
+
+  /// The program's communicators then treat errors as their parent does, or return them.
+  void inherit_error_handler() const;
+  void return_errors() const;
 
   /// Collective. Frees the communicators; the ranks and sizes stay.
   void close();
 
  private:
+  void set_error_handler(MPI_Errhandler handler) const;
+
   MPI_Comm parent_;
-  Place world_;
-  Place local_;
-  Place cross_;
-  Place private_;
-  std::optional<Channel> channel_;
+  Comm world_;
+  Comm local_;
+  Comm cross_;
+  Comm traffic_;
+  bool is_oversubscribed_;
+  Roster roster_;
 };
 
 }  // namespace distinit::detail

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <atomic>
 #include <filesystem>
+#include <utility>
 
 #include "support/entropy.hpp"
 
@@ -16,85 +17,76 @@ namespace distinit::detail {
 namespace {
 
 // A rank's area: a page with its outbox counter and skews, two outboxes, then two mailboxes for
-// each round. A mailbox starts with its counter, on the same cache line as the start of the letter.
+// each round. A mailbox starts with its counter, on the same cache line as the start of the
+// message.
 constexpr std::size_t page_bytes = 4096;
 constexpr std::size_t skews_offset = 128;
-constexpr std::size_t letter_offset = 16;
-constexpr std::size_t mailbox_bytes = HostMemory::letter_bytes + 64;
+constexpr std::size_t message_offset = 16;
+constexpr std::size_t mailbox_bytes = HostMemory::message_bytes + 64;
 
 std::atomic_ref<std::uint64_t> counter_at(std::byte* place) {
   return std::atomic_ref(*reinterpret_cast<std::uint64_t*>(place));
 }
 
-/// How the others find the first rank's file.
-struct ShmHandle {
-  std::int64_t process = getpid();
-  std::int64_t file = -1;
-  std::uint64_t token = 0;
-
-  [[nodiscard]] std::string name() const { return fmt::format("distinit-{:016x}", token); }
-};
-
-int create_file(ShmHandle& handle, std::size_t bytes) {
-  // Past this limit ftruncate raises a signal.
-  if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) != 0 || limit.rlim_cur < bytes) return -1;
-  handle.token = fresh_bits();
-  const int file = memfd_create(handle.name().c_str(), MFD_CLOEXEC);
-  if (file >= 0 && ftruncate(file, static_cast<off_t>(bytes)) == 0) handle.file = file;
-  return file;
+std::string file_name(const ShmHandle& handle) {
+  return fmt::format("distinit-{:016x}", handle.token);
 }
 
 int open_file(const ShmHandle& handle) {
   // In another PID namespace this path is some other process's file, so look before opening.
   const std::string path = fmt::format("/proc/{}/fd/{}", handle.process, handle.file);
   std::error_code ignored;
-  if (!std::filesystem::read_symlink(path, ignored).string().starts_with("/memfd:" + handle.name()))
+  if (!std::filesystem::read_symlink(path, ignored)
+           .string()
+           .starts_with("/memfd:" + file_name(handle)))
     return -1;
   return ::open(path.c_str(), O_RDWR | O_CLOEXEC);
 }
 
 }  // namespace
 
-std::unique_ptr<HostMemory> HostMemory::open(MPI_Comm local, std::vector<int> members, int rank,
-                                             int rounds) {
-  if (members.size() < 2) return nullptr;
-  const bool is_first = rank == members.front();
-  std::unique_ptr<HostMemory> memory(new HostMemory(std::move(members), rank, rounds));
-
-  ShmHandle handle;
-  int file = is_first ? create_file(handle, memory->total_bytes()) : -1;
-  MPI_Bcast(&handle, sizeof handle, MPI_BYTE, 0, local);
-  if (handle.file >= 0) {
-    if (!is_first) file = open_file(handle);
-    void* const base =
-        mmap(nullptr, memory->total_bytes(), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    if (base != MAP_FAILED) memory->base_ = static_cast<std::byte*>(base);
-  }
-  int all_mapped = memory->base_ != nullptr ? 1 : 0;
-  MPI_Allreduce(MPI_IN_PLACE, &all_mapped, 1, MPI_INT, MPI_MIN, local);
-  if (file >= 0) close(file);
-  return all_mapped == 1 ? std::move(memory) : nullptr;
-}
-
 HostMemory::HostMemory(std::vector<int> members, int rank, int rounds)
     : members_(std::move(members)), rank_(rank), rounds_(rounds) {}
 
 HostMemory::~HostMemory() {
+  close_file();
   if (base_ != nullptr) munmap(base_, total_bytes());
+}
+
+ShmHandle HostMemory::create() {
+  ShmHandle handle{.process = getpid(), .token = fresh_bits()};
+  // Past this limit ftruncate raises a signal.
+  if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) != 0 || limit.rlim_cur < total_bytes())
+    return handle;
+  file_ = memfd_create(file_name(handle).c_str(), MFD_CLOEXEC);
+  if (file_ >= 0 && ftruncate(file_, static_cast<off_t>(total_bytes())) == 0) handle.file = file_;
+  return handle;
+}
+
+bool HostMemory::map(const ShmHandle& handle) {
+  if (handle.file < 0) return false;
+  if (file_ < 0) file_ = open_file(handle);
+  void* const base = mmap(nullptr, total_bytes(), PROT_READ | PROT_WRITE, MAP_SHARED, file_, 0);
+  if (base != MAP_FAILED) base_ = static_cast<std::byte*>(base);
+  return base_ != nullptr;
+}
+
+void HostMemory::close_file() {
+  if (file_ >= 0) close(std::exchange(file_, -1));
 }
 
 bool HostMemory::reaches(int rank) const { return std::ranges::binary_search(members_, rank); }
 
 void HostMemory::post(int to, int round, std::uint64_t sequence,
-                      std::span<const std::byte> letter) {
+                      std::span<const std::byte> message) {
   std::byte* const box = mailbox(to, round, sequence);
-  std::ranges::copy(letter, box + letter_offset);
+  std::ranges::copy(message, box + message_offset);
   counter_at(box).store(sequence, std::memory_order_release);
 }
 
-const std::byte* HostMemory::letter(int round, std::uint64_t sequence) const {
+const std::byte* HostMemory::message(int round, std::uint64_t sequence) const {
   std::byte* const box = mailbox(rank_, round, sequence);
-  return counter_at(box).load(std::memory_order_acquire) == sequence ? box + letter_offset
+  return counter_at(box).load(std::memory_order_acquire) == sequence ? box + message_offset
                                                                      : nullptr;
 }
 

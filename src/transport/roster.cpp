@@ -11,6 +11,26 @@
 
 namespace distinit::detail {
 
+std::vector<int> Roster::on_host_of(int rank) const {
+  std::vector<int> neighbours;
+  for (int other = 0; other < size(); ++other) {
+    if (host_of[other] == host_of[rank]) neighbours.push_back(other);
+  }
+  return neighbours;
+}
+
+Roster Roster::subset(std::span<const int> ranks) const {
+  Roster part;
+  std::map<int, int> new_hosts;
+  for (const int rank : ranks) {
+    const auto [host, is_new] = new_hosts.emplace(host_of[rank], new_hosts.size());
+    if (is_new) part.host_names.push_back(host_names[host_of[rank]]);
+    part.host_of.push_back(host->second);
+    part.job_ranks.push_back(job_rank(rank));
+  }
+  return part;
+}
+
 std::string Roster::describe(std::span<const int> ranks) const {
   constexpr std::size_t most_hosts = 4;
   constexpr std::size_t longest_list = 200;
@@ -24,7 +44,10 @@ std::string Roster::describe(std::span<const int> ranks) const {
     if (is_last_shown) break;
   }
 
-  std::string list = format_ranges(ranks);
+  std::vector<int> in_job(ranks.size());
+  std::ranges::transform(ranks, in_job.begin(), [this](int rank) { return job_rank(rank); });
+  std::ranges::sort(in_job);
+  std::string list = format_ranges(in_job);
   if (list.size() > longest_list) {
     list = fmt::format("{},... ({} in all)", list.substr(0, list.rfind(',', longest_list)),
                        ranks.size());

@@ -1,79 +1,90 @@
 #include "transport/transfers.hpp"
 
-#include <array>
+#include <algorithm>
 #include <thread>
 
 #include "support/clock.hpp"
-#include "support/fail.hpp"
+#include "transport/tags.hpp"
 
 namespace distinit::detail {
+namespace {
 
-int Transfers::send(int peer, int tag, std::span<const std::byte> bytes) {
-  return MPI_Isend(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, peer, tag, comm_,
-                   &requests_.emplace_back(MPI_REQUEST_NULL));
+/// MPI counts in `int`.
+void for_each_message(auto bytes, const auto& start) {
+  constexpr std::size_t longest = std::size_t{1} << 30U;
+  for (std::size_t done = 0; done < bytes.size(); done += longest)
+    start(bytes.data() + done, static_cast<int>(std::min(longest, bytes.size() - done)));
 }
 
-int Transfers::receive(int peer, int tag, std::span<std::byte> bytes) {
-  return MPI_Irecv(bytes.data(), static_cast<int>(bytes.size()), MPI_BYTE, peer, tag, comm_,
-                   &requests_.emplace_back(MPI_REQUEST_NULL));
+}  // namespace
+
+void Transfers::send(int peer, int tag, std::span<const std::byte> bytes) {
+  for_each_message(bytes, [&](const void* data, int count) {
+    note(MPI_Isend(data, count, MPI_BYTE, peer, tag, comm_, new_request()));
+  });
 }
 
-int Transfers::test() {
+void Transfers::receive(int peer, int tag, std::span<std::byte> bytes) {
+  for_each_message(bytes, [&](void* data, int count) {
+    note(MPI_Irecv(data, count, MPI_BYTE, peer, tag, comm_, new_request()));
+  });
+}
+
+void Transfers::start_barrier() { note(MPI_Ibarrier(comm_, new_request())); }
+
+void Transfers::start_sum(std::span<std::int64_t> values) {
+  note(MPI_Iallreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), MPI_INT64_T,
+                      MPI_SUM, comm_, new_request()));
+}
+
+void Transfers::note(int code) {
+  if (error_ == MPI_SUCCESS) error_ = code;
+}
+
+bool Transfers::test() {
+  if (!empty() && error_ == MPI_SUCCESS) test_all();
+  return empty() && error_ == MPI_SUCCESS;
+}
+
+void Transfers::test_all() {
   statuses_.resize(requests_.size());
   int all_done = 0;
   const int code = MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &all_done,
                                statuses_.data());
   if (code == MPI_SUCCESS) {
     if (all_done != 0) requests_.clear();
-    return code;
+    return;
   }
   int kind = 0;
   MPI_Error_class(code, &kind);
   for (const MPI_Status& status : statuses_) {
-    const int own = status.MPI_ERROR;
-    if (kind == MPI_ERR_IN_STATUS && own != MPI_SUCCESS && own != MPI_ERR_PENDING) return own;
+    if (kind == MPI_ERR_IN_STATUS && status.MPI_ERROR != MPI_ERR_PENDING) note(status.MPI_ERROR);
   }
-  return code;
+  note(code);
 }
 
 void Transfers::poll_mpi() const {
-  // A tag that nobody sends, since MPI does not advance when the probe finds a message.
-  constexpr int unused_tag = 32767;
+  // MPI does not advance when the probe finds a message.
   int has_come = 0;
-  MPI_Iprobe(MPI_ANY_SOURCE, unused_tag, comm_, &has_come, MPI_STATUS_IGNORE);
+  MPI_Iprobe(MPI_ANY_SOURCE, tags::unused, comm_, &has_come, MPI_STATUS_IGNORE);
 }
 
-void Transfers::cancel() {
+bool Transfers::cancel(const std::set<Transfers*>& all) {
   using namespace std::chrono_literals;
-  for (MPI_Request& request : requests_) {
-    if (request != MPI_REQUEST_NULL) MPI_Cancel(&request);
+  for (Transfers* const transfers : all) {
+    for (MPI_Request& request : transfers->requests_) {
+      if (request != MPI_REQUEST_NULL) MPI_Cancel(&request);
+    }
   }
-  for (const auto end = Clock::now() + 500ms; !empty() && Clock::now() < end;) {
-    if (test() != MPI_SUCCESS || !empty()) std::this_thread::sleep_for(100us);
+  const auto has_ended = [](Transfers* transfers) {
+    if (!transfers->empty()) transfers->test_all();
+    return transfers->empty();
+  };
+  for (const auto end = Clock::now() + 500ms; !std::ranges::all_of(all, has_ended);) {
+    if (Clock::now() >= end) return false;
+    std::this_thread::sleep_for(100us);
   }
-}
-
-std::string mpi_error_text(int code) {
-  std::array<char, MPI_MAX_ERROR_STRING + 1> text{};
-  int length = 0;
-  MPI_Error_string(code, text.data(), &length);
-  return text.data();
-}
-
-bool needs_main_thread() {
-  int level = 0;
-  MPI_Query_thread(&level);
-  return level < MPI_THREAD_SERIALIZED;
-}
-
-void refuse_off_main_thread(std::string_view call) {
-  int is_main = 0;
-  MPI_Is_thread_main(&is_main);
-  if (is_main != 0) return;
-  refuse_call(
-      "{} was called from another thread than the one that started MPI, which its thread level "
-      "forbids; start MPI with MPI_THREAD_SERIALIZED or more",
-      call);
+  return true;
 }
 
 }  // namespace distinit::detail

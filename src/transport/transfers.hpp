@@ -3,45 +3,48 @@
 #include <mpi.h>
 
 #include <cstddef>
+#include <cstdint>
+#include <set>
 #include <span>
-#include <string>
-#include <string_view>
 #include <vector>
 
 namespace distinit::detail {
 
-/// The sends and receives that a rank has started. A result of `int` is MPI's error code.
+/// Sends and receives that a rank has started and waits for together.
 class Transfers {
  public:
   explicit Transfers(MPI_Comm comm) : comm_(comm) {}
 
-  /// Of less than 2 GiB.
-  [[nodiscard]] int send(int peer, int tag, std::span<const std::byte> bytes);
-  [[nodiscard]] int receive(int peer, int tag, std::span<std::byte> bytes);
+  /// Of any size; an empty one is left out. Those with one peer and tag pair up in order.
+  void send(int peer, int tag, std::span<const std::byte> bytes);
+  void receive(int peer, int tag, std::span<std::byte> bytes);
 
-  /// Forgets the transfers once all are complete.
-  [[nodiscard]] int test();
+  /// MPI's own collectives, which must not be cancelled.
+  void start_barrier();
+  void start_sum(std::span<std::int64_t> values);
+
+  /// Whether all are complete, and so forgotten. Never after an error.
+  [[nodiscard]] bool test();
   [[nodiscard]] bool empty() const { return requests_.empty(); }
+  /// MPI's code for the first failure, or MPI_SUCCESS.
+  [[nodiscard]] int error() const { return error_; }
 
   /// Has MPI advance all that it is doing, for the program too.
   void poll_mpi() const;
 
   /// Takes the buffers back from MPI. A large transfer that the peer has stopped serving cannot be
-  /// cancelled, and stays.
-  void cancel();
+  /// cancelled, and stays. Returns whether none has.
+  [[nodiscard]] static bool cancel(const std::set<Transfers*>& all);
 
  private:
+  [[nodiscard]] MPI_Request* new_request() { return &requests_.emplace_back(MPI_REQUEST_NULL); }
+  void note(int code);
+  void test_all();
+
   MPI_Comm comm_;
   std::vector<MPI_Request> requests_;
   std::vector<MPI_Status> statuses_;
+  int error_ = MPI_SUCCESS;
 };
-
-[[nodiscard]] std::string mpi_error_text(int code);
-
-/// Whether the running MPI was started with less than MPI_THREAD_SERIALIZED.
-[[nodiscard]] bool needs_main_thread();
-
-/// Throws on any thread but the one that started MPI.
-void refuse_off_main_thread(std::string_view call);
 
 }  // namespace distinit::detail

@@ -4,7 +4,6 @@
 #include <distinit/context.hpp>
 #include <distinit/label.hpp>
 #include <optional>
-#include <source_location>
 #include <span>
 #include <string>
 #include <string_view>
@@ -47,24 +46,23 @@ struct StepReport {
 class GradientCheck {
  public:
   /// `unused_get_zeros` is unset if the program has not chosen; they then do, with a warning.
-  GradientCheck(const Context& dist, int leaves, std::optional<bool> unused_get_zeros, Label label);
+  GradientCheck(const Group& group, int leaves, std::optional<bool> unused_get_zeros, Label label);
 
   /// Collective, before the sum. Says which parameters get their total as a gradient. All ranks
   /// throw if the sum would be wrong.
   [[nodiscard]] std::vector<bool> settle(const StepReport& report);
 
-  [[nodiscard]] Label label() const { return name_.empty() ? Label(site_) : Label(name_); }
+  [[nodiscard]] Label label() const { return label_.get(); }
 
  private:
   void check_replica(const ParameterReport& parameter, bool is_new, std::int64_t step);
   void warn_of_unused(std::span<const std::string_view> names, std::int64_t step);
   void note_step(std::int64_t step);
 
-  Context dist_;
+  Group group_;
   int leaves_;
   std::optional<bool> unused_get_zeros_;
-  std::string name_;
-  std::source_location site_;
+  StoredLabel label_;
   bool is_first_step_ = true;
   bool has_warned_of_unused_ = false;
   bool has_warned_of_replicas_ = false;

@@ -65,20 +65,20 @@ class GradientSum {
  public:
   /// Does not communicate. Throws if a parameter that requires a gradient is not of a
   /// floating-point type of 16, 32 or 64 bits. Unused parameters get zeros, with one warning.
-  GradientSum(const Context& dist, const NamedTensors& parameters, int leaves, Label label = {})
-      : GradientSum(detail::model_of(parameters), dist, leaves, std::nullopt, label) {}
+  GradientSum(const Group& group, const NamedTensors& parameters, int leaves, Label label = {})
+      : GradientSum(detail::model_of(parameters), group, leaves, std::nullopt, label) {}
 
-  GradientSum(const Context& dist, const Module auto& module, int leaves, Label label = {})
-      : GradientSum(detail::model_of(module), dist, leaves, std::nullopt, label) {}
+  GradientSum(const Group& group, const Module auto& module, int leaves, Label label = {})
+      : GradientSum(detail::model_of(module), group, leaves, std::nullopt, label) {}
 
   /// The same with a choice for unused parameters, and no warning.
-  GradientSum(const Context& dist, const NamedTensors& parameters, int leaves, Unused unused,
+  GradientSum(const Group& group, const NamedTensors& parameters, int leaves, Unused unused,
               Label label = {})
-      : GradientSum(detail::model_of(parameters), dist, leaves, unused == Unused::zeros, label) {}
+      : GradientSum(detail::model_of(parameters), group, leaves, unused == Unused::zeros, label) {}
 
-  GradientSum(const Context& dist, const Module auto& module, int leaves, Unused unused,
+  GradientSum(const Group& group, const Module auto& module, int leaves, Unused unused,
               Label label = {})
-      : GradientSum(detail::model_of(module), dist, leaves, unused == Unused::zeros, label) {}
+      : GradientSum(detail::model_of(module), group, leaves, unused == Unused::zeros, label) {}
 
   [[nodiscard]] LeafRange my_leaves() const noexcept { return my_leaves_; }
 
@@ -96,22 +96,23 @@ class GradientSum {
   }
 
  private:
-  GradientSum(detail::Model model, const Context& dist, int leaves,
+  GradientSum(detail::Model model, const Group& group, int leaves,
               std::optional<bool> unused_get_zeros, Label label)
-      : dist_(dist),
+      : group_(group),
+        dist_(group.job()),
         leaves_(leaves),
-        my_leaves_(leaves_of(dist, leaves)),
+        my_leaves_(leaves_of(group, leaves)),
         model_(std::move(model)),
-        check_(dist, leaves, unused_get_zeros, label) {
+        check_(group, leaves, unused_get_zeros, label) {
     parameters_.read(model_.parameters());
     parameters_.drop_gradients_of_frozen();
   }
 
   void run(std::int64_t step, std::optional<std::string_view> stream, auto& backward) {
     warn_of_layers();
-    detail::before_collective(dist_, [&] {
+    detail::before_collective(group_, [&] {
       parameters_.read(model_.parameters());
-      parameters_.begin(dist_, leaves_, check_.label());
+      parameters_.begin(group_, leaves_, check_.label());
     });
     try {
       // Else later draws would go on from this rank's last leaf.
@@ -119,7 +120,7 @@ class GradientSum {
       for (const int leaf : my_leaves_) {
         seed_leaf(dist_, step, leaf, stream.value_or(""));
         backward(leaf);
-        detail::before_collective(dist_, [&] { parameters_.add(leaf); });
+        detail::before_collective(group_, [&] { parameters_.add(leaf); });
       }
     } catch (...) {
       // One leaf's gradients must not pass for the sum.
@@ -128,12 +129,12 @@ class GradientSum {
     }
     distinit::detail::StepReport report{
         .step = step, .names_stream = stream.has_value(), .has_worked = !my_leaves_.empty()};
-    parameters_.describe(model_.parameters(), /*with_values=*/dist_.size() > 1, report);
+    parameters_.describe(model_.parameters(), /*with_values=*/group_.size() > 1, report);
     parameters_.finish(check_.settle(report));
   }
 
   void warn_of_layers() {
-    if (dist_.rank() != 0 || has_warned_of_layers_) return;
+    if (group_.rank() != 0 || has_warned_of_layers_) return;
     const std::string layer = model_.layer_with_statistics();
     if (layer.empty()) return;
     has_warned_of_layers_ = true;
@@ -143,6 +144,7 @@ class GradientSum {
             "LayerNorm or track_running_stats(false), or freeze the layer with eval()");
   }
 
+  Group group_;
   Context dist_;
   int leaves_;
   LeafRange my_leaves_;

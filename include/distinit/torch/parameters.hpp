@@ -49,7 +49,7 @@ struct Entry {
 template <Summable T>
 class GradientGroup {
  public:
-  void begin(const Context& dist, std::span<const Entry> entries, int leaves, Label label) {
+  void begin(const Group& group, std::span<const Entry> entries, int leaves, Label label) {
     members_.clear();
     std::vector<std::size_t> sizes;
     for (std::size_t i = 0; i < entries.size(); ++i) {
@@ -58,7 +58,7 @@ class GradientGroup {
       sizes.push_back(static_cast<std::size_t>(entries[i].elements));
     }
     if (sizes != sizes_) {
-      sum_.emplace(dist, leaves, sizes, label);
+      sum_.emplace(group, leaves, sizes, label);
       totals_.clear();
       for (const std::size_t i : members_)
         totals_.push_back(at::empty({entries[i].elements}, entries[i].type));
@@ -123,8 +123,8 @@ class Parameters {
     entries_ = std::move(entries);
   }
 
-  void begin(const Context& dist, int leaves, Label label) {
-    for_each_group([&](auto& group) { group.begin(dist, entries_, leaves, label); });
+  void begin(const Group& group, int leaves, Label label) {
+    for_each_group([&](auto& of_type) { of_type.begin(group, entries_, leaves, label); });
     drop_gradients();
   }
 

@@ -70,11 +70,11 @@ inline at::Tensor on_host(const std::string& name, const at::Tensor& tensor) {
 
 /// Returns what `work` does, on the way to a collective. If it throws, the ranks that wait there
 /// throw too; else they would pair their call with this rank's next.
-auto before_collective(const Context& dist, const auto& work) {
+auto before_collective(const Group& group, const auto& work) {
   try {
     return work();
   } catch (const std::exception&) {
-    if (dist.size() > 1) on_every_rank(dist, [] { throw; }, "");
+    if (group.size() > 1) on_every_rank(group, [] { throw; }, "");
     throw;
   }
 }
@@ -145,15 +145,15 @@ class HostTensors {
 
 /// Collective. Copies `root`'s values into every other rank's dense tensors. All ranks throw if
 /// names, types or shapes differ.
-inline void broadcast(const Context& dist, const NamedTensors& tensors, int root = 0) {
+inline void broadcast(const Group& group, const NamedTensors& tensors, int root = 0) {
   for (const NamedTensor& item : tensors) {
     const at::Tensor& tensor = item.tensor;
     if (!tensor.defined()) continue;
     const at::Tensor host =
-        detail::before_collective(dist, [&] { return detail::on_host(item.name, tensor); });
+        detail::before_collective(group, [&] { return detail::on_host(item.name, tensor); });
     const std::string label = c10::str(item.name, " ", tensor.scalar_type(), tensor.sizes());
-    distinit::broadcast(dist, detail::elements_of<std::byte>(host), root, label);
-    if (dist.rank() == root) continue;
+    distinit::broadcast(group, detail::elements_of<std::byte>(host), root, label);
+    if (group.rank() == root) continue;
     if (!host.is_alias_of(tensor)) {
       tensor.detach().copy_(host);
     } else if (!tensor.is_inference()) {
@@ -164,8 +164,8 @@ inline void broadcast(const Context& dist, const NamedTensors& tensors, int root
 }
 
 /// Collective. The same for a module's parameters and buffers.
-void broadcast_parameters(const Context& dist, const Module auto& module, int root = 0) {
-  broadcast(dist, state_of(module), root);
+void broadcast_parameters(const Group& group, const Module auto& module, int root = 0) {
+  broadcast(group, state_of(module), root);
 }
 
 }  // namespace distinit::torch

@@ -10,7 +10,6 @@
 #include "cli/exec/exports.hpp"
 #include "collective/job.hpp"
 #include "facts/launcher.hpp"
-#include "runtime/exchange.hpp"
 #include "runtime/rendezvous.hpp"
 #include "support/entropy.hpp"
 #include "support/fail.hpp"
@@ -22,9 +21,9 @@ namespace {
 using Texts = std::vector<std::string>;
 
 /// Collective over `comm`: every rank's list.
-std::vector<Texts> all_gather_lists(const Texts& own, MPI_Comm comm) {
+std::vector<Texts> all_gather_lists(const Texts& own, const detail::Comm& comm) {
   std::vector<Texts> lists;
-  for (const auto& text : detail::all_gather_texts(fmt::to_string(fmt::join(own, ",")), comm)) {
+  for (const auto& text : comm.all_gather(fmt::to_string(fmt::join(own, ",")))) {
     const auto items = detail::split(text, ',');
     lists.push_back(text.empty() ? Texts() : Texts(items.begin(), items.end()));
   }
@@ -86,7 +85,8 @@ detail::Environment torch_exports(const Context& dist, const detail::Environment
   Texts uuids;
   for (const Gpu& gpu : dist.gpus()) uuids.push_back(gpu.uuid);
   detail::Environment variables = torch_device_exports(
-      dist.job().facts.gpu, all_gather_lists(uuids, dist.local_comm()), dist.local_rank());
+      dist.job().facts.gpu, all_gather_lists(uuids, dist.job().connection->local()),
+      dist.local_rank());
   variables.merge(meeting_point(dist, inherited));
   variables.merge(elastic_variables(dist, inherited));
   variables.insert({{"RANK", std::to_string(dist.rank())},

@@ -1,0 +1,205 @@
+#include "collective/allgather.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "collective/arguments.hpp"
+#include "collective/host_runs.hpp"
+#include "support/copies.hpp"
+
+namespace distinit::detail {
+namespace {
+
+/// Opens an allgather. The blocks follow it for as long as they fit, so that a small allgather is
+/// over once its call has been checked.
+struct GatherHeader {
+  std::uint64_t shortest;
+  std::uint64_t longest;
+  std::uint64_t total;
+  std::uint64_t lacks_host_memory;
+
+  [[nodiscard]] std::size_t carried() const {
+    return total <= Channel::max_payload - sizeof(GatherHeader) ? total : 0;
+  }
+
+  static GatherHeader at(const std::byte* payload) {
+    GatherHeader header{};
+    std::memcpy(&header, payload, sizeof header);
+    return header;
+  }
+
+  static std::size_t payload_size(const std::byte* payload) {
+    return sizeof(GatherHeader) + at(payload).carried();
+  }
+
+  static void combine(const std::byte* lower, const std::byte* upper, std::byte* result,
+                      std::size_t /*bytes*/) {
+    const GatherHeader first = at(lower);
+    const GatherHeader second = at(upper);
+    const GatherHeader both{std::min(first.shortest, second.shortest),
+                            std::max(first.longest, second.longest), first.total + second.total,
+                            first.lacks_host_memory | second.lacks_host_memory};
+    if (both.carried() > 0) {
+      // The upper blocks first, since the result may lie on them.
+      std::memmove(result + sizeof both + first.total, upper + sizeof both, second.total);
+      if (result != lower) std::memcpy(result + sizeof both, lower + sizeof both, first.total);
+    }
+    std::memcpy(result, &both, sizeof both);
+  }
+};
+
+/// Fills in the blocks of all ranks. Each goes to one proxy in every other run, and then each
+/// member of a run passes what it holds through its outbox.
+class BlockExchange {
+ public:
+  /// Rank r's block is `all` from `offsets[r]` to `offsets[r + 1]`.
+  BlockExchange(Channel& channel, const HostRuns& runs, std::span<const std::byte> own,
+                std::byte* all, std::span<const std::size_t> offsets)
+      : channel_(channel), runs_(runs), own_(own), all_(all), offsets_(offsets) {}
+
+  Task run() {
+    const HostRun& run = runs_.own();
+    const int self = channel_.rank();
+    for (int rank = 0; rank < channel_.size(); ++rank) {
+      if (rank != self && run.proxy_of(rank) == self) channel_.receive(rank, 0, block(rank));
+    }
+    for (const HostRun& other : runs_.all()) {
+      if (!other.contains(self)) channel_.send(other.proxy_of(self), 0, own_);
+    }
+    if (run.size() == 1) store(own_, block(self).data());
+    co_await channel_.transfers_done();
+    if (run.size() > 1) {
+      co_await share_within_run();
+    }
+  }
+
+ private:
+  /// Short enough to stay in the cache between its writer and its readers.
+  static constexpr std::size_t piece_bytes = std::size_t{64} << 10U;
+
+  /// How far a member has come through the blocks that it holds.
+  struct Cursor {
+    int rank = 0;
+    std::size_t done = 0;
+  };
+
+  [[nodiscard]] std::span<std::byte> block(int rank) const {
+    return {all_ + offsets_[rank], all_ + offsets_[rank + 1]};
+  }
+
+  void store(std::span<const std::byte> bytes, std::byte* to) const {
+    if (offsets_.back() > largest_cached_bytes) return copy_non_temporal(bytes, to);
+    copy_between_cores(bytes, to);
+  }
+
+  /// Calls `copy` with the rank, the offset and the length of each part of `member`'s next piece,
+  /// and with that part's place in the outbox.
+  void next_piece(int member, Cursor& cursor, const auto& copy) const {
+    for (std::size_t filled = 0; cursor.rank < channel_.size(); ++cursor.rank, cursor.done = 0) {
+      if (runs_.own().proxy_of(cursor.rank) != member) continue;
+      const std::size_t rest = block(cursor.rank).size() - cursor.done;
+      const std::size_t length = std::min(rest, piece_bytes - filled);
+      copy(cursor.rank, cursor.done, length, channel_.host_memory()->outbox(member) + filled);
+      filled += length;
+      cursor.done += length;
+      if (length < rest) return;
+    }
+  }
+
+  Task share_within_run() {
+    const HostRun& run = runs_.own();
+    const int self = channel_.rank();
+    HostMemory& memory = *channel_.host_memory();
+    std::vector<Cursor> cursors(run.size());
+    const auto has_more = [&](const Cursor& cursor) { return cursor.rank < channel_.size(); };
+    const auto put = [&](int rank, std::size_t offset, std::size_t length, std::byte* place) {
+      const auto bytes = (rank == self ? own_ : block(rank)).subspan(offset, length);
+      copy_between_cores(bytes, place);
+      if (rank == self) store(bytes, block(self).data() + offset);
+    };
+    const auto take = [&](int rank, std::size_t offset, std::size_t length, std::byte* place) {
+      store({place, length}, block(rank).data() + offset);
+    };
+
+    while (std::ranges::any_of(cursors, has_more)) {
+      memory.turn_outboxes(0);
+      next_piece(self, cursors[self - run.first], put);
+      memory.publish_outbox();
+      co_await until([&] { return runs_.all_have_published(memory); });
+      for (int member = run.first; member < run.last; ++member) {
+        if (member != self) next_piece(member, cursors[member - run.first], take);
+      }
+    }
+  }
+
+  Channel& channel_;
+  const HostRuns& runs_;
+  std::span<const std::byte> own_;
+  std::byte* all_;
+  std::span<const std::size_t> offsets_;
+};
+
+std::vector<std::size_t> equal_offsets(int ranks, std::size_t bytes) {
+  std::vector<std::size_t> offsets(ranks + 1);
+  for (int rank = 0; rank <= ranks; ++rank) offsets[rank] = rank * bytes;
+  return offsets;
+}
+
+Task gather_large(Channel& channel, GatherHeader header, std::span<const std::byte> own,
+                  std::byte* all) {
+  const int ranks = channel.size();
+  const HostRuns runs(channel.roster(), channel.rank(), header.lacks_host_memory == 0);
+  const bool are_equal = header.shortest == header.longest;
+  std::vector<std::size_t> offsets =
+      equal_offsets(ranks, are_equal ? own.size() : sizeof(std::size_t));
+  if (!are_equal) {
+    const std::span lengths(channel.scratch().room_for<std::size_t>(ranks + 1), ranks + 1);
+    lengths.back() = own.size();
+    BlockExchange exchange(channel, runs, std::as_bytes(lengths.last(1)),
+                           std::as_writable_bytes(lengths).data(), offsets);
+    co_await exchange.run();
+    std::partial_sum(lengths.begin(), lengths.end() - 1, offsets.begin() + 1);
+  }
+  BlockExchange exchange(channel, runs, own, all, offsets);
+  co_await exchange.run();
+}
+
+Task allgather_task(Channel& channel, const Call& call, std::span<const std::byte> own,
+                    Result result) {
+  GatherHeader header{own.size(), own.size(), own.size(), channel.lacks_host_memory() ? 1U : 0U};
+  const Payload payload{std::as_bytes(std::span(&header, 1)), GatherHeader::combine,
+                        own.first(header.carried()), GatherHeader::payload_size};
+  co_await channel.open(call, payload);
+
+  header = GatherHeader::at(channel.payload());
+  auto* const all = static_cast<std::byte*>(result.resize(result.owner, header.total));
+  if (header.carried() == header.total) {
+    std::copy_n(channel.payload() + sizeof header, header.total, all);
+  } else {
+    co_await gather_large(channel, header, own, all);
+  }
+}
+
+}  // namespace
+
+Work allgather_as(const Group& group, const Call& call, Values values, Result result, Mode mode) {
+  return Channel::start(group, call, mode, [&](Channel& channel, const Call& kept) {
+    return allgather_task(channel, kept, values.bytes(), result);
+  });
+}
+
+Work allgather(const Group& group, Values values, Result result, Label label, Mode mode) {
+  // The call has no count, since ranks may differ in it.
+  const std::string arguments = describe_rows(values);
+  const std::string failure = overlap_problem("allgather", values, result);
+  const Call call{.kind = "allgather",
+                  .label = label,
+                  .dtype = values.dtype,
+                  .elements = std::nullopt,
+                  .arguments = arguments,
+                  .failure = failure};
+  return allgather_as(group, call, values, result, mode);
+}
+
+}  // namespace distinit::detail

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "collective/channel.hpp"
+
+namespace distinit::detail {
+
+/// An allgather as the data of another collective, which `call` describes.
+Work allgather_as(const Group& group, const Call& call, Values values, Result result, Mode mode);
+
+}  // namespace distinit::detail

@@ -1,0 +1,128 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <distinit/group.hpp>
+
+#include "collective/allgather.hpp"
+#include "collective/job.hpp"
+#include "support/fail.hpp"
+#include "support/mix.hpp"
+#include "transport/mpi.hpp"
+
+namespace distinit {
+namespace detail {
+namespace {
+
+/// What a rank brings to a split.
+struct SplitRequest {
+  int color;
+  int key;
+  int tag_range;
+};
+
+/// What a new group has taken from the job, until it is dropped or its split fails.
+struct GroupLease {
+  explicit GroupLease(GroupResources& from) : resources(&from), tag_range(from.take_tag_range()) {}
+  GroupLease(const GroupLease&) = delete;
+  GroupLease& operator=(const GroupLease&) = delete;
+  ~GroupLease() {
+    if (tag_range) resources->give_back(*tag_range, comm);
+  }
+
+  GroupResources* resources;
+  std::optional<int> tag_range;
+  Comm comm;
+  std::optional<Channel> channel;
+};
+
+/// After a fault MPI may still write to a group's buffers, and in a child they are not ours.
+void drop_group(GroupLease* lease) {
+  if (!is_child_process() && !buffers_are_kept()) delete lease;
+}
+
+constexpr std::string_view too_many_groups = "split: MPI has no room for another group; drop some";
+
+std::string split_problem(int color, const GroupLease& lease) {
+  if (color < 0 && color != MPI_UNDEFINED) {
+    return fmt::format(
+        "split: the color cannot be {}; use a number from 0 up, or MPI_UNDEFINED (None in Python) "
+        "to join no group",
+        color);
+  }
+  return std::string(lease.tag_range ? "" : too_many_groups);
+}
+
+Members members_after_split(const Channel& parent, std::span<const SplitRequest> requests,
+                            std::uint64_t split_id, std::string_view name) {
+  const int color = requests[parent.rank()].color;
+  std::vector<int> ranks;
+  for (int rank = 0; rank < parent.size(); ++rank) {
+    if (requests[rank].color == color) ranks.push_back(rank);
+  }
+  std::ranges::stable_sort(ranks, {}, [&](int rank) { return requests[rank].key; });
+
+  Members members{.roster = parent.roster().subset(ranks),
+                  .rank = static_cast<int>(std::ranges::find(ranks, parent.rank()) - ranks.begin()),
+                  .id = mixed(split_id + color) | 1U,
+                  .name = fmt::format("{}/{}", name.empty() ? parent.members().name : name, color),
+                  .tag_ranges = {}};
+  for (const int rank : ranks) members.tag_ranges.push_back(requests[rank].tag_range);
+  return members;
+}
+
+/// MPI's own split has no deadline, but every rank is known to have reached it.
+std::optional<Comm> split_comm(Job& job, const Channel& parent, int color, int key) {
+  Progress::Lock lock = job.progress->lock();
+  // Another thread may be splitting another group, which the peers may do first.
+  if (allows_concurrent_calls()) lock.unlock();
+  job.group_resources->free_dropped();
+  return parent.comm().split(color, key);
+}
+
+}  // namespace
+}  // namespace detail
+
+Group Group::split(int color, int key, Label label) const {
+  using namespace detail;
+  Channel& parent = channel_of(*this);
+  const Channel::Claim claim = parent.claim("split");
+  job_->uses_groups = true;
+  const std::shared_ptr<GroupLease> lease(new GroupLease(*job_->group_resources), drop_group);
+
+  const std::string problem = split_problem(color, *lease);
+  SplitRequest own{color, key, lease->tag_range.value_or(0)};
+  std::vector<SplitRequest> requests;
+  allgather_as(*this, {.kind = "split", .label = label, .failure = problem},
+               values_of(std::span(&own, 1)), result_in(requests), Mode::blocking)
+      .wait();
+
+  const std::optional<Comm> comm = split_comm(*job_, parent, color, key);
+  if (comm) lease->comm = *comm;
+  parent.agree({.kind = "split",
+                .label = label,
+                .failure = comm ? "" : too_many_groups,
+                .failure_kind = ErrorKind::system});
+  if (color == MPI_UNDEFINED) return {};
+
+  const std::uint64_t split_id = mixed(parent.members().id + parent.sequence());
+  Channel& channel =
+      lease->channel.emplace(*job_->connection, *job_->progress,
+                             members_after_split(parent, requests, split_id, label.name()), *comm,
+                             DISTINIT_VERSION_NUMBER);
+  return {*job_, std::shared_ptr<Channel>(lease, &channel), channel.rank(), channel.size()};
+}
+
+MPI_Comm Group::comm() const noexcept {
+  return channel_ && !channel_->progress().is_closed() ? channel_->comm().handle : MPI_COMM_NULL;
+}
+
+detail::Job& Group::job() const {
+  if (job_ == nullptr) {
+    detail::fail_input(
+        "this rank is no member of the group, since it passed MPI_UNDEFINED to split() or the "
+        "Group was never set; test the group with if (group) first");
+  }
+  return *job_;
+}
+
+}  // namespace distinit

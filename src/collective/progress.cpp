@@ -1,0 +1,151 @@
+// How operations start and advance. progress_waiting.cpp waits, and progress_faults.cpp ends them.
+
+#include "collective/progress.hpp"
+
+#include <pthread.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <csignal>
+
+#include "support/fail.hpp"
+#include "support/fork.hpp"
+#include "transport/mpi.hpp"
+
+namespace distinit::detail {
+
+using namespace std::chrono_literals;
+
+Progress::InCall::InCall(Queue& queue) noexcept : outer_(std::exchange(current_queue, &queue)) {}
+
+Progress::InCall::InCall(InCall&& other) noexcept : outer_(std::exchange(other.outer_, {})) {}
+
+Progress::InCall::~InCall() {
+  if (outer_) current_queue = *outer_;
+}
+
+Progress::Progress(const Connection& connection)
+    : connection_(&connection),
+      needs_main_thread_(needs_main_thread()),
+      allows_thread_(allows_concurrent_calls()),
+      monitor_(connection, [this](std::uint64_t queue) { return state_in(queue); }) {}
+
+void Progress::check_caller(std::string_view kind) const {
+  refuse_in_child(kind);
+  if (has_failed_) throw SharedError(fault_->kind, fault_->message, /*is_reporter=*/false);
+  if (current_queue != nullptr) {
+    refuse_call("{} was called from a handler during {}; have the handler set a flag instead", kind,
+                current_queue->call.get().describe());
+  }
+  if (is_closed_) refuse_call("{} was called after the job was finalized", kind);
+  if (needs_main_thread_) refuse_off_main_thread(kind);
+}
+
+void Progress::set_timeout(Seconds timeout) {
+  const Lock lock(mutex_);
+  limits_ = {.warning = 60s};
+  if (timeout > 0s) limits_ = {.warning = std::min<Seconds>(60s, timeout / 2), .deadline = timeout};
+}
+
+void Progress::set_interrupt_check(std::function<void()> check) {
+  const Lock lock(mutex_);
+  interrupt_check_ = std::move(check);
+}
+
+Work Progress::submit(std::unique_ptr<Operation> operation, bool is_waited_for) {
+  const Lock lock(mutex_);
+  if (allows_thread_ && !is_waited_for && !has_thread_) {
+    std::thread(&Progress::run_in_background, this).detach();
+    has_thread_ = true;
+  }
+  Queue& queue = *operation->queue;
+  active_.reserve(active_.size() + 1);
+  queue.pending.push_back(operation.get());
+  if (queue.pending.size() == 1) active_.push_back(&queue);
+  // One step here spares the peers the time that the thread needs to wake up.
+  advance_all();
+  if (!is_waited_for) has_work_.notify_one();
+  return Work(std::move(operation));
+}
+
+bool Progress::advance_all() {
+  bool has_advanced = false;
+  for (std::size_t i = 0; i < active_.size() && !has_failed_;) {
+    if (advance_queue(*active_[i], has_advanced)) ++i;
+  }
+  return has_advanced;
+}
+
+/// Returns whether the queue is still active.
+bool Progress::advance_queue(Queue& queue, bool& has_advanced) {
+  const InCall in_call(queue);
+  for (;;) {
+    Operation& operation = *queue.pending.front();
+    Step step = Step::done;
+    try {
+      step = operation.task.poll();
+    } catch (const SharedError&) {
+      operation.error = std::current_exception();
+    } catch (const std::exception&) {
+      operation.error = std::current_exception();
+      interrupt(queue);
+    }
+    if (step == Step::blocked) return true;
+    has_advanced = true;
+    ++queue.steps;
+    if (step == Step::advanced) return true;
+
+    queue.fails_together = false;
+    operation.task = {};
+    queue.pending.pop_front();
+    const bool is_idle = queue.pending.empty();
+    if (is_idle) std::erase(active_, &queue);
+    // Its owner may now destroy the operation, and with it the queue.
+    operation.is_done = true;
+    if (is_idle || has_failed_) return !is_idle;
+  }
+}
+
+void Progress::run_in_background() {
+  constexpr auto yielding_time = 100us;
+  constexpr auto longest_pause = 1ms;
+  constexpr auto time_between_messages = 100ms;
+
+  // The program's signal handlers expect its own threads.
+  sigset_t all_signals;
+  sigfillset(&all_signals);
+  pthread_sigmask(SIG_BLOCK, &all_signals, nullptr);
+  pthread_setname_np(pthread_self(), "distinit");
+
+  Lock lock(mutex_);
+  Clock::time_point last_advance = Clock::now();
+  Clock::time_point last_served = last_advance;
+  while (!is_closed_ && !has_failed_) {
+    if (active_.empty()) {
+      has_work_.wait(lock);
+      last_advance = Clock::now();
+      continue;
+    }
+    // A thread that waits does this work itself.
+    if (!waiters_.empty()) {
+      has_work_.wait_for(lock, longest_pause);
+      continue;
+    }
+    const bool has_advanced = advance_all();
+    const Clock::time_point now = Clock::now();
+    if (has_advanced) last_advance = now;
+    if (now - last_served > time_between_messages && !has_failed_) {
+      last_served = now;
+      if (const auto verdict = monitor_.serve()) set_fault(*verdict);
+    }
+    if (const Clock::duration idle = now - last_advance; idle > yielding_time) {
+      has_work_.wait_for(lock, std::min<Clock::duration>(idle / 16, longest_pause));
+    } else {
+      lock.unlock();
+      sched_yield();
+      lock.lock();
+    }
+  }
+}
+
+}  // namespace distinit::detail

@@ -1,0 +1,154 @@
+// How operations end when the job does: by a fault, or by this rank's exit.
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "collective/progress.hpp"
+#include "support/buffer.hpp"
+#include "support/fail.hpp"
+#include "support/scoped_value.hpp"
+
+namespace distinit::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// How long a failing rank waits for the others before it ends the job.
+constexpr Seconds patience_after_failure = 2s;
+
+}  // namespace
+
+std::optional<Verdict> Progress::fault() const { return has_failed_ ? fault_ : std::nullopt; }
+
+void Progress::set_fault(const Verdict& verdict, Queue* interrupted) {
+  const Lock lock(mutex_);
+  if (has_failed_) return;
+  fault_ = verdict;
+  has_failed_ = true;
+  has_work_.notify_one();
+
+  std::set<Transfers*> all;
+  if (interrupted != nullptr) all.insert(&interrupted->transfers);
+  for (Queue* const queue : active_) all.insert(&queue->transfers);
+  for (const Waiter& waiter : waiters_) all.insert(&waiter.queue->transfers);
+  if (!Transfers::cancel(all)) keep_buffers_for_ever();
+}
+
+void Progress::break_with(const Verdict& verdict) {
+  set_fault(verdict);
+  throw SharedError(verdict.kind, verdict.message, /*is_reporter=*/false);
+}
+
+void Progress::abandon(ErrorKind kind, const std::string& message) {
+  const Lock lock(mutex_);
+  const Verdict verdict{kind, with_own_name(without_own_name(message))};
+  if (!has_failed_) monitor_.announce(verdict);
+  break_with(verdict);
+}
+
+void Progress::interrupt(Queue& queue) {
+  const Lock lock(mutex_);
+  if (has_failed_) return;
+  set_fault({.kind = ErrorKind::rank_left,
+             .message = with_own_name(fmt::format("was interrupted in {} ({})",
+                                                  queue.call.get().describe(), queue.place())),
+             .is_interruption = true},
+            &queue);
+  must_announce_ = true;
+}
+
+RankState Progress::state_of(const Queue& queue) const {
+  RankState state = queue.state();
+  if (failing_exit_ != nullptr) {
+    state.is_leaving = true;
+    state.activity = failing_exit_->reason;
+    state.failure = failing_exit_->error;
+  }
+  return state;
+}
+
+std::optional<RankState> Progress::state_in(std::uint64_t queue) const {
+  for (const Queue* const active : active_) {
+    if (active->id == queue) return state_of(*active);
+  }
+  for (const Waiter& waiter : waiters_) {
+    if (waiter.queue->id == queue) return state_of(*waiter.queue);
+  }
+  return std::nullopt;
+}
+
+bool Progress::begin_exit() {
+  const Lock lock(mutex_);
+  const auto is_other = [](const Waiter& waiter) {
+    return waiter.thread != std::this_thread::get_id();
+  };
+  if (std::ranges::any_of(waiters_, is_other)) return false;
+  // Neither a signal handler that exits nor an uncaught exception unwinds the call that it ends.
+  if (Queue* const queue = std::exchange(current_queue, nullptr)) {
+    if (!queue->fails_together) interrupt(*queue);
+  }
+  interrupt_check_ = nullptr;
+  usual_limits_ = limits_;
+  return true;
+}
+
+void Progress::finish_pending(const ExitInfo& exit) {
+  Lock lock(mutex_);
+  if (!exit.is_clean) limits_ = {.deadline = patience_after_failure};
+  const ScopedValue failing(failing_exit_, exit.is_clean ? nullptr : &exit);
+  while (!active_.empty()) {
+    // The queue must outlive its last operation, whose `Work` another thread may own.
+    const std::shared_ptr<Channel> owner = active_.front()->pending.front()->channel;
+    Queue& queue = *active_.front();
+    lock.unlock();
+    wait_for(queue, poll_of(queue, [&] { return queue.pending.empty(); }));
+    lock.lock();
+  }
+  if (exit.is_clean) limits_ = {};
+  monitor_.announce_exit();
+}
+
+bool Progress::extend_exit_deadline() {
+  if (limits_.deadline) limits_.deadline = 60s;
+  return limits_.deadline.has_value();
+}
+
+void Progress::end_last_meeting() {
+  const Lock lock(mutex_);
+  limits_ = usual_limits_;
+}
+
+bool Progress::close(const ExitInfo& exit, bool has_met) {
+  const Lock lock(mutex_);
+  is_closed_ = true;
+  has_work_.notify_one();
+  const bool all_leave = has_failed_ ? close_after_interruption(exit) : has_met;
+  if (all_leave) monitor_.drain();
+  return all_leave;
+}
+
+/// The ranks are out of step but alive. If all end, as when a signal reaches each, they can still
+/// finalize MPI, and the launcher then reports their own statuses.
+bool Progress::close_after_interruption(const ExitInfo& exit) {
+  if (!fault_->is_interruption) return false;
+  if (must_announce_) {
+    Verdict verdict = *fault_;
+    verdict.message += ", and " + exit.reason;
+    monitor_.announce_unless_told(verdict);
+  }
+  if (buffers_are_kept()) return false;
+
+  const auto patience = exit.is_clean ? limits_.deadline : patience_after_failure;
+  Transfers barrier(connection_->traffic());
+  barrier.start_barrier();
+  RunningClock clock(Clock::now());
+  for (const Clock::time_point start = clock.now(); !barrier.test();) {
+    if (barrier.error() != MPI_SUCCESS || (patience && clock.now() - start >= patience))
+      return false;
+    std::this_thread::sleep_for(1ms);
+  }
+  return true;
+}
+
+}  // namespace distinit::detail

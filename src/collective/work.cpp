@@ -1,0 +1,64 @@
+#include <distinit/work.hpp>
+
+#include "collective/channel.hpp"
+#include "support/fail.hpp"
+#include "support/fork.hpp"
+#include "support/log.hpp"
+
+namespace distinit {
+namespace {
+
+void throw_any_error(detail::Operation& operation) {
+  if (!operation.error) return;
+  operation.has_thrown = true;
+  std::rethrow_exception(operation.error);
+}
+
+void log_unseen_error(const detail::Operation& operation) noexcept {
+  try {
+    if (operation.error && !operation.has_thrown) std::rethrow_exception(operation.error);
+  } catch (const std::exception& error) {
+    log(LogLevel::error,
+        "a Work failed, and was dropped without wait(): " + detail::without_own_name(error.what()));
+  }
+}
+
+}  // namespace
+
+Work::Work() noexcept = default;
+
+Work::Work(std::unique_ptr<detail::Operation> operation) noexcept
+    : operation_(std::move(operation)) {}
+
+Work::Work(Work&&) noexcept = default;
+
+Work& Work::operator=(Work&& other) noexcept {
+  const Work replaced(std::exchange(operation_, std::move(other.operation_)));
+  return *this;
+}
+
+Work::~Work() {
+  if (!operation_) return;
+  if (!detail::is_child_process() &&
+      (operation_->is_done || operation_->channel->progress().wait_quietly(*operation_))) {
+    log_unseen_error(*operation_);
+    return;
+  }
+  // Its queue still points to it, and will never run again.
+  [[maybe_unused]] const auto* const kept = operation_.release();
+}
+
+bool Work::test() {
+  if (!operation_) return true;
+  if (!operation_->is_done && !operation_->channel->progress().test(*operation_)) return false;
+  throw_any_error(*operation_);
+  return true;
+}
+
+void Work::wait() {
+  if (!operation_) return;
+  if (!operation_->is_done) operation_->channel->progress().wait(*operation_);
+  throw_any_error(*operation_);
+}
+
+}  // namespace distinit

@@ -1,0 +1,236 @@
+#include "reduce/scatter.hpp"
+
+#include <algorithm>
+#include <vector>
+
+#include "collective/host_runs.hpp"
+#include "reduce/tree.hpp"
+#include "support/cache_line.hpp"
+#include "support/copies.hpp"
+
+namespace distinit::detail {
+namespace {
+
+/// The partial sums that some consecutive holders have, and how to add them.
+struct Inputs {
+  Inputs(std::span<const HostRun> holders, int leaves, int ranks) {
+    std::vector<LeafSpan> subtrees;
+    for (const HostRun& holder : holders) {
+      const std::vector<LeafSpan> own =
+          subtrees_of({owned_leaves(leaves, ranks, holder.first).first,
+                       owned_leaves(leaves, ranks, holder.last - 1).last},
+                      leaves);
+      counts.push_back(own.size());
+      subtrees.insert(subtrees.end(), own.begin(), own.end());
+    }
+    pointers.resize(subtrees.size());
+    additions = additions_of(subtrees, leaves);
+  }
+
+  void reduce(const Reduction& reduction, const Addition& addition, std::byte* result,
+              std::size_t count) const {
+    reduction.reduce(std::span(pointers).subspan(addition.first_input, addition.merges.size()),
+                     addition.merges, result, count);
+  }
+
+  /// By holder.
+  std::vector<std::size_t> counts;
+  std::vector<const std::byte*> pointers;
+  std::vector<Addition> additions;
+};
+
+std::vector<HostRun> single_ranks(HostRun run) {
+  std::vector<HostRun> ranks;
+  for (int rank = run.first; rank < run.last; ++rank) ranks.push_back({rank, rank + 1});
+  return ranks;
+}
+
+/// Sums one slice of every shard in each round. First the members of a run add, through shared
+/// memory, what their run has for each rank; then that goes to the rank, which adds the runs'.
+class ScatterRounds {
+ public:
+  ScatterRounds(Channel& channel, const ScatteredSum& sum, bool shares_memory, std::byte* shard)
+      : channel_(channel),
+        sum_(sum),
+        self_(channel.rank()),
+        ranks_(channel.size()),
+        most_partials_(most_partials_of_a_rank(sum.leaves, ranks_)),
+        runs_(channel.roster(), self_, shares_memory && largest_slice() >= cache_line_bytes),
+        run_(runs_.own()),
+        members_(single_ranks(run_), sum.leaves, ranks_),
+        all_runs_(runs_.all(), sum.leaves, ranks_),
+        shard_(shard) {
+    const std::size_t wanted =
+        channel.roster().host_names.size() == 1 ? slice_within_host : slice_between_hosts;
+    slice_bytes_ = std::max(std::min(wanted, largest_slice()), cache_line_bytes);
+    slice_ = slice_bytes_ / sum.reduction.wide_bytes();
+    // What a round may take: every partial widened, its run's sums for each rank that it stands in
+    // for, those of all runs, and the total.
+    const std::size_t slices = (widens_inputs() ? ranks_ * sum.partials.size() : 0) +
+                               (ranks_ / run_.size() + 2) * members_.additions.size() +
+                               all_runs_.pointers.size() + 1;
+    scratch_ = channel.scratch().room_for<std::byte>(slices * slice_bytes_);
+  }
+
+  Task run() {
+    for (; done_ < start_of(1); done_ += slice_) {
+      next_scratch_ = scratch_;
+      if (run_.size() > 1) {
+        publish_slices();
+        co_await until([this] { return runs_.all_have_published(*channel_.host_memory()); });
+      }
+      if (runs_.all().size() == 1) {
+        find_members_slices(self_);
+        finish_slice(members_);
+      } else {
+        start_transfers();
+        co_await channel_.transfers_done();
+        finish_slice(all_runs_);
+      }
+    }
+  }
+
+ private:
+  /// Within a host it pays to stay in the cache, and between hosts to send large messages.
+  static constexpr std::size_t slice_within_host = std::size_t{32} << 10U;
+  static constexpr std::size_t slice_between_hosts = std::size_t{1} << 20U;
+
+  /// In bytes. An outbox holds one slice of each partial for each rank.
+  [[nodiscard]] std::size_t largest_slice() const {
+    return HostMemory::outbox_bytes / ranks_ / most_partials_ / cache_line_bytes * cache_line_bytes;
+  }
+
+  [[nodiscard]] bool widens_inputs() const { return !sum_.are_wide && sum_.reduction.widens(); }
+
+  [[nodiscard]] std::size_t start_of(int rank) const {
+    return shard_start(sum_.count, sum_.row, ranks_, rank);
+  }
+
+  /// The elements of this round's slice of `rank`'s shard, and their bytes when wide.
+  [[nodiscard]] std::size_t length_for(int rank) const {
+    const std::size_t shard = start_of(rank + 1) - start_of(rank);
+    return std::min(slice_, shard - std::min(shard, done_));
+  }
+  [[nodiscard]] std::size_t bytes_for(int rank) const {
+    return length_for(rank) * sum_.reduction.wide_bytes();
+  }
+
+  [[nodiscard]] std::byte* new_slice() {
+    return std::exchange(next_scratch_, next_scratch_ + slice_bytes_);
+  }
+
+  [[nodiscard]] std::byte* slot(int holder, int rank, std::size_t partial) const {
+    return channel_.host_memory()->outbox(holder) + (partial * ranks_ + rank) * slice_bytes_;
+  }
+
+  /// This rank's slice of a partial for `rank`, in the wide type.
+  [[nodiscard]] const std::byte* own_slice(std::size_t partial, int rank) {
+    const Reduction& reduction = sum_.reduction;
+    const std::size_t first = std::min(start_of(rank) + done_, sum_.count);
+    if (!widens_inputs()) return sum_.partials[partial] + first * reduction.wide_bytes();
+    std::byte* const wide = new_slice();
+    reduction.widen(sum_.partials[partial] + first * reduction.element_bytes(), wide,
+                    length_for(rank));
+    return wide;
+  }
+
+  void publish_slices() {
+    channel_.host_memory()->turn_outboxes(0);
+    for (int rank = 0; rank < ranks_; ++rank) {
+      for (std::size_t i = 0; i < sum_.partials.size() && run_.proxy_of(rank) != self_; ++i)
+        copy_between_cores({own_slice(i, rank), bytes_for(rank)}, slot(self_, rank, i));
+    }
+    channel_.host_memory()->publish_outbox();
+  }
+
+  void find_members_slices(int rank) {
+    auto pointer = members_.pointers.begin();
+    for (int member = run_.first; member < run_.last; ++member) {
+      for (std::size_t i = 0; i < members_.counts[member - run_.first]; ++i)
+        *pointer++ = member == self_ ? own_slice(i, rank) : slot(member, rank, i);
+    }
+  }
+
+  /// One of this run's partials for `rank`, whose members' slices have been found.
+  [[nodiscard]] const std::byte* partial_of_run(const Addition& addition, int rank) {
+    if (run_.size() == 1) return members_.pointers[addition.first_input];
+    std::byte* const partial = new_slice();
+    members_.reduce(sum_.reduction, addition, partial, length_for(rank));
+    return partial;
+  }
+
+  void start_transfers() {
+    auto pointer = all_runs_.pointers.begin();
+    auto own_pointer = pointer;
+    for (std::size_t index = 0; const HostRun& run : runs_.all()) {
+      if (run.contains(self_)) own_pointer = pointer;
+      for (std::size_t left = all_runs_.counts[index++]; left > 0; --left, ++pointer) {
+        if (run.contains(self_)) continue;
+        std::byte* const room = new_slice();
+        channel_.receive(run.proxy_of(self_), 0, {room, bytes_for(self_)});
+        *pointer = room;
+      }
+    }
+    // This rank comes last, so that the others' data is on its way meanwhile.
+    for (int step = 1; step <= ranks_; ++step) {
+      const int rank = (self_ + step) % ranks_;
+      if (run_.proxy_of(rank) != self_) continue;
+      find_members_slices(rank);
+      for (const Addition& addition : members_.additions) {
+        const std::byte* const partial = partial_of_run(addition, rank);
+        if (rank == self_) *own_pointer++ = partial;
+        if (rank != self_) channel_.send(rank, 0, {partial, bytes_for(rank)});
+      }
+    }
+  }
+
+  void finish_slice(const Inputs& inputs) {
+    const Reduction& reduction = sum_.reduction;
+    const std::size_t length = length_for(self_);
+    if (length == 0) return;
+    std::byte* const result = shard_ + done_ * reduction.element_bytes();
+    std::byte* const total = reduction.widens() ? new_slice() : result;
+    inputs.reduce(reduction, inputs.additions.front(), total, length);
+    if (reduction.widens()) reduction.narrow(total, result, length);
+  }
+
+  Channel& channel_;
+  const ScatteredSum& sum_;
+  int self_;
+  int ranks_;
+  std::size_t most_partials_;
+  HostRuns runs_;
+  HostRun run_;
+  Inputs members_;
+  Inputs all_runs_;
+  std::byte* shard_;
+
+  std::size_t slice_bytes_ = 0;
+  /// In elements: the length of a whole slice, and how much of each shard is done.
+  std::size_t slice_ = 0;
+  std::size_t done_ = 0;
+  std::byte* scratch_ = nullptr;
+  std::byte* next_scratch_ = nullptr;
+};
+
+}  // namespace
+
+std::size_t shard_start(std::size_t count, std::size_t row, int ranks, int rank) {
+  const std::size_t rows = count / row;
+  return (rank * (rows / ranks) + std::min<std::size_t>(rank, rows % ranks)) * row;
+}
+
+Task reduce_scatter(Channel& channel, const Call& call, ScatteredSum sum) {
+  std::byte lacks_host_memory{channel.lacks_host_memory()};
+  const std::span payload(&lacks_host_memory, 1);
+  co_await channel.open(call, payload, combine_or);
+
+  const std::size_t length = shard_start(sum.count, sum.row, channel.size(), channel.rank() + 1) -
+                             shard_start(sum.count, sum.row, channel.size(), channel.rank());
+  void* const shard = sum.shard.resize(sum.shard.owner, length * sum.reduction.element_bytes());
+  ScatterRounds rounds(channel, sum, lacks_host_memory == std::byte{0},
+                       static_cast<std::byte*>(shard));
+  co_await rounds.run();
+}
+
+}  // namespace distinit::detail

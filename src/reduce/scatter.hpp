@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstddef>
+#include <distinit/detail/core.hpp>
+#include <span>
+
+#include "collective/channel.hpp"
+#include "reduce/reduction.hpp"
+
+namespace distinit::detail {
+
+/// A sum over the tree of which each rank gets one shard.
+struct ScatteredSum {
+  Reduction reduction;
+  int leaves;
+  /// This rank's subtrees, each of `count` elements. They are wide, or else of the caller's type.
+  std::span<const std::byte* const> partials;
+  bool are_wide;
+  std::size_t count;
+  /// Shards are whole rows of this many elements.
+  std::size_t row;
+  Result shard;
+};
+
+/// The first element of `rank`'s shard, or for `ranks` the end of the last.
+[[nodiscard]] std::size_t shard_start(std::size_t count, std::size_t row, int ranks, int rank);
+
+/// Opens the collective, and runs it.
+Task reduce_scatter(Channel& channel, const Call& call, ScatteredSum sum);
+
+}  // namespace distinit::detail

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <mpi.h>
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace distinit::detail {
+
+/// An MPI communicator and this rank's place in it. Its collectives are MPI's own and have no
+/// deadline, so they are for start-up, which has its watchdog.
+struct Comm {
+  MPI_Comm handle = MPI_COMM_NULL;
+  int rank = 0;
+  int size = 1;
+
+  [[nodiscard]] static Comm of(MPI_Comm handle);
+
+  /// The new communicator treats errors as this one does. Nothing if MPI cannot make it; a null
+  /// handle for the color MPI_UNDEFINED.
+  [[nodiscard]] std::optional<Comm> split(int color, int key) const;
+  void free();
+
+  /// From rank 0.
+  void broadcast(std::string& text) const;
+  /// To rank 0.
+  [[nodiscard]] std::vector<std::string> gather(std::string_view text) const;
+  [[nodiscard]] std::vector<std::string> all_gather(std::string_view text) const;
+  /// From rank 0, which has a text for each rank.
+  [[nodiscard]] std::string scatter(const std::vector<std::string>& texts) const;
+};
+
+}  // namespace distinit::detail

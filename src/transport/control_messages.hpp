@@ -1,0 +1,43 @@
+#pragma once
+
+#include <mpi.h>
+
+#include <cstddef>
+#include <list>
+#include <optional>
+#include <string>
+
+namespace distinit::detail {
+
+/// Short messages that any rank may send at any time, and that nobody waits for.
+class ControlMessages {
+ public:
+  /// Short enough that MPI sends it eagerly, so that receiving cannot block on a dead sender.
+  static constexpr std::size_t longest = 3500;
+
+  struct Message {
+    int peer;
+    std::string bytes;
+  };
+
+  ControlMessages(MPI_Comm comm, int tag) : comm_(comm), tag_(tag) {}
+
+  /// Cuts it to the longest.
+  void send(Message message);
+  [[nodiscard]] std::optional<Message> receive();
+
+  /// Returns whether all that were sent have left.
+  bool flush();
+
+ private:
+  struct Outgoing {
+    std::string bytes;
+    MPI_Request request = MPI_REQUEST_NULL;
+  };
+
+  MPI_Comm comm_;
+  int tag_;
+  std::list<Outgoing> outgoing_;
+};
+
+}  // namespace distinit::detail
