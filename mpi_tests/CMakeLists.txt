@@ -36,7 +36,7 @@ distinit_add_tests(jobs)
 distinit_add_tests(hosts)
 
 # These need more than the library, and register their own tests.
-foreach(folder torch gpu python package fuzz)
+foreach(folder torch gpu python package released fuzz)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()
