@@ -71,7 +71,8 @@ check_libtorch() {
 
 check_numpy() { expect_as_released with_numpy "$1" release/with_numpy.py; }
 
-check_torch() { expect_as_released with_torch "$1" release/with_torch.py; }
+# Without a hash seed each rank would restart, and import PyTorch twice.
+check_torch() { PYTHONHASHSEED=0 expect_as_released with_torch "$1" release/with_torch.py; }
 
 # LibTorch's kernels differ among processors, so only the stored step has known bits.
 check_checkpoint() {
