@@ -34,6 +34,7 @@ distinit_add_test(ranks/sum:stages LONG COMMAND $<TARGET_FILE:launch> ${many_hos
                                                 $<TARGET_FILE:ranks_sum_test> [stages])
 distinit_add_tests(jobs)
 distinit_add_tests(hosts)
+distinit_add_test(scripts/layers COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/scripts/layers_test.py)
 
 # These need more than the library, and register their own tests.
 foreach(folder torch gpu python package released fuzz)
