@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -14,17 +15,16 @@
 namespace distinit::detail {
 namespace {
 
-using CopyVector [[gnu::vector_size(32), gnu::aligned(1), gnu::may_alias]] = std::uint64_t;
+using CopyVector = std::uint64_t __attribute__((vector_size(32)));
 
 /// Keeps the compiler from turning a loop back into memcpy.
 void keep_loop() { asm volatile("" ::: "memory"); }
 
 DISTINIT_VECTOR_CLONES void copy_lines(const std::byte* from, std::byte* to, std::size_t lines) {
-  const auto* source = reinterpret_cast<const CopyVector*>(from);
-  auto* target = reinterpret_cast<CopyVector*>(to);
-  for (; lines > 0; --lines, source += 2, target += 2) {
-    target[0] = source[0];
-    target[1] = source[1];
+  for (std::size_t done = 0; done < lines * cache_line_bytes; done += sizeof(CopyVector)) {
+    CopyVector vector;
+    std::memcpy(&vector, from + done, sizeof vector);
+    std::memcpy(to + done, &vector, sizeof vector);
     keep_loop();
   }
 }
