@@ -17,6 +17,11 @@
 
 namespace distinit {
 
+namespace detail {
+template <Summable T>
+class TreeSumState;
+}
+
 using LeafRange = std::ranges::iota_view<int, int>;
 
 /// The consecutive leaves, out of `leaves`, that this rank computes. There may be none.
@@ -66,8 +71,7 @@ class TreeSum {
   void reset() noexcept;
 
  private:
-  class State;
-  std::shared_ptr<State> state_;
+  std::shared_ptr<detail::TreeSumState<T>> state_;
 };
 
 /// Collective. Sums in place, with rank r as leaf r of the tree. The bits do not depend on hosts or

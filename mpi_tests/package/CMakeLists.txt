@@ -12,6 +12,10 @@ endfunction()
 distinit_add_package_test(fetched)
 distinit_add_package_test(other_abi)
 distinit_add_package_test(other_mpi)
+distinit_add_test(
+  package/symbols
+  COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/symbols.sh $<TARGET_FILE:print_draws> $<TARGET_FILE:distinit>
+          $<$<TARGET_EXISTS:distinit_cuda>:$<TARGET_FILE_DIR:distinit>/libdistinit_cuda.so>)
 foreach(variant fmt gcc aarch64)
   distinit_add_test(package/compiles:${variant} LONG COMMAND python3
                     ${CMAKE_CURRENT_SOURCE_DIR}/compiles.py ${PROJECT_BINARY_DIR} ${variant})

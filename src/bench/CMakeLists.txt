@@ -1,4 +1,5 @@
-add_executable(distinit-bench main.cpp commands.cpp race.cpp scale.cpp serial.cpp sums.cpp)
+add_executable(distinit-bench main.cpp commands.cpp race.cpp scale.cpp serial.cpp shards.cpp
+                              sums.cpp)
 target_link_libraries(distinit-bench PRIVATE distinit distinit_internal CLI11::CLI11)
 distinit_install(distinit-bench)
 

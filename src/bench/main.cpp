@@ -16,7 +16,7 @@ namespace distinit::bench {
 namespace {
 
 struct Request {
-  std::vector<std::string> groups{"allreduce", "tree"};
+  std::vector<std::string> groups{"allreduce", "tree", "shards"};
   std::vector<std::string> commands;
   std::string marker;
   int rounds = 15;
@@ -66,11 +66,10 @@ void print_json(const std::vector<Row>& rows, int ranks, int hosts) {
 }
 
 int run_benchmarks(int argc, char** argv) {
-  const std::map<std::string, std::vector<Row> (*)(int)> groups{{"allreduce", allreduce_rows},
-                                                                {"tree", tree_rows},
-                                                                {"memory", memory_rows},
-                                                                {"serial", serial_rows},
-                                                                {"scale", scale_rows}};
+  const std::map<std::string, std::vector<Row> (*)(int)> groups{
+      {"allreduce", allreduce_rows}, {"tree", tree_rows},     {"shards", shard_rows},
+      {"groups", group_rows},        {"memory", memory_rows}, {"serial", serial_rows},
+      {"scale", scale_rows}};
   Request request;
   CLI::App app("Runs distinit and a peer in turn, checks both, and prints medians and ratios.",
                "distinit-bench");

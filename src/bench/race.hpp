@@ -47,6 +47,8 @@ void require(bool is_right, std::string_view work);
 // The benchmarks.
 [[nodiscard]] std::vector<Row> allreduce_rows(int rounds);
 [[nodiscard]] std::vector<Row> tree_rows(int rounds);
+[[nodiscard]] std::vector<Row> shard_rows(int rounds);
+[[nodiscard]] std::vector<Row> group_rows(int rounds);
 [[nodiscard]] std::vector<Row> memory_rows(int rounds);
 [[nodiscard]] std::vector<Row> serial_rows(int rounds);
 [[nodiscard]] std::vector<Row> scale_rows(int rounds);

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <distinit/distinit.hpp>
 
-#include "bench/race.hpp"
+#include "bench/job_time.hpp"
 #include "support/portable.hpp"
 
 namespace distinit::bench {
@@ -24,15 +24,6 @@ void check_total(std::span<const float> total, int leaves, std::string_view work
   for (std::size_t i = 0; i < total.size(); ++i)
     is_right &= total[i] == value_at(0, i) * static_cast<float>(leaves) + leaf_part;
   require(is_right, work);
-}
-
-/// The time of the slowest rank, from a common start.
-double job_seconds(const auto& work) {
-  const MPI_Comm comm = dist_init().comm();
-  MPI_Barrier(comm);
-  double seconds = seconds_of(work);
-  MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, comm);
-  return seconds;
 }
 
 void mpi_allreduce(std::span<float> values) {
@@ -56,10 +47,7 @@ Row allreduce_row(int rounds, std::string_view size, std::size_t count, int repe
       if (repeats == 1) return once;
       // Zeros, since repeated sums of anything else overflow.
       std::ranges::fill(values, 0.0F);
-      return job_seconds([&] {
-               for (int i = 0; i < repeats; ++i) sum();
-             }) /
-             repeats;
+      return job_seconds(sum, repeats);
     };
   };
   return race(fmt::format("allreduce_sum of {}", size), "MPI_Allreduce", rounds,

@@ -2,7 +2,7 @@ distinit_glob(sources *.cpp */*.cpp)
 list(FILTER sources EXCLUDE REGEX /cli/main.cpp$)
 
 # Apart from main(), so that unit tests can reach the subcommands' parts.
-add_library(distinit_commands STATIC ${sources})
+add_library(distinit_commands STATIC ${sources} $<TARGET_OBJECTS:distinit_plan_json>)
 target_link_libraries(distinit_commands PUBLIC distinit distinit_internal CLI11::CLI11)
 
 # `check` carries scripts/on-hosts within it, and knows which launcher fits the library's MPI.

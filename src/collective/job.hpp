@@ -28,7 +28,7 @@ struct RankNumbers {
 /// The state behind the one `Context` of a process. `dist_init()` fills it in.
 struct Job {
   /// Collective over `parent`. Makes the connection, and the groups that every job has.
-  void connect(MPI_Comm parent);
+  DISTINIT_HIDDEN void connect(MPI_Comm parent);
 
   /// This rank's exit. Returns whether all ranks are ending, so that MPI can be finalized; if not,
   /// the reason is logged.

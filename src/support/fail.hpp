@@ -7,6 +7,8 @@
 #include <string_view>
 #include <utility>
 
+#include "support/hidden.hpp"
+
 namespace distinit::detail {
 
 /// An error that every rank throws, so that only one of them should print it.
@@ -40,17 +42,18 @@ void set_own_name(std::string name);
 
 /// Throws on this rank alone. The message gives the value and the remedy; the rank is added here.
 template <class... Args>
-[[noreturn]] void fail(ErrorKind kind, fmt::format_string<Args...> message, Args&&... args) {
+[[noreturn]] DISTINIT_HIDDEN void fail(ErrorKind kind, fmt::format_string<Args...> message,
+                                       Args&&... args) {
   throw Error(kind, with_own_name(fmt::format(message, std::forward<Args>(args)...)));
 }
 
 template <class... Args>
-[[noreturn]] void fail_input(fmt::format_string<Args...> message, Args&&... args) {
+[[noreturn]] DISTINIT_HIDDEN void fail_input(fmt::format_string<Args...> message, Args&&... args) {
   fail(ErrorKind::input, message, std::forward<Args>(args)...);
 }
 
 template <class... Args>
-[[noreturn]] void refuse_call(fmt::format_string<Args...> message, Args&&... args) {
+[[noreturn]] DISTINIT_HIDDEN void refuse_call(fmt::format_string<Args...> message, Args&&... args) {
   throw RefusedCall(with_own_name(fmt::format(message, std::forward<Args>(args)...)));
 }
 

@@ -7,6 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "support/hidden.hpp"
+
 namespace distinit::detail {
 
 /// An MPI communicator and this rank's place in it. Its collectives are MPI's own and have no
@@ -16,7 +18,7 @@ struct Comm {
   int rank = 0;
   int size = 1;
 
-  [[nodiscard]] static Comm of(MPI_Comm handle);
+  [[nodiscard]] DISTINIT_HIDDEN static Comm of(MPI_Comm handle);
 
   /// The new communicator treats errors as this one does. Nothing if MPI cannot make it; a null
   /// handle for the color MPI_UNDEFINED.

@@ -4,6 +4,7 @@
 
 #include <memory>
 
+#include "support/hidden.hpp"
 #include "transport/comm.hpp"
 #include "transport/host_memory.hpp"
 #include "transport/roster.hpp"
@@ -17,7 +18,7 @@ namespace distinit::detail {
 class Connection {
  public:
   /// Collective over `parent`.
-  explicit Connection(MPI_Comm parent);
+  DISTINIT_HIDDEN explicit Connection(MPI_Comm parent);
 
   [[nodiscard]] MPI_Comm parent() const { return parent_; }
   /// The program's.
@@ -44,7 +45,7 @@ class Connection {
   void close();
 
  private:
-  void set_error_handler(MPI_Errhandler handler) const;
+  DISTINIT_HIDDEN void set_error_handler(MPI_Errhandler handler) const;
 
   MPI_Comm parent_;
   Comm world_;

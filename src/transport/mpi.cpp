@@ -126,6 +126,6 @@ void refuse_off_main_thread(std::string_view call) {
 
 MPI_Comm comm_from_handle(MPI_Fint handle) { return MPI_Comm_f2c(handle); }
 
-MPI_Fint handle_of_comm(MPI_Comm comm) { return MPI_Comm_c2f(comm); }
+MPI_Fint handle_of_comm(const Comm& comm) { return MPI_Comm_c2f(comm.handle); }
 
 }  // namespace distinit::detail

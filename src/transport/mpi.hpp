@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "transport/comm.hpp"
+
 // The MPI library as a whole: its start, its end and its limits.
 
 namespace distinit::detail {
@@ -42,6 +44,6 @@ void refuse_off_main_thread(std::string_view call);
 
 /// The handles by which other languages know communicators.
 [[nodiscard]] MPI_Comm comm_from_handle(MPI_Fint handle);
-[[nodiscard]] MPI_Fint handle_of_comm(MPI_Comm comm);
+[[nodiscard]] MPI_Fint handle_of_comm(const Comm& comm);
 
 }  // namespace distinit::detail

@@ -71,7 +71,7 @@ def from_wheel(run, scratch):
     [wheel] = scratch.glob("distinit-*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {"distinit/py.typed", "distinit/_core.pyi", "distinit/bin/distinit"} <= set(names)
-    assert [name for name in names if "/lib/" in name] == ["distinit/lib/libdistinit.so.0.1"]
+    assert [name for name in names if "/lib/" in name] == ["distinit/lib/libdistinit.so.0.2"]
     return install(run, scratch, "from_wheel", wheel)
 
 
