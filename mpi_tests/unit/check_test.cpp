@@ -252,6 +252,11 @@ TEST_CASE("a program without its dashes is told of them") {
   CHECK_THAT(run_check({"python", "train.py"}).err, contains("end the command with: -- PROGRAM"));
 }
 
+TEST_CASE("check warns of a misspelt variable, since the ranks' own warnings go to their logs") {
+  CHECK_THAT(run_check({"--launcher", "env RANKS={ranks}", "--", "true"}, {"DISTINIT_SEDE=1"}).err,
+             contains("'DISTINIT_SEDE' is unknown and ignored; did you mean DISTINIT_SEED?"));
+}
+
 TEST_CASE("a failed run shows its status and last output") {
   const ScratchFolder folder;
   const auto report = report_in(

@@ -1,5 +1,4 @@
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -10,6 +9,7 @@
 #include "cli/check/launcher.hpp"
 #include "cli/check/output_file.hpp"
 #include "cli/commands.hpp"
+#include "cli/output.hpp"
 #include "cli/report/findings.hpp"
 #include "cli/report/notes.hpp"
 #include "cli/report/targets.hpp"
@@ -95,7 +95,7 @@ class CheckCommand : public Command {
     detail::Findings findings;
     static_cast<void>(
         detail::read_settings({.flags = invocation.flags}, detail::read_environment(), findings));
-    if (!findings.errors.empty()) detail::fail_input("{}", fmt::join(findings.errors, "; "));
+    throw_or_warn(findings);
     for (const auto& [name, value] : invocation.flags.entries()) {
       if (name == "trace" && !keep_) keep_ = value;
     }

@@ -1,5 +1,4 @@
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <cstdlib>
 #include <distinit/collectives.hpp>
@@ -10,6 +9,7 @@
 #include "cli/exec/handover.hpp"
 #include "cli/exec/rendezvous.hpp"
 #include "cli/exec/solo_plan.hpp"
+#include "cli/output.hpp"
 #include "facts/launcher.hpp"
 #include "facts/processor.hpp"
 #include "facts/topology.hpp"
@@ -24,11 +24,6 @@ namespace distinit::cli {
 namespace {
 
 using detail::Environment;
-
-void tell_findings(const detail::Findings& findings) {
-  if (!findings.errors.empty()) detail::fail_input("{}", fmt::join(findings.errors, "; "));
-  for (const std::string& warning : findings.warnings) log(LogLevel::warn, warning);
-}
 
 /// Collective. Runs the whole start-up, and ends MPI again.
 Environment start_and_end_mpi(const Invocation& invocation, const Environment& inherited,
@@ -46,7 +41,7 @@ Environment start_and_end_mpi(const Invocation& invocation, const Environment& i
   Environment variables = for_torch ? torch_exports(dist, inherited) : Environment{};
   variables.merge(exports_for(job.facts, job.plan, inherited, findings));
   variables[detail::exec_note_variable] = exec_note(job.facts.launcher, std::nullopt);
-  tell_findings(findings);
+  throw_or_warn(findings);
   dist_finalize();
 
   // Some MPIs bind a rank inside MPI_Init, but its thread count was planned for these CPUs.
@@ -80,7 +75,7 @@ Environment prepare_without_mpi(const Invocation& invocation, const Environment&
   variables.merge(exports_for(facts, plan, inherited, findings));
   variables[detail::exec_note_variable] =
       exec_note(facts.launcher, static_cast<int>(plan.gpu.devices.size()));
-  tell_findings(findings);
+  throw_or_warn(findings);
   return variables;
 }
 

@@ -1,7 +1,10 @@
 #include "cli/output.hpp"
 
+#include <fmt/ranges.h>
+
 #include <cerrno>
 #include <cstdio>
+#include <distinit/log.hpp>
 
 #include "support/fail.hpp"
 #include "support/text.hpp"
@@ -25,6 +28,11 @@ void require_result_written() {
   if (std::ferror(stdout) == 0) return;
   detail::fail(ErrorKind::system, "cannot write the result: {}",
                detail::system_message(first_output_error));
+}
+
+void throw_or_warn(const detail::Findings& findings) {
+  if (!findings.errors.empty()) detail::fail_input("{}", fmt::join(findings.errors, "; "));
+  for (const std::string& warning : findings.warnings) log(LogLevel::warn, warning);
 }
 
 }  // namespace distinit::cli

@@ -2,6 +2,8 @@
 
 #include <string_view>
 
+#include "support/findings.hpp"
+
 namespace distinit::cli {
 
 /// Writes to stdout. It does not throw, so that a rank can still end its job in step.
@@ -9,5 +11,8 @@ void print_result(std::string_view text);
 
 /// Throws, with the cause of the first failure, if anything could not be written to stdout.
 void require_result_written();
+
+/// Throws the errors as one input error. If there are none, logs the warnings.
+void throw_or_warn(const detail::Findings& findings);
 
 }  // namespace distinit::cli

@@ -124,8 +124,7 @@ class PlanCommand : public Command {
       first.topology = detail::read_topology(environment);
       if (!first.topology->problem.empty()) findings.errors.push_back(first.topology->problem);
     }
-    if (!findings.errors.empty()) detail::fail_input("{}", fmt::join(findings.errors, "; "));
-    for (const std::string& warning : findings.warnings) log(LogLevel::warn, warning);
+    throw_or_warn(findings);
 
     if (facts_) return saved_ranks(*facts_, first.settings);
     if (topology_) move_to_saved_machine(first, *topology_);

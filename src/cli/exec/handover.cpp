@@ -33,7 +33,6 @@ bool can_be_run(const std::filesystem::path& path) {
   return is_regular_file(path, ignored) && access(path.c_str(), X_OK) == 0;
 }
 
-/// The null-ended array that exec() takes.
 }  // namespace
 
 void require_program(const std::string& name, const detail::Environment& environment) {
