@@ -91,6 +91,14 @@ int create_locked(const std::filesystem::path& path, bool waits) {
   }
 }
 
+std::filesystem::path follow_symlinks(std::filesystem::path path) {
+  constexpr int max_links = 40;  // The kernel's limit, which ends a loop of links.
+  std::error_code absent;
+  for (int links = 0; links < max_links && is_symlink(path, absent); ++links)
+    path = path.parent_path() / read_symlink(path);
+  return path;
+}
+
 bool is_file_at(int file, const std::filesystem::path& path) {
   struct stat opened{};
   struct stat named{};

@@ -25,6 +25,9 @@ namespace distinit::detail {
 /// EAGAIN. Returns -1 and sets errno on failure.
 [[nodiscard]] int create_locked(const std::filesystem::path& path, bool waits);
 
+/// The file that `path` leads to through symbolic links. That file need not exist yet.
+[[nodiscard]] std::filesystem::path follow_symlinks(std::filesystem::path path);
+
 /// Whether `path` still names the open `file`.
 [[nodiscard]] bool is_file_at(int file, const std::filesystem::path& path);
 

@@ -19,12 +19,8 @@ std::string last_error() { return std::generic_category().message(errno); }
 
 /// The file behind any symbolic links, so that the links stay. It need not be there yet.
 std::filesystem::path file_to_replace(const std::string& path) {
-  constexpr int most_links = 40;
-  std::filesystem::path file = path;
-  std::error_code absent;
-  for (int links = 0; links < most_links && is_symlink(file, absent); ++links)
-    file = file.parent_path() / read_symlink(file);
-  if (exists(file, absent) && !is_regular_file(file)) {
+  std::filesystem::path file = distinit::detail::follow_symlinks(path);
+  if (std::error_code absent; exists(file, absent) && !is_regular_file(file)) {
     refuse("cannot write '{}': it is a folder or a device; name a file", path);
   }
   return file;

@@ -12,6 +12,7 @@
 #include "support/entropy.hpp"
 #include "support/fail.hpp"
 #include "support/file_size_signal.hpp"
+#include "support/safe_files.hpp"
 #include "support/text.hpp"
 
 namespace distinit::cli {
@@ -19,14 +20,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using detail::in_quotes;
-
-/// Follows a link even to a file that is not there yet.
-fs::path behind_links(fs::path path) {
-  constexpr int most_links = 40;
-  for (int links = 0; links < most_links && is_symlink(path); ++links)
-    path = path.parent_path() / read_symlink(path);
-  return weakly_canonical(path);
-}
 
 /// With its permissions and its time. Leaves nothing at `to` if it fails.
 std::error_code copy_whole(const fs::path& from, const fs::path& to) {
@@ -61,7 +54,7 @@ void move_file(const fs::path& from, const fs::path& to) {
 OutputFile::OutputFile(const std::string& path, const fs::path& spare_folder)
     : named_(fs::current_path() / path),
       link_target_(is_symlink(named_) ? read_symlink(named_) : fs::path()),
-      path_(behind_links(named_)),
+      path_(weakly_canonical(detail::follow_symlinks(named_))),
       saved_(path_.string() + ".before-check") {
   if (exists(saved_)) {
     detail::fail_input(
