@@ -52,6 +52,7 @@ struct Patient {
   const RankPlan& plan;
   const Survey& survey;
   const std::vector<int>& neighbours;
+  std::optional<detail::NarrowBinding> binding = narrow_binding(facts, neighbours.size());
 
   [[nodiscard]] std::string variable(std::string_view name) const {
     return detail::variable(survey.variables, name).value_or("");
@@ -167,7 +168,7 @@ void check_cpus(const Patient& patient, Chart& chart) {
   const detail::CpuFacts& cpu = patient.facts.cpu;
   const int rank = patient.facts.rank;
   const std::size_t cores = std::set(cpu.cores.begin(), cpu.cores.end()).size();
-  if (const auto binding = narrow_binding(patient.facts, patient.neighbours.size())) {
+  if (const auto& binding = patient.binding) {
     chart.add(rank, "one-core", problem,
               fmt::format("bound to 1 of {} cores, on which all its threads and data loaders take "
                           "turns",
@@ -216,6 +217,13 @@ void check_host_room(const Patient& patient, const Placement& job, Chart& chart)
   }
 }
 
+/// Nothing if the rank did not report its MPI.
+std::optional<bool> uses_open_mpi(const Survey& survey) {
+  const auto mpi = survey.traits.find("MPI version");
+  if (mpi == survey.traits.end()) return std::nullopt;
+  return mpi->second.starts_with("Open MPI");
+}
+
 void check_interfaces(const Patient& patient, std::span<const Survey* const> hosts, Chart& chart) {
   // Comparing every pair would take long on a large job, and bridges are alike on all hosts.
   constexpr std::size_t most_compared = 256;
@@ -234,11 +242,9 @@ void check_interfaces(const Patient& patient, std::span<const Survey* const> hos
   });
   if (clashing.empty()) return;
   // Other MPIs, UCX and subnets may keep off the address too, but we cannot tell.
-  const auto mpi = patient.survey.traits.find("MPI version");
-  const bool may_be_avoided =
-      (mpi != patient.survey.traits.end() && !mpi->second.starts_with("Open MPI")) ||
-      patient.variable("OMPI_MCA_pml") == "ucx" ||
-      (included + excluded).find('/') != std::string::npos;
+  const bool may_be_avoided = !uses_open_mpi(patient.survey).value_or(true) ||
+                              patient.variable("OMPI_MCA_pml") == "ucx" ||
+                              (included + excluded).find('/') != std::string::npos;
   chart.add(patient.facts.rank, "clashing-interface", may_be_avoided ? note : problem,
             fmt::format("other hosts have the address of {} too, so a connection to it never "
                         "leaves the host, and the job may hang",
@@ -297,8 +303,7 @@ void check_common_cores(const Checkup& checkup, Chart& chart) {
 void check_mpi_init(const Checkup& checkup, Chart& chart) {
   // The quickest rank waited least for the others to be launched.
   const Survey& rank = *std::ranges::min_element(checkup.surveys, {}, &Survey::mpi_init_seconds);
-  const auto mpi = rank.traits.find("MPI version");
-  const bool probes_in_vain = mpi != rank.traits.end() && mpi->second.starts_with("Open MPI") &&
+  const bool probes_in_vain = uses_open_mpi(rank).value_or(false) &&
                               !rank.variables.contains("OMPI_MCA_pml") &&
                               std::ranges::none_of(checkup.surveys, &Survey::has_fabric);
   if (rank.mpi_init_seconds < (probes_in_vain ? 0.2 : 10)) return;
@@ -328,9 +333,8 @@ std::vector<Diagnosis> diagnose(const Checkup& checkup) {
     const Patient patient{facts, job.plans[facts.rank], checkup.surveys[facts.rank],
                           ranks_by_host[facts.node_rank]};
     // They carry their remedies. `check_cpus` finds the binding under any thread options.
-    const auto binding = narrow_binding(facts, patient.neighbours.size());
     for (const std::string& warning : patient.plan.findings.warnings) {
-      if (binding && warning == binding->warning()) continue;
+      if (patient.binding && warning == patient.binding->warning()) continue;
       chart.add(facts.rank, "start-up", problem, warning, "");
     }
     check_own_gpus(patient, job, chart);
