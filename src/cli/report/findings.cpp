@@ -14,18 +14,15 @@ using detail::counted;
 using detail::in_quotes;
 
 /// Passes count from 1, and the first goes without saying.
-std::string step_in_pass(std::int64_t step, std::uint64_t pass) {
-  return pass == 0 ? fmt::format("step {}", step)
-                   : fmt::format("step {} of pass {}", step, pass + 1);
+std::string step_at(const Position& position) {
+  return position.pass == 0 ? fmt::format("step {}", position.step)
+                            : fmt::format("step {} of pass {}", position.step, position.pass + 1);
 }
-
-std::string step_at(const Position& position) { return step_in_pass(position.step, position.pass); }
 
 /// Such as "step 3, 'loss' of leaf 2 (rank 1)".
 std::string place_of(const Difference& difference) {
   const Record& record = difference.either();
-  std::string place =
-      fmt::format("{}, {}", step_in_pass(record.step, difference.pass), in_quotes(record.name));
+  std::string place = fmt::format("{}, {}", step_at(difference.position), in_quotes(record.name));
   if (record.leaf != Record::everywhere) place += fmt::format(" of leaf {}", record.leaf);
   if (difference.found && record.rank != Record::everywhere) {
     place += fmt::format(" (rank {})", record.rank);

@@ -38,7 +38,7 @@ ReportJson difference_json(const Difference& difference) {
   const bool has_gap = difference.severity != Severity::unmatched;
   return {
       {"step", difference.either().step},
-      {"pass", difference.pass + 1},
+      {"pass", difference.position.pass + 1},
       {"tensor", difference.either().name},
       {"leaf", number_unless_everywhere(difference.either().leaf)},
       {"rank", difference.found ? number_unless_everywhere(difference.found->rank) : ReportJson()},

@@ -29,7 +29,7 @@ void add_pair(Comparison& comparison, const Position& here, const Record* expect
   const bool has_gap = both && severity != Severity::unmatched;
   count_difference(comparison.spread, here, has_gap ? gap_between(*expected, *found) : 0);
   if (comparison.first) return;
-  comparison.first = {.severity = severity, .past_the_end = past_the_end, .pass = here.pass};
+  comparison.first = {.severity = severity, .past_the_end = past_the_end, .position = here};
   if (expected != nullptr) comparison.first->expected = *expected;
   if (found != nullptr) comparison.first->found = *found;
 }

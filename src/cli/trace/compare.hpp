@@ -18,8 +18,7 @@ struct Difference {
   bool past_the_end = false;
   /// The missing record's run starts at a later step.
   bool before_the_start = false;
-  /// As in `Position`.
-  std::uint64_t pass = 0;
+  Position position{};
 
   [[nodiscard]] const Record& either() const { return found ? *found : *expected; }
 };
