@@ -30,13 +30,14 @@ Json parents_note() {
                      /*allow_exceptions=*/false);
 }
 
-}  // namespace
-
-bool would_pass_for_parent() {
-  const Json note = parents_note();
+bool has_parents_identity(const Json& note) {
   const std::string identity = launcher_identity(read_environment());
   return note.is_object() && !identity.empty() && note.at("launcher") == identity;
 }
+
+}  // namespace
+
+bool would_pass_for_parent() { return has_parents_identity(parents_note()); }
 
 void tell_children(const Job& job) {
   RankPlan plan = job.plan;
@@ -55,7 +56,7 @@ bool start_as_child(bool is_worker, Job& job) {
 
   const auto ranks = nlohmann::json(note.at("ranks")).get<RankNumbers>();
   if (!is_worker) {
-    if (!would_pass_for_parent()) return false;
+    if (!has_parents_identity(note)) return false;
     fail_input(
         "dist_init() was called in a child process of rank {}, which would pass for that rank in "
         "MPI; start this program with a launcher of its own, outside the job",

@@ -94,11 +94,12 @@ RankFacts collect_facts(const OptionSources& sources, const Environment& environ
                   .cpu = read_cpu_facts(environment),
                   .tie_breaker = static_cast<std::uint32_t>(fresh_bits())};
   const Options options = options_of(facts.settings);
-  // Rank 0 may yet overrule another rank's default.
+  // Rank 0's value may still override another rank's default.
   const bool may_get_gpu =
       options.gpus != "none" ||
       (facts.launcher.rank > 0 && facts.settings.at("gpus").origin < Origin::rank_zero);
-  const Watchdog watchdog(*options.init_timeout, facts, Phase::gpu_driver);
+  std::optional<Watchdog> watchdog;
+  if (may_get_gpu) watchdog.emplace(*options.init_timeout, facts, Phase::gpu_driver);
   facts.gpu = read_gpu_facts(environment, /*ask_driver=*/may_get_gpu);
   return facts;
 }
