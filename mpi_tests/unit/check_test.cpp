@@ -248,8 +248,17 @@ TEST_CASE("the report says that exec has pinned Python's hash seed") {
             .empty());
 }
 
-TEST_CASE("a program without its dashes is told of them") {
-  CHECK_THAT(run_check({"python", "train.py"}).err, contains("end the command with: -- PROGRAM"));
+TEST_CASE("a program that is given without -- gets a hint to add it") {
+  for (const Words& arguments : {Words{}, Words{"python", "train.py", "--epochs", "3"}})
+    CHECK_THAT(run_check(arguments).err, contains("end the command with: -- PROGRAM"));
+}
+
+TEST_CASE("an unknown flag is named, with or without a program") {
+  for (const Words& rest : {Words{}, Words{"1,2"}, Words{"--"}, Words{"--", "true"}}) {
+    const Outcome outcome = run_check(Words{"--layuots"} + rest);
+    CHECK(outcome.status == 2);
+    CHECK_THAT(outcome.err, contains("--layuots"));
+  }
 }
 
 TEST_CASE("check warns of a misspelt variable, since the ranks' own warnings go to their logs") {

@@ -107,8 +107,10 @@ int run_command_line(int argc, char** argv) {
   try {
     app.parse(argc, argv);
   } catch (const CLI::ExtrasError& error) {
-    // The extra words are then the program, and the error below says so.
-    if (!lacks_program) return explain(app, error);
+    // Unless they start with a flag, the extra words are a program that lacks its `--`.
+    const std::vector<std::string> extras = app.remaining(/*recurse=*/true);
+    const bool has_unknown_flag = !extras.empty() && extras.front().starts_with('-');
+    if (!lacks_program || has_unknown_flag) return explain(app, error);
   } catch (const CLI::ParseError& error) {
     return explain(app, error);
   }
