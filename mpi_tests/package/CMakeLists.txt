@@ -12,6 +12,7 @@ endfunction()
 distinit_add_package_test(fetched)
 distinit_add_package_test(other_abi)
 distinit_add_package_test(other_mpi)
+distinit_add_package_test(run_paths)
 foreach(variant fmt gcc aarch64)
   distinit_add_test(package/compiles:${variant} LONG COMMAND python3
                     ${CMAKE_CURRENT_SOURCE_DIR}/compiles.py ${PROJECT_BINARY_DIR} ${variant})

@@ -51,6 +51,27 @@ expect_library_from() {
   [[ $(realpath "$path") == "$(realpath "$1")"/* ]] || fail "$2 loads '$path'"
 }
 
+# Prints "FILE: ENTRY" for each entry in the run path of each program and library under the FOLDERs.
+run_path_entries() {
+  local file
+  find "$@" -name CMakeFiles -prune -o -type f \( -executable -o -name '*.so*' \) -print |
+    while read -r file; do
+      { readelf --dynamic "$file" 2>/dev/null || true; } |
+        sed -nE 's/.*\((RPATH|RUNPATH)\).*\[(.*)\]$/\2/p' | tr : '\n' |
+        while read -r entry; do echo "$file: $entry"; done
+    done
+}
+
+# An empty or relative entry makes the loader search the current directory.
+expect_absolute_run_paths() {
+  local entries
+  entries=$(run_path_entries "$@")
+  [[ -n $entries ]] || fail "nothing under $* has a run path"
+  if grep -vE ': (/|[$]ORIGIN)' <<<"$entries"; then
+    fail "these run paths have an empty or relative entry"
+  fi
+}
+
 # The commands in PREFIX/bin run, with the library beside them.
 expect_working_commands() {
   local program

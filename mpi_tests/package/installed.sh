@@ -10,6 +10,10 @@ if grep -rlF -e "$checkout/include" -e "$checkout/src" -e "$scratch/first" \
   "$prefix/$LIBDIR/cmake" "$prefix/$LIBDIR/pkgconfig"; then
   fail "these files name the checkout or the first prefix"
 fi
+expect_absolute_run_paths "$prefix"
+if run_path_entries "$prefix" | grep -F ": $BUILD/"; then
+  fail "these run paths name the build tree"
+fi
 expect_working_commands "$prefix"
 
 build_consumer by-cmake -DCMAKE_PREFIX_PATH="$prefix"

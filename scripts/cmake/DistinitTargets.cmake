@@ -9,6 +9,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 file(RELATIVE_PATH distinit_bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 list(APPEND CMAKE_INSTALL_RPATH "$ORIGIN" "$ORIGIN/${distinit_bin_to_lib}")
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+include(DistinitRunPath)
 
 # Link this privately: warnings, strict floating point, and the headers under src/.
 add_library(distinit_internal INTERFACE)
@@ -45,11 +46,16 @@ function(distinit_shared_library target)
 endfunction()
 
 # distinit_install(TARGET): installs a program, or a library as part of the CMake package.
+# Call it after the target's last target_link_libraries().
 function(distinit_install target)
   get_target_property(type ${target} TYPE)
   if(DISTINIT_INSTALL AND type STREQUAL EXECUTABLE)
     install(TARGETS ${target})
+    distinit_set_run_path(${target} ${CMAKE_INSTALL_BINDIR})
   elseif(DISTINIT_INSTALL)
     install(TARGETS ${target} EXPORT distinit)
+    if(type STREQUAL SHARED_LIBRARY)
+      distinit_set_run_path(${target} ${CMAKE_INSTALL_LIBDIR})
+    endif()
   endif()
 endfunction()
