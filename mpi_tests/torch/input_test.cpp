@@ -123,7 +123,7 @@ TEST_CASE("data that cannot be trained on is refused with its cause") {
   CHECK_THROWS_WITH(corpus_of("cut \xE4\xBD"), contains("is not UTF-8"));
 
   const std::string huge = folder.write("huge", "");
-  std::filesystem::resize_file(huge, trainer::most_text_bytes + 1);
+  std::filesystem::resize_file(huge, trainer::max_text_bytes + 1);
   CHECK_THROWS_WITH(read(huge), contains("passes 1 GiB"));
 }
 
@@ -159,26 +159,26 @@ TEST_CASE("samples are paired and masked as BERT's are, whichever leaf holds the
 TEST_CASE("flags beat the model's defaults in any order, and bad ones are named") {
   const trainer::CommandLine line = parse_flags(
       {"--batch", "010", "--data", "a", "b", "--model", "BERT-1", "--sum=Plain", "--data", "c"});
-  REQUIRE(line.mistake.value_or("").empty());
+  REQUIRE(line.usage_error.value_or("").empty());
   CHECK(line.settings.data == Words{"a", "b", "c"});
   CHECK(line.settings.batch == 10);
   CHECK(line.settings.shape.vocabulary == 30'522);
   CHECK(line.settings.learning_rate == 0.1);
   CHECK(line.settings.plain_sum);
 
-  const auto mistake = [](const char* flag, const char* value) {
-    return parse_flags({"--data", ".", flag, value}).mistake.value_or("");
+  const auto usage_error = [](const char* flag, const char* value) {
+    return parse_flags({"--data", ".", flag, value}).usage_error.value_or("");
   };
-  CHECK_THAT(mistake("--steps", "-1"), contains("--steps is '-1'; give a whole number from 0"));
-  CHECK_THAT(mistake("--leaves", "2.5"), contains("--leaves is '2.5'"));
-  CHECK_THAT(mistake("--dropout", "nan"), contains("--dropout is 'nan'"));
-  CHECK_THAT(mistake("--model", "gpt"), contains("bert-1"));
-  CHECK_THAT(mistake("--stpes", "1"), contains("--stpes"));
-  CHECK_THAT(mistake("--resume", ""), contains("--resume is empty"));
-  CHECK_THAT(mistake("--checkpoint-every", "1"), contains("add --checkpoint FILE"));
-  CHECK_THAT(mistake("--checkpoint", "./"), contains("would overwrite the data"));
-  CHECK_THAT(parse_flags({}).mistake.value_or(""), contains("--data is required"));
-  CHECK_THAT(parse_flags({"--help"}).answer.value_or(""), contains("--gpu-overflow"));
+  CHECK_THAT(usage_error("--steps", "-1"), contains("--steps is '-1'; give a whole number from 0"));
+  CHECK_THAT(usage_error("--leaves", "2.5"), contains("--leaves is '2.5'"));
+  CHECK_THAT(usage_error("--dropout", "nan"), contains("--dropout is 'nan'"));
+  CHECK_THAT(usage_error("--model", "gpt"), contains("bert-1"));
+  CHECK_THAT(usage_error("--stpes", "1"), contains("--stpes"));
+  CHECK_THAT(usage_error("--resume", ""), contains("--resume is empty"));
+  CHECK_THAT(usage_error("--checkpoint-every", "1"), contains("add --checkpoint FILE"));
+  CHECK_THAT(usage_error("--checkpoint", "./"), contains("would overwrite the data"));
+  CHECK_THAT(parse_flags({}).usage_error.value_or(""), contains("--data is required"));
+  CHECK_THAT(parse_flags({"--help"}).help_text.value_or(""), contains("--gpu-overflow"));
 }
 
 TEST_CASE("a recipe that differs names each flag") {

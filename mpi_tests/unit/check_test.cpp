@@ -274,8 +274,8 @@ TEST_CASE("a failed run shows its status and last output") {
   CHECK(report["runs"][0]["log_tail"] == "out of memory");
 
   const std::string rule = std::string(74, '-') + "\n";
-  CHECK(cli::telling_lines("oops\n" + rule + "Primary job  terminated normally, but\nmore\n" +
-                           rule) == "oops");
+  CHECK(cli::log_tail_of("oops\n" + rule + "Primary job  terminated normally, but\nmore\n" +
+                         rule) == "oops");
 }
 
 TEST_CASE("at the time limit everything ends, even what has left the session") {

@@ -2,7 +2,7 @@
 #include <map>
 #include <set>
 
-#include "cli/exec/solo_plan.hpp"
+#include "cli/exec/local_plan.hpp"
 #include "facts/topology.hpp"
 #include "plan/plan.hpp"
 #include "support/property.hpp"

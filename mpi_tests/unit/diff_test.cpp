@@ -188,7 +188,7 @@ TEST_CASE("a trace that is compared with itself is noted as such") {
 TEST_CASE("a queue of notes keeps its order when it spills to a file") {
   const ScratchFolder folder;
   check_property([&](const std::vector<std::pair<std::int8_t, std::string>>& notes) {
-    detail::NoteQueue queue(folder.path(), /*most_bytes=*/300);
+    detail::NoteQueue queue(folder.path(), /*max_bytes=*/300);
     std::map<std::array<std::int64_t, 4>, std::string> expected;
     const auto pop = [&] {
       const detail::NoteQueue::Note note = queue.pop();
@@ -244,7 +244,7 @@ TEST_CASE("the spread and the map follow a difference, in bounded room") {
   CHECK((spread.last_difference.step == 709 && !spread.last_step_differs));
   CHECK(map.columns().size() == 125);
   CHECK(map.columns()[map.first_column()].first_step == 696);
-  CHECK(map.rows().size() == cli::StepMap::most_named_rows + 1);
+  CHECK(map.rows().size() == cli::StepMap::max_named_rows + 1);
   CHECK(map.rows()[map.first_row()].cells[map.first_column()] == Severity::rounding);
   CHECK((map.overflow().differs() && !map.rows()[0].differs()));
 }
@@ -349,7 +349,7 @@ TEST_CASE("an empty, damaged or newer trace is refused, even beside itself") {
       {with_replaced(text, "float32", "float33"), R"("dtype" is unknown)"},
       {text + text, "follows the last line"},
       {with_replaced(text, line, std::string(100'000, '[') + "\n"), "nests deeper than 16"},
-      {std::string(cli::TraceReader::longest_line + 1, 'x'), "longer than 16 MiB"},
+      {std::string(cli::TraceReader::max_line_bytes + 1, 'x'), "longer than 16 MiB"},
   };
   for (const auto& [bad, message] : cases) {
     const Outcome outcome = diff_texts(bad, bad);

@@ -22,7 +22,7 @@ std::string visible_under(const GpuFacts& facts) {
 }
 
 /// Such as "0 1 -".
-std::string dealt(const std::vector<RankFacts>& ranks) {
+std::string assigned(const std::vector<RankFacts>& ranks) {
   std::string text;
   for (const RankPlan& plan : plan_machine(ranks)) {
     if (!text.empty()) text += ' ';
@@ -69,19 +69,19 @@ TEST_CASE("CUDA_VISIBLE_DEVICES is read as the driver reads it") {
 
 TEST_CASE("local rank i gets entry i, and sees only that") {
   const auto ranks = made_up_ranks(4, made_up_gpus(4));
-  CHECK(dealt(ranks) == "0 1 2 3");
+  CHECK(assigned(ranks) == "0 1 2 3");
   CHECK(plan_machine(ranks)[1].gpu.visible_devices == made_up_uuid(1));
   CHECK(plan_machine(ranks)[1].gpu.devices[0].ordinal == 0);
-  CHECK(dealt(made_up_ranks(2, made_up_gpus(5), {{"gpus_per_rank", "2"}})) == "01 23");
+  CHECK(assigned(made_up_ranks(2, made_up_gpus(5), {{"gpus_per_rank", "2"}})) == "01 23");
 }
 
 TEST_CASE("without GPUs a job runs on the CPU in silence, unless it names one") {
   const auto ranks = made_up_ranks(2, made_up_gpus(0, "0,1"));
-  CHECK(dealt(ranks) == "- -");
+  CHECK(assigned(ranks) == "- -");
   CHECK(warning_count(ranks) == 0);
   CHECK(plan_machine(ranks)[0].gpu.visible_devices == "0,1");
-  CHECK(dealt(made_up_ranks(1, {}, {{"gpus", "0"}})) == "!");
-  CHECK(dealt(made_up_ranks(1, {}, {{"gpus", "free"}})) == "-");
+  CHECK(assigned(made_up_ranks(1, {}, {{"gpus", "0"}})) == "!");
+  CHECK(assigned(made_up_ranks(1, {}, {{"gpus", "free"}})) == "-");
 }
 
 TEST_CASE("tasks that each see one different GPU keep it") {
@@ -91,75 +91,75 @@ TEST_CASE("tasks that each see one different GPU keep it") {
     rank.gpu.inherited = by_cgroup ? "0" : std::to_string(7 - rank.rank);
     if (by_cgroup) rank.gpu.devices = {GpuDevice(rank.gpu.devices[7 - rank.rank])};
   }
-  CHECK(dealt(ranks) == "7 6 5 4 3 2 1 0");
+  CHECK(assigned(ranks) == "7 6 5 4 3 2 1 0");
   CHECK(warning_count(ranks) == 0);
 }
 
 TEST_CASE("a rank moves aside for one that sees only its GPU") {
   auto ranks = made_up_ranks(2, made_up_gpus(2));
   ranks[1].gpu.inherited = "0";
-  CHECK(dealt(ranks) == "1 0");
+  CHECK(assigned(ranks) == "1 0");
 }
 
 TEST_CASE("more ranks than GPUs do what gpu_overflow says") {
   const auto with = [](const char* policy) {
     return made_up_ranks(8, made_up_gpus(8, "0,1,2,3"), {{"gpu_overflow", policy}});
   };
-  CHECK(dealt(with("hide-rank")) == "0 1 2 3 - - - -");
+  CHECK(assigned(with("hide-rank")) == "0 1 2 3 - - - -");
   CHECK(warning_count(with("hide-rank")) == 4);
   CHECK(plan_machine(with("hide-rank"))[4].gpu.visible_devices == "");
   CHECK_THAT(plan_machine(with("hide-rank"))[4].findings.warnings.at(0),
              contains("8 ranks but 4 GPUs") && contains("gpu_overflow=share"));
-  CHECK(dealt(with("hide-host")) == "- - - - - - - -");
+  CHECK(assigned(with("hide-host")) == "- - - - - - - -");
   CHECK(warning_count(with("hide-host")) == 8);
-  CHECK(dealt(with("share")) == "0 0 1 1 2 2 3 3");
+  CHECK(assigned(with("share")) == "0 0 1 1 2 2 3 3");
   CHECK(warning_count(with("share")) == 0);
-  CHECK(dealt(with("error")) == "0 1 2 3 ! ! ! !");
+  CHECK(assigned(with("error")) == "0 1 2 3 ! ! ! !");
 }
 
 TEST_CASE("the inherited order is kept, and no GPU outside the list is used") {
-  CHECK(dealt(made_up_ranks(3, made_up_gpus(4, "3,1"))) == "3 1 -");
-  CHECK(dealt(made_up_ranks(2, made_up_gpus(4, "GPU-00000002,GPU-00000000"))) == "2 0");
-  CHECK(dealt(made_up_ranks(1, made_up_gpus(4, "3,1"), {{"gpus", "1"}})) == "1");
-  CHECK(dealt(made_up_ranks(1, made_up_gpus(4, "3,1"), {{"gpus", "2"}})) == "!");
-  CHECK(dealt(made_up_ranks(1, made_up_gpus(4, "3,1"), {{"gpus", made_up_uuid(0)}})) == "!");
+  CHECK(assigned(made_up_ranks(3, made_up_gpus(4, "3,1"))) == "3 1 -");
+  CHECK(assigned(made_up_ranks(2, made_up_gpus(4, "GPU-00000002,GPU-00000000"))) == "2 0");
+  CHECK(assigned(made_up_ranks(1, made_up_gpus(4, "3,1"), {{"gpus", "1"}})) == "1");
+  CHECK(assigned(made_up_ranks(1, made_up_gpus(4, "3,1"), {{"gpus", "2"}})) == "!");
+  CHECK(assigned(made_up_ranks(1, made_up_gpus(4, "3,1"), {{"gpus", made_up_uuid(0)}})) == "!");
 
   GpuFacts mig = made_up_gpus(2, "MIG-b,MIG-GPU-old/1/0");
   mig.devices[0].is_partitioned = true;
   mig.devices[0].slices = {{.uuid = "MIG-aa"}, {.uuid = "MIG-bb"}};
-  CHECK(dealt(made_up_ranks(3, mig)) == "'MIG-bb' 'MIG-GPU-old/1/0' -");
+  CHECK(assigned(made_up_ranks(3, mig)) == "'MIG-bb' 'MIG-GPU-old/1/0' -");
   mig.inherited.reset();
-  CHECK(dealt(made_up_ranks(3, mig)) == "'MIG-aa' 'MIG-bb' 1");
+  CHECK(assigned(made_up_ranks(3, mig)) == "'MIG-aa' 'MIG-bb' 1");
 }
 
 TEST_CASE("indices pass on unchanged where CUDA may count differently, or NVML does not work") {
   GpuFacts facts = made_up_gpus(4, "3,1");
   facts.devices[2].name = "B";
-  CHECK(dealt(made_up_ranks(2, facts)) == "'3' '1'");
-  CHECK(dealt(made_up_ranks(1, facts, {{"gpus", "free"}})) == "!");
+  CHECK(assigned(made_up_ranks(2, facts)) == "'3' '1'");
+  CHECK(assigned(made_up_ranks(1, facts, {{"gpus", "free"}})) == "!");
   facts.counts_in_pci_order = true;
-  CHECK(dealt(made_up_ranks(2, facts)) == "3 1");
+  CHECK(assigned(made_up_ranks(2, facts)) == "3 1");
 
   const auto without_nvml = made_up_ranks(2, {.inherited = "3,1", .nvml_problem = "broken"});
-  CHECK(dealt(without_nvml) == "'3' '1'");
+  CHECK(assigned(without_nvml) == "'3' '1'");
   CHECK(warning_count(without_nvml) == 2);
 }
 
 TEST_CASE("free takes the emptiest by one reading, and breaks ties at random") {
   auto ranks = made_up_ranks(2, made_up_gpus(4), {{"gpus", "free"}});
-  std::set<std::string> deals;
+  std::set<std::string> assignments;
   for (ranks[0].tie_breaker = 0; ranks[0].tie_breaker < 20; ++ranks[0].tie_breaker)
-    deals.insert(dealt(ranks));
-  CHECK(deals.size() > 4);
+    assignments.insert(assigned(ranks));
+  CHECK(assignments.size() > 4);
 
   for (int gpu = 0; gpu < 4; ++gpu)
     ranks[0].gpu.devices[gpu].free_bytes = std::array{2U, 5U, 4U, 7U}[gpu] << 27U;
   ranks[1].gpu.devices[3].free_bytes = 0;
-  CHECK(dealt(ranks) == "3 1");
+  CHECK(assigned(ranks) == "3 1");
   for (RankFacts& rank : ranks) rank.settings["gpus"] = {"free:0.5"};
-  CHECK(dealt(ranks) == "1 3");
+  CHECK(assigned(ranks) == "1 3");
   for (RankFacts& rank : ranks) rank.settings["gpus"] = {"free:0.9"};
-  CHECK(dealt(ranks) == "- -");
+  CHECK(assigned(ranks) == "- -");
   CHECK(warning_count(ranks) == 2);
 }
 
@@ -167,8 +167,8 @@ TEST_CASE("compute modes are respected") {
   GpuFacts facts = made_up_gpus(2);
   facts.devices[0].compute_mode = ComputeMode::prohibited;
   facts.devices[1].compute_mode = ComputeMode::exclusive;
-  CHECK(dealt(made_up_ranks(1, facts)) == "1");
-  CHECK(dealt(made_up_ranks(1, facts, {{"gpus", "0"}})) == "!");
+  CHECK(assigned(made_up_ranks(1, facts)) == "1");
+  CHECK(assigned(made_up_ranks(1, facts, {{"gpus", "0"}})) == "!");
   CHECK_THAT(
       plan_machine(made_up_ranks(2, facts, {{"gpu_overflow", "share"}}))[1].findings.errors.at(0),
       contains("exclusive"));
@@ -293,11 +293,11 @@ TEST_CASE("a job on part of a host's ranks keeps off the others' GPUs, or warns"
       rank.launcher = {"mpirun", true, rank.rank + 2, 4, rank.rank + 2, 4};
     return ranks;
   };
-  CHECK(dealt(upper_half(made_up_gpus(4))) == "2 3");
-  CHECK(dealt(upper_half(made_up_gpus(8), {{"gpus_per_rank", "2"}})) == "45 67");
+  CHECK(assigned(upper_half(made_up_gpus(4))) == "2 3");
+  CHECK(assigned(upper_half(made_up_gpus(8), {{"gpus_per_rank", "2"}})) == "45 67");
   CHECK(warned(upper_half(made_up_gpus(2))) == "11");
   CHECK(warned(upper_half(made_up_gpus(4), {{"gpus", "free"}})) == "11");
-  CHECK(dealt(upper_half(made_up_gpus(4), {{"gpus", "1,0"}})) == "1 0");
+  CHECK(assigned(upper_half(made_up_gpus(4), {{"gpus", "1,0"}})) == "1 0");
   CHECK(warned(upper_half(made_up_gpus(4), {{"gpus", "1,0"}})) == "00");
   CHECK(warned(upper_half(made_up_gpus(4, "2,3"))) == "00");
 }

@@ -28,15 +28,15 @@ std::size_t footprint_of(const NoteQueue::Note& note) { return sizeof note + not
 
 }  // namespace
 
-NoteQueue::NoteQueue(std::filesystem::path folder, std::size_t most_bytes)
-    : folder_(std::move(folder)), most_bytes_(most_bytes) {}
+NoteQueue::NoteQueue(std::filesystem::path folder, std::size_t max_bytes)
+    : folder_(std::move(folder)), max_bytes_(max_bytes) {}
 
 NoteQueue::~NoteQueue() {
   if (file_ >= 0) close(file_);
 }
 
 void NoteQueue::push(Note note) {
-  if (bytes_ > most_bytes_) spill();
+  if (bytes_ > max_bytes_) spill();
   bytes_ += footprint_of(note);
   insert({.note = std::move(note)});
 }

@@ -19,7 +19,7 @@ class NoteQueue {
   };
 
   /// The file is made in `folder` or, if this host cannot write there, in the temporary folder.
-  explicit NoteQueue(std::filesystem::path folder, std::size_t most_bytes = std::size_t{4} << 20U);
+  explicit NoteQueue(std::filesystem::path folder, std::size_t max_bytes = std::size_t{4} << 20U);
   NoteQueue(const NoteQueue&) = delete;
   NoteQueue& operator=(const NoteQueue&) = delete;
   ~NoteQueue();
@@ -55,7 +55,7 @@ class NoteQueue {
   [[noreturn]] void fail_on_file(int error) const;
 
   std::filesystem::path folder_;
-  std::size_t most_bytes_;
+  std::size_t max_bytes_;
   /// Of the entries that come from no run.
   std::size_t bytes_ = 0;
   std::vector<Entry> heap_;

@@ -17,7 +17,7 @@
 namespace distinit::detail {
 namespace {
 
-constexpr std::size_t most_unwritten_bytes = std::size_t{1} << 20U;
+constexpr std::size_t max_unwritten_bytes = std::size_t{1} << 20U;
 
 /// A pipe, a device, or a link to a file that holds nothing: the user wants the trace to go there.
 bool leads_elsewhere(const std::filesystem::path& path) {
@@ -94,7 +94,7 @@ void TraceWriter::add_notes_between(std::int64_t first_step, std::int64_t last_s
     move_to(step_and_turn.first);
     if (std::exchange(last, step_and_turn) != step_and_turn) ++next_call_;
     add_record(next_call_ - 1, note.text);
-    if (unwritten_.size() > most_unwritten_bytes) flush();
+    if (unwritten_.size() > max_unwritten_bytes) flush();
   }
 }
 

@@ -21,7 +21,7 @@ namespace distinit::cli {
 namespace {
 
 constexpr std::string_view default_layouts = "1,2,3";
-constexpr Seconds default_time_a_run{1800};
+constexpr Seconds default_run_timeout{1800};
 
 std::vector<std::string> read_hostfile(const std::string& path) {
   constexpr std::size_t largest = std::size_t{16} << 20U;
@@ -80,7 +80,7 @@ class CheckCommand : public Command {
         {"--output", &output_, "Also compare this file, which the program writes", "FILE"},
         {"--timeout", &timeout_,
          fmt::format("The time limit of each run; 0 is none (default {} s)",
-                     default_time_a_run.count()),
+                     default_run_timeout.count()),
          "TIME"},
         {"--keep", &keep_, "Keep the runs' traces and logs in this folder", "FOLDER"}};
     std::ranges::move(targets_.arguments(), std::back_inserter(all));
@@ -131,7 +131,7 @@ class CheckCommand : public Command {
     Supervisor supervisor;
     const Workspace workspace(keep_, /*for_other_hosts=*/hostfile_ || launcher_);
     std::optional<OutputFile> output;
-    if (output_) show_progress(output.emplace(*output_, workspace.path()).whereabouts());
+    if (output_) show_progress(output.emplace(*output_, workspace.path()).backup_notice());
     // Our own helper files get a folder of their own, where they overwrite none of the user's.
     std::optional<Workspace> helpers;
     if (!launcher_) {
@@ -162,7 +162,7 @@ class CheckCommand : public Command {
       variables["DISTINIT_TRACE"] = attempt.files.folder;
       attempt.end =
           supervisor.run(launcher.command(layout, invocation.program, variables, environment),
-                         attempt.files.log(), timeout_.value_or(default_time_a_run));
+                         attempt.files.log(), timeout_.value_or(default_run_timeout));
       attempt.wrote_output = output && output->take(attempt.files.output());
       const Run& judged = report.runs.emplace_back(judge.judge(attempt));
       show_progress(fmt::format("{} ({:.1f} s)\n", result_of(report, judged), *judged.seconds));

@@ -6,9 +6,9 @@
 
 #include "cli/commands.hpp"
 #include "cli/exec/exports.hpp"
-#include "cli/exec/handover.hpp"
+#include "cli/exec/local_plan.hpp"
+#include "cli/exec/process_state.hpp"
 #include "cli/exec/rendezvous.hpp"
-#include "cli/exec/solo_plan.hpp"
 #include "cli/output.hpp"
 #include "facts/launcher.hpp"
 #include "facts/processor.hpp"
@@ -80,7 +80,7 @@ Environment prepare_without_mpi(const Invocation& invocation, const Environment&
 }
 
 std::function<void()>& exec_at_exit() {
-  return detail::immortal<std::function<void()>, Handover>();
+  return detail::immortal<std::function<void()>, ProcessState>();
 }
 
 void run_exec_at_exit() {
@@ -102,16 +102,16 @@ class ExecCommand : public Command {
     if (torch_ && mpi_program_) {
       detail::fail_input("--torch needs MPI to find rank 0, so it cannot go with --mpi-program");
     }
-    const Handover handover;
-    const Environment& inherited = handover.environment();
+    const ProcessState initial_state;
+    const Environment& inherited = initial_state.environment();
     if (mpi_program_)
-      handover.become(invocation.program, prepare_without_mpi(invocation, inherited));
+      initial_state.exec(invocation.program, prepare_without_mpi(invocation, inherited));
 
     // MPICH takes leave of its launcher only in an exit handler, and without that the launcher
     // kills the job when the first rank ends. Ours is older than MPI's, and so runs after it.
     std::atexit(run_exec_at_exit);
     const Environment variables = start_and_end_mpi(invocation, inherited, torch_);
-    exec_at_exit() = [=] { handover.become(invocation.program, variables); };
+    exec_at_exit() = [=] { initial_state.exec(invocation.program, variables); };
     return exit_fine;
   }
 

@@ -21,10 +21,10 @@ namespace {
 
 using detail::RankFacts;
 
-constexpr int most_planned_ranks = 2048;
+constexpr int max_planned_ranks = 2048;
 
 /// Puts a saved machine's hardware in the place of this one's. The variables stay.
-void move_to_saved_machine(RankFacts& facts, const std::string& path) {
+void use_saved_machine(RankFacts& facts, const std::string& path) {
   detail::SavedMachine machine = saved_machine_from(read_plan_input(path), path);
   facts.host = std::filesystem::path(path).stem();
   facts.gpu = {.inherited = facts.gpu.inherited,
@@ -49,14 +49,14 @@ void move_to_saved_machine(RankFacts& facts, const std::string& path) {
 /// As under `mpirun --bind-to none`: every rank sees what `first` sees.
 std::vector<RankFacts> ranks_like(const RankFacts& first, std::optional<int> asked) {
   const Options options = options_of(first.settings);
-  detail::Findings told_by_the_plan;
+  detail::Findings ignored;
   const detail::GpuRequest request = *detail::parse_gpu_request(*options.gpus);
   const auto gpus = static_cast<int>(request.kind == detail::GpuRequest::Kind::listed
-                                         ? gpu_pool(first.gpu, request, {}, told_by_the_plan).size()
+                                         ? gpu_pool(first.gpu, request, {}, ignored).size()
                                          : visible_gpus(first.gpu).size());
   const int size = asked.value_or(std::max(1, gpus / *options.gpus_per_rank));
-  if (size < 1 || size > most_planned_ranks) {
-    detail::fail_input("--ranks cannot be {}; use a count from 1 to {}", size, most_planned_ranks);
+  if (size < 1 || size > max_planned_ranks) {
+    detail::fail_input("--ranks cannot be {}; use a count from 1 to {}", size, max_planned_ranks);
   }
   std::vector<RankFacts> ranks(size, first);
   for (int rank = 0; rank < size; ++rank) {
@@ -127,7 +127,7 @@ class PlanCommand : public Command {
     throw_or_warn(findings);
 
     if (facts_) return saved_ranks(*facts_, first.settings);
-    if (topology_) move_to_saved_machine(first, *topology_);
+    if (topology_) use_saved_machine(first, *topology_);
     return ranks_like(first, ranks_);
   }
 

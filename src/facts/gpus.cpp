@@ -32,7 +32,7 @@ struct NvmlMemory {
   unsigned long long total, free, used;
 };
 
-std::string nvml_answer(const SharedLibrary& nvml, int status) {
+std::string nvml_error_text(const SharedLibrary& nvml, int status) {
   auto* const explain = nvml.find<const char*(int)>("nvmlErrorString");
   if (status == SharedLibrary::missing || explain == nullptr) return "NVML lacks a function";
   return fmt::format("{}, code {}", explain(status), status);
@@ -52,7 +52,7 @@ struct DeviceQuery {
   bool call(const char* function, Args... args) {
     last_status = nvml.call(function, args...);
     if (last_status == nvml_success) return true;
-    last_failure = fmt::format("{}: {}", function, nvml_answer(nvml, last_status));
+    last_failure = fmt::format("{}: {}", function, nvml_error_text(nvml, last_status));
     // Healthy cards lack features, old drivers lack functions, and MIG slots may be empty.
     const bool is_ordinary = last_status == nvml_unsupported || last_status == nvml_not_found ||
                              last_status == nvml_no_function ||
@@ -167,7 +167,7 @@ GpuFacts read_gpu_facts(const Environment& environment, bool ask_driver) {
   if (status == nvml_success || status == nvml_no_driver) return facts;
 
   if (nvml) {
-    facts.nvml_problem = nvml_answer(nvml, status);
+    facts.nvml_problem = nvml_error_text(nvml, status);
   } else if (has_cuda_driver()) {
     facts.nvml_problem = "libnvidia-ml.so.1 cannot be loaded";
   }

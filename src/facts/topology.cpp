@@ -83,7 +83,7 @@ Topology topology_in(const Hwloc& hwloc) {
 }
 
 /// What the drivers' back ends noted on the device's children, or else what is noted on itself.
-std::optional<std::string> noted_on(hwloc_obj_t device, const char* name) {
+std::optional<std::string> info_attribute(hwloc_obj_t device, const char* name) {
   for (hwloc_obj_t child = device->io_first_child; child != nullptr; child = child->next_sibling) {
     if (const char* const value = hwloc_obj_get_info_by_name(child, name)) return value;
   }
@@ -94,12 +94,13 @@ std::optional<std::string> noted_on(hwloc_obj_t device, const char* name) {
 GpuDevice saved_gpu(const std::string& bus_id, hwloc_obj_t device, std::size_t index) {
   constexpr std::uint64_t assumed_kib = 80U << 20U;
   const auto kib =
-      parse_number<std::uint64_t>(noted_on(device, "CUDAGlobalMemorySize").value_or(""));
+      parse_number<std::uint64_t>(info_attribute(device, "CUDAGlobalMemorySize").value_or(""));
   const std::uint64_t bytes = kib.value_or(assumed_kib) << 10U;
-  return {.uuid = noted_on(device, "NVIDIAUUID")
+  return {.uuid = info_attribute(device, "NVIDIAUUID")
                       .value_or(fmt::format("GPU-{:08x}-0000-0000-0000-000000000000", index)),
           .pci_bus_id = bus_id,
-          .name = noted_on(device, "GPUModel").value_or(noted_on(device, "PCIDevice").value_or("")),
+          .name = info_attribute(device, "GPUModel")
+                      .value_or(info_attribute(device, "PCIDevice").value_or("")),
           .total_bytes = bytes,
           .free_bytes = bytes};
 }

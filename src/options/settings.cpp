@@ -95,13 +95,13 @@ Settings with_rank_zero(Settings own, const Settings& rank_zero, Findings& findi
     if (was_given && !spec.is_job_wide) continue;
 
     const auto theirs = rank_zero.find(name);
-    const std::string_view holds =
+    const std::string_view effective =
         theirs == rank_zero.end() ? spec.default_text : theirs->second.text;
-    if (was_given && own[name].text != holds) {
+    if (was_given && own[name].text != effective) {
       findings.warnings.push_back(
           fmt::format("{} {} (from {}) is ignored: rank 0's holds for the whole job, and is {}",
                       name, in_quotes(own[name].text), spelling_of(spec, own[name].origin),
-                      holds.empty() ? "unset" : in_quotes(holds)));
+                      effective.empty() ? "unset" : in_quotes(effective)));
     }
     if (theirs != rank_zero.end()) {
       own[name] = {theirs->second.text, Origin::rank_zero};

@@ -14,16 +14,16 @@ namespace distinit::detail {
 namespace {
 
 /// One rank while the cores are dealt out. Cores are indices into the machine's list.
-struct Tenant {
+struct BoundRank {
   const RankFacts& facts;
   RankPlan& plan;
   /// The cores that its affinity mask touches, ascending.
   std::vector<int> allowed{};
   /// The NUMA nodes of its GPUs.
-  std::set<int> near{};
+  std::set<int> gpu_nodes{};
   /// The NUMA nodes that it is to take its cores from.
-  std::set<int> home{};
-  std::vector<int> given{};
+  std::set<int> preferred_nodes{};
+  std::vector<int> assigned{};
   bool shares_a_core = false;
 
   [[nodiscard]] bool may_use(int cpu) const {
@@ -34,33 +34,35 @@ struct Tenant {
 struct Core {
   int node;
   std::vector<int> cpus;
-  std::vector<Tenant*> tenants{};
+  std::vector<BoundRank*> bound_ranks{};
 };
 
 using Cores = std::vector<Core>;
 
-bool is_at_home(const Tenant& tenant, const Core& core) { return tenant.home.contains(core.node); }
+bool is_preferred(const BoundRank& rank, const Core& core) {
+  return rank.preferred_nodes.contains(core.node);
+}
 
 /// How many of its cores a rank may use on each NUMA node.
-std::map<int, double> room_by_node(const Tenant& tenant, const Cores& cores) {
-  std::map<int, double> room;
-  for (const int core : tenant.allowed) ++room[cores[core].node];
-  return room;
+std::map<int, double> cores_by_node(const BoundRank& rank, const Cores& cores) {
+  std::map<int, double> available;
+  for (const int core : rank.allowed) ++available[cores[core].node];
+  return available;
 }
 
 /// Homes for ranks that have one mask and no GPU to follow. `load` counts the ranks on each node.
-void spread_over_nodes(std::span<Tenant* const> group, const Cores& cores,
+void spread_over_nodes(std::span<BoundRank* const> group, const Cores& cores,
                        std::map<int, double>& load) {
-  const std::map<int, double> room = room_by_node(*group.front(), cores);
+  const std::map<int, double> available = cores_by_node(*group.front(), cores);
   std::vector<int> nodes;
-  for (const auto& [node, count] : room) {
+  for (const auto& [node, count] : available) {
     if (load[node] == 0) nodes.push_back(node);
   }
   if (nodes.size() <= group.size()) {
     nodes.clear();
     while (nodes.size() < group.size()) {
       const auto share = [&](const auto& node) { return node.second / (load[node.first] + 1); };
-      nodes.push_back(std::ranges::max_element(room, {}, share)->first);
+      nodes.push_back(std::ranges::max_element(available, {}, share)->first);
       ++load[nodes.back()];
     }
     std::ranges::sort(nodes);
@@ -68,194 +70,196 @@ void spread_over_nodes(std::span<Tenant* const> group, const Cores& cores,
     for (const int node : nodes) ++load[node];
   }
   for (std::size_t i = 0; i < nodes.size(); ++i) {
-    group[i * group.size() / nodes.size()]->home.insert(nodes[i]);
+    group[i * group.size() / nodes.size()]->preferred_nodes.insert(nodes[i]);
   }
 }
 
-void choose_homes(std::span<Tenant> tenants, const Cores& cores) {
+void choose_numa_nodes(std::span<BoundRank> bound_ranks, const Cores& cores) {
   std::map<int, double> load;
-  std::map<std::vector<int>, std::vector<Tenant*>> homeless_by_mask;
-  for (Tenant& tenant : tenants) {
-    for (const int core : tenant.allowed) {
-      if (tenant.near.contains(cores[core].node)) tenant.home.insert(cores[core].node);
+  std::map<std::vector<int>, std::vector<BoundRank*>> unplaced_by_mask;
+  for (BoundRank& rank : bound_ranks) {
+    for (const int core : rank.allowed) {
+      if (rank.gpu_nodes.contains(cores[core].node)) rank.preferred_nodes.insert(cores[core].node);
     }
-    for (const int node : tenant.home) load[node] += 1.0 / static_cast<double>(tenant.home.size());
-    if (tenant.home.empty()) homeless_by_mask[tenant.allowed].push_back(&tenant);
+    for (const int node : rank.preferred_nodes)
+      load[node] += 1.0 / static_cast<double>(rank.preferred_nodes.size());
+    if (rank.preferred_nodes.empty()) unplaced_by_mask[rank.allowed].push_back(&rank);
   }
-  for (const auto& [mask, group] : homeless_by_mask) spread_over_nodes(group, cores, load);
+  for (const auto& [mask, group] : unplaced_by_mask) spread_over_nodes(group, cores, load);
 }
 
 /// One core each for as many ranks as the masks allow, away from home if need be.
-void deal_first_cores(std::span<Tenant> tenants, const Cores& cores) {
-  std::vector<Tenant*> queue;
-  for (Tenant& tenant : tenants) queue.push_back(&tenant);
-  std::ranges::stable_partition(queue, [](const Tenant* tenant) { return !tenant->near.empty(); });
+void assign_first_cores(std::span<BoundRank> bound_ranks, const Cores& cores) {
+  std::vector<BoundRank*> queue;
+  for (BoundRank& rank : bound_ranks) queue.push_back(&rank);
+  std::ranges::stable_partition(queue,
+                                [](const BoundRank* rank) { return !rank->gpu_nodes.empty(); });
 
   std::vector<Claim> claims;
-  for (const Tenant* tenant : queue) {
-    std::ranges::stable_partition(claims.emplace_back(Claim{tenant->allowed}).choices,
-                                  [&](int core) { return is_at_home(*tenant, cores[core]); });
+  for (const BoundRank* rank : queue) {
+    std::ranges::stable_partition(claims.emplace_back(Claim{rank->allowed}).choices,
+                                  [&](int core) { return is_preferred(*rank, cores[core]); });
   }
   const auto matched = match_claims(claims, static_cast<int>(cores.size()));
-  for (std::size_t i = 0; i < queue.size(); ++i) queue[i]->given = matched[i];
+  for (std::size_t i = 0; i < queue.size(); ++i) queue[i]->assigned = matched[i];
 }
 
 /// Each other core goes to the poorest rank at home there, the least contested cores first.
-void deal_other_cores(std::span<Tenant> tenants, const Cores& cores) {
-  std::vector<std::pair<int, std::vector<Tenant*>>> contests(cores.size());
-  for (Tenant& tenant : tenants) {
-    for (const int core : tenant.allowed) {
-      contests[core].first = core;
-      if (is_at_home(tenant, cores[core])) contests[core].second.push_back(&tenant);
+void assign_remaining_cores(std::span<BoundRank> bound_ranks, const Cores& cores) {
+  std::vector<std::pair<int, std::vector<BoundRank*>>> candidates_by_core(cores.size());
+  for (BoundRank& rank : bound_ranks) {
+    for (const int core : rank.allowed) {
+      candidates_by_core[core].first = core;
+      if (is_preferred(rank, cores[core])) candidates_by_core[core].second.push_back(&rank);
     }
   }
-  for (const Tenant& tenant : tenants) {
-    for (const int core : tenant.given) contests[core].second.clear();
+  for (const BoundRank& rank : bound_ranks) {
+    for (const int core : rank.assigned) candidates_by_core[core].second.clear();
   }
-  std::ranges::stable_sort(contests, {}, [](const auto& contest) { return contest.second.size(); });
-  for (const auto& [core, rivals] : contests) {
-    if (rivals.empty()) continue;
-    const auto wealth = [](const Tenant* tenant) { return tenant->given.size(); };
-    std::ranges::min(rivals, {}, wealth)->given.push_back(core);
+  std::ranges::stable_sort(candidates_by_core, {},
+                           [](const auto& entry) { return entry.second.size(); });
+  for (const auto& [core, candidates] : candidates_by_core) {
+    if (candidates.empty()) continue;
+    const auto core_count = [](const BoundRank* rank) { return rank->assigned.size(); };
+    std::ranges::min(candidates, {}, core_count)->assigned.push_back(core);
   }
 }
 
 /// Ranks that could swap their cores do so, until each has a run of neighbours.
-void make_consecutive(std::span<Tenant> tenants, const Cores& cores) {
-  std::map<std::pair<std::set<int>, std::vector<int>>, std::vector<Tenant*>> alike;
-  for (Tenant& tenant : tenants) {
-    const auto at_home = [&](int core) { return is_at_home(tenant, cores[core]); };
-    if (std::ranges::all_of(tenant.given, at_home)) {
-      alike[{tenant.home, tenant.allowed}].push_back(&tenant);
+void make_consecutive(std::span<BoundRank> bound_ranks, const Cores& cores) {
+  std::map<std::pair<std::set<int>, std::vector<int>>, std::vector<BoundRank*>> alike;
+  for (BoundRank& rank : bound_ranks) {
+    const auto on_preferred_node = [&](int core) { return is_preferred(rank, cores[core]); };
+    if (std::ranges::all_of(rank.assigned, on_preferred_node)) {
+      alike[{rank.preferred_nodes, rank.allowed}].push_back(&rank);
     }
   }
   for (const auto& [kind, group] : alike) {
     std::set<int> pool;
-    for (const Tenant* tenant : group) pool.insert(tenant->given.begin(), tenant->given.end());
+    for (const BoundRank* rank : group) pool.insert(rank->assigned.begin(), rank->assigned.end());
     auto next = pool.begin();
-    for (Tenant* tenant : group) {
-      for (int& core : tenant->given) core = *next++;
+    for (BoundRank* rank : group) {
+      for (int& core : rank->assigned) core = *next++;
     }
   }
 }
 
 /// Ranks that are left without a core join another, where a sibling thread is free if possible.
-void move_in(std::span<Tenant> tenants, Cores& cores) {
-  for (Tenant& tenant : tenants) {
-    for (const int core : tenant.given) cores[core].tenants.push_back(&tenant);
+void assign_shared_cores(std::span<BoundRank> bound_ranks, Cores& cores) {
+  for (BoundRank& rank : bound_ranks) {
+    for (const int core : rank.assigned) cores[core].bound_ranks.push_back(&rank);
   }
-  for (Tenant& tenant : tenants) {
-    if (!tenant.given.empty()) continue;
-    tenant.given = {std::ranges::min(tenant.allowed, {}, [&](int index) {
+  for (BoundRank& rank : bound_ranks) {
+    if (!rank.assigned.empty()) continue;
+    rank.assigned = {std::ranges::min(rank.allowed, {}, [&](int index) {
       const Core& core = cores[index];
-      return std::tuple(core.tenants.size() / core.cpus.size(), !is_at_home(tenant, core),
-                        core.tenants.size());
+      return std::tuple(core.bound_ranks.size() / core.cpus.size(), !is_preferred(rank, core),
+                        core.bound_ranks.size());
     })};
-    cores[tenant.given.front()].tenants.push_back(&tenant);
+    cores[rank.assigned.front()].bound_ranks.push_back(&rank);
   }
 }
 
-void deal_hardware_threads(const Core& core) {
-  std::map<const Tenant*, int> taken;
+void assign_hardware_threads(const Core& core) {
+  std::map<const BoundRank*, int> taken;
   for (const int cpu : core.cpus) {
-    Tenant* const taker = std::ranges::min(core.tenants, {}, [&](const Tenant* tenant) {
-      return std::pair(!tenant->may_use(cpu), taken[tenant]);
+    BoundRank* const owner = std::ranges::min(core.bound_ranks, {}, [&](const BoundRank* rank) {
+      return std::pair(!rank->may_use(cpu), taken[rank]);
     });
-    if (!taker->may_use(cpu)) continue;
-    taker->plan.cpus.push_back(cpu);
-    ++taken[taker];
+    if (!owner->may_use(cpu)) continue;
+    owner->plan.cpus.push_back(cpu);
+    ++taken[owner];
   }
-  for (Tenant* tenant : core.tenants) {
-    tenant->shares_a_core |= core.tenants.size() > 1;
-    if (taken[tenant] > 0) continue;
-    std::ranges::copy_if(core.cpus, std::back_inserter(tenant->plan.cpus),
-                         [&](int cpu) { return tenant->may_use(cpu); });
+  for (BoundRank* rank : core.bound_ranks) {
+    rank->shares_a_core |= core.bound_ranks.size() > 1;
+    if (taken[rank] > 0) continue;
+    std::ranges::copy_if(core.cpus, std::back_inserter(rank->plan.cpus),
+                         [&](int cpu) { return rank->may_use(cpu); });
   }
 }
 
-std::string name_nodes(const std::set<int>& nodes) {
+std::string describe_nodes(const std::set<int>& nodes) {
   const std::vector<int> numbers(nodes.upper_bound(-1), nodes.end());
   if (numbers.empty()) return "the host";
   return fmt::format("NUMA node{} {}", numbers.size() > 1 ? "s" : "", format_ranges(numbers));
 }
 
-void explain_cores(const Tenant& tenant, const Cores& cores) {
+void explain_cores(const BoundRank& rank, const Cores& cores) {
   std::set<int> nodes;
-  for (const int core : tenant.given) nodes.insert(cores[core].node);
-  const bool is_near = std::ranges::includes(tenant.near, nodes);
+  for (const int core : rank.assigned) nodes.insert(cores[core].node);
+  const bool is_near = std::ranges::includes(rank.gpu_nodes, nodes);
   std::string_view why = is_near ? "next to its GPU" : "since its GPU's has none for it";
-  if (tenant.near.empty()) {
-    why = tenant.plan.gpu.devices.empty() ? "to spread the ranks" : "its GPU's place being unknown";
+  if (rank.gpu_nodes.empty()) {
+    why = rank.plan.gpu.devices.empty() ? "to spread the ranks" : "its GPU's place being unknown";
   }
-  tenant.plan.cpus_reason =
-      fmt::format("{} of {}, {}",
-                  tenant.shares_a_core ? "part of a core" : counted(tenant.given.size(), "core"),
-                  name_nodes(nodes), why);
+  rank.plan.cpus_reason = fmt::format(
+      "{} of {}, {}", rank.shares_a_core ? "part of a core" : counted(rank.assigned.size(), "core"),
+      describe_nodes(nodes), why);
 
-  const std::string_view remedy = tenant.facts.launcher.name == "srun"
+  const std::string_view remedy = rank.facts.launcher.name == "srun"
                                       ? "srun --cpu-bind=none and a larger --cpus-per-task"
                                       : "mpirun --bind-to none";
-  std::string_view trouble;
-  if (!is_near && !tenant.near.empty())
-    trouble = "no free core next to its GPU, so it is far from it";
-  if (tenant.shares_a_core) trouble = "too few cores, so it shares one with another rank";
-  if (trouble.empty()) return;
-  tenant.plan.findings.warnings.push_back(
+  std::string_view problem;
+  if (!is_near && !rank.gpu_nodes.empty())
+    problem = "no free core next to its GPU, so it is far from it";
+  if (rank.shares_a_core) problem = "too few cores, so it shares one with another rank";
+  if (problem.empty()) return;
+  rank.plan.findings.warnings.push_back(
       fmt::format("bind=cores: this rank's affinity mask has {}. Start fewer ranks, or use {}",
-                  trouble, remedy));
+                  problem, remedy));
 }
 
 /// Every step waits for the slowest rank.
-void warn_of_slower_cores(std::span<Tenant> tenants, const Topology& topology) {
-  const auto slow_cpus = [&](const Tenant& tenant) {
+void warn_of_slower_cores(std::span<BoundRank> bound_ranks, const Topology& topology) {
+  const auto slow_cpus = [&](const BoundRank& rank) {
     std::vector<int> slow;
-    std::ranges::set_intersection(tenant.plan.cpus, topology.efficiency_cpus,
+    std::ranges::set_intersection(rank.plan.cpus, topology.efficiency_cpus,
                                   std::back_inserter(slow));
     return slow;
   };
-  const auto fast_count = [&](const Tenant& tenant) {
-    return tenant.plan.cpus.size() - slow_cpus(tenant).size();
+  const auto fast_count = [&](const BoundRank& rank) {
+    return rank.plan.cpus.size() - slow_cpus(rank).size();
   };
-  std::size_t most_fast = 0;
-  for (const Tenant& tenant : tenants) most_fast = std::max(most_fast, fast_count(tenant));
-  for (Tenant& tenant : tenants) {
-    const std::vector<int> slow = slow_cpus(tenant);
-    if (slow.empty() || fast_count(tenant) == most_fast) continue;
-    tenant.plan.findings.warnings.push_back(fmt::format(
+  std::size_t max_fast = 0;
+  for (const BoundRank& rank : bound_ranks) max_fast = std::max(max_fast, fast_count(rank));
+  for (BoundRank& rank : bound_ranks) {
+    const std::vector<int> slow = slow_cpus(rank);
+    if (slow.empty() || fast_count(rank) == max_fast) continue;
+    rank.plan.findings.warnings.push_back(fmt::format(
         "bind=cores: this rank's CPUs {} are efficiency cores, and another rank has faster ones. "
         "Keep the job on one kind of core with taskset, or use bind=none",
         format_ranges(slow)));
   }
 }
 
-void warn_of_cores_outside_job(const Tenant& tenant, std::span<const RankFacts> ranks) {
-  const int outsiders = ranks_outside_job(tenant.facts, ranks);
+void warn_of_cores_outside_job(const BoundRank& rank, std::span<const RankFacts> ranks) {
+  const int outsiders = ranks_outside_job(rank.facts, ranks);
   // A narrower mask may be this job's own.
-  if (outsiders == 0 || std::ssize(tenant.facts.cpu.cpus) < tenant.facts.cpu.machine_cpus) return;
-  tenant.plan.findings.warnings.push_back(fmt::format(
+  if (outsiders == 0 || std::ssize(rank.facts.cpu.cpus) < rank.facts.cpu.machine_cpus) return;
+  rank.plan.findings.warnings.push_back(fmt::format(
       "bind=cores gives this job all of the host's cores, but the launcher started {} on it, "
       "outside this job's communicator. Have the launcher bind each rank, or use bind=none",
       counted(outsiders, "other rank")));
 }
 
-std::vector<Tenant> tenants_of(std::span<const RankFacts> ranks, std::span<const Options> options,
-                               std::span<RankPlan> plans, const Topology& topology,
-                               const Cores& cores) {
-  std::vector<Tenant> tenants;
+std::vector<BoundRank> ranks_to_bind(std::span<const RankFacts> ranks,
+                                     std::span<const Options> options, std::span<RankPlan> plans,
+                                     const Topology& topology, const Cores& cores) {
+  std::vector<BoundRank> bound_ranks;
   for (std::size_t i = 0; i < ranks.size(); ++i) {
     if (options[i].bind != Bind::cores || ranks[i].cpu.cpus.empty()) continue;
-    Tenant& tenant = tenants.emplace_back(Tenant{ranks[i], plans[i]});
+    BoundRank& rank = bound_ranks.emplace_back(BoundRank{ranks[i], plans[i]});
     for (int core = 0; core < std::ssize(cores); ++core) {
-      const auto may_use = [&](int cpu) { return tenant.may_use(cpu); };
-      if (std::ranges::any_of(cores[core].cpus, may_use)) tenant.allowed.push_back(core);
+      const auto may_use = [&](int cpu) { return rank.may_use(cpu); };
+      if (std::ranges::any_of(cores[core].cpus, may_use)) rank.allowed.push_back(core);
     }
     for (const Gpu& gpu : plans[i].gpu.devices) {
-      for (const int node : numa_nodes_near(topology, gpu.pci_bus_id)) tenant.near.insert(node);
+      for (const int node : numa_nodes_near(topology, gpu.pci_bus_id)) rank.gpu_nodes.insert(node);
     }
     plans[i].cpus.clear();
     if (!topology.problem.empty()) plans[i].findings.errors.push_back(topology.problem);
   }
-  return tenants;
+  return bound_ranks;
 }
 
 }  // namespace
@@ -266,9 +270,9 @@ bool binds_cores(const RankFacts& rank) {
 }
 
 Topology machine_topology(std::span<const RankFacts> ranks) {
-  const auto carrier =
+  const auto with_topology =
       std::ranges::find_if(ranks, [](const RankFacts& rank) { return rank.topology.has_value(); });
-  Topology topology = carrier == ranks.end() ? Topology{} : *carrier->topology;
+  Topology topology = with_topology == ranks.end() ? Topology{} : *with_topology->topology;
 
   std::set<int> listed;
   for (const NumaNode& node : topology.numa_nodes) {
@@ -306,21 +310,21 @@ void plan_cores(std::span<const RankFacts> ranks, std::span<const Options> optio
   for (const NumaNode& node : topology.numa_nodes) {
     for (const std::vector<int>& cpus : node.cores) cores.push_back({node.number, cpus});
   }
-  std::vector<Tenant> tenants = tenants_of(ranks, options, plans, topology, cores);
-  choose_homes(tenants, cores);
-  deal_first_cores(tenants, cores);
-  deal_other_cores(tenants, cores);
-  make_consecutive(tenants, cores);
-  move_in(tenants, cores);
+  std::vector<BoundRank> bound_ranks = ranks_to_bind(ranks, options, plans, topology, cores);
+  choose_numa_nodes(bound_ranks, cores);
+  assign_first_cores(bound_ranks, cores);
+  assign_remaining_cores(bound_ranks, cores);
+  make_consecutive(bound_ranks, cores);
+  assign_shared_cores(bound_ranks, cores);
   for (const Core& core : cores) {
-    if (!core.tenants.empty()) deal_hardware_threads(core);
+    if (!core.bound_ranks.empty()) assign_hardware_threads(core);
   }
-  for (const Tenant& tenant : tenants) {
-    std::ranges::sort(tenant.plan.cpus);
-    explain_cores(tenant, cores);
-    warn_of_cores_outside_job(tenant, ranks);
+  for (const BoundRank& rank : bound_ranks) {
+    std::ranges::sort(rank.plan.cpus);
+    explain_cores(rank, cores);
+    warn_of_cores_outside_job(rank, ranks);
   }
-  warn_of_slower_cores(tenants, topology);
+  warn_of_slower_cores(bound_ranks, topology);
 }
 
 }  // namespace distinit::detail

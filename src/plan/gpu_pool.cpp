@@ -131,10 +131,10 @@ GpuPool gpu_pool(const GpuFacts& facts, const GpuRequest& request, const MemoryR
   warn_of_unusable_gpus(facts, pool, findings);
   if (request.kind == listed) return listed_gpus(pool, facts, request, findings);
 
-  if (const std::size_t barred = std::erase_if(pool, is_prohibited)) {
+  if (const std::size_t prohibited = std::erase_if(pool, is_prohibited)) {
     findings.warnings.push_back(
         fmt::format("leaving out {} in compute mode 'prohibited'; nvidia-smi -c DEFAULT opens it",
-                    counted(barred, "GPU")));
+                    counted(prohibited, "GPU")));
   }
   if (request.kind != automatic) keep_by_memory(pool, request, reading, findings);
   return pool;

@@ -91,17 +91,17 @@ std::vector<int> machines_of(std::span<const std::vector<std::uint64_t>> gpus_by
   };
 
   // Sorted rather than hashed, since a table of a million GPUs misses the cache at every look.
-  std::vector<std::pair<std::uint64_t, int>> sightings;
-  sightings.reserve(std::transform_reduce(gpus_by_host.begin(), gpus_by_host.end(), std::size_t{0},
+  std::vector<std::pair<std::uint64_t, int>> gpu_hosts;
+  gpu_hosts.reserve(std::transform_reduce(gpus_by_host.begin(), gpus_by_host.end(), std::size_t{0},
                                           std::plus(), std::ranges::size));
   for (int host = 0; host < std::ssize(machine); ++host) {
-    for (const std::uint64_t gpu : gpus_by_host[host]) sightings.emplace_back(gpu, host);
+    for (const std::uint64_t gpu : gpus_by_host[host]) gpu_hosts.emplace_back(gpu, host);
   }
-  std::ranges::sort(sightings);
-  for (std::size_t i = 1; i < sightings.size(); ++i) {
-    if (sightings[i].first != sightings[i - 1].first) continue;
-    const int one = root_of(sightings[i - 1].second);
-    const int other = root_of(sightings[i].second);
+  std::ranges::sort(gpu_hosts);
+  for (std::size_t i = 1; i < gpu_hosts.size(); ++i) {
+    if (gpu_hosts[i].first != gpu_hosts[i - 1].first) continue;
+    const int one = root_of(gpu_hosts[i - 1].second);
+    const int other = root_of(gpu_hosts[i].second);
     machine[std::max(one, other)] = std::min(one, other);
   }
   for (int host = 0; host < std::ssize(machine); ++host) machine[host] = root_of(host);

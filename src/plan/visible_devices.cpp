@@ -40,7 +40,7 @@ std::vector<VisibleGpu> by_index(const Entries& entries, const GpuFacts& facts) 
   std::vector<VisibleGpu> visible;
   for (const int index : indices) {
     if (index >= (has_nvml ? cards : max_gpus)) break;
-    if (!has_nvml || !counts_as_nvml(facts)) {
+    if (!has_nvml || !cuda_order_matches_nvml(facts)) {
       visible.push_back(unknown_gpu(std::to_string(index)));
     } else if (const GpuDevice& gpu = facts.devices[index]; !gpu.is_partitioned) {
       visible.push_back({gpu});
@@ -108,7 +108,7 @@ std::vector<VisibleGpu> visible_gpus(const GpuFacts& facts) {
   return visible;
 }
 
-bool counts_as_nvml(const GpuFacts& facts) {
+bool cuda_order_matches_nvml(const GpuFacts& facts) {
   if (!facts.unreadable.empty()) return false;
   return facts.counts_in_pci_order || std::ranges::all_of(facts.devices, [&](const GpuDevice& gpu) {
            return gpu.name == facts.devices.front().name;

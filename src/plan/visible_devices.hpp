@@ -25,6 +25,6 @@ struct VisibleGpu {
 
 /// Whether CUDA surely counts as NVML does. By default it puts the fastest card first, and it may
 /// or may not count a card that NVML fails to open.
-[[nodiscard]] bool counts_as_nvml(const GpuFacts& facts);
+[[nodiscard]] bool cuda_order_matches_nvml(const GpuFacts& facts);
 
 }  // namespace distinit::detail

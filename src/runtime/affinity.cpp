@@ -72,10 +72,10 @@ bool bind_all_threads(std::span<const int> cpus, Findings& findings) {
   const CpuMask mask = mask_of(cpus);
 
   // A thread that has not moved yet may start another, so look again until there is no new one.
-  constexpr int most_passes = 10;
+  constexpr int max_passes = 10;
   std::set<pid_t> moved;
   bool found_new = true;
-  for (int pass = 0; pass < most_passes && std::exchange(found_new, false); ++pass) {
+  for (int pass = 0; pass < max_passes && std::exchange(found_new, false); ++pass) {
     for (const pid_t thread : own_threads()) {
       if (!moved.insert(thread).second) continue;
       found_new = true;

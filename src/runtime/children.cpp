@@ -25,38 +25,38 @@ std::string launcher_identity(const Environment& environment) {
 }
 
 /// No object unless this process descends from a rank.
-Json parents_note() {
+Json read_parent_context() {
   return Json::parse(variable(read_environment(), parent_variable).value_or(""), nullptr,
                      /*allow_exceptions=*/false);
 }
 
-bool has_parents_identity(const Json& note) {
+bool has_parents_identity(const Json& context) {
   const std::string identity = launcher_identity(read_environment());
-  return note.is_object() && !identity.empty() && note.at("launcher") == identity;
+  return context.is_object() && !identity.empty() && context.at("launcher") == identity;
 }
 
 }  // namespace
 
-bool would_pass_for_parent() { return has_parents_identity(parents_note()); }
+bool would_pass_for_parent() { return has_parents_identity(read_parent_context()); }
 
 void tell_children(const Job& job) {
   RankPlan plan = job.plan;
   plan.findings = {};
-  const Json note{
+  const Json context{
       {"launcher", job.facts.launcher.rank ? launcher_identity(read_environment()) : ""},
       {"ranks", nlohmann::json(job.ranks)},
       {"settings", json_of(job.facts.settings)},
       {"plan", json_of(plan)}};
-  write_variable(parent_variable, note.dump(-1, ' ', true, Json::error_handler_t::replace));
+  write_variable(parent_variable, context.dump(-1, ' ', true, Json::error_handler_t::replace));
 }
 
 bool start_as_child(bool is_worker, Job& job) {
-  const Json note = parents_note();
-  if (!note.is_object() || job.connection || is_mpi_running()) return false;
+  const Json context = read_parent_context();
+  if (!context.is_object() || job.connection || is_mpi_running()) return false;
 
-  const auto ranks = nlohmann::json(note.at("ranks")).get<RankNumbers>();
+  const auto ranks = nlohmann::json(context.at("ranks")).get<RankNumbers>();
   if (!is_worker) {
-    if (!has_parents_identity(note)) return false;
+    if (!has_parents_identity(context)) return false;
     fail_input(
         "dist_init() was called in a child process of rank {}, which would pass for that rank in "
         "MPI; start this program with a launcher of its own, outside the job",
@@ -65,8 +65,8 @@ bool start_as_child(bool is_worker, Job& job) {
   become_child_process();
   job.ranks = ranks;
   job.facts.host = host_name();
-  job.options = options_of(settings_from(note.at("settings")));
-  job.plan = plan_from(note.at("plan"));
+  job.options = options_of(settings_from(context.at("settings")));
+  job.plan = plan_from(context.at("plan"));
   set_log_level(*job.options.log_level);
   set_own_name(fmt::format("rank {} ({})", ranks.rank, job.facts.host));
   return true;

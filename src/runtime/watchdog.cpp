@@ -8,7 +8,7 @@
 #include <set>
 
 #include "facts/network.hpp"
-#include "runtime/notice_board.hpp"
+#include "runtime/pmix_store.hpp"
 #include "support/log.hpp"
 #include "support/text.hpp"
 
@@ -19,57 +19,56 @@ using namespace std::chrono_literals;
 
 /// A rank that has waited this long says that it is there. Waiting for its own deadline would not
 /// do: ranks start at different times, and may have different deadlines.
-constexpr Seconds sign_in_after = 2s;
+constexpr Seconds publish_after = 2s;
 constexpr const char* reported_key = "distinit.reported";
 
 std::string presence_key(int rank) { return fmt::format("distinit.here.{}", rank); }
 
-struct Attendance {
+struct Arrivals {
   /// Whether the launcher could tell.
   bool is_known = false;
   std::vector<int> missing{};
   std::vector<std::string> clashing_addresses{};
 };
 
-Attendance take_attendance(const LauncherFacts& launcher) {
+Arrivals look_up_arrivals(const LauncherFacts& launcher) {
   std::vector<std::string> keys(launcher.size.value_or(0));
   for (int rank = 0; rank < std::ssize(keys); ++rank) keys[rank] = presence_key(rank);
-  const Notices notices = read_notices(keys);
+  const PmixValues values = pmix_lookup(keys);
 
   const std::vector<std::string> own = network_addresses();
-  Attendance attendance{.is_known = notices.contains(presence_key(launcher.rank.value_or(0)))};
+  Arrivals arrivals{.is_known = values.contains(presence_key(launcher.rank.value_or(0)))};
   std::set<std::string> clashes;
-  for (int rank = 0; attendance.is_known && rank < std::ssize(keys); ++rank) {
-    const auto notice = notices.find(keys[rank]);
-    if (notice == notices.end()) {
-      attendance.missing.push_back(rank);
+  for (int rank = 0; arrivals.is_known && rank < std::ssize(keys); ++rank) {
+    const auto value = values.find(keys[rank]);
+    if (value == values.end()) {
+      arrivals.missing.push_back(rank);
       continue;
     }
-    const auto parts = split(notice->second, ',');
+    const auto parts = split(value->second, ',');
     for (std::string& clash :
          clashing_addresses(own, std::vector<std::string>(parts.begin(), parts.end()))) {
       clashes.insert(std::move(clash));
     }
   }
-  attendance.clashing_addresses.assign(clashes.begin(), clashes.end());
-  return attendance;
+  arrivals.clashing_addresses.assign(clashes.begin(), clashes.end());
+  return arrivals;
 }
 
-std::string likely_causes(const Attendance& attendance) {
-  if (!attendance.missing.empty()) {
+std::string likely_causes(const Arrivals& arrivals) {
+  if (!arrivals.missing.empty()) {
     return fmt::format(
         "{} {} never reached dist_init(): ended early, stuck before it, or cut off. For a slow "
         "start, raise init_timeout",
-        attendance.missing.size() == 1 ? "rank" : "ranks", format_ranges(attendance.missing));
+        arrivals.missing.size() == 1 ? "rank" : "ranks", format_ranges(arrivals.missing));
   }
-  if (!attendance.clashing_addresses.empty()) {
+  if (!arrivals.clashing_addresses.empty()) {
     return fmt::format(
         "all ranks arrived, but several hosts have the address of {}, so MPI cannot connect them: "
         "{}",
-        fmt::join(attendance.clashing_addresses, " and "),
-        how_to_avoid(attendance.clashing_addresses));
+        fmt::join(arrivals.clashing_addresses, " and "), how_to_avoid(arrivals.clashing_addresses));
   }
-  std::string causes = attendance.is_known
+  std::string causes = arrivals.is_known
                            ? "all ranks arrived, so probably a firewall or a wrong interface keeps "
                              "hosts apart, or a rank is stopped"
                            : "the launcher cannot tell which ranks are missing. Probably one ended "
@@ -106,21 +105,21 @@ Watchdog::~Watchdog() {
 
 void Watchdog::watch() {
   const int rank = launcher_.rank.value_or(0);
-  Seconds now = std::min(sign_in_after, timeout_ / 2);
-  for (bool has_signed_in = false; !has_signed_in && now < timeout_; now += 250ms) {
+  Seconds now = std::min(publish_after, timeout_ / 2);
+  for (bool has_published = false; !has_published && now < timeout_; now += 250ms) {
     if (!sleep_until(now)) return;
-    has_signed_in =
-        post_notice(presence_key(rank), fmt::to_string(fmt::join(network_addresses(), ",")));
+    has_published =
+        pmix_publish(presence_key(rank), fmt::to_string(fmt::join(network_addresses(), ",")));
   }
 
-  const Seconds deadline = std::max<Seconds>(timeout_, sign_in_after + 1s) + 2 * report_delay(rank);
+  const Seconds deadline = std::max<Seconds>(timeout_, publish_after + 1s) + 2 * report_delay(rank);
   if (!sleep_until(deadline)) return;
-  if (read_notices({reported_key}).empty()) {
-    static_cast<void>(post_notice(reported_key, "yes"));
+  if (pmix_lookup({reported_key}).empty()) {
+    static_cast<void>(pmix_publish(reported_key, "yes"));
     const std::string causes =
         phase_ == Phase::gpu_driver
             ? "the driver does not answer. Try nvidia-smi on this host, or set gpus=none"
-            : likely_causes(take_attendance(launcher_));
+            : likely_causes(look_up_arrivals(launcher_));
     log_verbatim(LogLevel::error,
                  fmt::format("start-up timed out after {:g} s {}: {}. (Seen from rank {} on {}.)",
                              timeout_.count(), describe(phase_), causes, rank, host_));

@@ -27,18 +27,18 @@ void append_sentence(Batch& batch, std::span<const Token> sentence, int segment,
 }
 
 /// As in BERT: 15% of the words are predicted. Of ten such, eight are hidden and one is replaced.
-void mask_words(Batch& batch, std::vector<std::int64_t> word_positions, int most_predictions,
+void mask_words(Batch& batch, std::vector<std::int64_t> word_positions, int max_predictions,
                 std::int64_t vocabulary, RandomStream& random) {
   const std::int64_t share = (std::ssize(word_positions) * 15 + 50) / 100;
   random.shuffle(word_positions);
-  word_positions.resize(std::clamp<std::int64_t>(share, 1, most_predictions));
+  word_positions.resize(std::clamp<std::int64_t>(share, 1, max_predictions));
   for (const std::int64_t position : word_positions) {
     std::int64_t& token = batch.tokens[position];
     batch.positions.push_back(position);
     batch.answers.push_back(token);
-    const std::int64_t fate = random.draw(UniformInt(0, 10));
-    if (fate < 8) token = mask_token;
-    if (fate == 8) token = random.draw(UniformInt(first_word_token, vocabulary));
+    const std::int64_t choice = random.draw(UniformInt(0, 10));
+    if (choice < 8) token = mask_token;
+    if (choice == 8) token = random.draw(UniformInt(first_word_token, vocabulary));
   }
 }
 

@@ -37,7 +37,7 @@ class StoredTensors {
   [[nodiscard]] const safetensors::Header& header() const { return header_; }
 
   /// Empty if there is no such key.
-  [[nodiscard]] std::string note(const std::string& key) const {
+  [[nodiscard]] std::string metadata_value(const std::string& key) const {
     return header_.metadata.contains(key) ? header_.metadata.at(key) : "";
   }
 
@@ -76,8 +76,8 @@ std::string checksum(std::span<const distinit::TensorView> tensors, std::int64_t
   throw distinit::Error(distinit::ErrorKind::input, c10::str("'", path, "' ", reason...));
 }
 
-[[noreturn]] void refuse_damaged(const std::string& path, const std::string& flaw) {
-  refuse_file(path, "is damaged: ", flaw, "; resume from another copy");
+[[noreturn]] void refuse_damaged(const std::string& path, const std::string& problem) {
+  refuse_file(path, "is damaged: ", problem, "; resume from another copy");
 }
 
 }  // namespace
@@ -105,7 +105,7 @@ void save_checkpoint(const std::string& path, const RunState& state, std::int64_
 
 std::int64_t load_checkpoint(const std::string& path, const RunState& state) {
   StoredTensors stored(path);
-  const std::string version = stored.note(version_key);
+  const std::string version = stored.metadata_value(version_key);
   if (version.empty()) {
     refuse_file(path, "is not a checkpoint of distinit-train; --init-from takes its weights");
   }
@@ -116,14 +116,14 @@ std::int64_t load_checkpoint(const std::string& path, const RunState& state) {
   require_same(state.recipe, stored.header().metadata, "the checkpoint '" + path + "'");
 
   for (const distinit::torch::NamedTensor& target : state.tensors()) {
-    if (const auto misfit = stored.load(target)) {
-      refuse_damaged(path, c10::str("it needs '", target.name, "', but ", *misfit));
+    if (const auto mismatch = stored.load(target)) {
+      refuse_damaged(path, c10::str("it needs '", target.name, "', but ", *mismatch));
     }
   }
-  const std::string step_text = stored.note("step");
+  const std::string step_text = stored.metadata_value("step");
   std::int64_t step = -1;
   std::from_chars(step_text.data(), step_text.data() + step_text.size(), step);
-  if (step < 0 || stored.note("checksum") !=
+  if (step < 0 || stored.metadata_value("checksum") !=
                       checksum(distinit::torch::HostTensors(state.tensors()).views(), step)) {
     refuse_damaged(path, "its checksum does not match");
   }
@@ -135,8 +135,8 @@ void load_fitting_weights(const std::string& path, const RunState& state) {
   std::size_t loaded = 0;
   std::string others;
   for (const distinit::torch::NamedTensor& target : state.weights) {
-    if (const auto misfit = stored.load(target)) {
-      others += c10::str("  not loaded: ", target.name, " (", *misfit, ")\n");
+    if (const auto mismatch = stored.load(target)) {
+      others += c10::str("  not loaded: ", target.name, " (", *mismatch, ")\n");
     } else {
       ++loaded;
     }
@@ -154,7 +154,7 @@ void load_fitting_weights(const std::string& path, const RunState& state) {
   std::cerr << c10::str("loaded ", loaded, " of the model's ", state.weights.size(),
                         " tensors from '", path, "'\n", others);
 
-  const std::string vocabulary = stored.note("vocabulary");
+  const std::string vocabulary = stored.metadata_value("vocabulary");
   if (!vocabulary.empty() && vocabulary != state.vocabulary) {
     distinit::log(distinit::LogLevel::warn,
                   c10::str("'", path,

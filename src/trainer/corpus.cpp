@@ -16,7 +16,7 @@ namespace {
 
 /// The stop in "1." or "e.g." ends no sentence.
 constexpr std::int64_t shortest_sentence = 5;
-constexpr std::int64_t most_validation_sentences = 129;
+constexpr std::int64_t max_validation_sentences = 129;
 
 /// Numbers the words as they come, until it is known which are common.
 class WordCounter {
@@ -49,7 +49,7 @@ class WordCounter {
 
 [[noreturn]] void refuse_size(const std::string& path) {
   refuse("with '{}' the data passes {} GiB, the most that each rank holds; give a part of it", path,
-         most_text_bytes >> 30);
+         max_text_bytes >> 30);
 }
 
 std::string read_text(const std::string& path, std::size_t room) {
@@ -122,7 +122,7 @@ Corpus read_corpus(const std::vector<std::string>& paths, const ModelShape& shap
   const int longest_sentence = (shape.tokens - 3) / 2;  // [CLS] first [SEP] second [SEP]
   Corpus corpus;
   WordCounter counter;
-  std::size_t room = most_text_bytes;
+  std::size_t room = max_text_bytes;
   for (const std::string& path : paths) {
     const std::string text = read_text(path, room);
     room -= text.size();
@@ -130,12 +130,12 @@ Corpus read_corpus(const std::vector<std::string>& paths, const ModelShape& shap
   }
 
   const std::int64_t sentences = std::ssize(corpus.bounds) - 1;
-  if (sentences < std::int64_t{fewest_sentences}) {
+  if (sentences < std::int64_t{min_sentences}) {
     refuse("the data is too small: training needs {} sentences and it has {}; give more text",
-           fewest_sentences, sentences);
+           min_sentences, sentences);
   }
   choose_vocabulary(corpus, counter.words(), shape.vocabulary);
-  const std::int64_t held_out = std::min(sentences / 10, most_validation_sentences);
+  const std::int64_t held_out = std::min(sentences / 10, max_validation_sentences);
   corpus.training = {.first = 0, .sentences = sentences - held_out};
   corpus.validation = {.first = sentences - held_out, .sentences = held_out};
   return corpus;

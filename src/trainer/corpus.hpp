@@ -20,8 +20,8 @@ inline constexpr Token mask_token = 4;
 inline constexpr Token first_word_token = 5;
 
 /// Every rank holds all of the text.
-inline constexpr std::size_t most_text_bytes = std::size_t{1} << 30;
-inline constexpr std::size_t fewest_sentences = 30;
+inline constexpr std::size_t max_text_bytes = std::size_t{1} << 30;
+inline constexpr std::size_t min_sentences = 30;
 
 /// Consecutive sentences. Each but the last begins a sample.
 struct Split {

@@ -36,8 +36,8 @@ int main(int argc, char** argv) {
   try {
     const distinit::Flags flags(argc, argv);
     const trainer::CommandLine line = trainer::read_command_line(argc, argv);
-    if (line.answer) {
-      fmt::print("{}", *line.answer);
+    if (line.help_text) {
+      fmt::print("{}", *line.help_text);
       return 0;
     }
 
@@ -45,7 +45,7 @@ int main(int argc, char** argv) {
     const distinit::Context& dist = distinit::dist_init(
         flags, {.seed = trainer::seed_of_checkpoint(line.settings.resume), .deterministic = true});
     distinit::on_every_rank(dist, [&] {
-      if (line.mistake) trainer::refuse("{}", *line.mistake);
+      if (line.usage_error) trainer::refuse("{}", *line.usage_error);
     });
 
     const trainer::Result result = trainer::train(dist, line.settings);

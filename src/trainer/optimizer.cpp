@@ -9,9 +9,9 @@
 namespace trainer {
 namespace {
 
-constexpr double largest_norm = 1.0;
-constexpr double mean_decay = 0.9;
-constexpr double mean_square_decay = 0.999;
+constexpr double max_grad_norm = 1.0;
+constexpr double beta1 = 0.9;
+constexpr double beta2 = 0.999;
 constexpr double adam_epsilon = 1e-6;
 constexpr double weight_decay = 0.01;
 
@@ -39,7 +39,7 @@ Optimizer::Optimizer(distinit::torch::NamedTensors parameters, UpdateRule rule,
 
 double Optimizer::update(std::int64_t step) {
   const double norm = gradient_norm(parameters_);
-  const double clip = largest_norm / std::max(largest_norm, norm);
+  const double clip = max_grad_norm / std::max(max_grad_norm, norm);
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
     if (rule_ == UpdateRule::adamw) {
       update_by_adamw(i, clip, step);
@@ -56,15 +56,14 @@ void Optimizer::update_by_adamw(std::size_t index, double clip, std::int64_t ste
   const at::Tensor& gradient = parameters_[index].tensor.grad();
   const at::Tensor& mean = means_[index].tensor;
   const at::Tensor& mean_square = mean_squares_[index].tensor;
-  mean.mul_(mean_decay).add_(gradient, (1 - mean_decay) * clip);
-  mean_square.mul_(mean_square_decay)
-      .addcmul_(gradient, gradient, (1 - mean_square_decay) * clip * clip);
+  mean.mul_(beta1).add_(gradient, (1 - beta1) * clip);
+  mean_square.mul_(beta2).addcmul_(gradient, gradient, (1 - beta2) * clip * clip);
 
   // Both averages start from zero, and so have only reached this share of their value.
-  const auto reached = [step](double decay) { return 1 - std::pow(decay, step); };
-  const at::Tensor scale = mean_square.div(reached(mean_square_decay)).sqrt_().add_(adam_epsilon);
+  const auto bias_correction = [step](double decay) { return 1 - std::pow(decay, step); };
+  const at::Tensor scale = mean_square.div(bias_correction(beta2)).sqrt_().add_(adam_epsilon);
   if (weights.dim() > 1) weights.mul_(1 - learning_rate_ * weight_decay);
-  weights.addcdiv_(mean, scale, -learning_rate_ / reached(mean_decay));
+  weights.addcdiv_(mean, scale, -learning_rate_ / bias_correction(beta1));
 }
 
 distinit::torch::NamedTensors Optimizer::state() const {

@@ -8,13 +8,13 @@
 namespace trainer {
 namespace {
 
-constexpr std::size_t most_timed_steps = 1000;
+constexpr std::size_t max_timed_steps = 1000;
 
 }  // namespace
 
-void Progress::introduce(const Corpus& corpus, int ranks, const std::string& device,
-                         std::int64_t steps_done) const {
-  if (!speaks_) return;
+void Progress::print_header(const Corpus& corpus, int ranks, const std::string& device,
+                            std::int64_t steps_done) const {
+  if (!is_rank_zero_) return;
   fmt::print(stderr, "data: {} tokens, a vocabulary of {}, {} training and {} validation samples\n",
              corpus.tokens.size(), corpus.vocabulary.size(), corpus.training.samples(),
              corpus.validation.samples());
@@ -27,9 +27,9 @@ void Progress::introduce(const Corpus& corpus, int ranks, const std::string& dev
 }
 
 void Progress::end_step(std::int64_t step, double loss, double gradient_norm) {
-  if (!speaks_) return;
+  if (!is_rank_zero_) return;
   milliseconds_.push_back(std::chrono::duration<double, std::milli>(Clock::now() - began_).count());
-  if (milliseconds_.size() > most_timed_steps) milliseconds_.pop_front();
+  if (milliseconds_.size() > max_timed_steps) milliseconds_.pop_front();
   unreported_loss_ += loss;
   ++unreported_steps_;
   if (!is_due(step, settings_->report_every) && step != settings_->steps) return;
@@ -42,11 +42,11 @@ void Progress::end_step(std::int64_t step, double loss, double gradient_norm) {
 }
 
 void Progress::validated(std::int64_t step, double loss) const {
-  if (speaks_)
+  if (is_rank_zero_)
     fmt::print(stderr, "step {}/{}  validation loss {:.4f}\n", step, settings_->steps, loss);
 }
 
-void Progress::conclude() const {
+void Progress::print_summary() const {
   if (milliseconds_.empty()) return;
   std::vector<double> sorted(milliseconds_.begin(), milliseconds_.end());
   std::ranges::sort(sorted);

@@ -18,22 +18,22 @@ namespace trainer {
 /// Writes progress on stderr, on rank 0 only.
 class Progress {
  public:
-  Progress(const Settings& settings, int rank) : settings_(&settings), speaks_(rank == 0) {}
+  Progress(const Settings& settings, int rank) : settings_(&settings), is_rank_zero_(rank == 0) {}
 
-  void introduce(const Corpus& corpus, int ranks, const std::string& device,
-                 std::int64_t steps_done) const;
+  void print_header(const Corpus& corpus, int ranks, const std::string& device,
+                    std::int64_t steps_done) const;
   void begin_step() { began_ = Clock::now(); }
   void end_step(std::int64_t step, double loss, double gradient_norm);
   void validated(std::int64_t step, double loss) const;
 
   /// Gives the median time of the latest steps, without validation and saving.
-  void conclude() const;
+  void print_summary() const;
 
  private:
   using Clock = std::chrono::steady_clock;
 
   const Settings* settings_;
-  bool speaks_;
+  bool is_rank_zero_;
   Clock::time_point began_;
   std::deque<double> milliseconds_;
   double unreported_loss_ = 0;

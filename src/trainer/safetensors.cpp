@@ -23,9 +23,9 @@ constexpr const char* metadata_key = "__metadata__";
 constexpr std::array dtype_names{"BOOL", "I8",  "I16", "I32",  "I64", "U8", "U16",
                                  "U32",  "U64", "F16", "BF16", "F32", "F64"};
 
-[[noreturn]] void refuse_header(std::string_view origin, std::string_view flaw) {
+[[noreturn]] void refuse_header(std::string_view origin, std::string_view problem) {
   refuse("'{}' is not a sound safetensors file: {}; give one that --checkpoint wrote", origin,
-         flaw);
+         problem);
 }
 
 [[noreturn]] void refuse_truncated(std::string_view origin, std::uint64_t size,
@@ -55,8 +55,8 @@ bool is_metadata(const json& fields) {
 
 Header parse_header(const std::string& text, std::string_view origin) {
   // A tensor opens three brackets. Counting them bounds the nesting too, before it costs memory.
-  if (std::ranges::count(text, '{') + std::ranges::count(text, '[') > 3 * most_tensors) {
-    refuse_header(origin, fmt::format("it has more than {} tensors or levels", most_tensors));
+  if (std::ranges::count(text, '{') + std::ranges::count(text, '[') > 3 * max_tensors) {
+    refuse_header(origin, fmt::format("it has more than {} tensors or levels", max_tensors));
   }
   const json document = json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!document.is_object()) refuse_header(origin, "its header is not JSON");
@@ -107,8 +107,8 @@ Header read_header(std::istream& file, std::string_view origin) {
   file.seekg(0).read(reinterpret_cast<char*>(&length), length_bytes);
   if (!file) refuse_truncated(origin, size, length_bytes);
   if (size > length_bytes && file.peek() != '{') refuse_header(origin, "it has no header");
-  if (length > most_header_bytes) {
-    refuse_header(origin, fmt::format("its header passes {} MiB", most_header_bytes >> 20));
+  if (length > max_header_bytes) {
+    refuse_header(origin, fmt::format("its header passes {} MiB", max_header_bytes >> 20));
   }
   std::uint64_t filled = length_bytes + length;
   std::string text(length, ' ');

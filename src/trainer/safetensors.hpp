@@ -15,8 +15,8 @@
 
 namespace trainer::safetensors {
 
-inline constexpr std::uint64_t most_header_bytes = 16 << 20;
-inline constexpr std::int64_t most_tensors = 100'000;
+inline constexpr std::uint64_t max_header_bytes = 16 << 20;
+inline constexpr std::int64_t max_tensors = 100'000;
 
 using Metadata = std::map<std::string, std::string>;
 

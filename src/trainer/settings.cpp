@@ -12,8 +12,8 @@
 namespace trainer {
 namespace {
 
-constexpr std::int64_t most_steps = 1'000'000'000;
-constexpr int largest_batch = 65'536;
+constexpr std::int64_t max_steps = 1'000'000'000;
+constexpr int max_batch = 65'536;
 
 /// CLI11's own conversion would read "010" as 8, and let "nan" through a range check.
 template <class Number>
@@ -51,7 +51,7 @@ CLI::Option* add_path(CLI::App& app, const std::string& flag, std::string& targe
 
 void add_flags(CLI::App& app, Settings& settings) {
   const auto add_interval = [&](const std::string& flag, std::int64_t& steps, const char* help) {
-    add_number<std::int64_t>(app, flag, steps, 0, most_steps, help);
+    add_number<std::int64_t>(app, flag, steps, 0, max_steps, help);
   };
 
   // Flags take effect in this order, so the model's defaults come first.
@@ -63,9 +63,9 @@ void add_flags(CLI::App& app, Settings& settings) {
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
       ->required();
   add_interval("--steps", settings.steps, "Stop after this step (100)");
-  add_number(app, "--batch", settings.batch, 1, largest_batch,
+  add_number(app, "--batch", settings.batch, 1, max_batch,
              "Samples in a step, over all ranks (32; bert-1: 8)");
-  add_number(app, "--leaves", settings.leaves, 1, largest_batch,
+  add_number(app, "--leaves", settings.leaves, 1, max_batch,
              "Micro-batches in a step; ranks beyond these are idle (8)");
   add_number(app, "--learning-rate", settings.learning_rate, 0.0, 1000.0,
              "The step size (0.002; bert-1: 0.1)");
@@ -143,13 +143,13 @@ CommandLine read_command_line(int argc, const char* const* argv) {
     app.parse(argc, argv);
     check_together(line.settings);
   } catch (const CLI::CallForHelp&) {
-    line.answer = app.help();
+    line.help_text = app.help();
   } catch (const CLI::CallForVersion& version) {
-    line.answer = version.what();
+    line.help_text = version.what();
   } catch (const CLI::ParseError& error) {
-    line.mistake = fmt::format("{}; see distinit-train --help", error.what());
+    line.usage_error = fmt::format("{}; see distinit-train --help", error.what());
   } catch (const distinit::Error& error) {
-    line.mistake = error.what();
+    line.usage_error = error.what();
   }
   return line;
 }

@@ -52,9 +52,9 @@ struct Settings {
 struct CommandLine {
   Settings settings{};
   /// The answer to `--help` or `--version`.
-  std::optional<std::string> answer{};
+  std::optional<std::string> help_text{};
   /// What is wrong. It is not thrown, since MPI has yet to start and the other ranks must hear.
-  std::optional<std::string> mistake{};
+  std::optional<std::string> usage_error{};
 };
 
 /// Reads what `distinit::Flags` has left of the command line.

@@ -67,7 +67,7 @@ void for_each_token(std::string_view text, std::string_view origin,
     const Role role = role_of(point);
     if (role == Role::invisible) continue;
     const bool joins = role == Role::accent || (role == Role::letter && in_word);
-    if (!joins || characters == longest_token) end_token();
+    if (!joins || characters == max_token_length) end_token();
     if (role != Role::accent) in_word = role == Role::letter;
     if (role == Role::blank) continue;
     token += character;

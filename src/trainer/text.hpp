@@ -8,7 +8,7 @@
 namespace trainer {
 
 /// Longer runs of letters are cut into several tokens.
-inline constexpr std::size_t longest_token = 64;
+inline constexpr std::size_t max_token_length = 64;
 
 /// Calls `take` with each word, ideograph and punctuation mark. Blanks and line ends of any kind
 /// only part them, and a byte order mark counts for nothing. Throws, naming `origin` and the line,

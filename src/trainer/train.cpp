@@ -31,11 +31,12 @@ distinit::Error bad_input(const auto&... parts) {
 }
 
 /// The leaves that this rank has of one batch.
-class Share {
+class LocalBatches {
  public:
   /// Collective.
-  Share(const distinit::Context& dist, const Corpus& corpus, Split split, const ModelShape& shape,
-        const distinit::Sampler& sampler, int leaves, std::int64_t step)
+  LocalBatches(const distinit::Context& dist, const Corpus& corpus, Split split,
+               const ModelShape& shape, const distinit::Sampler& sampler, int leaves,
+               std::int64_t step)
       : samples_(static_cast<double>(sampler.batch_size(step))) {
     const distinit::RandomStream masking(dist, "masking");
     std::vector<double> counts;
@@ -107,16 +108,16 @@ class Training {
   /// Takes step number `step`, counted from 1, and returns its loss.
   double take_step(std::int64_t step, Progress& progress) {
     progress.begin_step();
-    const Share share(dist_, corpus_, corpus_.training, settings_.shape, sampler_, settings_.leaves,
-                      step - 1);
+    const LocalBatches local(dist_, corpus_, corpus_.training, settings_.shape, sampler_,
+                             settings_.leaves, step - 1);
     std::vector<double> losses;
     const auto backward = [&](int leaf) {
-      if (!share.batches().contains(leaf)) return;
-      const torch::Tensor loss = share.loss(model_, leaf);
+      if (!local.batches().contains(leaf)) return;
+      const torch::Tensor loss = local.loss(model_, leaf);
       loss.backward();
       losses.push_back(loss.item<double>());
       if (!audit_) return;
-      audit_->record(step, "inputs", leaf, share.batches().at(leaf).views());
+      audit_->record(step, "inputs", leaf, local.batches().at(leaf).views());
       distinit::torch::audit_leaf(*audit_, step, "loss", leaf, loss);
     };
 
@@ -146,13 +147,13 @@ class Training {
     const distinit::Sampler sampler(
         dist_,
         {.samples = samples, .batch_size = samples, .leaves = validation_leaves, .shuffle = false});
-    const Share share(dist_, corpus_, corpus_.validation, settings_.shape, sampler,
-                      validation_leaves, /*step=*/0);
+    const LocalBatches local(dist_, corpus_, corpus_.validation, settings_.shape, sampler,
+                             validation_leaves, /*step=*/0);
     const torch::NoGradGuard no_gradients;
     model_.eval();
     std::vector<double> losses;
-    for (const auto& [leaf, batch] : share.batches()) {
-      losses.push_back(share.loss(model_, leaf).item<double>());
+    for (const auto& [leaf, batch] : local.batches()) {
+      losses.push_back(local.loss(model_, leaf).item<double>());
     }
     return distinit::exact_sum(dist_, losses, "validation loss");
   }
@@ -188,7 +189,7 @@ Result train(const distinit::Context& dist, const Settings& settings) {
   const std::int64_t done = training.start();
 
   Progress progress(settings, dist.rank());
-  progress.introduce(corpus, dist.size(), device.str(), done);
+  progress.print_header(corpus, dist.size(), device.str(), done);
   Result result;
   for (std::int64_t step = done + 1; step <= settings.steps; ++step) {
     result.training_loss = training.take_step(step, progress);
@@ -196,7 +197,7 @@ Result train(const distinit::Context& dist, const Settings& settings) {
     if (is_due(step, settings.checkpoint_every)) training.save(step);
     if (is_due(step, settings.validate_every)) progress.validated(step, training.validate());
   }
-  progress.conclude();
+  progress.print_summary();
 
   if (!settings.checkpoint.empty()) training.save(settings.steps);
   result.validation_loss = training.validate();

@@ -124,9 +124,9 @@ std::string end_of_file(const fs::path& path, std::size_t bytes) {
   return std::string(next_piece(file, buffer));
 }
 
-std::string telling_lines(std::string log) {
-  constexpr std::size_t most_lines = 15;
-  constexpr std::size_t longest_line = 400;
+std::string log_tail_of(std::string log) {
+  constexpr std::size_t max_lines = 15;
+  constexpr std::size_t max_line_bytes = 400;
   const std::string rule = std::string(74, '-') + "\n";
   std::erase(log, '\0');
   for (const char* phrase :
@@ -141,10 +141,10 @@ std::string telling_lines(std::string log) {
   std::vector<std::string_view> lines;
   for (const std::string_view line : detail::split(log, '\n')) {
     if (line.find_first_not_of("- \t") != std::string_view::npos)
-      lines.push_back(line.substr(0, longest_line));
+      lines.push_back(line.substr(0, max_line_bytes));
   }
   return fmt::format("{}",
-                     fmt::join(std::span(lines).last(std::min(lines.size(), most_lines)), "\n"));
+                     fmt::join(std::span(lines).last(std::min(lines.size(), max_lines)), "\n"));
 }
 
 }  // namespace distinit::cli

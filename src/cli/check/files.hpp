@@ -54,6 +54,6 @@ class Workspace {
 [[nodiscard]] std::string end_of_file(const std::filesystem::path& path, std::size_t bytes);
 
 /// The last lines of a run's output, without the launcher's boilerplate that would crowd them out.
-[[nodiscard]] std::string telling_lines(std::string log);
+[[nodiscard]] std::string log_tail_of(std::string log);
 
 }  // namespace distinit::cli

@@ -10,7 +10,7 @@
 namespace distinit::cli {
 namespace {
 
-constexpr int status_without_hosts = 125;
+constexpr int host_setup_failed_status = 125;
 constexpr std::size_t log_bytes_read = 16384;
 
 bool has_recorded(const Run& run) { return run.trace && !run.trace->is_empty(); }
@@ -19,7 +19,7 @@ std::string failure_of_process(const Attempt& attempt) {
   if (attempt.end.timed_out) {
     return "it reached the time limit\nCheck fewer steps, or raise --timeout.";
   }
-  if (attempt.simulated && attempt.end.status == status_without_hosts) {
+  if (attempt.simulated && attempt.end.status == host_setup_failed_status) {
     return "hosts cannot be simulated on this machine\nThat needs user namespaces (or root), "
            "iproute2 and util-linux. Real hosts go in --hostfile.";
   }
@@ -70,7 +70,7 @@ Run Judge::judge(const Attempt& attempt) {
   if (std::string failure = failure_of(attempt, run); !failure.empty()) {
     run.verdict = Verdict::failed_to_run;
     run.failure = std::move(failure);
-    run.log_tail = telling_lines(end_of_file(attempt.files.log(), log_bytes_read));
+    run.log_tail = log_tail_of(end_of_file(attempt.files.log(), log_bytes_read));
     return run;
   }
 

@@ -17,7 +17,7 @@ namespace {
 
 using CommandWords = std::vector<std::string>;
 
-constexpr int most_simulated_hosts = 200;
+constexpr int max_simulated_hosts = 200;
 
 constexpr std::string_view on_hosts_text =
 #include "on_hosts_text.inc"
@@ -66,7 +66,7 @@ CommandWords filled_pattern(CommandWords words, const CommandWords& hosts, const
 
 /// Launchers read words such as ":" and "--mca" wherever they stand, and over ssh they drop
 /// variables. One word for a shell that makes way for the program gets both past any launcher.
-CommandWords shielded(const CommandWords& program, const detail::Environment& variables) {
+CommandWords wrapped_in_shell(const CommandWords& program, const detail::Environment& variables) {
   CommandWords exports{"export"};
   for (const auto& [name, value] : variables) exports.push_back(fmt::format("{}={}", name, value));
   return {"/bin/sh", "-c",
@@ -81,9 +81,9 @@ void Launcher::check(const Layout& layout) const {
     fail_input("layout {} needs {} hosts, but the host file names {}", layout.text(),
                layout.hosts(), hosts.size());
   }
-  if (simulates(layout) && layout.hosts() > most_simulated_hosts) {
+  if (simulates(layout) && layout.hosts() > max_simulated_hosts) {
     fail_input("at most {} hosts can be simulated, not {}; give real ones with --hostfile",
-               most_simulated_hosts, layout.hosts());
+               max_simulated_hosts, layout.hosts());
   }
   if (pattern.empty()) return;
   const bool places_ranks = mentions(pattern, "{hosts}") || mentions(pattern, "{slots}");
@@ -131,7 +131,7 @@ ChildCommand Launcher::command(const Layout& layout, const CommandWords& program
   environment.try_emplace("OMPI_ALLOW_RUN_AS_ROOT", "1");
   environment.try_emplace("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1");
   for (const auto& [name, value] : variables) environment[name] = value;
-  std::ranges::move(shielded(program, variables), std::back_inserter(words));
+  std::ranges::move(wrapped_in_shell(program, variables), std::back_inserter(words));
   return {std::move(words), std::move(environment)};
 }
 

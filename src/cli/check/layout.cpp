@@ -106,11 +106,11 @@ std::vector<Layout> parse_layouts(std::string_view text) {
     int total = 0;
     for (const std::string_view part : detail::split(item, '+')) {
       const int ranks = detail::parse_number<int>(detail::trimmed(part)).value_or(0);
-      if (ranks < 1 || ranks > Layout::most_ranks - total) {
+      if (ranks < 1 || ranks > Layout::max_ranks - total) {
         detail::fail_input(
             "--layouts: {} is no layout. Give from 1 to {} ranks, with a + between hosts, as in "
             "1,2,2+1",
-            detail::in_quotes(item), Layout::most_ranks);
+            detail::in_quotes(item), Layout::max_ranks);
       }
       total += ranks;
       layout.ranks_by_host.push_back(ranks);

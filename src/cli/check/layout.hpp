@@ -9,7 +9,7 @@
 namespace distinit::cli {
 
 struct Layout {
-  static constexpr int most_ranks = 1'000'000;
+  static constexpr int max_ranks = 1'000'000;
 
   std::vector<int> ranks_by_host;
 

@@ -22,7 +22,7 @@ namespace fs = std::filesystem;
 using detail::in_quotes;
 
 /// With its permissions and its time. Leaves nothing at `to` if it fails.
-std::error_code copy_whole(const fs::path& from, const fs::path& to) {
+std::error_code copy_with_metadata(const fs::path& from, const fs::path& to) {
   const detail::FileSizeSignalGuard guard;
   std::error_code error;
   copy_file(from, to, fs::copy_options::overwrite_existing, error);
@@ -42,7 +42,7 @@ void move_file(const fs::path& from, const fs::path& to) {
     fs::rename(from, to, error);
     if (!error) return;
   }
-  if (error = copy_whole(from, to); error) {
+  if (error = copy_with_metadata(from, to); error) {
     detail::fail(ErrorKind::system, "cannot move {} to {}: {}", in_quotes(from.string()),
                  in_quotes(to.string()), error.message());
   }
@@ -106,7 +106,7 @@ bool OutputFile::is_intact(const fs::path& file) const {
   return file_size(file, absent) == size_ && last_write_time(file, absent) == time_;
 }
 
-std::string OutputFile::whereabouts() const {
+std::string OutputFile::backup_notice() const {
   if (copy_.empty()) return {};
   return fmt::format("Until the check ends, your output file is {}, with a copy at {}\n",
                      saved_.string(), copy_.string());
@@ -137,7 +137,7 @@ void OutputFile::make_copy(const fs::path& spare_folder) {
     if (!create_directory(folder, error)) continue;
     permissions(folder, fs::perms::owner_all, error);
     // Under another name, so that a run which clears files of this kind does not find it.
-    if (!error) error = copy_whole(path_, folder / "copy");
+    if (!error) error = copy_with_metadata(path_, folder / "copy");
     if (!error) {
       copy_ = folder / "copy";
       copy_descriptor_ = open(copy_.c_str(), O_RDONLY | O_CLOEXEC);
@@ -170,7 +170,8 @@ void OutputFile::restore_file() const {
     if (file_size(copy, absent) != size_)
       throw std::runtime_error("the program has changed both the file and its copy");
     fs::remove(saved_);
-    if (const std::error_code error = copy_whole(copy, saved_)) throw std::system_error(error);
+    if (const std::error_code error = copy_with_metadata(copy, saved_))
+      throw std::system_error(error);
   }
   fs::rename(saved_, path_);
   remove_all(copy_.parent_path());

@@ -19,7 +19,7 @@ class OutputFile {
   void restore();
 
   /// Says where the user's file is, for those who kill the check. Empty if there was none.
-  [[nodiscard]] std::string whereabouts() const;
+  [[nodiscard]] std::string backup_notice() const;
 
   /// Moves what a run wrote to `destination`. Returns false if it wrote nothing.
   [[nodiscard]] bool take(const std::filesystem::path& destination) const;

@@ -20,7 +20,7 @@ namespace {
 using SteadyClock = std::chrono::steady_clock;
 
 /// How long a launcher gets to end its ranks, which on other hosts only it can do.
-constexpr Seconds time_to_wind_up{10};
+constexpr Seconds shutdown_grace_period{10};
 
 std::set<pid_t> children_of_this_process() {
   std::set<pid_t> children;
@@ -46,8 +46,8 @@ ChildEvent wait_for_child(pid_t child, const sigset_t& watched, Seconds limit) {
       return {.status = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status)};
     }
     if (limit > Seconds::zero() && SteadyClock::now() - start >= limit) return {};
-    constexpr timespec patience{.tv_sec = 0, .tv_nsec = 100'000'000};
-    const int signal = sigtimedwait(&watched, nullptr, &patience);
+    constexpr timespec poll_interval{.tv_sec = 0, .tv_nsec = 100'000'000};
+    const int signal = sigtimedwait(&watched, nullptr, &poll_interval);
     if (signal > 0 && signal != SIGCHLD) return {.interruption = signal};
   }
 }
@@ -77,7 +77,7 @@ ChildEnd Supervisor::run(const ChildCommand& command, const std::filesystem::pat
   int interruption = event.interruption;
   if (!event.status) {
     kill(child, SIGTERM);
-    const ChildEvent next = wait_for_child(child, watched_, time_to_wind_up);
+    const ChildEvent next = wait_for_child(child, watched_, shutdown_grace_period);
     if (interruption == 0) interruption = next.interruption;
   }
   kill_descendants();

@@ -25,7 +25,7 @@ using detail::RankPlan;
 using enum Urgency;
 
 /// Collects findings, and folds those that differ only in the rank.
-class Chart {
+class DiagnosisList {
  public:
   void add(std::optional<int> rank, std::string check, Urgency severity, std::string message,
            std::string remedy) {
@@ -47,12 +47,12 @@ class Chart {
 };
 
 /// One rank, and the ranks of its host, itself among them.
-struct Patient {
+struct RankView {
   const RankFacts& facts;
   const RankPlan& plan;
   const Survey& survey;
-  const std::vector<int>& neighbours;
-  std::optional<detail::NarrowBinding> binding = narrow_binding(facts, neighbours.size());
+  const std::vector<int>& local_ranks;
+  std::optional<detail::NarrowBinding> binding = narrow_binding(facts, local_ranks.size());
 
   [[nodiscard]] std::string variable(std::string_view name) const {
     return detail::variable(survey.variables, name).value_or("");
@@ -66,7 +66,7 @@ constexpr std::array nccl_tunings{
     "NCCL_P2P_DISABLE",   "NCCL_P2P_LEVEL",     "NCCL_SHM_DISABLE",    "NCCL_IB_DISABLE",
     "NCCL_NET",           "NCCL_NVLS_ENABLE",   "NCCL_COLLNET_ENABLE", "NCCL_CUMEM_ENABLE"};
 
-void compare_ranks(const Checkup& checkup, Chart& chart) {
+void compare_ranks(const Checkup& checkup, DiagnosisList& diagnoses) {
   std::map<std::string, std::vector<std::string>> by_trait;
   for (std::size_t rank = 0; rank < checkup.surveys.size(); ++rank) {
     std::map<std::string, std::string> traits = checkup.surveys[rank].traits;
@@ -90,8 +90,9 @@ void compare_ranks(const Checkup& checkup, Chart& chart) {
     } else if (name.starts_with("CPU") || name.starts_with("GPU")) {
       remedy = "Their bits and speed may differ: ask for hosts of one kind (Slurm: --constraint)";
     }
-    chart.add(std::nullopt, name.starts_with("NCCL_") ? "nccl-settings" : "hosts-differ", problem,
-              fmt::format("ranks differ in {}\n  {}", name, roster.fold(by_rank)), remedy);
+    diagnoses.add(std::nullopt, name.starts_with("NCCL_") ? "nccl-settings" : "hosts-differ",
+                  problem, fmt::format("ranks differ in {}\n  {}", name, roster.fold(by_rank)),
+                  remedy);
   }
 }
 
@@ -104,116 +105,122 @@ const detail::GpuDevice* find_device(const detail::GpuFacts& facts, const std::s
   return nullptr;
 }
 
-void check_own_gpus(const Patient& patient, const Placement& job, Chart& chart) {
+void check_own_gpus(const RankView& view, const Placement& job, DiagnosisList& diagnoses) {
   // An idle GPU holds a few hundred MiB for the driver, and a large one more.
   constexpr std::uint64_t idle_bytes = 1U << 30U;
-  const int rank = patient.facts.rank;
-  for (const Gpu& gpu : patient.plan.gpu.devices) {
-    const detail::GpuDevice* const device = find_device(patient.facts.gpu, gpu.uuid);
+  const int rank = view.facts.rank;
+  for (const Gpu& gpu : view.plan.gpu.devices) {
+    const detail::GpuDevice* const device = find_device(view.facts.gpu, gpu.uuid);
     const std::uint64_t used = device != nullptr ? device->total_bytes - device->free_bytes : 0;
     if (used > std::max(idle_bytes, gpu.memory_bytes / 20)) {
-      chart.add(rank, "busy-gpu", problem,
-                fmt::format("{} is busy: {} of its {} MiB are in use", gpu.uuid, used >> 20U,
-                            gpu.memory_bytes >> 20U),
-                "See who uses it with nvidia-smi, or take the emptiest GPUs with gpus=free");
+      diagnoses.add(rank, "busy-gpu", problem,
+                    fmt::format("{} is busy: {} of its {} MiB are in use", gpu.uuid, used >> 20U,
+                                gpu.memory_bytes >> 20U),
+                    "See who uses it with nvidia-smi, or take the emptiest GPUs with gpus=free");
     }
-    const auto users = std::ranges::count_if(patient.neighbours, [&](int other) {
+    const auto users = std::ranges::count_if(view.local_ranks, [&](int other) {
       return std::ranges::count(job.plans[other].gpu.devices, gpu.uuid, &Gpu::uuid) > 0;
     });
     if (users > 1) {
-      chart.add(rank, "shared-gpu", problem,
-                fmt::format("GPU {} is shared by {} ranks, and NCCL refuses that",
-                            gpu.uuid.substr(gpu.uuid.starts_with("GPU-") ? 4 : 0), users),
-                "Start one rank for each GPU");
+      diagnoses.add(rank, "shared-gpu", problem,
+                    fmt::format("GPU {} is shared by {} ranks, and NCCL refuses that",
+                                gpu.uuid.substr(gpu.uuid.starts_with("GPU-") ? 4 : 0), users),
+                    "Start one rank for each GPU");
     }
   }
 }
 
-void check_hidden_gpus(const Patient& patient, const Placement& job, Chart& chart) {
-  const detail::GpuFacts& own = patient.facts.gpu;
-  const int rank = patient.facts.rank;
-  if (options_of(patient.facts.settings).gpus == "none") return;
+void check_hidden_gpus(const RankView& view, const Placement& job, DiagnosisList& diagnoses) {
+  const detail::GpuFacts& own = view.facts.gpu;
+  const int rank = view.facts.rank;
+  if (options_of(view.facts.settings).gpus == "none") return;
   if (!own.devices.empty() && own.inherited && visible_gpus(own).empty()) {
-    chart.add(rank, "hidden-gpu", problem,
-              fmt::format("the host has {}, but CUDA_VISIBLE_DEVICES is {}, which shows none",
-                          counted(own.devices.size(), "GPU"), detail::in_quotes(*own.inherited)),
-              "Unset or correct it; to run on the CPU on purpose, set gpus=none");
+    diagnoses.add(
+        rank, "hidden-gpu", problem,
+        fmt::format("the host has {}, but CUDA_VISIBLE_DEVICES is {}, which shows none",
+                    counted(own.devices.size(), "GPU"), detail::in_quotes(*own.inherited)),
+        "Unset or correct it; to run on the CPU on purpose, set gpus=none");
   }
 
-  const auto is_walled_off = [&](const Gpu& gpu) {
+  const auto is_inaccessible = [&](const Gpu& gpu) {
     return !gpu.pci_bus_id.empty() && find_device(own, gpu.uuid) == nullptr;
   };
   const bool misses_a_peer =
-      !patient.plan.gpu.devices.empty() && own.nvml_problem.empty() &&
-      std::ranges::any_of(patient.neighbours, [&](int other) {
-        return std::ranges::any_of(job.plans[other].gpu.devices, is_walled_off);
+      !view.plan.gpu.devices.empty() && own.nvml_problem.empty() &&
+      std::ranges::any_of(view.local_ranks, [&](int other) {
+        return std::ranges::any_of(job.plans[other].gpu.devices, is_inaccessible);
       });
   const std::string remedy =
       "Ask for GPUs by the node, not by the task: in Slurm, --gpus-per-node or --gres=gpu:N in "
       "place of --gpus-per-task, or from 23.11 on add --gres-flags=allow-task-sharing";
   if (misses_a_peer) {
-    chart.add(rank, "hidden-gpu", problem,
-              "a cgroup or container hides the GPUs of the host's other ranks, so NVLink may be "
-              "lost: NCCL then goes through host memory, or fails",
-              remedy);
+    diagnoses.add(
+        rank, "hidden-gpu", problem,
+        "a cgroup or container hides the GPUs of the host's other ranks, so NVLink may be "
+        "lost: NCCL then goes through host memory, or fails",
+        remedy);
   } else if (own.blocked > 0) {
-    chart.add(rank, "hidden-gpu", note,
-              fmt::format("a cgroup hides {} of the host; NVLink may be lost to ranks that use one",
-                          counted(own.blocked, "GPU")),
-              remedy);
+    diagnoses.add(
+        rank, "hidden-gpu", note,
+        fmt::format("a cgroup hides {} of the host; NVLink may be lost to ranks that use one",
+                    counted(own.blocked, "GPU")),
+        remedy);
   }
 }
 
-void check_cpus(const Patient& patient, Chart& chart) {
-  const detail::CpuFacts& cpu = patient.facts.cpu;
-  const int rank = patient.facts.rank;
+void check_cpus(const RankView& view, DiagnosisList& diagnoses) {
+  const detail::CpuFacts& cpu = view.facts.cpu;
+  const int rank = view.facts.rank;
   const std::size_t cores = std::set(cpu.cores.begin(), cpu.cores.end()).size();
-  if (const auto& binding = patient.binding) {
-    chart.add(rank, "one-core", problem,
-              fmt::format("bound to 1 of {} cores, on which all its threads and data loaders take "
-                          "turns",
-                          binding->machine_cores),
-              fmt::format("Use {}", binding->remedy));
+  if (const auto& binding = view.binding) {
+    diagnoses.add(
+        rank, "one-core", problem,
+        fmt::format("bound to 1 of {} cores, on which all its threads and data loaders take "
+                    "turns",
+                    binding->machine_cores),
+        fmt::format("Use {}", binding->remedy));
   }
   const auto quota = std::ranges::min_element(cpu.quotas, {}, &detail::CpuQuota::cpus);
   if (quota != cpu.quotas.end() && quota->cpus < static_cast<double>(cores)) {
-    chart.add(rank, "cpu-quota", note,
-              fmt::format("a CPU quota allows {:.3g} of the {} cores in view", quota->cpus, cores),
-              "distinit's thread counts keep within it; size data loaders to it too, or raise it");
+    diagnoses.add(
+        rank, "cpu-quota", note,
+        fmt::format("a CPU quota allows {:.3g} of the {} cores in view", quota->cpus, cores),
+        "distinit's thread counts keep within it; size data loaders to it too, or raise it");
   }
-  const detail::ThreadPlan& threads = patient.plan.threads;
+  const detail::ThreadPlan& threads = view.plan.threads;
   if (threads.intra_op > threads.budget) {
-    chart.add(rank, "too-many-threads", problem,
-              fmt::format("{} intra-op threads (from {}) for a share of {}", threads.intra_op,
-                          threads.reason, counted(threads.budget, "core")),
-              fmt::format("Unset {}, or lower it to {}", threads.reason, threads.budget));
+    diagnoses.add(rank, "too-many-threads", problem,
+                  fmt::format("{} intra-op threads (from {}) for a share of {}", threads.intra_op,
+                              threads.reason, counted(threads.budget, "core")),
+                  fmt::format("Unset {}, or lower it to {}", threads.reason, threads.budget));
   }
 }
 
-void check_host_room(const Patient& patient, const Placement& job, Chart& chart) {
+void check_host_resources(const RankView& view, const Placement& job, DiagnosisList& diagnoses) {
   constexpr std::uint64_t enough_shm = 512U << 20U;
-  const int rank = patient.facts.rank;
-  if (patient.survey.free_shm_bytes < enough_shm) {
-    chart.add(rank, "small-shm", problem,
-              fmt::format("/dev/shm has {} MiB free, and MPI, NCCL and data loaders all fill it",
-                          patient.survey.free_shm_bytes >> 20U),
-              "Clear it, or give the container more: docker run --shm-size=8g, or --ipc=host");
+  const int rank = view.facts.rank;
+  if (view.survey.free_shm_bytes < enough_shm) {
+    diagnoses.add(
+        rank, "small-shm", problem,
+        fmt::format("/dev/shm has {} MiB free, and MPI, NCCL and data loaders all fill it",
+                    view.survey.free_shm_bytes >> 20U),
+        "Clear it, or give the container more: docker run --shm-size=8g, or --ipc=host");
   }
-  if (patient.survey.lacks_shared_memory) {
-    chart.add(rank, "no-shared-memory", note,
-              "the ranks of this host could not map memory in common, so their sums go through "
-              "MPI, with the same bits but more slowly",
-              "They need one PID namespace and user, /proc, and no low ulimit -f or -v");
+  if (view.survey.lacks_shared_memory) {
+    diagnoses.add(rank, "no-shared-memory", note,
+                  "the ranks of this host could not map memory in common, so their sums go through "
+                  "MPI, with the same bits but more slowly",
+                  "They need one PID namespace and user, /proc, and no low ulimit -f or -v");
   }
   std::set<int> cpus;
-  for (const int other : patient.neighbours) {
+  for (const int other : view.local_ranks) {
     cpus.insert(job.plans[other].cpus.begin(), job.plans[other].cpus.end());
   }
-  if (cpus.size() < patient.neighbours.size()) {
-    chart.add(rank, "too-many-ranks", note,
-              fmt::format("{} ranks take turns on {}", patient.neighbours.size(),
-                          counted(cpus.size(), "hardware thread")),
-              "Start fewer ranks on a host, or ask for more CPUs");
+  if (cpus.size() < view.local_ranks.size()) {
+    diagnoses.add(rank, "too-many-ranks", note,
+                  fmt::format("{} ranks take turns on {}", view.local_ranks.size(),
+                              counted(cpus.size(), "hardware thread")),
+                  "Start fewer ranks on a host, or ask for more CPUs");
   }
 }
 
@@ -224,16 +231,17 @@ std::optional<bool> uses_open_mpi(const Survey& survey) {
   return mpi->second.starts_with("Open MPI");
 }
 
-void check_interfaces(const Patient& patient, std::span<const Survey* const> hosts, Chart& chart) {
+void check_interfaces(const RankView& view, std::span<const Survey* const> hosts,
+                      DiagnosisList& diagnoses) {
   // Comparing every pair would take long on a large job, and bridges are alike on all hosts.
-  constexpr std::size_t most_compared = 256;
+  constexpr std::size_t max_compared = 256;
   std::set<std::string> clashing;
-  for (const Survey* other : hosts.first(std::min(hosts.size(), most_compared))) {
-    const auto common = detail::clashing_addresses(patient.survey.addresses, other->addresses);
+  for (const Survey* other : hosts.first(std::min(hosts.size(), max_compared))) {
+    const auto common = detail::clashing_addresses(view.survey.addresses, other->addresses);
     clashing.insert(common.begin(), common.end());
   }
-  const std::string included = patient.variable("OMPI_MCA_btl_tcp_if_include");
-  const std::string excluded = patient.variable("OMPI_MCA_btl_tcp_if_exclude");
+  const std::string included = view.variable("OMPI_MCA_btl_tcp_if_include");
+  const std::string excluded = view.variable("OMPI_MCA_btl_tcp_if_exclude");
   std::erase_if(clashing, [&](const std::string& entry) {
     const auto is_in = [&](std::string_view list) {
       return std::ranges::count(detail::split(list, ','), detail::split(entry, ' ').front()) > 0;
@@ -242,29 +250,29 @@ void check_interfaces(const Patient& patient, std::span<const Survey* const> hos
   });
   if (clashing.empty()) return;
   // Other MPIs, UCX and subnets may keep off the address too, but we cannot tell.
-  const bool may_be_avoided = !uses_open_mpi(patient.survey).value_or(true) ||
-                              patient.variable("OMPI_MCA_pml") == "ucx" ||
+  const bool may_be_avoided = !uses_open_mpi(view.survey).value_or(true) ||
+                              view.variable("OMPI_MCA_pml") == "ucx" ||
                               (included + excluded).find('/') != std::string::npos;
-  chart.add(patient.facts.rank, "clashing-interface", may_be_avoided ? note : problem,
-            fmt::format("other hosts have the address of {} too, so a connection to it never "
-                        "leaves the host, and the job may hang",
-                        fmt::join(clashing, " and ")),
-            fmt::format("Keep off it: {}; for NCCL set NCCL_SOCKET_IFNAME",
-                        detail::how_to_avoid(std::vector(clashing.begin(), clashing.end()))));
+  diagnoses.add(view.facts.rank, "clashing-interface", may_be_avoided ? note : problem,
+                fmt::format("other hosts have the address of {} too, so a connection to it never "
+                            "leaves the host, and the job may hang",
+                            fmt::join(clashing, " and ")),
+                fmt::format("Keep off it: {}; for NCCL set NCCL_SOCKET_IFNAME",
+                            detail::how_to_avoid(std::vector(clashing.begin(), clashing.end()))));
 }
 
-void check_host_name(const Patient& patient, Chart& chart) {
-  const auto trouble = detail::host_name_problem({patient.survey.addresses, patient.survey.named});
-  if (!trouble || !patient.variable(detail::gloo_interface_variable).empty()) return;
-  chart.add(patient.facts.rank, "loopback-host-name", note,
-            fmt::format("the host's name {}, so Gloo would listen on loopback", *trouble),
-            fmt::format("exec --torch and init_process_group avoid this problem; for other "
-                        "programs set {}, or correct /etc/hosts",
-                        detail::gloo_interface_variable));
+void check_host_name(const RankView& view, DiagnosisList& diagnoses) {
+  const auto cause = detail::host_name_problem({view.survey.addresses, view.survey.named});
+  if (!cause || !view.variable(detail::gloo_interface_variable).empty()) return;
+  diagnoses.add(view.facts.rank, "loopback-host-name", note,
+                fmt::format("the host's name {}, so Gloo would listen on loopback", *cause),
+                fmt::format("exec --torch and init_process_group avoid this problem; for other "
+                            "programs set {}, or correct /etc/hosts",
+                            detail::gloo_interface_variable));
 }
 
 /// Containers of one machine are separate hosts to MPI, and each plans with all the cores it sees.
-void check_common_cores(const Checkup& checkup, Chart& chart) {
+void check_common_cores(const Checkup& checkup, DiagnosisList& diagnoses) {
   const Placement& job = checkup.placement;
   std::map<std::string, std::vector<int>> ranks_by_kernel;
   for (const RankFacts& facts : job.facts) {
@@ -290,30 +298,32 @@ void check_common_cores(const Checkup& checkup, Chart& chart) {
       cores.insert(job.facts[rank].cpu.cores.begin(), job.facts[rank].cpu.cores.end());
     if (common.empty() || (!binds && threads <= cores.size())) continue;
     for (const int rank : ranks) {
-      chart.add(rank, "shared-cores", note,
-                fmt::format("these hosts are one machine, and each plans with CPUs {} as its own: "
-                            "{} on {}",
-                            detail::format_ranges(common), counted(threads, "thread"),
-                            counted(cores.size(), "core")),
-                "Give each container CPUs of its own or a CPU limit, or set intra_op_threads");
+      diagnoses.add(
+          rank, "shared-cores", note,
+          fmt::format("these hosts are one machine, and each plans with CPUs {} as its own: "
+                      "{} on {}",
+                      detail::format_ranges(common), counted(threads, "thread"),
+                      counted(cores.size(), "core")),
+          "Give each container CPUs of its own or a CPU limit, or set intra_op_threads");
     }
   }
 }
 
-void check_mpi_init(const Checkup& checkup, Chart& chart) {
+void check_mpi_init(const Checkup& checkup, DiagnosisList& diagnoses) {
   // The quickest rank waited least for the others to be launched.
   const Survey& rank = *std::ranges::min_element(checkup.surveys, {}, &Survey::mpi_init_seconds);
-  const bool probes_in_vain = uses_open_mpi(rank).value_or(false) &&
-                              !rank.variables.contains("OMPI_MCA_pml") &&
-                              std::ranges::none_of(checkup.surveys, &Survey::has_fabric);
-  if (rank.mpi_init_seconds < (probes_in_vain ? 0.2 : 10)) return;
-  chart.add(std::nullopt, "slow-mpi-init", note,
-            fmt::format("MPI_Init took {:.2f} s", rank.mpi_init_seconds),
-            probes_in_vain
-                ? "Open MPI looks for fabrics that these hosts lack: use mpirun --mca pml ob1, "
-                  "and with version 5 also --mca btl self,sm,tcp"
-                : "Check that host names resolve at once and that MPI's libraries are on a fast "
-                  "disk; with Open MPI, name the transport, as in --mca pml ucx");
+  const bool probes_absent_fabrics = uses_open_mpi(rank).value_or(false) &&
+                                     !rank.variables.contains("OMPI_MCA_pml") &&
+                                     std::ranges::none_of(checkup.surveys, &Survey::has_fabric);
+  if (rank.mpi_init_seconds < (probes_absent_fabrics ? 0.2 : 10)) return;
+  diagnoses.add(
+      std::nullopt, "slow-mpi-init", note,
+      fmt::format("MPI_Init took {:.2f} s", rank.mpi_init_seconds),
+      probes_absent_fabrics
+          ? "Open MPI looks for fabrics that these hosts lack: use mpirun --mca pml ob1, "
+            "and with version 5 also --mca btl self,sm,tcp"
+          : "Check that host names resolve at once and that MPI's libraries are on a fast "
+            "disk; with Open MPI, name the transport, as in --mca pml ucx");
 }
 
 }  // namespace
@@ -327,27 +337,27 @@ std::vector<Diagnosis> diagnose(const Checkup& checkup) {
     ranks_by_host[facts.node_rank].push_back(facts.rank);
   }
 
-  Chart chart;
-  compare_ranks(checkup, chart);
+  DiagnosisList diagnoses;
+  compare_ranks(checkup, diagnoses);
   for (const RankFacts& facts : job.facts) {
-    const Patient patient{facts, job.plans[facts.rank], checkup.surveys[facts.rank],
-                          ranks_by_host[facts.node_rank]};
+    const RankView view{facts, job.plans[facts.rank], checkup.surveys[facts.rank],
+                        ranks_by_host[facts.node_rank]};
     // They carry their remedies. `check_cpus` finds the binding under any thread options.
-    for (const std::string& warning : patient.plan.findings.warnings) {
-      if (patient.binding && warning == patient.binding->warning()) continue;
-      chart.add(facts.rank, "start-up", problem, warning, "");
+    for (const std::string& warning : view.plan.findings.warnings) {
+      if (view.binding && warning == view.binding->warning()) continue;
+      diagnoses.add(facts.rank, "start-up", problem, warning, "");
     }
-    check_own_gpus(patient, job, chart);
-    check_hidden_gpus(patient, job, chart);
-    check_cpus(patient, chart);
-    if (facts.rank != patient.neighbours.front()) continue;
-    check_host_room(patient, job, chart);
-    check_interfaces(patient, hosts, chart);
-    if (hosts.size() > 1) check_host_name(patient, chart);
+    check_own_gpus(view, job, diagnoses);
+    check_hidden_gpus(view, job, diagnoses);
+    check_cpus(view, diagnoses);
+    if (facts.rank != view.local_ranks.front()) continue;
+    check_host_resources(view, job, diagnoses);
+    check_interfaces(view, hosts, diagnoses);
+    if (hosts.size() > 1) check_host_name(view, diagnoses);
   }
-  check_common_cores(checkup, chart);
-  check_mpi_init(checkup, chart);
-  return std::move(chart).findings();
+  check_common_cores(checkup, diagnoses);
+  check_mpi_init(checkup, diagnoses);
+  return std::move(diagnoses).findings();
 }
 
 }  // namespace distinit::cli

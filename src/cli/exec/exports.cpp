@@ -48,23 +48,23 @@ Environment exports_for(const detail::RankFacts& facts, const detail::RankPlan& 
                         const Environment& inherited, detail::Findings& findings) {
   const Options options = options_of(facts.settings);
   Environment variables = variables_for(plan, options, inherited, detail::Target::other_program);
-  const auto offer = [&](const char* name, const std::string& value) {
+  const auto set_default = [&](const char* name, const std::string& value) {
     const auto kept = detail::variable(inherited, name);
     if (!kept) variables[name] = value;
     return kept.value_or(value);
   };
-  offer("PYTHONHASHSEED", "0");
-  offer("TF_CPP_MIN_LOG_LEVEL", tensorflow_log_level(*options.log_level));
+  set_default("PYTHONHASHSEED", "0");
+  set_default("TF_CPP_MIN_LOG_LEVEL", tensorflow_log_level(*options.log_level));
 
-  const auto offer_seed = [&](const char* name, std::uint64_t seed) {
-    const std::string holds = offer(name, std::to_string(seed));
-    if (holds == std::to_string(seed)) return;
+  const auto set_default_seed = [&](const char* name, std::uint64_t seed) {
+    const std::string effective = set_default(name, std::to_string(seed));
+    if (effective == std::to_string(seed)) return;
     findings.warnings.push_back(fmt::format("{} was set to {} and stays so; unset it to get {}",
-                                            name, detail::in_quotes(holds), seed));
+                                            name, detail::in_quotes(effective), seed));
   };
   if (options.seed) {
-    offer_seed("DISTINIT_MASTER_SEED", *options.seed);
-    offer_seed("DISTINIT_RANK_SEED", plan.seed);
+    set_default_seed("DISTINIT_MASTER_SEED", *options.seed);
+    set_default_seed("DISTINIT_RANK_SEED", plan.seed);
   }
 
   if (options.gpu_visibility == GpuVisibility::select && !plan.gpu.devices.empty()) {

@@ -26,9 +26,9 @@ namespace {
 using detail::in_quotes;
 using detail::Json;
 
-constexpr std::size_t most_input_mib = 512;
-constexpr int deepest_saved_job = 32;
-constexpr int most_cpus = 1 << 16;
+constexpr std::size_t max_input_mib = 512;
+constexpr int max_json_depth = 32;
+constexpr int max_cpus = 1 << 16;
 
 /// hwloc trusts its files, and some bad ones crash it. So a child process tries the file first.
 bool crashes_hwloc(std::string_view xml) {
@@ -45,11 +45,11 @@ bool crashes_hwloc(std::string_view xml) {
   return child > 0 && waitpid(child, &status, 0) == child && status != 0;
 }
 
-void require_that(bool holds, std::string_view complaint) {
-  if (!holds) throw std::invalid_argument(std::string(complaint));
+void require_that(bool condition, std::string_view problem) {
+  if (!condition) throw std::invalid_argument(std::string(problem));
 }
 
-bool is_cpu_number(int cpu) { return cpu >= 0 && cpu < most_cpus; }
+bool is_cpu_number(int cpu) { return cpu >= 0 && cpu < max_cpus; }
 
 void check_topology(const detail::Topology& topology) {
   std::set<int> numbers;
@@ -89,7 +89,7 @@ void check_saved_rank(detail::RankFacts& facts, int rank, int size) {
 
 Json parse_saved_document(std::string_view text) {
   Json document = Json::parse(text, [](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
-    require_that(depth <= deepest_saved_job, "it is nested more than 32 deep");
+    require_that(depth <= max_json_depth, "it is nested more than 32 deep");
     return true;
   });
   require_that(document.is_object() && document.contains("format"), "it has no \"format\"");
@@ -104,7 +104,7 @@ Json parse_saved_document(std::string_view text) {
 }
 
 /// Without the "[json.exception.parse_error.101] " in front.
-std::string complaint_of(const std::exception& error) {
+std::string message_of(const std::exception& error) {
   const std::string_view text = error.what();
   return printable(text.substr(text.starts_with("[json") ? text.find(' ') + 1 : 0, 300));
 }
@@ -121,8 +121,8 @@ std::string read_plan_input(const std::string& path) {
       detail::fail_input("{} is not UTF-8 text; unpack it, or save it as UTF-8", in_quotes(path));
     }
     text.append(block.data(), bytes);
-    if (text.size() > most_input_mib << 20U) {
-      detail::fail_input("{} is larger than {} MiB", in_quotes(path), most_input_mib);
+    if (text.size() > max_input_mib << 20U) {
+      detail::fail_input("{} is larger than {} MiB", in_quotes(path), max_input_mib);
     }
   }
   if (!file || std::ferror(file.get()) != 0) {
@@ -158,7 +158,7 @@ std::vector<detail::RankFacts> saved_job_from(std::string_view json, std::string
     }
   } catch (const std::exception& error) {
     detail::fail_input("{} is not a saved job: {}{}. Save one with mpirun distinit info --json",
-                       in_quotes(path), where, complaint_of(error));
+                       in_quotes(path), where, message_of(error));
   }
   return job;
 }

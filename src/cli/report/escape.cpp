@@ -31,7 +31,7 @@ std::optional<Character> first_character(std::string_view text) {
   return Character{code, bytes};
 }
 
-bool needs_spelling_out(std::uint32_t code) {
+bool needs_escaping(std::uint32_t code) {
   const auto within = [code](std::uint32_t low, std::uint32_t high) {
     return code >= low && code <= high;
   };
@@ -57,7 +57,7 @@ std::string printable(std::string_view text) {
   while (!text.empty()) {
     const std::optional<Character> character = first_character(text);
     const std::size_t bytes = character ? character->bytes : 1;
-    if (character && !needs_spelling_out(character->code)) {
+    if (character && !needs_escaping(character->code)) {
       result += text.substr(0, bytes);
     } else if (bytes == 1) {
       result += fmt::format("\\x{:02x}", static_cast<unsigned char>(text.front()));

@@ -37,7 +37,8 @@ std::string ending_of(const Run& run) {
       trace.records == 0 ? "before its first record" : fmt::format("at step {}", trace.last_step));
 }
 
-std::string nature_of(const Difference& difference, const Run& reference, const Run& run) {
+std::string describe_difference(const Difference& difference, const Run& reference,
+                                const Run& run) {
   if (!difference.expected || !difference.found) {
     const Run& lacking = difference.found ? reference : run;
     return difference.past_the_end ? "missing: " + ending_of(lacking)
@@ -163,8 +164,8 @@ std::vector<Finding> findings_of(const Report& report, const Run& run) {
     findings.push_back({"Divergence", run.trace->divergence->message});
   }
   if (const Difference* first = notable_difference(report, run)) {
-    findings.push_back(
-        {"First difference", place_of(*first) + "\n" + nature_of(*first, reference, run)});
+    findings.push_back({"First difference",
+                        place_of(*first) + "\n" + describe_difference(*first, reference, run)});
     if (first->expected && first->found) {
       findings.push_back({"Values", both_values(*first, reference, run)});
     }

@@ -9,7 +9,7 @@
 namespace distinit::cli {
 namespace {
 
-std::string painted(std::string_view text, Verdict verdict, bool coloured) {
+std::string with_colour(std::string_view text, Verdict verdict, bool coloured) {
   if (!coloured || verdict == Verdict::not_run) return std::string(text);
   return fmt::format("\x1b[1;{}m{}\x1b[0m", verdict == Verdict::identical ? 32 : 31, text);
 }
@@ -25,7 +25,7 @@ std::string table_of_runs(const Report& report, bool coloured) {
   for (const Run& run : report.runs) {
     const std::string result = fmt::format("{:{}}", result_of(report, run), result_width);
     table += fmt::format("{:{}}  {}  {}\n", printable(run.name), name_width,
-                         painted(result, run.verdict, coloured), printable(brief_of(run)));
+                         with_colour(result, run.verdict, coloured), printable(brief_of(run)));
   }
   return table;
 }
@@ -44,7 +44,7 @@ std::string findings_as_lines(const std::vector<Finding>& findings) {
 
 /// The table says enough of a run that goes wrong just as an earlier one did, and of the other
 /// layouts once the first does not repeat.
-bool adds_nothing(const Report& report, const Run& run) {
+bool is_redundant(const Report& report, const Run& run) {
   if (report.command == "check" && run.verdict == Verdict::differs) return true;
   return run.verdict == Verdict::depends_on_layout &&
          std::any_of(report.runs.data(), &run, [&](const Run& earlier) {
@@ -58,7 +58,7 @@ std::string terminal_report(const Report& report, bool coloured) {
   std::string text = table_of_runs(report, coloured);
   for (const Run& run : report.runs) {
     const std::vector<Finding> findings = findings_of(report, run);
-    if (findings.empty() || adds_nothing(report, run)) continue;
+    if (findings.empty() || is_redundant(report, run)) continue;
     text += fmt::format("\n{}\n{}", printable(run.name), findings_as_lines(findings));
   }
   for (const Note& note : report.notes) text += fmt::format("\nNote: {}\n", note.text);
@@ -66,7 +66,7 @@ std::string terminal_report(const Report& report, bool coloured) {
     text += fmt::format("\nTraces and logs are in {}\n", printable(report.kept_in));
   }
   return fmt::format("{}\n{}\n", text,
-                     painted(printable(headline_of(report)), report.verdict(), coloured));
+                     with_colour(printable(headline_of(report)), report.verdict(), coloured));
 }
 
 }  // namespace distinit::cli

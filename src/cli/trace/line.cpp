@@ -18,7 +18,7 @@ namespace {
 
 using LineJson = nlohmann::json;
 
-constexpr int deepest_nesting = 16;
+constexpr int max_nesting = 16;
 
 std::optional<DType> dtype_named(std::string_view name) {
   for (int number = static_cast<int>(DType::float64); number >= 0; --number) {
@@ -191,8 +191,8 @@ Divergence divergence_from(const LineJson& json) {
 
 TraceLine parse_trace_line(std::string_view text) try {
   const auto limit_nesting = [](int depth, LineJson::parse_event_t /*event*/, LineJson& /*value*/) {
-    if (depth > deepest_nesting) {
-      throw std::invalid_argument(fmt::format("it nests deeper than {} levels", deepest_nesting));
+    if (depth > max_nesting) {
+      throw std::invalid_argument(fmt::format("it nests deeper than {} levels", max_nesting));
     }
     return true;
   };

@@ -46,7 +46,7 @@ struct Position {
 /// Streams a trace's records. Throws an input error that names the line if the trace is damaged.
 class TraceReader {
  public:
-  static constexpr std::size_t longest_line = std::size_t{16} << 20U;
+  static constexpr std::size_t max_line_bytes = std::size_t{16} << 20U;
 
   /// Stands on the first record.
   TraceReader(std::unique_ptr<std::istream> input, std::string name);

@@ -14,8 +14,8 @@ namespace distinit::cli {
 /// as steps are added, and tensors past the limit share a last row.
 class StepMap {
  public:
-  static constexpr std::size_t most_columns = 128;
-  static constexpr std::size_t most_named_rows = 512;
+  static constexpr std::size_t max_columns = 128;
+  static constexpr std::size_t max_named_rows = 512;
 
   struct Column {
     std::int64_t first_step = 0;
@@ -24,7 +24,7 @@ class StepMap {
 
   struct Row {
     std::string name;
-    std::array<Severity, most_columns> cells{};
+    std::array<Severity, max_columns> cells{};
     /// Sorts rows as the calls came in the step of the first difference: causes above effects.
     std::uint64_t turn = 0;
 

@@ -1,4 +1,4 @@
-#include "cli/exec/handover.hpp"
+#include "cli/exec/process_state.hpp"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -52,7 +52,8 @@ void require_program(const std::string& name, const detail::Environment& environ
                      detail::in_quotes(name));
 }
 
-Handover::Handover() : environment_(detail::read_environment()), descriptors_(open_descriptors()) {
+ProcessState::ProcessState()
+    : environment_(detail::read_environment()), descriptors_(open_descriptors()) {
   pthread_sigmask(SIG_SETMASK, nullptr, &blocked_);
   for (int number = 1; number < NSIG; ++number) {
     if (struct sigaction action{}; sigaction(number, nullptr, &action) == 0) {
@@ -61,7 +62,7 @@ Handover::Handover() : environment_(detail::read_environment()), descriptors_(op
   }
 }
 
-void Handover::become(std::span<const std::string> program, detail::Environment variables) const {
+void ProcessState::exec(std::span<const std::string> program, detail::Environment variables) const {
   variables.insert(environment_.begin(), environment_.end());
   // MPI_Finalize has closed this one, and its number will soon be that of one of the program's.
   const auto to_launcher = detail::parse_number<int>(variables["PMI_FD"]);
@@ -88,7 +89,7 @@ void Handover::become(std::span<const std::string> program, detail::Environment 
                          : detail::system_message(code));
 }
 
-void Handover::restore_signals() const {
+void ProcessState::restore_signals() const {
   for (const auto& [number, is_ignored] : ignores_signal_) {
     std::signal(number, is_ignored ? SIG_IGN : SIG_DFL);
   }

@@ -1,4 +1,4 @@
-#include "runtime/notice_board.hpp"
+#include "runtime/pmix_store.hpp"
 
 #if __has_include(<pmix.h>)
 
@@ -23,62 +23,64 @@ SharedLibrary running_pmix() {
 
 // PMIx holds on to a request until it calls back, so the callback owns it.
 
-struct Posting {
+struct PublishRequest {
   std::string text;
   pmix_info_t info{};
 };
 
-struct Search {
+struct LookupRequest {
   std::string key;
   std::array<char*, 2> key_list{key.data(), nullptr};
   std::promise<std::optional<std::string>> found{};
 };
 
-void on_posted(pmix_status_t /*status*/, void* posting) { delete static_cast<Posting*>(posting); }
+void on_published(pmix_status_t /*status*/, void* request) {
+  delete static_cast<PublishRequest*>(request);
+}
 
 void on_found(pmix_status_t /*status*/, pmix_pdata_t* data, std::size_t count, void* request) {
-  const std::unique_ptr<Search> search(static_cast<Search*>(request));
+  const std::unique_ptr<LookupRequest> lookup(static_cast<LookupRequest*>(request));
   if (data == nullptr || count == 0 || data->value.type != PMIX_STRING)
-    return search->found.set_value(std::nullopt);
+    return lookup->found.set_value(std::nullopt);
   const char* const text = data->value.data.string;
-  search->found.set_value(text != nullptr ? text : "");
+  lookup->found.set_value(text != nullptr ? text : "");
 }
 
 }  // namespace
 
-bool post_notice(const std::string& key, const std::string& text) {
+bool pmix_publish(const std::string& key, const std::string& text) {
   auto* const publish = running_pmix().find<decltype(PMIx_Publish_nb)>("PMIx_Publish_nb");
   if (publish == nullptr) return false;
 
-  auto* const posting = new Posting{text};
-  key.copy(posting->info.key, PMIX_MAX_KEYLEN);
-  posting->info.value.type = PMIX_STRING;
-  posting->info.value.data.string = posting->text.data();
-  if (publish(&posting->info, 1, on_posted, posting) == PMIX_SUCCESS) return true;
-  delete posting;
+  auto* const request = new PublishRequest{text};
+  key.copy(request->info.key, PMIX_MAX_KEYLEN);
+  request->info.value.type = PMIX_STRING;
+  request->info.value.data.string = request->text.data();
+  if (publish(&request->info, 1, on_published, request) == PMIX_SUCCESS) return true;
+  delete request;
   return false;
 }
 
-Notices read_notices(const std::vector<std::string>& keys) {
+PmixValues pmix_lookup(const std::vector<std::string>& keys) {
   auto* const look_up = running_pmix().find<decltype(PMIx_Lookup_nb)>("PMIx_Lookup_nb");
   if (look_up == nullptr) return {};
 
   // One request a key, since Open MPI finds none if any is missing.
   std::map<std::string, std::future<std::optional<std::string>>> answers;
   for (const std::string& key : keys) {
-    auto* const search = new Search{key};
-    answers[key] = search->found.get_future();
-    if (look_up(search->key_list.data(), nullptr, 0, on_found, search) == PMIX_SUCCESS) continue;
-    delete search;
+    auto* const lookup = new LookupRequest{key};
+    answers[key] = lookup->found.get_future();
+    if (look_up(lookup->key_list.data(), nullptr, 0, on_found, lookup) == PMIX_SUCCESS) continue;
+    delete lookup;
     return {};
   }
-  Notices notices;
+  PmixValues values;
   for (auto& [key, answer] : answers) {
     // Without every answer, a rank that is there might pass for missing.
     if (answer.wait_for(std::chrono::seconds(2)) != std::future_status::ready) return {};
-    if (auto text = answer.get()) notices[key] = *std::move(text);
+    if (auto text = answer.get()) values[key] = *std::move(text);
   }
-  return notices;
+  return values;
 }
 
 }  // namespace distinit::detail
@@ -87,9 +89,9 @@ Notices read_notices(const std::vector<std::string>& keys) {
 
 namespace distinit::detail {
 
-bool post_notice(const std::string& /*key*/, const std::string& /*text*/) { return false; }
+bool pmix_publish(const std::string& /*key*/, const std::string& /*text*/) { return false; }
 
-Notices read_notices(const std::vector<std::string>& /*keys*/) { return {}; }
+PmixValues pmix_lookup(const std::vector<std::string>& /*keys*/) { return {}; }
 
 }  // namespace distinit::detail
 

@@ -1,4 +1,4 @@
-#include "plan/unlike_gpus.hpp"
+#include "plan/mixed_gpus.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -37,9 +37,10 @@ std::string remedy_for(const GpuDevice& wanted, const GpuPool& pool) {
 }
 
 /// Which cards the inherited indices stand for is unknown, but there may be too many for one model.
-std::optional<std::string> unidentified_mix_warning(const GpuPool& dealt, const GpuFacts& facts) {
+std::optional<std::string> unidentified_mix_warning(const GpuPool& assigned,
+                                                    const GpuFacts& facts) {
   std::set<std::string> entries;
-  for (const VisibleGpu& gpu : dealt) {
+  for (const VisibleGpu& gpu : assigned) {
     if (!gpu.is_known && !is_mig_device(gpu.device.uuid)) entries.insert(gpu.device.uuid);
   }
   std::map<std::string, std::size_t> cards_by_model;
@@ -58,12 +59,12 @@ std::optional<std::string> unidentified_mix_warning(const GpuPool& dealt, const 
 
 }  // namespace
 
-std::optional<std::string> unlike_gpus_warning(std::span<const VisibleGpu> own, const GpuPool& pool,
-                                               const GpuPool& dealt, const GpuFacts& facts) {
+std::optional<std::string> mixed_gpus_warning(std::span<const VisibleGpu> own, const GpuPool& pool,
+                                              const GpuPool& assigned, const GpuFacts& facts) {
   for (const VisibleGpu& gpu : own) {
-    if (!gpu.is_known) return unidentified_mix_warning(dealt, facts);
+    if (!gpu.is_known) return unidentified_mix_warning(assigned, facts);
     const GpuDevice* largest = nullptr;
-    for (const GpuPool* others : {&pool, &dealt}) {
+    for (const GpuPool* others : {&pool, &assigned}) {
       for (const VisibleGpu& each : *others) {
         const GpuDevice& other = each.device;
         if (are_alike(other, gpu.device) || is_much_smaller(other, gpu.device)) continue;

@@ -9,12 +9,12 @@
 
 namespace distinit::detail {
 
-using Notices = std::map<std::string, std::string>;
+using PmixValues = std::map<std::string, std::string>;
 
 /// False if PMIx is not there, or not yet.
-[[nodiscard]] bool post_notice(const std::string& key, const std::string& text);
+[[nodiscard]] bool pmix_publish(const std::string& key, const std::string& text);
 
 /// Those of `keys` that some rank has posted.
-[[nodiscard]] Notices read_notices(const std::vector<std::string>& keys);
+[[nodiscard]] PmixValues pmix_lookup(const std::vector<std::string>& keys);
 
 }  // namespace distinit::detail

@@ -1,4 +1,4 @@
-#include "cli/exec/solo_plan.hpp"
+#include "cli/exec/local_plan.hpp"
 
 #include <fmt/format.h>
 #include <sched.h>
@@ -19,7 +19,7 @@ namespace {
 using detail::Environment;
 using detail::RankFacts;
 
-constexpr int most_local_ranks = 4096;
+constexpr int max_local_ranks = 4096;
 
 /// Slurm may write a count as "a100:2".
 int count_from(const Environment& environment, std::string_view name) {
@@ -27,7 +27,7 @@ int count_from(const Environment& environment, std::string_view name) {
   return std::max(0, detail::parse_number<int>(detail::split(text, ':').back()).value_or(0));
 }
 
-int divided_up(int count, int parts) { return count / parts + (count % parts > 0 ? 1 : 0); }
+int ceil_div(int count, int parts) { return count / parts + (count % parts > 0 ? 1 : 0); }
 
 detail::LauncherFacts launcher_of_process(pid_t process) {
   const std::string text = detail::read_system_file(fmt::format("/proc/{}/environ", process));
@@ -48,7 +48,7 @@ std::optional<int> ranks_on_own_host(const detail::LauncherFacts& launcher,
   if (launcher.name != "Flux" || !launcher.size || hosts == 0) return std::nullopt;
   // The job's last rank is the last of its host.
   if (launcher.rank == *launcher.size - 1 && launcher.local_rank == 0) return 1;
-  return divided_up(*launcher.size, hosts);
+  return ceil_div(*launcher.size, hosts);
 }
 
 /// How many neighbouring ranks see this rank's GPUs. Schedulers can show each task its own.
@@ -58,14 +58,13 @@ int ranks_per_pool(const RankFacts& own, int local_size, const Environment& envi
   if (seen == 0) return local_size;
   if (launcher == "srun") {
     if (count_from(environment, "SLURM_GPUS_PER_TASK") == seen) return 1;
-    return divided_up(local_size,
-                      std::max(1, count_from(environment, "SLURM_GPUS_ON_NODE") / seen));
+    return ceil_div(local_size, std::max(1, count_from(environment, "SLURM_GPUS_ON_NODE") / seen));
   }
-  const bool deals_gpus = launcher == "Flux" || launcher == "jsrun";
-  return deals_gpus && seen == options_of(own.settings).gpus_per_rank ? 1 : local_size;
+  const bool assigns_gpus = launcher == "Flux" || launcher == "jsrun";
+  return assigns_gpus && seen == options_of(own.settings).gpus_per_rank ? 1 : local_size;
 }
 
-detail::RankPlan refusal(std::string_view why) {
+detail::RankPlan failed_plan(std::string_view why) {
   return {
       .findings = {
           .errors = {fmt::format(
@@ -98,21 +97,21 @@ detail::RankPlan plan_without_mpi(RankFacts own, const Environment& environment,
   // This rank proves that its host has more than an even share.
   const bool is_extra = expected > 0 && !own.launcher.local_size &&
                         own.launcher.local_rank >= expected &&
-                        local_rank < std::min(own.launcher.size.value_or(0), most_local_ranks);
+                        local_rank < std::min(own.launcher.size.value_or(0), max_local_ranks);
   const int local_size = is_extra ? local_rank + 1 : expected;
   const std::string uneven = fmt::format(
       "{} does not say how many ranks share this host, which has more than the even "
       "share of {}",
       own.launcher.name, expected);
   if (is_extra && binds_cores(own))
-    return refusal(uneven + ", so that ranks would get the same cores; use bind=none");
-  if (local_rank >= local_size || local_size > most_local_ranks) {
-    return refusal(fmt::format("{} does not say how many ranks share this host; use mpirun or srun",
-                               own.launcher.name));
+    return failed_plan(uneven + ", so that ranks would get the same cores; use bind=none");
+  if (local_rank >= local_size || local_size > max_local_ranks) {
+    return failed_plan(fmt::format(
+        "{} does not say how many ranks share this host; use mpirun or srun", own.launcher.name));
   }
   const int sharing_gpus = ranks_per_pool(own, local_size, environment);
   if (sharing_gpus > 1 && options_of(own.settings).gpus->starts_with("free")) {
-    return refusal("ranks that read the free memory apart may pick one GPU; name the GPUs");
+    return failed_plan("ranks that read the free memory apart may pick one GPU; name the GPUs");
   }
 
   // A launcher that binds gives out equal parts, such as sockets. Who is in which, it does not say.

@@ -14,16 +14,15 @@ namespace distinit::cli {
 void require_program(const std::string& name, const detail::Environment& environment);
 
 /// What a process passes on through exec(), as it was before MPI could change it.
-class Handover {
+class ProcessState {
  public:
-  Handover();
+  ProcessState();
 
   [[nodiscard]] const detail::Environment& environment() const { return environment_; }
 
   /// Turns this process into `program`, in the saved state plus `variables`. Only returns by
   /// throwing.
-  [[noreturn]] void become(std::span<const std::string> program,
-                           detail::Environment variables) const;
+  [[noreturn]] void exec(std::span<const std::string> program, detail::Environment variables) const;
 
  private:
   void restore_signals() const;

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+
+#include "plan/gpu_pool.hpp"
+
+namespace distinit::detail {
+
+/// A warning if one of a rank's `own` GPUs is of another kind than one of its `pool`, or than one
+/// of those `assigned` to the machine's ranks. A much smaller card beside it is no reason to warn.
+[[nodiscard]] std::optional<std::string> mixed_gpus_warning(std::span<const VisibleGpu> own,
+                                                            const GpuPool& pool,
+                                                            const GpuPool& assigned,
+                                                            const GpuFacts& facts);
+
+}  // namespace distinit::detail
