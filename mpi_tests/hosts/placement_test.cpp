@@ -13,15 +13,15 @@ TEST_CASE("two machines with one name are two hosts") {
   CHECK(column(job, "visible") == "#0 #1 #0 #0 #1");
 }
 
-TEST_CASE("ranks dealt round-robin over uneven hosts get their local, node and cross ranks") {
-  if (!is_open_mpi()) skip("MPICH ignores the slots when it deals round-robin");
+TEST_CASE("ranks mapped round-robin over uneven hosts get their local, node and cross ranks") {
+  if (!is_open_mpi()) skip("MPICH ignores the slots when it maps round-robin");
   const Outcome job = run_startup(mpirun("3+1+2:round-robin"), {});
   CHECK(column(job, "local") == "0/3 0/1 0/2 1/3 1/2 2/3");
   CHECK(column(job, "node") == "0/3 1/3 2/3 0/3 2/3 0/3");
   CHECK(column(job, "cross") == "0/3 1/3 2/3 0/2 1/2 0/1");
 }
 
-TEST_CASE("options that reach only rank 0 hold on the other hosts") {
+TEST_CASE("options that reach only rank 0 apply on the other hosts") {
   const Words first{
       "-n", "1",  "env", "DISTINIT_SEED=9", "DISTINIT_GPUS=3,2", test_program("startup"),
       ":",  "-n", "2"};

@@ -72,7 +72,7 @@ TEST_CASE("to doctor the wrong launcher is a finding, but a bad option is an err
   run_distinit({}, {"doctor", "--gpus=many"}, {}, 2);
 }
 
-TEST_CASE("the wrong launcher is found although it tells no size") {
+TEST_CASE("the wrong launcher is found although it reports no size") {
   const Words variables =
       GENERATE(Words{"PMI_ID=0", "MPI_LOCALRANKID=0", "MPI_LOCALNRANKS=2"},
                Words{"PALS_RANKID=1", "PALS_LOCAL_RANKID=0", "PALS_LOCAL_SIZE=1"});
@@ -80,13 +80,13 @@ TEST_CASE("the wrong launcher is found although it tells no size") {
   CHECK_THAT(run_doctor({}, {}, variables).out, contains("started at least 2 tasks"));
 }
 
-TEST_CASE("doctor notes ranks that cannot map memory in common") {
+TEST_CASE("doctor notes ranks that cannot map shared memory") {
   // The limit stops distinit's segment. MPI is kept off segments of its own.
   const Words small_files{"env", "OMPI_MCA_btl=self,tcp", "OMPI_MCA_btl_tcp_if_include=lo",
                           "prlimit", "--fsize=12000000"};
   if (!is_open_mpi()) skip("MPICH without shared memory puts each rank on a host of its own");
   CHECK_THAT(run_doctor(mpirun("2") + small_files, {"--gpus=none"}).out,
-             contains("could not map memory in common"));
+             contains("could not map shared memory"));
 }
 
 }  // namespace

@@ -48,7 +48,7 @@ TEST_CASE("a kept value that defeats an option is a warning") {
   const auto warnings = [&](const Words& flags, const Words& variables) {
     return occurrences(
         run_distinit({}, mode + flags + Words{"--seed", "1", "--", "true"}, variables).err,
-        "and stays so, which defeats");
+        "and is left unchanged, which defeats");
   };
   const Words options{"--deterministic", "--gpu-memory-limit", "50%"};
   CHECK(warnings(options, own) == own.size());

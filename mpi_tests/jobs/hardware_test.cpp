@@ -57,7 +57,7 @@ TEST_CASE("where NVML reports no memory, the options that need it say what it an
   CHECK(run_distinit({}, limited, card + Words{"XLA_PYTHON_CLIENT_MEM_FRACTION=0.1"}).err.empty());
 
   CHECK_THAT(planned({"--gpu-memory-limit=50%"}, card, 2), contains(answer));
-  CHECK_THAT(planned({"--gpus=free:0.5"}, card), contains("to be full"));
+  CHECK_THAT(planned({"--gpus=free:0.5"}, card), contains("as full"));
   CHECK_THAT(planned({"--gpus=free"}, card), contains(no_warning));
   CHECK_THAT(planned({}, card), contains(no_warning));
 }

@@ -35,7 +35,7 @@ TEST_CASE("of five ranks on four GPUs, the last or all see none") {
                     "5 ranks but 4 GPUs") == 1);
 }
 
-TEST_CASE("gpus=-1 hides all, in silence") {
+TEST_CASE("gpus=-1 hides all GPUs without a warning") {
   const Outcome job = run_startup(mpirun("2"), {}, {"DISTINIT_GPUS=-1"});
   CHECK(column(job, "visible") == "- -");
   CHECK(column(job, "warnings") == "0 0");
@@ -49,7 +49,7 @@ TEST_CASE("without a launcher the process keeps its pool") {
              contains("gpus_per_rank=8 but 4 GPUs"));
 }
 
-TEST_CASE("rank 0's gpus beats the other ranks' default of none") {
+TEST_CASE("rank 0's gpus overrides the other ranks' default of none") {
   const Words first{
       "env", "DISTINIT_GPUS=auto", test_program("startup"), "defaults-to-cpu", ":", "-n", "1"};
   CHECK(column(run_startup(mpirun("1") + first, {"defaults-to-cpu"}), "visible") == "#0 #1");
@@ -79,7 +79,7 @@ TEST_CASE("MIG devices and blocked GPUs come from NVML") {
              contains("MIG-00000001-0000-") && contains("MIG-00000001-0001-") && contains("#2"));
 }
 
-TEST_CASE("with a broken NVML the inherited entries are dealt out, with a warning") {
+TEST_CASE("with a broken NVML the inherited entries are assigned, with a warning") {
   const Outcome job =
       run_startup(mpirun("2"), {}, {"STAND_IN_NVML_ERROR=18", "CUDA_VISIBLE_DEVICES=3,1"});
   CHECK(column(job, "visible") == "3 1");

@@ -124,7 +124,7 @@ TEST_CASE("data that cannot be trained on is refused with its cause") {
 
   const std::string huge = folder.write("huge", "");
   std::filesystem::resize_file(huge, trainer::max_text_bytes + 1);
-  CHECK_THROWS_WITH(read(huge), contains("passes 1 GiB"));
+  CHECK_THROWS_WITH(read(huge), contains("exceeds 1 GiB"));
 }
 
 TEST_CASE("samples are paired and masked as BERT's are, whichever leaf holds them") {
@@ -156,7 +156,7 @@ TEST_CASE("samples are paired and masked as BERT's are, whichever leaf holds the
   CHECK_FALSE(std::ranges::equal(batch_of(1, {7}).tokens, eighth));
 }
 
-TEST_CASE("flags beat the model's defaults in any order, and bad ones are named") {
+TEST_CASE("flags override the model's defaults in any order, and bad ones are named") {
   const trainer::CommandLine line = parse_flags(
       {"--batch", "010", "--data", "a", "b", "--model", "BERT-1", "--sum=Plain", "--data", "c"});
   REQUIRE(line.usage_error.value_or("").empty());
@@ -192,7 +192,7 @@ TEST_CASE("a recipe that differs names each flag") {
       "it has --model bert-1 (not small); give the same");
 }
 
-TEST_CASE("a safetensors header that is not sound is refused") {
+TEST_CASE("a safetensors header that is not valid is refused") {
   const auto with_offsets = [](const std::string& offsets, std::size_t data_bytes) {
     return header_in(safetensors_file(
         R"({"a":{"dtype":"F32","shape":[2],"data_offsets":)" + offsets + "}}", data_bytes));
@@ -207,7 +207,7 @@ TEST_CASE("a safetensors header that is not sound is refused") {
   }
   CHECK_THROWS_WITH(header_in(""), contains("is truncated"));
   CHECK_THROWS_WITH(header_in(read_file(license("BSD"))), contains("has no header"));
-  CHECK_THROWS_WITH(header_in("\xFF\xFF\xFF\xFF\xFF\xFF\xFF\xFF{}"), contains("passes 16 MiB"));
+  CHECK_THROWS_WITH(header_in("\xFF\xFF\xFF\xFF\xFF\xFF\xFF\xFF{}"), contains("exceeds 16 MiB"));
   CHECK_THROWS_WITH(header_in(safetensors_file("{\"a\":", 0)), contains("is not JSON"));
   CHECK_THROWS_WITH(header_in(safetensors_file(R"({"__metadata__":{"step":1}})", 0)),
                     contains("is malformed"));

@@ -33,7 +33,7 @@ TEST_CASE("layouts are ranks by host") {
   CHECK(layouts[2].ranks() == 12);
   for (const char* bad :
        {"", "0", "-1", "1,,2", "2+", "2x2", "1.5", "99999999999", "600000+600000"}) {
-    CHECK_THROWS_WITH(cli::parse_layouts(bad), contains("is no layout"));
+    CHECK_THROWS_WITH(cli::parse_layouts(bad), contains("is not a valid layout"));
   }
 }
 
@@ -48,7 +48,7 @@ TEST_CASE("host files read alike, however they were saved") {
   }
 }
 
-TEST_CASE("what a host file says that the launcher would never hear is refused by name") {
+TEST_CASE("host file settings that cannot reach the launcher are refused by name") {
   const auto [line, message] = GENERATE(table<std::string, std::string>({
       {"fe80::1", "IPv6 address 'fe80::1'"},
       {"fe80::1%eth0 slots=4", "IPv6 address"},
@@ -80,7 +80,7 @@ TEST_CASE("quoted words come back as they were") {
   });
 }
 
-TEST_CASE("each launcher is told of ranks and hosts in its own words") {
+TEST_CASE("each launcher gets ranks and hosts in its own syntax") {
   CHECK(launch_words({.hosts = {"a", "b", "c"}, .mpirun = "m"}, "2+1") ==
         Words{"m", "-n", "3", "--host", "a:2,b:1", "--oversubscribe", "--bind-to", "none"});
   CHECK(launch_words({.hosts = {"a", "b"}, .mpirun = "m", .kind = cli::Mpirun::hydra}, "4") ==
@@ -101,7 +101,7 @@ TEST_CASE("bad usage is refused before anything runs") {
       {{"--timeout", "-1"}, "--timeout cannot be '-1'"},
       {{"--timeout", "5min", "--seed", "abc"}, "seed cannot be 'abc'"},
       {{"--html", "/"}, "Is a directory"},
-      {{"--output", "/dev/null"}, "no regular file"},
+      {{"--output", "/dev/null"}, "not a regular file"},
   }));
   const Outcome outcome = run_check(flags + Words{"--", "touch", folder.path("ran")});
   CHECK(outcome.status == 2);

@@ -217,7 +217,7 @@ TEST_CASE("an added audit call is named as the cause") {
              contains("the same tensors in the same order"));
 }
 
-TEST_CASE("a drift is told from a gross error and from another tensor") {
+TEST_CASE("a drift is distinguished from a gross error and from another tensor") {
   const Record usual = record_at(0, "w");
   CHECK(cli::severity_of(usual, usual) == Severity::same);
   CHECK(cli::severity_of(usual, record_at<float>(0, "w", -1, {1.0000001F, 2})) ==
@@ -339,7 +339,7 @@ TEST_CASE("an empty, damaged or newer trace is refused, even beside itself") {
   const std::vector<std::pair<std::string, std::string>> cases{
       {"", "is empty"},
       {trace_text({}), "is empty"},
-      {"step,loss\n1,2\n", "is no trace"},
+      {"step,loss\n1,2\n", "is not a trace"},
       {line, "header is missing"},
       {R"({"type":"header","format":2})", "has format 2"},
       {with_replaced(text, line, ""), "counts 4 records, but the trace has 3"},

@@ -53,8 +53,8 @@ TEST_CASE_METHOD(MadeUpCluster, "doctor finds one-core binding once, also when d
     rank.settings["deterministic"] = {deterministic};
   }
   CHECK(findings() ==
-        "one-core on 4: bound to 1 of 64 cores, on which all its threads and data loaders take "
-        "turns -> Use mpirun --bind-to none\n");
+        "one-core on 4: bound to 1 of 64 cores, which all its threads and data loaders have to "
+        "share -> Use mpirun --bind-to none\n");
 }
 
 TEST_CASE_METHOD(MadeUpCluster, "doctor finds a quota and a small /dev/shm") {
@@ -64,7 +64,7 @@ TEST_CASE_METHOD(MadeUpCluster, "doctor finds a quota and a small /dev/shm") {
   CHECK_THAT(findings(), contains("small-shm on 1: /dev/shm has 64 MiB"));
 }
 
-TEST_CASE_METHOD(MadeUpCluster, "doctor finds a clashing interface unless MPI keeps off it") {
+TEST_CASE_METHOD(MadeUpCluster, "doctor finds a clashing interface unless MPI excludes it") {
   for (cli::Survey& survey : surveys) survey.addresses.emplace_back("docker0 172.17.0.1");
   CHECK_THAT(findings(), contains("--mca btl_tcp_if_exclude lo,docker0"));
   for (cli::Survey& survey : surveys)

@@ -26,7 +26,7 @@ TEST_CASE("srun's variables give the rank's place") {
   CHECK(launcher.local_size == 1);
 }
 
-TEST_CASE("mpirun inside a Slurm job has the last word") {
+TEST_CASE("mpirun inside a Slurm job takes precedence") {
   Environment environment = slurm_step();
   environment.insert({{"OMPI_COMM_WORLD_RANK", "2"},
                       {"OMPI_COMM_WORLD_SIZE", "4"},
@@ -125,7 +125,7 @@ TEST_CASE("an mpirun inside jsrun is still the launcher") {
   CHECK(detect_launcher(nested).size == 4);
 }
 
-TEST_CASE("a launcher's only task is no conflict, though the launcher tells no size") {
+TEST_CASE("a launcher's only task is no conflict, though the launcher reports no size") {
   CHECK(
       !launcher_conflict(detect_launcher({{"PALS_RANKID", "0"}, {"PALS_LOCAL_SIZE", "1"}}), 1, ""));
 }

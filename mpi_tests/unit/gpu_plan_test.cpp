@@ -75,7 +75,7 @@ TEST_CASE("local rank i gets entry i, and sees only that") {
   CHECK(assigned(made_up_ranks(2, made_up_gpus(5), {{"gpus_per_rank", "2"}})) == "01 23");
 }
 
-TEST_CASE("without GPUs a job runs on the CPU in silence, unless it names one") {
+TEST_CASE("without GPUs a job runs on the CPU without a warning, unless it names one") {
   const auto ranks = made_up_ranks(2, made_up_gpus(0, "0,1"));
   CHECK(assigned(ranks) == "- -");
   CHECK(warning_count(ranks) == 0);
@@ -95,7 +95,7 @@ TEST_CASE("tasks that each see one different GPU keep it") {
   CHECK(warning_count(ranks) == 0);
 }
 
-TEST_CASE("a rank moves aside for one that sees only its GPU") {
+TEST_CASE("a rank takes another GPU if its first choice is the only one that a peer sees") {
   auto ranks = made_up_ranks(2, made_up_gpus(2));
   ranks[1].gpu.inherited = "0";
   CHECK(assigned(ranks) == "1 0");
@@ -238,7 +238,7 @@ std::string warned(const std::vector<RankFacts>& ranks) {
   return text;
 }
 
-TEST_CASE("unlike GPUs are not dealt out in silence, and alike ones are") {
+TEST_CASE("mixed GPU models cause a warning, and equal ones do not") {
   GpuFacts facts = made_up_gpus(3);
   SECTION("a small card that stays idle") {
     facts.devices[2].name = "Display";
@@ -286,7 +286,7 @@ TEST_CASE("a GPU in MIG mode without a device is named if that leaves the rank o
   CHECK(warned(made_up_ranks(1, facts)) == "0");
 }
 
-TEST_CASE("a job on part of a host's ranks keeps off the others' GPUs, or warns") {
+TEST_CASE("a job on part of a host's ranks avoids the others' GPUs, or warns") {
   const auto upper_half = [](const GpuFacts& facts, const OptionTexts& options = {}) {
     auto ranks = made_up_ranks(2, facts, options);
     for (RankFacts& rank : ranks)

@@ -48,7 +48,7 @@ TEST_CASE("every option has its documented default") {
   CHECK(options.log_level == LogLevel::warn);
 }
 
-TEST_CASE("flags and code beat variables, which beat a program's defaults") {
+TEST_CASE("flags and code override variables, which override a program's defaults") {
   const Environment environment{{"DISTINIT_SEED", "2"}};
   OptionSources sources{.defaults = {.seed = 1}};
   CHECK(options_from({}, sources).seed == 1U);

@@ -16,7 +16,7 @@
 namespace distinit::detail {
 namespace {
 
-/// What stands before each text in the file.
+/// The header that precedes each text in the file.
 struct SpilledHeader {
   decltype(NoteQueue::Note::key) key;
   std::uint64_t length;

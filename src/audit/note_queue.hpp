@@ -56,7 +56,7 @@ class NoteQueue {
 
   std::filesystem::path folder_;
   std::size_t max_bytes_;
-  /// Of the entries that come from no run.
+  /// The size of the entries that have not been spilled.
   std::size_t bytes_ = 0;
   std::vector<Entry> heap_;
   std::vector<Run> runs_;

@@ -21,7 +21,7 @@ inline constexpr std::size_t most_dimensions = 64;
 
 /// What a trace keeps of one tensor.
 struct Record {
-  /// Stands for the leaf and the rank of a tensor that all ranks hold.
+  /// The leaf and the rank of a replicated tensor, which all ranks hold.
   static constexpr int everywhere = -1;
 
   std::int64_t step = 0;

@@ -12,7 +12,8 @@
 namespace distinit::detail {
 namespace {
 
-// Element i always goes to lane i mod 16, so the vector width has no say in the order of the sums.
+// Element i always goes to lane i mod 16, so the order of the sums does not depend on the vector
+// width.
 constexpr std::size_t lanes = 16;
 // Short enough to stay in the first-level cache for the hash, and for sums in float to be accurate.
 constexpr std::size_t block_elements = 1024;
@@ -77,7 +78,7 @@ DISTINIT_VECTOR_CLONES bool add_finite_block(const std::byte* block, std::size_t
   using Real = std::conditional_t<std::same_as<T, float>, float, double>;
   LaneSums<Real> partial;
   for (std::size_t row = 0; row < block_elements; row += lanes) {
-    // Memory would otherwise stand idle while the hash goes over the block again.
+    // Prefetch, since the memory bus would otherwise be idle while the block is hashed.
     for (std::size_t line = 0; line < lanes * sizeof(T); line += cache_line) {
       __builtin_prefetch(block + row * sizeof(T) + line + prefetch_bytes);
     }

@@ -9,8 +9,8 @@ namespace distinit::detail {
 
 class Hasher;
 
-/// Enough to tell a last-bit drift from a gross error. The same data gives the same figures on any
-/// CPU. They cover the finite elements, and are 0 if there are none.
+/// Enough to distinguish a last-bit drift from a gross error. The same data gives the same figures
+/// on any CPU. They cover the finite elements, and are 0 if there are none.
 struct Statistics {
   double min = 0;
   double max = 0;

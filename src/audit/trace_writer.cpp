@@ -19,7 +19,8 @@ namespace {
 
 constexpr std::size_t max_unwritten_bytes = std::size_t{1} << 20U;
 
-/// A pipe, a device, or a link to a file that holds nothing: the user wants the trace to go there.
+/// Whether the user has redirected the trace: to a pipe, a device, or through a link to an empty
+/// file.
 bool leads_elsewhere(const std::filesystem::path& path) {
   std::error_code error;
   const std::filesystem::file_status own = symlink_status(path, error);
@@ -72,7 +73,7 @@ void TraceWriter::add_notes_up_to(std::int64_t step) {
 }
 
 void TraceWriter::add_notes_between(std::int64_t first_step, std::int64_t last_step) {
-  // A note's turn is how many its leaf has made before it in this step.
+  // `turn` is the index of a record among those of its leaf in this step.
   std::pair<std::int64_t, std::int64_t> last(0, Record::everywhere);
   std::int64_t turn = 0;
   while (!notes_.empty() && notes_.top().key[0] <= last_step) {

@@ -23,7 +23,7 @@ class TraceWriter {
   TraceWriter& operator=(const TraceWriter&) = delete;
   ~TraceWriter();
 
-  /// A line that is no record: the header, or a divergence.
+  /// Adds a line that is not a record: the header, or a divergence.
   void add_line(std::string_view line);
 
   /// Keeps leaves' records until `add_notes_up_to`. Those of one step and leaf are ordered by
@@ -36,7 +36,7 @@ class TraceWriter {
   /// Hands what was added to the operating system, where it outlives a killed process.
   void flush();
 
-  /// Adds the remaining notes and perhaps the line that marks the trace as whole, and closes the
+  /// Adds the remaining notes and perhaps the line that marks the trace as complete, and closes the
   /// file.
   void finish(bool is_whole);
 
@@ -53,7 +53,7 @@ class TraceWriter {
   std::string unwritten_;
   /// By step, leaf, source and arrival.
   NoteQueue notes_;
-  /// Those that are being written, in the trace's order, and those that are passed over meanwhile.
+  /// The records that are being written, in the trace's order, and those that are skipped for now.
   NoteQueue due_;
   NoteQueue passed_over_;
   std::int64_t arrivals_ = 0;

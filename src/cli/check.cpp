@@ -40,7 +40,7 @@ std::vector<std::string> read_hostfile(const std::string& path) {
 detail::Environment variables_for_ranks(const Flags& flags,
                                         const detail::Environment& environment) {
   constexpr std::string_view in_names = "ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";
-  // Ranks that fell to the CPU would differ for no fault of the program.
+  // Ranks that fell back to the CPU would differ through no fault of the program.
   detail::Environment variables{{"DISTINIT_GPU_OVERFLOW", "share"}};
   for (const auto& [name, value] : environment) {
     if (name.starts_with("DISTINIT_") && name.find_first_not_of(in_names) == std::string::npos &&

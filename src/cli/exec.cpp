@@ -49,7 +49,7 @@ Environment start_and_end_mpi(const Invocation& invocation, const Environment& i
   return variables;
 }
 
-/// Leaves the one start of MPI to the program.
+/// Does not call MPI_Init, since a rank can call it only once and the program will.
 Environment prepare_without_mpi(const Invocation& invocation, const Environment& inherited) {
   detail::Findings findings;
   detail::RankFacts facts = collect_facts({.flags = invocation.flags}, inherited, findings);
@@ -94,7 +94,7 @@ void run_exec_at_exit() {
 class ExecCommand : public Command {
  public:
   std::vector<Argument> arguments() override {
-    return {{"--torch", &torch_, "Stand in for torchrun: set RANK, MASTER_ADDR and the rest"},
+    return {{"--torch", &torch_, "Replace torchrun: set RANK, MASTER_ADDR and the rest"},
             {"--mpi-program", &mpi_program_, "The program starts MPI itself, so plan without it"}};
   }
 
@@ -107,8 +107,9 @@ class ExecCommand : public Command {
     if (mpi_program_)
       initial_state.exec(invocation.program, prepare_without_mpi(invocation, inherited));
 
-    // MPICH takes leave of its launcher only in an exit handler, and without that the launcher
-    // kills the job when the first rank ends. Ours is older than MPI's, and so runs after it.
+    // MPICH disconnects from its launcher only in an exit handler, and without that the launcher
+    // kills the job when the first rank ends. Our handler is registered before MPI's, so it runs
+    // after it.
     std::atexit(run_exec_at_exit);
     const Environment variables = start_and_end_mpi(invocation, inherited, torch_);
     exec_at_exit() = [=] { initial_state.exec(invocation.program, variables); };

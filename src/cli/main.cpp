@@ -22,7 +22,7 @@ struct Subcommand {
   CLI::App* parser;
 };
 
-/// Not by the parser, which would read "010" as eight.
+/// Converts values here, since CLI11 would read "010" as eight.
 template <class Value>
 Value parsed(const std::string& name, const std::string& text) {
   if constexpr (std::is_same_v<Value, Seconds>) {

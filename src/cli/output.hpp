@@ -6,7 +6,8 @@
 
 namespace distinit::cli {
 
-/// Writes to stdout. It does not throw, so that a rank can still end its job in step.
+/// Writes to stdout. It does not throw, so that the rank still takes part in the job's last
+/// collectives.
 void print_result(std::string_view text);
 
 /// Throws, with the cause of the first failure, if anything could not be written to stdout.

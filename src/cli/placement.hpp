@@ -11,7 +11,7 @@
 
 namespace distinit::cli {
 
-/// Of the JSON document, which is also the file of saved facts.
+/// The version of the JSON document, which is also the file of saved facts.
 inline constexpr int placement_format = 1;
 
 using detail::Placement;

@@ -78,7 +78,7 @@ std::vector<std::string> cpu_cgroup_folders(std::string_view cgroups, std::strin
     if (membership->is_v1 ? type != "cgroup" || !lists_cpu(fields.back()) : type != "cgroup2") {
       continue;
     }
-    // A container mounts its own group as the top, yet may be told its path on the host.
+    // A container mounts its own group as the top, yet /proc may show the group's path on the host.
     const std::string top = fields[3] == "/" ? "" : unescaped(fields[3]);
     if (fmt::format("{}/", membership->path).starts_with(top + '/')) {
       return folders_upwards(unescaped(fields[4]), membership->path.substr(top.size()));

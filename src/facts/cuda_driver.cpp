@@ -16,7 +16,7 @@ std::string uuid_of(const SharedLibrary& driver, int ordinal) {
   int device = 0;
   std::array<unsigned char, 16> bytes{};
   driver.call("cuDeviceGet", &device, ordinal);
-  // Only the second version tells a MIG device from its GPU.
+  // Only the second version distinguishes a MIG device from its GPU.
   if (driver.call("cuDeviceGetUuid_v2", bytes.data(), device) != cuda_success) {
     driver.call("cuDeviceGetUuid", bytes.data(), device);
   }

@@ -11,7 +11,7 @@
 
 namespace distinit::detail {
 
-/// What the launcher's variables say. It may be wrong: MPI has the last word.
+/// What the launcher's variables say. They may be wrong, so MPI's values take precedence.
 struct LauncherFacts {
   /// Empty without a launcher.
   std::string name{};
@@ -37,9 +37,9 @@ struct GpuDevice {
   /// With MIG on, only the slices can be used.
   bool is_partitioned = false;
   std::vector<GpuDevice> slices{};
-  /// NVML's answer, if it did not report the memory. Both sizes are then 0.
+  /// NVML's error, if it did not report the memory. Both sizes are then 0.
   std::string memory_problem{};
-  /// Queries that failed as no healthy card's do, each with NVML's answer.
+  /// Queries that never fail on a healthy GPU but failed on this one, each with NVML's error.
   std::vector<std::string> faults{};
 };
 
@@ -52,9 +52,10 @@ struct GpuFacts {
   std::vector<GpuDevice> devices{};
   /// How many more NVML counts but may not open, as under a device cgroup.
   int blocked = 0;
-  /// NVML's answer for each further GPU that it counts but fails to open.
+  /// NVML's error for each further GPU that it counts but fails to open.
   std::vector<std::string> unreadable{};
-  /// The pipe folder of an MPS daemon has its control pipe. Only read beside an exclusive GPU.
+  /// The pipe folder of an MPS daemon has its control pipe. Only checked if a GPU is in exclusive
+  /// compute mode.
   bool has_mps = false;
   /// Why NVML does not work although there is a driver. Then `devices` is empty.
   std::string nvml_problem{};
@@ -113,7 +114,8 @@ struct RankFacts {
   CpuFacts cpu{};
   /// Slow to read, so only a host's first rank has it, and only when it is needed.
   std::optional<Topology> topology{};
-  /// Breaks ties among equally empty GPUs. Not from the seed, so that two jobs part.
+  /// Breaks ties among equally empty GPUs. It does not depend on the seed, so that concurrent jobs
+  /// pick different GPUs.
   std::uint32_t tie_breaker = 0;
 };
 

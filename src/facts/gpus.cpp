@@ -72,7 +72,7 @@ struct DeviceQuery {
   }
 };
 
-/// Nothing if the device does not even tell its UUID.
+/// Nothing if the device does not even report its UUID.
 std::optional<GpuDevice> describe_device(DeviceQuery& query) {
   GpuDevice device{.uuid = query.text("nvmlDeviceGetUUID")};
   if (device.uuid.empty()) return std::nullopt;

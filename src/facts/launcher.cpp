@@ -66,7 +66,7 @@ bool has_launched(const LauncherVariables& launcher, const Environment& environm
   if (!marker) return false;
   if (launcher.name == torchrun) return !marker->starts_with(own_run_id_prefix);
   if (launcher.name == slurm) return is_real_slurm_step(environment);
-  // Under jsrun, Spectrum MPI repeats the rank's place in Open MPI's variables.
+  // Under jsrun, Spectrum MPI repeats the rank and size in Open MPI's variables.
   return launcher.name != open_mpi || marker != variable(environment, "JSM_NAMESPACE_RANK") ||
          variable(environment, launcher.size) != variable(environment, "JSM_NAMESPACE_SIZE");
 }
@@ -135,7 +135,7 @@ std::optional<int> slurm_tasks_on_node(std::string_view list, int node) {
 
 std::optional<std::string> launcher_conflict(const LauncherFacts& launcher, int mpi_size,
                                              std::string_view mpi_name) {
-  // Not every launcher tells the size, but a rank's place still shows that there are others.
+  // Not every launcher reports the size, but a rank above 0 still shows that there are others.
   const std::int64_t tasks =
       launcher.size ? *launcher.size
                     : std::max<std::int64_t>({launcher.local_size.value_or(1),

@@ -13,20 +13,22 @@ namespace distinit::detail {
 [[nodiscard]] LauncherFacts detect_launcher(const Environment& environment);
 
 /// What `distinit exec` leaves for a `dist_init()` in its program: the number of GPUs that it chose
-/// without starting MPI, or nothing if it did start MPI. Another launcher further in voids it.
+/// without starting MPI, or nothing if it did start MPI. It is ignored under a nested launcher.
 inline constexpr const char* exec_note_variable = "DISTINIT_EXEC";
 [[nodiscard]] std::string exec_note(const LauncherFacts& launcher, std::optional<int> gpus);
 
-/// How the TORCHELASTIC_RUN_ID of `distinit exec --torch` starts, which tells it from torchrun's.
+/// How the TORCHELASTIC_RUN_ID of `distinit exec --torch` starts, which distinguishes it from
+/// torchrun's.
 inline constexpr std::string_view own_run_id_prefix = "distinit-exec-";
 
-/// Whether `distinit exec` has used up the one start of MPI that a launcher allows a rank.
+/// Whether `distinit exec` has already called MPI_Init, which a launcher allows only once for each
+/// rank.
 [[nodiscard]] bool has_spent_mpi(const Environment& environment);
 
 /// Entry `node` of a Slurm list of task counts such as "2(x3),1".
 [[nodiscard]] std::optional<int> slurm_tasks_on_node(std::string_view list, int node);
 
-/// An error if the launcher started several processes and MPI left this one alone.
+/// An error if the launcher started several processes but MPI_COMM_WORLD has size 1.
 [[nodiscard]] std::optional<std::string> launcher_conflict(const LauncherFacts& launcher,
                                                            int mpi_size, std::string_view mpi_name);
 

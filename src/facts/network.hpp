@@ -24,7 +24,7 @@ namespace distinit::detail {
 /// Those of `own` on bridges that container tools set up alike on every host.
 [[nodiscard]] std::vector<std::string> container_bridges(std::span<const std::string> own);
 
-/// The launcher settings that keep MPI off these addresses.
+/// The launcher settings that stop MPI from using these addresses.
 [[nodiscard]] std::string how_to_avoid(std::span<const std::string> addresses);
 
 }  // namespace distinit::detail

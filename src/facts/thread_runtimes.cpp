@@ -46,7 +46,7 @@ std::vector<SharedLibrary> libraries_with_threads() {
 }
 
 void set_thread_runtimes(int threads, Findings& findings) {
-  // A copy is known by its getter, since a profiler may wrap the setter.
+  // Each copy of a library is identified by its getter, since a profiler may wrap the setter.
   std::set<int (*)()> done;
   for (const SharedLibrary& library : libraries_with_threads()) {
     for (const ThreadRuntime& runtime : thread_runtimes) {

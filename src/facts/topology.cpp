@@ -82,7 +82,8 @@ Topology topology_in(const Hwloc& hwloc) {
   return topology;
 }
 
-/// What the drivers' back ends noted on the device's children, or else what is noted on itself.
+/// An hwloc info attribute, from the device's children (the drivers' back ends put it there) or
+/// else from the device itself.
 std::optional<std::string> info_attribute(hwloc_obj_t device, const char* name) {
   for (hwloc_obj_t child = device->io_first_child; child != nullptr; child = child->next_sibling) {
     if (const char* const value = hwloc_obj_get_info_by_name(child, name)) return value;
@@ -122,7 +123,7 @@ std::vector<int> cpus_listed_in(const std::string& path) {
 
 Topology read_topology(const Environment& environment) {
   const Hwloc hwloc = new_hwloc();
-  // A cgroup may keep this rank off the CPUs of its neighbours, which it plans for too.
+  // A cgroup may deny this rank the CPUs of the other local ranks, which it plans for too.
   hwloc_topology_set_flags(hwloc.get(), HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED);
   // This back end visits every CPU, and adds nothing that we use.
   hwloc_topology_set_components(hwloc.get(), HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, "x86");
@@ -171,7 +172,7 @@ SavedMachine parse_saved_machine(std::string_view xml) {
   }
 
   const Hwloc hwloc = new_hwloc();
-  // They hold the UUIDs. Only on a live machine would they start the GPUs' runtimes.
+  // OS devices hold the UUIDs. Only on a live machine would they start the GPUs' runtimes.
   hwloc_topology_set_type_filter(hwloc.get(), HWLOC_OBJ_OS_DEVICE, HWLOC_TYPE_FILTER_KEEP_ALL);
   const auto length = static_cast<int>(text.size() + 1);
   if (hwloc_topology_set_xmlbuffer(hwloc.get(), text.c_str(), length) != 0 ||

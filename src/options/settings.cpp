@@ -12,8 +12,8 @@
 namespace distinit::detail {
 namespace {
 
-/// What `distinit exec` tells its program, and a rank its children. They are no options, and no
-/// mistakes either.
+/// The variables that `distinit exec` sets for its program, and a rank for its children. They are
+/// not options, but must not be reported as unknown.
 constexpr std::array exported_variables{"DISTINIT_MASTER_SEED", "DISTINIT_RANK_SEED",
                                         "DISTINIT_EXEC", "DISTINIT_PARENT"};
 
@@ -98,10 +98,10 @@ Settings with_rank_zero(Settings own, const Settings& rank_zero, Findings& findi
     const std::string_view effective =
         theirs == rank_zero.end() ? spec.default_text : theirs->second.text;
     if (was_given && own[name].text != effective) {
-      findings.warnings.push_back(
-          fmt::format("{} {} (from {}) is ignored: rank 0's holds for the whole job, and is {}",
-                      name, in_quotes(own[name].text), spelling_of(spec, own[name].origin),
-                      effective.empty() ? "unset" : in_quotes(effective)));
+      findings.warnings.push_back(fmt::format(
+          "{} {} (from {}) is ignored: rank 0's value overrides it for the whole job, and is {}",
+          name, in_quotes(own[name].text), spelling_of(spec, own[name].origin),
+          effective.empty() ? "unset" : in_quotes(effective)));
     }
     if (theirs != rank_zero.end()) {
       own[name] = {theirs->second.text, Origin::rank_zero};

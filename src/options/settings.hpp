@@ -36,7 +36,7 @@ struct OptionSources {
 [[nodiscard]] Settings read_settings(const OptionSources& sources, const Environment& environment,
                                      Findings& findings);
 
-/// Another rank's settings once it has heard rank 0's.
+/// Merges another rank's settings with those that rank 0 has broadcast.
 [[nodiscard]] Settings with_rank_zero(Settings own, const Settings& rank_zero, Findings& findings);
 
 /// The settings, and the default of every other option that has one.

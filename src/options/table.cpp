@@ -126,7 +126,7 @@ constexpr auto option_specs = std::to_array<OptionSpec>({
     {"intra_op_threads", field_of<&Options::intra_op_threads, CountGrammar<0, max_threads>>, "auto",
      thread_values, "Threads inside one operation"},
     {"inter_op_threads", field_of<&Options::inter_op_threads, CountGrammar<0, max_threads>>, "auto",
-     thread_values, "Operations that run side by side"},
+     thread_values, "Operations that run concurrently"},
     {"bind", field_of<&Options::bind, EnumGrammar<Bind, bind_names>>, "none", "none or cores",
      "Give each rank whole cores of its own, near its GPU"},
     {"init_timeout", field_of<&Options::init_timeout, DurationGrammar>, "300s", duration_values,
@@ -136,7 +136,7 @@ constexpr auto option_specs = std::to_array<OptionSpec>({
     {"trace", field_of<&Options::trace, PathGrammar>, "", "the path of a folder",
      "Where rank 0 writes the audit trace", job_wide},
     {"log_level", field_of<&Options::log_level, EnumGrammar<LogLevel, level_names>>, "warn",
-     "debug, info, warn, error or off", "The least that is logged"},
+     "debug, info, warn, error or off", "The lowest severity that is logged"},
     {"tf32", field_of<&Options::tf32, SwitchGrammar>, "", switch_values,
      "Allow TensorFloat-32; by default unless deterministic", job_wide},
 });

@@ -27,7 +27,7 @@ struct OptionSpec {
   std::string_view default_text;
   std::string_view allowed;
   std::string_view help;
-  /// Rank 0's value holds on every rank.
+  /// Rank 0's value overrides that of every other rank.
   bool is_job_wide = false;
 
   /// "--gpu-overflow" and "DISTINIT_GPU_OVERFLOW".

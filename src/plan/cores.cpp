@@ -13,7 +13,7 @@
 namespace distinit::detail {
 namespace {
 
-/// One rank while the cores are dealt out. Cores are indices into the machine's list.
+/// The state of one rank during core assignment. Cores are indices into the machine's list.
 struct BoundRank {
   const RankFacts& facts;
   RankPlan& plan;
@@ -50,7 +50,8 @@ std::map<int, double> cores_by_node(const BoundRank& rank, const Cores& cores) {
   return available;
 }
 
-/// Homes for ranks that have one mask and no GPU to follow. `load` counts the ranks on each node.
+/// Chooses NUMA nodes for ranks that have the same mask and no nearby GPU. `load` counts the ranks
+/// on each node.
 void spread_over_nodes(std::span<BoundRank* const> group, const Cores& cores,
                        std::map<int, double>& load) {
   const std::map<int, double> available = cores_by_node(*group.front(), cores);
@@ -88,7 +89,7 @@ void choose_numa_nodes(std::span<BoundRank> bound_ranks, const Cores& cores) {
   for (const auto& [mask, group] : unplaced_by_mask) spread_over_nodes(group, cores, load);
 }
 
-/// One core each for as many ranks as the masks allow, away from home if need be.
+/// One core each for as many ranks as the masks allow, on another NUMA node if necessary.
 void assign_first_cores(std::span<BoundRank> bound_ranks, const Cores& cores) {
   std::vector<BoundRank*> queue;
   for (BoundRank& rank : bound_ranks) queue.push_back(&rank);
@@ -104,7 +105,8 @@ void assign_first_cores(std::span<BoundRank> bound_ranks, const Cores& cores) {
   for (std::size_t i = 0; i < queue.size(); ++i) queue[i]->assigned = matched[i];
 }
 
-/// Each other core goes to the poorest rank at home there, the least contested cores first.
+/// Each remaining core goes to the rank with the fewest cores among those that prefer its NUMA
+/// node. Cores with the fewest candidates go first.
 void assign_remaining_cores(std::span<BoundRank> bound_ranks, const Cores& cores) {
   std::vector<std::pair<int, std::vector<BoundRank*>>> candidates_by_core(cores.size());
   for (BoundRank& rank : bound_ranks) {
@@ -125,7 +127,7 @@ void assign_remaining_cores(std::span<BoundRank> bound_ranks, const Cores& cores
   }
 }
 
-/// Ranks that could swap their cores do so, until each has a run of neighbours.
+/// Ranks that could swap their cores do so, until each has consecutive cores.
 void make_consecutive(std::span<BoundRank> bound_ranks, const Cores& cores) {
   std::map<std::pair<std::set<int>, std::vector<int>>, std::vector<BoundRank*>> alike;
   for (BoundRank& rank : bound_ranks) {
@@ -188,9 +190,10 @@ void explain_cores(const BoundRank& rank, const Cores& cores) {
   std::set<int> nodes;
   for (const int core : rank.assigned) nodes.insert(cores[core].node);
   const bool is_near = std::ranges::includes(rank.gpu_nodes, nodes);
-  std::string_view why = is_near ? "next to its GPU" : "since its GPU's has none for it";
+  std::string_view why = is_near ? "next to its GPU" : "since its GPU's NUMA node has no free core";
   if (rank.gpu_nodes.empty()) {
-    why = rank.plan.gpu.devices.empty() ? "to spread the ranks" : "its GPU's place being unknown";
+    why = rank.plan.gpu.devices.empty() ? "to spread the ranks"
+                                        : "since its GPU's NUMA node is unknown";
   }
   rank.plan.cpus_reason = fmt::format(
       "{} of {}, {}", rank.shares_a_core ? "part of a core" : counted(rank.assigned.size(), "core"),
@@ -201,7 +204,7 @@ void explain_cores(const BoundRank& rank, const Cores& cores) {
                                       : "mpirun --bind-to none";
   std::string_view problem;
   if (!is_near && !rank.gpu_nodes.empty())
-    problem = "no free core next to its GPU, so it is far from it";
+    problem = "no free core next to its GPU, so it runs on another NUMA node";
   if (rank.shares_a_core) problem = "too few cores, so it shares one with another rank";
   if (problem.empty()) return;
   rank.plan.findings.warnings.push_back(

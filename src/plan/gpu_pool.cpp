@@ -12,8 +12,8 @@ namespace distinit::detail {
 namespace {
 
 constexpr std::string_view identity_remedy =
-    "distinit cannot tell which cards these are: make NVML work or, if the cards are of different "
-    "kinds, set CUDA_DEVICE_ORDER=PCI_BUS_ID";
+    "distinit cannot tell which cards these are: fix the NVML installation or, if the cards are of "
+    "different kinds, set CUDA_DEVICE_ORDER=PCI_BUS_ID";
 
 bool is_prohibited(const VisibleGpu& gpu) {
   return gpu.device.compute_mode == ComputeMode::prohibited;
@@ -42,7 +42,7 @@ GpuPool listed_gpus(const GpuPool& visible, const GpuFacts& facts, const GpuRequ
           "but {}; {}", what_is_visible(visible, facts),
           index || all_known ? "name those, counting from 0, or use gpus=auto" : identity_remedy);
     } else if (std::ranges::count_if(visible, matches) > 1) {
-      problem = "which starts several UUIDs; give more of it";
+      problem = "which is a prefix of several UUIDs; give a longer prefix";
     } else if (std::ranges::any_of(pool, matches)) {
       problem = "which it has named already; name each GPU once";
     } else if (is_prohibited(*found)) {
@@ -69,7 +69,7 @@ void keep_by_memory(GpuPool& pool, const GpuRequest& request, const MemoryReadin
     const bool has_no_choice = request.kind == GpuRequest::Kind::emptiest && pool.size() == 1;
     if (gpu.device.memory_problem.empty() || has_no_choice) continue;
     findings.warnings.push_back(
-        fmt::format("gpus={} takes {} to be full, since NVML does not report its memory ({}); use "
+        fmt::format("gpus={} treats {} as full, since NVML does not report its memory ({}); use "
                     "gpus=auto, or name the GPUs",
                     to_text(request), gpu.device.uuid, gpu.device.memory_problem));
   }
@@ -97,7 +97,7 @@ bool may_miss_a_card(const GpuFacts& facts, const GpuPool& visible) {
   return has_uuids && visible.size() < entries.size();
 }
 
-/// Else these cards would be missing from the pool without a word.
+/// Without these warnings, such GPUs would silently be missing from the pool.
 void warn_of_unusable_gpus(const GpuFacts& facts, const GpuPool& visible, Findings& findings) {
   if (!may_miss_a_card(facts, visible)) return;
   if (!facts.unreadable.empty()) {
@@ -123,7 +123,7 @@ GpuPool gpu_pool(const GpuFacts& facts, const GpuRequest& request, const MemoryR
   if (request.kind == none) return {};
   if (!facts.nvml_problem.empty()) {
     findings.warnings.push_back(fmt::format(
-        "NVML does not work ({}), so GPUs are dealt out by their entries in CUDA_VISIBLE_DEVICES, "
+        "NVML does not work ({}), so GPUs are assigned by their entries in CUDA_VISIBLE_DEVICES, "
         "unchecked. In a container, add 'utility' to NVIDIA_DRIVER_CAPABILITIES",
         facts.nvml_problem));
   }
@@ -132,9 +132,9 @@ GpuPool gpu_pool(const GpuFacts& facts, const GpuRequest& request, const MemoryR
   if (request.kind == listed) return listed_gpus(pool, facts, request, findings);
 
   if (const std::size_t prohibited = std::erase_if(pool, is_prohibited)) {
-    findings.warnings.push_back(
-        fmt::format("leaving out {} in compute mode 'prohibited'; nvidia-smi -c DEFAULT opens it",
-                    counted(prohibited, "GPU")));
+    findings.warnings.push_back(fmt::format(
+        "leaving out {} in compute mode 'prohibited'; enable it with nvidia-smi -c DEFAULT",
+        counted(prohibited, "GPU")));
   }
   if (request.kind != automatic) keep_by_memory(pool, request, reading, findings);
   return pool;

@@ -28,7 +28,7 @@ std::span<const VisibleGpu> gpus_by_launcher(const LauncherFacts& launcher, cons
   return std::span(pool).subspan(count * *launcher.local_rank, count);
 }
 
-/// One rank while the GPUs are dealt out.
+/// The state of one rank during GPU assignment.
 struct GpuAssignment {
   const RankFacts& facts;
   const Options& options;
@@ -45,7 +45,8 @@ struct GpuAssignment {
   [[nodiscard]] bool has_no_launcher() const {
     return facts.job_size == 1 && facts.launcher.name.empty();
   }
-  /// Ranks of other communicators cannot be asked, but they too know their place on the host.
+  /// Ranks of other communicators cannot be asked, but they also know their local rank under the
+  /// launcher.
   [[nodiscard]] bool uses_launcher_rank() const {
     return external_ranks > 0 && request.kind == Kind::automatic &&
            !gpus_by_launcher(facts.launcher, pool, options).empty();
@@ -109,7 +110,7 @@ std::size_t assign_distinct_gpus(std::span<GpuAssignment> assignments) {
   return number_of.size();
 }
 
-/// Deals afresh, in blocks, to ranks that have one pool and too few GPUs in it.
+/// Reassigns GPUs in blocks to ranks that have the same pool and too few GPUs in it.
 void share_in_blocks(std::span<GpuAssignment* const> group) {
   GpuPool gpus;
   for (const GpuAssignment* rank : group)
@@ -145,11 +146,11 @@ void share_gpus(std::span<GpuAssignment> assignments) {
       if (taken.insert(gpu.device.uuid).second ||
           gpu.device.compute_mode != ComputeMode::exclusive || rank.facts.gpu.has_mps)
         continue;
-      rank.plan.findings.errors.push_back(fmt::format(
-          "{} cannot be shared, since its compute mode is 'exclusive process' and no "
-          "MPS daemon was found; start fewer ranks, open it with nvidia-smi -c DEFAULT, "
-          "or start MPS and give its CUDA_MPS_PIPE_DIRECTORY to every rank",
-          gpu.device.uuid));
+      rank.plan.findings.errors.push_back(
+          fmt::format("{} cannot be shared, since its compute mode is 'exclusive process' and no "
+                      "MPS daemon was found; start fewer ranks, change the mode with nvidia-smi -c "
+                      "DEFAULT, or start MPS and give its CUDA_MPS_PIPE_DIRECTORY to every rank",
+                      gpu.device.uuid));
     }
   }
 }
@@ -216,7 +217,7 @@ void warn_of_assigned_gpus(std::span<GpuAssignment> assignments) {
                       "with gpus",
                       gpu.device.uuid, fmt::join(gpu.device.faults, "; ")));
     }
-    // Whoever names the GPUs has chosen them.
+    // A user who lists the GPUs has chosen them on purpose.
     if (rank.request.kind == Kind::listed) continue;
     warn_of_other_communicators(rank, assigned.size());
     if (auto warning = mixed_gpus_warning(own, rank.pool, assigned, rank.facts.gpu))

@@ -12,8 +12,8 @@ namespace distinit::detail {
 void plan_gpus(std::span<const RankFacts> ranks, std::span<const Options> options,
                std::span<RankPlan> plans);
 
-/// CUDA_VISIBLE_DEVICES for a rank that has not met the others yet, if the answer is plain. Some
-/// MPIs start CUDA inside MPI_Init, which freezes the variable.
+/// CUDA_VISIBLE_DEVICES for a rank before MPI_Init, if it can be known without the other ranks.
+/// Some MPIs start CUDA inside MPI_Init, which freezes the variable.
 [[nodiscard]] std::optional<std::string> early_visible_devices(const LauncherFacts& launcher,
                                                                const GpuFacts& facts,
                                                                const Options& options);

@@ -12,8 +12,8 @@ struct Claim {
 };
 
 /// Gives each claim `count` items of its own, or none. Earlier claims come first and take their
-/// first free choices, but move aside to another where that lets a later one in. Each result is in
-/// the order of its choices.
+/// first free choices, but switch to another choice if that lets a later claim be satisfied. Each
+/// result is in the order of its choices.
 [[nodiscard]] std::vector<std::vector<int>> match_claims(std::span<const Claim> claims, int items);
 
 }  // namespace distinit::detail

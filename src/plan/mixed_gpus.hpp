@@ -9,7 +9,7 @@
 namespace distinit::detail {
 
 /// A warning if one of a rank's `own` GPUs is of another kind than one of its `pool`, or than one
-/// of those `assigned` to the machine's ranks. A much smaller card beside it is no reason to warn.
+/// of those `assigned` to the machine's ranks. Another GPU that is much smaller causes no warning.
 [[nodiscard]] std::optional<std::string> mixed_gpus_warning(std::span<const VisibleGpu> own,
                                                             const GpuPool& pool,
                                                             const GpuPool& assigned,

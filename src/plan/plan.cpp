@@ -71,8 +71,9 @@ std::uint64_t rank_seed(std::uint64_t master_seed, int rank, SeedDerivation deri
   const auto index = static_cast<std::uint64_t>(rank);
   if (derivation == SeedDerivation::offset) return master_seed + index;
 
-  // Many generators keep only the low 32 bits. There, ranks stand an odd stride apart, so that no
-  // two of a job meet, and 4096 master seeds in a row fit in between for a million ranks.
+  // Many generators keep only the low 32 bits. In those bits, ranks are an odd stride apart, so
+  // that no two ranks of a job collide, and 4096 master seeds in a row fit in between for a million
+  // ranks.
   constexpr std::uint64_t stride = 4097;
   auto low = static_cast<std::uint32_t>(master_seed + mixed(master_seed >> 32U) + stride * index);
   low = (low ^ (low >> 16U)) * 0x85EBCA6BU;
@@ -90,7 +91,7 @@ std::vector<int> machines_of(std::span<const std::vector<std::uint64_t>> gpus_by
     return host;
   };
 
-  // Sorted rather than hashed, since a table of a million GPUs misses the cache at every look.
+  // Sorted rather than hashed, since a table of a million GPUs misses the cache at every lookup.
   std::vector<std::pair<std::uint64_t, int>> gpu_hosts;
   gpu_hosts.reserve(std::transform_reduce(gpus_by_host.begin(), gpus_by_host.end(), std::size_t{0},
                                           std::plus(), std::ranges::size));

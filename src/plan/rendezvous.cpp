@@ -15,8 +15,8 @@ int common_prefix_bits(const std::string& a, const std::string& b) {
   return std::countl_zero(ntohl(inet_addr(a.c_str()) ^ inet_addr(b.c_str())));
 }
 
-/// Of the entries that none of the `others` has too: one that the host's name stands for, then one
-/// that is no container bridge, then the nearest to one of the `targets`.
+/// Picks among the entries that none of the `others` has too. It prefers one that the host's name
+/// resolves to, then one that is not a container bridge, then the nearest to one of the `targets`.
 std::optional<std::string> best_entry(const HostNetwork& host, std::span<const HostNetwork> others,
                                       std::span<const std::string> targets) {
   std::vector<std::string> own = host.addresses;

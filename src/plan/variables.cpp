@@ -37,7 +37,7 @@ Environment memory_variables(const GpuPlan& plan, const Options& options,
   const auto fraction = memory_fraction(plan, options);
   if (!fraction) return variables;
 
-  // Every JAX reads the older name, but refuses it beside the newer.
+  // Every JAX reads the older name, but fails if the newer one is set too.
   if (!variable(inherited, "XLA_CLIENT_MEM_FRACTION")) {
     variables["XLA_PYTHON_CLIENT_MEM_FRACTION"] = fmt::format("{:.6f}", *fraction);
   }
@@ -90,7 +90,7 @@ void warn_of_kept_variables(const RankPlan& plan, const Options& options,
     const auto value = variable(inherited, name);
     if (!value || suits(*value)) return;
     findings.warnings.push_back(
-        fmt::format("{} was set to {} and stays so, which defeats {}; unset it", name,
+        fmt::format("{} was set to {} and is left unchanged, which defeats {}; unset it", name,
                     in_quotes(*value), option));
   };
   if (*options.deterministic) {

@@ -20,11 +20,11 @@ struct VisibleGpu {
 [[nodiscard]] inline bool is_mig_device(std::string_view uuid) { return uuid.starts_with("MIG-"); }
 
 /// Reads the inherited variable as the CUDA driver does: the list ends at its first bad entry, and
-/// a repeat voids it.
+/// a duplicate entry hides all devices.
 [[nodiscard]] std::vector<VisibleGpu> visible_gpus(const GpuFacts& facts);
 
-/// Whether CUDA surely counts as NVML does. By default it puts the fastest card first, and it may
-/// or may not count a card that NVML fails to open.
+/// Whether CUDA is certain to enumerate the GPUs in NVML's order. By default it puts the fastest
+/// card first, and it may or may not count a card that NVML fails to open.
 [[nodiscard]] bool cuda_order_matches_nvml(const GpuFacts& facts);
 
 }  // namespace distinit::detail

@@ -15,8 +15,8 @@ namespace draw = detail::draw;
 constexpr double least_probability = 0x1p-1000;
 constexpr double greatest_probability = 1 - 0x1p-53;
 
-/// The probability whose quantile is `z`. Bisecting our own quantile function spares the format an
-/// error function, and makes the two agree.
+/// The probability whose quantile is `z`. Bisecting our own quantile function keeps erf out of the
+/// stored format, and guarantees that the two agree.
 double probability_below(double z) {
   auto low = std::bit_cast<std::uint64_t>(least_probability);
   auto high = std::bit_cast<std::uint64_t>(greatest_probability);

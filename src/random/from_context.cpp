@@ -1,4 +1,4 @@
-// All of this folder that knows of a job, so that the rest builds without MPI.
+// The only code in this folder that depends on a Context, so that the rest builds without MPI.
 
 #include <distinit/context.hpp>
 #include <distinit/random.hpp>

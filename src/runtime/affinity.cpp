@@ -37,8 +37,8 @@ CpuMask mask_of(std::span<const int> cpus) {
   return mask;
 }
 
-/// LLVM's OpenMP puts its old mask back in a forked child, such as a data loader's worker. Our
-/// handler is the younger, and so runs after its.
+/// LLVM's OpenMP puts its old mask back in a forked child, such as a data loader's worker. Our fork
+/// handler is registered later, so it runs after OpenMP's.
 void bind_forked_children(std::span<const int> cpus) {
   immortal<CpuMask>() = mask_of(cpus);
   pthread_atfork(nullptr, nullptr, [] { static_cast<void>(immortal<CpuMask>().apply_to(0)); });

@@ -14,7 +14,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankNumbers, rank, size, local_rank, local_si
 
 namespace {
 
-/// What MPI_Init would tell the launcher about this process.
+/// The identity under which MPI_Init would register this process with the launcher.
 std::string launcher_identity(const Environment& environment) {
   std::string identity;
   for (const char* name : {"PMIX_NAMESPACE", "PMIX_RANK", "PMI_FD", "PMI_PORT", "PMI_ID",
@@ -24,7 +24,7 @@ std::string launcher_identity(const Environment& environment) {
   return identity;
 }
 
-/// No object unless this process descends from a rank.
+/// Returns a JSON object only if this process descends from a rank.
 Json read_parent_context() {
   return Json::parse(variable(read_environment(), parent_variable).value_or(""), nullptr,
                      /*allow_exceptions=*/false);
@@ -58,8 +58,8 @@ bool start_as_child(bool is_worker, Job& job) {
   if (!is_worker) {
     if (!has_parents_identity(context)) return false;
     fail_input(
-        "dist_init() was called in a child process of rank {}, which would pass for that rank in "
-        "MPI; start this program with a launcher of its own, outside the job",
+        "dist_init() was called in a child process of rank {}, which MPI would mistake for that "
+        "rank; start this program with a launcher of its own, outside the job",
         ranks.rank);
   }
   become_child_process();

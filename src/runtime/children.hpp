@@ -2,8 +2,9 @@
 
 #include "collective/job.hpp"
 
-// A program that a rank starts inherits the launcher's variables. If it started MPI, it would pass
-// for its parent and hang the job. So a rank leaves a note in its environment.
+// A program that a rank starts inherits the launcher's variables. If it started MPI, it would be
+// mistaken for its parent and hang the job. So a rank records its context in an environment
+// variable.
 
 namespace distinit::detail {
 
@@ -11,7 +12,7 @@ inline constexpr const char* parent_variable = "DISTINIT_PARENT";
 
 void tell_children(const Job& job);
 
-/// Whether this process has inherited a rank's place under a launcher.
+/// Whether this process has inherited a rank's identity under a launcher.
 [[nodiscard]] bool would_pass_for_parent();
 
 /// Returns false unless this process descends from a rank. A worker then gets that rank's context,

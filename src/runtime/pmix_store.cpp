@@ -76,7 +76,7 @@ PmixValues pmix_lookup(const std::vector<std::string>& keys) {
   }
   PmixValues values;
   for (auto& [key, answer] : answers) {
-    // Without every answer, a rank that is there might pass for missing.
+    // Without every answer, a rank that has arrived might be reported as missing.
     if (answer.wait_for(std::chrono::seconds(2)) != std::future_status::ready) return {};
     if (auto text = answer.get()) values[key] = *std::move(text);
   }

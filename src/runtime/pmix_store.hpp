@@ -5,7 +5,7 @@
 #include <vector>
 
 // The launcher's PMIx name service, which works while MPI_Init is stuck. Open MPI's launchers have
-// one; under the others, nothing is posted and nothing found. No call blocks for long.
+// one; under the others, nothing is published and nothing is found. No call blocks for long.
 
 namespace distinit::detail {
 
@@ -14,7 +14,7 @@ using PmixValues = std::map<std::string, std::string>;
 /// False if PMIx is not there, or not yet.
 [[nodiscard]] bool pmix_publish(const std::string& key, const std::string& text);
 
-/// Those of `keys` that some rank has posted.
+/// The values of those `keys` that some rank has published.
 [[nodiscard]] PmixValues pmix_lookup(const std::vector<std::string>& keys);
 
 }  // namespace distinit::detail

@@ -17,7 +17,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// A rank that has waited this long says that it is there. Waiting for its own deadline would not
+/// A rank that has waited this long publishes its arrival. Waiting for its own deadline would not
 /// do: ranks start at different times, and may have different deadlines.
 constexpr Seconds publish_after = 2s;
 constexpr const char* reported_key = "distinit.reported";
@@ -25,7 +25,7 @@ constexpr const char* reported_key = "distinit.reported";
 std::string presence_key(int rank) { return fmt::format("distinit.here.{}", rank); }
 
 struct Arrivals {
-  /// Whether the launcher could tell.
+  /// Whether the launcher's PMIx server answered.
   bool is_known = false;
   std::vector<int> missing{};
   std::vector<std::string> clashing_addresses{};
@@ -69,8 +69,8 @@ std::string likely_causes(const Arrivals& arrivals) {
         fmt::join(arrivals.clashing_addresses, " and "), how_to_avoid(arrivals.clashing_addresses));
   }
   std::string causes = arrivals.is_known
-                           ? "all ranks arrived, so probably a firewall or a wrong interface keeps "
-                             "hosts apart, or a rank is stopped"
+                           ? "all ranks arrived, so probably a firewall or a wrong interface "
+                             "blocks traffic between hosts, or a rank is stopped"
                            : "the launcher cannot tell which ranks are missing. Probably one ended "
                              "or is stuck before dist_init(), or hosts cannot reach each other";
   if (const auto bridges = container_bridges(network_addresses()); !bridges.empty()) {
@@ -124,7 +124,7 @@ void Watchdog::watch() {
                  fmt::format("start-up timed out after {:g} s {}: {}. (Seen from rank {} on {}.)",
                              timeout_.count(), describe(phase_), causes, rank, host_));
   } else {
-    // The first exit ends the job, so give the rank that speaks time to finish.
+    // The first exit ends the job, so give the reporting rank time to finish.
     std::this_thread::sleep_for(3s);
   }
   // MPI_Abort crashes or loses the status while MPI_Init is under way.

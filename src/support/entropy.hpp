@@ -10,8 +10,8 @@
 
 namespace distinit::detail {
 
-/// Other bits at every call. std::random_device would first probe the CPU, which is slow in a
-/// virtual machine.
+/// Random bits from the operating system. std::random_device would first probe the CPU, which is
+/// slow in a virtual machine.
 [[nodiscard]] inline std::uint64_t fresh_bits() {
   std::uint64_t bits = 0;
   if (getentropy(&bits, sizeof bits) != 0)

@@ -15,7 +15,8 @@ class SharedError : public Error {
   SharedError(ErrorKind kind, const std::string& message, bool speaks)
       : Error(kind, message), speaks_(speaks) {}
 
-  /// True on one rank at most: on none if the message has been logged already.
+  /// Whether this rank should print the error. True on at most one rank, and on none if the message
+  /// has been logged already.
   [[nodiscard]] bool speaks() const noexcept { return speaks_; }
 
  private:
@@ -35,7 +36,7 @@ void set_own_name(std::string name);
 /// "rank 3 (node1): message", or the bare message outside a job.
 [[nodiscard]] std::string with_own_name(std::string_view message);
 
-/// Undoes `with_own_name`, so that equal messages from several ranks can be folded.
+/// Undoes `with_own_name`, so that equal messages from several ranks can be merged.
 [[nodiscard]] std::string without_own_name(std::string_view message);
 
 /// Throws on this rank alone. The message gives the value and the remedy; the rank is added here.

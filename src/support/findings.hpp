@@ -5,8 +5,8 @@
 
 namespace distinit::detail {
 
-/// What went wrong on one rank during start-up. It travels as data, so nobody is left waiting.
-/// The texts do not name the rank, so that equal ones can be folded.
+/// What went wrong on one rank during start-up. It travels as data, so nobody is left waiting. The
+/// texts do not name the rank, so that equal ones can be merged.
 struct Findings {
   std::vector<std::string> errors{};
   std::vector<std::string> warnings{};

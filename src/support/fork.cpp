@@ -9,7 +9,7 @@
 namespace distinit::detail {
 namespace {
 
-/// Every collective asks, and getpid() would be a system call.
+/// Cached, since every collective checks it and getpid() would be a system call.
 std::atomic<bool> is_child = false;
 
 }  // namespace

@@ -2,14 +2,14 @@
 
 #include <string_view>
 
-// A rank's child process may read its context, but is no part of the job.
+// A rank's child process may read its context, but is not part of the job.
 
 namespace distinit::detail {
 
 /// From now on, a process that is forked from this one knows that it is a child.
 void notice_forks();
 
-/// For a child that was started afresh.
+/// For a child that was started with exec, where the fork handler has no effect.
 void become_child_process() noexcept;
 
 [[nodiscard]] bool is_child_process() noexcept;

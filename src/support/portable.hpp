@@ -10,8 +10,8 @@
 #define DISTINIT_VECTOR_CLONES
 #endif
 
-/// Before a loop whose result may lie exactly on an input. Told nothing, the compiler would see an
-/// overlap, and fall back on a scalar loop.
+/// Put this before a loop that may work in place. Without it, the compiler would see an overlap,
+/// and fall back on a scalar loop.
 #ifdef __clang__
 #pragma clang diagnostic ignored "-Wpass-failed"  // A sanitizer keeps loops from being vectorised.
 #define DISTINIT_INDEPENDENT_ITERATIONS _Pragma("clang loop vectorize(assume_safety)")

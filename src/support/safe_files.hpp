@@ -17,7 +17,8 @@ namespace distinit::detail {
 /// The first of PATH.1, PATH.2 and so on that is not taken.
 [[nodiscard]] std::filesystem::path free_numbered_name(const std::filesystem::path& path);
 
-/// Gives whatever is at `path` that name. A process that has the file open goes on writing to it.
+/// Renames whatever is at `path` to its `free_numbered_name`. A process that has the file open goes
+/// on writing to it.
 [[nodiscard]] std::error_code set_aside(const std::filesystem::path& path);
 
 /// Opens a new, empty file for writing, and locks it against other processes until it is closed.

@@ -20,7 +20,7 @@ struct RunState {
   [[nodiscard]] distinit::torch::NamedTensors tensors() const;
 };
 
-/// Replaces `path` in one move. The bytes depend on the arguments alone.
+/// Replaces `path` atomically. The bytes depend on the arguments alone.
 void save_checkpoint(const std::string& path, const RunState& state, std::int64_t step);
 
 /// Fills the tensors of `state` and returns the checkpoint's step. Throws if the file is damaged,

@@ -48,8 +48,8 @@ class WordCounter {
 };
 
 [[noreturn]] void refuse_size(const std::string& path) {
-  refuse("with '{}' the data passes {} GiB, the most that each rank holds; give a part of it", path,
-         max_text_bytes >> 30);
+  refuse("with '{}' the data exceeds {} GiB, the most that each rank holds; give a part of it",
+         path, max_text_bytes >> 30);
 }
 
 std::string read_text(const std::string& path, std::size_t room) {

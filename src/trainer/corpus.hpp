@@ -47,7 +47,7 @@ struct Corpus {
   /// The vocabulary, one entry a line.
   [[nodiscard]] std::string vocabulary_text() const;
 
-  /// Of all that training sees. File names, line ends and letter case play no part.
+  /// A hash of all that training sees. File names, line ends and letter case do not affect it.
   [[nodiscard]] std::string fingerprint() const;
 };
 

@@ -26,7 +26,7 @@ std::filesystem::path file_to_replace(const std::string& path) {
   return file;
 }
 
-/// Makes a rename last through a power cut, on the file systems that can.
+/// Makes a rename durable, on the file systems that support it.
 void sync_folder_of(const std::filesystem::path& file) {
   const int folder = ::open((file.parent_path() / ".").c_str(), O_RDONLY | O_CLOEXEC);
   if (folder < 0) return;

@@ -11,9 +11,9 @@ namespace trainer {
 /// Throws, with the reason, if `path` cannot be read.
 [[nodiscard]] std::ifstream open_for_reading(const std::string& path);
 
-/// Replaces a file in one move. The bytes go to PATH.partial until `commit`, so that a kill, a
-/// crash or a full disk leaves the old file whole. Processes that replace one file take turns.
-/// Every call throws if the system refuses.
+/// Replaces a file atomically. The bytes go to PATH.partial until `commit`, so that a kill, a crash
+/// or a full disk leaves the old file whole. A lock serialises processes that replace the same
+/// file. Every call throws if the system refuses.
 class ReplacementFile {
  public:
   explicit ReplacementFile(const std::string& path);

@@ -41,7 +41,8 @@ int main(int argc, char** argv) {
       return 0;
     }
 
-    // Rank 0's seed holds for all, so only its host needs the checkpoint. --seed beats it.
+    // Rank 0's seed applies to all ranks, so only its host needs the checkpoint. --seed overrides
+    // it.
     const distinit::Context& dist = distinit::dist_init(
         flags, {.seed = trainer::seed_of_checkpoint(line.settings.resume), .deterministic = true});
     distinit::on_every_rank(dist, [&] {

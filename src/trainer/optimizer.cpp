@@ -59,7 +59,7 @@ void Optimizer::update_by_adamw(std::size_t index, double clip, std::int64_t ste
   mean.mul_(beta1).add_(gradient, (1 - beta1) * clip);
   mean_square.mul_(beta2).addcmul_(gradient, gradient, (1 - beta2) * clip * clip);
 
-  // Both averages start from zero, and so have only reached this share of their value.
+  // Both moving averages start from zero, which biases them by this factor.
   const auto bias_correction = [step](double decay) { return 1 - std::pow(decay, step); };
   const at::Tensor scale = mean_square.div(bias_correction(beta2)).sqrt_().add_(adam_epsilon);
   if (weights.dim() > 1) weights.mul_(1 - learning_rate_ * weight_decay);

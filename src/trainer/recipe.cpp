@@ -24,7 +24,7 @@ void require_same(const Recipe& recipe, const Recipe& other, const std::string& 
   };
   std::string differences;
   for (const auto& [flag, value] : recipe) {
-    // Another model cuts the same text differently.
+    // Another model tokenizes the same text differently.
     const bool follows_from_model = flag == "data" && theirs("model") != recipe.at("model");
     if (value == theirs(flag) || follows_from_model) continue;
     if (!differences.empty()) differences += ", ";

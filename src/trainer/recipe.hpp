@@ -24,7 +24,7 @@ void require_same(const Recipe& recipe, const Recipe& other, const std::string& 
 /// Collective. Throws on every rank unless all have rank 0's recipe.
 void require_agreement(const distinit::Context& dist, const Recipe& recipe);
 
-/// The seed in a checkpoint's recipe, if this host has the file and it is sound.
+/// The seed in a checkpoint's recipe, if this host has the file and it is valid.
 [[nodiscard]] std::optional<std::uint64_t> seed_of_checkpoint(const std::string& path);
 
 }  // namespace trainer

@@ -24,7 +24,7 @@ constexpr std::array dtype_names{"BOOL", "I8",  "I16", "I32",  "I64", "U8", "U16
                                  "U32",  "U64", "F16", "BF16", "F32", "F64"};
 
 [[noreturn]] void refuse_header(std::string_view origin, std::string_view problem) {
-  refuse("'{}' is not a sound safetensors file: {}; give one that --checkpoint wrote", origin,
+  refuse("'{}' is not a valid safetensors file: {}; give one that --checkpoint wrote", origin,
          problem);
 }
 
@@ -108,7 +108,7 @@ Header read_header(std::istream& file, std::string_view origin) {
   if (!file) refuse_truncated(origin, size, length_bytes);
   if (size > length_bytes && file.peek() != '{') refuse_header(origin, "it has no header");
   if (length > max_header_bytes) {
-    refuse_header(origin, fmt::format("its header passes {} MiB", max_header_bytes >> 20));
+    refuse_header(origin, fmt::format("its header exceeds {} MiB", max_header_bytes >> 20));
   }
   std::uint64_t filled = length_bytes + length;
   std::string text(length, ' ');

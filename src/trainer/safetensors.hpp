@@ -40,7 +40,7 @@ struct Header {
 [[nodiscard]] std::string encode_header(const Metadata& metadata,
                                         std::span<const distinit::TensorView> tensors);
 
-/// Throws, naming `origin`, unless the header is sound and its tensors exactly fill the file.
+/// Throws, naming `origin`, unless the header is valid and its tensors exactly fill the file.
 [[nodiscard]] Header read_header(std::istream& file, std::string_view origin);
 
 /// Throws unless `bytes` has the entry's size and can be filled.

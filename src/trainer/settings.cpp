@@ -69,7 +69,7 @@ void add_flags(CLI::App& app, Settings& settings) {
              "Micro-batches in a step; ranks beyond these are idle (8)");
   add_number(app, "--learning-rate", settings.learning_rate, 0.0, 1000.0,
              "The step size (0.002; bert-1: 0.1)");
-  add_number(app, "--dropout", settings.dropout, 0.0, 0.99, "The share to drop (0.1)");
+  add_number(app, "--dropout", settings.dropout, 0.0, 0.99, "The dropout probability (0.1)");
   add_choice(
       app, "--sum", {"tree", "plain"},
       [&](const std::string& sum) { settings.plain_sum = sum == "plain"; },
@@ -79,7 +79,7 @@ void add_flags(CLI::App& app, Settings& settings) {
 
   add_path(app, "--checkpoint", settings.checkpoint, "Save here, on rank 0's host");
   CLI::Option* const resume =
-      add_path(app, "--resume", settings.resume, "Go on from this checkpoint");
+      add_path(app, "--resume", settings.resume, "Resume from this checkpoint");
   add_path(app, "--init-from", settings.init_from, "Take the weights that fit from safetensors")
       ->excludes(resume);
   add_interval("--checkpoint-every", settings.checkpoint_every, "Also save every N steps");

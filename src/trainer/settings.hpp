@@ -51,9 +51,10 @@ struct Settings {
 
 struct CommandLine {
   Settings settings{};
-  /// The answer to `--help` or `--version`.
+  /// The output of `--help` or `--version`.
   std::optional<std::string> help_text{};
-  /// What is wrong. It is not thrown, since MPI has yet to start and the other ranks must hear.
+  /// What is wrong. It is not thrown, since MPI has yet to start and the error must reach the other
+  /// ranks.
   std::optional<std::string> usage_error{};
 };
 

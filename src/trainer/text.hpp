@@ -11,8 +11,8 @@ namespace trainer {
 inline constexpr std::size_t max_token_length = 64;
 
 /// Calls `take` with each word, ideograph and punctuation mark. Blanks and line ends of any kind
-/// only part them, and a byte order mark counts for nothing. Throws, naming `origin` and the line,
-/// at the first thing that is not UTF-8 text.
+/// only separate them, and a byte order mark is ignored. Throws, naming `origin` and the line, at
+/// the first thing that is not UTF-8 text.
 void for_each_token(std::string_view text, std::string_view origin,
                     const std::function<void(const std::string&)>& take);
 

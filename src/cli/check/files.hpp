@@ -34,8 +34,8 @@ class Workspace {
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
 
-  /// Makes a run's folder. An earlier check's files are renamed, so that none passes for this
-  /// one's.
+  /// Makes a run's folder. An earlier check's files are renamed, so that they are not mistaken for
+  /// this one's.
   [[nodiscard]] RunFiles prepare(std::string_view name) const;
 
  private:

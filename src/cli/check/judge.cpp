@@ -28,8 +28,8 @@ std::string failure_of_process(const Attempt& attempt) {
 
 std::string failure_of_trace(const TraceSummary& trace, const Layout& layout) {
   if (!trace.finished) {
-    return "its trace has no end\nLeave main, or call dist_finalize(), on every rank; and see that "
-           "the disk has room.";
+    return "its trace has no end\nReturn from main, or call dist_finalize(), on every rank; and "
+           "check that the disk is not full.";
   }
   // With a launcher of their own, users may get one host's ranks spread over several.
   const auto hosts = std::ranges::count(trace.header.layout, '+') + 1;

@@ -23,7 +23,7 @@ constexpr std::string_view on_hosts_text =
 #include "on_hosts_text.inc"
     ;
 
-/// These speak of the real cluster's scheduler and network, which simulated hosts cannot reach.
+/// These describe the real cluster's scheduler and network, which simulated hosts cannot reach.
 constexpr auto cluster_variables = std::to_array<std::string_view>(
     {"SLURM_", "PBS_", "LSB_", "PE_HOSTFILE", "HYDRA_", "UCX_", "NCCL_SOCKET_IFNAME",
      "OMPI_MCA_btl", "OMPI_MCA_oob", "OMPI_MCA_pml", "OMPI_MCA_mtl", "OMPI_MCA_plm", "PRTE_MCA_"});
@@ -64,8 +64,8 @@ CommandWords filled_pattern(CommandWords words, const CommandWords& hosts, const
   return words;
 }
 
-/// Launchers read words such as ":" and "--mca" wherever they stand, and over ssh they drop
-/// variables. One word for a shell that makes way for the program gets both past any launcher.
+/// Launchers interpret arguments such as ":" and "--mca" in any position, and drop variables over
+/// ssh. Wrapping the program in `sh -c 'export ...; exec ...'` protects both from any launcher.
 CommandWords wrapped_in_shell(const CommandWords& program, const detail::Environment& variables) {
   CommandWords exports{"export"};
   for (const auto& [name, value] : variables) exports.push_back(fmt::format("{}={}", name, value));

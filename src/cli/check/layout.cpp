@@ -60,7 +60,7 @@ std::optional<std::vector<std::string>> settings_after_host(std::string_view res
 }
 
 /// `place` says where the line is. Only the name reaches the launcher, so whatever else a line says
-/// about its host must not be dropped in silence.
+/// about its host must not be dropped silently.
 std::string_view host_in_line(std::string_view line, const std::string& place) {
   constexpr auto about_slots = std::to_array<std::string_view>({"slot", "count", "cpu"});
   const std::string_view first_word = line.substr(0, line.find_first_of(" \t"));
@@ -108,8 +108,8 @@ std::vector<Layout> parse_layouts(std::string_view text) {
       const int ranks = detail::parse_number<int>(detail::trimmed(part)).value_or(0);
       if (ranks < 1 || ranks > Layout::max_ranks - total) {
         detail::fail_input(
-            "--layouts: {} is no layout. Give from 1 to {} ranks, with a + between hosts, as in "
-            "1,2,2+1",
+            "--layouts: {} is not a valid layout. Give from 1 to {} ranks, with a + between hosts, "
+            "as in 1,2,2+1",
             detail::in_quotes(item), Layout::max_ranks);
       }
       total += ranks;

@@ -22,7 +22,7 @@ struct Layout {
 /// Such as "1,2,2+1".
 [[nodiscard]] std::vector<Layout> parse_layouts(std::string_view text);
 
-/// The different hosts of an Open MPI, MPICH or PBS host file, in order. Slots play no part.
+/// The different hosts of an Open MPI, MPICH or PBS host file, in order. Slot counts are ignored.
 [[nodiscard]] std::vector<std::string> parse_hostfile(std::string_view text, std::string_view name);
 
 /// Splits a command at blanks, with a shell's quotes and backslashes but none of its expansions.

@@ -21,7 +21,7 @@ namespace {
 namespace fs = std::filesystem;
 using detail::in_quotes;
 
-/// With its permissions and its time. Leaves nothing at `to` if it fails.
+/// Also copies the permissions and the modification time. Leaves nothing at `to` if it fails.
 std::error_code copy_with_metadata(const fs::path& from, const fs::path& to) {
   const detail::FileSizeSignalGuard guard;
   std::error_code error;
@@ -64,7 +64,7 @@ OutputFile::OutputFile(const std::string& path, const fs::path& spare_folder)
   }
   if (!exists(path_)) return;
   if (!is_regular_file(path_)) {
-    detail::fail_input("--output: {} is no regular file; name a file that the program writes",
+    detail::fail_input("--output: {} is not a regular file; name a file that the program writes",
                        in_quotes(path));
   }
   size_ = file_size(path_);

@@ -6,7 +6,8 @@
 namespace distinit::cli {
 
 /// The file of `--output`. Every run starts without it, and in the end it is as it was found.
-/// Meanwhile it waits as FILE.before-check, with a copy elsewhere in case a run empties its folder.
+/// Meanwhile it is renamed to FILE.before-check, with a copy elsewhere in case a run empties its
+/// folder.
 class OutputFile {
  public:
   /// The copy is in the temporary folder or, if that has no room, in `spare_folder`.
@@ -39,7 +40,7 @@ class OutputFile {
   std::filesystem::path copy_;
   /// Keeps the copy readable even if a run removes it.
   int copy_descriptor_ = -1;
-  /// By these a file that no run has written to is known.
+  /// The original size and modification time, which show whether a run has written to the file.
   std::uintmax_t size_ = 0;
   std::filesystem::file_time_type time_{};
   bool has_tried_restoring_ = false;

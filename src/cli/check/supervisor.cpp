@@ -95,8 +95,8 @@ pid_t Supervisor::start(ChildCommand command, const std::filesystem::path& log) 
   const int output = open(log.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
   const pid_t child = output < 0 ? -1 : fork();
   if (child == 0) {
-    // In a session of its own the launcher hears of Ctrl-C once, from us. Twice makes mpirun leave
-    // without ending its ranks.
+    // In its own session the launcher gets only one signal for Ctrl-C, from us. A second one makes
+    // mpirun exit without killing its ranks.
     setsid();
     prctl(PR_SET_PDEATHSIG, SIGTERM);
     sigprocmask(SIG_SETMASK, &earlier_mask_, nullptr);
@@ -120,8 +120,8 @@ pid_t Supervisor::start(ChildCommand command, const std::filesystem::path& log) 
 }
 
 void Supervisor::kill_descendants() const {
-  // Each death hands us the next generation. A child that we have not reaped keeps its number, so
-  // no stranger can be hit.
+  // When a child dies, its children are reparented to us. A child keeps its PID until we reap it,
+  // so we cannot kill an unrelated process.
   for (bool any = true; any;) {
     any = false;
     for (const pid_t child : children_of_this_process()) {

@@ -26,14 +26,14 @@ struct ChildEnd {
   Seconds took{};
 };
 
-/// Thrown in place of dying, so that destructors can tidy up first.
+/// Thrown when a fatal signal arrives, so that destructors can clean up first.
 struct Interrupted : std::exception {
   explicit Interrupted(int number) : signal(number) {}
   int signal;
 };
 
 /// Runs commands so that nothing which they start outlives them. While it exists, Ctrl-C and the
-/// like are held back, to be thrown as `Interrupted`. For a process with one thread.
+/// like are blocked, and then thrown as `Interrupted`. For a process with one thread.
 class Supervisor {
  public:
   Supervisor();

@@ -15,7 +15,7 @@ namespace distinit::cli {
 struct Survey {
   /// What should be the same on every rank, by its name in messages, such as "NVIDIA driver".
   std::map<std::string, std::string> traits{};
-  /// Those of NCCL, Gloo and MPI that the diagnosis looks at.
+  /// The variables of NCCL, Gloo and MPI that the diagnosis looks at.
   detail::Environment variables{};
   /// As `network_addresses()` gives them.
   std::vector<std::string> addresses{};

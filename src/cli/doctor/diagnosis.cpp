@@ -24,7 +24,7 @@ using detail::RankFacts;
 using detail::RankPlan;
 using enum Urgency;
 
-/// Collects findings, and folds those that differ only in the rank.
+/// Collects findings, and merges those that differ only in the rank.
 class DiagnosisList {
  public:
   void add(std::optional<int> rank, std::string check, Urgency severity, std::string message,
@@ -175,8 +175,7 @@ void check_cpus(const RankView& view, DiagnosisList& diagnoses) {
   if (const auto& binding = view.binding) {
     diagnoses.add(
         rank, "one-core", problem,
-        fmt::format("bound to 1 of {} cores, on which all its threads and data loaders take "
-                    "turns",
+        fmt::format("bound to 1 of {} cores, which all its threads and data loaders have to share",
                     binding->machine_cores),
         fmt::format("Use {}", binding->remedy));
   }
@@ -184,7 +183,7 @@ void check_cpus(const RankView& view, DiagnosisList& diagnoses) {
   if (quota != cpu.quotas.end() && quota->cpus < static_cast<double>(cores)) {
     diagnoses.add(
         rank, "cpu-quota", note,
-        fmt::format("a CPU quota allows {:.3g} of the {} cores in view", quota->cpus, cores),
+        fmt::format("a CPU quota allows {:.3g} of the {} visible cores", quota->cpus, cores),
         "distinit's thread counts keep within it; size data loaders to it too, or raise it");
   }
   const detail::ThreadPlan& threads = view.plan.threads;
@@ -208,7 +207,7 @@ void check_host_resources(const RankView& view, const Placement& job, DiagnosisL
   }
   if (view.survey.lacks_shared_memory) {
     diagnoses.add(rank, "no-shared-memory", note,
-                  "the ranks of this host could not map memory in common, so their sums go through "
+                  "the ranks of this host could not map shared memory, so their sums go through "
                   "MPI, with the same bits but more slowly",
                   "They need one PID namespace and user, /proc, and no low ulimit -f or -v");
   }
@@ -218,7 +217,7 @@ void check_host_resources(const RankView& view, const Placement& job, DiagnosisL
   }
   if (cpus.size() < view.local_ranks.size()) {
     diagnoses.add(rank, "too-many-ranks", note,
-                  fmt::format("{} ranks take turns on {}", view.local_ranks.size(),
+                  fmt::format("{} ranks oversubscribe {}", view.local_ranks.size(),
                               counted(cpus.size(), "hardware thread")),
                   "Start fewer ranks on a host, or ask for more CPUs");
   }
@@ -249,7 +248,7 @@ void check_interfaces(const RankView& view, std::span<const Survey* const> hosts
     return included.empty() ? is_in(excluded) : !is_in(included);
   });
   if (clashing.empty()) return;
-  // Other MPIs, UCX and subnets may keep off the address too, but we cannot tell.
+  // Other MPIs, UCX and subnets may avoid the address too, but we cannot tell.
   const bool may_be_avoided = !uses_open_mpi(view.survey).value_or(true) ||
                               view.variable("OMPI_MCA_pml") == "ucx" ||
                               (included + excluded).find('/') != std::string::npos;
@@ -257,7 +256,7 @@ void check_interfaces(const RankView& view, std::span<const Survey* const> hosts
                 fmt::format("other hosts have the address of {} too, so a connection to it never "
                             "leaves the host, and the job may hang",
                             fmt::join(clashing, " and ")),
-                fmt::format("Keep off it: {}; for NCCL set NCCL_SOCKET_IFNAME",
+                fmt::format("Exclude that interface: {}; for NCCL set NCCL_SOCKET_IFNAME",
                             detail::how_to_avoid(std::vector(clashing.begin(), clashing.end()))));
 }
 

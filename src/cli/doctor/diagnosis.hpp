@@ -25,7 +25,7 @@ struct Diagnosis {
   std::string remedy{};
 };
 
-/// All that is amiss, equal findings of several ranks as one. No I/O.
+/// Returns all problems and notes. Equal findings of several ranks are merged. It does no I/O.
 [[nodiscard]] std::vector<Diagnosis> diagnose(const Checkup& checkup);
 
 }  // namespace distinit::cli

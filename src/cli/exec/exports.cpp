@@ -59,8 +59,9 @@ Environment exports_for(const detail::RankFacts& facts, const detail::RankPlan& 
   const auto set_default_seed = [&](const char* name, std::uint64_t seed) {
     const std::string effective = set_default(name, std::to_string(seed));
     if (effective == std::to_string(seed)) return;
-    findings.warnings.push_back(fmt::format("{} was set to {} and stays so; unset it to get {}",
-                                            name, detail::in_quotes(effective), seed));
+    findings.warnings.push_back(
+        fmt::format("{} was set to {} and is left unchanged; unset it to get {}", name,
+                    detail::in_quotes(effective), seed));
   };
   if (options.seed) {
     set_default_seed("DISTINIT_MASTER_SEED", *options.seed);

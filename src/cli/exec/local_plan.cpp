@@ -43,7 +43,7 @@ std::optional<int> ranks_on_own_host(const detail::LauncherFacts& launcher,
                                      const Environment& environment) {
   if (launcher.name.empty() || launcher.size == 1) return 1;
   if (launcher.local_size) return launcher.local_size;
-  // Flux tells no local size, but as a rule spreads its tasks evenly.
+  // Flux does not report the local size, but as a rule spreads its tasks evenly.
   const int hosts = count_from(environment, "FLUX_JOB_NNODES");
   if (launcher.name != "Flux" || !launcher.size || hosts == 0) return std::nullopt;
   // The job's last rank is the last of its host.
@@ -111,14 +111,17 @@ detail::RankPlan plan_without_mpi(RankFacts own, const Environment& environment,
   }
   const int sharing_gpus = ranks_per_pool(own, local_size, environment);
   if (sharing_gpus > 1 && options_of(own.settings).gpus->starts_with("free")) {
-    return failed_plan("ranks that read the free memory apart may pick one GPU; name the GPUs");
+    return failed_plan(
+        "ranks that query the free memory independently may pick the same GPU; name the GPUs");
   }
 
-  // A launcher that binds gives out equal parts, such as sockets. Who is in which, it does not say.
+  // A launcher that binds gives out equal parts, such as sockets. It does not say which rank has
+  // which part.
   const int parts = std::max(1, launcher_cpus / static_cast<int>(own.cpu.cpus.size()));
   const bool cannot_bind = binds_cores(own) && parts > 1 && local_size > parts;
   if (cannot_bind) own.settings.erase("bind");
-  // Neighbours with other GPUs would each deal out the common cores another way.
+  // Local ranks that see different GPUs would each compute a different assignment of the shared
+  // cores.
   if (own.topology && parts == 1 && sharing_gpus < local_size) own.topology->gpus.clear();
 
   std::optional<detail::Topology> topology = std::exchange(own.topology, std::nullopt);

@@ -5,13 +5,13 @@
 
 namespace distinit::cli {
 
-/// How many hardware threads the launcher had to deal out on this host.
+/// How many hardware threads the launcher had available on this host.
 [[nodiscard]] int launcher_cpu_count(const detail::RankFacts& own,
                                      const detail::Environment& environment);
 
-/// The plan of a rank that cannot talk to the others. It plans for its whole host, as each of its
-/// neighbours does, taking them to be as like itself as the launcher's variables allow. The errors
-/// are those of any rank of the host, so that they fail together.
+/// The plan of a rank that cannot communicate with the others. Each local rank plans for the whole
+/// host, and assumes that the others have its own facts unless the launcher's variables say
+/// otherwise. The errors are those of any rank of the host, so that they fail together.
 [[nodiscard]] detail::RankPlan plan_without_mpi(detail::RankFacts own,
                                                 const detail::Environment& environment,
                                                 int launcher_cpus);

@@ -23,7 +23,7 @@ std::set<int> open_descriptors() {
   for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", ignored)) {
     descriptors.insert(detail::parse_number<int>(entry.path().filename().native()).value_or(-1));
   }
-  // The listing had one of its own.
+  // Drop the descriptor that the directory iterator used.
   std::erase_if(descriptors, std::not_fn(is_open_descriptor));
   return descriptors;
 }

@@ -20,7 +20,7 @@ class ProcessState {
 
   [[nodiscard]] const detail::Environment& environment() const { return environment_; }
 
-  /// Turns this process into `program`, in the saved state plus `variables`. Only returns by
+  /// Replaces this process with `program`, in the saved state plus `variables`. Only returns by
   /// throwing.
   [[noreturn]] void exec(std::span<const std::string> program, detail::Environment variables) const;
 

@@ -30,7 +30,8 @@ constexpr std::size_t max_input_mib = 512;
 constexpr int max_json_depth = 32;
 constexpr int max_cpus = 1 << 16;
 
-/// hwloc trusts its files, and some bad ones crash it. So a child process tries the file first.
+/// hwloc does not validate its files, and some bad ones crash it. So a child process tries the file
+/// first.
 bool crashes_hwloc(std::string_view xml) {
   const pid_t child = fork();
   if (child == 0) {

@@ -16,7 +16,7 @@ namespace distinit::cli {
 /// From `lstopo FILE.xml`.
 [[nodiscard]] detail::SavedMachine saved_machine_from(std::string_view xml, std::string_view path);
 
-/// From `distinit info --json`: every rank's facts, by rank, fit to be planned.
+/// From `distinit info --json`: every rank's facts, by rank, validated for planning.
 [[nodiscard]] std::vector<detail::RankFacts> saved_job_from(std::string_view json,
                                                             std::string_view path);
 

@@ -6,7 +6,7 @@
 
 namespace distinit::cli {
 
-/// Spells out, as \x1b or \u202e, whatever is not UTF-8, is illegal in XML, or would steer a
+/// Escapes, as \x1b or \u202e, whatever is not UTF-8, is illegal in XML, or would control a
 /// terminal or the direction of the text. Line feeds and tabs stay.
 [[nodiscard]] std::string printable(std::string_view text);
 

@@ -13,7 +13,7 @@ namespace {
 using detail::counted;
 using detail::in_quotes;
 
-/// Passes count from 1, and the first goes without saying.
+/// Passes count from 1, and the first one is not mentioned.
 std::string step_at(const Position& position) {
   return position.pass == 0 ? fmt::format("step {}", position.step)
                             : fmt::format("step {} of pass {}", position.step, position.pass + 1);
@@ -102,7 +102,8 @@ std::string output_difference(const OutputComparison& output) {
 
 bool output_differs(const Run& run) { return run.output && run.output->first_differing_byte; }
 
-/// The ranks' disagreement ends a run, so the records that it then lacks are no news.
+/// The ranks' disagreement ends a run, so the records that are missing after it are not worth
+/// reporting.
 const Difference* notable_difference(const Report& report, const Run& run) {
   if (!run.comparison || !run.comparison->first) return nullptr;
   const Difference& first = *run.comparison->first;
@@ -175,7 +176,7 @@ std::vector<Finding> findings_of(const Report& report, const Run& run) {
   if (run.trace && !run.trace->finished && !run.trace->divergence && run.trace->records > 0) {
     findings.push_back({"Unfinished", ending_of(run) + ": it failed, was killed, or still runs"});
   }
-  // The reference speaks for the runs that are identical to it.
+  // Runs that are identical to the reference do not repeat its finding.
   if (run.trace && run.trace->first_non_finite &&
       (&run == &reference || run.verdict != Verdict::identical)) {
     findings.push_back(

@@ -132,7 +132,7 @@ std::string json_report(const Report& report) {
                         {"causes", runs[worst]["causes"]},
                         {"notes", notes},
                         {"runs", runs}};
-  // ASCII only, so that no name can steer the terminal that shows it.
+  // ASCII only, so that no name can send escape sequences to the terminal that shows it.
   return json.dump(2, ' ', /*ensure_ascii=*/true, ReportJson::error_handler_t::replace) + "\n";
 }
 

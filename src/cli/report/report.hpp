@@ -53,7 +53,7 @@ struct Run {
   std::optional<TraceSummary> trace{};
   /// It started several jobs, and `trace` is that of the last.
   bool has_earlier_job = false;
-  // The rest sets it beside the report's first run.
+  // The remaining fields compare it with the report's first run.
   std::optional<Comparison> comparison{};
   std::optional<OutputComparison> output{};
   std::vector<Cause> causes{};

@@ -19,15 +19,17 @@ struct Topic {
 
 constexpr auto topics = std::to_array<Topic>({
     {"threads", "The thread count differs",
-     "Maths libraries cut their sums by thread: set `deterministic`, or give all runs one "
+     "Maths libraries split their sums across threads: set `deterministic`, or give all runs one "
      "`intra_op_threads`."},
-    {"hardware", "The hardware differs", "Bits repeat only on one kind of CPU or GPU."},
-    {"libraries", "The software differs", "Bits repeat only with one build."},
-    {"variables", "Variables differ", "Give all runs the same."},
-    {"options", "Options differ", "Give all runs the same."},
+    {"hardware", "The hardware differs",
+     "Results are bitwise reproducible only on one kind of CPU or GPU."},
+    {"libraries", "The software differs", "Results are bitwise reproducible only with one build."},
+    {"variables", "Variables differ", "Use the same values in all runs."},
+    {"options", "Options differ", "Use the same values in all runs."},
 });
 
-/// The others cannot change bits, or show in what they lead to: the seed, threads and GPUs.
+/// The other options either cannot change bits, or are compared through their effects: the seed,
+/// threads and GPUs.
 constexpr auto options_that_change_bits =
     std::to_array<std::string_view>({"deterministic", "seed_derivation", "gpu_memory_limit"});
 
@@ -108,7 +110,7 @@ Cause cause_in_program(const Difference& first, bool same_layout) {
 }
 
 /// Threads, CPUs and libraries change the rounding. In a sum that cancels to noise that can look
-/// gross, but it gives no leaf other inputs, and no run other calls.
+/// gross, but it cannot change a leaf's inputs or a run's audit calls.
 bool rounding_could_explain(const Difference& first) {
   constexpr double amplified_rounding = 1e-3;
   if (first.severity != Severity::gross) return first.severity == Severity::rounding;

@@ -109,7 +109,7 @@ Value member(const LineJson& object, const char* key) {
 template <class Value>
 std::vector<Value> list_member(const LineJson& object, const char* key) {
   const LineJson& list = required(object, key);
-  if (!list.is_array()) throw std::invalid_argument(fmt::format("its \"{}\" is no list", key));
+  if (!list.is_array()) throw std::invalid_argument(fmt::format("its \"{}\" is not a list", key));
   std::vector<Value> values;
   for (const LineJson& item : list) values.push_back(checked<Value>(item, key));
   return values;

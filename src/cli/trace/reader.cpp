@@ -101,7 +101,7 @@ void TraceReader::read_header() {
 
   TraceLine line = parse_trace_line(*text);
   if (const auto* bad = std::get_if<BadLine>(&line)) {
-    fail_input("{} is no trace, or is damaged: line {} should be its header, but {}",
+    fail_input("{} is not a trace, or is damaged: line {} should be its header, but {}",
                in_quotes(name_), line_number_, bad->reason);
   }
   if (!std::holds_alternative<TraceHeader>(line)) fail_damaged("the header is missing before it");

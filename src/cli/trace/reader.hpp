@@ -13,7 +13,7 @@
 
 namespace distinit::cli {
 
-/// What a trace has said so far, apart from its records.
+/// What has been read from a trace so far, apart from its records.
 struct TraceSummary {
   TraceHeader header{};
   std::uint64_t records = 0;
@@ -32,7 +32,7 @@ struct TraceSummary {
   [[nodiscard]] std::uint64_t compared_steps() const { return steps - skipped_steps; }
 };
 
-/// Where a record stands. It ascends through a trace, and does not depend on the layout.
+/// The position of a record. It ascends through a trace, and does not depend on the layout.
 struct Position {
   /// How often the step number has fallen, as it does if a program counts anew in each epoch.
   std::uint64_t pass = 0;
@@ -48,7 +48,7 @@ class TraceReader {
  public:
   static constexpr std::size_t max_line_bytes = std::size_t{16} << 20U;
 
-  /// Stands on the first record.
+  /// Starts at the first record.
   TraceReader(std::unique_ptr<std::istream> input, std::string name);
 
   /// `path` is a trace, or the folder that holds it.
