@@ -60,7 +60,7 @@ TEST_CASE_METHOD(MadeUpCluster, "doctor finds one-core binding once, also when d
 TEST_CASE_METHOD(MadeUpCluster, "doctor finds a quota and a small /dev/shm") {
   ranks[0].cpu.quotas = ranks[1].cpu.quotas = {{"job", 2.5}};
   surveys[2].free_shm_bytes = 64U << 20U;
-  CHECK_THAT(findings(), contains("cpu-quota on 2: a CPU quota allows 2.5 of the 8 cores"));
+  CHECK_THAT(findings(), contains("cpu-quota on 2: a CPU quota allows 2.5 of the 8 visible cores"));
   CHECK_THAT(findings(), contains("small-shm on 1: /dev/shm has 64 MiB"));
 }
 
