@@ -17,9 +17,10 @@
 namespace distinit::detail {
 namespace {
 
-constexpr std::size_t most_unwritten_bytes = std::size_t{1} << 20U;
+constexpr std::size_t max_unwritten_bytes = std::size_t{1} << 20U;
 
-/// A pipe, a device, or a link to a file that holds nothing: the user wants the trace to go there.
+/// Whether the user has redirected the trace: to a pipe, a device, or through a link to an empty
+/// file.
 bool leads_elsewhere(const std::filesystem::path& path) {
   std::error_code error;
   const std::filesystem::file_status own = symlink_status(path, error);
@@ -72,7 +73,7 @@ void TraceWriter::add_notes_up_to(std::int64_t step) {
 }
 
 void TraceWriter::add_notes_between(std::int64_t first_step, std::int64_t last_step) {
-  // A note's turn is how many its leaf has made before it in this step.
+  // `turn` is the index of a record among those of its leaf in this step.
   std::pair<std::int64_t, std::int64_t> last(0, Record::everywhere);
   std::int64_t turn = 0;
   while (!notes_.empty() && notes_.top().key[0] <= last_step) {
@@ -94,7 +95,7 @@ void TraceWriter::add_notes_between(std::int64_t first_step, std::int64_t last_s
     move_to(step_and_turn.first);
     if (std::exchange(last, step_and_turn) != step_and_turn) ++next_call_;
     add_record(next_call_ - 1, note.text);
-    if (unwritten_.size() > most_unwritten_bytes) flush();
+    if (unwritten_.size() > max_unwritten_bytes) flush();
   }
 }
 

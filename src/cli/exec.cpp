@@ -1,5 +1,4 @@
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <cstdlib>
 #include <distinit/collectives.hpp>
@@ -7,9 +6,10 @@
 
 #include "cli/commands.hpp"
 #include "cli/exec/exports.hpp"
-#include "cli/exec/handover.hpp"
+#include "cli/exec/local_plan.hpp"
+#include "cli/exec/process_state.hpp"
 #include "cli/exec/rendezvous.hpp"
-#include "cli/exec/solo_plan.hpp"
+#include "cli/output.hpp"
 #include "facts/launcher.hpp"
 #include "facts/processor.hpp"
 #include "facts/topology.hpp"
@@ -24,11 +24,6 @@ namespace distinit::cli {
 namespace {
 
 using detail::Environment;
-
-void tell_findings(const detail::Findings& findings) {
-  if (!findings.errors.empty()) detail::fail_input("{}", fmt::join(findings.errors, "; "));
-  for (const std::string& warning : findings.warnings) log(LogLevel::warn, warning);
-}
 
 /// Collective. Runs the whole start-up, and ends MPI again.
 Environment start_and_end_mpi(const Invocation& invocation, const Environment& inherited,
@@ -46,7 +41,7 @@ Environment start_and_end_mpi(const Invocation& invocation, const Environment& i
   Environment variables = for_torch ? torch_exports(dist, inherited) : Environment{};
   variables.merge(exports_for(job.facts, job.plan, inherited, findings));
   variables[detail::exec_note_variable] = exec_note(job.facts.launcher, std::nullopt);
-  tell_findings(findings);
+  throw_or_warn(findings);
   dist_finalize();
 
   // Some MPIs bind a rank inside MPI_Init, but its thread count was planned for these CPUs.
@@ -54,7 +49,7 @@ Environment start_and_end_mpi(const Invocation& invocation, const Environment& i
   return variables;
 }
 
-/// Leaves the one start of MPI to the program.
+/// Does not call MPI_Init, since a rank can call it only once and the program will.
 Environment prepare_without_mpi(const Invocation& invocation, const Environment& inherited) {
   detail::Findings findings;
   detail::RankFacts facts = collect_facts({.flags = invocation.flags}, inherited, findings);
@@ -80,12 +75,12 @@ Environment prepare_without_mpi(const Invocation& invocation, const Environment&
   variables.merge(exports_for(facts, plan, inherited, findings));
   variables[detail::exec_note_variable] =
       exec_note(facts.launcher, static_cast<int>(plan.gpu.devices.size()));
-  tell_findings(findings);
+  throw_or_warn(findings);
   return variables;
 }
 
 std::function<void()>& exec_at_exit() {
-  return detail::immortal<std::function<void()>, Handover>();
+  return detail::immortal<std::function<void()>, ProcessState>();
 }
 
 void run_exec_at_exit() {
@@ -99,7 +94,7 @@ void run_exec_at_exit() {
 class ExecCommand : public Command {
  public:
   std::vector<Argument> arguments() override {
-    return {{"--torch", &torch_, "Stand in for torchrun: set RANK, MASTER_ADDR and the rest"},
+    return {{"--torch", &torch_, "Replace torchrun: set RANK, MASTER_ADDR and the rest"},
             {"--mpi-program", &mpi_program_, "The program starts MPI itself, so plan without it"}};
   }
 
@@ -107,16 +102,17 @@ class ExecCommand : public Command {
     if (torch_ && mpi_program_) {
       detail::fail_input("--torch needs MPI to find rank 0, so it cannot go with --mpi-program");
     }
-    const Handover handover;
-    const Environment& inherited = handover.environment();
+    const ProcessState initial_state;
+    const Environment& inherited = initial_state.environment();
     if (mpi_program_)
-      handover.become(invocation.program, prepare_without_mpi(invocation, inherited));
+      initial_state.exec(invocation.program, prepare_without_mpi(invocation, inherited));
 
-    // MPICH takes leave of its launcher only in an exit handler, and without that the launcher
-    // kills the job when the first rank ends. Ours is older than MPI's, and so runs after it.
+    // MPICH disconnects from its launcher only in an exit handler, and without that the launcher
+    // kills the job when the first rank ends. Our handler is registered before MPI's, so it runs
+    // after it.
     std::atexit(run_exec_at_exit);
     const Environment variables = start_and_end_mpi(invocation, inherited, torch_);
-    exec_at_exit() = [=] { handover.become(invocation.program, variables); };
+    exec_at_exit() = [=] { initial_state.exec(invocation.program, variables); };
     return exit_fine;
   }
 

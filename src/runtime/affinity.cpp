@@ -37,8 +37,8 @@ CpuMask mask_of(std::span<const int> cpus) {
   return mask;
 }
 
-/// LLVM's OpenMP puts its old mask back in a forked child, such as a data loader's worker. Our
-/// handler is the younger, and so runs after its.
+/// LLVM's OpenMP puts its old mask back in a forked child, such as a data loader's worker. Our fork
+/// handler is registered later, so it runs after OpenMP's.
 void bind_forked_children(std::span<const int> cpus) {
   immortal<CpuMask>() = mask_of(cpus);
   pthread_atfork(nullptr, nullptr, [] { static_cast<void>(immortal<CpuMask>().apply_to(0)); });
@@ -72,10 +72,10 @@ bool bind_all_threads(std::span<const int> cpus, Findings& findings) {
   const CpuMask mask = mask_of(cpus);
 
   // A thread that has not moved yet may start another, so look again until there is no new one.
-  constexpr int most_passes = 10;
+  constexpr int max_passes = 10;
   std::set<pid_t> moved;
   bool found_new = true;
-  for (int pass = 0; pass < most_passes && std::exchange(found_new, false); ++pass) {
+  for (int pass = 0; pass < max_passes && std::exchange(found_new, false); ++pass) {
     for (const pid_t thread : own_threads()) {
       if (!moved.insert(thread).second) continue;
       found_new = true;

@@ -17,13 +17,17 @@ namespace distinit::detail {
 /// The first of PATH.1, PATH.2 and so on that is not taken.
 [[nodiscard]] std::filesystem::path free_numbered_name(const std::filesystem::path& path);
 
-/// Gives whatever is at `path` that name. A process that has the file open goes on writing to it.
+/// Renames whatever is at `path` to its `free_numbered_name`. A process that has the file open goes
+/// on writing to it.
 [[nodiscard]] std::error_code set_aside(const std::filesystem::path& path);
 
 /// Opens a new, empty file for writing, and locks it against other processes until it is closed.
 /// A file that a dead process left is replaced. If a live one holds it, this waits or fails with
 /// EAGAIN. Returns -1 and sets errno on failure.
 [[nodiscard]] int create_locked(const std::filesystem::path& path, bool waits);
+
+/// The file that `path` leads to through symbolic links. That file need not exist yet.
+[[nodiscard]] std::filesystem::path follow_symlinks(std::filesystem::path path);
 
 /// Whether `path` still names the open `file`.
 [[nodiscard]] bool is_file_at(int file, const std::filesystem::path& path);

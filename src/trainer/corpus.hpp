@@ -20,8 +20,8 @@ inline constexpr Token mask_token = 4;
 inline constexpr Token first_word_token = 5;
 
 /// Every rank holds all of the text.
-inline constexpr std::size_t most_text_bytes = std::size_t{1} << 30;
-inline constexpr std::size_t fewest_sentences = 30;
+inline constexpr std::size_t max_text_bytes = std::size_t{1} << 30;
+inline constexpr std::size_t min_sentences = 30;
 
 /// Consecutive sentences. Each but the last begins a sample.
 struct Split {
@@ -47,7 +47,7 @@ struct Corpus {
   /// The vocabulary, one entry a line.
   [[nodiscard]] std::string vocabulary_text() const;
 
-  /// Of all that training sees. File names, line ends and letter case play no part.
+  /// A hash of all that training sees. File names, line ends and letter case do not affect it.
   [[nodiscard]] std::string fingerprint() const;
 };
 

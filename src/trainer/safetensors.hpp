@@ -15,8 +15,8 @@
 
 namespace trainer::safetensors {
 
-inline constexpr std::uint64_t most_header_bytes = 16 << 20;
-inline constexpr std::int64_t most_tensors = 100'000;
+inline constexpr std::uint64_t max_header_bytes = 16 << 20;
+inline constexpr std::int64_t max_tensors = 100'000;
 
 using Metadata = std::map<std::string, std::string>;
 
@@ -40,7 +40,7 @@ struct Header {
 [[nodiscard]] std::string encode_header(const Metadata& metadata,
                                         std::span<const distinit::TensorView> tensors);
 
-/// Throws, naming `origin`, unless the header is sound and its tensors exactly fill the file.
+/// Throws, naming `origin`, unless the header is valid and its tensors exactly fill the file.
 [[nodiscard]] Header read_header(std::istream& file, std::string_view origin);
 
 /// Throws unless `bytes` has the entry's size and can be filled.

@@ -51,10 +51,11 @@ struct Settings {
 
 struct CommandLine {
   Settings settings{};
-  /// The answer to `--help` or `--version`.
-  std::optional<std::string> answer{};
-  /// What is wrong. It is not thrown, since MPI has yet to start and the other ranks must hear.
-  std::optional<std::string> mistake{};
+  /// The output of `--help` or `--version`.
+  std::optional<std::string> help_text{};
+  /// What is wrong. It is not thrown, since MPI has yet to start and the error must reach the other
+  /// ranks.
+  std::optional<std::string> usage_error{};
 };
 
 /// Reads what `distinit::Flags` has left of the command line.

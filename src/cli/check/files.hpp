@@ -34,8 +34,8 @@ class Workspace {
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
 
-  /// Makes a run's folder. An earlier check's files are renamed, so that none passes for this
-  /// one's.
+  /// Makes a run's folder. An earlier check's files are renamed, so that they are not mistaken for
+  /// this one's.
   [[nodiscard]] RunFiles prepare(std::string_view name) const;
 
  private:
@@ -54,6 +54,6 @@ class Workspace {
 [[nodiscard]] std::string end_of_file(const std::filesystem::path& path, std::size_t bytes);
 
 /// The last lines of a run's output, without the launcher's boilerplate that would crowd them out.
-[[nodiscard]] std::string telling_lines(std::string log);
+[[nodiscard]] std::string log_tail_of(std::string log);
 
 }  // namespace distinit::cli

@@ -17,13 +17,13 @@ namespace {
 
 using CommandWords = std::vector<std::string>;
 
-constexpr int most_simulated_hosts = 200;
+constexpr int max_simulated_hosts = 200;
 
 constexpr std::string_view on_hosts_text =
 #include "on_hosts_text.inc"
     ;
 
-/// These speak of the real cluster's scheduler and network, which simulated hosts cannot reach.
+/// These describe the real cluster's scheduler and network, which simulated hosts cannot reach.
 constexpr auto cluster_variables = std::to_array<std::string_view>(
     {"SLURM_", "PBS_", "LSB_", "PE_HOSTFILE", "HYDRA_", "UCX_", "NCCL_SOCKET_IFNAME",
      "OMPI_MCA_btl", "OMPI_MCA_oob", "OMPI_MCA_pml", "OMPI_MCA_mtl", "OMPI_MCA_plm", "PRTE_MCA_"});
@@ -64,9 +64,9 @@ CommandWords filled_pattern(CommandWords words, const CommandWords& hosts, const
   return words;
 }
 
-/// Launchers read words such as ":" and "--mca" wherever they stand, and over ssh they drop
-/// variables. One word for a shell that makes way for the program gets both past any launcher.
-CommandWords shielded(const CommandWords& program, const detail::Environment& variables) {
+/// Launchers interpret arguments such as ":" and "--mca" in any position, and drop variables over
+/// ssh. Wrapping the program in `sh -c 'export ...; exec ...'` protects both from any launcher.
+CommandWords wrapped_in_shell(const CommandWords& program, const detail::Environment& variables) {
   CommandWords exports{"export"};
   for (const auto& [name, value] : variables) exports.push_back(fmt::format("{}={}", name, value));
   return {"/bin/sh", "-c",
@@ -81,9 +81,9 @@ void Launcher::check(const Layout& layout) const {
     fail_input("layout {} needs {} hosts, but the host file names {}", layout.text(),
                layout.hosts(), hosts.size());
   }
-  if (simulates(layout) && layout.hosts() > most_simulated_hosts) {
+  if (simulates(layout) && layout.hosts() > max_simulated_hosts) {
     fail_input("at most {} hosts can be simulated, not {}; give real ones with --hostfile",
-               most_simulated_hosts, layout.hosts());
+               max_simulated_hosts, layout.hosts());
   }
   if (pattern.empty()) return;
   const bool places_ranks = mentions(pattern, "{hosts}") || mentions(pattern, "{slots}");
@@ -131,7 +131,7 @@ ChildCommand Launcher::command(const Layout& layout, const CommandWords& program
   environment.try_emplace("OMPI_ALLOW_RUN_AS_ROOT", "1");
   environment.try_emplace("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1");
   for (const auto& [name, value] : variables) environment[name] = value;
-  std::ranges::move(shielded(program, variables), std::back_inserter(words));
+  std::ranges::move(wrapped_in_shell(program, variables), std::back_inserter(words));
   return {std::move(words), std::move(environment)};
 }
 

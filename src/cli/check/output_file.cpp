@@ -12,6 +12,7 @@
 #include "support/entropy.hpp"
 #include "support/fail.hpp"
 #include "support/file_size_signal.hpp"
+#include "support/safe_files.hpp"
 #include "support/text.hpp"
 
 namespace distinit::cli {
@@ -20,16 +21,8 @@ namespace {
 namespace fs = std::filesystem;
 using detail::in_quotes;
 
-/// Follows a link even to a file that is not there yet.
-fs::path behind_links(fs::path path) {
-  constexpr int most_links = 40;
-  for (int links = 0; links < most_links && is_symlink(path); ++links)
-    path = path.parent_path() / read_symlink(path);
-  return weakly_canonical(path);
-}
-
-/// With its permissions and its time. Leaves nothing at `to` if it fails.
-std::error_code copy_whole(const fs::path& from, const fs::path& to) {
+/// Also copies the permissions and the modification time. Leaves nothing at `to` if it fails.
+std::error_code copy_with_metadata(const fs::path& from, const fs::path& to) {
   const detail::FileSizeSignalGuard guard;
   std::error_code error;
   copy_file(from, to, fs::copy_options::overwrite_existing, error);
@@ -49,7 +42,7 @@ void move_file(const fs::path& from, const fs::path& to) {
     fs::rename(from, to, error);
     if (!error) return;
   }
-  if (error = copy_whole(from, to); error) {
+  if (error = copy_with_metadata(from, to); error) {
     detail::fail(ErrorKind::system, "cannot move {} to {}: {}", in_quotes(from.string()),
                  in_quotes(to.string()), error.message());
   }
@@ -61,7 +54,7 @@ void move_file(const fs::path& from, const fs::path& to) {
 OutputFile::OutputFile(const std::string& path, const fs::path& spare_folder)
     : named_(fs::current_path() / path),
       link_target_(is_symlink(named_) ? read_symlink(named_) : fs::path()),
-      path_(behind_links(named_)),
+      path_(weakly_canonical(detail::follow_symlinks(named_))),
       saved_(path_.string() + ".before-check") {
   if (exists(saved_)) {
     detail::fail_input(
@@ -71,7 +64,7 @@ OutputFile::OutputFile(const std::string& path, const fs::path& spare_folder)
   }
   if (!exists(path_)) return;
   if (!is_regular_file(path_)) {
-    detail::fail_input("--output: {} is no regular file; name a file that the program writes",
+    detail::fail_input("--output: {} is not a regular file; name a file that the program writes",
                        in_quotes(path));
   }
   size_ = file_size(path_);
@@ -113,7 +106,7 @@ bool OutputFile::is_intact(const fs::path& file) const {
   return file_size(file, absent) == size_ && last_write_time(file, absent) == time_;
 }
 
-std::string OutputFile::whereabouts() const {
+std::string OutputFile::backup_notice() const {
   if (copy_.empty()) return {};
   return fmt::format("Until the check ends, your output file is {}, with a copy at {}\n",
                      saved_.string(), copy_.string());
@@ -144,7 +137,7 @@ void OutputFile::make_copy(const fs::path& spare_folder) {
     if (!create_directory(folder, error)) continue;
     permissions(folder, fs::perms::owner_all, error);
     // Under another name, so that a run which clears files of this kind does not find it.
-    if (!error) error = copy_whole(path_, folder / "copy");
+    if (!error) error = copy_with_metadata(path_, folder / "copy");
     if (!error) {
       copy_ = folder / "copy";
       copy_descriptor_ = open(copy_.c_str(), O_RDONLY | O_CLOEXEC);
@@ -177,7 +170,8 @@ void OutputFile::restore_file() const {
     if (file_size(copy, absent) != size_)
       throw std::runtime_error("the program has changed both the file and its copy");
     fs::remove(saved_);
-    if (const std::error_code error = copy_whole(copy, saved_)) throw std::system_error(error);
+    if (const std::error_code error = copy_with_metadata(copy, saved_))
+      throw std::system_error(error);
   }
   fs::rename(saved_, path_);
   remove_all(copy_.parent_path());

@@ -20,7 +20,7 @@ namespace {
 using SteadyClock = std::chrono::steady_clock;
 
 /// How long a launcher gets to end its ranks, which on other hosts only it can do.
-constexpr Seconds time_to_wind_up{10};
+constexpr Seconds shutdown_grace_period{10};
 
 std::set<pid_t> children_of_this_process() {
   std::set<pid_t> children;
@@ -46,8 +46,8 @@ ChildEvent wait_for_child(pid_t child, const sigset_t& watched, Seconds limit) {
       return {.status = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status)};
     }
     if (limit > Seconds::zero() && SteadyClock::now() - start >= limit) return {};
-    constexpr timespec patience{.tv_sec = 0, .tv_nsec = 100'000'000};
-    const int signal = sigtimedwait(&watched, nullptr, &patience);
+    constexpr timespec poll_interval{.tv_sec = 0, .tv_nsec = 100'000'000};
+    const int signal = sigtimedwait(&watched, nullptr, &poll_interval);
     if (signal > 0 && signal != SIGCHLD) return {.interruption = signal};
   }
 }
@@ -77,7 +77,7 @@ ChildEnd Supervisor::run(const ChildCommand& command, const std::filesystem::pat
   int interruption = event.interruption;
   if (!event.status) {
     kill(child, SIGTERM);
-    const ChildEvent next = wait_for_child(child, watched_, time_to_wind_up);
+    const ChildEvent next = wait_for_child(child, watched_, shutdown_grace_period);
     if (interruption == 0) interruption = next.interruption;
   }
   kill_descendants();
@@ -95,8 +95,8 @@ pid_t Supervisor::start(ChildCommand command, const std::filesystem::path& log) 
   const int output = open(log.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
   const pid_t child = output < 0 ? -1 : fork();
   if (child == 0) {
-    // In a session of its own the launcher hears of Ctrl-C once, from us. Twice makes mpirun leave
-    // without ending its ranks.
+    // In its own session the launcher gets only one signal for Ctrl-C, from us. A second one makes
+    // mpirun exit without killing its ranks.
     setsid();
     prctl(PR_SET_PDEATHSIG, SIGTERM);
     sigprocmask(SIG_SETMASK, &earlier_mask_, nullptr);
@@ -120,8 +120,8 @@ pid_t Supervisor::start(ChildCommand command, const std::filesystem::path& log) 
 }
 
 void Supervisor::kill_descendants() const {
-  // Each death hands us the next generation. A child that we have not reaped keeps its number, so
-  // no stranger can be hit.
+  // When a child dies, its children are reparented to us. A child keeps its PID until we reap it,
+  // so we cannot kill an unrelated process.
   for (bool any = true; any;) {
     any = false;
     for (const pid_t child : children_of_this_process()) {

@@ -13,19 +13,16 @@ namespace {
 using detail::counted;
 using detail::in_quotes;
 
-/// Passes count from 1, and the first goes without saying.
-std::string step_in_pass(std::int64_t step, std::uint64_t pass) {
-  return pass == 0 ? fmt::format("step {}", step)
-                   : fmt::format("step {} of pass {}", step, pass + 1);
+/// Passes count from 1, and the first one is not mentioned.
+std::string step_at(const Position& position) {
+  return position.pass == 0 ? fmt::format("step {}", position.step)
+                            : fmt::format("step {} of pass {}", position.step, position.pass + 1);
 }
-
-std::string step_at(const Position& position) { return step_in_pass(position.step, position.pass); }
 
 /// Such as "step 3, 'loss' of leaf 2 (rank 1)".
 std::string place_of(const Difference& difference) {
   const Record& record = difference.either();
-  std::string place =
-      fmt::format("{}, {}", step_in_pass(record.step, difference.pass), in_quotes(record.name));
+  std::string place = fmt::format("{}, {}", step_at(difference.position), in_quotes(record.name));
   if (record.leaf != Record::everywhere) place += fmt::format(" of leaf {}", record.leaf);
   if (difference.found && record.rank != Record::everywhere) {
     place += fmt::format(" (rank {})", record.rank);
@@ -40,7 +37,8 @@ std::string ending_of(const Run& run) {
       trace.records == 0 ? "before its first record" : fmt::format("at step {}", trace.last_step));
 }
 
-std::string nature_of(const Difference& difference, const Run& reference, const Run& run) {
+std::string describe_difference(const Difference& difference, const Run& reference,
+                                const Run& run) {
   if (!difference.expected || !difference.found) {
     const Run& lacking = difference.found ? reference : run;
     return difference.past_the_end ? "missing: " + ending_of(lacking)
@@ -104,7 +102,8 @@ std::string output_difference(const OutputComparison& output) {
 
 bool output_differs(const Run& run) { return run.output && run.output->first_differing_byte; }
 
-/// The ranks' disagreement ends a run, so the records that it then lacks are no news.
+/// The ranks' disagreement ends a run, so the records that are missing after it are not worth
+/// reporting.
 const Difference* notable_difference(const Report& report, const Run& run) {
   if (!run.comparison || !run.comparison->first) return nullptr;
   const Difference& first = *run.comparison->first;
@@ -166,8 +165,8 @@ std::vector<Finding> findings_of(const Report& report, const Run& run) {
     findings.push_back({"Divergence", run.trace->divergence->message});
   }
   if (const Difference* first = notable_difference(report, run)) {
-    findings.push_back(
-        {"First difference", place_of(*first) + "\n" + nature_of(*first, reference, run)});
+    findings.push_back({"First difference",
+                        place_of(*first) + "\n" + describe_difference(*first, reference, run)});
     if (first->expected && first->found) {
       findings.push_back({"Values", both_values(*first, reference, run)});
     }
@@ -177,7 +176,7 @@ std::vector<Finding> findings_of(const Report& report, const Run& run) {
   if (run.trace && !run.trace->finished && !run.trace->divergence && run.trace->records > 0) {
     findings.push_back({"Unfinished", ending_of(run) + ": it failed, was killed, or still runs"});
   }
-  // The reference speaks for the runs that are identical to it.
+  // Runs that are identical to the reference do not repeat its finding.
   if (run.trace && run.trace->first_non_finite &&
       (&run == &reference || run.verdict != Verdict::identical)) {
     findings.push_back(

@@ -38,7 +38,7 @@ ReportJson difference_json(const Difference& difference) {
   const bool has_gap = difference.severity != Severity::unmatched;
   return {
       {"step", difference.either().step},
-      {"pass", difference.pass + 1},
+      {"pass", difference.position.pass + 1},
       {"tensor", difference.either().name},
       {"leaf", number_unless_everywhere(difference.either().leaf)},
       {"rank", difference.found ? number_unless_everywhere(difference.found->rank) : ReportJson()},
@@ -132,7 +132,7 @@ std::string json_report(const Report& report) {
                         {"causes", runs[worst]["causes"]},
                         {"notes", notes},
                         {"runs", runs}};
-  // ASCII only, so that no name can steer the terminal that shows it.
+  // ASCII only, so that no name can send escape sequences to the terminal that shows it.
   return json.dump(2, ' ', /*ensure_ascii=*/true, ReportJson::error_handler_t::replace) + "\n";
 }
 

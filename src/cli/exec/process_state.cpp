@@ -1,4 +1,4 @@
-#include "cli/exec/handover.hpp"
+#include "cli/exec/process_state.hpp"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -23,7 +23,7 @@ std::set<int> open_descriptors() {
   for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", ignored)) {
     descriptors.insert(detail::parse_number<int>(entry.path().filename().native()).value_or(-1));
   }
-  // The listing had one of its own.
+  // Drop the descriptor that the directory iterator used.
   std::erase_if(descriptors, std::not_fn(is_open_descriptor));
   return descriptors;
 }
@@ -33,7 +33,6 @@ bool can_be_run(const std::filesystem::path& path) {
   return is_regular_file(path, ignored) && access(path.c_str(), X_OK) == 0;
 }
 
-/// The null-ended array that exec() takes.
 }  // namespace
 
 void require_program(const std::string& name, const detail::Environment& environment) {
@@ -53,7 +52,8 @@ void require_program(const std::string& name, const detail::Environment& environ
                      detail::in_quotes(name));
 }
 
-Handover::Handover() : environment_(detail::read_environment()), descriptors_(open_descriptors()) {
+ProcessState::ProcessState()
+    : environment_(detail::read_environment()), descriptors_(open_descriptors()) {
   pthread_sigmask(SIG_SETMASK, nullptr, &blocked_);
   for (int number = 1; number < NSIG; ++number) {
     if (struct sigaction action{}; sigaction(number, nullptr, &action) == 0) {
@@ -62,7 +62,7 @@ Handover::Handover() : environment_(detail::read_environment()), descriptors_(op
   }
 }
 
-void Handover::become(std::span<const std::string> program, detail::Environment variables) const {
+void ProcessState::exec(std::span<const std::string> program, detail::Environment variables) const {
   variables.insert(environment_.begin(), environment_.end());
   // MPI_Finalize has closed this one, and its number will soon be that of one of the program's.
   const auto to_launcher = detail::parse_number<int>(variables["PMI_FD"]);
@@ -89,7 +89,7 @@ void Handover::become(std::span<const std::string> program, detail::Environment 
                          : detail::system_message(code));
 }
 
-void Handover::restore_signals() const {
+void ProcessState::restore_signals() const {
   for (const auto& [number, is_ignored] : ignores_signal_) {
     std::signal(number, is_ignored ? SIG_IGN : SIG_DFL);
   }
