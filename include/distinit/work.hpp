@@ -32,6 +32,9 @@ class [[nodiscard]] Work {
   /// Returns once it has finished. Throws what the blocking call would have, each time.
   void wait();
 
+  /// Not part of the public API. Null for a blocking collective's.
+  [[nodiscard]] const detail::Operation* operation() const noexcept { return operation_.get(); }
+
  private:
   std::unique_ptr<detail::Operation> operation_;
 };
