@@ -9,6 +9,16 @@
 #include "support/buffer.hpp"
 #include "support/fail.hpp"
 #include "support/immortal.hpp"
+#include "support/text.hpp"
+
+template <>
+struct fmt::formatter<distinit::python::Role> : fmt::formatter<std::string_view> {
+  auto format(const distinit::python::Role& role, fmt::format_context& context) const {
+    std::string text = role.noun;
+    if (!role.name.empty()) text += ' ' + distinit::detail::in_quotes(role.name);
+    return fmt::formatter<std::string_view>::format(text, context);
+  }
+};
 
 namespace distinit::python {
 namespace {
@@ -50,7 +60,7 @@ bool is_row_major(const AnyArray& array) {
   return true;
 }
 
-void check_memory(const AnyArray& array, std::string_view role, Memory memory) {
+void check_memory(const AnyArray& array, Role role, Memory memory) {
   namespace device = nb::device;
   const int type = array.device_type();
   const bool is_host = type == device::cpu::value || type == device::cuda_host::value;
@@ -66,7 +76,7 @@ void check_memory(const AnyArray& array, std::string_view role, Memory memory) {
 
 }  // namespace
 
-Array::Array(nb::handle object, std::string_view role, Access access, Memory memory) : role_(role) {
+Array::Array(nb::handle object, Role role, Access access, Memory memory) : role_(role) {
   nb::ndarray<> writable;
   if (access == Access::write && nb::try_cast(object, writable, /*convert=*/false)) {
     array_ = AnyArray(writable);
@@ -95,6 +105,12 @@ Array::~Array() {
   // MPI may still have a transfer of the call that is failing.
   if (std::uncaught_exceptions() > 0 && detail::buffers_are_kept())
     detail::immortal<std::vector<AnyArray>>().push_back(std::move(array_));
+}
+
+detail::Values Array::values() const {
+  const std::optional<DType> dtype = dtype_in(array_);
+  if (dtype) return {data(), size(), *dtype};
+  return {data(), array_.nbytes(), DType::uint8};
 }
 
 DType Array::dtype() const {

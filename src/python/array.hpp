@@ -3,10 +3,12 @@
 #include <nanobind/ndarray.h>
 
 #include <cstddef>
+#include <distinit/detail/core.hpp>
 #include <distinit/tensor_view.hpp>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "python/bindings.hpp"
 
@@ -15,13 +17,21 @@ namespace distinit::python {
 enum class Access { read, write };
 enum class Memory { host, cuda };
 
+/// Names an argument in messages. It refers to its texts, and joins them only for an error.
+struct Role {
+  // NOLINTNEXTLINE(google-explicit-constructor): most callers have only a literal.
+  constexpr Role(const char* text, std::string_view own_name = {}) : noun(text), name(own_name) {}
+
+  const char* noun;
+  std::string_view name;
+};
+
 /// The elements of a Python object, taken through DLPack or the buffer protocol and never copied.
 /// Make and destroy it with the GIL held; the rest needs no GIL.
 class Array {
  public:
-  /// Throws unless the elements are dense, aligned, in row-major order and in `memory`. `role`
-  /// names the argument in messages, and must outlive this object.
-  Array(nb::handle object, std::string_view role, Access access, Memory memory = Memory::host);
+  /// Throws unless the elements are dense, aligned, in row-major order and in `memory`.
+  Array(nb::handle object, Role role, Access access, Memory memory = Memory::host);
   Array(Array&&) noexcept = default;
   ~Array();
 
@@ -30,6 +40,14 @@ class Array {
   [[nodiscard]] std::span<std::byte> bytes() const {
     return {static_cast<std::byte*>(data()), array_.nbytes()};
   }
+
+  [[nodiscard]] std::vector<std::size_t> shape() const {
+    return {array_.shape_ptr(), array_.shape_ptr() + array_.ndim()};
+  }
+  [[nodiscard]] nb::dlpack::dtype dlpack_dtype() const { return array_.dtype(); }
+
+  /// The elements as the core takes them. A type that `DType` lacks travels as bytes.
+  [[nodiscard]] detail::Values values() const;
 
   /// Throws if `DType` lacks the type.
   [[nodiscard]] DType dtype() const;
@@ -46,7 +64,7 @@ class Array {
 
  private:
   nb::ndarray<nb::ro> array_;
-  std::string_view role_;
+  Role role_;
 };
 
 }  // namespace distinit::python

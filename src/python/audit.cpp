@@ -1,31 +1,28 @@
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 
-#include <deque>
 #include <distinit/audit.hpp>
 #include <distinit/fingerprint.hpp>
 
 #include "python/array.hpp"
-#include "support/text.hpp"
 
 namespace distinit::python {
 namespace {
 
-/// Views of a dictionary's arrays, which it keeps alive.
+/// Views of a dictionary's arrays, which it keeps alive. The dictionary must outlive it.
 class NamedArrays {
  public:
   explicit NamedArrays(const nb::dict& tensors) {
     for (const auto [name, tensor] : tensors) {
-      std::string text = nb::cast<std::string>(name);
-      const std::string& role = roles_.emplace_back(
-          text.empty() ? "a tensor to hash" : "the tensor " + detail::in_quotes(text));
-      views_.push_back(arrays_.emplace_back(tensor, role, Access::read).view(std::move(text)));
+      const auto text = nb::cast<std::string_view>(name);
+      const Role role(text.empty() ? "a tensor to hash" : "the tensor", text);
+      views_.push_back(arrays_.emplace_back(tensor, role, Access::read).view(std::string(text)));
     }
   }
 
   [[nodiscard]] std::span<const TensorView> views() const { return views_; }
 
  private:
-  std::deque<std::string> roles_;
   std::vector<Array> arrays_;
   std::vector<TensorView> views_;
 };
@@ -53,7 +50,7 @@ std::string fingerprint_of(const nb::dict& tensors) {
 
 void bind_audit(nb::module_& module) {
   nb::class_<Audit>(module, "Audit")
-      .def(nb::init<const Context&>())
+      .def(nb::init<const Group&>())
       .def("replicated", replicated)
       .def("record", record);
   module.def("fingerprint", fingerprint_of);

@@ -33,14 +33,14 @@ std::vector<bool> settle(GradientCheck& check, std::int64_t step, bool names_str
 
 void bind_gradients(nb::module_& module) {
   nb::class_<GradientCheck>(module, "GradientCheck")
-      .def(nb::init<const Context&, int, std::optional<bool>, const std::string&>(),
-           nb::arg("dist"), nb::arg("leaves"), nb::arg("unused_get_zeros").none(), nb::arg("name"))
+      .def(nb::init<const Group&, int, std::optional<bool>, const std::string&>(), nb::arg("group"),
+           nb::arg("leaves"), nb::arg("unused_get_zeros").none(), nb::arg("name"))
       .def("settle", settle, WithoutGil());
   module.def("note_seeding", detail::note_seeding, WithoutGil());
   module.def(
       "require_same_value",
-      [](const Context& dist, const std::string& value, const std::string& name,
-         const std::string& problem) { detail::require_same_value(dist, value, name, problem); },
+      [](const Group& group, const std::string& value, const std::string& name,
+         const std::string& problem) { detail::require_same_value(group, value, name, problem); },
       WithoutGil());
 }
 

@@ -22,7 +22,7 @@ nb::object error_for_python(const Error& error) {
   const nb::object type = nb::module_::import_("distinit._errors").attr("Error");
   nb::object raised = type(decoded(error.what()), error.kind());
   if (const auto* const shared = dynamic_cast<const detail::SharedError*>(&error))
-    raised.attr("_speaks") = shared->is_reporter();
+    raised.attr("_is_reporter") = shared->is_reporter();
   if (dynamic_cast<const detail::RefusedCall*>(&error) != nullptr)
     raised.attr("_is_refusal") = true;
   return raised;
@@ -50,8 +50,8 @@ void log_in_python(LogLevel level, std::string_view message) {
       .attr("deliver")(logging_levels.at(static_cast<std::size_t>(level)), decoded(message));
 }
 
-int give_up(const std::string& message, ErrorKind kind, std::optional<bool> speaks) {
-  if (speaks) return report_failure(detail::SharedError(kind, message, *speaks));
+int report_uncaught(const std::string& message, ErrorKind kind, std::optional<bool> is_reporter) {
+  if (is_reporter) return report_failure(detail::SharedError(kind, message, *is_reporter));
   return report_failure(Error(kind, message));
 }
 
@@ -65,8 +65,8 @@ void bind_messages(nb::module_& module) {
       .value("rank_left", ErrorKind::rank_left);
   nb::register_exception_translator(raise_in_python);
 
-  module.def("report_failure", give_up, nb::arg("message"), nb::arg("kind"),
-             nb::arg("speaks").none(), nb::call_guard<nb::gil_scoped_release>());
+  module.def("report_failure", report_uncaught, nb::arg("message"), nb::arg("kind"),
+             nb::arg("is_reporter").none(), WithoutGil());
   module.def("with_own_name", [](const std::string& text) { return detail::with_own_name(text); });
   module.def("warn", [](const std::string& text) { log(LogLevel::warn, text); });
   module.def("route_log", [](bool to_python) {
@@ -83,7 +83,10 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   module.def("version", distinit::version);
   bind_messages(module);
-  bind_job(module);
+  bind_groups(module);
+  bind_context(module);
+  bind_work(module);
+  bind_collectives(module);
   bind_rendezvous(module);
   bind_random(module);
   bind_sums(module);

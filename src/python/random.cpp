@@ -10,7 +10,7 @@
 namespace distinit::python {
 namespace {
 
-constexpr std::string_view filled_role = "the array to fill";
+constexpr Role filled_role = "the array to fill";
 
 /// Moves `stream` on while the GIL is held, so that two threads never get the same draws.
 RandomStream take_draws(RandomStream& stream, std::size_t count) {

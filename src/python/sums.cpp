@@ -8,9 +8,10 @@
 #include <mutex>
 
 #include "cuda/plugin.hpp"
-#include "python/array.hpp"
+#include "python/work.hpp"
 #include "reduce/kernels.hpp"
 #include "reduce/summable.hpp"
+#include "reduce/tree_sum_state.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
 
@@ -20,6 +21,7 @@ namespace {
 using detail::DeviceInput;
 using detail::DeviceOutput;
 using detail::fail_input;
+using detail::Mode;
 using detail::with_summable;
 
 /// The address of a cudaStream_t. Without one, work goes to the default stream and is waited for.
@@ -35,27 +37,42 @@ DType summable_named(const std::string& name) {
 }
 
 /// In a sum on GPUs, a rank without one takes part with host memory.
-Memory memory_of(const Context& dist, bool on_gpus) {
-  return on_gpus && !dist.gpus().empty() ? Memory::cuda : Memory::host;
+Memory memory_of(const Group& group, bool on_gpus) {
+  return on_gpus && !Context(group.job()).gpus().empty() ? Memory::cuda : Memory::host;
 }
 
-/// A `TreeSum` behind the interface of its twin on GPUs.
-template <Summable T>
-class HostSum final : public detail::DeviceSum {
+/// The interface of a sum on GPUs, and what only a sum in host memory can do.
+class AnyHostSum : public detail::DeviceSum {
  public:
-  HostSum(const Context& dist, int leaves, std::vector<std::size_t> sizes, Label label)
-      : sizes_(std::move(sizes)), sum_(dist, leaves, sizes_, label) {}
+  virtual Work start_finish(std::span<const DeviceOutput> totals, Mode mode) = 0;
+  virtual Work start_scatter(detail::Result shard, Mode mode) = 0;
 
-  [[nodiscard]] LeafRange my_leaves() const noexcept override { return sum_.my_leaves(); }
+  void finish(std::span<const DeviceOutput> totals, void* /*stream*/) final {
+    start_finish(totals, Mode::blocking).wait();
+  }
+};
+
+template <Summable T>
+class HostSum final : public AnyHostSum {
+ public:
+  HostSum(const Group& group, int leaves, std::vector<std::size_t> sizes, Label label)
+      : sizes_(std::move(sizes)),
+        sum_(std::make_shared<detail::TreeSumState<T>>(group, leaves, sizes_, label)) {}
+
+  [[nodiscard]] LeafRange my_leaves() const noexcept override { return sum_->own_leaves(); }
   [[nodiscard]] std::span<const std::size_t> sizes() const noexcept override { return sizes_; }
-  void reset() noexcept override { sum_.reset(); }
+  void reset() noexcept override { sum_->reset(); }
 
   void add(int leaf, std::span<const DeviceInput> tensors, void* /*stream*/) override {
-    sum_.add(leaf, std::span<const std::span<const T>>(typed<const T>(tensors)));
+    sum_->add(leaf, typed<const T>(tensors), /*may_be_empty=*/true);
   }
 
-  void finish(std::span<const DeviceOutput> totals, void* /*stream*/) override {
-    sum_.finish(std::span<const std::span<T>>(typed<T>(totals)));
+  Work start_finish(std::span<const DeviceOutput> totals, Mode mode) override {
+    return sum_->finish(typed<T>(totals), mode);
+  }
+
+  Work start_scatter(detail::Result shard, Mode mode) override {
+    return sum_->finish_scatter(shard, mode);
   }
 
  private:
@@ -70,21 +87,21 @@ class HostSum final : public detail::DeviceSum {
   }
 
   std::vector<std::size_t> sizes_;
-  TreeSum<T> sum_;
+  std::shared_ptr<detail::TreeSumState<T>> sum_;
 };
 
 class AnySum {
  public:
-  AnySum(const Context& dist, int leaves, const std::vector<std::size_t>& sizes,
+  AnySum(const Group& group, int leaves, const std::vector<std::size_t>& sizes,
          const std::string& dtype, bool on_gpus, const std::string& name)
-      : dist_(dist), dtype_(summable_named(dtype)), memory_(memory_of(dist, on_gpus)) {
+      : dist_(group.job()), dtype_(summable_named(dtype)), memory_(memory_of(group, on_gpus)) {
     const nb::gil_scoped_release released;
     if (on_gpus) {
-      sum_ = detail::cuda_plugin().tree_sum(dist, dtype_, leaves, sizes, name);
+      sum_ = detail::cuda_plugin().tree_sum(group, dtype_, leaves, sizes, name);
       return;
     }
     with_summable(dtype_, [&]<class T>(T /*type*/) {
-      sum_ = std::make_unique<HostSum<T>>(dist, leaves, sizes, name);
+      sum_ = std::make_unique<HostSum<T>>(group, leaves, sizes, name);
     });
   }
 
@@ -129,12 +146,40 @@ class AnySum {
     sum_->finish(outputs, handle_of(stream));
   }
 
+  PendingWork finish_async(const nb::list& totals) {
+    PendingWork work;
+    std::vector<DeviceOutput> outputs;
+    for (const nb::handle total : totals) {
+      const Array& array = work.keep({total, "the total", Access::write});
+      array.require(dtype_);
+      outputs.push_back({array.data(), array.size()});
+    }
+    const auto lock = exclusive_use();
+    work.start([&] { return on_host().start_finish(outputs, Mode::async); });
+    return work;
+  }
+
+  PendingWork finish_scatter(Mode mode) {
+    PendingWork work;
+    const auto code =
+        dtype_ == DType::bfloat16 ? nb::dlpack::dtype_code::Bfloat : nb::dlpack::dtype_code::Float;
+    const auto bits = static_cast<std::uint8_t>(8 * size_of(dtype_));
+    const detail::Result shard =
+        work.expect_rows({static_cast<std::uint8_t>(code), bits, 1}, {}, size_of(dtype_));
+    const auto lock = exclusive_use();
+    work.start([&] { return on_host().start_scatter(shard, mode); });
+    return work;
+  }
+
   void reset() {
     const auto lock = exclusive_use();
     sum_->reset();
   }
 
  private:
+  /// The Python layer refuses these calls for a sum on GPUs.
+  AnyHostSum& on_host() { return dynamic_cast<AnyHostSum&>(*sum_); }
+
   std::unique_lock<std::mutex> exclusive_use() {
     std::unique_lock lock(in_use_, std::try_to_lock);
     if (!lock)
@@ -149,13 +194,13 @@ class AnySum {
   std::mutex in_use_;
 };
 
-void allreduce_array(const Context& dist, nb::handle values, bool on_gpus, Stream stream,
+void allreduce_array(const Group& group, nb::handle values, bool on_gpus, Stream stream,
                      const std::string& name) {
-  const Array array(values, "the array to sum", Access::write, memory_of(dist, on_gpus));
+  const Array array(values, "the array to sum", Access::write, memory_of(group, on_gpus));
   const nb::gil_scoped_release released;
   with_summable(array.dtype(), [&]<class T>(T /*type*/) {
-    if (!on_gpus) return allreduce_sum(dist, array.elements<T>(), name);
-    detail::cuda_plugin().allreduce_sum(dist, dtype_of<T>(), {array.data(), array.size()},
+    if (!on_gpus) return allreduce_sum(group, array.elements<T>(), name);
+    detail::cuda_plugin().allreduce_sum(group, dtype_of<T>(), {array.data(), array.size()},
                                         handle_of(stream), name);
   });
 }
@@ -179,10 +224,10 @@ std::vector<float> widened(const Array& array) {
   return values;
 }
 
-double exact_sum_of(const Context& dist, nb::handle values, const std::string& name) {
+double exact_sum_of(const Group& group, nb::handle values, const std::string& name) {
   const Array array(values, "the array to sum", Access::read);
   const nb::gil_scoped_release released;
-  const auto sum = [&](const auto& terms) { return exact_sum(dist, terms, name); };
+  const auto sum = [&](const auto& terms) { return exact_sum(group, terms, name); };
   switch (array.dtype()) {
     case DType::boolean:
     case DType::uint8:
@@ -216,17 +261,19 @@ double exact_sum_of(const Context& dist, nb::handle values, const std::string& n
 
 void bind_sums(nb::module_& module) {
   module.def("built_with_cuda", detail::built_with_cuda);
-  module.def("leaves_of", [](const Context& dist, int leaves) {
-    const LeafRange own = leaves_of(dist, leaves);
+  module.def("leaves_of", [](const Group& group, int leaves) {
+    const LeafRange own = leaves_of(group, leaves);
     return std::pair(*own.begin(), *own.end());
   });
   nb::class_<AnySum>(module, "TreeSum")
-      .def(nb::init<const Context&, int, const std::vector<std::size_t>&, const std::string&, bool,
+      .def(nb::init<const Group&, int, const std::vector<std::size_t>&, const std::string&, bool,
                     const std::string&>())
       .def("add", &AnySum::add, nb::arg("leaf"), nb::arg("tensors"), nb::arg("stream").none())
       .def("finish", &AnySum::finish, nb::arg("totals"), nb::arg("stream").none())
+      .def("finish_async", &AnySum::finish_async)
+      .def("finish_scatter", &AnySum::finish_scatter)
       .def("reset", &AnySum::reset);
-  module.def("allreduce_sum", allreduce_array, nb::arg("dist"), nb::arg("values"),
+  module.def("allreduce_sum", allreduce_array, nb::arg("group"), nb::arg("values"),
              nb::arg("on_gpus"), nb::arg("stream").none(), nb::arg("name"));
   module.def("exact_sum", exact_sum_of);
 }

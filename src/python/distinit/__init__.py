@@ -2,18 +2,34 @@
 
     dist = distinit.init(seed=42, deterministic=True)
 
-A collective call is made by all ranks, in the same order, from one thread at a time. It releases
-the GIL, answers Ctrl-C, and raises the same `Error` everywhere if the ranks' calls differ.
+A collective call is made by all ranks of a group, in the same order, from one thread at a time. It
+releases the GIL, answers Ctrl-C, and raises the same `Error` everywhere if the ranks' calls differ.
+The context is the group of all ranks.
 """
 
 import importlib
 from types import ModuleType
 
 from distinit._audit import Audit, fingerprint
-from distinit._collectives import barrier, broadcast, broadcast_object, on_every_rank, on_rank_zero
+from distinit._collectives import (
+    allgather,
+    allgather_async,
+    allgather_object,
+    alltoall,
+    alltoall_async,
+    barrier,
+    barrier_async,
+    broadcast,
+    broadcast_async,
+    broadcast_object,
+    on_every_rank,
+    on_rank_zero,
+)
 from distinit._core import Context, ErrorKind, Gpu
 from distinit._core import version as _version
 from distinit._errors import DistinitWarning, Error
+from distinit._groups import Group
+from distinit._point_to_point import receive, receive_async, send, send_async
 from distinit._random import (
     Bernoulli,
     Normal,
@@ -23,8 +39,16 @@ from distinit._random import (
     Uniform,
     UniformInt,
 )
+from distinit._reductions import (
+    allreduce,
+    allreduce_async,
+    allreduce_sum,
+    reduce_scatter_sum,
+    reduce_scatter_sum_async,
+)
 from distinit._startup import Options, finalize, init
-from distinit._sums import TreeSum, allreduce_sum, exact_sum, leaves_of
+from distinit._sums import TreeSum, exact_sum, leaves_of
+from distinit._work import Work
 
 __version__ = _version()
 
@@ -36,6 +60,7 @@ __all__ = [
     "Error",
     "ErrorKind",
     "Gpu",
+    "Group",
     "Normal",
     "Options",
     "RandomStream",
@@ -44,9 +69,19 @@ __all__ = [
     "TruncatedNormal",
     "Uniform",
     "UniformInt",
+    "Work",
+    "allgather",
+    "allgather_async",
+    "allgather_object",
+    "allreduce",
+    "allreduce_async",
     "allreduce_sum",
+    "alltoall",
+    "alltoall_async",
     "barrier",
+    "barrier_async",
     "broadcast",
+    "broadcast_async",
     "broadcast_object",
     "exact_sum",
     "finalize",
@@ -55,6 +90,12 @@ __all__ = [
     "leaves_of",
     "on_every_rank",
     "on_rank_zero",
+    "receive",
+    "receive_async",
+    "reduce_scatter_sum",
+    "reduce_scatter_sum_async",
+    "send",
+    "send_async",
 ]
 
 

@@ -4,12 +4,11 @@ The extension checks what it gets once more, and refuses whatever it would misre
 """
 
 import array
-import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from distinit import _tensors
+from distinit import _core, _tensors
 from distinit._errors import bad_input
 
 Array: TypeAlias = Any
@@ -62,14 +61,45 @@ def writable(out: Array) -> Array:
     return out
 
 
-@contextlib.contextmanager
-def writable_on_host(out: Array) -> Iterator[Array]:
-    """A PyTorch tensor on a GPU, unaligned or in another order is written through a copy."""
-    out = writable(out)
-    host = _tensors.aligned(out.cpu().contiguous()) if _is_a("torch", "Tensor", out) else out
-    yield host
-    if host is not out:
-        out.copy_(host)
+def writable_on_host(out: Array) -> tuple[Array, Callable[[], Array]]:
+    """What to write to, and a function to call afterwards, which returns `out`.
+
+    A PyTorch tensor on a GPU, unaligned or in another order is written through a copy.
+    """
+    return _writable_dense(out, on_host=True)
+
+
+def writable_on_device(out: Array) -> tuple[Array, Callable[[], Array]]:
+    """The same, but any copy is on the tensor's own device."""
+    return _writable_dense(out, on_host=False)
+
+
+def _writable_dense(out: Array, *, on_host: bool) -> tuple[Array, Callable[[], Array]]:
+    target = dense = writable(out)
+    if _is_a("torch", "Tensor", target):
+        dense = _tensors.aligned((target.cpu() if on_host else target).contiguous())
+
+    def copy_back() -> Array:
+        if dense is not target:
+            target.copy_(dense)
+        return out
+
+    return dense, copy_back
+
+
+def result_like(values: Array, work: _core.Work) -> Callable[[], Array]:
+    """Fetches `work`'s result: as a tensor on the same device for a tensor, else for NumPy."""
+    if not _is_a("torch", "Tensor", values):
+        return lambda: work.result(False)
+    device = values.device
+    return lambda: work.result(True).to(device)
+
+
+def can_sum_on_gpu(values: Array) -> bool:
+    if _is_a("torch", "Tensor", values):
+        return bool(values.is_cuda and values.is_floating_point() and _core.built_with_cuda())
+    # Another library's array cannot be written through the host.
+    return is_on_gpu(values)
 
 
 def is_on_gpu(values: Array) -> bool:

@@ -5,9 +5,9 @@ from typing import TypeAlias
 
 from distinit import _arrays, _core
 from distinit._arrays import Array
-from distinit._collectives import errors_shared
-from distinit._core import Context
+from distinit._core import Group
 from distinit._errors import bad_input, printable
+from distinit._sharing import errors_shared, require_group
 
 Tensors: TypeAlias = Array | Sequence[Array] | Mapping[str, Array]
 """One array, or lists and dictionaries of arrays, numbers and text, in which None is left out."""
@@ -16,22 +16,23 @@ _DEEPEST = 32
 
 
 class Audit:
-    """Checks that ranks agree and, with the option `trace`, writes what `distinit check` compares.
+    """Checks that a group's ranks agree. With the option `trace`, it writes what `check` compares.
 
     A rank that audits nothing needs none. Tensors on a GPU are hashed in host memory.
     """
 
-    def __init__(self, dist: Context) -> None:
-        self._dist = dist
+    def __init__(self, dist: Group) -> None:
+        require_group(dist)
+        self._group = dist
         self._audit = _core.Audit(dist)
 
     def replicated(self, step: int, name: str, tensors: Tensors) -> None:
         """Collective. Unless all ranks hold the same names, types, shapes and bits, all raise."""
-        with errors_shared(self._dist):
+        with errors_shared(self._group):
             self._audit.replicated(step, name, _by_name(tensors))
 
     def record(self, step: int, name: str, leaf: int, tensors: Tensors) -> None:
-        """Notes values that `leaf` produced on this rank. Does not communicate."""
+        """Records values that `leaf` produced on this rank. Does not communicate."""
         self._audit.record(step, name, leaf, _by_name(tensors))
 
 

@@ -1,54 +1,45 @@
-"""The collectives that are not sums. `name` tells one call from another, in checks and messages."""
+"""The collectives that do no arithmetic. `name` tells calls apart, in checks and messages."""
 
-import contextlib
+import io
+import operator
 import pickle
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TypeVar
 
 from distinit import _arrays, _core
 from distinit._arrays import Array
-from distinit._core import Context, ErrorKind
-from distinit._errors import Error, printable
+from distinit._core import ErrorKind, Group, Mode
+from distinit._errors import Error, bad_input, printable
+from distinit._sharing import errors_shared, require_group, run_async, run_blocking
+from distinit._work import Work
 
 _Value = TypeVar("_Value")
-_OF_ARGUMENTS = (TypeError, ValueError, OverflowError, AttributeError, pickle.PickleError)
 
 
-@contextlib.contextmanager
-def errors_shared(dist: Context) -> Iterator[None]:
-    """Around a collective and what leads up to it. The other ranks raise this rank's error too.
-
-    Else they would pair their call with this rank's next.
-    """
-    try:
-        yield
-    except Exception as error:
-        if not isinstance(error, Error):
-            text = "".join(traceback.format_exception_only(error)).rstrip()
-            # Any other may be a signal handler's, which the program catches by its type.
-            with contextlib.suppress(*([] if isinstance(error, _OF_ARGUMENTS) else [Error])):
-                _core.tell_of_failure(dist, printable(text), ErrorKind.input)
-        elif error._speaks is None and not error._is_refusal:
-            _core.tell_of_failure(dist, printable(str(error)), error.kind)
-        raise
-
-
-def barrier(dist: Context, *, name: str = "") -> None:
+def barrier(dist: Group, *, name: str = "") -> None:
     """Collective. Returns once every rank has called it."""
     with errors_shared(dist):
-        _core.barrier(dist, name)
+        _core.barrier(dist, name, Mode.blocking)
 
 
-def broadcast(dist: Context, values: Array, root: int = 0, *, name: str = "") -> None:
+def barrier_async(group: Group, *, name: str = "") -> Work[None]:
+    """Starts `barrier`."""
+    return run_async(group, lambda mode: Work(_core.barrier(group, name, mode), lambda: None))
+
+
+def broadcast(dist: Group, values: Array, root: int = 0, *, name: str = "") -> None:
     """Collective. Copies `root`'s values over every other rank's, which must be as many."""
-    # The copy back comes after the collective, when nobody waits for this rank any more.
-    with contextlib.ExitStack() as copy_back, errors_shared(dist):
-        host = copy_back.enter_context(_arrays.writable_on_host(values))
-        _core.broadcast(dist, host, root, name)
+    run_blocking(dist, partial(_broadcast, dist, values, root, name))
 
 
-def broadcast_object(dist: Context, value: _Value, root: int = 0, *, name: str = "") -> _Value:
+def broadcast_async(group: Group, array: Array, root: int = 0, *, name: str = "") -> Work[Array]:
+    """Starts `broadcast`."""
+    return run_async(group, partial(_broadcast, group, array, root, name))
+
+
+def broadcast_object(dist: Group, value: _Value, root: int = 0, *, name: str = "") -> _Value:
     """Collective. Returns `root`'s value, which travels as a pickle."""
     with errors_shared(dist):
         own = pickle.dumps(value) if dist.rank == root else b""
@@ -56,14 +47,55 @@ def broadcast_object(dist: Context, value: _Value, root: int = 0, *, name: str =
     return value if dist.rank == root else pickle.loads(sent)
 
 
-def on_every_rank(dist: Context, work: Callable[[], object], *, name: str = "") -> None:
+def allgather(group: Group, array: Array, *, name: str = "") -> Array:
+    """Collective. Returns all ranks' arrays, joined in rank order along the first dimension.
+
+    Ranks may differ in the length of that dimension only. A 0-d array counts as one of length 1.
+    """
+    return run_blocking(group, partial(_allgather, group, array, name))
+
+
+def allgather_async(group: Group, array: Array, *, name: str = "") -> Work[Array]:
+    """Starts `allgather`."""
+    return run_async(group, partial(_allgather, group, array, name))
+
+
+def allgather_object(group: Group, value: _Value, *, name: str = "") -> list[_Value]:
+    """Collective. Returns every rank's value, by rank. They travel as pickles."""
+    with errors_shared(group):
+        # The name keeps this call from matching an allgather of bytes.
+        name = name + ", objects" if name else "objects"
+        work = _core.allgather(group, pickle.dumps(value), name, Mode.blocking)
+    pickles = io.BytesIO(work.result_bytes())
+    return [pickle.load(pickles) for _ in range(group.size)]
+
+
+def alltoall(
+    group: Group, array: Array, counts: Iterable[int] | None = None, *, name: str = ""
+) -> Array:
+    """Collective. Sends the first `counts[0]` rows to rank 0, the next `counts[1]` to rank 1, etc.
+
+    Returns the rows that came to this rank, in rank order. Without `counts` the parts are equal.
+    """
+    return run_blocking(group, partial(_alltoall, group, array, counts, name))
+
+
+def alltoall_async(
+    group: Group, array: Array, counts: Iterable[int] | None = None, *, name: str = ""
+) -> Work[Array]:
+    """Starts `alltoall`."""
+    return run_async(group, partial(_alltoall, group, array, counts, name))
+
+
+def on_every_rank(dist: Group, work: Callable[[], object], *, name: str = "") -> None:
     """Collective. Runs `work`, which makes no collective call. If it raises anywhere, all do."""
+    require_group(dist)
     _core.refuse_in_child(name or "on_every_rank")
     try:
         work()
     except Error as error:
         # `work` made a collective call after all. The others have raised this too, and are gone.
-        if error._speaks is not None:
+        if error._is_reporter is not None:
             raise
         _core.share_failure(dist, printable(str(error)) or "an error", error.kind, name)
     except Exception as error:
@@ -73,6 +105,27 @@ def on_every_rank(dist: Context, work: Callable[[], object], *, name: str = "") 
         _core.share_failure(dist, "", ErrorKind.system, name)
 
 
-def on_rank_zero(dist: Context, work: Callable[[], object], *, name: str = "") -> None:
-    """Collective. Runs `work` on rank 0 while the others wait. If it raises, all do."""
+def on_rank_zero(dist: Group, work: Callable[[], object], *, name: str = "") -> None:
+    """Collective. Runs `work` on the group's rank 0 while the others wait. If it raises, all do."""
+    require_group(dist)
     on_every_rank(dist, work if dist.rank == 0 else lambda: None, name=name or "on_rank_zero")
+
+
+def _broadcast(group: Group, array: Array, root: int, name: str, mode: Mode) -> Work[Array]:
+    host, copy_back = _arrays.writable_on_host(array)
+    return Work(_core.broadcast(group, host, root, name, mode), copy_back)
+
+
+def _allgather(group: Group, array: Array, name: str, mode: Mode) -> Work[Array]:
+    work = _core.allgather(group, _arrays.readable_on_host(array), name, mode)
+    return Work(work, _arrays.result_like(array, work))
+
+
+def _alltoall(
+    group: Group, array: Array, counts: Iterable[int] | None, name: str, mode: Mode
+) -> Work[Array]:
+    rows = [] if counts is None else [operator.index(count) for count in counts]
+    if counts is not None and not (rows and all(0 <= count < 2**63 for count in rows)):
+        raise bad_input(f"alltoall: the counts cannot be {rows}; pass one from 0 up for each rank")
+    work = _core.alltoall(group, _arrays.readable_on_host(array), rows, name, mode)
+    return Work(work, _arrays.result_like(array, work))

@@ -14,7 +14,7 @@ class Error(RuntimeError):
 
     kind: ErrorKind
     # None unless all ranks raise it; then whether this is the one rank to print it.
-    _speaks: bool | None = None
+    _is_reporter: bool | None = None
     # A call from the wrong thread, process or handler, for which no other rank waits.
     _is_refusal = False
 
@@ -44,23 +44,23 @@ class FailureReporter:
     """As `sys.excepthook`, ends the job with one message, however many ranks fail alike."""
 
     def __init__(self) -> None:
-        self._earlier = sys.excepthook
+        self._previous_hook = sys.excepthook
         self.is_alone = False
 
     def __call__(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
         if self.is_alone or is_interactive():
-            self._earlier(kind, error, trace)
+            self._previous_hook(kind, error, trace)
             return
 
         ours = error if isinstance(error, Error) else Error("")
-        if ours._speaks is not None:
+        if ours._is_reporter is not None:
             message = str(error)
-        elif self._earlier is sys.__excepthook__:
+        elif self._previous_hook is sys.__excepthook__:
             message = "".join(traceback.format_exception(error))
         else:
-            self._earlier(kind, error, trace)
+            self._previous_hook(kind, error, trace)
             message = "".join(traceback.format_exception_only(error))
 
         # The launcher may end this rank as soon as the others know.
@@ -68,6 +68,6 @@ class FailureReporter:
             with contextlib.suppress(OSError, ValueError, AttributeError):
                 stream.flush()
         _core.route_log(False)
-        status = _core.report_failure(printable(message.rstrip()), ours.kind, ours._speaks)
+        status = _core.report_failure(printable(message.rstrip()), ours.kind, ours._is_reporter)
         if status != 1:
             sys.exit(status)

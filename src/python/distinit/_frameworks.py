@@ -106,8 +106,8 @@ def _forbid_tf32(torch: ModuleType) -> None:
 
 
 def _set_up_lightning(dist: Context, _lightning: ModuleType) -> None:
-    # What seed_everything(workers=True) leaves. Lightning shuffles with this seed before it deals
-    # the samples out, so with a rank's own seed the ranks' shares would overlap.
+    # What seed_everything(workers=True) leaves. Lightning shuffles with this seed before it shards
+    # the samples, so with a rank's own seed the shards would overlap.
     os.environ["PL_GLOBAL_SEED"] = str(dist.master_seed % 2**32)
     os.environ["PL_SEED_WORKERS"] = "1"
 

@@ -13,34 +13,35 @@ from distinit._errors import is_interactive
 _VARIABLE = b"PYTHONHASHSEED"
 _RUNNERS = ("unittest", "pdb", "cProfile", "profile")
 
-_obstacle_met: str | None = None
+_reason_not_restarted: str | None = None
 
 
 def restart_if_safe() -> None:
     """Runs the command line again in this process, with a fixed seed. Returns if it may not."""
-    global _obstacle_met
+    global _reason_not_restarted
     if not _is_random():
         return
-    _obstacle_met = _obstacle()
-    if _obstacle_met is not None:
+    _reason_not_restarted = _reason_not_to_restart()
+    if _reason_not_restarted is not None:
         return
     # No flush: the new interpreter prints it all again. The master seed is not known yet.
     try:
         os.execve(sys.executable, sys.orig_argv, {**_first_environment(), _VARIABLE: b"0"})
     except OSError as error:
-        _obstacle_met = f"that failed ({error})"
+        _reason_not_restarted = f"that failed ({error})"
 
 
 def warn_if_random(dist: Context) -> None:
-    """Collective. Rank 0 speaks for all if it can, but it may be the only one that restarted."""
+    """Collective. Rank 0 warns for all if it can, but it may be the only one that restarted."""
     is_random = _is_random()
-    rank_zero_speaks = broadcast_object(dist, is_random, name="distinit.init")
-    if not is_random or (rank_zero_speaks and dist.rank != 0):
+    rank_zero_warns = broadcast_object(dist, is_random, name="distinit.init")
+    if not is_random or (rank_zero_warns and dist.rank != 0):
         return
     _log.warn(
         "PYTHONHASHSEED was not set when Python started, so sets of strings differ in order between"
-        f" runs and ranks. Python was not restarted, because {_obstacle_met or 'MPI is running'}."
-        " Set PYTHONHASHSEED=0, or start with: distinit exec --mpi-program -- python ..."
+        " runs and ranks. Python was not restarted, because"
+        f" {_reason_not_restarted or 'MPI is running'}. Set PYTHONHASHSEED=0, or start with:"
+        " distinit exec --mpi-program -- python ..."
     )
 
 
@@ -62,11 +63,11 @@ def _is_random() -> bool:
     return not seed.strip().isdigit()
 
 
-def _obstacle() -> str | None:
+def _reason_not_to_restart() -> str | None:
     """Why starting again could lose or repeat something that matters."""
     multiprocessing = sys.modules.get("multiprocessing")
     threads = [thread for thread in threading.enumerate() if not thread.daemon]
-    obstacles = {
+    reasons = {
         "-E and -I ignore the variable": sys.flags.ignore_environment,
         "it was set to 'random'": _first_environment().get(_VARIABLE),
         "MPI was running already": _core.has_mpi_started(),
@@ -78,7 +79,7 @@ def _obstacle() -> str | None:
         "it has changed folder or its script cannot be read again": not _can_find_script_again(),
         "the script may have read its standard input": _mentions_standard_input(),
     }
-    return next((reason for reason, applies in obstacles.items() if applies), None)
+    return next((reason for reason, applies in reasons.items() if applies), None)
 
 
 def _main_module_name() -> str:

@@ -58,7 +58,7 @@ class _Watcher:
             thread.finished.add(name)
         finally:
             thread.open_imports -= 1
-            # Frameworks import each other, so one is whole only when the outermost import ends.
+            # Frameworks import each other, so one is complete only when the outermost import ends.
             if thread.open_imports == 0:
                 self._run_hooks()
 

@@ -12,7 +12,7 @@ from distinit import _caller, _core
 from distinit._errors import DistinitWarning
 
 _logger = logging.getLogger("distinit")
-_held: dict[int, list[str]] = {}
+_deferred: dict[int, list[str]] = {}
 
 
 def start() -> None:
@@ -20,7 +20,7 @@ def start() -> None:
     if _logger.level == logging.NOTSET:
         _logger.setLevel(logging.DEBUG)
     _core.route_log(True)
-    # The job ends after the interpreter, and may have more to say.
+    # The job ends after the interpreter, and may log more messages.
     atexit.register(_core.route_log, False)
 
 
@@ -32,31 +32,31 @@ def deliver(level: int, message: str) -> None:
         sys.stderr.write(f"distinit: {'error: ' if level > logging.WARNING else ''}{message}\n")
     if level != logging.WARNING:
         return
-    held = _held.get(threading.get_ident())
-    if held is None:
+    deferred = _deferred.get(threading.get_ident())
+    if deferred is None:
         _warn(message)
     else:
-        held.append(message)
+        deferred.append(message)
 
 
 @contextlib.contextmanager
-def warnings_held() -> Iterator[None]:
+def warnings_deferred() -> Iterator[None]:
     """Issues this thread's warnings at the end, where a filter can make them exceptions."""
     thread = threading.get_ident()
-    if thread in _held:
+    if thread in _deferred:
         yield
         return
-    _held[thread] = []
+    _deferred[thread] = []
     try:
         yield
     finally:
-        for message in _held.pop(thread):
+        for message in _deferred.pop(thread):
             _warn(message)
 
 
 def warn(message: str) -> None:
     """A warning of the Python layer, which obeys log_level like the library's own."""
-    with warnings_held():
+    with warnings_deferred():
         _core.warn(message)
 
 

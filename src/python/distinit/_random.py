@@ -119,8 +119,9 @@ class RandomStream:
 
     def fill(self, out: _Out, distribution: _Distribution[Any]) -> _Out:
         """Draws each element of `out`, in its own type and in row-major order, and returns it."""
-        with _arrays.writable_on_host(out) as host:
-            distribution._fill(self._stream, host)
+        host, copy_back = _arrays.writable_on_host(out)
+        distribution._fill(self._stream, host)
+        copy_back()
         return out
 
     def draw(self, distribution: _Distribution[_Value]) -> _Value:

@@ -60,8 +60,8 @@ def init(*, comm: "Intracomm | None" = None, **options: "Unpack[Options]") -> Co
     texts = {
         name: os.fsencode(_text_of(value)) for name, value in options.items() if value is not None
     }
-    with _lock, _log.warnings_held():
-        reporter = _take_over_messages()
+    with _lock, _log.warnings_deferred():
+        reporter = _install_message_hooks()
         is_importing = _is_importing_for_a_worker()
         # Without a launcher, a worker that brings options is a job of its own, as in a sweep.
         is_worker = is_importing or (_has_parent() and (not texts or _core.would_pass_for_parent()))
@@ -77,7 +77,7 @@ def init(*, comm: "Intracomm | None" = None, **options: "Unpack[Options]") -> Co
                 os.environb[name.encode()] = value
             if dist.deterministic and not is_child:
                 _hash_seed.warn_if_random(dist)
-        # A worker that is at work has been seeded by its loader.
+        # A worker that is running its task has been seeded by its loader.
         if not _is_complete and (is_importing or not is_child):
             _frameworks.configure(_context)
             _is_complete = True
@@ -93,7 +93,7 @@ def finalize() -> None:
 
 
 @functools.cache
-def _take_over_messages() -> FailureReporter:
+def _install_message_hooks() -> FailureReporter:
     _log.start()
     reporter = FailureReporter()
     sys.excepthook = reporter
@@ -112,7 +112,7 @@ def _is_importing_for_a_worker() -> bool:
 
 
 def _text_of(value: object) -> str:
-    """As a flag would spell it. The library judges the text, so that all ranks fail together."""
+    """As a flag would spell it. The library validates the text, so that all ranks fail together."""
     if isinstance(value, (str, bytes, os.PathLike)):
         return os.fsdecode(value)
     if isinstance(value, timedelta):

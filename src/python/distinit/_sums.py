@@ -1,7 +1,7 @@
 """Sums whose bits do not depend on the layout.
 
-Two sums of one size would pass for each other, so without a name all ranks must reach a sum (or
-make a TreeSum) on the same line. To sum from different branches, give both one name.
+Two sums of one size could be confused, so without a name all ranks must reach a sum (or make a
+TreeSum) on the same line. To sum from different branches, give both one name.
 """
 
 import array
@@ -12,16 +12,18 @@ from typing import Literal, TypeVar
 
 from distinit import _arrays, _caller, _core
 from distinit._arrays import Array
-from distinit._collectives import errors_shared
-from distinit._core import Context
+from distinit._core import Group, Mode
 from distinit._errors import bad_input
+from distinit._sharing import errors_shared, require_group, run_async, run_blocking
+from distinit._work import Work
 
 _Total = TypeVar("_Total")
 Device = Literal["cpu", "cuda"]
 
 
-def leaves_of(dist: Context, leaves: int) -> range:
+def leaves_of(dist: Group, leaves: int) -> range:
     """The consecutive leaves, out of `leaves`, that this rank computes. There may be none."""
+    require_group(dist)
     return range(*_core.leaves_of(dist, leaves))
 
 
@@ -35,7 +37,7 @@ class TreeSum:
 
     def __init__(
         self,
-        dist: Context,
+        dist: Group,
         leaves: int,
         elements: int | Sequence[int],
         dtype: object = "float32",
@@ -43,8 +45,9 @@ class TreeSum:
         device: Device = "cpu",
         name: str = "",
     ) -> None:
-        self._dist = dist
-        on_gpus = _is_cuda(device)
+        require_group(dist)
+        self._group = dist
+        self._on_gpus = on_gpus = is_cuda(device)
         with errors_shared(dist) if on_gpus else contextlib.nullcontext():
             sizes = list(elements) if isinstance(elements, Iterable) else [elements]
             if any(operator.index(size) < 0 for size in sizes):
@@ -52,6 +55,7 @@ class TreeSum:
             type_name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
             name = name or _caller.site()
             self._sum = _core.TreeSum(dist, leaves, sizes, type_name, on_gpus, name)
+        self._shard_is_tensor = str(dtype).startswith("torch.") or type_name == "bfloat16"
         self._my_leaves = leaves_of(dist, leaves)
 
     def my_leaves(self) -> range:
@@ -67,30 +71,52 @@ class TreeSum:
 
     def finish(self, total: _Total) -> _Total:
         """Collective. Writes the total of all leaves on every rank, and starts the next sum."""
-        with errors_shared(self._dist):
+        with errors_shared(self._group):
             tensors = [_arrays.writable(item) for item in _listed(total)]
             self._sum.finish(*_arrays.with_stream(tensors))
         return total
+
+    def finish_async(self, total: _Total) -> Work[_Total]:
+        """Starts `finish`. Until it has finished, `add` raises and `reset` does nothing."""
+        self._require_host("finish_async")
+
+        def start(_mode: Mode) -> Work[_Total]:
+            tensors = [_arrays.writable(item) for item in _listed(total)]
+            return Work(self._sum.finish_async(tensors), lambda: total)
+
+        return run_async(self._group, start)
+
+    def finish_scatter(self) -> Array:
+        """Collective. Returns only this rank's shard of the total, as `reduce_scatter_sum` would.
+
+        A list of arrays counts as one, end to end. The shard is a PyTorch tensor if `dtype` was
+        PyTorch's or is bfloat16, and otherwise a NumPy array.
+        """
+        self._require_host("finish_scatter")
+        return run_blocking(self._group, self._finish_scatter)
+
+    def finish_scatter_async(self) -> Work[Array]:
+        """Starts `finish_scatter`."""
+        self._require_host("finish_scatter_async")
+        return run_async(self._group, self._finish_scatter)
 
     def reset(self) -> None:
         """Drops the leaves added since the last `finish`."""
         self._sum.reset()
 
+    def _finish_scatter(self, mode: Mode) -> Work[Array]:
+        work, as_tensor = self._sum.finish_scatter(mode), self._shard_is_tensor
+        return Work(work, lambda: work.result(as_tensor))
 
-def allreduce_sum(
-    dist: Context, values: Array, *, device: Device | None = None, name: str = ""
-) -> None:
-    """Collective. Sums in place, with rank r as leaf r: the bits depend on the number of ranks.
-
-    `device` is that of `values`, and need only be given where some ranks have no GPU.
-    """
-    with errors_shared(dist):
-        on_gpus = _arrays.is_on_gpu(values) if device is None else _is_cuda(device)
-        [tensor], stream = _arrays.with_stream([_arrays.writable(values)])
-        _core.allreduce_sum(dist, tensor, on_gpus, stream, name or _caller.site())
+    def _require_host(self, method: str) -> None:
+        if self._on_gpus:
+            raise bad_input(
+                f'a TreeSum with device="cuda" has no {method}(); call finish(), or make the sum'
+                ' with device="cpu"'
+            )
 
 
-def exact_sum(dist: Context, values: Array | float | Sequence[float], *, name: str = "") -> float:
+def exact_sum(dist: Group, values: Array | float | Sequence[float], *, name: str = "") -> float:
     """Collective. The sum of all ranks' values as if computed exactly and rounded once.
 
     Takes numbers, or an array of integers or floats. Ranks may pass any number of values.
@@ -117,7 +143,7 @@ def _listed(values: Array) -> Sequence[Array]:
     return values if isinstance(values, (list, tuple)) else [values]
 
 
-def _is_cuda(device: object) -> bool:
+def is_cuda(device: object) -> bool:
     kind = str(device).partition(":")[0]
     if kind not in ("cpu", "cuda"):
         raise bad_input(f"device cannot be {device!r}; use 'cpu' or 'cuda'")

@@ -38,11 +38,11 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def require_values(tensor: Tensor, role: str) -> None:
-    if obstacle := _obstacle_in(tensor):
-        raise bad_input(f"cannot use {role}: {obstacle}")
+    if problem := _problem_with(tensor):
+        raise bad_input(f"cannot use {role}: {problem}")
 
 
-def _obstacle_in(tensor: Tensor) -> str | None:
+def _problem_with(tensor: Tensor) -> str | None:
     torch = sys.modules["torch"]
     if torch.nn.parameter.is_lazy(tensor):
         return "it is uninitialized; run the lazy module once first"

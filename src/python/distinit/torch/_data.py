@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from distinit._core import Context
+from distinit._core import Context, Group
 from distinit._errors import bad_input
 from distinit._frameworks import generators_kept
 from distinit._random import RandomStream, Sampler
@@ -12,8 +12,8 @@ from distinit.torch import _subsets
 from distinit.torch._rank import load_numpy_generator, seed_cpu_generator, seed_python_generators
 
 
-class _Visit(int):
-    """A sample's number that takes its epoch along to the worker."""
+class _IndexWithEpoch(int):
+    """A sample's index, which carries its epoch to the worker."""
 
     epoch = 0
 
@@ -24,7 +24,7 @@ class BatchSampler:
     `steps` is a count, or a range such as `range(500, 1000)` to resume. Empty leaves are skipped.
     """
 
-    def __init__(self, dist: Context, sampler: Sampler, steps: int | range) -> None:
+    def __init__(self, dist: Group, sampler: Sampler, steps: int | range) -> None:
         self._sampler = sampler
         self._leaves = leaves_of(dist, sampler.leaves)
         self._steps = steps if isinstance(steps, range) else range(steps)
@@ -34,7 +34,7 @@ class BatchSampler:
             epoch = self._sampler.epoch_of(step)
             for leaf in self._leaves:
                 if samples := self._sampler.samples(step, leaf):
-                    yield [_visit(sample, epoch) for sample in samples]
+                    yield [_with_epoch(sample, epoch) for sample in samples]
 
     def __len__(self) -> int:
         return sum(
@@ -81,7 +81,7 @@ class SeededDataset:
         return self.dataset[int(index)]
 
 
-def _visit(sample: int, epoch: int) -> int:
-    visit = _Visit(sample)
-    visit.epoch = epoch
-    return visit
+def _with_epoch(sample: int, epoch: int) -> int:
+    index = _IndexWithEpoch(sample)
+    index.epoch = epoch
+    return index

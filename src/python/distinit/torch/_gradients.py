@@ -8,10 +8,10 @@ from typing import Literal
 import torch
 
 from distinit import _caller, _core, _log
-from distinit._collectives import errors_shared
-from distinit._core import Context
+from distinit._core import Group
 from distinit._errors import bad_input
 from distinit._random import Sampler
+from distinit._sharing import errors_shared
 from distinit._sums import leaves_of
 from distinit.torch import _optimizers, _subsets
 from distinit.torch._layers import LayerWarnings
@@ -24,9 +24,10 @@ _UNUSED_GET_ZEROS = {None: None, "zeros": True, "none": False}
 class GradientSum:
     """Sums a module's gradients over a fixed number of leaves (micro-batches), in one fixed tree.
 
-    Making one is collective. It follows the module's parameters as they are at each step, but sums
-    on GPUs only if they are there already. Given a `Sampler` in place of a count, it takes that
-    sampler's leaves and skips those without samples, as `BatchSampler` does.
+    Making one is collective on `dist`, the context or any group, whose ranks share the leaves. It
+    follows the module's parameters as they are at each step, but sums on GPUs only if they are
+    there already. Given a `Sampler` in place of a count, it takes that sampler's leaves and skips
+    those without samples, as `BatchSampler` does.
 
     A parameter that no leaf of a step uses gets a gradient of zeros, or with `unused="none"` no
     gradient, as in plain PyTorch. Unless you choose, the first such step warns.
@@ -34,14 +35,14 @@ class GradientSum:
 
     def __init__(
         self,
-        dist: Context,
+        dist: Group,
         module: torch.nn.Module,
         leaves: int | Sampler,
         *,
         name: str = "",
         unused: Literal["zeros", "none"] | None = None,
     ) -> None:
-        self._dist = dist
+        self._group = dist
         self._sampler = leaves if isinstance(leaves, Sampler) else None
         count = leaves.leaves if isinstance(leaves, Sampler) else leaves
         name = name or _caller.site()
@@ -52,7 +53,7 @@ class GradientSum:
             self._check = _core.GradientCheck(dist, count, _UNUSED_GET_ZEROS[unused], name)
             self._parameters = Parameters(dist, module, count, name)
         self._layers = LayerWarnings(module)
-        self._watch = _optimizers.watch(dist, module)
+        self._tracker = _optimizers.tracker_of(dist, module)
 
     def my_leaves(self) -> range:
         return self._my_leaves
@@ -64,45 +65,46 @@ class GradientSum:
         leaves. A leaf that gives a parameter no gradient counts as zeros. Nothing is divided.
         If a step has several passes, give each a `stream`, so that their random draws differ.
         """
-        with errors_shared(self._dist):
+        with errors_shared(self._group):
             step = operator.index(step)
             if not 0 <= step < 2**63:
                 raise bad_input(f"a step cannot be {step}; count from 0")
-        self._watch.begin(step)
+        self._tracker.begin(self._group, step)
         return self._run(step, stream)
 
     def _run(self, step: int, stream: str | None) -> Iterator[int]:
-        dist, parameters = self._dist, self._parameters
-        if dist.rank == 0:
+        group, parameters = self._group, self._parameters
+        dist = _core.context_of(group)
+        if group.rank == 0:
             self._layers.warn()
-        _subsets.compare_waiting(dist)
-        with errors_shared(dist):
+        _subsets.compare_pending(group)
+        with errors_shared(group):
             parameters.begin()
 
         has_worked = False
         try:
-            # Else draws after the loop would go on from this rank's last leaf.
+            # Otherwise draws after the loop would go on from this rank's last leaf.
             with all_generators_kept(dist):
                 for leaf in self._my_leaves:
                     if self._sampler is None or self._sampler.samples(step, leaf):
                         seed_generators(dist, step, leaf, stream or "")
                         has_worked = True
-                        self._watch.begin_leaf(sys._getframe(1))
+                        self._tracker.begin_leaf(sys._getframe(1))
                         yield leaf
-                    with errors_shared(dist):
-                        self._watch.end_leaf()
+                    with errors_shared(group):
+                        self._tracker.end_leaf()
                         parameters.add(leaf)
         except GeneratorExit:
-            # One leaf's gradients must not pass for the sum, whatever updates the weights.
-            if self._watch.open_step == step:
-                self._watch.forget_leaf()
+            # One leaf's gradients must not be mistaken for the sum, whatever updates the weights.
+            if self._tracker.open_step == step:
+                self._tracker.forget_leaf()
                 parameters.drop_gradients()
             raise
 
-        with _log.warnings_held():
-            with errors_shared(dist):
+        with _log.warnings_deferred():
+            with errors_shared(group):
                 report = parameters.report()
             parameters.finish(self._check.settle(step, stream is not None, has_worked, *report))
-            self._watch.end()
+            self._tracker.end()
         if not has_worked:
-            _optimizers.let_scalers_start_without_a_loss()
+            _optimizers.initialize_scalers_without_a_loss()

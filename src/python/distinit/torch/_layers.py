@@ -8,29 +8,29 @@ from distinit import _log
 
 
 class LayerWarnings:
-    """Warns once of each fault, also in a layer that is added or set to training later."""
+    """Warns once of each problem, also in a layer that is added or set to training later."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
         self._seen: list[tuple[int, bool]] = []
-        self._told: set[str] = set()
+        self._reported: set[str] = set()
 
     def warn(self) -> None:
         layers = [(id(layer), layer.training) for layer in self._module.modules()]
         if layers == self._seen:
             return
         self._seen = layers
-        names_by_fault = defaultdict(list)
+        by_problem = defaultdict(list)
         for name, layer in self._module.named_modules():
-            if (fault := _fault_of(layer)) and fault not in self._told:
-                names_by_fault[fault].append(f"{name or 'the model'!r} ({type(layer).__name__})")
-        self._told.update(names_by_fault)
-        for fault, names in names_by_fault.items():
+            if (problem := _problem_of(layer)) and problem not in self._reported:
+                by_problem[problem].append(f"{name or 'the model'!r} ({type(layer).__name__})")
+        self._reported.update(by_problem)
+        for problem, names in by_problem.items():
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-            _log.warn(f"the bits will depend on the number of ranks: {names[0]}{more}: {fault}")
+            _log.warn(f"the bits will depend on the number of ranks: {names[0]}{more}: {problem}")
 
 
-def _fault_of(layer: torch.nn.Module) -> str | None:
+def _problem_of(layer: torch.nn.Module) -> str | None:
     if isinstance(layer, torch.nn.parallel.DistributedDataParallel):
         return "it averages the gradients in an order of its own; pass the module that it wraps"
     if getattr(layer, "max_norm", None) is not None:

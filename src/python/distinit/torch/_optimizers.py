@@ -14,25 +14,27 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from distinit import _core, _log
 from distinit._audit import fingerprint
-from distinit._core import Context
+from distinit._core import Group
 from distinit._errors import bad_input
 
 _REMEDY = "run the loop over leaves() to its end: do not break out of it or zip it"
 
 
-class Watch:
-    """Where the sums of one module stand."""
+class StepTracker:
+    """Tracks whether one module's gradients have been summed."""
 
-    def __init__(self, dist: Context) -> None:
-        self.dist = dist
+    def __init__(self, group: Group) -> None:
+        # That of the GradientSum that ran last, since a module may have several.
+        self.group = group
         self.open_step: int | None = None
         # The parameters outside the module whose gradients were compared since the last sum.
         self.compared: set[int] | None = None
         self._has_warned = False
         self._loop: tuple[int, CodeType, int] | None = None
-        self._moved: dict[int, tuple[torch.Tensor, str]] = {}
+        self._updated: dict[int, tuple[torch.Tensor, str]] = {}
 
-    def begin(self, step: int) -> None:
+    def begin(self, group: Group, step: int) -> None:
+        self.group = group
         skipped, self.open_step = self.open_step, step
         self.forget_leaf()
         if skipped not in (None, step) and not self._has_warned:
@@ -44,16 +46,16 @@ class Watch:
         self._loop = id(caller), caller.f_code, caller.f_lasti
 
     def end_leaf(self) -> None:
-        moved = self._moved
+        updated = self._updated
         self.forget_leaf()
-        if any(fingerprint(tensor) != before for tensor, before in moved.values()):
+        if any(fingerprint(tensor) != before for tensor, before in updated.values()):
             raise bad_input(
                 f"an optimizer changed the weights inside a leaf of step {self.open_step};"
                 " step after the loop, or put the weights back before the leaf ends"
             )
 
     def forget_leaf(self) -> None:
-        self._loop, self._moved = None, {}
+        self._loop, self._updated = None, {}
 
     def end(self) -> None:
         self.open_step, self.compared = None, set()
@@ -68,8 +70,8 @@ class Watch:
                 f" {self.open_step} were summed; {_REMEDY}"
             )
         for tensor in tensors:
-            if id(tensor) not in self._moved:
-                self._moved[id(tensor)] = tensor, fingerprint(tensor)
+            if id(tensor) not in self._updated:
+                self._updated[id(tensor)] = tensor, fingerprint(tensor)
 
 
 def _is_in_body(frame_id: int, code: CodeType, start: int) -> bool:
@@ -85,12 +87,12 @@ def _is_in_body(frame_id: int, code: CodeType, start: int) -> bool:
 
 
 # By module, since a loop that was left early outlives its GradientSum.
-_watches: weakref.WeakKeyDictionary[torch.nn.Module, Watch] = weakref.WeakKeyDictionary()
+_trackers: weakref.WeakKeyDictionary[torch.nn.Module, StepTracker] = weakref.WeakKeyDictionary()
 
 
-def watch(dist: Context, module: torch.nn.Module) -> Watch:
+def tracker_of(group: Group, module: torch.nn.Module) -> StepTracker:
     _hook_all_optimizers()
-    return _watches.setdefault(module, Watch(dist))
+    return _trackers.setdefault(module, StepTracker(group))
 
 
 @functools.cache
@@ -102,7 +104,7 @@ def _before_step(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> 
     held = {id(tensor): tensor for group in optimizer.param_groups for tensor in group["params"]}
     outside = dict(held)
     summed = None
-    for module, state in list(_watches.items()):
+    for module, state in list(_trackers.items()):
         if shared := [tensor for tensor in module.parameters() if id(tensor) in held]:
             state.before_update(optimizer, shared)
             summed = state if state.open_step is None else summed
@@ -112,18 +114,18 @@ def _before_step(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> 
         return
     if unchecked := [tensor for key, tensor in outside.items() if key not in summed.compared]:
         summed.compared.update(outside)
-        _require_same_gradients(summed.dist, unchecked)
+        _require_same_gradients(summed.group, unchecked)
 
 
-def _require_same_gradients(dist: Context, tensors: list[torch.Tensor]) -> None:
+def _require_same_gradients(group: Group, tensors: list[torch.Tensor]) -> None:
     """Of parameters outside the module, which the program may have summed itself."""
-    if dist.size == 1:
+    if group.size == 1:
         return
     with_gradients = [tensor for tensor in tensors if tensor.grad is not None]
     shapes = ", ".join(str(list(tensor.shape)) for tensor in with_gradients[:4])
     value = fingerprint([tensor.grad for tensor in with_gradients])
     _core.require_same_value(
-        dist,
+        group,
         f"gradients of shapes {shapes} with fingerprint {value}" if shapes else "no such gradient",
         "optimizer.step",
         "the optimizer has parameters outside the GradientSum's module, and their gradients differ"
@@ -133,7 +135,7 @@ def _require_same_gradients(dist: Context, tensors: list[torch.Tensor]) -> None:
 
 
 @functools.cache
-def let_scalers_start_without_a_loss() -> None:
+def initialize_scalers_without_a_loss() -> None:
     """A GradScaler starts when it first scales a loss, which a rank without leaves never has."""
     for name in ("step", "unscale_"):
         setattr(torch.amp.GradScaler, name, _after_scaling(getattr(torch.amp.GradScaler, name)))

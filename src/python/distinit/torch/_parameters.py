@@ -9,7 +9,7 @@ import torch
 
 from distinit import _core, _tensors
 from distinit._audit import fingerprint
-from distinit._core import Context
+from distinit._core import Group
 from distinit._errors import bad_input, printable
 from distinit._sums import Device, TreeSum, exact_sum
 from distinit.torch._rank import device
@@ -23,7 +23,8 @@ class _Entry:
 
     name: str
     tensor: torch.nn.Parameter
-    form: tuple[torch.dtype, torch.Size]
+    dtype: torch.dtype
+    shape: torch.Size
     is_new: bool
     is_summed: bool
     was_trainable: bool
@@ -32,21 +33,21 @@ class _Entry:
     is_used: bool = False
 
     def is_unchanged(self) -> bool:
-        return self.form == (self.tensor.dtype, self.tensor.shape)
+        return (self.dtype, self.shape) == (self.tensor.dtype, self.tensor.shape)
 
 
 class Parameters:
     """Making one is collective."""
 
-    def __init__(self, dist: Context, module: torch.nn.Module, leaves: int, name: str) -> None:
-        self._dist = dist
+    def __init__(self, group: Group, module: torch.nn.Module, leaves: int, name: str) -> None:
+        self._group = group
         self._module = module
         self._leaves = leaves
         self._name = name
         self._entries: list[_Entry] = []
-        self._groups: list[tuple[list[_Entry], TreeSum]] = []
+        self._buckets: list[tuple[list[_Entry], TreeSum]] = []
         self._sums: dict[tuple[torch.dtype, tuple[int, ...]], TreeSum] = {}
-        self._idle_gradients: dict[str, tuple[weakref.ref[torch.Tensor], int] | None] = {}
+        self._frozen_gradients: dict[str, tuple[weakref.ref[torch.Tensor], int] | None] = {}
 
         self._read_module()
         # They may be left from an earlier sum, and an optimizer would apply them for ever.
@@ -54,27 +55,28 @@ class Parameters:
             if not entry.is_summed:
                 entry.tensor.grad = None
         trained = [entry.tensor for entry in self._entries if entry.is_summed]
-        self._route = _agree_on_route(dist, trained, name)
-        self._place = device(dist) if self._route == "cuda" else torch.device("cpu")
-        self._make_groups()
+        self._device_type = _agree_on_device_type(group, trained, name)
+        on_gpus = self._device_type == "cuda"
+        self._device = device(_core.context_of(group)) if on_gpus else torch.device("cpu")
+        self._make_buckets()
 
     def begin(self) -> None:
         self._read_module()
-        self._make_groups()
+        self._make_buckets()
         self.drop_gradients()
-        self._idle_gradients = {
-            entry.name: _stamp_of(entry.tensor.grad)
+        self._frozen_gradients = {
+            entry.name: _version_of(entry.tensor.grad)
             for entry in self._entries
             if not entry.is_summed
         }
 
     def add(self, leaf: int) -> None:
-        for members, total in self._groups:
+        for members, total in self._buckets:
             total.add(leaf, [self._take_gradient(entry) for entry in members])
 
     def report(self) -> tuple[str, list[tuple[Any, ...]]]:
         """The last two arguments of `GradientCheck.settle`. A job of one compares no values."""
-        tensors = [entry.tensor for entry in self._entries] if self._dist.size > 1 else []
+        tensors = [entry.tensor for entry in self._entries] if self._group.size > 1 else []
         samples = _first_values(tensors)
         rows = []
         for index, entry in enumerate(self._entries):
@@ -83,7 +85,7 @@ class Parameters:
             rows.append(
                 (
                     printable(entry.name),
-                    f"{entry.form[0]} {list(entry.form[1])}",
+                    f"{entry.dtype} {list(entry.shape)}",
                     samples.get(index, 0.0),
                     entry.is_new,
                     int(fingerprint(entry.tensor)[16:], 16) if has_digest else 0,
@@ -99,9 +101,9 @@ class Parameters:
     def finish(self, gets_total: list[bool]) -> None:
         """Collective."""
         wanted = {entry.name for entry, gets in zip(self._entries, gets_total, strict=True) if gets}
-        for members, total in self._groups:
+        for members, total in self._buckets:
             totals = [
-                torch.empty(entry.form[1], dtype=entry.form[0], device=self._place)
+                torch.empty(entry.shape, dtype=entry.dtype, device=self._device)
                 for entry in members
             ]
             for entry, values in zip(members, total.finish(totals), strict=True):
@@ -139,21 +141,21 @@ class Parameters:
                 return str(name)
         return next((entry.name for entry in missing.values() if entry.is_summed), "")
 
-    def _make_groups(self) -> None:
+    def _make_buckets(self) -> None:
         """Each type is one sum, which lasts as long as its sizes do."""
         by_type = defaultdict(list)
         for entry in self._entries:
             if entry.is_summed:
-                by_type[entry.form[0]].append(entry)
-        earlier, self._sums, self._groups = self._sums, {}, []
+                by_type[entry.dtype].append(entry)
+        earlier, self._sums, self._buckets = self._sums, {}, []
         for dtype, members in by_type.items():
-            sizes = tuple(entry.form[1].numel() for entry in members)
+            sizes = tuple(entry.shape.numel() for entry in members)
             total = earlier.get((dtype, sizes)) or TreeSum(
-                self._dist, self._leaves, sizes, dtype, device=self._route, name=self._name
+                self._group, self._leaves, sizes, dtype, device=self._device_type, name=self._name
             )
             total.reset()
             self._sums[dtype, sizes] = total
-            self._groups.append((members, total))
+            self._buckets.append((members, total))
 
     def _take_gradient(self, entry: _Entry) -> torch.Tensor | None:
         """Leaves none behind, so that autograd moves the next one in and adds nothing."""
@@ -161,13 +163,13 @@ class Parameters:
         if gradient is None or not entry.is_unchanged():
             return None
         entry.is_used = True
-        return gradient.to(self._place)
+        return gradient.to(self._device)
 
     def _got_a_gradient(self, entry: _Entry) -> bool:
-        gradient, stamp = entry.tensor.grad, self._idle_gradients[entry.name]
+        gradient, before = entry.tensor.grad, self._frozen_gradients[entry.name]
         if gradient is None:
             return False
-        return stamp is None or stamp[0]() is not gradient or stamp[1] != gradient._version
+        return before is None or before[0]() is not gradient or before[1] != gradient._version
 
 
 def _entry_of(name: str, tensor: torch.nn.Parameter, before: _Entry | None) -> _Entry:
@@ -185,8 +187,9 @@ def _entry_of(name: str, tensor: torch.nn.Parameter, before: _Entry | None) -> _
     return _Entry(
         name,
         tensor,
-        form=(tensor.dtype, tensor.shape),
-        is_new=before is None or before.is_new or before.form[1] != tensor.shape,
+        dtype=tensor.dtype,
+        shape=tensor.shape,
+        is_new=before is None or before.is_new or before.shape != tensor.shape,
         is_summed=is_summed,
         was_trainable=is_trainable if before is None else before.is_trainable,
         began_trainable=is_trainable,
@@ -194,7 +197,7 @@ def _entry_of(name: str, tensor: torch.nn.Parameter, before: _Entry | None) -> _
     )
 
 
-def _stamp_of(gradient: torch.Tensor | None) -> tuple[weakref.ref[torch.Tensor], int] | None:
+def _version_of(gradient: torch.Tensor | None) -> tuple[weakref.ref[torch.Tensor], int] | None:
     return None if gradient is None else (weakref.ref(gradient), gradient._version)
 
 
@@ -219,12 +222,13 @@ def _laid_out_like(parameter: torch.nn.Parameter, values: torch.Tensor) -> torch
     return torch.empty_like(parameter).copy_(values)
 
 
-def _agree_on_route(dist: Context, parameters: list[torch.nn.Parameter], name: str) -> Device:
+def _agree_on_device_type(group: Group, parameters: list[torch.nn.Parameter], name: str) -> Device:
     """On the GPUs if every rank that has one keeps all its parameters there; else on the hosts."""
-    place = device(dist)
-    can = not dist.gpus or (
-        place.type == "cuda" and all(parameter.device == place for parameter in parameters)
+    dist = _core.context_of(group)
+    own = device(dist)
+    is_able = not dist.gpus or (
+        own.type == "cuda" and all(parameter.device == own for parameter in parameters)
     )
-    objections = exact_sum(dist, not (can and _core.built_with_cuda()), name=name)
-    gpu_ranks = exact_sum(dist, bool(dist.gpus), name=name)
-    return "cuda" if gpu_ranks and not objections else "cpu"
+    unable_ranks = exact_sum(group, not (is_able and _core.built_with_cuda()), name=name)
+    gpu_ranks = exact_sum(group, bool(dist.gpus), name=name)
+    return "cuda" if gpu_ranks and not unable_ranks else "cpu"

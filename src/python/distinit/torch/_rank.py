@@ -32,7 +32,7 @@ def seed_leaf(dist: Context, step: int, leaf: int, *, stream: str | None = None)
     """
     seed_generators(dist, step, leaf, stream or "")
     if stream is None and step < 2**63 and leaf < 2**31:
-        with _log.warnings_held():
+        with _log.warnings_deferred():
             _core.note_seeding(dist, step, leaf, leaf)
 
 

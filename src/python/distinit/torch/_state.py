@@ -4,11 +4,12 @@ import torch
 
 from distinit import _tensors
 from distinit._audit import Audit
-from distinit._collectives import broadcast, errors_shared
-from distinit._core import Context
+from distinit._collectives import broadcast
+from distinit._core import Group
+from distinit._sharing import errors_shared
 
 
-def broadcast_parameters(dist: Context, module: torch.nn.Module, root: int = 0) -> None:
+def broadcast_parameters(dist: Group, module: torch.nn.Module, root: int = 0) -> None:
     """Collective. Copies `root`'s parameters and buffers into every other rank's.
 
     All ranks raise if names, types or shapes differ.

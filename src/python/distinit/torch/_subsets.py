@@ -9,7 +9,7 @@ import torch
 
 from distinit import _caller, _core
 from distinit._audit import fingerprint
-from distinit._core import Context
+from distinit._core import Context, Group
 
 _PROBLEM = (
     "SeededDataset was given a Subset that differs between ranks. Start with"
@@ -18,7 +18,7 @@ _PROBLEM = (
 )
 
 # What each data set holds, and where it was made.
-_waiting: list[tuple[str, str]] = []
+_pending: list[tuple[str, str]] = []
 
 
 def require_same(dist: Context, dataset: Any) -> None:
@@ -26,17 +26,17 @@ def require_same(dist: Context, dataset: Any) -> None:
     if not indices:
         return
     value = f"{len(dataset)} samples, whose indices have the fingerprint {fingerprint(indices)}"
-    _waiting.append((value, _caller.sites()))
-    # The other ranks may make no such data set, and be waiting for this one in another library.
+    _pending.append((value, _caller.sites()))
+    # The other ranks may make no such data set, and wait for this one in another group or library.
     uses_gloo_or_nccl = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if not uses_gloo_or_nccl and "mpi4py.MPI" not in sys.modules:
-        compare_waiting(dist)
+    if not (uses_gloo_or_nccl or "mpi4py.MPI" in sys.modules or _core.uses_groups(dist)):
+        compare_pending(dist)
 
 
-def compare_waiting(dist: Context) -> None:
-    """Waits for the other ranks' next collective. Data sets that not all have are passed over."""
-    while _waiting:
-        _core.require_same_value(dist, *_waiting.pop(0), _PROBLEM)
+def compare_pending(group: Group) -> None:
+    """Waits for the group's next collective. Data sets that not all its ranks have are skipped."""
+    while _pending:
+        _core.require_same_value(group, *_pending.pop(0), _PROBLEM)
 
 
 def _subsets_in(dataset: Any) -> list[Any]:

@@ -1,19 +1,17 @@
-// Start-up, the context, and the collectives that are not sums.
-
-#include "collective/job.hpp"
+// Start-up and the context.
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <distinit/collectives.hpp>
+#include <distinit/context.hpp>
 
+#include "collective/job.hpp"
 #include "facts/gpus.hpp"
 #include "options/table.hpp"
-#include "python/array.hpp"
+#include "python/work.hpp"
 #include "runtime/children.hpp"
 #include "runtime/startup.hpp"
-#include "support/fail.hpp"
 #include "transport/mpi.hpp"
 
 namespace distinit::python {
@@ -29,7 +27,7 @@ detail::OptionSources sources_of(const nb::dict& options) {
   return sources;
 }
 
-/// Whether this rank asks for it. Rank 0 has the last word, but only once MPI runs.
+/// Whether this rank asks for it. Rank 0's value overrides it, but only once MPI runs.
 bool asks_for_determinism(const nb::dict& options) {
   detail::Findings findings;
   const auto settings =
@@ -59,6 +57,7 @@ Context start(const nb::dict& options, std::optional<MPI_Fint> comm, bool is_wor
     detail::channel_of(dist).progress().set_interrupt_check(check_signals);
     // So that mpi4py can raise MPI's errors, as it does on its own communicators.
     dist.job().connection->return_errors();
+    dist.job().teardown_steps.emplace_back([](bool /*together*/) { log_errors_of_dropped(); });
   });
   return dist;
 }
@@ -85,14 +84,12 @@ nb::dict options_in_force(const Context& dist) {
 }
 
 template <auto Accessor>
-nb::object for_mpi4py(const Context& dist) {
+nb::object comm_of(const Context& dist) {
   detail::refuse_in_child("Context.comm");
-  if (!detail::is_mpi_running()) detail::fail_input("the job was finalized, and has no comm");
-  const nb::object type = nb::module_::import_("mpi4py.MPI").attr("Intracomm");
-  return type.attr("f2py")(detail::handle_of_comm({(dist.*Accessor)()}));
+  return for_mpi4py((dist.*Accessor)());
 }
 
-void bind_context(nb::module_& module) {
+void bind_classes(nb::module_& module) {
   nb::class_<Gpu>(module, "Gpu")
       .def_ro("uuid", &Gpu::uuid)
       .def_ro("pci_bus_id", &Gpu::pci_bus_id)
@@ -102,11 +99,11 @@ void bind_context(nb::module_& module) {
       .def_ro("ordinal", &Gpu::ordinal)
       .def("__repr__", [](const Gpu& gpu) { return fmt::format("<distinit.Gpu {}>", gpu.uuid); });
 
-  nb::class_<Group>(module, "Group");
   nb::class_<Context, Group>(module, "Context",
                              "What init() settled for this rank. It never changes.")
-      .def_prop_ro("rank", &Context::rank)
-      .def_prop_ro("size", &Context::size)
+      .def_prop_ro("world", &Context::world)
+      .def_prop_ro("local", &Context::local)
+      .def_prop_ro("cross", &Context::cross)
       .def_prop_ro("local_rank", &Context::local_rank)
       .def_prop_ro("local_size", &Context::local_size)
       .def_prop_ro("node_rank", &Context::node_rank)
@@ -124,57 +121,18 @@ void bind_context(nb::module_& module) {
                    [](const Context& dist) { return dist.options().deterministic == true; })
       .def_prop_ro("options", options_in_force)
       .def_prop_ro("warnings", &Context::warnings)
-      .def_prop_ro("comm", for_mpi4py<&Context::comm>)
-      .def_prop_ro("local_comm", for_mpi4py<&Context::local_comm>)
-      .def_prop_ro("cross_comm", for_mpi4py<&Context::cross_comm>)
+      .def_prop_ro("local_comm", comm_of<&Context::local_comm>)
+      .def_prop_ro("cross_comm", comm_of<&Context::cross_comm>)
       .def("__repr__", [](const Context& dist) {
         return fmt::format("<distinit.Context: rank {} of {} on {}, seed {}>", dist.rank(),
                            dist.size(), dist.host(), dist.seed());
       });
 }
 
-void broadcast_array(const Context& dist, nb::handle values, int root, const std::string& name) {
-  const Array array(values, "broadcast's array", Access::write);
-  const TensorView view = array.view("");
-  const nb::gil_scoped_release released;
-  detail::broadcast(dist, {array.data(), array.bytes().size() / size_of(view.dtype), view.dtype},
-                    root, name, detail::Mode::blocking)
-      .wait();
-}
-
-nb::bytes broadcast_bytes(const Context& dist, const nb::bytes& bytes, int root,
-                          const std::string& name) {
-  std::string text(bytes.c_str(), bytes.size());
-  {
-    const nb::gil_scoped_release released;
-    broadcast(dist, text, root, name);
-  }
-  return nb::bytes(text.data(), text.size());
-}
-
-/// Throws on every rank if any has a `failure`.
-void share_failure(const Context& dist, const std::string& failure, ErrorKind kind,
-                   const std::string& name) {
-  const auto rethrow = [&] {
-    if (!failure.empty()) throw Error(kind, failure);
-  };
-  on_every_rank(dist, rethrow, name);
-}
-
-/// For a rank that fails on its way to a collective, where the others wait. Returns if it is alone,
-/// or cannot reach them.
-void tell_of_failure(const Context& dist, const std::string& failure, ErrorKind kind) {
-  if (dist.size() == 1 || detail::is_child_process()) return;
-  try {
-    if (!detail::channel_of(dist).progress().has_failed()) share_failure(dist, failure, kind, "");
-  } catch (const detail::RefusedCall&) {  // NOLINT(bugprone-empty-catch): its own error stands.
-  }
-}
-
 }  // namespace
 
-void bind_job(nb::module_& module) {
-  bind_context(module);
+void bind_context(nb::module_& module) {
+  bind_classes(module);
   module.def("asks_for_determinism", asks_for_determinism);
   module.def("is_mpi_running", detail::is_mpi_running);
   module.def("has_mpi_started", detail::has_mpi_started);
@@ -182,16 +140,9 @@ void bind_job(nb::module_& module) {
   module.def("would_pass_for_parent", detail::would_pass_for_parent);
   module.def("is_child_process", detail::is_child_process);
   module.def("refuse_in_child", [](const std::string& call) { detail::refuse_in_child(call); });
+  module.def("context_of", [](const Group& group) { return Context(group.job()); });
   module.def("planned_variables", planned_variables);
   module.def("finalize", dist_finalize, WithoutGil());
-
-  module.def(
-      "barrier", [](const Context& dist, const std::string& name) { barrier(dist, name); },
-      WithoutGil());
-  module.def("broadcast", broadcast_array);
-  module.def("broadcast_bytes", broadcast_bytes);
-  module.def("share_failure", share_failure, WithoutGil());
-  module.def("tell_of_failure", tell_of_failure, WithoutGil());
 }
 
 }  // namespace distinit::python

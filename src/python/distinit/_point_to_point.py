@@ -1,0 +1,38 @@
+"""Messages between two ranks of a group. They pair up in order, and a bad argument is local."""
+
+from distinit import _arrays, _core
+from distinit._arrays import Array
+from distinit._core import Group, Mode
+from distinit._sharing import require_group
+from distinit._work import Work
+
+
+def send(group: Group, array: Array, peer: int, *, name: str = "") -> None:
+    """Returns once `peer` has received. Two ranks that send to each other use `send_async`."""
+    _send(group, array, peer, name, Mode.blocking).wait()
+
+
+def send_async(group: Group, array: Array, peer: int, *, name: str = "") -> Work[None]:
+    """Starts `send`."""
+    return _send(group, array, peer, name, Mode.asynchronous)
+
+
+def receive(group: Group, array: Array, peer: int, *, name: str = "") -> Array:
+    """Fills and returns `array`. If the send has another type, count or name, both ranks raise."""
+    return _receive(group, array, peer, name, Mode.blocking).wait()
+
+
+def receive_async(group: Group, array: Array, peer: int, *, name: str = "") -> Work[Array]:
+    """Starts `receive`."""
+    return _receive(group, array, peer, name, Mode.asynchronous)
+
+
+def _send(group: Group, array: Array, peer: int, name: str, mode: Mode) -> Work[None]:
+    require_group(group)
+    return Work(_core.send(group, _arrays.readable_on_host(array), peer, name, mode), lambda: None)
+
+
+def _receive(group: Group, array: Array, peer: int, name: str, mode: Mode) -> Work[Array]:
+    require_group(group)
+    host, copy_back = _arrays.writable_on_host(array)
+    return Work(_core.receive(group, host, peer, name, mode), copy_back)

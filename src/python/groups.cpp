@@ -1,0 +1,51 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
+#include <distinit/group.hpp>
+
+#include "collective/job.hpp"
+#include "python/bindings.hpp"
+#include "support/fail.hpp"
+#include "support/fork.hpp"
+#include "transport/mpi.hpp"
+
+namespace distinit::python {
+namespace {
+
+std::optional<Group> split(const Group& group, std::optional<int> color, int key,
+                           const std::string& name) {
+  Group part = group.split(color.value_or(MPI_UNDEFINED), key, name);
+  return part ? std::optional(std::move(part)) : std::nullopt;
+}
+
+nb::object group_comm(const Group& group) {
+  detail::refuse_in_child("Group.comm");
+  return for_mpi4py(group.comm());
+}
+
+std::string describe(const Group& group) {
+  // A worker process has its parent's numbers, but no channel.
+  const std::string name = group.channel() ? " '" + group.channel()->members().name + "'" : "";
+  return fmt::format("<distinit.Group{}: rank {} of {}>", name, group.rank(), group.size());
+}
+
+}  // namespace
+
+nb::object for_mpi4py(MPI_Comm comm) {
+  if (!detail::is_mpi_running()) detail::fail_input("the job was finalized, and has no comm");
+  const nb::object type = nb::module_::import_("mpi4py.MPI").attr("Intracomm");
+  return type.attr("f2py")(detail::handle_of_comm({comm}));
+}
+
+void bind_groups(nb::module_& module) {
+  nb::class_<Group>(module, "Group", "Some of the job's ranks, numbered from 0.")
+      .def_prop_ro("rank", &Group::rank)
+      .def_prop_ro("size", &Group::size)
+      .def_prop_ro("comm", group_comm, nb::for_getter(nb::keep_alive<0, 1>()))
+      .def("__repr__", describe);
+  module.def("split", split, nb::arg("group"), nb::arg("color").none(), nb::arg("key"),
+             nb::arg("name"), WithoutGil());
+  module.def("uses_groups", [](const Group& group) { return group.job().uses_groups.load(); });
+}
+
+}  // namespace distinit::python
