@@ -47,7 +47,7 @@ std::string trace_text(const std::vector<Record>& records) {
   writer.add_line(format_1_header);
   for (const Record& record : records) {
     if (record.leaf != Record::everywhere) {
-      writer.take_notes(packed_note(record));
+      writer.take_notes(packed_record(record));
       continue;
     }
     writer.add_notes_up_to(record.step);
@@ -188,18 +188,18 @@ TEST_CASE("a trace that is compared with itself is noted as such") {
 TEST_CASE("a queue of notes keeps its order when it spills to a file") {
   const ScratchFolder folder;
   check_property([&](const std::vector<std::pair<std::int8_t, std::string>>& notes) {
-    detail::NoteQueue queue(folder.path(), /*max_bytes=*/300);
+    detail::RecordQueue queue(folder.path(), /*max_bytes=*/300);
     std::map<std::array<std::int64_t, 4>, std::string> expected;
     const auto pop = [&] {
-      const detail::NoteQueue::Note note = queue.pop();
+      const detail::RecordQueue::Note note = queue.pop();
       const auto lowest = expected.extract(expected.begin());
       RC_ASSERT(note.key == lowest.key() && note.text == lowest.mapped());
     };
     std::int64_t arrival = 0;
     for (const auto& [step, text] : notes) {
       // Some are longer than a block of the file.
-      const detail::NoteQueue::Note note{{step, arrival++},
-                                         step % 7 == 0 ? text + std::string(5000, 'x') : text};
+      const detail::RecordQueue::Note note{{step, arrival++},
+                                           step % 7 == 0 ? text + std::string(5000, 'x') : text};
       expected[note.key] = note.text;
       queue.push(note);
       if (step % 4 == 0) pop();

@@ -12,7 +12,7 @@
 #include "audit/divergence.hpp"
 #include "audit/hasher.hpp"
 #include "audit/job_audit.hpp"
-#include "audit/note_queue.hpp"
+#include "audit/record_queue.hpp"
 #include "audit/trace_header.hpp"
 #include "audit/trace_writer.hpp"
 #include "collective/job.hpp"
@@ -64,9 +64,9 @@ bool shape_fits_data(const TensorView& tensor) {
 std::string fault_in(std::string_view list, std::span<const TensorView> tensors) {
   for (const TensorView& tensor : tensors) {
     const std::string name = full_name(list, tensor.name);
-    if (name.size() > longest_tensor_name || tensor.shape.size() > most_dimensions) {
+    if (name.size() > max_tensor_name || tensor.shape.size() > max_dimensions) {
       return fmt::format("tensor {} is past the limits: a name of {} bytes, and {} dimensions",
-                         in_quotes(name), longest_tensor_name, most_dimensions);
+                         in_quotes(name), max_tensor_name, max_dimensions);
     }
     if (tensor.dtype < DType::boolean || tensor.dtype > DType::float64) {
       return fmt::format("tensor {} has type number {}, which is no DType", in_quotes(name),
@@ -240,7 +240,7 @@ class JobAudit {
     for (Record& record : records) {
       record.leaf = leaf;
       record.rank = dist_.rank();
-      notes += packed_note(record);
+      notes += packed_record(record);
     }
     const std::scoped_lock lock(mutex_);
     const std::size_t bytes = notes.size();
@@ -319,7 +319,7 @@ class JobAudit {
 
   std::mutex mutex_;
   bool has_begun_ = false;
-  NoteQueue notes_;
+  RecordQueue notes_;
   std::int64_t notes_made_ = 0;
   std::uint64_t note_bytes_ = 0;
 

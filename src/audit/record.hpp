@@ -16,8 +16,8 @@ namespace distinit::detail {
 inline constexpr int trace_format = 1;
 inline constexpr std::string_view trace_file_name = "trace.jsonl";
 
-inline constexpr std::size_t longest_tensor_name = 4096;
-inline constexpr std::size_t most_dimensions = 64;
+inline constexpr std::size_t max_tensor_name = 4096;
+inline constexpr std::size_t max_dimensions = 64;
 
 /// What a trace keeps of one tensor.
 struct Record {

@@ -36,7 +36,7 @@ std::string_view take_until(std::string_view& text, char end) {
 
 }  // namespace
 
-std::string packed_note(const Record& record) {
+std::string packed_record(const Record& record) {
   return fmt::format("{} {} {}\n", record.step, record.leaf, json_members(record));
 }
 
@@ -77,7 +77,7 @@ void TraceWriter::add_notes_between(std::int64_t first_step, std::int64_t last_s
   std::pair<std::int64_t, std::int64_t> last(0, Record::everywhere);
   std::int64_t turn = 0;
   while (!notes_.empty() && notes_.top().key[0] <= last_step) {
-    NoteQueue::Note note = notes_.pop();
+    RecordQueue::Note note = notes_.pop();
     const std::pair place(note.key[0], note.key[1]);
     if (place.first < first_step) {
       passed_over_.push(std::move(note));
@@ -90,7 +90,7 @@ void TraceWriter::add_notes_between(std::int64_t first_step, std::int64_t last_s
 
   // The leaves' first notes share a call number, as do their second ones.
   for (last = {0, -1}; !due_.empty();) {
-    const NoteQueue::Note note = due_.pop();
+    const RecordQueue::Note note = due_.pop();
     const std::pair step_and_turn(note.key[0], note.key[1]);
     move_to(step_and_turn.first);
     if (std::exchange(last, step_and_turn) != step_and_turn) ++next_call_;

@@ -6,13 +6,13 @@
 #include <string>
 #include <string_view>
 
-#include "audit/note_queue.hpp"
 #include "audit/record.hpp"
+#include "audit/record_queue.hpp"
 
 namespace distinit::detail {
 
 /// A leaf's record as it travels to rank 0. Several can be joined.
-[[nodiscard]] std::string packed_note(const Record& record);
+[[nodiscard]] std::string packed_record(const Record& record);
 
 /// Writes a trace, in an order that does not depend on which rank computed which leaf.
 class TraceWriter {
@@ -52,10 +52,10 @@ class TraceWriter {
   int file_ = -1;
   std::string unwritten_;
   /// By step, leaf, source and arrival.
-  NoteQueue notes_;
+  RecordQueue notes_;
   /// The records that are being written, in the trace's order, and those that are skipped for now.
-  NoteQueue due_;
-  NoteQueue passed_over_;
+  RecordQueue due_;
+  RecordQueue passed_over_;
   std::int64_t arrivals_ = 0;
   std::optional<std::int64_t> step_;
   std::int64_t next_call_ = 0;

@@ -25,7 +25,7 @@ if(DISTINIT_HAS_TORCH)
   set(torch ${Torch_VERSION})
 endif()
 set_property(
-  SOURCE doctor/checkup.cpp
+  SOURCE doctor/survey.cpp
   PROPERTY COMPILE_DEFINITIONS "DISTINIT_BUILT_WITH_HWLOC=\"${DISTINIT_HWLOC_VERSION}\""
            "DISTINIT_BUILT_WITH_PMIX=\"${pmix}\"" "DISTINIT_BUILT_WITH_TORCH=\"${torch}\"")
 

@@ -46,7 +46,7 @@ Diagnosis try_mpi_sum(const Context& dist) {
     }
   });
   return {.check = "mpi-sum",
-          .severity = Urgency::fine,
+          .severity = Urgency::ok,
           .message = fmt::format("a sum of 1 MiB over MPI is right on {}", counted(size, "rank"))};
 }
 
@@ -62,7 +62,7 @@ Diagnosis try_nccl_sum(const Context& dist) {
   on_every_rank(dist, [] { static_cast<void>(detail::cuda_plugin()); });
   const int gpus = detail::cuda_plugin().try_nccl(dist);
   return {.check = "nccl-sum",
-          .severity = Urgency::fine,
+          .severity = Urgency::ok,
           .message = fmt::format("a sum over NCCL is right on {}", counted(gpus, "GPU"))};
 }
 
@@ -170,10 +170,10 @@ class DoctorCommand : public Command {
                              (!launcher.local_size || launcher.local_rank != 1);
       return conclude(launcher.rank.value_or(0) == 0 || stands_in, {}, {*finding});
     }
-    const Checkup checkup = gather_checkup(*dist);
-    Diagnoses found = dist->rank() == 0 ? diagnose(checkup) : Diagnoses{};
-    try_sums(*dist, checkup.placement, found);
-    return conclude(dist->rank() == 0, checkup.placement, found);
+    const JobSurvey job_survey = gather_survey(*dist);
+    Diagnoses found = dist->rank() == 0 ? diagnose(job_survey) : Diagnoses{};
+    try_sums(*dist, job_survey.placement, found);
+    return conclude(dist->rank() == 0, job_survey.placement, found);
   }
 
  private:
@@ -182,7 +182,7 @@ class DoctorCommand : public Command {
     if (reports) print_result(json_ ? doctor_json(job, found) : doctor_text(job, found));
     if (detail::the_job().progress->has_failed()) return exit_found_problem;
     dist_finalize();
-    return reports && problems_in(found) > 0 ? exit_found_problem : exit_fine;
+    return reports && problems_in(found) > 0 ? exit_found_problem : exit_ok;
   }
 
   bool json_ = false;

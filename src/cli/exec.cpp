@@ -113,7 +113,7 @@ class ExecCommand : public Command {
     std::atexit(run_exec_at_exit);
     const Environment variables = start_and_end_mpi(invocation, inherited, torch_);
     exec_at_exit() = [=] { initial_state.exec(invocation.program, variables); };
-    return exit_fine;
+    return exit_ok;
   }
 
  private:

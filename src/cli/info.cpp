@@ -22,9 +22,9 @@ class InfoCommand : public Command {
       topology = detail::read_topology(detail::read_environment());
     }
     const Placement placement = detail::gather_placement(dist);
-    if (dist.rank() != 0) return exit_fine;
+    if (dist.rank() != 0) return exit_ok;
     print_result(json_ ? placement_json(placement) : placement_table(placement));
-    return exit_fine;
+    return exit_ok;
   }
 
  private:

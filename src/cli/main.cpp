@@ -84,7 +84,7 @@ int explain(const CLI::App& app, const CLI::Error& error) {
   std::ostringstream text;
   const int status = app.exit(error, text);
   print_result(text.view());
-  return status == 0 ? exit_fine : exit_unusable;
+  return status == 0 ? exit_ok : exit_unusable;
 }
 
 int run_command_line(int argc, char** argv) {

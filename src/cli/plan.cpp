@@ -107,7 +107,7 @@ class PlanCommand : public Command {
     const Placement placement = plan_job(ranks_to_plan({.flags = invocation.flags}));
     throw_planned_errors(placement);
     print_result(json_ ? placement_json(placement) : placement_picture(placement));
-    return exit_fine;
+    return exit_ok;
   }
 
  private:

@@ -110,7 +110,7 @@ std::string exec_note(const LauncherFacts& launcher, std::optional<int> gpus) {
                      launcher.name.empty() ? "no launcher" : launcher.name);
 }
 
-bool has_spent_mpi(const Environment& environment) {
+bool exec_finalized_mpi(const Environment& environment) {
   const LauncherFacts launcher = innermost_launcher(environment);
   return !launcher.name.empty() &&
          variable(environment, exec_note_variable) == exec_note(launcher, std::nullopt);

@@ -23,7 +23,7 @@ inline constexpr std::string_view own_run_id_prefix = "distinit-exec-";
 
 /// Whether `distinit exec` has already called MPI_Init, which a launcher allows only once for each
 /// rank.
-[[nodiscard]] bool has_spent_mpi(const Environment& environment);
+[[nodiscard]] bool exec_finalized_mpi(const Environment& environment);
 
 /// Entry `node` of a Slurm list of task counts such as "2(x3),1".
 [[nodiscard]] std::optional<int> slurm_tasks_on_node(std::string_view list, int node);

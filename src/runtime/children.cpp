@@ -40,7 +40,7 @@ bool has_parents_identity(const Json& context) {
 
 bool would_pass_for_parent() { return has_parents_identity(read_parent_context()); }
 
-void tell_children(const Job& job) {
+void export_parent_context(const Job& job) {
   RankPlan plan = job.plan;
   plan.findings = {};
   const Json context{

@@ -10,7 +10,7 @@ namespace distinit::detail {
 
 inline constexpr const char* parent_variable = "DISTINIT_PARENT";
 
-void tell_children(const Job& job);
+void export_parent_context(const Job& job);
 
 /// Whether this process has inherited a rank's identity under a launcher.
 [[nodiscard]] bool would_pass_for_parent();

@@ -80,7 +80,7 @@ Context& start_once(const StartRequest& request) {
       start_job(request, the_job());
       open_to_program(the_job());
       finish_trace_at_teardown(Context(the_job()));
-      if (request.target == Target::own_process) tell_children(the_job());
+      if (request.target == Target::own_process) export_parent_context(the_job());
     }
   } catch (...) {
     once.is_starting = false;

@@ -46,7 +46,7 @@ void broadcast_settings(RankFacts& facts, const Connection& connection, Findings
   facts.job_size = connection.world().size;
   facts.node_rank = connection.node_rank();
   if (facts.rank == 0 && !facts.settings.contains("seed")) {
-    facts.settings["seed"] = {std::to_string(fresh_bits()), Origin::drawn};
+    facts.settings["seed"] = {std::to_string(random_bits()), Origin::drawn};
   }
   const Settings rank_zero = broadcast_settings(facts.settings, connection.world());
   if (facts.rank != 0) facts.settings = with_rank_zero(facts.settings, rank_zero, findings);
@@ -90,7 +90,7 @@ RankFacts collect_facts(const OptionSources& sources, const Environment& environ
                   .settings = read_settings(sources, environment, findings),
                   .launcher = detect_launcher(environment),
                   .cpu = read_cpu_facts(environment),
-                  .tie_breaker = static_cast<std::uint32_t>(fresh_bits())};
+                  .tie_breaker = static_cast<std::uint32_t>(random_bits())};
   const Options options = options_of(facts.settings);
   // Rank 0's value may still override another rank's default.
   const bool may_get_gpu =
@@ -109,7 +109,7 @@ void start_job(const StartRequest& request, Job& job) {
   job.options = options_of(job.facts.settings);
   set_log_level(*job.options.log_level);
 
-  if (has_spent_mpi(environment) && !is_mpi_running()) {
+  if (exec_finalized_mpi(environment) && !is_mpi_running()) {
     fail_input(
         "distinit exec has already started and ended MPI on this rank, and MPI cannot start twice; "
         "use distinit exec --mpi-program, or start this program without exec");

@@ -110,7 +110,7 @@ void give_up(const std::exception& error, std::string_view prefix) {
 
 void arrange_teardown() {
   has_joined = true;
-  notice_forks();
+  install_fork_handler();
   on_exit(on_process_exit, nullptr);
   earlier_terminate_handler = std::set_terminate(on_terminate);
   before_mpi_finalize(on_mpi_finalize);

@@ -12,7 +12,7 @@ namespace distinit::detail {
 
 /// Random bits from the operating system. std::random_device would first probe the CPU, which is
 /// slow in a virtual machine.
-[[nodiscard]] inline std::uint64_t fresh_bits() {
+[[nodiscard]] inline std::uint64_t random_bits() {
   std::uint64_t bits = 0;
   if (getentropy(&bits, sizeof bits) != 0)
     fail(ErrorKind::system, "the system gives no random bits: {}", system_message(errno));

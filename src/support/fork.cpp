@@ -14,7 +14,7 @@ std::atomic<bool> is_child = false;
 
 }  // namespace
 
-void notice_forks() { pthread_atfork(nullptr, nullptr, become_child_process); }
+void install_fork_handler() { pthread_atfork(nullptr, nullptr, become_child_process); }
 
 void become_child_process() noexcept { is_child = true; }
 

@@ -7,7 +7,7 @@
 namespace distinit::detail {
 
 /// From now on, a process that is forked from this one knows that it is a child.
-void notice_forks();
+void install_fork_handler();
 
 /// For a child that was started with exec, where the fork handler has no effect.
 void become_child_process() noexcept;

@@ -54,7 +54,7 @@ HostMemory::~HostMemory() {
 }
 
 ShmHandle HostMemory::create() {
-  ShmHandle handle{.process = getpid(), .token = fresh_bits()};
+  ShmHandle handle{.process = getpid(), .token = random_bits()};
   // Past this limit ftruncate raises a signal.
   if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) != 0 || limit.rlim_cur < total_bytes())
     return handle;

@@ -68,7 +68,7 @@ Workspace::Workspace(const std::optional<std::string>& keep, bool for_other_host
 }
 
 Workspace::Workspace(const fs::path& parent)
-    : path_(parent / fmt::format("helpers-{:016x}", detail::fresh_bits())), is_kept_(false) {
+    : path_(parent / fmt::format("helpers-{:016x}", detail::random_bits())), is_kept_(false) {
   make_folder(path_);
 }
 

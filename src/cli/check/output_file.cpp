@@ -133,7 +133,7 @@ bool OutputFile::take(const fs::path& destination) const {
 void OutputFile::make_copy(const fs::path& spare_folder) {
   std::error_code error;
   for (const fs::path& parent : {temporary_folder(), spare_folder}) {
-    const fs::path folder = parent / fmt::format("distinit-output-{:016x}", detail::fresh_bits());
+    const fs::path folder = parent / fmt::format("distinit-output-{:016x}", detail::random_bits());
     if (!create_directory(folder, error)) continue;
     permissions(folder, fs::perms::owner_all, error);
     // Under another name, so that a run which clears files of this kind does not find it.

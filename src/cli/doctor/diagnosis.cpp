@@ -66,20 +66,20 @@ constexpr std::array nccl_tunings{
     "NCCL_P2P_DISABLE",   "NCCL_P2P_LEVEL",     "NCCL_SHM_DISABLE",    "NCCL_IB_DISABLE",
     "NCCL_NET",           "NCCL_NVLS_ENABLE",   "NCCL_COLLNET_ENABLE", "NCCL_CUMEM_ENABLE"};
 
-void compare_ranks(const Checkup& checkup, DiagnosisList& diagnoses) {
+void compare_ranks(const JobSurvey& job_survey, DiagnosisList& diagnoses) {
   std::map<std::string, std::vector<std::string>> by_trait;
-  for (std::size_t rank = 0; rank < checkup.surveys.size(); ++rank) {
-    std::map<std::string, std::string> traits = checkup.surveys[rank].traits;
+  for (std::size_t rank = 0; rank < job_survey.surveys.size(); ++rank) {
+    std::map<std::string, std::string> traits = job_survey.surveys[rank].traits;
     for (const char* name : nccl_tunings) {
-      const auto value = detail::variable(checkup.surveys[rank].variables, name);
+      const auto value = detail::variable(job_survey.surveys[rank].variables, name);
       traits[name] = value ? detail::in_quotes(*value) : "unset";
     }
     for (const auto& [name, value] : traits) {
-      by_trait.try_emplace(name, checkup.surveys.size()).first->second[rank] = value;
+      by_trait.try_emplace(name, job_survey.surveys.size()).first->second[rank] = value;
     }
   }
 
-  const detail::Roster roster = roster_of(checkup.placement);
+  const detail::Roster roster = roster_of(job_survey.placement);
   for (const auto& [name, by_rank] : by_trait) {
     std::set<std::string> values(by_rank.begin(), by_rank.end());
     values.erase("");
@@ -271,11 +271,11 @@ void check_host_name(const RankView& view, DiagnosisList& diagnoses) {
 }
 
 /// Containers of one machine are separate hosts to MPI, and each plans with all the cores it sees.
-void check_common_cores(const Checkup& checkup, DiagnosisList& diagnoses) {
-  const Placement& job = checkup.placement;
+void check_common_cores(const JobSurvey& job_survey, DiagnosisList& diagnoses) {
+  const Placement& job = job_survey.placement;
   std::map<std::string, std::vector<int>> ranks_by_kernel;
   for (const RankFacts& facts : job.facts) {
-    const std::string& kernel = checkup.surveys[facts.rank].boot_id;
+    const std::string& kernel = job_survey.surveys[facts.rank].boot_id;
     if (!kernel.empty()) ranks_by_kernel[kernel].push_back(facts.rank);
   }
   for (const auto& [kernel, ranks] : ranks_by_kernel) {
@@ -308,12 +308,12 @@ void check_common_cores(const Checkup& checkup, DiagnosisList& diagnoses) {
   }
 }
 
-void check_mpi_init(const Checkup& checkup, DiagnosisList& diagnoses) {
+void check_mpi_init(const JobSurvey& job_survey, DiagnosisList& diagnoses) {
   // The quickest rank waited least for the others to be launched.
-  const Survey& rank = *std::ranges::min_element(checkup.surveys, {}, &Survey::mpi_init_seconds);
+  const Survey& rank = *std::ranges::min_element(job_survey.surveys, {}, &Survey::mpi_init_seconds);
   const bool probes_absent_fabrics = uses_open_mpi(rank).value_or(false) &&
                                      !rank.variables.contains("OMPI_MCA_pml") &&
-                                     std::ranges::none_of(checkup.surveys, &Survey::has_fabric);
+                                     std::ranges::none_of(job_survey.surveys, &Survey::has_fabric);
   if (rank.mpi_init_seconds < (probes_absent_fabrics ? 0.2 : 10)) return;
   diagnoses.add(
       std::nullopt, "slow-mpi-init", note,
@@ -327,19 +327,19 @@ void check_mpi_init(const Checkup& checkup, DiagnosisList& diagnoses) {
 
 }  // namespace
 
-std::vector<Diagnosis> diagnose(const Checkup& checkup) {
-  const Placement& job = checkup.placement;
+std::vector<Diagnosis> diagnose(const JobSurvey& job_survey) {
+  const Placement& job = job_survey.placement;
   std::map<int, std::vector<int>> ranks_by_host;
   std::vector<const Survey*> hosts;
   for (const RankFacts& facts : job.facts) {
-    if (!ranks_by_host.contains(facts.node_rank)) hosts.push_back(&checkup.surveys[facts.rank]);
+    if (!ranks_by_host.contains(facts.node_rank)) hosts.push_back(&job_survey.surveys[facts.rank]);
     ranks_by_host[facts.node_rank].push_back(facts.rank);
   }
 
   DiagnosisList diagnoses;
-  compare_ranks(checkup, diagnoses);
+  compare_ranks(job_survey, diagnoses);
   for (const RankFacts& facts : job.facts) {
-    const RankView view{facts, job.plans[facts.rank], checkup.surveys[facts.rank],
+    const RankView view{facts, job.plans[facts.rank], job_survey.surveys[facts.rank],
                         ranks_by_host[facts.node_rank]};
     // They carry their remedies. `check_cpus` finds the binding under any thread options.
     for (const std::string& warning : view.plan.findings.warnings) {
@@ -354,8 +354,8 @@ std::vector<Diagnosis> diagnose(const Checkup& checkup) {
     check_interfaces(view, hosts, diagnoses);
     if (hosts.size() > 1) check_host_name(view, diagnoses);
   }
-  check_common_cores(checkup, diagnoses);
-  check_mpi_init(checkup, diagnoses);
+  check_common_cores(job_survey, diagnoses);
+  check_mpi_init(job_survey, diagnoses);
   return std::move(diagnoses).findings();
 }
 

@@ -3,13 +3,13 @@
 #include <string>
 #include <vector>
 
-#include "cli/doctor/checkup.hpp"
+#include "cli/doctor/survey.hpp"
 
 namespace distinit::cli {
 
 enum class Urgency {
   /// It was tried, and works.
-  fine,
+  ok,
   /// Worth knowing, but the job can run.
   note,
   problem,
@@ -26,6 +26,6 @@ struct Diagnosis {
 };
 
 /// Returns all problems and notes. Equal findings of several ranks are merged. It does no I/O.
-[[nodiscard]] std::vector<Diagnosis> diagnose(const Checkup& checkup);
+[[nodiscard]] std::vector<Diagnosis> diagnose(const JobSurvey& job_survey);
 
 }  // namespace distinit::cli

@@ -65,7 +65,7 @@ detail::Environment meeting_point(const Context& dist, const detail::Environment
 /// Collective. By these, frameworks know that their processes have been started for them. Without
 /// them, Lightning asks Slurm or starts MPI.
 detail::Environment elastic_variables(const Context& dist, const detail::Environment& inherited) {
-  std::string run_id = fmt::format("{}{:016x}", detail::own_run_id_prefix, detail::fresh_bits());
+  std::string run_id = fmt::format("{}{:016x}", detail::own_run_id_prefix, detail::random_bits());
   broadcast(dist, run_id);
   detail::Environment variables{{"TORCHELASTIC_RUN_ID", run_id},
                                 {"TORCHELASTIC_RESTART_COUNT", "0"},

@@ -17,7 +17,7 @@ struct VerdictTraits {
 const VerdictTraits& traits_of(Verdict verdict) {
   static constexpr auto all = std::to_array<VerdictTraits>({
       {"not run", "not_run", exit_unusable},
-      {"identical", "identical", exit_fine},
+      {"identical", "identical", exit_ok},
       {"incomplete", "incomplete", exit_unusable},
       {"differs", "differs", exit_found_problem},
       {"depends on the layout", "depends_on_layout", exit_found_problem},

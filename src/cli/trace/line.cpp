@@ -42,8 +42,8 @@ bool within_limits(const TensorLine& line) {
   // Bytes that were not UTF-8 have grown to three each.
   const Record& record = line.record;
   return line.call >= 0 && record.leaf >= Record::everywhere && record.rank >= Record::everywhere &&
-         record.name.size() <= 3 * detail::longest_tensor_name &&
-         record.shape.size() <= detail::most_dimensions;
+         record.name.size() <= 3 * detail::max_tensor_name &&
+         record.shape.size() <= detail::max_dimensions;
 }
 
 /// Each step returns false, for the caller to give up, if the text is not as expected.

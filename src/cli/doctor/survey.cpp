@@ -1,4 +1,4 @@
-#include "cli/doctor/checkup.hpp"
+#include "cli/doctor/survey.hpp"
 
 #include <fmt/format.h>
 #include <sys/statvfs.h>
@@ -16,6 +16,7 @@
 #include "plan/json.hpp"
 #include "runtime/exchange.hpp"
 #include "support/fail.hpp"
+#include "transport/mpi.hpp"
 
 namespace distinit::cli {
 
@@ -83,16 +84,16 @@ Survey survey_own_rank(const Context& dist) {
 
 }  // namespace
 
-Checkup gather_checkup(const Context& dist) {
+JobSurvey gather_survey(const Context& dist) {
   std::string own;
   nlohmann::json::to_cbor(survey_own_rank(dist), own);
-  Checkup checkup{detail::gather_placement(dist), {}};
+  JobSurvey job_survey{detail::gather_placement(dist), {}};
   detail::Channel& channel = detail::channel_of(dist);
   const auto collective = channel.enter({.kind = "doctor"});
   for (const std::string& bytes : channel.gather(own)) {
-    checkup.surveys.push_back(nlohmann::json::from_cbor(bytes).get<Survey>());
+    job_survey.surveys.push_back(nlohmann::json::from_cbor(bytes).get<Survey>());
   }
-  return checkup;
+  return job_survey;
 }
 
 std::vector<std::pair<std::string, std::string>> build_features() {

@@ -1,4 +1,4 @@
-#include "audit/note_queue.hpp"
+#include "audit/record_queue.hpp"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -18,30 +18,30 @@ namespace {
 
 /// The header that precedes each text in the file.
 struct SpilledHeader {
-  decltype(NoteQueue::Note::key) key;
+  decltype(RecordQueue::Note::key) key;
   std::uint64_t length;
 };
 
 constexpr auto key_of_entry = [](const auto& entry) -> const auto& { return entry.note.key; };
 
-std::size_t footprint_of(const NoteQueue::Note& note) { return sizeof note + note.text.size(); }
+std::size_t footprint_of(const RecordQueue::Note& note) { return sizeof note + note.text.size(); }
 
 }  // namespace
 
-NoteQueue::NoteQueue(std::filesystem::path folder, std::size_t max_bytes)
+RecordQueue::RecordQueue(std::filesystem::path folder, std::size_t max_bytes)
     : folder_(std::move(folder)), max_bytes_(max_bytes) {}
 
-NoteQueue::~NoteQueue() {
+RecordQueue::~RecordQueue() {
   if (file_ >= 0) close(file_);
 }
 
-void NoteQueue::push(Note note) {
+void RecordQueue::push(Note note) {
   if (bytes_ > max_bytes_) spill();
   bytes_ += footprint_of(note);
   insert({.note = std::move(note)});
 }
 
-NoteQueue::Note NoteQueue::pop() {
+RecordQueue::Note RecordQueue::pop() {
   std::ranges::pop_heap(heap_, std::greater(), key_of_entry);
   Entry entry = std::move(heap_.back());
   heap_.pop_back();
@@ -57,12 +57,12 @@ NoteQueue::Note NoteQueue::pop() {
   return std::move(entry.note);
 }
 
-void NoteQueue::insert(Entry entry) {
+void RecordQueue::insert(Entry entry) {
   heap_.push_back(std::move(entry));
   std::ranges::push_heap(heap_, std::greater(), key_of_entry);
 }
 
-void NoteQueue::spill() {
+void RecordQueue::spill() {
   // A sorted array is still a heap.
   std::ranges::sort(heap_, {}, key_of_entry);
   std::string bytes;
@@ -83,7 +83,7 @@ void NoteQueue::spill() {
   read_next_of(runs_.size() - 1);
 }
 
-void NoteQueue::open_file() {
+void RecordQueue::open_file() {
   if (access(folder_.c_str(), W_OK) != 0) {
     std::error_code error;
     folder_ = std::filesystem::temp_directory_path(error);
@@ -95,7 +95,7 @@ void NoteQueue::open_file() {
   unlink(name.c_str());
 }
 
-void NoteQueue::read_next_of(std::size_t run) {
+void RecordQueue::read_next_of(std::size_t run) {
   Run& source = runs_[run];
   if (source.next == source.end && source.consumed == source.read_ahead.size()) return;
   SpilledHeader header{};
@@ -105,7 +105,7 @@ void NoteQueue::read_next_of(std::size_t run) {
   insert({.note = std::move(note), .run = run});
 }
 
-void NoteQueue::read_from(Run& run, void* destination, std::size_t bytes) const {
+void RecordQueue::read_from(Run& run, void* destination, std::size_t bytes) const {
   constexpr std::uint64_t block = 4096;
   for (auto* place = static_cast<char*>(destination); bytes > 0;) {
     if (run.consumed == run.read_ahead.size()) {
@@ -123,7 +123,7 @@ void NoteQueue::read_from(Run& run, void* destination, std::size_t bytes) const 
   }
 }
 
-void NoteQueue::fail_on_file(int error) const {
+void RecordQueue::fail_on_file(int error) const {
   fail(ErrorKind::system,
        "cannot keep the trace's waiting records in a file in {}: {}. {}, or call "
        "Audit::replicated now and then, which writes them out",

@@ -11,7 +11,7 @@ namespace distinit::detail {
 
 /// A priority queue of texts, lowest key first. What does not fit in its share of memory goes to
 /// an unnamed file, in sorted runs that are merged as they are read (an external merge sort).
-class NoteQueue {
+class RecordQueue {
  public:
   struct Note {
     std::array<std::int64_t, 4> key{};
@@ -19,10 +19,10 @@ class NoteQueue {
   };
 
   /// The file is made in `folder` or, if this host cannot write there, in the temporary folder.
-  explicit NoteQueue(std::filesystem::path folder, std::size_t max_bytes = std::size_t{4} << 20U);
-  NoteQueue(const NoteQueue&) = delete;
-  NoteQueue& operator=(const NoteQueue&) = delete;
-  ~NoteQueue();
+  explicit RecordQueue(std::filesystem::path folder, std::size_t max_bytes = std::size_t{4} << 20U);
+  RecordQueue(const RecordQueue&) = delete;
+  RecordQueue& operator=(const RecordQueue&) = delete;
+  ~RecordQueue();
 
   [[nodiscard]] bool empty() const { return heap_.empty(); }
   [[nodiscard]] const Note& top() const { return heap_.front().note; }

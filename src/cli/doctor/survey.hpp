@@ -31,13 +31,13 @@ struct Survey {
 };
 
 /// A whole job, by rank.
-struct Checkup {
+struct JobSurvey {
   detail::Placement placement;
   std::vector<Survey> surveys;
 };
 
 /// Collective. Everything on rank 0, and nothing on the others.
-[[nodiscard]] Checkup gather_checkup(const Context& dist);
+[[nodiscard]] JobSurvey gather_survey(const Context& dist);
 
 /// What this build supports, as names and versions.
 [[nodiscard]] std::vector<std::pair<std::string, std::string>> build_features();
