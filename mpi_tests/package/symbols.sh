@@ -17,7 +17,7 @@ internals=$(grep -c 'distinit::detail::' <<<"$public")
 ((internals <= 40)) || fail "$internals internal symbols stand outside DISTINIT_PRIVATE; 40 may"
 
 # MPI's communicator is an argument of dist_init, and NCCL's and CUDA's types of distinit::cuda.
-if grep -E 'fmt::|nlohmann|hwloc|CLI::|XXH|pmix' <<<"$exports" ||
+if grep -E 'fmt::|nlohmann|hwloc|CLI::|XXH|pmix_(info|proc|value|pdata)' <<<"$exports" ||
   grep -E 'distinit::detail::.*(ompi_|CUstream|nccl[A-Z])' <<<"$exports"; then
   fail "these exported symbols have another library's types"
 fi

@@ -89,7 +89,7 @@ nb::object for_mpi4py(const Context& dist) {
   detail::refuse_in_child("Context.comm");
   if (!detail::is_mpi_running()) detail::fail_input("the job was finalized, and has no comm");
   const nb::object type = nb::module_::import_("mpi4py.MPI").attr("Intracomm");
-  return type.attr("f2py")(detail::handle_of_comm({(dist.*Accessor)()}));
+  return type.attr("f2py")(detail::handle_of_comm({std::invoke(Accessor, dist)}));
 }
 
 void bind_context(nb::module_& module) {
