@@ -86,7 +86,7 @@ nb::dict options_in_force(const Context& dist) {
 template <auto Accessor>
 nb::object comm_of(const Context& dist) {
   detail::refuse_in_child("Context.comm");
-  return for_mpi4py((dist.*Accessor)());
+  return for_mpi4py(std::invoke(Accessor, dist));
 }
 
 void bind_classes(nb::module_& module) {
