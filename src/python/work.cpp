@@ -12,21 +12,6 @@
 namespace distinit::python {
 namespace {
 
-/// The progress thread may allocate it, so it holds nothing of Python's.
-struct ResultMemory {
-  detail::Buffer buffer;
-  void* data = nullptr;
-  std::size_t bytes = 0;
-
-  static void* resize(void* owner, std::size_t bytes) {
-    auto& memory = *static_cast<ResultMemory*>(owner);
-    // An empty array needs an address too.
-    memory.data = memory.buffer.room_for<std::byte>(std::max<std::size_t>(bytes, 1));
-    memory.bytes = bytes;
-    return memory.data;
-  }
-};
-
 /// Unlike `Work::test`, it takes no lock and starts no deadline.
 bool has_finished(const Work& work) {
   return work.operation() == nullptr || work.operation()->is_done;
@@ -35,6 +20,21 @@ bool has_finished(const Work& work) {
 }  // namespace
 
 struct PendingWork::State {
+  /// The progress thread may allocate it, so it holds nothing of Python's.
+  struct ResultMemory {
+    detail::Buffer buffer;
+    void* data = nullptr;
+    std::size_t bytes = 0;
+
+    static void* resize(void* owner, std::size_t bytes) {
+      auto& memory = *static_cast<ResultMemory*>(owner);
+      // An empty array needs an address too.
+      memory.data = memory.buffer.room_for<std::byte>(std::max<std::size_t>(bytes, 1));
+      memory.bytes = bytes;
+      return memory.data;
+    }
+  };
+
   /// After a fault, MPI may still have a transfer of an operation that has ended with an error.
   [[nodiscard]] bool can_be_freed() const {
     return work.operation() == nullptr || (has_finished(work) && !detail::buffers_are_kept());
@@ -95,11 +95,11 @@ std::byte* PendingWork::zeros(std::size_t bytes) {
 
 detail::Result PendingWork::expect_rows(nb::dlpack::dtype dtype, std::vector<std::size_t> row_shape,
                                         std::size_t row_bytes) {
-  state_->result = std::make_shared<ResultMemory>();
+  state_->result = std::make_shared<State::ResultMemory>();
   state_->dtype = dtype;
   state_->row_shape = std::move(row_shape);
   state_->row_bytes = row_bytes;
-  return {state_->result.get(), ResultMemory::resize};
+  return {state_->result.get(), State::ResultMemory::resize};
 }
 
 bool PendingWork::test() {
@@ -122,7 +122,7 @@ void PendingWork::wait() {
 }
 
 nb::object PendingWork::result(bool as_tensor) const {
-  using Owner = std::shared_ptr<ResultMemory>;
+  using Owner = std::shared_ptr<State::ResultMemory>;
   const State& state = *state_;
   std::vector<std::size_t> shape{state.result->bytes / state.row_bytes};
   shape.insert(shape.end(), state.row_shape.begin(), state.row_shape.end());
