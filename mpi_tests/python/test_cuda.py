@@ -58,6 +58,23 @@ def sum_on(device, runtime_path):
     reduced = leaf_values(dist.rank)
     distinit.allreduce_sum(dist, reduced, device=device)
 
+    if distinit.exact_sum(dist, not dist.gpus) == 0:
+        again = distinit.allreduce(dist, leaf_values(dist.rank))
+        assert (fetched(again) == fetched(reduced)).all()
+
+    if device == "cuda":
+        for call in (
+            total.finish_scatter,
+            total.finish_scatter_async,
+            lambda: total.finish_async(0),
+        ):
+            try:
+                call()
+            except distinit.Error as error:
+                assert 'device="cuda" has no finish_' in str(error)
+            else:
+                raise AssertionError("a sum on GPUs took a form that only the host has")
+
     if placed is GpuArray:
         for wrong, array in [(total, np.ones(99, "f")), (distinit.TreeSum(dist, 5, 99), reduced)]:
             try:
