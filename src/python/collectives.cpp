@@ -143,7 +143,7 @@ void fail_collective(const Group& group, const std::string& failure, ErrorKind k
 /// does not wait, since the others may start theirs only after they have heard from this rank.
 PendingWork fail_collective_async(const Group& group, const std::string& failure, ErrorKind kind) {
   const std::string text = detail::without_own_name(failure);
-  const detail::Call call{.kind = "an asynchronous call", .failure = text, .failure_kind = kind};
+  const detail::Call call{.kind = "a collective", .failure = text, .failure_kind = kind};
   PendingWork work;
   work.start([&] {
     return detail::Channel::start(
