@@ -2,16 +2,7 @@ set(parts support options facts plan transport collective runtime random reduce 
 list(TRANSFORM parts APPEND /*.cpp)
 distinit_glob(sources ${parts})
 
-# Its functions take nlohmann's types, so the library does not export them, and the commands link
-# their own copy.
-list(FILTER sources EXCLUDE REGEX /plan/json.cpp$)
-add_library(distinit_plan_json OBJECT plan/json.cpp)
-set_target_properties(distinit_plan_json PROPERTIES POSITION_INDEPENDENT_CODE ON
-                                                    VISIBILITY_INLINES_HIDDEN ON)
-target_include_directories(distinit_plan_json PRIVATE ${PROJECT_SOURCE_DIR}/include)
-target_link_libraries(distinit_plan_json PRIVATE distinit_internal MPI::MPI_CXX)
-
-add_library(distinit SHARED ${sources} $<TARGET_OBJECTS:distinit_plan_json>)
+add_library(distinit SHARED ${sources})
 add_library(distinit::distinit ALIAS distinit)
 target_compile_features(distinit PUBLIC cxx_std_20)
 target_include_directories(distinit PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>

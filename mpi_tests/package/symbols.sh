@@ -18,7 +18,7 @@ internals=$(grep -c 'distinit::detail::' <<<"$public")
 
 # MPI's communicator is an argument of dist_init, and NCCL's and CUDA's types of distinit::cuda.
 if grep -E 'fmt::|nlohmann|hwloc|CLI::|XXH|pmix_(info|proc|value|pdata)' <<<"$exports" ||
-  grep -E 'distinit::detail::.*(ompi_|CUstream|nccl[A-Z])' <<<"$exports"; then
+  grep -E 'distinit::detail::.*(ompi_|CUstream|cudaError|nccl[A-Z])' <<<"$exports"; then
   fail "these exported symbols have another library's types"
 fi
 if grep -E '^[0-9a-f]+ [^A] ' <<<"$exports" | grep -vE 'distinit(::|_cuda_plugin)'; then

@@ -1,8 +1,10 @@
 distinit_glob(sources *.cpp */*.cpp)
 list(FILTER sources EXCLUDE REGEX /cli/main.cpp$)
+# Its functions take nlohmann's types, so the library does not export them.
+list(APPEND sources ../plan/json.cpp)
 
 # Apart from main(), so that unit tests can reach the subcommands' parts.
-add_library(distinit_commands STATIC ${sources} $<TARGET_OBJECTS:distinit_plan_json>)
+add_library(distinit_commands STATIC ${sources})
 target_link_libraries(distinit_commands PUBLIC distinit distinit_internal CLI11::CLI11)
 
 # `check` carries scripts/on-hosts within it, and knows which launcher fits the library's MPI.

@@ -17,7 +17,7 @@ bool is_aligned(const void* pointer) {
 
 }  // namespace
 
-cudaError_t launch_chain(Chain chain, cudaStream_t stream) {
+cudaError_t launch_chain(Chain chain, void* stream) {
   if (chain.elements == 0) return cudaSuccess;
   chain.aligned = is_aligned(chain.last) && is_aligned(chain.result);
   for (int i = 0; i < chain.partial_count; ++i) chain.aligned &= is_aligned(chain.partials[i]);
@@ -27,7 +27,8 @@ cudaError_t launch_chain(Chain chain, cudaStream_t stream) {
   const auto blocks = static_cast<unsigned>((chain.elements + block_elements - 1) / block_elements);
   void* arguments[] = {&chain};
   // Unlike <<<>>>, this returns its own error and not one that the caller left behind.
-  return cudaLaunchKernel(add_chain, blocks, block_threads, arguments, 0, stream);
+  return cudaLaunchKernel(add_chain, blocks, block_threads, arguments, 0,
+                          static_cast<cudaStream_t>(stream));
 }
 
 }  // namespace distinit::detail::cuda

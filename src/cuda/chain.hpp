@@ -93,7 +93,7 @@ DISTINIT_HOST_DEVICE inline void run_chain_thread(const Chain& chain, std::size_
   }
 }
 
-/// Queues the kernel on `stream`.
-[[nodiscard]] cudaError_t launch_chain(Chain chain, cudaStream_t stream);
+/// Queues the kernel on `stream`, which is a cudaStream_t.
+[[nodiscard]] cudaError_t launch_chain(Chain chain, void* stream);
 
 }  // namespace distinit::detail::cuda

@@ -8,6 +8,8 @@
 #include <optional>
 #include <string>
 
+#include "support/hidden.hpp"
+
 namespace distinit::detail::cuda {
 
 /// True once `exit` has come to CUDA's own handlers, after which CUDA must not be called.
@@ -43,14 +45,15 @@ class DeviceBuffer {
 };
 
 /// Frees something of device `ordinal` from any thread, unless CUDA is unloading.
-void release_on(int ordinal, cudaError_t (*release)(void*), void* resource) noexcept;
+DISTINIT_HIDDEN void release_on(int ordinal, cudaError_t (*release)(void*),
+                                void* resource) noexcept;
 
 /// Why the rank's first GPU cannot work on `pointer`, or nothing if it can.
 [[nodiscard]] std::optional<std::string> why_unreachable(const Context& dist, const void* pointer);
 
 /// Copies between any two kinds of memory. On a rank without a GPU it is `memcpy`.
-void queue_copy(const Context& dist, void* to, const void* from, std::size_t bytes,
-                cudaStream_t stream);
-void wait_for_copies(const Context& dist, cudaStream_t stream);
+DISTINIT_HIDDEN void queue_copy(const Context& dist, void* to, const void* from, std::size_t bytes,
+                                cudaStream_t stream);
+DISTINIT_HIDDEN void wait_for_copies(const Context& dist, cudaStream_t stream);
 
 }  // namespace distinit::detail::cuda

@@ -6,6 +6,7 @@
 
 #include "cuda/nccl_comm.hpp"
 #include "reduce/schedule.hpp"
+#include "support/hidden.hpp"
 
 namespace distinit::detail::cuda {
 
@@ -29,8 +30,8 @@ class Exchange {
 
   /// Queues the sum of one piece. `partials` are this rank's subtrees, in the wide type; `total`
   /// may be one of them. For `guarded` work.
-  void run(std::vector<const std::byte*> partials, std::byte* total, std::size_t length,
-           cudaStream_t stream);
+  DISTINIT_HIDDEN void run(std::vector<const std::byte*> partials, std::byte* total,
+                           std::size_t length, cudaStream_t stream);
 
  private:
   struct Piece;

@@ -8,6 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "support/hidden.hpp"
+
 namespace distinit::detail::cuda {
 
 enum class Scope { world, host };
@@ -28,10 +30,10 @@ class NcclComm {
 
   // For `guarded` work:
 
-  void start(const ncclUniqueId& id);
+  DISTINIT_HIDDEN void start(const ncclUniqueId& id);
   /// Takes an NCCL call's result, and waits until its work is on the stream.
-  void wait_queued(ncclResult_t result, std::string_view action);
-  void wait_done(cudaStream_t stream);
+  DISTINIT_HIDDEN void wait_queued(ncclResult_t result, std::string_view action);
+  DISTINIT_HIDDEN void wait_done(cudaStream_t stream);
   void end();
 
   void abort() noexcept;

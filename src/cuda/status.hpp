@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "support/fail.hpp"
+#include "support/hidden.hpp"
 
 namespace distinit::detail::cuda {
 
@@ -18,8 +19,8 @@ class GpuError : public Error {
 };
 
 /// Throw a `GpuError` that names `action`, the code and its remedy. In progress is no error.
-void check(cudaError_t code, std::string_view action);
-void check(ncclResult_t code, std::string_view action);
+DISTINIT_HIDDEN void check(cudaError_t code, std::string_view action);
+DISTINIT_HIDDEN void check(ncclResult_t code, std::string_view action);
 
 /// Of the loaded library, such as "2.28.9".
 [[nodiscard]] std::string nccl_version();

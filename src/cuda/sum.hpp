@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include "cuda/plugin.hpp"
+#include "support/hidden.hpp"
 
 // `cuda::TreeSum` and `cuda::allreduce_sum`, for a type that is known only at run time.
 
@@ -12,7 +13,7 @@ namespace distinit::detail::cuda {
                                                        std::span<const std::size_t> sizes,
                                                        Label label);
 
-void sum_in_place(const Group& group, DType dtype, DeviceOutput values, cudaStream_t stream,
-                  Label label);
+DISTINIT_HIDDEN void sum_in_place(const Group& group, DType dtype, DeviceOutput values,
+                                  cudaStream_t stream, Label label);
 
 }  // namespace distinit::detail::cuda
