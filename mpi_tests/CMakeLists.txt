@@ -32,6 +32,13 @@ string(REPEAT 2+ 33 many_hosts)
 string(APPEND many_hosts 2)
 distinit_add_test(ranks/sum:stages LONG COMMAND $<TARGET_FILE:launch> ${many_hosts}
                                                 $<TARGET_FILE:ranks_sum_test> [stages])
+target_link_libraries(ranks_groups_test PRIVATE distinit_test_trials)
+set(groups_test $<TARGET_FILE:ranks_groups_test>)
+distinit_add_test(ranks/groups:2+2 COMMAND $<TARGET_FILE:launch> 2+2 ${groups_test} ~[long]~[.])
+foreach(layout 5 6 2+2 3+1+2 3+1+2:round-robin)
+  distinit_add_test(ranks/groups:${layout}:long LONG COMMAND $<TARGET_FILE:launch> ${layout}
+                                                             ${groups_test})
+endforeach()
 distinit_add_tests(jobs)
 distinit_add_tests(hosts)
 distinit_add_test(scripts/layers COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/scripts/layers_test.py)

@@ -8,3 +8,5 @@ endforeach()
 
 # distinit must find the thread setter that this one defines.
 set_target_properties(startup PROPERTIES ENABLE_EXPORTS ON)
+
+target_link_libraries(group_faults PRIVATE distinit_test_trials)

@@ -21,3 +21,8 @@ target_link_libraries(distinit_rank_test_main PUBLIC distinit_catch_session)
 
 add_executable(launch launch_main.cpp)
 target_link_libraries(launch PRIVATE distinit_test_support)
+
+# Operations on groups with their serial references, for a test and for a program.
+add_library(distinit_test_trials STATIC random_plan.cpp trials.cpp)
+target_include_directories(distinit_test_trials PUBLIC ${PROJECT_SOURCE_DIR}/mpi_tests)
+target_link_libraries(distinit_test_trials PUBLIC distinit distinit_internal)
