@@ -103,11 +103,12 @@ Task Channel::open_into(const Call& call, Payload payload, std::span<std::byte> 
       const std::byte* message = nullptr;
       co_await until([&] { return (message = opening_message(round.source, index)) != nullptr; });
 
+      // The source may now finish and exit, while a slow rank holds up what is passed on.
+      queue_.awaited = -1;
       merge(message, round, payload);
       for (const int peer : round.passes_to) post(peer, index, payload);
       co_await transfers_done();
     }
-    queue_.awaited = -1;
 
     if (own_.has_trouble == 0) {
       std::copy_n(own_.payload.data(), result.size(), result.data());

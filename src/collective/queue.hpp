@@ -72,7 +72,7 @@ struct Queue {
   // The operation that is running, or ran last.
   std::uint64_t sequence = 0;
   StoredCall call;
-  /// The rank of the group whose opening message is due, or -1 once all have arrived.
+  /// The rank of the group whose opening message is due, or -1 if none is.
   int awaited = -1;
   /// It is this rank's exit.
   bool is_leaving = false;
