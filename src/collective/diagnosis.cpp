@@ -170,7 +170,7 @@ Verdict diagnose_stall(const RankState& own, Seconds waited, Answers answers,
                                  : ". There is no answer from " + roster.describe(blame.silent)))};
   }
   if (own.is_leaving || blame.has_exit) return departure(answers, roster);
-  std::string_view cause =
+  std::string cause =
       ". Such a rank is stuck, stopped, dead or cut off. If it is only slow, raise "
       "collective_timeout";
   if (blame.missing.empty()) {
@@ -178,6 +178,8 @@ Verdict diagnose_stall(const RankState& own, Seconds waited, Answers answers,
   } else if (blame.silent.empty()) {
     cause =
         ". The ranks wait for each other: make these calls in one order, or use their async forms";
+  } else if (blame.silent != blame.missing) {
+    cause = ". The wait leads to " + roster.describe(blame.silent) + cause;
   }
   return {ErrorKind::timeout, "timed out: " + describe_wait(own, waited, blame, roster, cause)};
 }
