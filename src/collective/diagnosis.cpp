@@ -93,10 +93,10 @@ struct Blame {
 std::string describe_wait(const RankState& own, Seconds waited, const Blame& blame,
                           const Roster& roster, std::string_view cause) {
   const std::string chain = roster.fold(blame.lines);
+  std::string whom = own.is_own_peer ? "" : ", though every rank has arrived";
+  if (!blame.missing.empty()) whom = " for " + roster.describe(blame.missing);
   return fmt::format("{} ({}) has waited {:.0f} s{}{}{}{}", own.activity, own.place, waited.count(),
-                     blame.missing.empty() ? ", though every rank has arrived"
-                                           : " for " + roster.describe(blame.missing),
-                     cause, chain.empty() ? "" : "\n  ", chain);
+                     whom, cause, chain.empty() ? "" : "\n  ", chain);
 }
 
 }  // namespace
@@ -173,7 +173,9 @@ Verdict diagnose_stall(const RankState& own, Seconds waited, Answers answers,
   std::string cause =
       ". Such a rank is stuck, stopped, dead or cut off. If it is only slow, raise "
       "collective_timeout";
-  if (blame.missing.empty()) {
+  if (own.is_own_peer) {
+    cause = ". The rank waits for itself: start its send or its receive with the async form";
+  } else if (blame.missing.empty()) {
     cause = ". Some hosts cannot reach each other: run distinit doctor under the same launcher";
   } else if (blame.silent.empty()) {
     cause =

@@ -32,6 +32,8 @@ struct RankState {
   std::string failure{};
   /// What MPI has said of a transfer that failed. It is not sent to other ranks.
   std::string mpi_error{};
+  /// It sends to itself, or receives from itself. This is not sent either.
+  bool is_own_peer = false;
 
   [[nodiscard]] std::pair<std::uint64_t, std::uint64_t> operation() const {
     return {queue, sequence};

@@ -54,7 +54,8 @@ RankState Queue::state() const {
       .is_optional = current.is_optional,
       .failure_kind = current.failure_kind,
       .failure = std::string(current.failure),
-      .mpi_error = error != MPI_SUCCESS ? mpi_error_text(error) : ""};
+      .mpi_error = error != MPI_SUCCESS ? mpi_error_text(error) : "",
+      .is_own_peer = peer == members->rank};
 }
 
 }  // namespace distinit::detail
