@@ -197,7 +197,7 @@ Task Channel::diagnose(Verdict& verdict) {
     const Clock::time_point end = Clock::now() + 500ms;
     co_await until([&end] { return Clock::now() >= end; });
   }
-  Task gathering = gather_texts(queue_.state().encode());
+  Task gathering = gather_texts(progress_->state_of(queue_).encode());
   co_await std::move(gathering);
 
   std::string bytes;

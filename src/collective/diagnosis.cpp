@@ -42,8 +42,12 @@ std::string fold_each(const Ranks& ranks, const Roster& roster, Text text_of) {
 
 /// Those that left come first, since they are the cause.
 Verdict departure(Answers ranks, const Roster& roster) {
-  std::string message = fold_each(ranks, roster, [](const auto& rank) {
+  // The rank that would log a shared error may not have looked at its `Work` yet.
+  const bool is_logged =
+      std::ranges::any_of(ranks, [](const auto& rank) { return rank && rank->has_logged; });
+  std::string message = fold_each(ranks, roster, [&](const auto& rank) {
     if (!rank || !rank->is_leaving) return std::string();
+    if (!is_logged && !rank->shared_error.empty()) return rank->shared_error;
     return rank->failure.empty() ? rank->activity + " while others went on" : rank->failure;
   });
   const std::string others = fold_each(ranks, roster, [](const auto& rank) {
@@ -105,22 +109,25 @@ std::string RankState::encode() const {
   // A probe's answer must be short. With fewer peers, a chain of waits may just be cut short.
   constexpr std::size_t most_peers = 128;
   const auto listed = std::span(peers).first(std::min(peers.size(), most_peers));
-  std::string bytes = fmt::format("{} {} {:d} {:d} {} {} ", queue, sequence, is_leaving,
-                                  is_optional, static_cast<int>(failure_kind), listed.size());
+  std::string bytes =
+      fmt::format("{} {} {:d} {:d} {:d} {} {} ", queue, sequence, is_leaving, is_optional,
+                  has_logged, static_cast<int>(failure_kind), listed.size());
   for (const int peer : listed) bytes += fmt::format("{} ", peer);
-  return fmt::format("{}{} {}{} {}{}", bytes, activity.size(), activity, place.size(), place,
-                     failure);
+  return fmt::format("{}{} {}{} {}{} {}{}", bytes, activity.size(), activity, place.size(), place,
+                     shared_error.size(), shared_error, failure);
 }
 
 RankState RankState::decode(std::string_view bytes) {
   RankState state{.queue = take_number(bytes), .sequence = take_number(bytes)};
   state.is_leaving = take_number(bytes) == 1;
   state.is_optional = take_number(bytes) == 1;
+  state.has_logged = take_number(bytes) == 1;
   state.failure_kind = static_cast<ErrorKind>(take_number(bytes));
   for (std::size_t left = take_number(bytes); left > 0 && !bytes.empty(); --left)
     state.peers.push_back(static_cast<int>(take_number(bytes)));
   state.activity = take_text(bytes);
   state.place = take_text(bytes);
+  state.shared_error = take_text(bytes);
   state.failure = bytes;
   return state;
 }

@@ -30,6 +30,9 @@ struct RankState {
   bool is_optional = false;
   ErrorKind failure_kind = ErrorKind::input;
   std::string failure{};
+  /// The error of a group or of a message that it gives up on, and whether it has logged that.
+  std::string shared_error{};
+  bool has_logged = false;
   /// What MPI has said of a transfer that failed. It is not sent to other ranks.
   std::string mpi_error{};
   /// It sends to itself, or receives from itself. This is not sent either.

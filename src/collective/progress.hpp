@@ -22,6 +22,9 @@ struct ExitInfo {
   std::string reason;
   /// What it caught, if anything. It is logged once for all ranks that say the same.
   std::string error{};
+  /// Or else what other ranks throw too, and whether this is the one that has logged it.
+  std::string shared_error{};
+  bool has_logged = false;
   /// It waits for the others without a deadline, rather than for a moment.
   bool is_clean = true;
 };
@@ -73,6 +76,9 @@ class Progress {
   /// Calls `poll` under the lock until it is done, without spinning for long. If it stays blocked,
   /// this warns, and at the deadline throws, naming the ranks that `queue` waits for.
   void wait_for(Queue& queue, const Poll& poll);
+
+  /// What this rank tells others about itself. The caller holds the lock.
+  [[nodiscard]] RankState state_of(const Queue& queue) const;
 
   /// Why the job cannot go on, if it cannot.
   [[nodiscard]] std::optional<Verdict> fault() const;
@@ -130,7 +136,6 @@ class Progress {
 
   // progress_faults.cpp
   void set_fault(const Verdict& verdict, Queue* interrupted = nullptr);
-  [[nodiscard]] RankState state_of(const Queue& queue) const;
   [[nodiscard]] std::optional<RankState> state_in(std::uint64_t queue) const;
   [[nodiscard]] bool close_after_interruption(const ExitInfo& exit);
 
@@ -163,7 +168,7 @@ class Progress {
   std::atomic<bool> has_failed_ = false;
   /// This rank was interrupted, and the others do not know yet.
   bool must_announce_ = false;
-  /// Set while a failing rank finishes what is in flight.
+  /// Set while a failing rank finishes what is in flight, and meets the others for the last time.
   const ExitInfo* failing_exit_ = nullptr;
   std::atomic<bool> is_closed_ = false;
 };

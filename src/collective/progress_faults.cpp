@@ -7,7 +7,6 @@
 #include "collective/progress.hpp"
 #include "support/buffer.hpp"
 #include "support/fail.hpp"
-#include "support/scoped_value.hpp"
 
 namespace distinit::detail {
 namespace {
@@ -64,6 +63,8 @@ RankState Progress::state_of(const Queue& queue) const {
     state.is_leaving = true;
     state.activity = failing_exit_->reason;
     state.failure = failing_exit_->error;
+    state.shared_error = failing_exit_->shared_error;
+    state.has_logged = failing_exit_->has_logged;
   }
   return state;
 }
@@ -96,7 +97,7 @@ bool Progress::begin_exit() {
 void Progress::finish_pending(const ExitInfo& exit) {
   Lock lock(mutex_);
   if (!exit.is_clean) limits_ = {.deadline = patience_after_failure};
-  const ScopedValue failing(failing_exit_, exit.is_clean ? nullptr : &exit);
+  failing_exit_ = exit.is_clean ? nullptr : &exit;
   while (!active_.empty()) {
     // The queue must outlive its last operation, whose `Work` another thread may own.
     const std::shared_ptr<Channel> owner = active_.front()->pending.front()->channel;
@@ -117,6 +118,7 @@ bool Progress::extend_exit_deadline() {
 void Progress::end_last_meeting() {
   const Lock lock(mutex_);
   limits_ = usual_limits_;
+  failing_exit_ = nullptr;
 }
 
 bool Progress::close(const ExitInfo& exit, bool has_met) {

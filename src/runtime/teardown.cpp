@@ -72,7 +72,10 @@ int exit_status_for(const std::exception& error) {
 void give_up(const std::exception& error, std::string_view prefix) {
   if (const auto* const shared = dynamic_cast<const SharedError*>(&error)) {
     if (shared->is_reporter()) log_verbatim(LogLevel::error, error.what());
-    leave_job({.reason = "gave up", .is_clean = false});
+    leave_job({.reason = "gave up",
+               .shared_error = error.what(),
+               .has_logged = shared->is_reporter(),
+               .is_clean = false});
     return;
   }
   const std::string message = std::string(prefix) + without_own_name(error.what());
