@@ -62,6 +62,7 @@ int one_fails(const Context& dist, std::string_view fault, std::string_view how)
   std::array<float, 2> values{};
   if (fault == "mismatch" && how == "receive") send(pair, values, 0, "last");
   if (fault == "mismatch") allreduce_sum(pair, values, "last");
+  const Work unseen = fault == "unseen-mismatch" ? send_async(pair, values, 0, "last") : Work();
   get_stuck();
   return 0;
 }
@@ -70,6 +71,14 @@ int one_fails(const Context& dist, std::string_view fault, std::string_view how)
 void late_mismatch(const Context& dist) {
   const Group pair = pair_of(dist);
   barrier(pair, dist.rank() == 3 ? "odd" : "usual");
+}
+
+/// Rank 0, which would report the mismatch, goes on without a look at its `Work`.
+void ignored_mismatch(const Context& dist) {
+  const Group pair = pair_of(dist);
+  Work work = barrier_async(pair, dist.rank() == 2 ? "odd" : "usual");
+  if (dist.rank() != 0) work.wait();
+  barrier(dist);
 }
 
 /// Rank 0 waits for rank 1, and that for rank 3. Rank 2 has nothing to do with it.
@@ -180,15 +189,32 @@ void follows_plan(const Context& dist) {
                    failures.empty(), now.threads - threads, now.host_memories > 0));
 }
 
-/// For the scenarios in which the program starts MPI.
-int run_in_own_mpi(const Flags& flags, int level, bool limits_files) {
+/// Rank 0 has its sum and ends, while rank 2 still passes it on to rank 3, which is busy.
+void ends_before_others(const Context& dist) {
+  const Group group = dist.split(dist.rank() == 1 ? MPI_UNDEFINED : 0, dist.rank() == 0 ? 1 : 0);
+  if (!group) return;
+  barrier(group);
+  std::vector<float> values(4096, 1);
+  if (dist.rank() == 0) std::this_thread::sleep_for(1500ms);
+  Work work = allreduce_async(group, values);
+  if (dist.rank() == 3) {
+    for (int i = 0; i < 50 && !work.test(); ++i) std::this_thread::sleep_for(10ms);
+    std::this_thread::sleep_for(8s);
+  }
+  work.wait();
+  show(fmt::format("sum={}", values.back()));
+}
+
+/// With `limits_files`, ranks 2 and 3 cannot make shared memory.
+int run_in_own_mpi(const Flags& flags, int level, bool limits_files,
+                   void (*scenario)(const Context&) = follows_plan) {
   int granted = 0;
   MPI_Init_thread(nullptr, nullptr, level, &granted);
   int rank = 0;
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   const rlimit small_files{4096, 4096};
   if (limits_files && rank >= 2) setrlimit(RLIMIT_FSIZE, &small_files);
-  follows_plan(dist_init(flags, {.seed = 1}));
+  scenario(dist_init(flags, {.seed = 1}));
   return MPI_Finalize();
 }
 
@@ -200,12 +226,15 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): distini
   if (name == "funneled") return run_in_own_mpi(flags, MPI_THREAD_FUNNELED, false);
   if (name == "serialized") return run_in_own_mpi(flags, MPI_THREAD_SERIALIZED, false);
   if (name == "no-shared-memory") return run_in_own_mpi(flags, MPI_THREAD_MULTIPLE, true);
+  if (name == "ends-before-others")
+    return run_in_own_mpi(flags, MPI_THREAD_FUNNELED, true, ends_before_others);
 
   const Context& dist = dist_init(flags, {.seed = 1});
   if (argc > 2) return one_fails(dist, name, argv[2]);
   if (name == "unwinds-past-receive") return unwinds_past_receive(dist);
   const std::map<std::string, void (*)(const Context&)> scenarios{
       {"late-mismatch", late_mismatch},
+      {"ignored-mismatch", ignored_mismatch},
       {"chain", chain},
       {"deadlock", deadlock},
       {"both-send", both_send},

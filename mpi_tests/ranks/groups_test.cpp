@@ -362,7 +362,10 @@ void check_for_leaks(int groups) {
   CHECK(after.heap_bytes - before.heap_bytes < std::int64_t{256 * kib});
 }
 
-TEST_CASE("making, using and dropping 300 groups leaks nothing") { check_for_leaks(300); }
+TEST_CASE("making, using and dropping groups leaks nothing") {
+  // MPI's own split is slow where ranks outnumber cores.
+  check_for_leaks(job().size() <= 3 ? 300 : 40);
+}
 
 TEST_CASE("making, using and dropping 10,000 groups leaks nothing", "[long]") {
   check_for_leaks(10000);

@@ -1,0 +1,85 @@
+#include <fmt/format.h>
+
+#include "collective/diagnosis.hpp"
+#include "support/catch.hpp"
+
+namespace distinit::test {
+namespace {
+
+using detail::RankState;
+using States = std::vector<std::optional<RankState>>;
+
+RankState waiting_in(std::uint64_t queue, std::vector<int> peers) {
+  return {.queue = queue,
+          .sequence = 1,
+          .activity = "barrier",
+          .place = fmt::format("group {}", queue),
+          .peers = std::move(peers)};
+}
+
+RankState leaving(std::string reason) {
+  return {.activity = std::move(reason), .is_leaving = true};
+}
+
+/// What rank 0 concludes.
+detail::Verdict verdict_on(const States& states) {
+  const detail::Roster roster{std::vector<int>(states.size()), {"h"}};
+  return diagnose_stall(*states[0], Seconds(5), states, roster);
+}
+
+TEST_CASE("a wait is followed through other groups to the silent rank") {
+  const auto verdict = verdict_on({waiting_in(1, {0, 1}),
+                                   waiting_in(2, {1, 2}),
+                                   waiting_in(3, {2, 3}),
+                                   {},
+                                   {},
+                                   waiting_in(4, {4, 5})});
+  CHECK(verdict.kind == ErrorKind::timeout);
+  CHECK_THAT(verdict.message, contains("5 s for rank 1 (h). The wait leads to rank 3 (h). Such") &&
+                                  contains("rank 1 (h): waiting in barrier (group 2)") &&
+                                  contains("rank 2 (h): waiting in barrier (group 3)") &&
+                                  !contains("rank 4") && !contains("rank 5"));
+}
+
+TEST_CASE("a silent member, a cycle, a lone rank and a lost message get different advice") {
+  const RankState own = waiting_in(1, {0, 1});
+  CHECK_THAT(verdict_on({own, {}}).message, contains("for rank 1 (h). Such a rank is stuck"));
+  CHECK_THAT(verdict_on({own, waiting_in(2, {1, 2}), waiting_in(3, {0, 2})}).message,
+             contains("wait for each other"));
+  CHECK_THAT(verdict_on({RankState{.peers = {0}, .is_own_peer = true}, {}}).message,
+             contains("waits for itself"));
+  CHECK_THAT(verdict_on({own, own, {}}).message, contains("cannot reach each other"));
+}
+
+TEST_CASE("an exit is the cause only if the wait leads to it") {
+  const RankState own = waiting_in(1, {0, 1});
+  const auto verdict = verdict_on({own, waiting_in(2, {1, 2}), leaving("exited")});
+  CHECK(verdict.kind == ErrorKind::rank_left);
+  CHECK(verdict.message.starts_with("rank 2 (h): exited while others went on"));
+  CHECK(verdict_on({own, {}, leaving("exited")}).kind == ErrorKind::timeout);
+}
+
+TEST_CASE("a rank's state survives its encoding, and a long one may be cut") {
+  const RankState state{.queue = UINT64_MAX,
+                        .sequence = 7,
+                        .activity = "3 words\nand 12 ",
+                        .place = "",
+                        .peers = {5, 0, 70000},
+                        .is_leaving = true,
+                        .failure_kind = ErrorKind::divergence,
+                        .failure = "4 more",
+                        .shared_error = "1 ",
+                        .has_logged = true};
+  const std::string bytes = state.encode();
+  const RankState copy = RankState::decode(bytes);
+  CHECK(copy.operation() == state.operation());
+  CHECK(copy.peers == state.peers);
+  CHECK((copy.shared_error == "1 " && copy.has_logged));
+  CHECK((copy.is_leaving && !copy.is_optional && copy.failure_kind == state.failure_kind));
+  CHECK(copy.activity + '|' + copy.place + '|' + copy.failure == "3 words\nand 12 ||4 more");
+  for (std::size_t length = 0; length < bytes.size(); ++length)
+    CHECK(state.activity.starts_with(RankState::decode(bytes.substr(0, length)).activity));
+}
+
+}  // namespace
+}  // namespace distinit::test
