@@ -35,9 +35,11 @@ distinit_add_test(ranks/sum:stages LONG COMMAND $<TARGET_FILE:launch> ${many_hos
 target_link_libraries(ranks_groups_test PRIVATE distinit_test_trials)
 set(groups_test $<TARGET_FILE:ranks_groups_test>)
 distinit_add_test(ranks/groups:2+2 COMMAND $<TARGET_FILE:launch> 2+2 ${groups_test} ~[long]~[.])
-foreach(layout 5 6 2+2 3+1+2 3+1+2:round-robin)
+distinit_add_test(ranks/groups:2+2:long LONG COMMAND $<TARGET_FILE:launch> 2+2 ${groups_test}
+                                                     [long])
+foreach(layout 5 6 3+1+2 3+1+2:round-robin)
   distinit_add_test(ranks/groups:${layout}:long LONG COMMAND $<TARGET_FILE:launch> ${layout}
-                                                             ${groups_test})
+                                                             ${groups_test} ~[leaks])
 endforeach()
 distinit_add_tests(jobs)
 distinit_add_tests(hosts)

@@ -133,7 +133,7 @@ void throws_past_receive(const Context& dist) {
   const Group pair = pair_of(dist);
   if (dist.rank() != 3) return barrier(dist);
   std::array values{0};
-  const Work work = receive_async(pair, values, 0);
+  [[maybe_unused]] const Work work = receive_async(pair, values, 0);
   throw std::runtime_error("out of data");
 }
 

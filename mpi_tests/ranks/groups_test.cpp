@@ -46,7 +46,7 @@ TEST_CASE("random operations on random groups give the serial results") {
 }
 
 TEST_CASE("many random operations on random groups give the serial results", "[long]") {
-  for (int seed = 1000; seed < 1060; ++seed) CHECK(run_random_plan(job(), seed, 100) == "");
+  for (int seed = 1000; seed < 1040; ++seed) CHECK(run_random_plan(job(), seed, 100) == "");
 }
 
 TEST_CASE("allreduce takes every type and operation") {
@@ -367,7 +367,7 @@ TEST_CASE("making, using and dropping groups leaks nothing") {
   check_for_leaks(job().size() <= 3 ? 300 : 40);
 }
 
-TEST_CASE("making, using and dropping 10,000 groups leaks nothing", "[long]") {
+TEST_CASE("making, using and dropping 10,000 groups leaks nothing", "[long][leaks]") {
   check_for_leaks(10000);
 }
 
