@@ -93,7 +93,8 @@ class TrialRun {
 
   void with_number(const auto& use) const {
     if (trial_.dtype >= DType::float16) return with_float(use);
-    return size_of(trial_.dtype) <= 2 ? use(std::int8_t()) : use(std::uint64_t());
+    if (size_of(trial_.dtype) <= 2) return use(std::int8_t());
+    use(std::uint64_t());
   }
 
   void with_element(const auto& use) const {
