@@ -103,11 +103,12 @@ Task Channel::open_into(const Call& call, Payload payload, std::span<std::byte> 
       const std::byte* message = nullptr;
       co_await until([&] { return (message = opening_message(round.source, index)) != nullptr; });
 
+      // The source may now finish and exit, while a slow rank holds up what is passed on.
+      queue_.awaited = -1;
       merge(message, round, payload);
       for (const int peer : round.passes_to) post(peer, index, payload);
       co_await transfers_done();
     }
-    queue_.awaited = -1;
 
     if (own_.has_trouble == 0) {
       std::copy_n(own_.payload.data(), result.size(), result.data());
@@ -196,7 +197,7 @@ Task Channel::diagnose(Verdict& verdict) {
     const Clock::time_point end = Clock::now() + 500ms;
     co_await until([&end] { return Clock::now() >= end; });
   }
-  Task gathering = gather_texts(queue_.state().encode());
+  Task gathering = gather_texts(progress_->state_of(queue_).encode());
   co_await std::move(gathering);
 
   std::string bytes;
