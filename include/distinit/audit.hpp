@@ -25,6 +25,8 @@ class Audit {
   /// tensors as records of leaf 0, with the group's name in front: "world/1/weights".
   explicit Audit(const Group& group);
 
+  [[nodiscard]] const Group& group() const noexcept { return group_; }
+
   /// Collective, and one collective however long the list. Unless all ranks hold the same names,
   /// types, shapes and bits, all throw `ErrorKind::divergence`, naming the step, the tensor, the
   /// odd ranks and the first differing element. All throw too if the trace cannot be written.

@@ -34,6 +34,13 @@ void broadcast(const Group& group, std::span<T, Extent> values, int root = 0, La
   detail::broadcast(group, detail::values_of(values), root, label, detail::Mode::blocking).wait();
 }
 
+/// The same for a vector or an array.
+template <detail::WritableValues Range>
+  requires(!std::ranges::view<std::remove_cvref_t<Range>>)
+void broadcast(const Group& group, Range&& values, int root = 0, Label label = {}) {
+  broadcast(group, std::span(values), root, label);
+}
+
 template <detail::WritableValues Range>
 Work broadcast_async(const Group& group, Range&& values, int root = 0, Label label = {}) {
   return detail::broadcast(group, detail::values_of(values), root, label, detail::Mode::async);

@@ -33,7 +33,8 @@ class Group {
 
   /// Collective, as `MPI_Comm_split`. Ranks with the same `color`, from 0 up, form a group, ordered
   /// by `key` and then by their rank here. A rank that passes `MPI_UNDEFINED` joins none. Messages
-  /// call the group "name/color", after the label's name or else this group's.
+  /// call the group "name/color", after the label's name or else this group's. All
+  /// ranks pass the same name.
   [[nodiscard]] Group split(int color, int key = 0, Label label = {}) const;
 
   /// For your own MPI calls, while the group lives and until the job is finalized. distinit's

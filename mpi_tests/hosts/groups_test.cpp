@@ -126,6 +126,24 @@ TEST_CASE("a rank that ends after its part of a sum is not blamed for a slow one
   CHECK(column(run_healthy("4", {"ends-before-others"}), "sum") == "3 3 3");
 }
 
+TEST_CASE("a call whose transfers another operation's fault has cancelled returns no result") {
+  const Outcome job = run_groups(mpirun("1+1+1+1"), {"fault-during-other-call"});
+  INFO(job);
+  CHECK(column(job, "sum1") == "101");
+  CHECK_THAT(job.out, !contains("sum2"));
+  CHECK_THAT(job.err, contains("exited with status 0 while others went on"));
+}
+
+TEST_CASE("an operation in flight rounds as its caller does, whichever thread advances it") {
+  const Outcome job = run_healthy("4", {"rounds-upward"});
+  CHECK(column(job, "nearest") == "true true true true");
+  CHECK(column(job, "upward") == "false false false false");
+}
+
+TEST_CASE("below MPI_THREAD_MULTIPLE a second split at the same time is refused") {
+  CHECK(column(run_healthy("4", {"two-splits"}), "refused") == "true");
+}
+
 TEST_CASE("below MPI_THREAD_MULTIPLE no thread starts, and the bits are the same") {
   for (const Outcome& job : {run_healthy("2+2", {"funneled"}), run_healthy("4", {"serialized"})}) {
     INFO(job);

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <cfenv>
 #include <csignal>
 #include <cstdlib>
 #include <distinit/distinit.hpp>
@@ -205,6 +206,59 @@ void ends_before_others(const Context& dist) {
   show(fmt::format("sum={}", values.back()));
 }
 
+/// Rank 0's sum is the one that is polled when the world's barrier finds that rank 3 has gone. The
+/// last message of the sum before it is still in its buffer.
+void fault_during_other_call(const Context& dist) {
+  const Group row = dist.split(dist.rank() / 2);
+  if (dist.rank() == 3) {
+    std::this_thread::sleep_for(1s);
+    return;
+  }
+  const Work pending = barrier_async(dist);
+  for (int step = 1; step <= 2 && dist.rank() < 2; ++step) {
+    if (dist.rank() == 1 && step == 2) std::this_thread::sleep_for(4s);
+    std::array values{step * (dist.rank() == 0 ? 1 : 100)};
+    allreduce(row, values);
+    if (dist.rank() == 0) show(fmt::format("sum{}={}", step, values[0]));
+  }
+}
+
+/// Only the progress thread of rank 0 adds, and it started before the rounding was changed.
+void rounds_upward(const Context& dist) {
+  barrier_async(dist).wait();
+  const auto sum_is_one = [&] {
+    std::array values{dist.rank() == 0 ? 1.0F : 1e-20F};
+    if (dist.rank() != 0) std::this_thread::sleep_for(100ms);
+    Work work = allreduce_async(dist, values);
+    if (dist.rank() == 0) std::this_thread::sleep_for(500ms);
+    work.wait();
+    return values[0] == 1;
+  };
+  const bool to_nearest = sum_is_one();
+  std::fesetround(FE_UPWARD);
+  show(fmt::format("nearest={} upward={}", to_nearest, sum_is_one()));
+}
+
+/// One of rank 0's threads waits in a split, while another starts a second.
+void splits_in_two_threads(const Context& dist) {
+  const std::array parents{dist.split(0), dist.split(0)};
+  const auto split = [&](int parent) {
+    try {
+      static_cast<void>(parents.at(parent).split(0));
+    } catch (const Error& error) {
+      show(fmt::format("refused={}", std::string_view(error.what()).find("one at a time") !=
+                                         std::string_view::npos));
+    }
+  };
+  if (dist.rank() != 0) {
+    std::this_thread::sleep_for(2s);
+    return split(0);
+  }
+  const std::jthread first(split, 0);
+  std::this_thread::sleep_for(1s);
+  split(1);
+}
+
 /// With `limits_files`, ranks 2 and 3 cannot make shared memory.
 int run_in_own_mpi(const Flags& flags, int level, bool limits_files,
                    void (*scenario)(const Context&) = follows_plan) {
@@ -226,6 +280,8 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): distini
   if (name == "funneled") return run_in_own_mpi(flags, MPI_THREAD_FUNNELED, false);
   if (name == "serialized") return run_in_own_mpi(flags, MPI_THREAD_SERIALIZED, false);
   if (name == "no-shared-memory") return run_in_own_mpi(flags, MPI_THREAD_MULTIPLE, true);
+  if (name == "two-splits")
+    return run_in_own_mpi(flags, MPI_THREAD_SERIALIZED, false, splits_in_two_threads);
   if (name == "ends-before-others")
     return run_in_own_mpi(flags, MPI_THREAD_FUNNELED, true, ends_before_others);
 
@@ -243,6 +299,8 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): distini
       {"finalizes-with-work", [](const Context& job) { ends_with_work(job, true); }},
       {"throws-past-receive", throws_past_receive},
       {"forks", forks},
+      {"fault-during-other-call", fault_during_other_call},
+      {"rounds-upward", rounds_upward},
       {"traced", traced}};
   scenarios.at(name)(dist);
 }

@@ -1,5 +1,7 @@
 #include <fmt/format.h>
 
+#include <numeric>
+
 #include "collective/diagnosis.hpp"
 #include "support/catch.hpp"
 
@@ -49,6 +51,15 @@ TEST_CASE("a silent member, a cycle, a lone rank and a lost message get differen
   CHECK_THAT(verdict_on({RankState{.peers = {0}, .is_own_peer = true}, {}}).message,
              contains("waits for itself"));
   CHECK_THAT(verdict_on({own, own, {}}).message, contains("cannot reach each other"));
+}
+
+TEST_CASE("a chain through a group too large to list still leads to the silent rank") {
+  std::vector<int> members(400);
+  std::iota(members.begin(), members.end(), 1);
+  States states(401, RankState::decode(waiting_in(2, members).encode()));
+  states[0] = waiting_in(1, {0, 1});
+  states[300].reset();
+  CHECK_THAT(verdict_on(states).message, contains("The wait leads to rank 300 (h)"));
 }
 
 TEST_CASE("an exit is the cause only if the wait leads to it") {

@@ -130,12 +130,13 @@ std::string own_complaint(Channel& channel, int root, std::span<const Record> re
   const ElementComparison found =
       compare_with(channel, root, comparable ? &tensors[index] : nullptr);
 
-  if (!comparable) return fmt::format("|{}, where rank {} has {}", form, root, their_form);
+  const int root_in_job = channel.roster().job_rank(root);
+  if (!comparable) return fmt::format("|{}, where rank {} has {}", form, root_in_job, their_form);
   if (found.differing == 0) return "|the name differs past the part shown";
   const TensorView& tensor = tensors[index];
   return fmt::format("{0}|element {0}{1} is {2}, where rank {3} has {4}; {5} of {6} {7}",
                      found.first, describe_position(found.first, tensor.shape), found.own_value,
-                     root, found.other_value, found.differing,
+                     root_in_job, found.other_value, found.differing,
                      counted(tensor.data.size() / size_of(tensor.dtype), "element"),
                      found.differing == 1 ? "differs" : "differ");
 }

@@ -45,7 +45,8 @@ Task Channel::broadcast_text(std::string& text, int root) {
 Task Channel::gather_texts(std::string text) {
   auto* const lengths = scratch_.room_for<std::uint64_t>(size());
   lengths[0] = text.size();
-  texts_.assign(1, std::move(text));
+  texts_.clear();
+  texts_.push_back(std::move(text));
   if (rank() != 0) {
     send(0, 0, bytes_at(lengths));
     send(0, 0, bytes_at(texts_[0].data(), lengths[0]));

@@ -106,9 +106,10 @@ std::string describe_wait(const RankState& own, Seconds waited, const Blame& bla
 }  // namespace
 
 std::string RankState::encode() const {
-  // A probe's answer must be short. With fewer peers, a chain of waits may just be cut short.
-  constexpr std::size_t most_peers = 128;
-  const auto listed = std::span(peers).first(std::min(peers.size(), most_peers));
+  // A probe's answer must be short. A longer list counts as all ranks, so that the one at the end
+  // of a chain of waits is still among those named.
+  constexpr std::size_t max_peers = 128;
+  const auto listed = std::span(peers).first(peers.size() <= max_peers ? peers.size() : 0);
   std::string bytes =
       fmt::format("{} {} {:d} {:d} {:d} {} {} ", queue, sequence, is_leaving, is_optional,
                   has_logged, static_cast<int>(failure_kind), listed.size());

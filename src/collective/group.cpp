@@ -70,6 +70,22 @@ Members members_after_split(const Channel& parent, std::span<const SplitRequest>
   return members;
 }
 
+/// Below MPI_THREAD_MULTIPLE, MPI's split keeps all other threads out of MPI. Two ranks whose
+/// threads took two splits in different orders would wait for each other for ever.
+std::unique_lock<std::mutex> claim_split(Job& job) {
+  struct Splitting {
+    std::mutex mutex;
+  };
+  if (allows_concurrent_calls()) return {};
+  std::unique_lock claim(job.attachments.get<Splitting>().mutex, std::try_to_lock);
+  if (!claim) {
+    refuse_call(
+        "split was called while another thread is in a split; make one at a time, or start MPI "
+        "with MPI_THREAD_MULTIPLE");
+  }
+  return claim;
+}
+
 /// MPI's own split has no deadline, but every rank is known to have reached it.
 std::optional<Comm> split_comm(Job& job, const Channel& parent, int color, int key) {
   Progress::Lock lock = job.progress->lock();
@@ -86,6 +102,7 @@ Group Group::split(int color, int key, Label label) const {
   using namespace detail;
   Channel& parent = channel_of(*this);
   const Channel::Claim claim = parent.claim("split");
+  const auto only_split = claim_split(*job_);
   job_->uses_groups = true;
   const std::shared_ptr<GroupLease> lease(new GroupLease(*job_->group_resources), drop_group);
 

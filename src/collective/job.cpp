@@ -9,7 +9,7 @@
 namespace distinit::detail {
 namespace {
 
-/// The ranks that have the same place on their hosts as `rank`.
+/// The ranks that have the place `local_rank` on their hosts.
 std::vector<int> cross_ranks(const Roster& roster, int local_rank) {
   std::vector<int> seen(roster.host_names.size());
   std::vector<int> ranks;
@@ -53,18 +53,20 @@ void Job::connect(MPI_Comm parent) {
     return std::make_shared<Channel>(made, *progress, std::move(members), comm,
                                      DISTINIT_VERSION_NUMBER);
   };
-  const auto part_of_world = [&](const char* name, const std::vector<int>& ranks_in_world,
+  const auto part_of_world = [&](const std::string& name, const std::vector<int>& ranks_in_world,
                                  const Comm& comm) {
     // Every rank takes these ranges first, so all get the same.
     return channel_for({.roster = made.roster().subset(ranks_in_world),
-                        .id = hash_of(name, ranks_in_world.front()),
+                        .id = hash_of(name),
                         .name = name,
                         .tag_ranges = {*group_resources->take_tag_range()}},
                        comm);
   };
   world = channel_for({.roster = made.roster()}, made.world());
-  local = part_of_world("local", made.roster().on_host_of(made.world().rank), made.local());
-  cross = part_of_world("cross", cross_ranks(made.roster(), made.local().rank), made.cross());
+  local = part_of_world(fmt::format("local/{}", made.node_rank()),
+                        made.roster().on_host_of(made.world().rank), made.local());
+  cross = part_of_world(fmt::format("cross/{}", made.local().rank),
+                        cross_ranks(made.roster(), made.local().rank), made.cross());
 }
 
 bool Job::leave(const ExitInfo& exit) noexcept {

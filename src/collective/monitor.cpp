@@ -14,6 +14,7 @@ using namespace std::chrono_literals;
 
 /// Long enough for every waiting rank to answer, even on a crowded host.
 constexpr Seconds listening_time = 2s;
+constexpr Seconds time_between_warnings = 60s;
 constexpr std::size_t control_header_bytes = 1 + sizeof(std::uint64_t);
 
 Clock::time_point after(Clock::time_point start, Seconds delay) {
@@ -54,7 +55,7 @@ std::optional<Verdict> Monitor::poll(Wait& wait, Clock::time_point now) {
     if (now >= after(probe_->started, listening_time + 500ms)) probe_.reset();
   } else if (wait.give_up_at && now >= std::max(*wait.give_up_at, stand_by_until_)) {
     start_probe(wait, Kind::last_probe, now);
-  } else if (wait.warn_at && now >= *wait.warn_at) {
+  } else if (wait.warn_at && now >= std::max(*wait.warn_at, no_warning_until_)) {
     wait.warn_at.reset();
     if (warned_of_ != wait.state().operation()) start_probe(wait, Kind::warning_probe, now);
   }
@@ -149,9 +150,11 @@ void Monitor::answer(int prober, Kind kind, std::uint64_t number, const RankStat
   // A rank that was slow finds old probes among its messages.
   const bool is_same_queue = theirs.queue == own->queue;
   if (is_same_queue && theirs.sequence + 1 < own->sequence) return;
-  // Each stalled group gets its own warning, but the job only one verdict.
-  if (kind == Kind::warning_probe && !is_same_queue) return;
-  if (kind == Kind::warning_probe) warned_of_ = theirs.operation();
+  if (kind == Kind::warning_probe) {
+    warned_of_ = theirs.operation();
+    // Thousands of groups may stall at once, and every probe goes to all ranks.
+    if (!is_same_queue) no_warning_until_ = after(now, time_between_warnings);
+  }
   // Of two ranks that probe at once, the lower goes on.
   if (probe_ && probe_->kind == kind) {
     if (prober > rank_) return;

@@ -95,6 +95,8 @@ class Monitor {
   std::optional<Probe> probe_;
   /// Until then, another rank's verdict is expected.
   Clock::time_point stand_by_until_;
+  /// Another group has just warned.
+  Clock::time_point no_warning_until_;
   /// The queue and number of the last operation that some rank has warned of.
   std::pair<std::uint64_t, std::uint64_t> warned_of_;
 

@@ -83,6 +83,7 @@ bool Progress::advance_queue(Queue& queue, bool& has_advanced) {
     Operation& operation = *queue.pending.front();
     Step step = Step::done;
     try {
+      const ScopedFloatMode mode(operation.float_mode);
       step = operation.task.poll();
     } catch (const SharedError&) {
       operation.error = std::current_exception();

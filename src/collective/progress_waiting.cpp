@@ -6,6 +6,7 @@
 
 #include "collective/progress.hpp"
 #include "support/fail.hpp"
+#include "support/log.hpp"
 
 namespace distinit::detail {
 namespace {
@@ -105,10 +106,12 @@ bool Progress::wait_quietly(Operation& operation) noexcept {
                  interrupt(queue);
                return operation.is_done.load();
              }));
-  } catch (...) {
-    // The caller is about to free the buffers.
-    if (!operation.is_done) interrupt(queue);
+  } catch (const RefusedCall& refusal) {
+    log_verbatim(LogLevel::error, refusal.what());
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the job has failed, and has said why.
   }
+  // The caller is about to free the buffers.
+  if (!operation.is_done) interrupt(queue);
   return operation.is_done;
 }
 
@@ -134,9 +137,11 @@ void Progress::poll_until_done(Queue& queue, const Poll& poll, Lock& lock) {
 }
 
 Step Progress::poll_once(const Poll& poll) {
-  if (has_failed_) break_with(*fault_);
-  if (is_closed_) refuse_call("the job was finalized while this thread was in a call");
+  if (is_closed_ && !has_failed_)
+    refuse_call("the job was finalized while this thread was in a call");
   if (!active_.empty() && advance_all()) ++fruitful_polls_;
+  // Another operation may just have found a fault, which has cancelled this one's transfers.
+  if (has_failed_) break_with(*fault_);
   return poll();
 }
 

@@ -12,6 +12,7 @@
 
 #include "collective/call.hpp"
 #include "collective/monitor.hpp"
+#include "support/float_mode.hpp"
 #include "support/task.hpp"
 #include "transport/roster.hpp"
 #include "transport/transfers.hpp"
@@ -55,7 +56,7 @@ struct Queue {
     return until([this] { return transfers.test(); });
   }
 
-  /// Such as "collective 7 of group 'local' of ranks 0-1 (node0)".
+  /// Such as "collective 7 in group 'local/0' of ranks 0-1 (node0)".
   [[nodiscard]] std::string place() const;
   [[nodiscard]] RankState state() const;
 
@@ -91,6 +92,8 @@ struct Operation {
   Queue* queue;
   StoredCall call;
   Task task;
+  /// Its caller's, so that the bits do not depend on which thread polls it.
+  FloatMode float_mode;
   int exceptions_at_start = std::uncaught_exceptions();
 
   /// Once this is set, `error` is final and no other thread touches the operation.

@@ -65,7 +65,7 @@ class [[nodiscard]] Task {
 
   /// Runs until it would have to wait. Do not poll it again once it is done or has thrown.
   Step poll() {
-    promise_type& promise = handle_.promise();
+    const promise_type& promise = handle_.promise();
     const Step awaited = promise.poll != nullptr ? promise.poll(promise.awaiter) : Step::done;
     if (awaited != Step::done) return awaited;
     handle_.resume();

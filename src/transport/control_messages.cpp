@@ -2,7 +2,7 @@
 
 namespace distinit::detail {
 
-void ControlMessages::send(Message message) {
+void ControlMessages::send(const Message& message) {
   Outgoing& sent = outgoing_.emplace_back(Outgoing{message.bytes.substr(0, longest)});
   MPI_Isend(sent.bytes.data(), static_cast<int>(sent.bytes.size()), MPI_BYTE, message.peer, tag_,
             comm_, &sent.request);

@@ -23,7 +23,7 @@ class ControlMessages {
   ControlMessages(MPI_Comm comm, int tag) : comm_(comm), tag_(tag) {}
 
   /// Cuts it to the longest.
-  void send(Message message);
+  void send(const Message& message);
   [[nodiscard]] std::optional<Message> receive();
 
   /// Returns whether all that were sent have left.

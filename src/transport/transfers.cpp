@@ -72,6 +72,8 @@ void Transfers::poll_mpi() const {
 bool Transfers::cancel(const std::set<Transfers*>& all) {
   using namespace std::chrono_literals;
   for (Transfers* const transfers : all) {
+    // A cancelled transfer completes too, and must not be taken for one that has brought its data.
+    transfers->note(MPI_ERR_OTHER);
     for (MPI_Request& request : transfers->requests_) {
       if (request != MPI_REQUEST_NULL) MPI_Cancel(&request);
     }

@@ -23,7 +23,7 @@ class Transfers {
   void start_barrier();
   void start_sum(std::span<std::int64_t> values);
 
-  /// Whether all are complete, and so forgotten. Never after an error.
+  /// Whether all are complete, and so forgotten. Never after an error or `cancel`.
   [[nodiscard]] bool test();
   [[nodiscard]] bool empty() const { return requests_.empty(); }
   /// MPI's code for the first failure, or MPI_SUCCESS.

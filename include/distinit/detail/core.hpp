@@ -75,6 +75,7 @@ template <ValueRange Range>
 
 template <class T>
 [[nodiscard]] Result result_in(std::vector<T>& vector) {
+  static_assert(!std::is_same_v<T, bool>, "std::vector<bool> packs its bits; use std::uint8_t");
   const auto resize = [](void* owner, std::size_t bytes) -> void* {
     auto& values = *static_cast<std::vector<T>*>(owner);
     values.resize(bytes / sizeof(T));

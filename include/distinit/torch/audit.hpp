@@ -14,8 +14,7 @@ namespace distinit::torch {
 /// Collective, as `Audit::replicated` is.
 inline void audit_replicated(Audit& audit, std::int64_t step, std::string_view name,
                              const NamedTensors& tensors) {
-  // An Audit exists only in a running job, which dist_init() returns.
-  const auto hosts = detail::before_collective(dist_init(), [&] { return HostTensors(tensors); });
+  const auto hosts = detail::before_collective(audit.group(), [&] { return HostTensors(tensors); });
   audit.replicated(step, name, hosts.views());
 }
 
