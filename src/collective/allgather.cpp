@@ -1,6 +1,7 @@
 #include "collective/allgather.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <numeric>
 
@@ -69,14 +70,19 @@ class BlockExchange {
     }
     if (run.size() == 1) store(own_, block(self).data());
     co_await channel_.transfers_done();
-    if (run.size() > 1) {
+    if (run.size() == 2 && channel_.size() == 2) {
+      co_await trade_within_pair();
+    } else if (run.size() > 1) {
       co_await share_within_run();
     }
   }
 
  private:
-  /// Short enough to stay in the cache between its writer and its readers.
-  static constexpr std::size_t piece_bytes = std::size_t{64} << 10U;
+  /// On one host, short enough to stay in the cache between its writer and its readers. On several,
+  /// the network costs more than the cache saves, and fewer rounds leave more time to serve it.
+  [[nodiscard]] std::size_t piece_bytes() const {
+    return std::size_t{runs_.all().size() == 1 ? 64U : 1024U} << 10U;
+  }
 
   /// How far a member has come through the blocks that it holds.
   struct Cursor {
@@ -99,11 +105,37 @@ class BlockExchange {
     for (std::size_t filled = 0; cursor.rank < channel_.size(); ++cursor.rank, cursor.done = 0) {
       if (runs_.own().proxy_of(cursor.rank) != member) continue;
       const std::size_t rest = block(cursor.rank).size() - cursor.done;
-      const std::size_t length = std::min(rest, piece_bytes - filled);
+      const std::size_t length = std::min(rest, piece_bytes() - filled);
       copy(cursor.rank, cursor.done, length, channel_.host_memory()->outbox(member) + filled);
       filled += length;
       cursor.done += length;
       if (length < rest) return;
+    }
+  }
+
+  /// Each rank puts its next piece where it has just read the other's last. A cache line then moves
+  /// between the cores once for each piece, and not twice, which halves the time where that is
+  /// slow.
+  Task trade_within_pair() {
+    HostMemory& memory = *channel_.host_memory();
+    const int self = channel_.rank();
+    const std::span<std::byte> theirs = block(1 - self);
+    const auto piece = [this](auto bytes, std::size_t round) {
+      bytes = bytes.subspan(std::min(round * piece_bytes(), bytes.size()));
+      return bytes.first(std::min(piece_bytes(), bytes.size()));
+    };
+
+    memory.turn_outboxes(0);
+    std::array<std::byte*, 2> slots{memory.outbox(self)};
+    copy_between_cores(piece(own_, 0), slots[0]);
+    for (std::size_t round = 0; round * piece_bytes() < std::max(own_.size(), theirs.size());
+         ++round) {
+      if (round > 0) memory.turn_outboxes(0);
+      memory.publish_outbox();
+      store(piece(own_, round), piece(block(self), round).data());
+      co_await until([&] { return runs_.all_have_published(memory); });
+      if (round == 0) slots[1] = memory.outbox(1 - self);
+      trade_between_cores(slots[(round + 1) % 2], piece(theirs, round), piece(own_, round + 1));
     }
   }
 
