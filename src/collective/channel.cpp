@@ -86,9 +86,7 @@ Channel::Collective Channel::enter(const Call& call, std::span<std::byte> payloa
   return collective;
 }
 
-Task Channel::open(const Call& call, Payload payload) { return open_into(call, payload, {}); }
-
-Task Channel::open_into(const Call& call, Payload payload, std::span<std::byte> result) {
+Task Channel::open(const Call& call, Payload payload) {
   queue_.call.assign(call);
   for (bool drops_call = false; !drops_call;) {
     begin_exchange(payload);
@@ -105,13 +103,12 @@ Task Channel::open_into(const Call& call, Payload payload, std::span<std::byte> 
 
       // The source may now finish and exit, while a slow rank holds up what is passed on.
       queue_.awaited = -1;
-      merge(message, round, payload);
+      merge(message, index, payload);
       for (const int peer : round.passes_to) post(peer, index, payload);
       co_await transfers_done();
     }
 
     if (own_.has_trouble == 0) {
-      std::copy_n(own_.payload.data(), result.size(), result.data());
       if (!std::exchange(has_tried_host_memory_, true) && has_neighbours_) {
         co_await share_host_memory();
       }
@@ -127,17 +124,21 @@ void Channel::begin_exchange(const Payload& payload) {
   // Ranks may end for different reasons, and still end together.
   own_.signature = queue_.is_leaving ? 0 : call.signature() + members_.id;
   own_.has_trouble = call.failure.empty() ? 0 : 1;
+  combined_ = payload.bytes.data();
+  if (payload.tail.empty()) return;
+  combined_ = own_.payload.data();
   std::ranges::copy(payload.tail, std::ranges::copy(payload.bytes, own_.payload.data()).out);
 }
 
 void Channel::post(int peer, int round, const Payload& payload) {
-  const auto message = std::as_bytes(std::span(&own_, 1))
-                           .first(envelope_header_bytes + size_at(payload, own_.payload.data()));
+  const auto envelope = std::as_bytes(std::span(&own_, 1));
+  const std::span body(combined_, size_at(payload, combined_));
   if (shares_memory_with(peer)) {
-    host_memory_->post(peer, round, queue_.sequence, message);
-  } else {
-    queue_.send(peer, tags::opening, message);
+    host_memory_->post(peer, round, queue_.sequence, envelope.first(envelope_header_bytes), body);
+    return;
   }
+  if (combined_ != own_.payload.data()) std::ranges::copy(body, own_.payload.data());
+  queue_.send(peer, tags::opening, envelope.first(envelope_header_bytes + body.size()));
 }
 
 /// Null until it has come.
@@ -146,22 +147,26 @@ const std::byte* Channel::opening_message(int peer, int round) {
   return queue_.transfers.test() ? reinterpret_cast<const std::byte*>(&incoming_) : nullptr;
 }
 
-void Channel::merge(const std::byte* message, const ButterflyRound& round, const Payload& payload) {
+void Channel::merge(const std::byte* message, int index, const Payload& payload) {
+  const ButterflyRound& round = rounds_[index];
   if (std::memcmp(message, &own_, envelope_header_bytes) != 0) {
     check_version(round.source, message);
     own_.has_trouble = 1;
   }
   if (own_.has_trouble != 0 || payload.bytes.empty()) return;
 
-  std::byte* const own = own_.payload.data();
+  // After the last round nothing can go wrong, so the caller's buffer may be written.
+  const bool is_final = payload.result != nullptr && index + 1 == std::ssize(rounds_);
+  std::byte* const merged = is_final ? payload.result : own_.payload.data();
   const std::byte* const theirs = message + envelope_header_bytes;
   if (!round.swaps) {
-    std::copy_n(theirs, size_at(payload, theirs), own);
+    std::copy_n(theirs, size_at(payload, theirs), merged);
   } else if (round.source > rank()) {
-    payload.combine(own, theirs, own, payload.bytes.size());
+    payload.combine(combined_, theirs, merged, payload.bytes.size());
   } else {
-    payload.combine(theirs, own, own, payload.bytes.size());
+    payload.combine(theirs, combined_, merged, payload.bytes.size());
   }
+  combined_ = merged;
 }
 
 /// Another release may speak another protocol, so this cannot wait for the usual diagnosis.

@@ -41,6 +41,8 @@ struct Payload {
   /// size from its start. Otherwise matching calls must have payloads of one size.
   std::span<const std::byte> tail{};
   std::size_t (*size_of)(const std::byte* payload) = nullptr;
+  /// Where the combined payload goes, which may be `bytes`. If null, see `Channel::payload`.
+  std::byte* result = nullptr;
 };
 
 /// Throws if this process is no member of `group`.
@@ -116,10 +118,10 @@ class Channel {
   Task open(const Call& call, Payload payload);
   /// The same, and replaces `bytes` by the payload of all ranks.
   Task open(const Call& call, std::span<std::byte> bytes = {}, Combine combine = nullptr) {
-    return open_into(call, {bytes, combine}, bytes);
+    return open(call, {.bytes = bytes, .combine = combine, .result = bytes.data()});
   }
   /// The combined payload, until the next call opens.
-  [[nodiscard]] const std::byte* payload() const { return own_.payload.data(); }
+  [[nodiscard]] const std::byte* payload() const { return combined_; }
 
   /// Start transfers. Those between two ranks with one `tag`, from 0 up, pair up in order.
   void send(int peer, int tag, std::span<const std::byte> bytes) {
@@ -184,11 +186,10 @@ class Channel {
 
   void run(Task task) { progress_->run(queue_, std::move(task)); }
 
-  Task open_into(const Call& call, Payload payload, std::span<std::byte> result);
   void begin_exchange(const Payload& payload);
   void post(int peer, int round, const Payload& payload);
   [[nodiscard]] const std::byte* opening_message(int peer, int round);
-  void merge(const std::byte* message, const ButterflyRound& round, const Payload& payload);
+  void merge(const std::byte* message, int index, const Payload& payload);
   void check_version(int peer, const std::byte* message);
   Task diagnose(Verdict& verdict);
   Task settle_mismatch(bool& drops_call);
@@ -204,6 +205,8 @@ class Channel {
 
   Envelope own_{};
   Envelope incoming_{};
+  /// The payload of the ranks that this one has heard from so far.
+  const std::byte* combined_ = nullptr;
   Progress* progress_;
   MPI_Comm traffic_;
   Comm comm_;

@@ -22,6 +22,9 @@ constexpr auto yielding_time_for_ranks = 5ms;
 constexpr auto yielding_time_for_data = 500ms;
 constexpr auto longest_sleep = 10ms;
 
+/// Reading the clock and dropping the lock would each delay a spinning rank as much as a poll does.
+constexpr int polls_between_clock_readings = 16;
+
 /// The program's own transfers also move only while MPI is polled. A call that is about to return
 /// should not pay for that.
 constexpr auto time_before_polling = 20us;
@@ -151,19 +154,18 @@ Step Progress::wait_for_step(Queue& queue, const Poll& poll, Lock& lock) {
       all_have_arrived ? yielding_time_for_data : yielding_time_for_ranks;
   const Clock::time_point start = Clock::now();
   for (Clock::duration waited{}; waited < yielding_time; waited = Clock::now() - start) {
-    if (const Step step = poll_once(poll); step != Step::blocked) return step;
     const bool spins = !connection_->is_oversubscribed() && waited < spinning_time;
+    for (int left = spins ? polls_between_clock_readings : 1; left > 0; --left) {
+      if (const Step step = poll_once(poll); step != Step::blocked) return step;
+      relax_processor();
+    }
     // Once all ranks are in the call, polling would slow a sum in shared memory. But between hosts,
     // a send that MPI calls complete may still wait in its queue.
     const bool polls = all_have_arrived ? !spins && connection_->node_count() > 1
                                         : !spins || waited > time_before_polling;
     if (polls && queue.transfers.empty()) queue.transfers.poll_mpi();
     lock.unlock();
-    if (spins) {
-      relax_processor();
-    } else {
-      sched_yield();
-    }
+    if (!spins) sched_yield();
     lock.lock();
   }
   return wait_slowly(queue, poll, lock, start);

@@ -55,12 +55,13 @@ Task reduce_large(Channel& channel, Reduction reduction, Values values) {
 Task allreduce_task(Channel& channel, const Call& call, Values values, Op op) {
   const Reduction reduction(values.dtype, op);
   const bool is_small = fits_opening(channel, reduction, values);
-  const Payload payload = is_small ? payload_of(channel, reduction, values) : Payload();
+  Payload payload = is_small ? payload_of(channel, reduction, values) : Payload();
+  if (!reduction.widens()) payload.result = values.bytes().data();
   co_await channel.open(call, payload);
-  if (is_small) {
-    reduction.narrow(channel.payload(), values.bytes().data(), values.count);
-  } else {
+  if (!is_small) {
     co_await reduce_large(channel, reduction, values);
+  } else if (reduction.widens()) {
+    reduction.narrow(channel.payload(), values.bytes().data(), values.count);
   }
 }
 

@@ -11,6 +11,7 @@
 #include <filesystem>
 #include <utility>
 
+#include "support/copies.hpp"
 #include "support/entropy.hpp"
 
 namespace distinit::detail {
@@ -77,10 +78,11 @@ void HostMemory::close_file() {
 
 bool HostMemory::reaches(int rank) const { return std::ranges::binary_search(members_, rank); }
 
-void HostMemory::post(int to, int round, std::uint64_t sequence,
-                      std::span<const std::byte> message) {
+void HostMemory::post(int to, int round, std::uint64_t sequence, std::span<const std::byte> header,
+                      std::span<const std::byte> body) {
   std::byte* const box = mailbox(to, round, sequence);
-  std::ranges::copy(message, box + message_offset);
+  copy_between_cores(body, box + message_offset + header.size());
+  std::ranges::copy(header, box + message_offset);
   counter_at(box).store(sequence, std::memory_order_release);
 }
 

@@ -40,7 +40,8 @@ class HostMemory {
   [[nodiscard]] bool reaches(int rank) const;
 
   /// A rank gets at most one message in each round of collective number `sequence`.
-  void post(int to, int round, std::uint64_t sequence, std::span<const std::byte> message);
+  void post(int to, int round, std::uint64_t sequence, std::span<const std::byte> header,
+            std::span<const std::byte> body);
   /// Null until it has come.
   [[nodiscard]] const std::byte* message(int round, std::uint64_t sequence) const;
 
