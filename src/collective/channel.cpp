@@ -233,7 +233,7 @@ void Channel::fail_together(ErrorKind kind, std::string message) {
 }
 
 void Channel::fail_with_sides(ErrorKind kind, std::string_view problem, std::string_view own) {
-  const Collective collective = enter({.kind = "the report of an error"});
+  [[maybe_unused]] const Collective collective = enter({.kind = "the report of an error"});
   fail_together(kind, fmt::format("{}\n  {}", problem, roster().fold(gather(own))));
 }
 
