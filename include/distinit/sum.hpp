@@ -11,9 +11,9 @@
 #include <span>
 #include <vector>
 
-// Two sums of one size would pass for each other, so without a name all ranks must reach a sum
-// or another reduction (or make a TreeSum) on the same source line. To sum from different branches,
-// give both one name.
+// Two sums of one size could be mistaken for each other, so without a name all ranks must reach a
+// sum or another reduction (or make a TreeSum) on the same source line. To sum from different
+// branches, give both one name.
 
 namespace distinit {
 

@@ -18,7 +18,7 @@ using Uuids = std::vector<std::string>;
 constexpr CudaStart by_the_program{"before dist_init() had chosen the GPUs",
                                    "Call dist_init() before anything uses CUDA"};
 constexpr CudaStart for_counting{"to count the GPUs, since NVML does not work",
-                                 "Set CUDA_VISIBLE_DEVICES, or mend NVML"};
+                                 "Set CUDA_VISIBLE_DEVICES, or fix the NVML installation"};
 constexpr CudaStart inside_mpi{"inside MPI_Init",
                                "Give every rank the same GPU options and at most one rank a GPU, "
                                "or keep MPI from starting CUDA"};

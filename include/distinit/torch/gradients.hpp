@@ -123,7 +123,7 @@ class GradientSum {
         detail::before_collective(group_, [&] { parameters_.add(leaf); });
       }
     } catch (...) {
-      // One leaf's gradients must not pass for the sum.
+      // One leaf's gradients must not be mistaken for the sum.
       parameters_.drop_gradients();
       throw;
     }
