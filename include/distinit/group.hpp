@@ -37,8 +37,8 @@ class Group {
   /// ranks pass the same name.
   [[nodiscard]] Group split(int color, int key = 0, Label label = {}) const;
 
-  /// For your own MPI calls, while the group lives and until the job is finalized. distinit's
-  /// traffic uses another communicator.
+  /// For your own MPI calls, while the group lives and until the job is finalized. Do not free
+  /// it. distinit's traffic uses another communicator.
   [[nodiscard]] MPI_Comm comm() const noexcept;
 
   /// Not part of the public API.

@@ -27,4 +27,7 @@ fi
 if nm --dynamic --demangle --undefined-only --with-symbol-versions "$1" | grep DISTINIT_PRIVATE; then
   fail "the public headers need these private symbols"
 fi
+while read -r name; do
+  grep -q "distinit::detail::$name(" <<<"$public" || fail "the public headers need detail::$name"
+done < <(sed -nE 's/^Work (\w+)\(.*/\1/p' "$(dirname "$0")/../../include/distinit/detail/core.hpp")
 echo "$internals internal symbols stand outside DISTINIT_PRIVATE"

@@ -179,3 +179,52 @@ def test_ctrl_c_ends_a_wait(job):
             return "interrupted"
 
     assert job(2, rank, timeout=150).results == ["interrupted"] * 2
+
+
+@pytest.mark.parametrize("is_daemon", [False, True])
+def test_a_rank_that_ends_while_another_thread_waits_ends_the_job(job, is_daemon):
+    def rank(is_daemon):
+        import threading
+        import time
+
+        import numpy as np
+
+        import distinit
+
+        dist = distinit.init(seed=1)
+        if dist.rank == 1:
+            distinit.barrier(dist)
+        arguments = (dist, np.empty(1), 1)
+        threading.Thread(target=distinit.receive, args=arguments, daemon=is_daemon).start()
+        time.sleep(1)
+        if not is_daemon:
+            raise KeyError("planted")
+
+    outcome = job(2, rank, is_daemon, status=1, timeout=150)
+    assert "while another thread was in a collective" in outcome.err
+    assert "terminate called" not in outcome.err
+
+
+def test_a_message_must_match_in_shape_and_in_a_type_that_travels_as_bytes(job):
+    def rank():
+        import numpy as np
+
+        import distinit
+
+        dist = distinit.init(seed=1, collective_timeout=120)
+        assert {dist.world: 1}[dist] == 1
+        assert dist.world != dist.local
+        outcomes = []
+        for pair in [
+            (np.ones((2, 3)), np.zeros((3, 2))),
+            (np.ones(2, np.complex64), np.zeros(1, np.complex128)),
+            (np.ones((2, 3), np.complex64), np.zeros((2, 3), np.complex64)),
+        ]:
+            try:
+                (distinit.send, distinit.receive)[dist.rank](dist, pair[dist.rank], 1 - dist.rank)
+                outcomes.append(bool((pair[dist.rank] == 1).all()))
+            except distinit.Error as error:
+                outcomes.append(error.kind.name)
+        return outcomes
+
+    assert job(2, rank, **LIMIT).results == [["mismatch", "mismatch", True]] * 2

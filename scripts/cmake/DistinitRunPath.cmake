@@ -46,6 +46,8 @@ function(distinit_set_run_path target destination)
   list(GET installed 0 first_installed)
   set(build_only ${CMAKE_BUILD_RPATH} $<TARGET_FILE_DIR:distinit> ${in_tree})
   list(REMOVE_DUPLICATES build_only)
+  # CMake drops a repeated entry, after which the replacement below would not match.
+  list(REMOVE_ITEM build_only ${installed})
   set_target_properties(${target} PROPERTIES BUILD_WITH_INSTALL_RPATH ON
                                              INSTALL_RPATH "${build_only};${installed}")
 

@@ -51,11 +51,11 @@ Channel::Collective::~Collective() {
     channel_->progress_->interrupt(channel_->queue_);
 }
 
-Channel::Channel(const Connection& connection, Progress& progress, Members members,
-                 const Comm& comm, std::uint32_t version)
+Channel::Channel(const Connection& connection, Progress& progress, Members members, Comm comm,
+                 std::uint32_t version)
     : progress_(&progress),
       traffic_(connection.traffic()),
-      comm_(comm),
+      comm_(std::move(comm)),
       members_(std::move(members)),
       rounds_(butterfly_rounds(size(), rank())),
       queue_(members_, traffic_, members_.id),

@@ -78,7 +78,7 @@ class Channel {
 
   /// `comm` is the program's. The first call throws if the ranks differ in `version`, which is such
   /// as 10203 for 1.2.3. The world's constructor is collective, and no other is.
-  Channel(const Connection& connection, Progress& progress, Members members, const Comm& comm,
+  Channel(const Connection& connection, Progress& progress, Members members, Comm comm,
           std::uint32_t version);
 
   [[nodiscard]] int rank() const { return members_.rank; }

@@ -42,7 +42,9 @@ void drop_group(GroupLease* lease) {
 
 constexpr std::string_view too_many_groups = "split: MPI has no room for another group; drop some";
 
-std::string split_problem(int color, const GroupLease& lease) {
+std::string split_problem(const Channel& parent, int color, const GroupLease& lease) {
+  if (!parent.comm().is_valid())
+    return "split: the group's comm() was freed; leave that to distinit";
   if (color < 0 && color != MPI_UNDEFINED) {
     return fmt::format(
         "split: the color cannot be {}; use a number from 0 up, or MPI_UNDEFINED (None in Python) "
@@ -106,7 +108,7 @@ Group Group::split(int color, int key, Label label) const {
   job_->uses_groups = true;
   const std::shared_ptr<GroupLease> lease(new GroupLease(*job_->group_resources), drop_group);
 
-  const std::string problem = split_problem(color, *lease);
+  const std::string problem = split_problem(parent, color, *lease);
   SplitRequest own{color, key, lease->tag_range.value_or(0)};
   std::vector<SplitRequest> requests;
   allgather_as(*this, {.kind = "split", .label = label, .failure = problem},
@@ -130,7 +132,9 @@ Group Group::split(int color, int key, Label label) const {
 }
 
 MPI_Comm Group::comm() const noexcept {
-  return channel_ && !channel_->progress().is_closed() ? channel_->comm().handle : MPI_COMM_NULL;
+  const bool is_valid =
+      channel_ && !channel_->progress().is_closed() && channel_->comm().is_valid();
+  return is_valid ? channel_->comm().handle : MPI_COMM_NULL;
 }
 
 detail::Job& Group::job() const {

@@ -30,6 +30,16 @@ void run_teardown_steps(Job& job, bool together) {
   }
 }
 
+/// The fault wakes that thread, which the program may be about to join, and the other ranks.
+void end_despite_other_thread(Progress& progress, const ExitInfo& exit) noexcept {
+  try {
+    progress.abandon(ErrorKind::rank_left,
+                     fmt::format("{} while another thread was in a collective{}{}", exit.reason,
+                                 exit.error.empty() ? "" : ": ", exit.error));
+  } catch (...) {  // NOLINT(bugprone-empty-catch): it has been logged.
+  }
+}
+
 /// Returns whether all ranks have come.
 bool meet_for_last_time(Job& job, const ExitInfo& exit) noexcept {
   try {
@@ -72,8 +82,7 @@ void Job::connect(MPI_Comm parent) {
 bool Job::leave(const ExitInfo& exit) noexcept {
   const Channel::Claim claim = world->try_claim();
   if (!claim || !progress->begin_exit()) {
-    log(LogLevel::error, fmt::format("{} while another thread was in a collective",
-                                     exit.error.empty() ? exit.reason : exit.error));
+    end_despite_other_thread(*progress, exit);
     return false;
   }
   const bool has_met = meet_for_last_time(*this, exit);

@@ -81,10 +81,12 @@ Array::Array(nb::handle object, Role role, Access access, Memory memory) : role_
   if (access == Access::write && nb::try_cast(object, writable, /*convert=*/false)) {
     array_ = AnyArray(writable);
   } else if (!nb::try_cast(object, array_, /*convert=*/false) || !array_.is_valid()) {
-    fail_input("{} cannot be this {}; use an array or tensor of numbers in native byte order", role,
-               nb::inst_name(object).c_str());
+    fail_input(
+        "{} cannot be this {}; use an array or tensor of numbers in native byte order, such as "
+        "np.array([x])",
+        role, nb::inst_name(object).c_str());
   } else if (access == Access::write) {
-    fail_input("{} is read-only; pass an array that can be written", role);
+    fail_input("{} is read-only; pass an array that can be written, such as np.array(x)", role);
   }
 
   if (size() > 0 && data() == nullptr) {
@@ -111,6 +113,14 @@ detail::Values Array::values() const {
   const std::optional<DType> dtype = dtype_in(array_);
   if (dtype) return {data(), size(), *dtype};
   return {data(), array_.nbytes(), DType::uint8};
+}
+
+std::string Array::foreign_type() const {
+  if (dtype_in(array_)) return "";
+  const auto [code, bits, lanes] = array_.dtype();
+  const bool is_complex = code == static_cast<std::uint8_t>(nb::dlpack::dtype_code::Complex);
+  return is_complex ? fmt::format("complex{}", bits)
+                    : fmt::format("DLPack type {} of {} bits", code, bits * lanes);
 }
 
 DType Array::dtype() const {

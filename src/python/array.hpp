@@ -49,6 +49,9 @@ class Array {
   /// The elements as the core takes them. A type that `DType` lacks travels as bytes.
   [[nodiscard]] detail::Values values() const;
 
+  /// The type in words if `DType` lacks it, so that it travels as bytes. Otherwise empty.
+  [[nodiscard]] std::string foreign_type() const;
+
   /// Throws if `DType` lacks the type.
   [[nodiscard]] DType dtype() const;
   void require(DType wanted) const;

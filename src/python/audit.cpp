@@ -29,20 +29,20 @@ class NamedArrays {
 
 void replicated(Audit& audit, std::int64_t step, const std::string& name, const nb::dict& tensors) {
   const NamedArrays arrays(tensors);
-  const nb::gil_scoped_release released;
+  const GilReleased released;
   audit.replicated(step, name, arrays.views());
 }
 
 void record(Audit& audit, std::int64_t step, const std::string& name, int leaf,
             const nb::dict& tensors) {
   const NamedArrays arrays(tensors);
-  const nb::gil_scoped_release released;
+  const GilReleased released;
   audit.record(step, name, leaf, arrays.views());
 }
 
 std::string fingerprint_of(const nb::dict& tensors) {
   const NamedArrays arrays(tensors);
-  const nb::gil_scoped_release released;
+  const GilReleased released;
   return fingerprint(arrays.views()).hex();
 }
 

@@ -2,6 +2,7 @@
 
 #include <mpi.h>
 #include <nanobind/nanobind.h>
+#include <unistd.h>
 
 // distinit._core. The Python beside it gives these calls their public form.
 
@@ -9,9 +10,30 @@ namespace distinit::python {
 
 namespace nb = nanobind;
 
+/// Releases the GIL until the end of the scope.
+class GilReleased {
+ public:
+  GilReleased() noexcept : state_(PyEval_SaveThread()) {}
+  GilReleased(const GilReleased&) = delete;
+  GilReleased& operator=(const GilReleased&) = delete;
+
+  /// Once the interpreter is ending, it ends a daemon thread that asks for the GIL, by unwinding
+  /// its stack. That would abort the process here, so the thread sleeps for good instead.
+  ~GilReleased() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      for (;;) pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_;
+};
+
 /// The log handler takes the GIL while the core's lock is held. So whatever takes that lock, as
 /// starting, testing and waiting do, must release the GIL first.
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+using WithoutGil = nb::call_guard<GilReleased>;
 
 /// One of the job's communicators, as mpi4py's object.
 nb::object for_mpi4py(MPI_Comm comm);

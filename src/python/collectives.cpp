@@ -17,11 +17,23 @@ namespace {
 
 using detail::Mode;
 
+/// The core compares types that it knows, counts and names. The rest of what must match goes in the
+/// name.
+std::string with_detail(const std::string& name, const std::string& detail) {
+  return fmt::format("{}{}{}", name, name.empty() || detail.empty() ? "" : ", ", detail);
+}
+
+std::string message_name(const std::string& name, const Array& array) {
+  const std::vector<std::size_t> shape = array.shape();
+  return with_detail(with_detail(name, array.foreign_type()),
+                     shape.size() > 1 ? fmt::format("shape [{}]", fmt::join(shape, ", ")) : "");
+}
+
 /// The arguments of an operation that divides or joins arrays along their first dimension.
 struct Rows {
   /// `work` keeps `array`, and gets the result.
-  Rows(PendingWork& work, const Array& array, std::string own_name)
-      : values(array.values()), name(std::move(own_name)) {
+  Rows(PendingWork& work, const Array& array, const std::string& own_name)
+      : values(array.values()), name(with_detail(own_name, array.foreign_type())) {
     std::vector<std::size_t> shape = array.shape();
     const std::size_t length = shape.empty() ? 1 : shape.front();
     if (!shape.empty()) shape.erase(shape.begin());
@@ -31,9 +43,8 @@ struct Rows {
     // Empty rows travel as one zero each, so that the result has the right length.
     if (values.row == 0)
       values = {work.zeros(length * size_of(values.dtype)), length, values.dtype};
-    // The core compares only the size of a row, but it also compares names.
     if (!shape.empty())
-      name += fmt::format("{}shape [*, {}]", name.empty() ? "" : ", ", fmt::join(shape, ", "));
+      name = with_detail(name, fmt::format("shape [*, {}]", fmt::join(shape, ", ")));
     result = work.expect_rows(array.dlpack_dtype(), shape, values.row * size_of(values.dtype));
   }
 
@@ -52,7 +63,8 @@ PendingWork start_broadcast(const Group& group, nb::handle object, int root,
                             const std::string& name, Mode mode) {
   PendingWork work;
   const Array& array = work.keep({object, "broadcast's array", Access::write});
-  work.start([&] { return detail::broadcast(group, array.values(), root, name, mode); });
+  const std::string full_name = with_detail(name, array.foreign_type());
+  work.start([&] { return detail::broadcast(group, array.values(), root, full_name, mode); });
   return work;
 }
 
@@ -98,7 +110,8 @@ PendingWork start_send(const Group& group, nb::handle object, int peer, const st
                        Mode mode) {
   PendingWork work;
   const Array& array = work.keep({object, "the array to send", Access::read});
-  work.start([&] { return detail::send(group, array.values(), peer, name, mode); });
+  const std::string full_name = message_name(name, array);
+  work.start([&] { return detail::send(group, array.values(), peer, full_name, mode); });
   return work;
 }
 
@@ -106,7 +119,8 @@ PendingWork start_receive(const Group& group, nb::handle object, int peer, const
                           Mode mode) {
   PendingWork work;
   const Array& array = work.keep({object, "the array to receive into", Access::write});
-  work.start([&] { return detail::receive(group, array.values(), peer, name, mode); });
+  const std::string full_name = message_name(name, array);
+  work.start([&] { return detail::receive(group, array.values(), peer, full_name, mode); });
   return work;
 }
 
@@ -114,7 +128,7 @@ nb::bytes broadcast_bytes(const Group& group, const nb::bytes& bytes, int root,
                           const std::string& name) {
   std::string text(bytes.c_str(), bytes.size());
   {
-    const nb::gil_scoped_release released;
+    const GilReleased released;
     broadcast(group, text, root, name);
   }
   return nb::bytes(text.data(), text.size());

@@ -42,6 +42,8 @@ void check_signals() {
   const detail::Clock::time_point now = detail::Clock::now();
   if (now - last < 50ms) return;
   last = now;
+  // Python runs its handlers on the main thread alone.
+  if (gettid() != getpid()) return;
   const nb::gil_scoped_acquire gil;
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
@@ -49,7 +51,7 @@ void check_signals() {
 Context start(const nb::dict& options, std::optional<MPI_Fint> comm, bool is_worker) {
   detail::StartRequest request{.sources = sources_of(options), .is_worker = is_worker};
   if (comm) request.comm = detail::comm_from_handle(*comm);
-  const nb::gil_scoped_release released;
+  const GilReleased released;
   const Context& dist = detail::start_once(request);
   if (detail::is_child_process()) return dist;
   static std::once_flag once;

@@ -42,6 +42,11 @@ void bind_groups(nb::module_& module) {
       .def_prop_ro("rank", &Group::rank)
       .def_prop_ro("size", &Group::size)
       .def_prop_ro("comm", group_comm, nb::for_getter(nb::keep_alive<0, 1>()))
+      .def(
+          "__eq__", [](const Group& a, const Group& b) { return a.channel() == b.channel(); },
+          nb::is_operator())
+      .def("__hash__",
+           [](const Group& group) { return std::hash<const void*>()(group.channel().get()); })
       .def("__repr__", describe);
   module.def("split", split, nb::arg("group"), nb::arg("color").none(), nb::arg("key"),
              nb::arg("name"), WithoutGil());

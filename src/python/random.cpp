@@ -23,7 +23,7 @@ template <class Distribution>
 void fill_from(RandomStream& stream, std::span<typename Distribution::value_type> values,
                const Distribution& distribution) {
   RandomStream draws = take_draws(stream, values.size());
-  const nb::gil_scoped_release released;
+  const GilReleased released;
   draws.fill(values, distribution);
 }
 
@@ -59,7 +59,7 @@ void fill_words(RandomStream& stream, nb::handle out) {
 std::vector<std::int64_t> permutation(RandomStream& stream, std::size_t count) {
   std::vector<std::int64_t> order(count);
   RandomStream draws = take_draws(stream, count);
-  const nb::gil_scoped_release released;
+  const GilReleased released;
   std::iota(order.begin(), order.end(), 0);
   draws.shuffle(order);
   return order;
@@ -94,7 +94,7 @@ void bind_random(nb::module_& module) {
       .def("steps_per_epoch", &Sampler::steps_per_epoch)
       .def("epoch_of", &Sampler::epoch_of)
       .def("batch_size", &Sampler::batch_size)
-      .def("samples", &Sampler::samples, nb::call_guard<nb::gil_scoped_release>())
+      .def("samples", &Sampler::samples, nb::call_guard<GilReleased>())
       .def("sample_at", &Sampler::sample_at);
 }
 

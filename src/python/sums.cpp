@@ -95,7 +95,7 @@ class AnySum {
   AnySum(const Group& group, int leaves, const std::vector<std::size_t>& sizes,
          const std::string& dtype, bool on_gpus, const std::string& name)
       : dist_(group.job()), dtype_(summable_named(dtype)), memory_(memory_of(group, on_gpus)) {
-    const nb::gil_scoped_release released;
+    const GilReleased released;
     if (on_gpus) {
       sum_ = detail::cuda_plugin().tree_sum(group, dtype_, leaves, sizes, name);
       return;
@@ -126,7 +126,7 @@ class AnySum {
     }
 
     const auto lock = exclusive_use();
-    const nb::gil_scoped_release released;
+    const GilReleased released;
     sum_->add(leaf, inputs, handle_of(stream));
     if (memory_ == Memory::cuda && !stream) {
       detail::cuda_plugin().copy_to_host(dist_, {}, nullptr, nullptr);
@@ -142,7 +142,7 @@ class AnySum {
       outputs.push_back({array.data(), array.size()});
     }
     const auto lock = exclusive_use();
-    const nb::gil_scoped_release released;
+    const GilReleased released;
     sum_->finish(outputs, handle_of(stream));
   }
 
@@ -197,7 +197,7 @@ class AnySum {
 void allreduce_array(const Group& group, nb::handle values, bool on_gpus, Stream stream,
                      const std::string& name) {
   const Array array(values, "the array to sum", Access::write, memory_of(group, on_gpus));
-  const nb::gil_scoped_release released;
+  const GilReleased released;
   with_summable(array.dtype(), [&]<class T>(T /*type*/) {
     if (!on_gpus) return allreduce_sum(group, array.elements<T>(), name);
     detail::cuda_plugin().allreduce_sum(group, dtype_of<T>(), {array.data(), array.size()},
@@ -226,7 +226,7 @@ std::vector<float> widened(const Array& array) {
 
 double exact_sum_of(const Group& group, nb::handle values, const std::string& name) {
   const Array array(values, "the array to sum", Access::read);
-  const nb::gil_scoped_release released;
+  const GilReleased released;
   const auto sum = [&](const auto& terms) { return exact_sum(group, terms, name); };
   switch (array.dtype()) {
     case DType::boolean:

@@ -105,7 +105,7 @@ detail::Result PendingWork::expect_rows(nb::dlpack::dtype dtype, std::vector<std
 bool PendingWork::test() {
   bool is_done = false;
   {
-    const nb::gil_scoped_release released;
+    const GilReleased released;
     is_done = work().test();
   }
   free_finished();
@@ -115,7 +115,7 @@ bool PendingWork::test() {
 void PendingWork::wait() {
   if (work().operation() == nullptr) return;
   {
-    const nb::gil_scoped_release released;
+    const GilReleased released;
     work().wait();
   }
   free_finished();

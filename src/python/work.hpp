@@ -36,7 +36,7 @@ class PendingWork {
   /// Calls `operation` without the GIL, and takes the `Work` that it returns.
   void start(const auto& operation) {
     {
-      const nb::gil_scoped_release released;
+      const GilReleased released;
       work() = operation();
     }
     free_finished();

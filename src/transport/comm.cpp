@@ -25,6 +25,24 @@ struct Packed {
   std::string bytes;
 };
 
+Comm noticing_free(Comm comm) {
+  using Flag = std::shared_ptr<std::atomic<bool>>;
+  static const int key = [] {
+    const auto on_free = [](MPI_Comm /*comm*/, int /*key*/, void* value, void* /*state*/) {
+      const std::unique_ptr<Flag> flag(static_cast<Flag*>(value));
+      **flag = true;
+      return int{MPI_SUCCESS};
+    };
+    int made = 0;
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_free, &made, nullptr);
+    return made;
+  }();
+  if (comm.handle == MPI_COMM_NULL) return comm;
+  comm.was_freed = std::make_shared<std::atomic<bool>>(false);
+  MPI_Comm_set_attr(comm.handle, key, new Flag(comm.was_freed));
+  return comm;
+}
+
 }  // namespace
 
 Comm Comm::of(MPI_Comm handle) {
@@ -44,10 +62,12 @@ std::optional<Comm> Comm::split(int color, int key) const {
   MPI_Comm_set_errhandler(handle, handler);
   if (is_made && part != MPI_COMM_NULL) MPI_Comm_set_errhandler(part, handler);
   MPI_Errhandler_free(&handler);
-  return is_made ? std::optional(of(part)) : std::nullopt;
+  return is_made ? std::optional(noticing_free(of(part))) : std::nullopt;
 }
 
-void Comm::free() { MPI_Comm_free(&handle); }
+void Comm::free() {
+  if (is_valid()) MPI_Comm_free(&handle);
+}
 
 void Comm::broadcast(std::string& text) const {
   auto length = static_cast<int>(text.size());

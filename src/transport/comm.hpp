@@ -2,6 +2,8 @@
 
 #include <mpi.h>
 
+#include <atomic>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -17,6 +19,12 @@ struct Comm {
   MPI_Comm handle = MPI_COMM_NULL;
   int rank = 0;
   int size = 1;
+  /// For one that `split` made. The program may free it, and MPI may then reuse the handle.
+  std::shared_ptr<std::atomic<bool>> was_freed{};
+
+  [[nodiscard]] bool is_valid() const {
+    return handle != MPI_COMM_NULL && !(was_freed && *was_freed);
+  }
 
   [[nodiscard]] DISTINIT_HIDDEN static Comm of(MPI_Comm handle);
 

@@ -62,3 +62,18 @@ def test_an_uncaught_exception_ends_a_job_that_mpi4py_started(job):
         MPI.COMM_WORLD.Barrier()
 
     assert job(2, rank, status=1).err.count("KeyError: 'planted'") == 1
+
+
+def test_freeing_a_groups_communicator_does_not_harm_the_next_one(job):
+    def rank():
+        import distinit
+
+        dist = distinit.init(seed=1)
+        group = dist.split(0)
+        group.comm.Free()
+        own = dist.comm.Dup()
+        del group
+        dist.split(dist.rank)
+        return own.allreduce(1)
+
+    assert job(2, rank).results == [2, 2]

@@ -1,8 +1,11 @@
 """Messages between two ranks of a group. They pair up in order, and a bad argument is local."""
 
+import operator
+
 from distinit import _arrays, _core
 from distinit._arrays import Array
 from distinit._core import Group, Mode
+from distinit._errors import bad_input
 from distinit._sharing import require_group
 from distinit._work import Work
 
@@ -18,7 +21,7 @@ def send_async(group: Group, array: Array, peer: int, *, name: str = "") -> Work
 
 
 def receive(group: Group, array: Array, peer: int, *, name: str = "") -> Array:
-    """Fills and returns `array`. If the send has another type, count or name, both ranks raise."""
+    """Fills and returns `array`. If the send has another type, shape or name, both ranks raise."""
     return _receive(group, array, peer, name, Mode.blocking).wait()
 
 
@@ -28,11 +31,22 @@ def receive_async(group: Group, array: Array, peer: int, *, name: str = "") -> W
 
 
 def _send(group: Group, array: Array, peer: int, name: str, mode: Mode) -> Work[None]:
-    require_group(group)
+    peer = _checked_peer(group, peer)
     return Work(_core.send(group, _arrays.readable_on_host(array), peer, name, mode), lambda: None)
 
 
 def _receive(group: Group, array: Array, peer: int, name: str, mode: Mode) -> Work[Array]:
-    require_group(group)
+    peer = _checked_peer(group, peer)
     host, copy_back = _arrays.writable_on_host(array)
     return Work(_core.receive(group, host, peer, name, mode), copy_back)
+
+
+def _checked_peer(group: Group, peer: int) -> int:
+    require_group(group)
+    try:
+        return operator.index(peer)
+    except TypeError:
+        raise bad_input(
+            f"the peer cannot be this {type(peer).__name__}; pass a rank of the group, after the"
+            " array"
+        ) from None

@@ -202,6 +202,8 @@ class Sampler:
 
 
 def _master_seed(seed: Context | int) -> int:
+    if isinstance(seed, _core.Group) and not isinstance(seed, Context):
+        raise bad_input("a group has no seed; pass the context that init() returned")
     return seed.master_seed if isinstance(seed, Context) else _unsigned("a seed", seed)
 
 
