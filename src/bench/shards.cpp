@@ -65,7 +65,6 @@ Row reduce_scatter_row(int rounds, const ShardedSize& size) {
   const std::vector<int> counts(dist.size(), static_cast<int>(shard));
   const std::vector<float> all = numbered(0, shard * dist.size());
   std::vector<float> own;
-  // Open MPI 4 is faster at this call than at MPI_Reduce_scatter_block.
   return sharded_row(
       "reduce_scatter_sum", "MPI_Reduce_scatter", size, rounds, own,
       numbered(dist.rank() * shard, shard, dist.size()),
