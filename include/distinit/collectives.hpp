@@ -20,7 +20,7 @@
 namespace distinit {
 
 /// Returns once every rank has called it.
-void barrier(const Group& group, Label label = {});
+void barrier(const Context& group, Label label = {});
 
 inline Work barrier_async(const Group& group, Label label = {}) {
   return detail::barrier(group, label, detail::Mode::async);
@@ -29,15 +29,16 @@ inline Work barrier_async(const Group& group, Label label = {}) {
 /// Copies `root`'s values over every other rank's, which must be as many.
 template <class T, std::size_t Extent>
   requires std::is_trivially_copyable_v<T>
-void broadcast(const Group& group, std::span<T, Extent> values, int root = 0, Label label = {}) {
+void broadcast(const Context& group, std::span<T, Extent> values, int root = 0, Label label = {}) {
   static_assert(!std::is_const_v<T>, "broadcast writes to its values");
   detail::broadcast(group, detail::values_of(values), root, label, detail::Mode::blocking).wait();
 }
 
 /// The same for a vector or an array.
 template <detail::WritableValues Range>
-  requires(!std::ranges::view<std::remove_cvref_t<Range>>)
-void broadcast(const Group& group, Range&& values, int root = 0, Label label = {}) {
+  requires(!std::ranges::view<std::remove_cvref_t<Range>> &&
+           !std::is_convertible_v<Range, std::string&>)
+void broadcast(const Context& group, Range&& values, int root = 0, Label label = {}) {
   broadcast(group, std::span(values), root, label);
 }
 
@@ -47,7 +48,7 @@ Work broadcast_async(const Group& group, Range&& values, int root = 0, Label lab
 }
 
 /// Replaces `text` with `root`'s, whatever their lengths.
-void broadcast(const Group& group, std::string& text, int root = 0, Label label = {});
+void broadcast(const Context& group, std::string& text, int root = 0, Label label = {});
 
 /// Sets `result` to all ranks' values, joined in rank order. Their lengths may differ.
 template <detail::ValueRange Range>
@@ -97,10 +98,10 @@ Work alltoall_async(const Group& group, Range&& values, detail::VectorOf<Range>&
 
 /// Runs `work` on the group's rank 0 while the others wait. If it throws, every rank throws an
 /// `Error`.
-void on_rank_zero(const Group& group, const std::function<void()>& work, Label label = {});
+void on_rank_zero(const Context& group, const std::function<void()>& work, Label label = {});
 
 /// Runs `work` on every rank. If it throws anywhere, every rank throws the same `Error`.
 /// `work` must make no collective call.
-void on_every_rank(const Group& group, const std::function<void()>& work, Label label = {});
+void on_every_rank(const Context& group, const std::function<void()>& work, Label label = {});
 
 }  // namespace distinit

@@ -31,12 +31,24 @@ struct Gpu {
 };
 
 /// What `dist_init()` settled for this rank. It never changes, and no accessor communicates. It is
-/// also the group of all ranks, from which it has `rank()`, `size()`, `comm()` and `split()`.
+/// also a group: that of all ranks, unless it was converted from another.
 class Context : public Group {
  public:
   explicit Context(detail::Job& job) noexcept;
 
-  [[nodiscard]] Group world() const noexcept { return *this; }
+  /// Lets a group pass wherever a context is taken. `rank()`, `size()`, `comm()`, `split()` and the
+  /// collectives are then the group's, and all else stays the job's. Throws if it is no group.
+  Context(const Group& group);  // NOLINT(google-explicit-constructor)
+  /// Else `dist = dist.split(...)` would change what `dist_init()` returns.
+  Context& operator=(const Group&) = delete;
+
+  // Not just inherited, so that `&Context::rank` has the same type as `&Context::local_rank`.
+  [[nodiscard]] int rank() const noexcept { return Group::rank(); }
+  [[nodiscard]] int size() const noexcept { return Group::size(); }
+  [[nodiscard]] MPI_Comm comm() const noexcept { return Group::comm(); }
+
+  /// All ranks of the job.
+  [[nodiscard]] Group world() const noexcept;
   /// The ranks of this host.
   [[nodiscard]] Group local() const noexcept;
   /// The ranks with this local rank.

@@ -106,13 +106,13 @@ class TreeSum {
 
 /// Collective. `distinit::allreduce_sum` for device memory, with the same bits. Runs after
 /// `stream`'s earlier work, and returns when the total is there.
-void allreduce_sum(const Group& group, std::span<float> values, cudaStream_t stream,
+void allreduce_sum(const Context& group, std::span<float> values, cudaStream_t stream,
                    Label label = {});
-void allreduce_sum(const Group& group, std::span<double> values, cudaStream_t stream,
+void allreduce_sum(const Context& group, std::span<double> values, cudaStream_t stream,
                    Label label = {});
-void allreduce_sum(const Group& group, std::span<Float16> values, cudaStream_t stream,
+void allreduce_sum(const Context& group, std::span<Float16> values, cudaStream_t stream,
                    Label label = {});
-void allreduce_sum(const Group& group, std::span<BFloat16> values, cudaStream_t stream,
+void allreduce_sum(const Context& group, std::span<BFloat16> values, cudaStream_t stream,
                    Label label = {});
 
 /// Device tensors copied to the host, where `Audit` can hash them:

@@ -25,7 +25,7 @@ class TreeSumState;
 using LeafRange = std::ranges::iota_view<int, int>;
 
 /// The consecutive leaves, out of `leaves`, that this rank computes. There may be none.
-[[nodiscard]] LeafRange leaves_of(const Group& group, int leaves);
+[[nodiscard]] LeafRange leaves_of(const Context& group, int leaves);
 
 /// Adds a fixed number of leaves (micro-batches) in one fixed tree, so that the total has the same
 /// bits on any number of ranks. 16-bit floats add as float32 and round once. A NaN in the total is
@@ -76,10 +76,10 @@ class TreeSum {
 
 /// Collective. Sums in place, with rank r as leaf r of the tree. The bits do not depend on hosts or
 /// placement, but they do depend on the number of ranks.
-void allreduce_sum(const Group& group, std::span<float> values, Label label = {});
-void allreduce_sum(const Group& group, std::span<double> values, Label label = {});
-void allreduce_sum(const Group& group, std::span<Float16> values, Label label = {});
-void allreduce_sum(const Group& group, std::span<BFloat16> values, Label label = {});
+void allreduce_sum(const Context& group, std::span<float> values, Label label = {});
+void allreduce_sum(const Context& group, std::span<double> values, Label label = {});
+void allreduce_sum(const Context& group, std::span<Float16> values, Label label = {});
+void allreduce_sum(const Context& group, std::span<BFloat16> values, Label label = {});
 
 /// Integers wrap around. Booleans combine by "or" for `sum` and `max`, and else by "and". Among
 /// floats, a NaN wins `min` and `max`, and -0 is less than +0.
@@ -130,8 +130,9 @@ Work reduce_scatter_sum_async(const Group& group, Range&& values, detail::Vector
 
 /// Collective. The sum of all ranks' values as if computed exactly and rounded once to nearest, so
 /// it does not depend on how they are split or ordered. Ranks may pass any number of values.
-[[nodiscard]] double exact_sum(const Group& group, std::span<const double> values,
+[[nodiscard]] double exact_sum(const Context& group, std::span<const double> values,
                                Label label = {});
-[[nodiscard]] double exact_sum(const Group& group, std::span<const float> values, Label label = {});
+[[nodiscard]] double exact_sum(const Context& group, std::span<const float> values,
+                               Label label = {});
 
 }  // namespace distinit

@@ -191,6 +191,20 @@ TEST_CASE("a send and a receive that differ throw on both ends, and the next pai
   CHECK((received == sent) == (group.rank() == last));
 }
 
+TEST_CASE("a group passes for a context, which keeps the job's settings") {
+  static_assert(!std::is_assignable_v<Context&, Group>);
+  const Group alone = job().split(job().rank());
+  const Context context = alone;
+  CHECK(context.rank() == 0);
+  CHECK(context.size() == 1);
+  CHECK(context.comm() == alone.comm());
+  CHECK(exact_sum(context, std::array{1.0}) == 1);
+  CHECK(exact_sum(context.world(), std::array{1.0}) == job().size());
+  CHECK(context.seed() == job().seed());
+  CHECK(context.local_rank() == job().local_rank());
+  CHECK_THROWS_WITH(Context(Group()), contains("no member of the group"));
+}
+
 TEST_CASE("a call on no group throws") {
   const Group none = GENERATE(as<bool>(), true, false) ? job().split(MPI_UNDEFINED) : Group();
   CHECK(!none);

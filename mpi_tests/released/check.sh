@@ -4,6 +4,7 @@
 source "$(dirname "$0")/../package/common.sh"
 
 cp -r "$checkout/mpi_tests/released/0.1.0" release
+cp -r "$checkout/mpi_tests/released/0.1.0-addresses" addresses
 unset "${!DISTINIT_@}"
 
 # The files in FOLDER are exactly those of its SHA256SUMS.
@@ -13,66 +14,77 @@ is_unchanged() (
     diff SHA256SUMS -
 )
 
-# prints_as_released NAME RANKS COMMAND...: a job that fails ends the test.
+# prints_as_released EXPECTED RANKS COMMAND...: a job that fails ends the test.
 prints_as_released() {
   launch "${@:2}" >printed || fail "${*:3} failed on $2 ranks"
-  diff "release/expected/$1.$2.txt" printed
+  diff "$1.$2.txt" printed
 }
 
-# expect_as_released NAME COMMAND...
+# expect_as_released EXPECTED COMMAND...
 expect_as_released() {
   local ranks
   for ranks in 1 3; do
-    prints_as_released "$1" $ranks "${@:2}" || fail "$1 prints something else on $ranks ranks"
+    prints_as_released "$1" $ranks "${@:2}" || fail "${*:2} prints something else on $ranks ranks"
   done
 }
 
-# Installs this build, and builds the release's project with these further arguments of cmake.
+# Installs this build, and builds the release's projects with these further arguments of cmake.
 build_against_install() {
   cmake --install "$BUILD" --prefix "$scratch/prefix" >/dev/null
-  cmake -S release -B built -DCMAKE_PREFIX_PATH="$scratch/prefix" --log-level WARNING "$@"
-  cmake --build built
+  local project
+  for project in release addresses; do
+    cmake -S $project -B $project/built -DCMAKE_PREFIX_PATH="$scratch/prefix" \
+      --log-level WARNING "$@"
+    cmake --build $project/built
+  done
 }
 
 # expect_diff STATUS FLAG...: compares the stored trace with that of a run with these flags.
 expect_diff() {
   local status=0
-  launch 1 built/plain flags --trace fresh "${@:2}" >/dev/null
+  launch 1 release/built/plain flags --trace fresh "${@:2}" >/dev/null
   prefix/bin/distinit diff release/trace.jsonl fresh || status=$?
   ((status == $1)) || fail "distinit diff ended with status $status instead of $1"
 }
 
 check_files() {
-  is_unchanged release || fail "a release's files may never change; restore them"
+  local folder
+  for folder in release addresses; do
+    is_unchanged $folder || fail "a release's files may never change; restore them"
+  done
   echo >>release/plain.cpp
   if is_unchanged release >/dev/null; then fail "an edit goes unnoticed"; fi
 }
 
 check_plain() {
   build_against_install
-  expect_library_from prefix built/plain
-  expect_as_released plain built/plain options
+  expect_library_from prefix release/built/plain
+  expect_as_released release/expected/plain release/built/plain options
   local start
   for start in comm flags; do
-    prints_as_released plain 3 built/plain $start || fail "dist_init from $start differs"
+    prints_as_released release/expected/plain 3 release/built/plain $start ||
+      fail "dist_init from $start differs"
   done
-  if prints_as_released plain 1 built/plain flags --seed 43 >/dev/null; then
+  if prints_as_released release/expected/plain 1 release/built/plain flags --seed 43 >/dev/null; then
     fail "another seed prints the same"
   fi
   expect_diff 0
   expect_diff 1 --seed 43
+  expect_as_released addresses/expected/plain addresses/built/plain
 }
 
 check_libtorch() {
   build_against_install -DWITH_LIBTORCH=ON
-  expect_library_from prefix built/with_libtorch
-  expect_as_released with_libtorch built/with_libtorch
+  expect_library_from prefix release/built/with_libtorch
+  expect_as_released release/expected/with_libtorch release/built/with_libtorch
 }
 
-check_numpy() { expect_as_released with_numpy "$1" release/with_numpy.py; }
+check_numpy() { expect_as_released release/expected/with_numpy "$1" release/with_numpy.py; }
 
 # Without a hash seed each rank would restart, and import PyTorch twice.
-check_torch() { PYTHONHASHSEED=0 expect_as_released with_torch "$1" release/with_torch.py; }
+check_torch() {
+  PYTHONHASHSEED=0 expect_as_released release/expected/with_torch "$1" release/with_torch.py
+}
 
 # LibTorch's kernels differ among processors, so only the stored step has known bits.
 check_checkpoint() {

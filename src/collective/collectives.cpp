@@ -62,7 +62,7 @@ Work detail::barrier(const Group& group, Label label, Mode mode) {
                         [](Channel& channel, const Call& call) { return channel.open(call); });
 }
 
-void barrier(const Group& group, Label label) {
+void barrier(const Context& group, Label label) {
   detail::barrier(group, label, detail::Mode::blocking).wait();
 }
 
@@ -75,20 +75,20 @@ Work detail::broadcast(const Group& group, Values values, int root, Label label,
   });
 }
 
-void broadcast(const Group& group, std::string& text, int root, Label label) {
+void broadcast(const Context& group, std::string& text, int root, Label label) {
   const BroadcastCall checked(group, {.kind = "broadcast of a string", .label = label}, root);
   detail::Channel& channel = detail::channel_of(group);
   const auto collective = channel.enter(checked.call);
   channel.broadcast(text, root);
 }
 
-void on_rank_zero(const Group& group, const std::function<void()>& work, Label label) {
+void on_rank_zero(const Context& group, const std::function<void()>& work, Label label) {
   work_then_enter(group, {.kind = "on_rank_zero", .label = label}, [&] {
     if (group.rank() == 0) work();
   });
 }
 
-void on_every_rank(const Group& group, const std::function<void()>& work, Label label) {
+void on_every_rank(const Context& group, const std::function<void()>& work, Label label) {
   work_then_enter(group, {.kind = "on_every_rank", .label = label}, work);
 }
 

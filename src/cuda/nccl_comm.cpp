@@ -167,10 +167,12 @@ void NcclComm::abort() noexcept {
 }
 
 NcclComm& nccl_comm_of(const Context& dist, Scope scope) {
-  const auto claim = channel_of(dist).claim("the start of NCCL");
+  // The job has one of each, whichever group asks first.
+  const Context world(dist.job());
+  const auto claim = channel_of(world).claim("the start of NCCL");
   std::optional<NcclComm>& comm =
       dist.job().attachments.get<NcclComms>().at(static_cast<std::size_t>(scope));
-  if (!comm) start_nccl_comm(dist, scope, comm);
+  if (!comm) start_nccl_comm(world, scope, comm);
   return *comm;
 }
 

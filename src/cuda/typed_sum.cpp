@@ -69,20 +69,22 @@ template class TreeSum<double>;
 template class TreeSum<Float16>;
 template class TreeSum<BFloat16>;
 
-void allreduce_sum(const Group& group, std::span<float> values, cudaStream_t stream, Label label) {
+void allreduce_sum(const Context& group, std::span<float> values, cudaStream_t stream,
+                   Label label) {
   detail::cuda::sum_in_place(group, DType::float32, {values.data(), values.size()}, stream, label);
 }
 
-void allreduce_sum(const Group& group, std::span<double> values, cudaStream_t stream, Label label) {
+void allreduce_sum(const Context& group, std::span<double> values, cudaStream_t stream,
+                   Label label) {
   detail::cuda::sum_in_place(group, DType::float64, {values.data(), values.size()}, stream, label);
 }
 
-void allreduce_sum(const Group& group, std::span<Float16> values, cudaStream_t stream,
+void allreduce_sum(const Context& group, std::span<Float16> values, cudaStream_t stream,
                    Label label) {
   detail::cuda::sum_in_place(group, DType::float16, {values.data(), values.size()}, stream, label);
 }
 
-void allreduce_sum(const Group& group, std::span<BFloat16> values, cudaStream_t stream,
+void allreduce_sum(const Context& group, std::span<BFloat16> values, cudaStream_t stream,
                    Label label) {
   detail::cuda::sum_in_place(group, DType::bfloat16, {values.data(), values.size()}, stream, label);
 }

@@ -128,19 +128,19 @@ Work reduce_scatter_sum(const Group& group, Values values, Result result, Label 
 
 }  // namespace detail
 
-void allreduce_sum(const Group& group, std::span<float> values, Label label) {
+void allreduce_sum(const Context& group, std::span<float> values, Label label) {
   detail::sum_in_place(group, detail::values_of(values), label);
 }
 
-void allreduce_sum(const Group& group, std::span<double> values, Label label) {
+void allreduce_sum(const Context& group, std::span<double> values, Label label) {
   detail::sum_in_place(group, detail::values_of(values), label);
 }
 
-void allreduce_sum(const Group& group, std::span<Float16> values, Label label) {
+void allreduce_sum(const Context& group, std::span<Float16> values, Label label) {
   detail::sum_in_place(group, detail::values_of(values), label);
 }
 
-void allreduce_sum(const Group& group, std::span<BFloat16> values, Label label) {
+void allreduce_sum(const Context& group, std::span<BFloat16> values, Label label) {
   detail::sum_in_place(group, detail::values_of(values), label);
 }
 

@@ -4,9 +4,8 @@
 
 namespace distinit {
 
-LeafRange leaves_of(const Group& group, int leaves) {
+LeafRange leaves_of(const Context& group, int leaves) {
   if (leaves < 1) detail::fail_input("a sum cannot have {} leaves; use 1 or more", leaves);
-  if (!group) static_cast<void>(group.job());  // Throws.
   const detail::LeafSpan own = detail::owned_leaves(leaves, group.size(), group.rank());
   return LeafRange(own.first, own.last);
 }

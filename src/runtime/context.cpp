@@ -7,6 +7,12 @@ namespace distinit {
 Context::Context(detail::Job& job) noexcept
     : Group(job, job.world, job.ranks.rank, job.ranks.size) {}
 
+Context::Context(const Group& group) : Group(group) {
+  static_cast<void>(group.job());  // Throws for no group, whose job the accessors could not read.
+}
+
+Group Context::world() const noexcept { return Context(job()); }
+
 Group Context::local() const noexcept {
   job().uses_groups = true;
   return {job(), job().local, local_rank(), local_size()};

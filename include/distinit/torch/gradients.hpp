@@ -91,8 +91,9 @@ class GradientSum {
   }
 
   /// The same for one of several passes of a step, whose draws differ by the name of `stream`.
-  void compute(std::int64_t step, std::string_view stream, std::invocable<int> auto&& backward) {
-    run(step, stream, backward);
+  void compute(std::int64_t step, const std::convertible_to<std::string_view> auto& stream,
+               std::invocable<int> auto&& backward) {
+    run(step, std::string_view(stream), backward);
   }
 
  private:
@@ -118,7 +119,7 @@ class GradientSum {
       // Else later draws would go on from this rank's last leaf.
       const detail::GeneratorsKept kept(dist_);
       for (const int leaf : my_leaves_) {
-        seed_leaf(dist_, step, leaf, stream.value_or(""));
+        seed_leaf_in_stream(dist_, step, leaf, stream.value_or(""));
         backward(leaf);
         detail::before_collective(group_, [&] { parameters_.add(leaf); });
       }

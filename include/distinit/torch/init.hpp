@@ -187,7 +187,8 @@ inline void seed_leaf(const Context& dist, std::int64_t step, int leaf) {
 }
 
 /// The same for one of several passes of a step, whose draws differ by the name of their `stream`.
-inline void seed_leaf(const Context& dist, std::int64_t step, int leaf, std::string_view stream) {
+inline void seed_leaf_in_stream(const Context& dist, std::int64_t step, int leaf,
+                                std::string_view stream) {
   detail::seed_for_leaf(dist, step, leaf, stream);
 }
 
