@@ -55,24 +55,28 @@ struct GatherHeader {
 class BlockExchange {
  public:
   /// Rank r's block is `all` from `offsets[r]` to `offsets[r + 1]`.
-  BlockExchange(Channel& channel, const HostRuns& runs, std::span<const std::byte> own,
+  BlockExchange(Channel& channel, std::span<const HostRun> runs, std::span<const std::byte> own,
                 std::byte* all, std::span<const std::size_t> offsets)
-      : channel_(channel), runs_(runs), own_(own), all_(all), offsets_(offsets) {}
+      : channel_(channel),
+        runs_(runs),
+        run_(run_of(channel.rank(), runs)),
+        own_(own),
+        all_(all),
+        offsets_(offsets) {}
 
   Task run() {
-    const HostRun& run = runs_.own();
     const int self = channel_.rank();
     for (int rank = 0; rank < channel_.size(); ++rank) {
-      if (rank != self && run.proxy_of(rank) == self) channel_.receive(rank, 0, block(rank));
+      if (rank != self && run_.proxy_of(rank) == self) channel_.receive(rank, 0, block(rank));
     }
-    for (const HostRun& other : runs_.all()) {
+    for (const HostRun& other : runs_) {
       if (!other.contains(self)) channel_.send(other.proxy_of(self), 0, own_);
     }
-    if (run.size() == 1) store(own_, block(self).data());
+    if (run_.size() == 1) store(own_, block(self).data());
     co_await channel_.transfers_done();
-    if (run.size() == 2 && channel_.size() == 2) {
+    if (run_.size() == 2 && channel_.size() == 2) {
       co_await trade_within_pair();
-    } else if (run.size() > 1) {
+    } else if (run_.size() > 1) {
       co_await share_within_run();
     }
   }
@@ -81,7 +85,7 @@ class BlockExchange {
   /// On one host, short enough to stay in the cache between its writer and its readers. On several,
   /// the network costs more than the cache saves, and fewer rounds leave more time to serve it.
   [[nodiscard]] std::size_t piece_bytes() const {
-    return std::size_t{runs_.all().size() == 1 ? 64U : 1024U} << 10U;
+    return std::size_t{runs_.size() == 1 ? 64U : 1024U} << 10U;
   }
 
   /// How far a member has come through the blocks that it holds.
@@ -103,7 +107,7 @@ class BlockExchange {
   /// and with that part's place in the outbox.
   void next_piece(int member, Cursor& cursor, const auto& copy) const {
     for (std::size_t filled = 0; cursor.rank < channel_.size(); ++cursor.rank, cursor.done = 0) {
-      if (runs_.own().proxy_of(cursor.rank) != member) continue;
+      if (run_.proxy_of(cursor.rank) != member) continue;
       const std::size_t rest = block(cursor.rank).size() - cursor.done;
       const std::size_t length = std::min(rest, piece_bytes() - filled);
       copy(cursor.rank, cursor.done, length, channel_.host_memory()->outbox(member) + filled);
@@ -133,17 +137,16 @@ class BlockExchange {
       if (round > 0) memory.turn_outboxes(0);
       memory.publish_outbox();
       store(piece(own_, round), piece(block(self), round).data());
-      co_await until([&] { return runs_.all_have_published(memory); });
+      co_await until([&] { return memory.have_published(run_.first, run_.last); });
       if (round == 0) slots[1] = memory.outbox(1 - self);
       trade_between_cores(slots[(round + 1) % 2], piece(theirs, round), piece(own_, round + 1));
     }
   }
 
   Task share_within_run() {
-    const HostRun& run = runs_.own();
     const int self = channel_.rank();
     HostMemory& memory = *channel_.host_memory();
-    std::vector<Cursor> cursors(run.size());
+    std::vector<Cursor> cursors(run_.size());
     const auto has_more = [&](const Cursor& cursor) { return cursor.rank < channel_.size(); };
     const auto put = [&](int rank, std::size_t offset, std::size_t length, std::byte* place) {
       const auto bytes = (rank == self ? own_ : block(rank)).subspan(offset, length);
@@ -156,17 +159,18 @@ class BlockExchange {
 
     while (std::ranges::any_of(cursors, has_more)) {
       memory.turn_outboxes(0);
-      next_piece(self, cursors[self - run.first], put);
+      next_piece(self, cursors[self - run_.first], put);
       memory.publish_outbox();
-      co_await until([&] { return runs_.all_have_published(memory); });
-      for (int member = run.first; member < run.last; ++member) {
-        if (member != self) next_piece(member, cursors[member - run.first], take);
+      co_await until([&] { return memory.have_published(run_.first, run_.last); });
+      for (int member = run_.first; member < run_.last; ++member) {
+        if (member != self) next_piece(member, cursors[member - run_.first], take);
       }
     }
   }
 
   Channel& channel_;
-  const HostRuns& runs_;
+  std::span<const HostRun> runs_;
+  HostRun run_;
   std::span<const std::byte> own_;
   std::byte* all_;
   std::span<const std::size_t> offsets_;
@@ -181,7 +185,8 @@ std::vector<std::size_t> equal_offsets(int ranks, std::size_t bytes) {
 Task gather_large(Channel& channel, GatherHeader header, std::span<const std::byte> own,
                   std::byte* all) {
   const int ranks = channel.size();
-  const HostRuns runs(channel.roster(), channel.rank(), header.lacks_host_memory == 0);
+  const std::vector<HostRun> runs =
+      host_runs(channel.roster().host_of, header.lacks_host_memory == 0);
   const bool are_equal = header.shortest == header.longest;
   std::vector<std::size_t> offsets =
       equal_offsets(ranks, are_equal ? own.size() : sizeof(std::size_t));

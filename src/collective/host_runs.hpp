@@ -1,9 +1,8 @@
 #pragma once
 
+#include <algorithm>
+#include <span>
 #include <vector>
-
-#include "transport/host_memory.hpp"
-#include "transport/roster.hpp"
 
 namespace distinit::detail {
 
@@ -21,32 +20,21 @@ struct HostRun {
   }
 };
 
-class HostRuns {
- public:
-  /// Without `shares_memory`, which all ranks must agree on, each rank is a run of its own.
-  HostRuns(const Roster& roster, int rank, bool shares_memory) {
-    for (int other = 0; other < roster.size(); ++other) {
-      if (other == 0 || !shares_memory || roster.host_of[other] != roster.host_of[other - 1])
-        all_.push_back({other, other});
-      ++all_.back().last;
-      if (other == rank) own_ = all_.size() - 1;
-    }
+/// The runs of ranks that are on these hosts. Without `shares_memory`, which all ranks must agree
+/// on, each rank is a run of its own.
+[[nodiscard]] inline std::vector<HostRun> host_runs(std::span<const int> host_of,
+                                                    bool shares_memory) {
+  std::vector<HostRun> runs;
+  for (int rank = 0; rank < std::ssize(host_of); ++rank) {
+    if (rank == 0 || !shares_memory || host_of[rank] != host_of[rank - 1])
+      runs.push_back({rank, rank});
+    ++runs.back().last;
   }
+  return runs;
+}
 
-  [[nodiscard]] const std::vector<HostRun>& all() const { return all_; }
-  [[nodiscard]] const HostRun& own() const { return all_[own_]; }
-
-  /// Whether all of this rank's run have published their outboxes.
-  [[nodiscard]] bool all_have_published(const HostMemory& memory) const {
-    for (int member = own().first; member < own().last; ++member) {
-      if (!memory.has_published(member)) return false;
-    }
-    return true;
-  }
-
- private:
-  std::vector<HostRun> all_;
-  std::size_t own_ = 0;
-};
+[[nodiscard]] inline HostRun run_of(int rank, std::span<const HostRun> runs) {
+  return *std::ranges::upper_bound(runs, rank, {}, &HostRun::last);
+}
 
 }  // namespace distinit::detail

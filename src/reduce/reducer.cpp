@@ -50,11 +50,14 @@ class Reducer::Pipeline {
     // A total rests in shared memory for one more tick, until its slot is needed again.
     const std::size_t last_delay = shared_ != nullptr ? 2 * stages : 2 * stages - 1;
     const std::size_t ticks = (count_ + longest_ - 1) / longest_ + last_delay;
+    // The first stage receives from each rank of this one's run, in order.
+    const std::vector<Transfer>& members = stages_.front().receives;
     for (std::size_t tick = 0; tick < ticks; ++tick) {
       start_transfers(tick);
       if (shared_ != nullptr) {
         trade_in_shared_memory(piece_at(tick, 0), piece_at(tick, last_delay));
-        co_await until([this] { return all_have_published(); });
+        co_await until(
+            [&] { return shared_->have_published(members.front().peer, members.back().peer + 1); });
       }
       co_await channel_.transfers_done();
       add_all(tick);
@@ -185,12 +188,6 @@ class Reducer::Pipeline {
         copy_between_cores(held(0, i, to.part, *forwards), slot(self, to.peer, i));
     }
     shared_->publish_outbox();
-  }
-
-  [[nodiscard]] bool all_have_published() const {
-    return std::ranges::all_of(stages_.front().receives, [this](const Transfer& from) {
-      return shared_->has_published(from.peer);
-    });
   }
 
   /// Where shared memory carries the only stage, the addition itself serves one holder. Else this

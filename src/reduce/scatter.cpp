@@ -55,10 +55,11 @@ class ScatterRounds {
         self_(channel.rank()),
         ranks_(channel.size()),
         most_partials_(most_partials_of_a_rank(sum.leaves, ranks_)),
-        runs_(channel.roster(), self_, shares_memory && largest_slice() >= cache_line_bytes),
-        run_(runs_.own()),
+        runs_(host_runs(channel.roster().host_of,
+                        shares_memory && largest_slice() >= cache_line_bytes)),
+        run_(run_of(self_, runs_)),
         members_(single_ranks(run_), sum.leaves, ranks_),
-        all_runs_(runs_.all(), sum.leaves, ranks_),
+        all_runs_(runs_, sum.leaves, ranks_),
         shard_(shard) {
     const std::size_t wanted =
         channel.roster().host_names.size() == 1 ? slice_within_host : slice_between_hosts;
@@ -77,9 +78,10 @@ class ScatterRounds {
       next_scratch_ = scratch_;
       if (run_.size() > 1) {
         publish_slices();
-        co_await until([this] { return runs_.all_have_published(*channel_.host_memory()); });
+        co_await until(
+            [this] { return channel_.host_memory()->have_published(run_.first, run_.last); });
       }
-      if (runs_.all().size() == 1) {
+      if (runs_.size() == 1) {
         find_members_slices(self_);
         finish_slice(members_);
       } else {
@@ -162,7 +164,7 @@ class ScatterRounds {
   void start_transfers() {
     auto pointer = all_runs_.pointers.begin();
     auto own_pointer = pointer;
-    for (std::size_t index = 0; const HostRun& run : runs_.all()) {
+    for (std::size_t index = 0; const HostRun& run : runs_) {
       if (run.contains(self_)) own_pointer = pointer;
       for (std::size_t left = all_runs_.counts[index++]; left > 0; --left, ++pointer) {
         if (run.contains(self_)) continue;
@@ -199,7 +201,7 @@ class ScatterRounds {
   int self_;
   int ranks_;
   std::size_t most_partials_;
-  HostRuns runs_;
+  std::vector<HostRun> runs_;
   HostRun run_;
   Inputs members_;
   Inputs all_runs_;

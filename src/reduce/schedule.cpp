@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "collective/host_runs.hpp"
+
 namespace distinit::detail {
 namespace {
 
@@ -22,12 +24,9 @@ int part_at(std::uint64_t position, int count) {
   return nth_part(index, count).to <= position ? index + 1 : index;
 }
 
-Bounds host_runs(std::span<const int> host_of) {
+Bounds bounds_of(std::span<const HostRun> runs) {
   Bounds bounds{0};
-  for (int rank = 1; rank < std::ssize(host_of); ++rank) {
-    if (host_of[rank] != host_of[rank - 1]) bounds.push_back(rank);
-  }
-  bounds.push_back(static_cast<int>(host_of.size()));
+  for (const HostRun& run : runs) bounds.push_back(run.last);
   return bounds;
 }
 
@@ -169,8 +168,9 @@ std::vector<Stage> make_schedule(int leaves, int ranks, int rank, std::span<cons
                                  Swap swap) {
   Merger merger(leaves, ranks);
   std::vector<Stage> stages;
-  if (Bounds runs = host_runs(host_of); !host_of.empty() && std::ssize(runs) <= ranks) {
-    stages.push_back(merger.merge(std::move(runs), rank));
+  const std::vector<HostRun> runs = host_runs(host_of, /*shares_memory=*/true);
+  if (!runs.empty() && std::ssize(runs) < ranks) {
+    stages.push_back(merger.merge(bounds_of(runs), rank));
     stages.back().within_host = true;
   }
   while (stages.empty() || merger.groups() > 1) {

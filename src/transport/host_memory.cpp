@@ -106,8 +106,11 @@ void HostMemory::publish_outbox() {
   counter_at(area_of(rank_)).store(turn_, std::memory_order_release);
 }
 
-bool HostMemory::has_published(int rank) const {
-  return counter_at(area_of(rank)).load(std::memory_order_acquire) >= turn_;
+bool HostMemory::have_published(int first, int last) const {
+  for (int rank = first; rank < last; ++rank) {
+    if (counter_at(area_of(rank)).load(std::memory_order_acquire) < turn_) return false;
+  }
+  return true;
 }
 
 std::size_t HostMemory::area_bytes() const {

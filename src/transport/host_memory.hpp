@@ -51,7 +51,8 @@ class HostMemory {
   /// Another rank's is known once that has published.
   [[nodiscard]] std::byte* outbox(int rank) const;
   void publish_outbox();
-  [[nodiscard]] bool has_published(int rank) const;
+  /// Whether the ranks from `first` up to but not including `last` have.
+  [[nodiscard]] bool have_published(int first, int last) const;
 
  private:
   [[nodiscard]] std::size_t area_bytes() const;
