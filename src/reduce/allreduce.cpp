@@ -76,9 +76,7 @@ Task reduce_scatter_task(Channel& channel, const Call& call, Values values, Resu
   }
   const Payload payload = payload_of(channel, reduction, values);
   co_await channel.open(call, payload);
-  const std::size_t first = shard_start(values.count, values.row, channel.size(), channel.rank());
-  const std::size_t count =
-      shard_start(values.count, values.row, channel.size(), channel.rank() + 1) - first;
+  const auto [first, count] = shard_of(values.count, values.row, channel.size(), channel.rank());
   void* const result = shard.resize(shard.owner, count * reduction.element_bytes());
   reduction.narrow(channel.payload() + first * reduction.wide_bytes(),
                    static_cast<std::byte*>(result), count);

@@ -74,7 +74,8 @@ class ScatterRounds {
   }
 
   Task run() {
-    for (; done_ < start_of(1); done_ += slice_) {
+    // Rank 0's shard is the longest.
+    for (; done_ < shard_for(0).count; done_ += slice_) {
       next_scratch_ = scratch_;
       if (run_.size() > 1) {
         publish_slices();
@@ -104,13 +105,13 @@ class ScatterRounds {
 
   [[nodiscard]] bool widens_inputs() const { return !sum_.are_wide && sum_.reduction.widens(); }
 
-  [[nodiscard]] std::size_t start_of(int rank) const {
-    return shard_start(sum_.count, sum_.row, ranks_, rank);
+  [[nodiscard]] Shard shard_for(int rank) const {
+    return shard_of(sum_.count, sum_.row, ranks_, rank);
   }
 
   /// The elements of this round's slice of `rank`'s shard, and their bytes when wide.
   [[nodiscard]] std::size_t length_for(int rank) const {
-    const std::size_t shard = start_of(rank + 1) - start_of(rank);
+    const std::size_t shard = shard_for(rank).count;
     return std::min(slice_, shard - std::min(shard, done_));
   }
   [[nodiscard]] std::size_t bytes_for(int rank) const {
@@ -128,7 +129,7 @@ class ScatterRounds {
   /// This rank's slice of a partial for `rank`, in the wide type.
   [[nodiscard]] const std::byte* own_slice(std::size_t partial, int rank) {
     const Reduction& reduction = sum_.reduction;
-    const std::size_t first = std::min(start_of(rank) + done_, sum_.count);
+    const std::size_t first = std::min(shard_for(rank).first + done_, sum_.count);
     if (!widens_inputs()) return sum_.partials[partial] + first * reduction.wide_bytes();
     std::byte* const wide = new_slice();
     reduction.widen(sum_.partials[partial] + first * reduction.element_bytes(), wide,
@@ -217,9 +218,9 @@ class ScatterRounds {
 
 }  // namespace
 
-std::size_t shard_start(std::size_t count, std::size_t row, int ranks, int rank) {
-  const std::size_t rows = count / row;
-  return (rank * (rows / ranks) + std::min<std::size_t>(rank, rows % ranks)) * row;
+Shard shard_of(std::size_t count, std::size_t row, int ranks, int rank) {
+  const std::size_t first = share_start(count / row, ranks, rank) * row;
+  return {first, share_start(count / row, ranks, rank + 1) * row - first};
 }
 
 Task reduce_scatter(Channel& channel, const Call& call, ScatteredSum sum) {
@@ -227,8 +228,7 @@ Task reduce_scatter(Channel& channel, const Call& call, ScatteredSum sum) {
   const std::span payload(&lacks_host_memory, 1);
   co_await channel.open(call, payload, combine_or);
 
-  const std::size_t length = shard_start(sum.count, sum.row, channel.size(), channel.rank() + 1) -
-                             shard_start(sum.count, sum.row, channel.size(), channel.rank());
+  const std::size_t length = shard_of(sum.count, sum.row, channel.size(), channel.rank()).count;
   void* const shard = sum.shard.resize(sum.shard.owner, length * sum.reduction.element_bytes());
   ScatterRounds rounds(channel, sum, lacks_host_memory == std::byte{0},
                        static_cast<std::byte*>(shard));

@@ -22,8 +22,13 @@ struct ScatteredSum {
   Result shard;
 };
 
-/// The first element of `rank`'s shard, or for `ranks` the end of the last.
-[[nodiscard]] std::size_t shard_start(std::size_t count, std::size_t row, int ranks, int rank);
+/// The elements that one rank gets.
+struct Shard {
+  std::size_t first;
+  std::size_t count;
+};
+
+[[nodiscard]] Shard shard_of(std::size_t count, std::size_t row, int ranks, int rank);
 
 /// Opens the collective, and runs it.
 Task reduce_scatter(Channel& channel, const Call& call, ScatteredSum sum);

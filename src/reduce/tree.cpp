@@ -5,11 +5,13 @@
 
 namespace distinit::detail {
 
+std::size_t share_start(std::size_t count, int ranks, int rank) {
+  return rank * (count / ranks) + std::min<std::size_t>(rank, count % ranks);
+}
+
 LeafSpan owned_leaves(int leaves, int ranks, int rank) {
-  const auto first_of = [&](int owner) {
-    return owner * (leaves / ranks) + std::min(owner, leaves % ranks);
-  };
-  return {first_of(rank), first_of(rank + 1)};
+  return {static_cast<int>(share_start(leaves, ranks, rank)),
+          static_cast<int>(share_start(leaves, ranks, rank + 1))};
 }
 
 std::vector<LeafSpan> subtrees_of(LeafSpan span, int leaves) {

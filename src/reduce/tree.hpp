@@ -18,7 +18,11 @@ struct LeafSpan {
   friend bool operator==(const LeafSpan&, const LeafSpan&) = default;
 };
 
-/// The leaves that `rank` computes. The first `leaves % ranks` ranks have one more than the rest.
+/// Where `rank`'s share of `count` things starts. The first `count % ranks` ranks have one more
+/// than the rest.
+[[nodiscard]] std::size_t share_start(std::size_t count, int ranks, int rank);
+
+/// The share of the leaves that `rank` computes.
 [[nodiscard]] LeafSpan owned_leaves(int leaves, int ranks, int rank);
 
 /// The largest whole subtrees that make up `span`, in order: at most 2 log2(leaves) of them.
