@@ -16,6 +16,7 @@
 
 #include "collective/butterfly.hpp"
 #include "collective/call.hpp"
+#include "collective/combine.hpp"
 #include "collective/progress.hpp"
 #include "collective/queue.hpp"
 #include "support/attachments.hpp"
@@ -24,10 +25,6 @@
 #include "transport/tags.hpp"
 
 namespace distinit::detail {
-
-/// Merges the payloads of two neighbouring sets of ranks. `result` may be one of the two.
-using Combine = void (*)(const std::byte* lower, const std::byte* upper, std::byte* result,
-                         std::size_t bytes);
 
 /// A bitwise or.
 void combine_or(const std::byte* lower, const std::byte* upper, std::byte* result,

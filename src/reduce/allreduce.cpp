@@ -26,11 +26,11 @@ bool fits_opening(const Channel& channel, const Reduction& reduction, const Valu
 }
 
 Payload payload_of(Channel& channel, const Reduction& reduction, const Values& values) {
-  if (!reduction.widens()) return {values.bytes(), reduction.pair()};
+  if (!reduction.widens()) return {values.bytes(), reduction.combine()};
   auto* const wide =
       channel.attachments().get<RankSums>().widened.room_for<std::byte>(Channel::max_payload);
   reduction.widen(values.bytes().data(), wide, values.count);
-  return {{wide, values.count * reduction.wide_bytes()}, reduction.pair()};
+  return {{wide, values.count * reduction.wide_bytes()}, reduction.combine()};
 }
 
 Task reduce_large(Channel& channel, Reduction reduction, Values values) {

@@ -48,36 +48,36 @@ void combine_pair(const std::byte* lower, const std::byte* upper, std::byte* res
 }
 
 template <class T>
-Reduction::Pair pair_of(Op op) {
+Combine combine_for(Op op) {
   if (op == Op::min) return combine_pair<Op::min, T>;
   if (op == Op::max) return combine_pair<Op::max, T>;
   return op == Op::product ? combine_pair<Op::product, T> : combine_pair<Op::sum, T>;
 }
 
-Reduction::Pair pair_of(DType dtype, Op op) {
+Combine combine_for(DType dtype, Op op) {
   switch (dtype) {
     case DType::boolean:
-      return pair_of<std::uint8_t>(op == Op::sum || op == Op::max ? Op::max : Op::min);
+      return combine_for<std::uint8_t>(op == Op::sum || op == Op::max ? Op::max : Op::min);
     case DType::int8:
-      return pair_of<std::int8_t>(op);
+      return combine_for<std::int8_t>(op);
     case DType::int16:
-      return pair_of<std::int16_t>(op);
+      return combine_for<std::int16_t>(op);
     case DType::int32:
-      return pair_of<std::int32_t>(op);
+      return combine_for<std::int32_t>(op);
     case DType::int64:
-      return pair_of<std::int64_t>(op);
+      return combine_for<std::int64_t>(op);
     case DType::uint8:
-      return pair_of<std::uint8_t>(op);
+      return combine_for<std::uint8_t>(op);
     case DType::uint16:
-      return pair_of<std::uint16_t>(op);
+      return combine_for<std::uint16_t>(op);
     case DType::uint32:
-      return pair_of<std::uint32_t>(op);
+      return combine_for<std::uint32_t>(op);
     case DType::uint64:
-      return pair_of<std::uint64_t>(op);
+      return combine_for<std::uint64_t>(op);
     case DType::float64:
-      return pair_of<double>(op);
+      return combine_for<double>(op);
     default:
-      return pair_of<float>(op);
+      return combine_for<float>(op);
   }
 }
 
@@ -86,7 +86,7 @@ constexpr std::size_t deepest_stack = 33;
 /// Short enough that the results in between stay in the first-level cache.
 constexpr std::size_t block_bytes = 1024;
 
-void reduce_block(Reduction::Pair pair, std::span<const std::byte* const> inputs,
+void reduce_block(Combine combine, std::span<const std::byte* const> inputs,
                   std::span<const std::uint8_t> merges, std::size_t offset,
                   std::span<std::byte> result) {
   alignas(64) std::array<std::array<std::byte, block_bytes>, deepest_stack> between;
@@ -97,7 +97,7 @@ void reduce_block(Reduction::Pair pair, std::span<const std::byte* const> inputs
     for (int merge = 0; merge < merges[input]; ++merge, --depth) {
       const bool is_last = depth == 2 && input + 1 == inputs.size();
       std::byte* const merged = is_last ? result.data() : between[depth - 2].data();
-      pair(stack[depth - 2], stack[depth - 1], merged, result.size());
+      combine(stack[depth - 2], stack[depth - 1], merged, result.size());
       stack[depth - 2] = merged;
     }
   }
@@ -120,7 +120,7 @@ Reduction::Reduction(DType dtype, Op op)
     : dtype_(dtype),
       element_bytes_(size_of(dtype)),
       is_float_sum_(op == Op::sum && dtype >= DType::float16),
-      pair_(pair_of(dtype, op)) {}
+      combine_(combine_for(dtype, op)) {}
 
 void Reduction::reduce(std::span<const std::byte* const> inputs,
                        std::span<const std::uint8_t> merges, std::byte* result, std::size_t count,
@@ -136,7 +136,7 @@ void Reduction::reduce(std::span<const std::byte* const> inputs,
   for (std::size_t offset = 0; offset < bytes; offset += block_bytes) {
     const std::span block(result + offset, std::min(block_bytes, bytes - offset));
     if (inputs.size() > 1) {
-      reduce_block(pair_, inputs, merges, offset, block);
+      reduce_block(combine_, inputs, merges, offset, block);
     } else if (inputs[0] != result) {
       std::copy_n(inputs[0] + offset, block.size(), block.data());
     }

@@ -7,6 +7,8 @@
 #include <span>
 #include <string_view>
 
+#include "collective/combine.hpp"
+
 namespace distinit::detail {
 
 /// Such as "max". Empty for a value that is no `Op`.
@@ -16,10 +18,6 @@ namespace distinit::detail {
 /// float32, and the rest as they are. "Wide" is that type.
 class Reduction {
  public:
-  /// Combines two buffers of wide values. `result` may be one of the two.
-  using Pair = void (*)(const std::byte* lower, const std::byte* upper, std::byte* result,
-                        std::size_t bytes);
-
   Reduction(DType dtype, Op op);
 
   /// The bytes of one of the caller's elements, and of a wide one.
@@ -29,7 +27,8 @@ class Reduction {
     return dtype_ == DType::float16 || dtype_ == DType::bfloat16;
   }
 
-  [[nodiscard]] Pair pair() const { return pair_; }
+  /// For two buffers of wide values.
+  [[nodiscard]] Combine combine() const { return combine_; }
 
   /// Runs the stack program `merges` (see `Addition`) over `inputs`, in one pass over memory. The
   /// result goes to `result`, and to `copy` unless that is null. Each may be one of the inputs. NaN
@@ -46,7 +45,7 @@ class Reduction {
   DType dtype_;
   std::size_t element_bytes_;
   bool is_float_sum_;
-  Pair pair_;
+  Combine combine_;
 };
 
 }  // namespace distinit::detail
