@@ -227,16 +227,8 @@ Work allgather_as(const Group& group, const Call& call, Values values, Result re
 }
 
 Work allgather(const Group& group, Values values, Result result, Label label, Mode mode) {
-  // The call has no count, since ranks may differ in it.
-  const std::string arguments = describe_rows(values);
-  const std::string failure = overlap_problem("allgather", values, result);
-  const Call call{.kind = "allgather",
-                  .label = label,
-                  .dtype = values.dtype,
-                  .elements = std::nullopt,
-                  .arguments = arguments,
-                  .failure = failure};
-  return allgather_as(group, call, values, result, mode);
+  const JoiningCall call("allgather", label, values, result);
+  return allgather_as(group, call.get(), values, result, mode);
 }
 
 }  // namespace distinit::detail

@@ -67,21 +67,13 @@ Work alltoall(const Group& group, Values values, std::span<const std::size_t> co
               Label label, Mode mode) {
   const int ranks = channel_of(group).size();
   const std::size_t rows = values.count / values.row;
-  std::string failure = counts_problem(counts, rows, ranks);
-  if (failure.empty()) failure = overlap_problem("alltoall", values, result);
+  const JoiningCall call("alltoall", label, values, result, counts_problem(counts, rows, ranks));
 
   std::vector<std::size_t> sizes(counts.begin(), counts.end());
   if (counts.empty()) sizes.assign(ranks, rows / ranks);
   for (std::size_t& size : sizes) size *= values.row * size_of(values.dtype);
 
-  const std::string arguments = describe_rows(values);
-  const Call call{.kind = "alltoall",
-                  .label = label,
-                  .dtype = values.dtype,
-                  .elements = std::nullopt,
-                  .arguments = arguments,
-                  .failure = failure};
-  return Channel::start(group, call, mode, [&](Channel& channel, const Call& kept) {
+  return Channel::start(group, call.get(), mode, [&](Channel& channel, const Call& kept) {
     return alltoall_task(channel, kept, values.bytes().data(), std::move(sizes), result);
   });
 }

@@ -6,8 +6,11 @@
 #include <functional>
 #include <string>
 #include <string_view>
+#include <utility>
 
-// Checks of arguments that several operations share. Each returns an empty text if all is well.
+#include "collective/call.hpp"
+
+// Checks of arguments that several operations share. A problem is an empty text if all is well.
 
 namespace distinit::detail {
 
@@ -32,5 +35,31 @@ namespace distinit::detail {
     return "";
   return fmt::format("{}: the values lie within the result; pass another vector for it", kind);
 }
+
+/// The call of an operation that joins rows into a result, and its texts.
+class JoiningCall {
+ public:
+  /// `problem` is one that the caller has found.
+  JoiningCall(std::string_view kind, Label label, const Values& values, const Result& result,
+              std::string problem = "")
+      : arguments_(describe_rows(values)),
+        failure_(problem.empty() ? overlap_problem(kind, values, result) : std::move(problem)),
+        // It has no count, since ranks may differ in that.
+        call_{.kind = kind,
+              .label = label,
+              .dtype = values.dtype,
+              .elements = std::nullopt,
+              .arguments = arguments_,
+              .failure = failure_} {}
+  JoiningCall(const JoiningCall&) = delete;
+  JoiningCall& operator=(const JoiningCall&) = delete;
+
+  [[nodiscard]] const Call& get() const { return call_; }
+
+ private:
+  std::string arguments_;
+  std::string failure_;
+  Call call_;
+};
 
 }  // namespace distinit::detail
