@@ -199,7 +199,8 @@ void Progress::watch(const Queue& queue, Monitor::Wait& wait, Clock::time_point 
   // MPI may fail because a peer has died. The probe names that peer, which MPI's text does not.
   if (queue.transfers.error() != MPI_SUCCESS) monitor_.give_up_by(wait, now);
   // A rank's exit is itself a collective of the world, so there it shows as a mismatch.
-  if (queue.id != 0 && queue.awaited >= 0 && now - wait.since > time_before_asking &&
+  if (!queue.holds_world_collectives() && queue.awaited >= 0 &&
+      now - wait.since > time_before_asking &&
       monitor_.has_exited(queue.members->roster.job_rank(queue.awaited))) {
     monitor_.give_up_by(wait, now + time_before_asking);
   }

@@ -56,6 +56,8 @@ struct Queue {
     return until([this] { return transfers.test(); });
   }
 
+  [[nodiscard]] bool holds_world_collectives() const { return members->is_world() && peer < 0; }
+
   /// Such as "collective 7 in group 'local/0' of ranks 0-1 (node0)".
   [[nodiscard]] std::string place() const;
   [[nodiscard]] RankState state() const;
