@@ -106,21 +106,15 @@ PendingWork start_alltoall(const Group& group, nb::handle object,
   return work;
 }
 
-PendingWork start_send(const Group& group, nb::handle object, int peer, const std::string& name,
-                       Mode mode) {
-  PendingWork work;
-  const Array& array = work.keep({object, "the array to send", Access::read});
-  const std::string full_name = message_name(name, array);
-  work.start([&] { return detail::send(group, array.values(), peer, full_name, mode); });
-  return work;
-}
-
-PendingWork start_receive(const Group& group, nb::handle object, int peer, const std::string& name,
+template <bool IsSending>
+PendingWork start_message(const Group& group, nb::handle object, int peer, const std::string& name,
                           Mode mode) {
   PendingWork work;
-  const Array& array = work.keep({object, "the array to receive into", Access::write});
+  const Array& array = IsSending ? work.keep({object, "the array to send", Access::read})
+                                 : work.keep({object, "the array to receive into", Access::write});
   const std::string full_name = message_name(name, array);
-  work.start([&] { return detail::receive(group, array.values(), peer, full_name, mode); });
+  const auto operation = IsSending ? detail::send : detail::receive;
+  work.start([&] { return operation(group, array.values(), peer, full_name, mode); });
   return work;
 }
 
@@ -181,8 +175,8 @@ void bind_collectives(nb::module_& module) {
   module.def("allgather", start_allgather);
   module.def("reduce_scatter_sum", start_reduce_scatter);
   module.def("alltoall", start_alltoall);
-  module.def("send", start_send);
-  module.def("receive", start_receive);
+  module.def("send", start_message</*IsSending=*/true>);
+  module.def("receive", start_message</*IsSending=*/false>);
   module.def("broadcast_bytes", broadcast_bytes);
   module.def("share_failure", share_failure, WithoutGil());
   module.def("fail_collective", fail_collective, WithoutGil());
