@@ -254,7 +254,8 @@ TEST_CASE("a TreeSum takes no leaf while it is being finished, and does again af
 
   std::vector<float> shard;
   if (job().rank() != 0) sum.add(job().rank(), one);
-  CHECK_THROWS_WITH(sum.finish_scatter_async(shard).wait(), contains("leaf 0 is missing"));
+  CHECK_THROWS_WITH(sum.finish_scatter_async(shard).wait(),
+                    contains("TreeSum::finish_scatter: leaf 0 is missing"));
   if (job().rank() == 0) sum.add(0, one);
   sum.finish_scatter(shard);
   CHECK(shard == (job().rank() == 0 ? total : std::vector<float>()));

@@ -85,12 +85,13 @@ std::string LeafLedger::describe_size(std::size_t tensor, std::size_t size) cons
                      sizes_.size() > 1 ? fmt::format(" in tensor {}", tensor) : "", sizes_[tensor]);
 }
 
-std::string LeafLedger::describe_unfinished(const std::string& total_problem) const {
+std::string LeafLedger::describe_unfinished(std::string_view kind,
+                                            const std::string& total_problem) const {
   if (added_ < std::ssize(own_)) {
-    return fmt::format("TreeSum::finish: leaf {} is missing; add {} first", own_[added_],
+    return fmt::format("{}: leaf {} is missing; add {} first", kind, own_[added_],
                        describe_leaves(own_));
   }
-  return total_problem.empty() ? "" : "TreeSum::finish: the total " + total_problem;
+  return total_problem.empty() ? "" : fmt::format("{}: the total {}", kind, total_problem);
 }
 
 }  // namespace distinit::detail

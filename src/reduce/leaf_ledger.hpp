@@ -33,11 +33,13 @@ class LeafLedger {
   /// Why the sum cannot be finished into `totals`; empty if it can.
   template <class Tensor>
   [[nodiscard]] std::string finish_problem(std::span<const Tensor> totals) const {
-    return describe_unfinished(misfit(totals, /*may_be_empty=*/false));
+    return describe_unfinished("TreeSum::finish", misfit(totals, /*may_be_empty=*/false));
   }
 
-  /// The same where there is no total to check.
-  [[nodiscard]] std::string missing_leaf() const { return describe_unfinished(""); }
+  /// The same for a call of this `kind`, which has no total to check.
+  [[nodiscard]] std::string missing_leaf(std::string_view kind) const {
+    return describe_unfinished(kind, "");
+  }
 
   /// The collective call that finishes the sum. It refers to this object and to `failure`.
   [[nodiscard]] Call call(std::string_view kind, DType dtype, std::string_view failure = {}) const;
@@ -58,7 +60,8 @@ class LeafLedger {
   static void refuse_leaf_if(int leaf, const std::string& problem);
   [[nodiscard]] std::string describe_count(std::size_t tensors) const;
   [[nodiscard]] std::string describe_size(std::size_t tensor, std::size_t size) const;
-  [[nodiscard]] std::string describe_unfinished(const std::string& total_problem) const;
+  [[nodiscard]] std::string describe_unfinished(std::string_view kind,
+                                                const std::string& total_problem) const;
 
   LeafRange own_;
   std::vector<std::size_t> sizes_;

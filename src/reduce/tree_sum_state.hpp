@@ -46,7 +46,7 @@ class TreeSumState : public std::enable_shared_from_this<TreeSumState<T>> {
   Work finish_scatter(Result shard, Mode mode) {
     constexpr std::string_view kind = "TreeSum::finish_scatter";
     refuse_while_finishing(kind);
-    const std::string problem = ledger_.missing_leaf();
+    const std::string problem = ledger_.missing_leaf(kind);
     return Channel::start(group_, ledger_.call(kind, dtype_of<T>(), problem), mode,
                           [&](Channel& channel, const Call& call) {
                             return sum_shard(Finishing(*this), channel, call, shard);
