@@ -9,7 +9,8 @@ function(distinit_add_package_test name)
             ${CMAKE_CURRENT_SOURCE_DIR}/${name}.sh)
 endfunction()
 
-distinit_add_package_test(fetched)
+# It compiles the whole library a second time.
+distinit_add_package_test(fetched LONG)
 distinit_add_package_test(other_abi)
 distinit_add_package_test(other_mpi)
 distinit_add_test(
