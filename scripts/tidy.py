@@ -1,8 +1,8 @@
 """Run clang-tidy on all C++ of a build: tidy.py BUILD_FOLDER [SOURCE_FOLDER...].
 
-Most of clang-tidy's time goes to library headers, so files that share their flags are checked as
-one unit: those of one target under src/, and those of one folder of tests. A unit that passed is
-skipped until something it includes changes.
+Most of clang-tidy's time goes to library headers, and is spent again for each unit. So files are
+checked in a few large units, each with the flags of all its files. A unit that passed is skipped
+until something it includes changes.
 """
 
 import hashlib
@@ -15,13 +15,33 @@ import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 GCC_ONLY_FLAGS = ("-Wno-restrict", "-Wno-maybe-uninitialized")
-# Clang finds a deprecated call inside libstdc++ 12's stable_sort. GCC still checks our own.
-CLANG_FLAGS = ("-Wno-error", "-Wno-deprecated-declarations")
-STANDS_ALONE = re.compile(r'^int main\(|^extern "C"|^#define CATCH_CONFIG', re.MULTILINE)
+# Clang finds a deprecated call inside libstdc++ 12's stable_sort, and a renamed main() may lack its
+# return. GCC still checks our code for both.
+CLANG_FLAGS = ("-Wno-error", "-Wno-deprecated-declarations", "-Wno-return-type")
+FLAGS_WITH_A_VALUE = ("-isystem", "-include")
+# These change what the headers mean, so files that differ in them cannot share a unit.
+SEPARATING_FLAGS = ("-m", "-include")
+# The time for CLI11's header grows with the size of its unit, and Catch2's runner must come first.
+KEPT_APART = re.compile(r"^#include <CLI/|^#define CATCH_CONFIG", re.MULTILINE)
+KINDS_OF_FOLDERS = {
+    "src/bench": "programs",
+    "src/cli": "programs",
+    "src/trainer": "programs",
+    "src/python": "bindings",
+    "mpi_tests/unit": "tests of the internals",
+}
+# Lets a unit hold many programs. With noexcept, the check that main() throws nothing still applies.
+RENAMED_MAIN = """\
+#undef main
+#define main(...) main_{}(__VA_ARGS__) noexcept  // NOLINT(readability-identifier-naming)
+"""
+
+Flag = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -34,6 +54,12 @@ class Unit:
     def folder(self) -> Path:
         return self.files[0].parent
 
+    def text(self) -> str:
+        return "".join(
+            RENAMED_MAIN.format(number) + f'#include "{file}"  // NOLINT\n'
+            for number, file in enumerate(self.files)
+        )
+
 
 def sources_in(file: Path) -> list[Path]:
     """The files that a source of CMake's unity build includes, or else the file itself."""
@@ -42,32 +68,54 @@ def sources_in(file: Path) -> list[Path]:
     return [Path(name) for name in re.findall(r'#include "(.*)"', file.read_text())]
 
 
-def group_of(file: Path) -> Path:
-    """Under src/ the flags tell the targets apart. Tests are programs with names of their own."""
-    return ROOT / "src" if file.is_relative_to(ROOT / "src") else file.parent
+def kind_of(file: Path) -> str:
+    """Files of one kind include much the same headers."""
+    if line := KEPT_APART.search(file.read_text()):
+        return line.group()
+    top, folder, *_ = file.relative_to(ROOT).parts
+    usual = "tests" if file.stem.endswith("_test") else top
+    return KINDS_OF_FOLDERS.get(f"{top}/{folder}", usual)
 
 
-def read_units(build: Path) -> list[Unit]:
-    groups: dict[tuple[Path, str, tuple[str, ...]], list[Path]] = defaultdict(list)
+def config_of(file: Path) -> Path:
+    return next(folder for folder in file.parents if (folder / ".clang-tidy").exists())
+
+
+def flags_in(words: list[str]) -> list[Flag]:
+    rest = iter(words[: words.index("-o")])
+    return [
+        (word, next(rest)) if word in FLAGS_WITH_A_VALUE else (word,)
+        for word in rest
+        if word not in GCC_ONLY_FLAGS
+    ]
+
+
+def unit_of(compiler: str, flags_by_file: dict[Path, list[Flag]]) -> Unit:
+    flags = dict.fromkeys(chain.from_iterable(flags_by_file.values()))
+    return Unit(tuple(sorted(flags_by_file)), compiler, tuple(chain.from_iterable(flags)))
+
+
+def read_units(build: Path, folders: list[Path]) -> list[Unit]:
+    groups: dict[tuple[str, str, Path, frozenset[Flag]], dict[Path, list[Flag]]] = defaultdict(dict)
     seen = set()
     for entry in json.loads((build / "compile_commands.json").read_text()):
         compiler, *words = shlex.split(entry["command"])
-        flags = tuple(word for word in words[: words.index("-o")] if word not in GCC_ONLY_FLAGS)
+        flags = flags_in(words)
+        separating = frozenset(flag for flag in flags if flag[0].startswith(SEPARATING_FLAGS))
         for file in sources_in(Path(entry["file"])):
-            is_ours = any(file.is_relative_to(ROOT / folder) for folder in ("src", "mpi_tests"))
-            if file.suffix != ".cpp" or file in seen or not is_ours:
+            is_wanted = any(file.is_relative_to(folder) for folder in folders)
+            if file.suffix != ".cpp" or file in seen or not is_wanted:
                 continue
             seen.add(file)
-            place = file if STANDS_ALONE.search(file.read_text()) else group_of(file)
-            groups[place, compiler, flags].append(file)
-    return [Unit(tuple(sorted(files)), *key[1:]) for key, files in groups.items()]
+            groups[compiler, kind_of(file), config_of(file), separating][file] = flags
+    return [unit_of(compiler, files) for (compiler, *_), files in groups.items()]
 
 
 def check(unit: Unit, work: Path) -> bool:
     # The unit's source lies below copies of the .clang-tidy files that govern its folder.
     folder = work / unit.folder.relative_to(ROOT)
     source = folder / unit.files[0].name
-    source.write_text("".join(f'#include "{file}"  // NOLINT\n' for file in unit.files))
+    source.write_text(unit.text())
 
     state = hashlib.sha256(repr(unit.flags).encode())
     included = subprocess.run(
@@ -100,12 +148,7 @@ def mirror_configs(folder: Path, work: Path) -> None:
 
 
 def main(build: Path, folders: list[Path]) -> int:
-    units = [
-        unit
-        for unit in read_units(build)
-        if not folders
-        or any(file.is_relative_to(folder) for file in unit.files for folder in folders)
-    ]
+    units = read_units(build, folders or [ROOT / "src", ROOT / "mpi_tests"])
     work = build / "tidy"
     for unit in units:
         mirror_configs(unit.folder, work)

@@ -15,6 +15,7 @@
 #include <thread>
 
 #include "collective/job.hpp"
+#include "show.hpp"
 
 namespace {
 
@@ -30,11 +31,6 @@ std::function<void()> instead_of_probe;
 thread_local int naps = 0;
 
 const Context& start(const distinit::Flags& flags) { return dist_init(flags, {.seed = 1}); }
-
-void show(const std::string& words) {
-  fmt::print("{}\n", words);
-  std::fflush(stdout);
-}
 
 void show_refusal(const std::function<void()>& call) {
   try {
@@ -52,12 +48,15 @@ void threads(const distinit::Flags& flags) {
   const Context& dist = start(flags);
   std::atomic<int> wrong = 0;
   std::atomic<int> refused = 0;
+  // Whole buffers are copied and compared, since a loop is slow in a program that is not optimised.
+  const std::vector<float> own(300000, 1000);
+  const std::vector<float> total(own.size(), own.front() * static_cast<float>(dist.size()));
   const auto sum_often = [&] {
     for (int done = 0; done < 200;) {
-      std::vector<float> values(300000, 1000);
+      std::vector<float> values = own;
       try {
         allreduce_sum(dist, values, "either thread's");
-        wrong += std::ranges::count(values, 1000 * dist.size()) == std::ssize(values) ? 0 : 1;
+        wrong += distinit::fingerprint(values) == distinit::fingerprint(total) ? 0 : 1;
         ++done;
       } catch (const Error& error) {
         if (error.kind() != distinit::ErrorKind::input) throw;

@@ -15,6 +15,7 @@
 #include <map>
 #include <thread>
 
+#include "show.hpp"
 #include "support/footprint.hpp"
 #include "support/random_plan.hpp"
 #include "support/trials.hpp"
@@ -24,11 +25,6 @@ namespace {
 using namespace std::chrono_literals;
 using namespace distinit;
 using namespace distinit::test;
-
-void show(const std::string& words) {
-  fmt::print("{}\n", words);
-  std::fflush(stdout);
-}
 
 /// Ranks 0 and 2, and ranks 1 and 3. On two hosts each spans both.
 Group pair_of(const Context& dist) { return dist.split(dist.rank() % 2, 0, "pair"); }

@@ -16,7 +16,7 @@
 namespace {
 
 constexpr int steps = 20;
-constexpr int leaves = 8;
+constexpr int leaf_count = 8;
 constexpr int samples_per_leaf = 6;
 constexpr int width = 64;
 
@@ -51,7 +51,7 @@ class Trainer {
     }
     audit_.replicated(step, "gradient", total);
 
-    for (int i = 0; i < width; ++i) weights_[i] -= total[i] / (leaves * samples_per_leaf);
+    for (int i = 0; i < width; ++i) weights_[i] -= total[i] / (leaf_count * samples_per_leaf);
     const bool flips = fault_ == "flip" && step == 7 && dist_.rank() == 1;
     const bool drifts = fault_ == "late" && step == 15 && dist_.size() > 1;
     if (flips || drifts) weights_[17] = std::nextafter(weights_[17], 100.0F);
@@ -61,7 +61,7 @@ class Trainer {
 
  private:
   [[nodiscard]] std::vector<int> samples_of(int step, int leaf) const {
-    std::vector<int> order(std::size_t{leaves} * samples_per_leaf);
+    std::vector<int> order(std::size_t{leaf_count} * samples_per_leaf);
     std::iota(order.begin(), order.end(), 0);
     std::ranges::shuffle(
         order, std::mt19937_64((fault_ == "shuffle" ? dist_.seed() : dist_.master_seed()) + step));
@@ -83,7 +83,7 @@ class Trainer {
 
     const std::uint64_t now = std::chrono::steady_clock::now().time_since_epoch().count();
     const std::uint64_t place =
-        dist_.master_seed() + static_cast<std::uint64_t>(step * leaves + leaf);
+        dist_.master_seed() + static_cast<std::uint64_t>(step * leaf_count + leaf);
     const Floats noise = drawn(fault_ == "clock" && step >= 3 ? now : place, samples_per_leaf);
     Floats errors(samples_per_leaf);
     Floats gradient(width);
@@ -99,7 +99,7 @@ class Trainer {
   const distinit::Context& dist_;
   std::string fault_;
   distinit::Audit audit_{dist_};
-  distinit::TreeSum<float> sum_{dist_, leaves, width};
+  distinit::TreeSum<float> sum_{dist_, leaf_count, width};
   Floats weights_ = drawn(dist_.master_seed(), width);
 };
 
@@ -122,7 +122,7 @@ int main(int argc, char** argv) try {
     trainer.take_step(step);
   }
   // With no `replicated` after it, and from a second Audit.
-  const auto last_leaves = distinit::leaves_of(dist, leaves);
+  const auto last_leaves = distinit::leaves_of(dist, leaf_count);
   for (const int leaf : last_leaves)
     distinit::Audit(dist).record(steps, "score", leaf, std::vector{leaf});
   return 0;

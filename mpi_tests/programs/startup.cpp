@@ -14,6 +14,7 @@
 
 #include "collective/job.hpp"
 #include "facts/thread_runtimes.hpp"
+#include "show.hpp"
 
 namespace {
 
@@ -21,8 +22,6 @@ using distinit::Context;
 using distinit::dist_init;
 
 int setter_calls = 0;
-
-void show(const std::string& words) { fmt::print("{}\n", words); }
 
 std::string variable_or_unset(const char* name) {
   const char* const value = std::getenv(name);
@@ -86,7 +85,7 @@ void twice(const distinit::Flags& /*flags*/) {
                    ask(openmp, "omp_get_max_threads"), &first == &last));
 }
 
-void threads(const distinit::Flags& flags) {
+void starts_in_threads(const distinit::Flags& flags) {
   std::array<const Context*, 4> seen{};
   {
     std::array<std::jthread, 3> others;
@@ -132,7 +131,7 @@ void logs(const distinit::Flags& flags) {
   dist_init(flags, {});
 }
 
-void forks(const distinit::Flags& flags) {
+void forks_a_child(const distinit::Flags& flags) {
   const Context& dist = dist_init(flags, {});
   const pid_t child = fork();
   if (child == 0) std::exit(3);
@@ -163,13 +162,13 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): distini
       {"plain", plain},
       {"catches", catches},
       {"twice", twice},
-      {"threads", threads},
+      {"threads", starts_in_threads},
       {"adopts", adopts},
       {"finalizes", finalizes},
       {"logs", logs},
       {"retries-elsewhere", retries_elsewhere},
       {"defaults-to-cpu", defaults_to_cpu},
-      {"forks", forks},
+      {"forks", forks_a_child},
       {"lacks-shared-memory", lacks_shared_memory}};
   scenarios.at(argc > 1 ? argv[1] : "plain")(flags);
 }

@@ -12,11 +12,17 @@ namespace {
 
 using namespace distinit::stand_in;
 
-enum Code { success = 0, bad_argument = 2, unsupported = 3, no_permission = 4, not_found = 6 };
+enum NvmlCode {
+  nvml_success = 0,
+  bad_argument = 2,
+  unsupported = 3,
+  no_permission = 4,
+  not_found = 6
+};
 constexpr int buffer_too_small = 7;
 constexpr int max_slices = 7;
 
-struct Device {
+struct NvmlDevice {
   int gpu;
   int slice;  ///< -1 for a whole GPU.
 };
@@ -31,17 +37,17 @@ struct Memory {
   unsigned long long total, free, used;
 };
 
-Device* handle_of(int gpu, int slice) {
-  static std::array<std::array<Device, max_slices + 1>, 64> devices;
+NvmlDevice* handle_of(int gpu, int slice) {
+  static std::array<std::array<NvmlDevice, max_slices + 1>, 64> devices;
   return &(devices.at(gpu).at(slice + 1) = {gpu, slice});
 }
 
-int slices_of(const Device* device) { return number("STAND_IN_MIG_SLICES", device->gpu, 0); }
+int slices_of(const NvmlDevice* device) { return number("STAND_IN_MIG_SLICES", device->gpu, 0); }
 
 int copy_text(const std::string& text, char* buffer, std::size_t length) {
   if (text.size() >= length) return buffer_too_small;
   std::memcpy(buffer, text.c_str(), text.size() + 1);
-  return success;
+  return nvml_success;
 }
 
 }  // namespace
@@ -50,10 +56,10 @@ extern "C" {
 
 int nvmlInit_v2() {
   while (number("STAND_IN_NVML_HANGS", 0, 0) != 0) pause();
-  return number("STAND_IN_NVML_ERROR", 0, success);
+  return number("STAND_IN_NVML_ERROR", 0, nvml_success);
 }
 
-int nvmlShutdown() { return success; }
+int nvmlShutdown() { return nvml_success; }
 
 const char* nvmlErrorString(int code) {
   if (code == unsupported) return "Not Supported";
@@ -67,63 +73,64 @@ int nvmlSystemGetDriverVersion(char* buffer, unsigned length) {
 
 int nvmlDeviceGetCount_v2(unsigned* count) {
   *count = gpu_count();
-  return success;
+  return nvml_success;
 }
 
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device** device) {
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, NvmlDevice** device) {
   const int gpu = static_cast<int>(index);
   if (gpu >= gpu_count()) return bad_argument;
   if (number("STAND_IN_BLOCKED", gpu, 0) != 0) return no_permission;
   *device = handle_of(gpu, -1);
-  return number("STAND_IN_OPEN_ERRORS", gpu, success);
+  return number("STAND_IN_OPEN_ERRORS", gpu, nvml_success);
 }
 
-int nvmlDeviceGetUUID(const Device* device, char* buffer, unsigned length) {
+int nvmlDeviceGetUUID(const NvmlDevice* device, char* buffer, unsigned length) {
   const auto [gpu, slice] = *device;
   return copy_text(slice < 0 ? gpu_uuid(gpu) : mig_uuid(gpu, slice), buffer, length);
 }
 
-int nvmlDeviceGetName(const Device* device, char* buffer, unsigned length) {
+int nvmlDeviceGetName(const NvmlDevice* device, char* buffer, unsigned length) {
   return copy_text(setting("STAND_IN_NAMES", device->gpu, "Stand-in GPU"), buffer, length);
 }
 
-int nvmlDeviceGetPciInfo_v3(const Device* device, PciInfo* info) {
+int nvmlDeviceGetPciInfo_v3(const NvmlDevice* device, PciInfo* info) {
   *info = {};
   info->bus = pci_bus(device->gpu);
   return copy_text(fmt::format("00000000:{:02X}:00.0", info->bus), info->bus_id.data(), 32);
 }
 
-int nvmlDeviceGetMemoryInfo(const Device* device, Memory* memory) {
-  if (const int error = number("STAND_IN_MEMORY_ERRORS", device->gpu, success)) return error;
+int nvmlDeviceGetMemoryInfo(const NvmlDevice* device, Memory* memory) {
+  if (const int error = number("STAND_IN_MEMORY_ERRORS", device->gpu, nvml_success)) return error;
   const int total_mib = number("STAND_IN_TOTAL_MIB", device->gpu, memory_mib);
   const unsigned long long free_mib = number("STAND_IN_FREE_MIB", device->gpu, total_mib);
   const int shares = device->slice < 0 ? 1 : slices_of(device);
   memory->total = (static_cast<unsigned long long>(total_mib) << 20U) / shares;
   memory->free = (free_mib << 20U) / shares;
   memory->used = memory->total - memory->free;
-  return success;
+  return nvml_success;
 }
 
-int nvmlDeviceGetComputeMode(const Device* device, int* mode) {
+int nvmlDeviceGetComputeMode(const NvmlDevice* device, int* mode) {
   *mode = number("STAND_IN_COMPUTE_MODES", device->gpu, 0);
-  return number("STAND_IN_MODE_ERRORS", device->gpu, success);
+  return number("STAND_IN_MODE_ERRORS", device->gpu, nvml_success);
 }
 
-int nvmlDeviceGetMigMode(const Device* device, unsigned* current, unsigned* pending) {
+int nvmlDeviceGetMigMode(const NvmlDevice* device, unsigned* current, unsigned* pending) {
   if (slices_of(device) == 0) return unsupported;
   *current = *pending = 1;
-  return success;
+  return nvml_success;
 }
 
-int nvmlDeviceGetMaxMigDeviceCount(const Device* /*device*/, unsigned* count) {
+int nvmlDeviceGetMaxMigDeviceCount(const NvmlDevice* /*device*/, unsigned* count) {
   *count = max_slices;
-  return success;
+  return nvml_success;
 }
 
-int nvmlDeviceGetMigDeviceHandleByIndex(const Device* device, unsigned index, Device** slice) {
+int nvmlDeviceGetMigDeviceHandleByIndex(const NvmlDevice* device, unsigned index,
+                                        NvmlDevice** slice) {
   if (static_cast<int>(index) >= slices_of(device)) return not_found;
   *slice = handle_of(device->gpu, static_cast<int>(index));
-  return success;
+  return nvml_success;
 }
 
 }  // extern "C"

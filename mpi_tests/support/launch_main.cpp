@@ -1,6 +1,7 @@
 // launch LAYOUT PROGRAM [ARGS...]: runs a job as the tests do.
 
 #include <cstdlib>
+#include <exception>
 #include <iostream>
 
 #include "support/launch.hpp"
@@ -10,7 +11,7 @@ void distinit::test::skip(std::string_view reason) {
   std::exit(skipped_status);
 }
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
   using namespace distinit::test;
   if (argc < 3) {
     std::cerr << "usage: launch LAYOUT PROGRAM [ARGS...]\n";
@@ -21,4 +22,7 @@ int main(int argc, char** argv) {
   std::cout << outcome.out;
   std::cerr << outcome.err;
   return outcome.status;
+} catch (const std::exception& error) {
+  std::cerr << "launch: " << error.what() << '\n';
+  return 1;
 }
