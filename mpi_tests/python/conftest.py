@@ -68,7 +68,7 @@ def run():
     return run_command
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def job(tmp_path_factory):
     """`job(layout, function, *arguments)`; a layout of None is no launcher.
 

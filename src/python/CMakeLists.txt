@@ -47,7 +47,8 @@ endif()
 
 file(MAKE_DIRECTORY ${package})
 file(CREATE_LINK ${PROJECT_BINARY_DIR}/bin ${package}/bin SYMBOLIC)
-distinit_glob(entries distinit/*.py distinit/*.pyi distinit/py.typed distinit/torch)
+distinit_glob(entries distinit/*.py distinit/*.pyi distinit/py.typed distinit/torch
+              distinit/transformers distinit/lightning)
 foreach(entry IN LISTS entries)
   cmake_path(GET entry FILENAME name)
   file(CREATE_LINK ${entry} ${package}/${name} SYMBOLIC)

@@ -176,7 +176,7 @@ def test_an_unused_parameter_gets_zeros_and_one_warning_unless_the_user_chose(
 
 
 def test_a_layer_that_starts_training_later_is_named(dist, recwarn):
-    model = torch.nn.Sequential(torch.nn.BatchNorm1d(2)).eval()
+    model = torch.nn.Sequential(torch.nn.SyncBatchNorm(2)).eval()
     gradients = distinit.torch.GradientSum(dist, model, 1)
     for step in range(3):
         list(gradients.leaves(step, stream="test"))

@@ -144,8 +144,8 @@ def test_the_sum_is_that_of_plain_accumulation(dist):
 @pytest.mark.parametrize(
     ("layer", "message"),
     [
-        (torch.nn.BatchNorm1d(2), "running statistics"),
-        (torch.nn.InstanceNorm1d(2, track_running_stats=True), "running statistics"),
+        (torch.nn.BatchNorm1d(2), None),
+        (torch.nn.InstanceNorm1d(2, track_running_stats=True), None),
         (torch.nn.SyncBatchNorm(2), "at the same time"),
         (torch.nn.Embedding(2, 2, max_norm=1), "max_norm"),
         (torch.nn.utils.parametrizations.spectral_norm(torch.nn.Linear(2, 2)), "spectral"),

@@ -100,7 +100,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    # It imports PyTorch, so only on demand.
-    if name == "torch":
-        return importlib.import_module("distinit.torch")
+    # Each imports its framework, so only on demand.
+    if name in ("torch", "transformers", "lightning"):
+        return importlib.import_module(f"distinit.{name}")
     raise AttributeError(f"module 'distinit' has no attribute {name!r}")

@@ -89,7 +89,7 @@ class RandomStream:
     """
 
     def __init__(self, seed: Context | int, purpose: str) -> None:
-        self._origin = (_master_seed(seed), purpose)
+        self._origin = (master_seed_of(seed), purpose)
         self._path: tuple[tuple[str, tuple[int, ...]], ...] = ()
         self._stream = _core.RandomStream(*self._origin)
 
@@ -172,7 +172,14 @@ class Sampler:
         shuffle: bool = True,
         purpose: str = "samples",
     ) -> None:
-        self._arguments = (_master_seed(seed), samples, batch_size, leaves, bool(shuffle), purpose)
+        self._arguments = (
+            master_seed_of(seed),
+            samples,
+            batch_size,
+            leaves,
+            bool(shuffle),
+            purpose,
+        )
         self._sampler = _core.Sampler(*self._arguments)
 
     @property
@@ -201,7 +208,7 @@ class Sampler:
         return Sampler, self._arguments
 
 
-def _master_seed(seed: Context | int) -> int:
+def master_seed_of(seed: Context | int) -> int:
     if isinstance(seed, _core.Group) and not isinstance(seed, Context):
         raise bad_input("a group has no seed; pass the context that init() returned")
     return seed.master_seed if isinstance(seed, Context) else _unsigned("a seed", seed)

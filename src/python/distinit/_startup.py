@@ -56,6 +56,21 @@ def init(*, comm: "Intracomm | None" = None, **options: "Unpack[Options]") -> Co
     `comm`, from mpi4py, limits the job to its ranks. A worker that imports the script again gets
     its parent's context, and starts no MPI.
     """
+    return _start(comm, options, minds_hash_seed=True)
+
+
+def init_unless_done(options: Options) -> Context:
+    """For a framework's adapter, in the middle of a script: no restart, and no new seeds.
+
+    Its `options` give way to the user's own call of `init()`.
+    """
+    if _context is not None and _is_complete:
+        return _context
+    with _frameworks.generators_kept():
+        return _start(None, options, minds_hash_seed=False)
+
+
+def _start(comm: "Intracomm | None", options: Options, *, minds_hash_seed: bool) -> Context:
     global _context, _is_complete
     texts = {
         name: os.fsencode(_text_of(value)) for name, value in options.items() if value is not None
@@ -65,7 +80,8 @@ def init(*, comm: "Intracomm | None" = None, **options: "Unpack[Options]") -> Co
         is_importing = _is_importing_for_a_worker()
         # Without a launcher, a worker that brings options is a job of its own, as in a sweep.
         is_worker = is_importing or (_has_parent() and (not texts or _core.would_pass_for_parent()))
-        if _context is None and not is_worker and _core.asks_for_determinism(texts):
+        may_restart = minds_hash_seed and _context is None and not is_worker
+        if may_restart and _core.asks_for_determinism(texts):
             _hash_seed.restart_if_safe()
         dist = _core.start(texts, _handle_of(comm), is_worker)
         is_child = _core.is_child_process()
@@ -75,7 +91,7 @@ def init(*, comm: "Intracomm | None" = None, **options: "Unpack[Options]") -> Co
             reporter.is_alone = is_child or (dist.size == 1 and comm is None)
             for name, value in _core.planned_variables(dist).items():
                 os.environb[name.encode()] = value
-            if dist.deterministic and not is_child:
+            if minds_hash_seed and dist.deterministic and not is_child:
                 _hash_seed.warn_if_random(dist)
         # A worker that is running its task has been seeded by its loader.
         if not _is_complete and (is_importing or not is_child):

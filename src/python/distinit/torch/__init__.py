@@ -1,16 +1,17 @@
 """distinit for PyTorch.
 
 distinit.torch.broadcast_parameters(dist, model)
-gradients = distinit.torch.GradientSum(dist, model, leaves=8)
-for step in range(steps):
-    for leaf in gradients.leaves(step):
-        loss(step, leaf).backward()
+steps = distinit.torch.StepLoader(dist, loader, micro_batches=8)
+gradients = distinit.torch.GradientSum(dist, model, 8)
+for step in steps:
+    for batch in gradients.micro_batches(step):
+        (loss(batch) / step.size).backward()
     optimizer.step()
-    distinit.torch.audit_module(audit, step, model)
 """
 
 from distinit.torch._data import BatchSampler, SeededDataset
 from distinit.torch._gradients import GradientSum
+from distinit.torch._loader import Step, StepLoader
 from distinit.torch._process_group import init_process_group
 from distinit.torch._rank import device, seed_leaf
 from distinit.torch._state import audit_module, broadcast_parameters
@@ -19,6 +20,8 @@ __all__ = [
     "BatchSampler",
     "GradientSum",
     "SeededDataset",
+    "Step",
+    "StepLoader",
     "audit_module",
     "broadcast_parameters",
     "device",

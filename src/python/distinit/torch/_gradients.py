@@ -1,9 +1,10 @@
 """The loop over this rank's leaves."""
 
+import functools
 import operator
 import sys
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -15,8 +16,12 @@ from distinit._sharing import errors_shared
 from distinit._sums import leaves_of
 from distinit.torch import _optimizers, _subsets
 from distinit.torch._layers import LayerWarnings
+from distinit.torch._loader import Step
 from distinit.torch._parameters import Parameters
 from distinit.torch._rank import all_generators_kept, seed_generators
+from distinit.torch._running_stats import RunningStats
+
+_Item = TypeVar("_Item")
 
 _UNUSED_GET_ZEROS = {None: None, "zeros": True, "none": False}
 
@@ -30,7 +35,8 @@ class GradientSum:
     those without samples, as `BatchSampler` does.
 
     A parameter that no leaf of a step uses gets a gradient of zeros, or with `unused="none"` no
-    gradient, as in plain PyTorch. Unless you choose, the first such step warns.
+    gradient, as in plain PyTorch. Unless you choose, the first such step warns. BatchNorm's running
+    statistics take in the leaves of all ranks, in order.
     """
 
     def __init__(
@@ -52,6 +58,7 @@ class GradientSum:
             self._my_leaves = leaves_of(dist, count)
             self._check = _core.GradientCheck(dist, count, _UNUSED_GET_ZEROS[unused], name)
             self._parameters = Parameters(dist, module, count, name)
+        self._module, self._count, self._name = module, count, name
         self._layers = LayerWarnings(module)
         self._tracker = _optimizers.tracker_of(dist, module)
 
@@ -70,30 +77,53 @@ class GradientSum:
             if not 0 <= step < 2**63:
                 raise bad_input(f"a step cannot be {step}; count from 0")
         self._tracker.begin(self._group, step)
-        return self._run(step, stream)
+        sampler, dist = self._sampler, _core.context_of(self._group)
+        work = {
+            leaf: leaf for leaf in self._my_leaves if sampler is None or sampler.samples(step, leaf)
+        }
+        return self._run(step, stream, work, functools.partial(seed_generators, dist, step))
 
-    def _run(self, step: int, stream: str | None) -> Iterator[int]:
+    def micro_batches(self, step: Step, *, stream: str | None = None) -> Iterator[Any]:
+        """As `leaves`, but yields this rank's batches of a `StepLoader`'s step."""
+        with errors_shared(self._group):
+            if not isinstance(step, Step):
+                raise bad_input(f"the step cannot be a {type(step).__name__}; use a StepLoader's")
+            if (step._pass.micro_batches, step._pass.my_leaves) != (self._count, self._my_leaves):
+                raise bad_input(
+                    f"the StepLoader deals {step._pass.micro_batches} micro-batches, and this"
+                    f" GradientSum adds {self._count}; give both the same number and the same group"
+                )
+        self._tracker.begin(self._group, step.number)
+        return self._run(step.number, stream, step._batches, step._seed)
+
+    def _run(
+        self,
+        step: int,
+        stream: str | None,
+        work: Mapping[int, _Item],
+        seed: Callable[[int, str], None],
+    ) -> Iterator[_Item]:
         group, parameters = self._group, self._parameters
-        dist = _core.context_of(group)
         if group.rank == 0:
-            self._layers.warn()
+            self._layers.before_step()
         _subsets.compare_pending(group)
         with errors_shared(group):
             parameters.begin()
+            stats = RunningStats(self._module)
 
-        has_worked = False
         try:
             # Otherwise draws after the loop would go on from this rank's last leaf.
-            with all_generators_kept(dist):
+            with all_generators_kept(_core.context_of(group)), stats.watching():
                 for leaf in self._my_leaves:
-                    if self._sampler is None or self._sampler.samples(step, leaf):
-                        seed_generators(dist, step, leaf, stream or "")
-                        has_worked = True
+                    if leaf in work:
+                        seed(leaf, stream or "")
                         self._tracker.begin_leaf(sys._getframe(1))
-                        yield leaf
+                        yield work[leaf]
                     with errors_shared(group):
                         self._tracker.end_leaf()
                         parameters.add(leaf)
+                        if leaf in work:
+                            stats.end_leaf()
         except GeneratorExit:
             # One leaf's gradients must not be mistaken for the sum, whatever updates the weights.
             if self._tracker.open_step == step:
@@ -104,7 +134,10 @@ class GradientSum:
         with _log.warnings_deferred():
             with errors_shared(group):
                 report = parameters.report()
-            parameters.finish(self._check.settle(step, stream is not None, has_worked, *report))
+            parameters.finish(self._check.settle(step, stream is not None, bool(work), *report))
+            stats.finish(group, self._name)
             self._tracker.end()
-        if not has_worked:
+            if group.rank == 0:
+                self._layers.after_step()
+        if not work:
             _optimizers.initialize_scalers_without_a_loss()

@@ -1,10 +1,12 @@
 """Layers whose result depends on which rank computes a leaf."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 import torch
 
 from distinit import _log
+from distinit.torch._running_stats import has_running_stats
 
 
 class LayerWarnings:
@@ -14,16 +16,40 @@ class LayerWarnings:
         self._module = module
         self._seen: list[tuple[int, bool]] = []
         self._reported: set[str] = set()
+        self._buffers: list[tuple[str, torch.nn.Module, str, torch.Tensor, int]] = []
 
-    def warn(self) -> None:
-        layers = [(id(layer), layer.training) for layer in self._module.modules()]
-        if layers == self._seen:
-            return
-        self._seen = layers
+    def before_step(self) -> None:
+        layers = dict(self._module.named_modules())
+        self._buffers = [
+            (path, layer, name, buffer, buffer._version)
+            for path, layer in layers.items()
+            for name, buffer in layer._buffers.items()
+            # The others are caches, by convention.
+            if buffer is not None
+            and name not in layer._non_persistent_buffers_set
+            and not (buffer.is_inference() or torch.nn.parameter.is_lazy(buffer))
+        ]
+        modes = [(id(layer), layer.training) for layer in layers.values()]
+        if modes != self._seen:
+            self._seen = modes
+            self._warn((path, layer, _problem_of(layer)) for path, layer in layers.items())
+
+    def after_step(self) -> None:
+        changed = {
+            path: layer
+            for path, layer, name, buffer, version in self._buffers
+            if (layer._buffers.get(name) is not buffer or buffer._version != version)
+            and not (has_running_stats(layer) or _problem_of(layer))
+        }
+        self._buffers = []
+        problem = "it changes a buffer, which sees only this rank's leaves; do that after the step"
+        self._warn((path, layer, problem) for path, layer in changed.items())
+
+    def _warn(self, findings: Iterable[tuple[str, torch.nn.Module, str | None]]) -> None:
         by_problem = defaultdict(list)
-        for name, layer in self._module.named_modules():
-            if (problem := _problem_of(layer)) and problem not in self._reported:
-                by_problem[problem].append(f"{name or 'the model'!r} ({type(layer).__name__})")
+        for path, layer, problem in findings:
+            if problem and problem not in self._reported:
+                by_problem[problem].append(f"{path or 'the model'!r} ({type(layer).__name__})")
         self._reported.update(by_problem)
         for problem, names in by_problem.items():
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
@@ -40,8 +66,8 @@ def _problem_of(layer: torch.nn.Module) -> str | None:
     if not layer.training:
         return None
     if isinstance(layer, torch.nn.SyncBatchNorm):
-        return "it normalises over the leaves that run at the same time; use GroupNorm or LayerNorm"
-    if getattr(layer, "track_running_stats", False):
+        return "it normalises over the leaves that run at the same time; use BatchNorm or GroupNorm"
+    if getattr(layer, "track_running_stats", False) and not has_running_stats(layer):
         return (
             "running statistics see only this rank's leaves; use GroupNorm, LayerNorm or"
             " track_running_stats=False, or freeze the layer with eval()"

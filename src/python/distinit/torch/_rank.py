@@ -38,9 +38,16 @@ def seed_leaf(dist: Context, step: int, leaf: int, *, stream: str | None = None)
 
 def seed_generators(dist: Context, step: int, leaf: int, stream: str) -> None:
     suffix = f"/{stream}" if stream else ""
+    streams = (RandomStream(dist, kind + suffix) for kind in ("python", "torch"))
+    seed_all_generators(dist, *(origin.for_leaf(step, leaf) for origin in streams))
+
+
+def seed_all_generators(
+    dist: Context, stream: RandomStream, torch_stream: RandomStream | None = None
+) -> None:
     load_numpy_generator()
-    seed_python_generators(RandomStream(dist, "python" + suffix).for_leaf(step, leaf))
-    seed = seed_cpu_generator(RandomStream(dist, "torch" + suffix).for_leaf(step, leaf))
+    seed_python_generators(stream)
+    seed = seed_cpu_generator(torch_stream or stream)
     for ordinal in _usable_gpus(dist):
         with torch.cuda.device(ordinal):
             torch.cuda.manual_seed(seed)

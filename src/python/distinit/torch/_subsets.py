@@ -3,6 +3,7 @@
 import array
 import itertools
 import sys
+from collections.abc import Sized
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from distinit._audit import fingerprint
 from distinit._core import Context, Group
 
 _PROBLEM = (
-    "SeededDataset was given a Subset that differs between ranks. Start with"
+    "the data set holds a Subset that differs between ranks. Start with"
     ' seed_derivation="shared", or give random_split the generator'
     " torch.Generator().manual_seed(dist.master_seed)"
 )
@@ -22,15 +23,22 @@ _pending: list[tuple[str, str]] = []
 
 
 def require_same(dist: Context, dataset: Any) -> None:
-    indices = [array.array("q", map(int, subset.indices)) for subset in _subsets_in(dataset)]
-    if not indices:
+    if not defer_comparison(dataset):
         return
-    value = f"{len(dataset)} samples, whose indices have the fingerprint {fingerprint(indices)}"
-    _pending.append((value, _caller.sites()))
     # The other ranks may make no such data set, and wait for this one in another group or library.
     uses_gloo_or_nccl = torch.distributed.is_available() and torch.distributed.is_initialized()
     if not (uses_gloo_or_nccl or "mpi4py.MPI" in sys.modules or _core.uses_groups(dist)):
         compare_pending(dist)
+
+
+def defer_comparison(dataset: Any) -> bool:
+    """Returns whether it holds a `Subset`."""
+    indices = [array.array("q", map(int, subset.indices)) for subset in _subsets_in(dataset)]
+    if indices:
+        count = len(dataset) if isinstance(dataset, Sized) else "some"
+        value = f"{count} samples, whose indices have the fingerprint {fingerprint(indices)}"
+        _pending.append((value, _caller.sites()))
+    return bool(indices)
 
 
 def compare_pending(group: Group) -> None:

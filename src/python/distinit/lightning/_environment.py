@@ -1,0 +1,48 @@
+"""The job as Lightning's `ClusterEnvironment`."""
+
+import os
+
+from lightning.pytorch.plugins.environments import ClusterEnvironment
+
+from distinit._core import Context
+
+
+class Environment(ClusterEnvironment):
+    """MPI has started the ranks, and `torch.distributed` runs already."""
+
+    def __init__(self, dist: Context) -> None:
+        self._ranks = dist.rank, dist.size, dist.local_rank, dist.node_rank
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    @property
+    def main_address(self) -> str:
+        return os.environ.get("MASTER_ADDR", "")
+
+    @property
+    def main_port(self) -> int:
+        return int(os.environ.get("MASTER_PORT", 0))
+
+    @staticmethod
+    def detect() -> bool:
+        return False
+
+    def global_rank(self) -> int:
+        return self._ranks[0]
+
+    def world_size(self) -> int:
+        return self._ranks[1]
+
+    def local_rank(self) -> int:
+        return self._ranks[2]
+
+    def node_rank(self) -> int:
+        return self._ranks[3]
+
+    def set_global_rank(self, rank: int) -> None:
+        """Lightning derives one from `devices` and `num_nodes`, which is wrong on uneven hosts."""
+
+    def set_world_size(self, size: int) -> None:
+        """Likewise."""

@@ -1,0 +1,114 @@
+"""Runs all of a rank's micro-batches within what Lightning takes for one batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch.loops.optimization.automatic import ClosureResult
+from lightning.pytorch.utilities import move_data_to_device
+from lightning.pytorch.utilities.memory import recursive_detach
+
+from distinit.lightning._metrics import Metrics, Record
+from distinit.torch._digest import parts_of
+from distinit.torch._loader import Step
+from distinit.torch._training import Training, seed_between_micro_batches, unsupported
+
+
+class TrainingStep:
+    def __init__(self, module: Any, step: Step, training: Training, metrics: Metrics) -> None:
+        self._module = module
+        self._step = step
+        self._training = training
+        self._metrics = metrics
+        self._first_leaf = next(iter(step._batches), 0)
+        self._gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []
+        self.is_transferred = False
+
+    def first_batch(self) -> Any:
+        """This rank's, or the step's if the rank has none. The transfer hooks run next."""
+        self._step._seed(self._first_leaf, "transfer")
+        batch = self._step._share.batches[self._first_leaf]
+        if batch is None:
+            raise unsupported("a batch of None", "return None from training_step to skip one")
+        return batch
+
+    def transfer_rest(self, first: Any) -> None:
+        self.is_transferred = True
+        step, trainer = self._step, self._module.trainer
+        for leaf, batch in step._batches.items():
+            if leaf == self._first_leaf:
+                step._batches[leaf] = first
+                continue
+            step._seed(leaf, "transfer")
+            batch = trainer.precision_plugin.convert_input(batch)
+            batch = self._module._on_before_batch_transfer(batch, dataloader_idx=0)
+            step._batches[leaf] = trainer.strategy.batch_to_device(batch)
+        self._shown = first, _marks_of(first)
+        seed_between_micro_batches(step)
+
+    def run(self, training_step: Callable[[Any], Any]) -> dict[str, Any]:
+        """Collective. Returns the mean loss, and the other outputs of the batch that hooks see."""
+        step, trainer = self._step, self._module.trainer
+        self._refuse_unsupported()
+        loop, precision = trainer.fit_loop.epoch_loop, trainer.precision_plugin
+        extras: dict[int, dict[str, Any]] = {}
+
+        def compute(leaf: int, batch: Any) -> tuple[torch.Tensor | None, tuple[Record, Any]]:
+            with self._metrics.recording(loop, batch) as record:
+                # A short step is not scaled up, as under accumulate_grad_batches.
+                output = ClosureResult.from_training_step_output(training_step(batch))
+                if output.closure_loss is not None and not trainer.fit_loop._skip_backward:
+                    loss = output.closure_loss / step._pass.micro_batches
+                    loss = precision.pre_backward(loss, self._module)
+                    precision.backward(loss, self._module, trainer.optimizers[0])
+            if leaf == self._first_leaf:
+                extras[leaf] = output.extra
+            is_wanted = leaf == 0 and _leaves_a_rank_idle(step)
+            shared = recursive_detach(output.extra, to_cpu=True) if is_wanted else None
+            return output.loss, (record.to_cpu(), shared)
+
+        losses, results = self._training.run(step, trainer.global_step, compute)
+        self._metrics.apply([record for record, _ in results], loop._results)
+        # Lightning clears the gradients between a step and its backward pass.
+        self._gradients = [(tensor, tensor.grad) for tensor in self._module.parameters()]
+        for tensor, _ in self._gradients:
+            tensor.grad = None
+
+        place = trainer.strategy.root_device
+        extra = extras[self._first_leaf] if extras else move_data_to_device(results[0][1], place)
+        return {"loss": torch.tensor(sum(losses) / len(losses), device=place), **extra}
+
+    def restore_gradients(self) -> None:
+        for tensor, gradient in self._gradients:
+            tensor.grad = gradient
+        self._gradients = []
+
+    def _refuse_unsupported(self) -> None:
+        trainer = self._module.trainer
+        # Stochastic weight averaging sets both, for an epoch that only updates BatchNorm.
+        if trainer.accumulate_grad_batches != 1 and not trainer.fit_loop._skip_backward:
+            raise unsupported(
+                f"accumulate_grad_batches={trainer.accumulate_grad_batches}",
+                "multiply micro_batches by it instead",
+            )
+        batch, marks = self._shown
+        self._shown = None, _marks_of(None)
+        if _marks_of(batch) != marks:
+            raise unsupported(
+                "changing the batch in on_train_batch_start",
+                "that hook sees only one of a rank's micro-batches; use on_after_batch_transfer",
+            )
+
+
+def _marks_of(batch: Any) -> list[tuple[str, int, int]]:
+    return [
+        (name, id(part), 0 if part.is_inference() else part._version)
+        for name, part in parts_of(batch)
+        if isinstance(part, torch.Tensor)
+    ]
+
+
+def _leaves_a_rank_idle(step: Step) -> bool:
+    """The last rank has the fewest micro-batches, and loses them first in a short step."""
+    count = step._pass.micro_batches
+    return count - count // step._group.size >= step.size

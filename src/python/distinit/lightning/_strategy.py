@@ -1,0 +1,222 @@
+"""The class that users see. It stands where DDP would, and wraps no model."""
+
+import itertools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
+from lightning.pytorch.strategies import DDPStrategy
+
+from distinit._collectives import allgather_object, broadcast_object
+from distinit.lightning import _fetchers
+from distinit.lightning._checkpoints import Resumption
+from distinit.lightning._collectives import Collectives
+from distinit.lightning._environment import Environment
+from distinit.lightning._metrics import Metrics
+from distinit.lightning._step import TrainingStep
+from distinit.torch._loader import Step, StepLoader, require_micro_batches
+from distinit.torch._rank import device
+from distinit.torch._state import broadcast_parameters
+from distinit.torch._training import Training, start, unsupported
+
+
+class Strategy(DDPStrategy):
+    """Trains as DDP would on `micro_batches` devices, with the same bits on any number of ranks.
+
+    The ranks share the batches of validation and testing too. With `shard_evaluation=False` each
+    runs them all, which suits a module that collects its outputs in lists of its own.
+    """
+
+    strategy_name = "distinit"
+
+    def __init__(self, micro_batches: int, *, shard_evaluation: bool = True) -> None:
+        self._dist = dist = start(_scripts_seed())
+        require_micro_batches(micro_batches)
+        super().__init__(cluster_environment=Environment(dist))
+        self.set_world_ranks()
+        self.micro_batches = micro_batches
+        self._shard_evaluation = shard_evaluation
+        self._collectives = Collectives(dist)
+        self._step: TrainingStep | None = None
+        _fetchers.install(Strategy)
+
+    # The devices and the ranks are distinit's, whatever `devices` and `num_nodes` say.
+
+    @property
+    def root_device(self) -> torch.device:
+        on_gpus = isinstance(self.accelerator, CUDAAccelerator)
+        return device(self._dist) if on_gpus else torch.device("cpu")
+
+    @property
+    def parallel_devices(self) -> list[torch.device] | None:
+        return None if self.accelerator is None else [self.root_device]
+
+    @parallel_devices.setter
+    def parallel_devices(self, _devices: object) -> None:
+        pass
+
+    @property
+    def num_nodes(self) -> int:
+        return self._dist.node_count
+
+    @num_nodes.setter
+    def num_nodes(self, _count: int) -> None:
+        pass
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int]:
+        """A `DistributedSampler` that is made with these shards nothing."""
+        return {"num_replicas": 1, "rank": 0}
+
+    def _configure_launcher(self) -> None:
+        """MPI has started the ranks."""
+
+    def setup_distributed(self) -> None:
+        trainer = self.lightning_module.trainer
+        self._refuse_unsupported(trainer)
+        trainer._accelerator_connector.use_distributed_sampler = False
+        seed = int(os.environ.get("PL_GLOBAL_SEED", self._dist.master_seed))
+        self._resumption = Resumption(broadcast_object(self._dist, seed, name="seed"))
+        self._metrics = Metrics(self.lightning_module, self._collectives)
+
+    def setup(self, trainer: Any) -> None:
+        super(DDPStrategy, self).setup(trainer)
+        if trainer.state.fn == "fit":
+            self._training = Training(self._dist, self.lightning_module, self.micro_batches)
+        else:
+            broadcast_parameters(self._dist, self.lightning_module)
+
+    def _setup_model(self, model: torch.nn.Module) -> torch.nn.Module:
+        return model
+
+    def _refuse_unsupported(self, trainer: Any) -> None:
+        if not isinstance(self.accelerator, (CPUAccelerator, CUDAAccelerator)):
+            raise unsupported(type(self.accelerator).__name__, "use the CPU or NVIDIA GPUs")
+        if trainer.state.fn != "fit":
+            return
+        if self._layer_sync is not None:
+            raise unsupported(
+                "sync_batchnorm", "it normalises over as many batches as there are ranks"
+            )
+        if not self.lightning_module.automatic_optimization:
+            raise unsupported(
+                "manual optimization",
+                "training_step would update the weights for each micro-batch; use"
+                " distinit.torch.GradientSum in a loop of your own",
+            )
+
+    # Data
+
+    def process_dataloader(self, dataloader: Any) -> _fetchers.Loader:
+        trainer, seed = self.lightning_module.trainer, self._resumption.seed
+        # estimated_stepping_batches asks for the training loader at any time.
+        if trainer.state.fn == "fit" and not (trainer.validating or trainer.sanity_checking):
+            steps = StepLoader(self._dist, dataloader, self.micro_batches, seed=seed)
+            # Lightning's hooks want a batch on a rank that has nothing to compute, too.
+            steps._wants_spare = True
+            self._resumption.steps = steps
+            return _fetchers.Loader(steps, counts_steps=True)
+        is_shared = self._shard_evaluation or trainer.predicting
+        group = self._dist if is_shared else self._dist.split(self._dist.rank, name="evaluation")
+        assert group is not None
+        steps = StepLoader(group, dataloader, group.size, seed=seed)
+        return _fetchers.Loader(steps, counts_steps=False)
+
+    def _begin_step(self, step: Step) -> Any:
+        """Returns the batch that Lightning moves to the device and shows to its hooks."""
+        self._step = TrainingStep(self.lightning_module, step, self._training, self._metrics)
+        return self._step.first_batch()
+
+    def batch_to_device(
+        self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
+    ) -> Any:
+        batch = super().batch_to_device(batch, device, dataloader_idx)
+        if self._step is not None and not self._step.is_transferred:
+            self._step.transfer_rest(batch)
+        return batch
+
+    # A step
+
+    def training_step(self, _batch: Any, *arguments: Any) -> dict[str, Any]:
+        assert self._step is not None
+        stock: Callable[..., Any] = super().training_step
+        return self._step.run(lambda batch: stock(batch, *arguments))
+
+    def backward(self, closure_loss: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        """The backward passes have run, so `on_after_backward` sees the sum, as under DDP."""
+        assert self._step is not None
+        self._step.restore_gradients()
+        return self.precision_plugin.post_backward(closure_loss, self.lightning_module)
+
+    def optimizer_step(self, *arguments: Any, **options: Any) -> Any:
+        result = super().optimizer_step(*arguments, **options)
+        self._training.audit(self.lightning_module.trainer.global_step)
+        return result
+
+    def on_train_start(self) -> None:
+        self._resumption.on_train_start(self.lightning_module.trainer)
+
+    def on_train_end(self) -> None:
+        self._compare_metrics()
+
+    def on_validation_end(self) -> None:
+        self._compare_metrics()
+
+    def on_test_end(self) -> None:
+        self._compare_metrics()
+
+    def on_predict_end(self) -> None:
+        """`predict` returns all ranks' predictions. Writers have had this rank's alone."""
+        loop = self.lightning_module.trainer.predict_loop
+        for own in loop._predictions if loop.return_predictions else ():
+            shares = allgather_object(self._dist, own, name="predictions")
+            rounds = range(len(shares[0]))
+            own[:] = itertools.chain(*(share[i : i + 1] for i in rounds for share in shares))
+
+    def teardown(self) -> None:
+        self._step = None
+        super().teardown()
+
+    def _compare_metrics(self) -> None:
+        self._collectives.compare(self.lightning_module.trainer._logger_connector._callback_metrics)
+
+    # Checkpoints
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], *arguments: Any, **options: Any) -> None:
+        super().save_checkpoint(self._resumption.with_state(checkpoint), *arguments, **options)
+
+    def load_checkpoint(self, *arguments: Any, **options: Any) -> dict[str, Any]:
+        checkpoint: dict[str, Any] = super().load_checkpoint(*arguments, **options)
+        self._resumption.read(checkpoint)
+        return checkpoint
+
+    # Collectives. A group of the user's own stays with torch.distributed.
+
+    def barrier(self, name: str | None = None) -> None:
+        self._collectives.barrier(name or "")
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return self._collectives.broadcast(obj, src)
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if not isinstance(tensor, torch.Tensor) or not _is_world(group):
+            return super().reduce(tensor, group, reduce_op)
+        return self._collectives.reduce(tensor, reduce_op)
+
+    def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> Any:
+        self._collectives.require_outside_micro_batch("all_gather")
+        if sync_grads or not _is_world(group):
+            return super().all_gather(tensor, group, sync_grads)
+        return self._collectives.all_gather(tensor)
+
+
+def _is_world(group: object) -> bool:
+    return group is None or group is torch.distributed.group.WORLD
+
+
+def _scripts_seed() -> int | None:
+    """That of `seed_everything`, or else of `torch.manual_seed`. PyTorch's own have 64 bits."""
+    seed = int(os.environ.get("PL_GLOBAL_SEED", torch.initial_seed()))
+    return seed if seed < 2**32 else None

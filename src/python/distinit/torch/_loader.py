@@ -1,0 +1,221 @@
+"""The user's `DataLoader`, cut into steps of a fixed number of micro-batches."""
+
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from distinit import _core, _log
+from distinit._collectives import allgather_object
+from distinit._core import Group
+from distinit._errors import bad_input
+from distinit._random import master_seed_of
+from distinit._sums import leaves_of
+from distinit.torch import _subsets
+from distinit.torch._digest import digest_of
+from distinit.torch._rank import all_generators_kept, seed_all_generators
+from distinit.torch._reading import IndexedReader, Pass, Share, StreamReader, batch_count
+
+_STATE_VERSION = 1
+_MOST_MICRO_BATCHES = 2**20
+_ORDERS_DIFFER = (
+    "the ranks' DataLoaders give different samples. Every rank must see the whole data set in the"
+    " same order: do not shard it yourself, and seed any generator of the sampler or of an"
+    " IterableDataset alike on all ranks"
+)
+
+
+class Step:
+    """One optimizer step's micro-batches. A `StepLoader` makes it.
+
+    To train on them, iterate over `GradientSum.micro_batches(step)`.
+    """
+
+    def __init__(self, group: Group, wish: Pass, share: Share, number: int) -> None:
+        self.epoch = wish.epoch
+        self.number = number
+        """Counts the loader's steps from 0, through all epochs."""
+        self.size = share.size
+        """Its micro-batches on all ranks together; fewer in an epoch's last step."""
+        self._group = group
+        self._dist = _core.context_of(group)
+        self._pass = wish
+        self._share = share
+        self._batches = {
+            leaf: batch for leaf, batch in share.batches.items() if leaf in wish.my_leaves
+        }
+
+    def for_evaluation(self) -> Iterator[Any]:
+        """Yields this rank's micro-batches, if any, with the generators seeded. Sums nothing."""
+        with all_generators_kept(self._dist):
+            for leaf, batch in self._batches.items():
+                self._seed(leaf, "")
+                yield batch
+
+    def _position(self, leaf: int) -> int:
+        """Among the epoch's micro-batches."""
+        return self._share.index * self._pass.micro_batches + leaf
+
+    def _seed(self, leaf: int, stream: str) -> None:
+        seed_all_generators(self._dist, self._pass.stream(f"step/{stream}", self._position(leaf)))
+
+
+class StepLoader:
+    """Wraps a `DataLoader`, and yields a `Step` for every `micro_batches` of its batches.
+
+    The samples, their order and all draws in loading depend on neither the number of ranks nor that
+    of workers. Nothing is padded or dropped. Iterating is collective on `dist`, the context or any
+    group, and each pass is the next epoch. `seed` replaces the master seed.
+    """
+
+    def __init__(
+        self, dist: Group, loader: DataLoader, micro_batches: int, *, seed: int | None = None
+    ) -> None:
+        require_micro_batches(micro_batches)
+        self._my_leaves = leaves_of(dist, micro_batches)
+        _require_plain(loader)
+        self.loader = loader
+        self.micro_batches = operator.index(micro_batches)
+        self._group = dist
+        self._seed = master_seed_of(_core.context_of(dist) if seed is None else seed)
+        self._reader: IndexedReader | StreamReader
+        if isinstance(loader.dataset, IterableDataset):
+            self._reader = StreamReader(loader)
+            if loader.num_workers > 1:
+                self._warn(
+                    f"one worker reads an IterableDataset, not {loader.num_workers}, so that the"
+                    " order of its samples is fixed; set num_workers=1, and move slow work into the"
+                    " collate function, which runs only for a rank's own micro-batches"
+                )
+        else:
+            self._reader = IndexedReader(loader, -(-self.micro_batches // dist.size))
+        _subsets.defer_comparison(loader.dataset)
+
+        self._has_probed = dist.size == 1
+        self._wants_spare = False
+        self._number = 0
+        # Where the next pass starts, and where a resumed run would: an epoch and a step in it.
+        self._start = self._reached = (0, 0)
+        self._last_digest = ""
+
+    def __len__(self) -> int:
+        """The number of steps in an epoch."""
+        return -(-batch_count(self.loader) // self.micro_batches)
+
+    @property
+    def epoch(self) -> int:
+        """That of the next pass."""
+        return self._start[0]
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the next pass. After `load_state_dict`, the saved epoch keeps its position."""
+        if not 0 <= operator.index(epoch) < 2**63:
+            raise bad_input(f"an epoch cannot be {epoch}; count from 0")
+        if epoch != self.epoch:
+            self._seek(operator.index(epoch), 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last step that was yielded. It is the same on all ranks."""
+        return {
+            "version": _STATE_VERSION,
+            "seed": self._seed,
+            "micro_batches": self.micro_batches,
+            "epoch": self._reached[0],
+            "step": self._reached[1],
+            "number": self._number,
+            "digest": self._last_digest,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The next pass goes on from that position and with that seed, on any number of ranks."""
+        version = state.get("version") if isinstance(state, Mapping) else None
+        if isinstance(version, int) and version > _STATE_VERSION:
+            raise bad_input(
+                f"the loader's saved state has version {version}, and this release reads version"
+                f" {_STATE_VERSION}; upgrade distinit"
+            )
+        if version is None or any(
+            type(state.get(key)) is not type(value) for key, value in self.state_dict().items()
+        ):
+            raise bad_input(f"a StepLoader cannot load {state!r:.200}; pass its state_dict()")
+        self._seed, self._number = state["seed"], state["number"]
+        self._seek(state["epoch"], state["step"])
+        if state["micro_batches"] == self.micro_batches:
+            self._last_digest = state["digest"]
+        else:
+            self._warn(
+                f"the checkpoint was made with micro_batches={state['micro_batches']}, not"
+                f" {self.micro_batches}, so the resumed run repeats or skips samples"
+            )
+
+    def __iter__(self) -> Iterator[Step]:
+        # A loop that was written for DDP tells the sampler.
+        if isinstance(sampler := self.loader.sampler, DistributedSampler):
+            self.set_epoch(max(self.epoch, sampler.epoch))
+        epoch, first_step = self._start
+        self._start = epoch + 1, 0
+        wants = (not self._has_probed, self._wants_spare)
+        wish = Pass(self._seed, epoch, first_step, self.micro_batches, self._my_leaves, *wants)
+        return self._steps(wish)
+
+    def _steps(self, wish: Pass) -> Iterator[Step]:
+        _subsets.compare_pending(self._group)
+        for share in self._reader.shares(wish):
+            if share.index < wish.first_step:
+                self._check_resumed(share)
+                continue
+            end = ", the last" if share.is_last else ""
+            summary = f"step {share.index} of epoch {wish.epoch}{end}, with samples {share.digest}"
+            _core.require_same_value(self._group, summary, "StepLoader", _ORDERS_DIFFER)
+            if not self._has_probed:
+                self._probe(share.batches[0])
+            self._reached = (wish.epoch + 1, 0) if share.is_last else (wish.epoch, share.index + 1)
+            self._last_digest = share.digest
+            self._number += 1
+            yield Step(self._group, wish, share, self._number - 1)
+
+    def _seek(self, epoch: int, step: int) -> None:
+        if (epoch, step) != self._reached:
+            self._last_digest = ""
+        self._start = self._reached = epoch, step
+
+    def _check_resumed(self, before: Share) -> None:
+        if self._last_digest not in ("", before.digest):
+            self._warn(
+                f"step {before.index} now has other samples than when the checkpoint was made, so"
+                " the resumed run repeats or skips samples; keep the data set, its order and the"
+                " batch size"
+            )
+
+    def _probe(self, batch: Any) -> None:
+        """All ranks load one micro-batch alike, unless their data or their draws differ."""
+        self._has_probed = True
+        digests = allgather_object(self._group, digest_of(batch), name="StepLoader")
+        if other := next((rank for rank, value in enumerate(digests) if value != digests[0]), 0):
+            self._warn(
+                f"the bits will depend on the number of ranks: ranks 0 and {other} load different"
+                " values for the same samples; build, shuffle and split the data set with one seed"
+                " on all ranks, and draw from the generators of PyTorch, NumPy or random"
+            )
+
+    def _warn(self, message: str) -> None:
+        if self._group.rank == 0:
+            _log.warn(message)
+
+
+def require_micro_batches(count: Any) -> None:
+    is_whole = hasattr(count, "__index__") and not isinstance(count, bool)
+    if not is_whole or not 1 <= count <= _MOST_MICRO_BATCHES:
+        raise bad_input(
+            f"micro_batches cannot be {count!r}; use a whole number from 1 to {_MOST_MICRO_BATCHES}"
+        )
+
+
+def _require_plain(loader: object) -> None:
+    if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
+        raise bad_input(
+            f"cannot deal out the batches of a {type(loader).__name__}, which iterates in its own"
+            " way; pass a torch.utils.data.DataLoader. Any iterable fits into one as an"
+            " IterableDataset, with batch_size=None"
+        )

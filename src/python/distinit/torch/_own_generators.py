@@ -1,0 +1,94 @@
+"""Generators that a data set, sampler or collator holds, whose state follows what it has loaded."""
+
+import contextlib
+import functools
+import random
+import sys
+from collections import deque
+from collections.abc import Iterator
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+
+from distinit._random import RandomStream
+
+# The search must not wander through the samples themselves.
+_MOST_OBJECTS = 10_000
+_LONGEST_CONTAINER = 256
+_METHODS = ("__getitem__", "__getitems__", "__iter__", "__call__", "forward")
+
+
+def generators_in(owner: object) -> dict[str, Any]:
+    """By their path through attributes, containers, closures and the globals that code names."""
+    found, seen = {}, {id(owner)}
+    waiting = deque([("", owner)])
+    while waiting:
+        path, value = waiting.popleft()
+        if _is_generator(value):
+            found[path] = value
+            continue
+        for name, part in _parts_of(value):
+            is_plain = isinstance(part, (int, float, str, bytes, torch.Tensor, type, ModuleType))
+            if not is_plain and id(part) not in seen and len(seen) < _MOST_OBJECTS:
+                seen.add(id(part))
+                waiting.append((f"{path}/{name}", part))
+    return found
+
+
+@contextlib.contextmanager
+def reseeded(generators: dict[str, Any], stream: RandomStream) -> Iterator[None]:
+    """Puts them back afterwards, since the rest of the program may draw from them too."""
+    base = stream.bits()
+    with contextlib.ExitStack() as undo:
+        for path, generator in generators.items():
+            seed = RandomStream(base, ascii(path)).bits()
+            if isinstance(generator, torch.Generator):
+                undo.callback(generator.set_state, generator.get_state())
+                generator.manual_seed(seed)
+            elif isinstance(generator, random.Random):
+                undo.callback(generator.setstate, generator.getstate())
+                generator.seed(seed)
+            elif hasattr(generator, "bit_generator"):
+                source = generator.bit_generator
+                undo.callback(setattr, source, "state", source.state)
+                source.state = type(source)(seed).state
+            else:
+                undo.callback(generator.set_state, generator.get_state(legacy=False))
+                generator.seed(divmod(seed, 2**32))
+        yield
+
+
+def _is_generator(value: object) -> bool:
+    kinds = [torch.Generator, random.Random]
+    if numpy_random := sys.modules.get("numpy.random"):
+        kinds += [numpy_random.Generator, numpy_random.RandomState]
+    return isinstance(value, tuple(kinds)) and not isinstance(value, random.SystemRandom)
+
+
+def _parts_of(value: Any) -> Iterator[tuple[object, object]]:
+    if isinstance(value, (dict, list, tuple)):
+        if len(value) <= _LONGEST_CONTAINER:
+            for index, key in enumerate(value):
+                part = dict.get(value, key) if isinstance(value, dict) else key
+                yield key if isinstance(key, str) else index, part
+    elif isinstance(value, functools.partial):
+        yield from enumerate((value.func, value.args, value.keywords))
+    elif isinstance(value, FunctionType):
+        yield from ((name, value.__globals__.get(name)) for name in _names_in(value.__code__))
+        yield "defaults", value.__defaults__
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                yield name, cell.cell_contents
+    elif isinstance(value, (MethodType, BuiltinMethodType)):
+        yield from ((name, getattr(value, name, None)) for name in ("__self__", "__func__"))
+    else:
+        yield from list(getattr(value, "__dict__", {}).items())
+        yield from ((name, getattr(type(value), name, None)) for name in _METHODS)
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)

@@ -1,0 +1,304 @@
+"""Reads this rank's micro-batches of the user's `DataLoader`, in its workers if it has any.
+
+Every rank walks the whole order of an epoch, and loads only its own share. All draws follow from
+the seed, the epoch and the micro-batch's position in the epoch.
+"""
+
+import contextlib
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+
+from distinit._frameworks import generators_kept
+from distinit._random import RandomStream
+from distinit.torch._digest import digest_of
+from distinit.torch._own_generators import generators_in, reseeded
+from distinit.torch._rank import load_numpy_generator, seed_cpu_generator, seed_python_generators
+
+# Reseeding for each of a sampler's batches would cost more than drawing them. The value is part of
+# the order of a sampler that draws as it goes.
+_BATCHES_PER_SEEDING = 256
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What one rank wants of one epoch."""
+
+    seed: int
+    epoch: int
+    first_step: int
+    micro_batches: int
+    my_leaves: range
+    # When it wants leaf 0 besides its own: in the first step, and in those that leave it idle.
+    wants_probe: bool
+    wants_spare: bool
+
+    def stream(self, purpose: str, position: int) -> RandomStream:
+        return RandomStream(self.seed, purpose).for_leaf(self.epoch, position)
+
+
+@dataclass
+class Share:
+    """One rank's part of a step. The one before `first_step` comes too, without batches."""
+
+    index: int
+    digest: str
+    size: int = 0
+    is_last: bool = False
+    batches: dict[int, Any] = field(default_factory=dict)
+
+
+class IndexedReader:
+    """For a map-style data set, whose order comes from the user's sampler."""
+
+    def __init__(self, loader: DataLoader, most_leaves: int) -> None:
+        is_batched = loader.batch_sampler is not None
+        self._dataset = loader.dataset
+        self._order = _unsharded(loader.batch_sampler if is_batched else loader.sampler)
+        sampler = getattr(self._order, "sampler", self._order)
+        generator = getattr(sampler, "generator", None)
+        own_seed = generator.initial_seed() if isinstance(generator, torch.Generator) else ""
+        self._purpose = f"order/{own_seed}"
+        self._jobs = _Refillable()
+
+        workers = loader.num_workers
+        self._loader = _loader_like(
+            loader,
+            _Loads(loader.dataset, loader.collate_fn, is_batched),
+            sampler=self._jobs,
+            num_workers=workers,
+            persistent_workers=loader.persistent_workers,
+            # A whole step loads while the one before it is computed.
+            prefetch_factor=workers and max(loader.prefetch_factor, -(-most_leaves // workers)),
+        )
+
+    def shares(self, wish: Pass) -> Iterator[Share]:
+        for owner in (self._dataset, self._order, getattr(self._order, "sampler", None)):
+            _set_epoch(owner, wish.epoch)
+        draws = functools.partial(wish.stream, self._purpose)
+        order = _seeded(self._order, generators_in(self._order), draws, _BATCHES_PER_SEEDING)
+        ahead, shares = itertools.tee(_dealt(order, wish, digests_all=True))
+        # An idle step gets an empty job, or prefetching would search the whole epoch for one.
+        self._jobs.items = itertools.chain.from_iterable(
+            [(wish, share.index, *item) for item in share.batches.items()] or [None]
+            for share in ahead
+        )
+        loaded = iter(self._loader)
+        for share in shares:
+            batches = [next(loaded) for _ in share.batches or [None]]
+            share.batches = dict(zip(share.batches, batches, strict=False))
+            yield share
+
+
+class StreamReader:
+    """For an `IterableDataset`. One worker reads it whole, since several would split it."""
+
+    def __init__(self, loader: DataLoader) -> None:
+        self._loader = loader
+
+    def shares(self, wish: Pass) -> Iterator[Share]:
+        workers = min(self._loader.num_workers, 1)
+        _set_epoch(self._loader.dataset, wish.epoch)
+        for fields in _loader_like(
+            self._loader,
+            _Stream(self._loader, wish),
+            num_workers=workers,
+            prefetch_factor=self._loader.prefetch_factor,
+        ):
+            yield Share(**fields)
+
+
+class _Refillable:
+    """A `DataLoader` keeps its sampler, and its persistent workers, from epoch to epoch."""
+
+    items: Iterator[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.items
+
+
+class _Reseeding:
+    """Calls the user's code with the global generators seeded, and those that `owner` holds."""
+
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
+        self._generators: dict[str, Any] | None = None
+
+    def __call__(self, work: Callable[[], Any], stream: RandomStream) -> Any:
+        is_first = self._generators is None
+        known = generators_in(self._owner) if self._generators is None else self._generators
+        with _all_seeded(known, copy.copy(stream)):
+            result = work()
+        if is_first:
+            # Some make their generator at first use, and seed it by the worker's number.
+            self._generators = generators_in(self._owner)
+            if set(map(id, self._generators.values())) != set(map(id, known.values())):
+                return self(work, stream)
+        return result
+
+
+class _Loads(Dataset):
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], is_batched: bool) -> None:
+        self.dataset = dataset
+        self._collate = collate
+        self._is_batched = is_batched
+        self._reseeding = _Reseeding((dataset, collate))
+
+    def __getitem__(self, job: tuple[Pass, int, int, Any] | None) -> Any:
+        if job is None:
+            return None
+        wish, step, leaf, indices = job
+        stream = wish.stream("loading", step * wish.micro_batches + leaf)
+        return self._reseeding(lambda: self._collate(self._samples(indices)), stream)
+
+    def _samples(self, indices: Any) -> Any:
+        if not self._is_batched:
+            return self.dataset[indices]
+        if load_many := getattr(self.dataset, "__getitems__", None):
+            return load_many(indices)
+        return [self.dataset[index] for index in indices]
+
+
+class _Stream(IterableDataset):
+    def __init__(self, loader: DataLoader, wish: Pass) -> None:
+        self.dataset = loader.dataset
+        self._collate = loader.collate_fn
+        self._batch_size = loader.batch_size
+        self._drop_last = loader.drop_last
+        self._wish = wish
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        wish, reseeding = self._wish, _Reseeding(self._collate)
+        # The stream's own generators need no seed: every rank draws from them in the same order.
+        order = _seeded(self._micro_batches(), {}, functools.partial(wish.stream, "reading"), 1)
+        for share in _dealt(order, wish, digests_all=False):
+            for leaf, samples in share.batches.items():
+                stream = wish.stream("loading", share.index * wish.micro_batches + leaf)
+                share.batches[leaf] = reseeding(functools.partial(self._collate, samples), stream)
+            yield vars(share)  # Pinning looks into dictionaries only.
+
+    def _micro_batches(self) -> Iterator[Any]:
+        if self._batch_size is None:
+            yield from self.dataset
+        else:
+            yield from torch.utils.data.BatchSampler(
+                self.dataset, self._batch_size, self._drop_last
+            )
+
+
+def _dealt(order: Iterator[Any], wish: Pass, *, digests_all: bool) -> Iterator[Share]:
+    """Cuts an epoch's micro-batches into steps, and keeps those that this rank wants."""
+    end = object()
+    item = next(order, end)
+    for index in itertools.count():
+        if item is end:
+            return
+        share, digested = Share(index, ""), []
+        while item is not end and share.size < wish.micro_batches:
+            if share.size == 0 or digests_all:
+                digested.append(item)
+            if share.size == 0 or share.size in wish.my_leaves:
+                share.batches[share.size] = item
+            share.size += 1
+            item = next(order, end)
+        if index < wish.first_step - 1:
+            continue
+        share.is_last, share.digest = item is end, digest_of(digested)
+        is_probe = wish.wants_probe and index == wish.first_step
+        is_spare = wish.wants_spare and len(share.batches) == 1
+        if index < wish.first_step:
+            share.batches = {}
+        elif not (0 in wish.my_leaves or is_probe or is_spare):
+            del share.batches[0]
+        yield share
+
+
+def _seeded(
+    items: Iterable[Any],
+    generators: dict[str, Any],
+    stream_of: Callable[[int], RandomStream],
+    block_size: int,
+) -> Iterator[Any]:
+    """Reads `items` in blocks, with the generators seeded for each block."""
+    iterator = itertools.chain(items)  # It calls iter(), which may draw, at the first item.
+    for number in itertools.count():
+        with _all_seeded(generators, stream_of(number)):
+            # Some samplers refill the one list that they yield.
+            block = [
+                list(item) if type(item) is list else item
+                for item in itertools.islice(iterator, block_size)
+            ]
+        yield from block
+        if len(block) < block_size:
+            return
+
+
+@contextlib.contextmanager
+def _all_seeded(generators: dict[str, Any], stream: RandomStream) -> Iterator[None]:
+    load_numpy_generator()
+    with generators_kept(), reseeded(generators, stream):
+        seed_python_generators(stream)
+        seed_cpu_generator(stream)
+        yield
+
+
+def _unsharded(sampler: Any) -> Any:
+    """A `DistributedSampler` becomes that of a job of one, which pads and drops nothing."""
+    if isinstance(sampler, DistributedSampler):
+        whole = copy.copy(sampler)
+        whole.rank, whole.num_replicas = 0, 1
+        whole.num_samples = whole.total_size = len(sampler.dataset)
+        return whole
+    if isinstance(getattr(sampler, "sampler", None), DistributedSampler):
+        whole = copy.copy(sampler)
+        whole.sampler = _unsharded(sampler.sampler)
+        return whole
+    return sampler
+
+
+def batch_count(loader: DataLoader) -> int:
+    """On all ranks together. Raises `TypeError` if that is not known."""
+    if isinstance(loader.dataset, IterableDataset):
+        return len(loader)
+    return len(_unsharded(loader.sampler if loader.batch_sampler is None else loader.batch_sampler))
+
+
+def _set_epoch(owner: object, epoch: int) -> None:
+    if callable(set_epoch := getattr(owner, "set_epoch", None)):
+        set_epoch(epoch)
+
+
+def _loader_like(
+    loader: DataLoader, dataset: Any, *, prefetch_factor: int | None, **options: Any
+) -> DataLoader:
+    return DataLoader(
+        dataset,
+        batch_size=None,
+        collate_fn=_unchanged,
+        prefetch_factor=prefetch_factor or None,
+        pin_memory=loader.pin_memory,
+        timeout=loader.timeout,
+        multiprocessing_context=loader.multiprocessing_context,
+        worker_init_fn=functools.partial(_start_worker, loader.worker_init_fn),
+        # Without one it would draw its workers' seeds from the global generator.
+        generator=torch.Generator(),
+        **options,
+    )
+
+
+def _start_worker(users_start: Callable[[int], None] | None, number: int) -> None:
+    """The user's code expects to find its own data set in the worker's info."""
+    info = torch.utils.data.get_worker_info()
+    object.__setattr__(info, "dataset", info.dataset.dataset)
+    if users_start is not None:
+        users_start(number)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch

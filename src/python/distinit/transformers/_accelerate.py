@@ -1,0 +1,84 @@
+"""Tells Accelerate about the job: the truth in the user's code, and a job of one in Trainer's.
+
+A Trainer that believes itself alone wraps no model, shards no loader, and scales no loss by the
+number of ranks. It still knows its rank, so that only one saves and logs.
+"""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from accelerate.data_loader import DataLoaderAdapter
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DistributedType, parse_flag_from_env
+from transformers import TrainingArguments
+
+from distinit._core import Context
+from distinit.torch._rank import device
+from distinit.torch._training import start
+
+
+def take_over_device_setup() -> None:
+    """`TrainingArguments` would otherwise take GPU 0, or start Gloo, before a Trainer exists."""
+    stock = TrainingArguments._setup_devices.func
+
+    def set_up(args: TrainingArguments) -> torch.device:
+        # Under torchrun only the stock Trainer can run.
+        if "LOCAL_RANK" in os.environ:
+            return stock(args)
+        join_job(args)
+        return args.device
+
+    TrainingArguments._setup_devices = functools.cached_property(set_up)
+    TrainingArguments._setup_devices.__set_name__(TrainingArguments, "_setup_devices")
+
+
+def join_job(args: TrainingArguments) -> Context:
+    """Collective, the first time."""
+    dist = start(args.seed)
+    on_cpu = args.use_cpu or parse_flag_from_env("ACCELERATE_USE_CPU")
+    place = torch.device("cpu") if on_cpu else device(dist)
+    AcceleratorState._reset_state(reset_partial_state=True)
+    PartialState._shared_state.update(
+        _cpu=place.type == "cpu",
+        backend=torch.distributed.get_backend() if torch.distributed.is_initialized() else None,
+        debug=False,
+        device=place,
+        fork_launched=False,
+        process_index=dist.rank,
+        local_process_index=dist.local_rank,
+        **_size_fields(dist.size),
+    )
+    args.distributed_state = PartialState()
+    args._n_gpu = int(place.type != "cpu")
+    vars(args)["_setup_devices"] = place
+    return dist
+
+
+def plain_loader(loader: Any) -> Any:
+    return loader.base_dataloader if isinstance(loader, DataLoaderAdapter) else loader
+
+
+@contextlib.contextmanager
+def seen_as_job_of(size: int) -> Iterator[None]:
+    before = PartialState().num_processes
+    _set_size(size)
+    try:
+        yield
+    finally:
+        _set_size(before)
+
+
+def _set_size(size: int) -> None:
+    for state in (PartialState._shared_state, AcceleratorState._shared_state):
+        if state:
+            state.update(_size_fields(size))
+
+
+def _size_fields(size: int) -> dict[str, Any]:
+    # On GPUs too, since MULTI_GPU takes the local rank for a device's number.
+    kind = DistributedType.MULTI_CPU if size > 1 else DistributedType.NO
+    return {"num_processes": size, "distributed_type": kind}
