@@ -1,5 +1,5 @@
-# Each test_*.py is a test. Those here need only NumPy. Those in frameworks/ need PyTorch and mpi4py,
-# and those in long/ the other frameworks too, which scripts/install-deps puts in build/python.
+# Each test_*.py is a test. Those here need only NumPy. Those in frameworks/ need PyTorch, Trainer,
+# Lightning and mpi4py, and those in long/ more, all of which scripts/install-deps puts in build/python.
 
 if(NOT TARGET distinit_python)
   distinit_add_skipped_tests("built without the Python package" python/all)
