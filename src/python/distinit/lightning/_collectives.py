@@ -8,9 +8,9 @@ import torch
 
 from distinit import _log
 from distinit._collectives import allgather, allgather_object, barrier, broadcast_object
-from distinit._core import Context
+from distinit._core import Context, Group
 from distinit._errors import bad_input
-from distinit.torch._training import unsupported
+from distinit.torch._training import require_outside_micro_batch
 
 _OPERATORS = {
     "sum": torch.add,
@@ -27,37 +27,46 @@ class Collectives:
     def __init__(self, dist: Context) -> None:
         self._dist = dist
         self._warnings: set[str] = set()
-        self.is_in_micro_batch = False
-
-    def require_outside_micro_batch(self, call: str) -> None:
-        if self.is_in_micro_batch:
-            raise unsupported(
-                f"{call} inside a step",
-                "ranks run different numbers of micro-batches; call it in another hook. Note that"
-                " trainer.log_dir broadcasts",
-            )
 
     def barrier(self, name: str) -> None:
-        self.require_outside_micro_batch("barrier")
+        require_outside_micro_batch("barrier")
         barrier(self._dist, name=name)
 
     def broadcast(self, value: Any, root: int) -> Any:
-        self.require_outside_micro_batch("broadcast")
+        require_outside_micro_batch("broadcast, which trainer.log_dir calls too,")
         return broadcast_object(self._dist, value, root, name="Lightning")
 
-    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        return allgather(self._dist, tensor.detach()[None], name="Lightning")
+    def decide(self, decision: bool, *, needs_all: bool) -> bool:
+        require_outside_micro_batch("reduce_boolean_decision")
+        return (all if needs_all else any)(
+            allgather_object(self._dist, bool(decision), name="vote")
+        )
 
-    def reduce(self, tensor: torch.Tensor, op: Any) -> torch.Tensor:
-        self.require_outside_micro_batch("reduce")
+    def all_gather(self, group: Group, tensor: torch.Tensor, *, is_share: bool) -> torch.Tensor:
+        """`is_share` says that the ranks have just evaluated different batches."""
+        if len(set(allgather_object(group, tensor.shape, name="all_gather"))) > 1:
+            raise bad_input(
+                f"all_gather got the shape {list(tensor.shape)} here, and another elsewhere, since"
+                f" no rank's share of the batches is padded; {_REMEDY}"
+            )
+        values = _stacked(group, tensor)
+        if is_share and not _are_equal(values):
+            self.warn(
+                "all_gather joins the ranks' shares of an evaluation, whose order and sizes depend"
+                f" on their number; {_REMEDY}"
+            )
+        return values
+
+    def reduce(self, group: Group, tensor: torch.Tensor, op: Any) -> torch.Tensor:
+        require_outside_micro_batch("reduce")
         name = "sum" if op is None else str(getattr(op, "name", op)).lower()
         if name not in _OPERATORS:
             raise bad_input(f"reduce_op cannot be {op!r}; use one of {', '.join(_OPERATORS)}")
-        values = self.all_gather(tensor)
+        values = _stacked(group, tensor)
         if name not in ("mean", "avg"):
             return functools.reduce(_OPERATORS[name], values)
         # Adding equal values and dividing again would round.
-        if ((values == values[0]) | (values.isnan() & values[0].isnan())).all():
+        if _are_equal(values):
             return values[0]
         self.warn(
             "a value that differs between ranks is averaged over them, as with sync_dist=True, so"
@@ -80,3 +89,11 @@ class Collectives:
         if self._dist.rank == 0 and message not in self._warnings:
             self._warnings.add(message)
             _log.warn(message)
+
+
+def _stacked(group: Group, tensor: torch.Tensor) -> torch.Tensor:
+    return allgather(group, tensor.detach()[None], name="Lightning")
+
+
+def _are_equal(values: torch.Tensor) -> bool:
+    return bool(((values == values[0]) | (values.isnan() & values[0].isnan())).all())

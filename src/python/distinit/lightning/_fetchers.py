@@ -16,7 +16,7 @@ from distinit._patching import replaced
 from distinit.lightning._metrics import Record
 from distinit.torch._loader import Step, StepLoader
 from distinit.torch._reading import batch_count
-from distinit.torch._training import gather, unsupported
+from distinit.torch._training import gather, micro_batch, unsupported
 
 
 class Loader:
@@ -96,9 +96,7 @@ class _TrainingFetcher(_Fetcher):
         self._start_profiler()
         step = next(self._items, None) if place[1] < trainer.num_training_batches else None
         self._stop_profiler()
-        self.done = (
-            step is None or step._share.is_last or place[1] + 1 >= trainer.num_training_batches
-        )
+        self.done = step is None or step.is_last or place[1] + 1 >= trainer.num_training_batches
         if step is None:
             raise StopIteration
         self.fetched += 1
@@ -123,12 +121,13 @@ class _EvaluationFetcher(_Fetcher):
                 f"a CombinedLoader with mode={self.combined_loader._mode!r}",
                 "evaluate on a list of DataLoaders",
             )
+        if trainer.sanity_checking:
+            # A step may ask for estimated_stepping_batches, and loading is collective.
+            trainer.fit_loop.setup_data()
         for index, (loader, limit) in enumerate(zip(loaders, loop.max_batches, strict=True)):
             if index > 0 and not trainer.predicting:
                 loop._store_dataloader_outputs()
-            # Random augmentation is the same in every evaluation.
-            loader.steps.set_epoch(0)
-            for step in loader.steps if limit else ():
+            for step in trainer.strategy._evaluation_steps(loader.steps) if limit else ():
                 yield from self._run(loop, step, index, limit)
                 if step._position(step.size) >= limit:
                     break
@@ -138,15 +137,15 @@ class _EvaluationFetcher(_Fetcher):
         self, loop: Any, step: Step, index: int, limit: float
     ) -> Iterator[tuple[Any, int, int]]:
         metrics, records = self._trainer.strategy._metrics, []
-        for leaf, batch in zip(step._batches, step.for_evaluation(), strict=True):
+        for leaf, batch in step._by_leaf():
             if step._position(leaf) < limit:
-                with _uncounted(loop), metrics.recording(loop, None) as record:
+                with _uncounted(loop), micro_batch(), metrics.recording(loop, None) as record:
                     yield batch, step._position(leaf), index
                 records.append(record.to_cpu())
         everyones = gather(step._group, records, "evaluation")
         for position, record in zip(itertools.count(step._position(0)), everyones):
             is_last = position + 1 >= limit or (
-                step._share.is_last and position + 1 == step._position(step.size)
+                step.is_last and position + 1 == step._position(step.size)
             )
             is_last_loader = index + 1 == len(self.combined_loader.flattened)
             self._count(loop, record, index, is_last=is_last and is_last_loader)

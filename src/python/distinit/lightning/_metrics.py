@@ -1,6 +1,7 @@
 """What a micro-batch logs and measures. It is recorded where it ran, and applied on every rank."""
 
 import contextlib
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,11 +17,13 @@ from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.data import extract_batch_size
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
+from torchmetrics.wrappers import MinMaxMetric, Running
 
 from distinit._patching import replaced
 from distinit.lightning._collectives import Collectives
 
 _MERGEABLE = (dim_zero_sum, dim_zero_max, dim_zero_min, dim_zero_cat)
+_WITH_HISTORY = (MinMaxMetric, Running)
 
 
 @dataclass
@@ -40,6 +43,7 @@ class Record:
     logged: dict[tuple[str, str], list[_Logged]] = field(default_factory=dict)
     # By the metric's name in the module: its number of updates, and the state that they made.
     updates: dict[str, tuple[int, dict[str, Any]]] = field(default_factory=dict)
+    resets: list[str] = field(default_factory=list)
 
     def to_cpu(self) -> "Record":
         record: Record = move_data_to_device(self, torch.device("cpu"))
@@ -50,6 +54,7 @@ class Metrics:
     def __init__(self, module: Any, collectives: Collectives) -> None:
         self._module = module
         self._collectives = collectives
+        self._counts: dict[str, int] = {}
         # Kept until they are used, since a state may be large and belong to another stage.
         self._blanks: dict[tuple[str, int], dict[str, Any]] = {}
 
@@ -58,31 +63,50 @@ class Metrics:
         """Around a micro-batch. `self.log` reaches no logger, and each metric starts afresh."""
         record = Record()
         with contextlib.ExitStack() as stack:
-            stack.enter_context(replaced(self._collectives, is_in_micro_batch=True))
             if getattr(loop, "_results", None) is not None:
                 stack.enter_context(replaced(loop, _results=_Recorder(record, batch)))
-            for name, layer in self._module.named_modules():
-                if isinstance(layer, MetricCollection):
-                    # Its members would share their states once this rank has updated it.
-                    layer._enable_compute_groups = layer._groups_checked = False
-                elif isinstance(layer, Metric):
-                    stack.enter_context(replaced(layer, distributed_available_fn=_never))
-                    if self._can_merge(name, layer):
-                        stack.enter_context(self._afresh(name, layer, record))
+            metrics = self._all()
+            for name, metric in metrics.items():
+                stack.enter_context(replaced(metric, distributed_available_fn=_never))
+                if self._can_merge(name, metrics):
+                    stack.enter_context(self._afresh(name, metric, record))
             yield record
+
+    def note_counts(self) -> None:
+        self._counts = {name: metric._update_count for name, metric in self._all().items()}
+
+    def check_batch_hooks(self) -> None:
+        """Names a metric that has been updated since `note_counts`, unless by an evaluation."""
+        for name, metric in self._all().items():
+            if metric._update_count > self._counts.get(name, metric._update_count):
+                self._collectives.warn(
+                    f"the metric {name!r} is updated in a hook that sees only some of the"
+                    " micro-batches; update it in training_step or validation_step"
+                )
 
     def apply(self, records: list[Record], results: Any) -> None:
         """As if the records' micro-batches had been one batch."""
         records = move_data_to_device(records, self._module.device)
-        calls = defaultdict(list)
+        metrics, calls = self._all(), defaultdict(list)
+        for metric in metrics.values():
+            # Otherwise a rank that was idle would keep its result, while the others sum theirs.
+            metric._computed = None
         for record in records:
+            for name in record.resets:
+                metrics[name].reset()
             for name, (count, state) in record.updates.items():
-                _merge(self._module.get_submodule(name), count, state)
+                _merge(metrics[name], count, state)
+                self._counts.pop(name, None)
             for key, own in record.logged.items():
                 for turn, call in enumerate(own):
                     calls[key, turn].append(call)
         for ((hook, name), _), alike in calls.items():
             options, value = alike[0].options, _combined(alike)
+            if options["rank_zero_only"]:
+                self._collectives.warn(
+                    f"{name!r} is logged with rank_zero_only in a step, and may cover only rank 0's"
+                    " micro-batches; log it on all ranks"
+                )
             if alike[0].is_metric:
                 metric = self._module.get_submodule(options["metric_attribute"])
                 metric._forward_cache, value = value, metric
@@ -91,10 +115,30 @@ class Metrics:
             synced = {"sync_dist": True, "sync_dist_fn": _Sync.no_op}
             results.log(hook, name, value, **options, **synced, batch_size=size)
 
+    def _all(self) -> dict[str, Metric]:
+        """The module's, and those that callbacks hold."""
+        layers = dict(self._module.named_modules())
+        for index, callback in enumerate(self._module.trainer.callbacks):
+            for name, value in vars(callback).items():
+                if isinstance(value, (Metric, MetricCollection)):
+                    layers.update(value.named_modules(prefix=f"callbacks[{index}].{name}"))
+        for layer in layers.values():
+            if isinstance(layer, MetricCollection):
+                # Its members would share their states once this rank has updated it.
+                layer._enable_compute_groups = layer._groups_checked = False
+        return {name: layer for name, layer in layers.items() if isinstance(layer, Metric)}
+
     @contextlib.contextmanager
     def _afresh(self, name: str, metric: Metric, record: Record) -> Iterator[None]:
+        def reset() -> None:
+            # forward() resets too, and then puts the state back.
+            if sys._getframe(1).f_globals["__name__"] != Metric.__module__:
+                record.resets.append(name)
+            type(metric).reset(metric)
+
         blank = self._blanks.pop((name, id(metric)), None) or _blank_state(metric)
-        with replaced(metric, **blank, _update_count=0, _computed=None, _forward_cache=None):
+        fresh = {"_update_count": 0, "_computed": None, "_forward_cache": None, "reset": reset}
+        with replaced(metric, **blank, **fresh):
             yield
             state = {key: getattr(metric, key) for key in blank}
             if metric.update_called:
@@ -102,16 +146,19 @@ class Metrics:
             elif all(state[key] is blank[key] for key in blank):
                 self._blanks[name, id(metric)] = blank
 
-    def _can_merge(self, name: str, metric: Metric) -> bool:
-        """Any other is left to sum itself over the ranks, as it does under DDP."""
-        can_merge = all(
+    def _can_merge(self, name: str, metrics: dict[str, Metric]) -> bool:
+        """Any other is left to join the ranks itself, as it does under DDP."""
+        metric, owner = metrics[name], metrics.get(name.rpartition(".")[0])
+        if isinstance(owner, _WITH_HISTORY):
+            return False
+        can_merge = not isinstance(metric, _WITH_HISTORY) and all(
             reduce in _MERGEABLE or isinstance(metric._defaults[key], list)
             for key, reduce in metric._reductions.items()
         )
         if not can_merge:
             self._collectives.warn(
                 f"the metric {name!r} ({type(metric).__name__}) has a state that does not add up,"
-                " so its last bits depend on the number of ranks"
+                " so its value depends on the number of ranks"
             )
         return can_merge and bool(metric._defaults)
 
@@ -173,7 +220,6 @@ def _merge(metric: Metric, count: int, state: dict[str, Any]) -> None:
         else:
             setattr(metric, key, reduce(torch.stack(torch.broadcast_tensors(old, new))))
     metric._update_count += count
-    metric._computed = None
     # Every rank has the whole state now.
     metric.distributed_available_fn = _never
 

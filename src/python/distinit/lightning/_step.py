@@ -15,17 +15,22 @@ from distinit.torch._training import Training, seed_between_micro_batches, unsup
 
 
 class TrainingStep:
+    """Hooks of the user's see the step's first micro-batch on all ranks, and so act alike on any
+    layout. Without such hooks, a rank shows Lightning one of its own, and loads no other.
+    """
+
     def __init__(self, module: Any, step: Step, training: Training, metrics: Metrics) -> None:
         self._module = module
         self._step = step
         self._training = training
         self._metrics = metrics
-        self._first_leaf = next(iter(step._batches), 0)
+        self._has_hooks = step._pass.spare == "always"
+        self._first_leaf = 0 if self._has_hooks else next(iter(step._batches), 0)
         self._gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         self.is_transferred = False
 
     def first_batch(self) -> Any:
-        """This rank's, or the step's if the rank has none. The transfer hooks run next."""
+        """The transfer hooks run next."""
         self._step._seed(self._first_leaf, "transfer")
         batch = self._step._share.batches[self._first_leaf]
         if batch is None:
@@ -47,11 +52,12 @@ class TrainingStep:
         seed_between_micro_batches(step)
 
     def run(self, training_step: Callable[[Any], Any]) -> dict[str, Any]:
-        """Collective. Returns the mean loss, and the other outputs of the batch that hooks see."""
+        """Collective. Returns the mean loss, and for hooks the first micro-batch's outputs."""
         step, trainer = self._step, self._module.trainer
         self._refuse_unsupported()
         loop, precision = trainer.fit_loop.epoch_loop, trainer.precision_plugin
-        extras: dict[int, dict[str, Any]] = {}
+        if self._has_hooks:
+            self._metrics.check_batch_hooks()
 
         def compute(leaf: int, batch: Any) -> tuple[torch.Tensor | None, tuple[Record, Any]]:
             with self._metrics.recording(loop, batch) as record:
@@ -61,21 +67,21 @@ class TrainingStep:
                     loss = output.closure_loss / step._pass.micro_batches
                     loss = precision.pre_backward(loss, self._module)
                     precision.backward(loss, self._module, trainer.optimizers[0])
-            if leaf == self._first_leaf:
-                extras[leaf] = output.extra
-            is_wanted = leaf == 0 and _leaves_a_rank_idle(step)
-            shared = recursive_detach(output.extra, to_cpu=True) if is_wanted else None
+            is_shown = leaf == 0 and self._has_hooks
+            shared = recursive_detach(output.extra, to_cpu=True) if is_shown else {}
             return output.loss, (record.to_cpu(), shared)
 
         losses, results = self._training.run(step, trainer.global_step, compute)
         self._metrics.apply([record for record, _ in results], loop._results)
+        if self._has_hooks:
+            self._metrics.note_counts()
         # Lightning clears the gradients between a step and its backward pass.
         self._gradients = [(tensor, tensor.grad) for tensor in self._module.parameters()]
         for tensor, _ in self._gradients:
             tensor.grad = None
 
         place = trainer.strategy.root_device
-        extra = extras[self._first_leaf] if extras else move_data_to_device(results[0][1], place)
+        extra = move_data_to_device(results[0][1], place)
         return {"loss": torch.tensor(sum(losses) / len(losses), device=place), **extra}
 
     def restore_gradients(self) -> None:
@@ -108,7 +114,10 @@ def _marks_of(batch: Any) -> list[tuple[str, int, int]]:
     ]
 
 
-def _leaves_a_rank_idle(step: Step) -> bool:
-    """The last rank has the fewest micro-batches, and loses them first in a short step."""
-    count = step._pass.micro_batches
-    return count - count // step._group.size >= step.size
+def has_batch_hooks(trainer: Any) -> bool:
+    """Lightning's own callbacks leave the model alone, whatever the batch."""
+    return any(
+        not getattr(getattr(owner, hook), "__module__", "").startswith("lightning.")
+        for owner in (trainer.lightning_module, *trainer.callbacks)
+        for hook in ("on_train_batch_start", "on_train_batch_end")
+    )

@@ -1,7 +1,10 @@
 """The class that users see. It stands where DDP would, and wraps no model."""
 
+import contextlib
+import functools
 import itertools
 import os
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -10,16 +13,24 @@ from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
 from lightning.pytorch.strategies import DDPStrategy
 
 from distinit._collectives import allgather_object, broadcast_object
+from distinit._core import Group
+from distinit._patching import replaced
 from distinit.lightning import _fetchers
 from distinit.lightning._checkpoints import Resumption
 from distinit.lightning._collectives import Collectives
 from distinit.lightning._environment import Environment
 from distinit.lightning._metrics import Metrics
-from distinit.lightning._step import TrainingStep
+from distinit.lightning._step import TrainingStep, has_batch_hooks
 from distinit.torch._loader import Step, StepLoader, require_micro_batches
 from distinit.torch._rank import device
 from distinit.torch._state import broadcast_parameters
-from distinit.torch._training import Training, start, unsupported
+from distinit.torch._training import (
+    Training,
+    require_outside_micro_batch,
+    seed_epoch,
+    start,
+    unsupported,
+)
 
 
 class Strategy(DDPStrategy):
@@ -39,7 +50,11 @@ class Strategy(DDPStrategy):
         self.micro_batches = micro_batches
         self._shard_evaluation = shard_evaluation
         self._collectives = Collectives(dist)
+        self._resumption = Resumption()
         self._step: TrainingStep | None = None
+        self._calls: Counter[str] = Counter()
+        self._is_loading_training = False
+        self._patches = contextlib.ExitStack()
         _fetchers.install(Strategy)
 
     # The devices and the ranks are distinit's, whatever `devices` and `num_nodes` say.
@@ -78,7 +93,11 @@ class Strategy(DDPStrategy):
         self._refuse_unsupported(trainer)
         trainer._accelerator_connector.use_distributed_sampler = False
         seed = int(os.environ.get("PL_GLOBAL_SEED", self._dist.master_seed))
-        self._resumption = Resumption(broadcast_object(self._dist, seed, name="seed"))
+        self._resumption.begin(broadcast_object(self._dist, seed, name="seed"))
+        self._calls[trainer.state.fn] += 1
+        loop = trainer.fit_loop
+        load = functools.partial(self._load_training_data, loop.setup_data)
+        self._patches.enter_context(replaced(loop, setup_data=load))
         self._metrics = Metrics(self.lightning_module, self._collectives)
 
     def setup(self, trainer: Any) -> None:
@@ -109,20 +128,43 @@ class Strategy(DDPStrategy):
 
     # Data
 
+    def _load_training_data(self, load: Callable[[], None]) -> None:
+        """Lightning calls this before each epoch, and makes the loader anew if that is due."""
+        trainer, seed = self.lightning_module.trainer, self._resumption.seed
+        epoch, period = trainer.current_epoch, trainer.reload_dataloaders_every_n_epochs
+        seed_epoch(self._dist, seed, epoch - epoch % period if period else 0, "loader")
+        with replaced(self, _is_loading_training=True):
+            load()
+        seed_epoch(self._dist, seed, epoch)
+
     def process_dataloader(self, dataloader: Any) -> _fetchers.Loader:
         trainer, seed = self.lightning_module.trainer, self._resumption.seed
-        # estimated_stepping_batches asks for the training loader at any time.
-        if trainer.state.fn == "fit" and not (trainer.validating or trainer.sanity_checking):
+        if isinstance(dataloader, _fetchers.Loader):
+            dataloader = dataloader.steps.loader
+        if self._is_loading_training:
             steps = StepLoader(self._dist, dataloader, self.micro_batches, seed=seed)
-            # Lightning's hooks want a batch on a rank that has nothing to compute, too.
-            steps._wants_spare = True
+            # Lightning's loop wants a batch on a rank that has nothing to compute, too.
+            steps._spare = "always" if has_batch_hooks(trainer) else "when idle"
             self._resumption.steps = steps
             return _fetchers.Loader(steps, counts_steps=True)
-        is_shared = self._shard_evaluation or trainer.predicting
-        group = self._dist if is_shared else self._dist.split(self._dist.rank, name="evaluation")
-        assert group is not None
+        group = self._dist if self._shard_evaluation or trainer.predicting else self._alone
         steps = StepLoader(group, dataloader, group.size, seed=seed)
         return _fetchers.Loader(steps, counts_steps=False)
+
+    def _evaluation_steps(self, steps: StepLoader) -> StepLoader:
+        trainer = self.lightning_module.trainer
+        if trainer.sanity_checking:
+            # Its two batches would leave most ranks without an output.
+            return StepLoader(self._alone, steps.loader, 1, seed=self._resumption.seed)
+        # Within a training, augmentation is the same each time. Separate calls draw anew.
+        steps.set_epoch(0 if trainer.state.fn == "fit" else self._calls[trainer.state.fn] - 1)
+        return steps
+
+    @functools.cached_property
+    def _alone(self) -> Group:
+        group = self._dist.split(self._dist.rank, name="evaluation")
+        assert group is not None
+        return group
 
     def _begin_step(self, step: Step) -> Any:
         """Returns the batch that Lightning moves to the device and shows to its hooks."""
@@ -177,6 +219,7 @@ class Strategy(DDPStrategy):
 
     def teardown(self) -> None:
         self._step = None
+        self._patches.close()
         super().teardown()
 
     def _compare_metrics(self) -> None:
@@ -185,7 +228,8 @@ class Strategy(DDPStrategy):
     # Checkpoints
 
     def save_checkpoint(self, checkpoint: dict[str, Any], *arguments: Any, **options: Any) -> None:
-        super().save_checkpoint(self._resumption.with_state(checkpoint), *arguments, **options)
+        checkpoint = self._resumption.with_state(checkpoint, self.lightning_module._trainer)
+        super().save_checkpoint(checkpoint, *arguments, **options)
 
     def load_checkpoint(self, *arguments: Any, **options: Any) -> dict[str, Any]:
         checkpoint: dict[str, Any] = super().load_checkpoint(*arguments, **options)
@@ -203,13 +247,24 @@ class Strategy(DDPStrategy):
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if not isinstance(tensor, torch.Tensor) or not _is_world(group):
             return super().reduce(tensor, group, reduce_op)
-        return self._collectives.reduce(tensor, reduce_op)
+        return self._collectives.reduce(self._sharers(), tensor, reduce_op)
 
     def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> Any:
-        self._collectives.require_outside_micro_batch("all_gather")
+        require_outside_micro_batch("all_gather")
         if sync_grads or not _is_world(group):
             return super().all_gather(tensor, group, sync_grads)
-        return self._collectives.all_gather(tensor)
+        trainer = self.lightning_module.trainer
+        is_share = trainer.evaluating and not trainer.sanity_checking
+        return self._collectives.all_gather(self._sharers(), tensor, is_share=is_share)
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        return self._collectives.decide(decision, needs_all=all)
+
+    def _sharers(self) -> Group:
+        """A rank that evaluates everything has nothing to add from the others."""
+        trainer = getattr(self.lightning_module, "_trainer", None)
+        is_evaluating = trainer is not None and (trainer.evaluating or trainer.sanity_checking)
+        return self._alone if is_evaluating and not self._shard_evaluation else self._dist
 
 
 def _is_world(group: object) -> bool:

@@ -26,7 +26,7 @@ class LayerWarnings:
             for name, buffer in layer._buffers.items()
             # The others are caches, by convention.
             if buffer is not None
-            and name not in layer._non_persistent_buffers_set
+            and (name not in layer._non_persistent_buffers_set or _has_dynamic_rope(layer))
             and not (buffer.is_inference() or torch.nn.parameter.is_lazy(buffer))
         ]
         modes = [(id(layer), layer.training) for layer in layers.values()]
@@ -42,7 +42,7 @@ class LayerWarnings:
             and not (has_running_stats(layer) or _problem_of(layer))
         }
         self._buffers = []
-        problem = "it changes a buffer, which sees only this rank's leaves; do that after the step"
+        problem = "it changes a buffer, which sees only this rank's leaves; keep it fixed"
         self._warn((path, layer, problem) for path, layer in changed.items())
 
     def _warn(self, findings: Iterable[tuple[str, torch.nn.Module, str | None]]) -> None:
@@ -54,6 +54,11 @@ class LayerWarnings:
         for problem, names in by_problem.items():
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
             _log.warn(f"the bits will depend on the number of ranks: {names[0]}{more}: {problem}")
+
+
+def _has_dynamic_rope(layer: torch.nn.Module) -> bool:
+    """Its frequencies follow the longest sequence so far."""
+    return "dynamic" in str(vars(layer).get("rope_type", ""))
 
 
 def _problem_of(layer: torch.nn.Module) -> str | None:

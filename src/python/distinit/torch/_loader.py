@@ -15,7 +15,7 @@ from distinit._sums import leaves_of
 from distinit.torch import _subsets
 from distinit.torch._digest import digest_of
 from distinit.torch._rank import all_generators_kept, seed_all_generators
-from distinit.torch._reading import IndexedReader, Pass, Share, StreamReader, batch_count
+from distinit.torch._reading import IndexedReader, Pass, Share, Spare, StreamReader, batch_count
 
 _STATE_VERSION = 1
 _MOST_MICRO_BATCHES = 2**20
@@ -38,6 +38,8 @@ class Step:
         """Counts the loader's steps from 0, through all epochs."""
         self.size = share.size
         """Its micro-batches on all ranks together; fewer in an epoch's last step."""
+        self.is_last = share.is_last
+        """Whether its epoch ends with it."""
         self._group = group
         self._dist = _core.context_of(group)
         self._pass = wish
@@ -48,14 +50,16 @@ class Step:
 
     def for_evaluation(self) -> Iterator[Any]:
         """Yields this rank's micro-batches, if any, with the generators seeded. Sums nothing."""
+        return (batch for _, batch in self._by_leaf())
+
+    def _by_leaf(self) -> Iterator[tuple[int, Any]]:
         with all_generators_kept(self._dist):
             for leaf, batch in self._batches.items():
                 self._seed(leaf, "")
-                yield batch
+                yield leaf, batch
 
     def _position(self, leaf: int) -> int:
-        """Among the epoch's micro-batches."""
-        return self._share.index * self._pass.micro_batches + leaf
+        return self._pass.position(self._share.index, leaf)
 
     def _seed(self, leaf: int, stream: str) -> None:
         seed_all_generators(self._dist, self._pass.stream(f"step/{stream}", self._position(leaf)))
@@ -93,7 +97,7 @@ class StepLoader:
         _subsets.defer_comparison(loader.dataset)
 
         self._has_probed = dist.size == 1
-        self._wants_spare = False
+        self._spare: Spare = "never"
         self._number = 0
         # Where the next pass starts, and where a resumed run would: an epoch and a step in it.
         self._start = self._reached = (0, 0)
@@ -129,16 +133,7 @@ class StepLoader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next pass goes on from that position and with that seed, on any number of ranks."""
-        version = state.get("version") if isinstance(state, Mapping) else None
-        if isinstance(version, int) and version > _STATE_VERSION:
-            raise bad_input(
-                f"the loader's saved state has version {version}, and this release reads version"
-                f" {_STATE_VERSION}; upgrade distinit"
-            )
-        if version is None or any(
-            type(state.get(key)) is not type(value) for key, value in self.state_dict().items()
-        ):
-            raise bad_input(f"a StepLoader cannot load {state!r:.200}; pass its state_dict()")
+        require_state(state)
         self._seed, self._number = state["seed"], state["number"]
         self._seek(state["epoch"], state["step"])
         if state["micro_batches"] == self.micro_batches:
@@ -155,16 +150,16 @@ class StepLoader:
             self.set_epoch(max(self.epoch, sampler.epoch))
         epoch, first_step = self._start
         self._start = epoch + 1, 0
-        wants = (not self._has_probed, self._wants_spare)
+        wants = (not self._has_probed, self._spare)
         wish = Pass(self._seed, epoch, first_step, self.micro_batches, self._my_leaves, *wants)
         return self._steps(wish)
 
     def _steps(self, wish: Pass) -> Iterator[Step]:
         _subsets.compare_pending(self._group)
-        for share in self._reader.shares(wish):
-            if share.index < wish.first_step:
-                self._check_resumed(share)
-                continue
+        shares = self._reader.shares(wish)
+        if wish.first_step > 0:
+            self._check_resumed(wish.first_step - 1, next(shares, None))
+        for share in shares:
             end = ", the last" if share.is_last else ""
             summary = f"step {share.index} of epoch {wish.epoch}{end}, with samples {share.digest}"
             _core.require_same_value(self._group, summary, "StepLoader", _ORDERS_DIFFER)
@@ -180,10 +175,10 @@ class StepLoader:
             self._last_digest = ""
         self._start = self._reached = epoch, step
 
-    def _check_resumed(self, before: Share) -> None:
-        if self._last_digest not in ("", before.digest):
+    def _check_resumed(self, index: int, before: Share | None) -> None:
+        if before is None or self._last_digest not in ("", before.digest):
             self._warn(
-                f"step {before.index} now has other samples than when the checkpoint was made, so"
+                f"step {index} now has other samples than when the checkpoint was made, so"
                 " the resumed run repeats or skips samples; keep the data set, its order and the"
                 " batch size"
             )
@@ -196,7 +191,8 @@ class StepLoader:
             self._warn(
                 f"the bits will depend on the number of ranks: ranks 0 and {other} load different"
                 " values for the same samples; build, shuffle and split the data set with one seed"
-                " on all ranks, and draw from the generators of PyTorch, NumPy or random"
+                " on all ranks, keep no state from one sample for the next, and draw from the"
+                " generators of PyTorch, NumPy or random"
             )
 
     def _warn(self, message: str) -> None:
@@ -210,6 +206,22 @@ def require_micro_batches(count: Any) -> None:
         raise bad_input(
             f"micro_batches cannot be {count!r}; use a whole number from 1 to {_MOST_MICRO_BATCHES}"
         )
+
+
+def require_state(state: Any) -> None:
+    version = state.get("version") if isinstance(state, Mapping) else None
+    if isinstance(version, int) and version > _STATE_VERSION:
+        raise bad_input(
+            f"the loader's saved state has version {version}, and this release reads version"
+            f" {_STATE_VERSION}; upgrade distinit"
+        )
+    numbers = ("seed", "micro_batches", "epoch", "step", "number")
+    if not (
+        version == _STATE_VERSION
+        and all(type(state.get(key)) is int and 0 <= state[key] < 2**64 for key in numbers)
+        and isinstance(state.get("digest"), str)
+    ):
+        raise bad_input(f"a StepLoader cannot load {state!r:.200}; pass its state_dict()")
 
 
 def _require_plain(loader: object) -> None:

@@ -6,6 +6,7 @@ import random
 import sys
 from collections import deque
 from collections.abc import Iterator
+from pathlib import Path
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -16,6 +17,7 @@ from distinit._random import RandomStream
 # The search must not wander through the samples themselves.
 _MOST_OBJECTS = 10_000
 _LONGEST_CONTAINER = 256
+_LIBRARIES = (str(Path(random.__file__).parent), str(Path(__file__).parents[1]))
 _METHODS = ("__getitem__", "__getitems__", "__iter__", "__call__", "forward")
 
 
@@ -29,7 +31,7 @@ def generators_in(owner: object) -> dict[str, Any]:
             found[path] = value
             continue
         for name, part in _parts_of(value):
-            is_plain = isinstance(part, (int, float, str, bytes, torch.Tensor, type, ModuleType))
+            is_plain = isinstance(part, (int, float, str, bytes, torch.Tensor))
             if not is_plain and id(part) not in seen and len(seen) < _MOST_OBJECTS:
                 seen.add(id(part))
                 waiting.append((f"{path}/{name}", part))
@@ -37,26 +39,34 @@ def generators_in(owner: object) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def reseeded(generators: dict[str, Any], stream: RandomStream) -> Iterator[None]:
+def kept(generators: dict[str, Any]) -> Iterator[None]:
     """Puts them back afterwards, since the rest of the program may draw from them too."""
-    base = stream.bits()
     with contextlib.ExitStack() as undo:
-        for path, generator in generators.items():
-            seed = RandomStream(base, ascii(path)).bits()
+        for generator in generators.values():
             if isinstance(generator, torch.Generator):
                 undo.callback(generator.set_state, generator.get_state())
-                generator.manual_seed(seed)
             elif isinstance(generator, random.Random):
                 undo.callback(generator.setstate, generator.getstate())
-                generator.seed(seed)
             elif hasattr(generator, "bit_generator"):
                 source = generator.bit_generator
                 undo.callback(setattr, source, "state", source.state)
-                source.state = type(source)(seed).state
             else:
                 undo.callback(generator.set_state, generator.get_state(legacy=False))
-                generator.seed(divmod(seed, 2**32))
         yield
+
+
+def reseed(generators: dict[str, Any], stream: RandomStream) -> None:
+    base = stream.bits()
+    for path, generator in generators.items():
+        seed = RandomStream(base, ascii(path)).bits()
+        if isinstance(generator, torch.Generator):
+            generator.manual_seed(seed)
+        elif isinstance(generator, random.Random):
+            generator.seed(seed)
+        elif hasattr(generator, "bit_generator"):
+            generator.bit_generator.state = type(generator.bit_generator)(seed).state
+        else:
+            generator.seed(divmod(seed, 2**32))
 
 
 def _is_generator(value: object) -> bool:
@@ -82,9 +92,26 @@ def _parts_of(value: Any) -> Iterator[tuple[object, object]]:
                 yield name, cell.cell_contents
     elif isinstance(value, (MethodType, BuiltinMethodType)):
         yield from ((name, getattr(value, name, None)) for name in ("__self__", "__func__"))
+    elif isinstance(value, ModuleType):
+        yield from list(vars(value).items()) if _is_users(value) else ()
+    elif isinstance(value, type):
+        for kind in value.__mro__:
+            yield from (
+                list(vars(kind).items()) if _is_users(sys.modules.get(kind.__module__)) else ()
+            )
+    elif isinstance(value, (staticmethod, classmethod)):
+        yield "__func__", value.__func__
     else:
         yield from list(getattr(value, "__dict__", {}).items())
+        yield "__class__", type(value)
         yield from ((name, getattr(type(value), name, None)) for name in _METHODS)
+
+
+def _is_users(module: ModuleType | None) -> bool:
+    """Of a library's class only the usual methods are searched, or the search would never end."""
+    file = str(getattr(module, "__dict__", {}).get("__file__") or "")
+    is_library = not file or "-packages" in file or file.startswith(_LIBRARIES)
+    return not is_library or getattr(module, "__name__", "") == "__main__"
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

@@ -10,7 +10,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
@@ -18,12 +18,14 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from distinit._frameworks import generators_kept
 from distinit._random import RandomStream
 from distinit.torch._digest import digest_of
-from distinit.torch._own_generators import generators_in, reseeded
+from distinit.torch._own_generators import generators_in, kept, reseed
 from distinit.torch._rank import load_numpy_generator, seed_cpu_generator, seed_python_generators
 
 # Reseeding for each of a sampler's batches would cost more than drawing them. The value is part of
 # the order of a sampler that draws as it goes.
 _BATCHES_PER_SEEDING = 256
+
+Spare = Literal["never", "when idle", "always"]
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,16 @@ class Pass:
     first_step: int
     micro_batches: int
     my_leaves: range
-    # When it wants leaf 0 besides its own: in the first step, and in those that leave it idle.
+    # When it wants leaf 0 besides its own: in the first step, and in those that `spare` names.
     wants_probe: bool
-    wants_spare: bool
+    spare: Spare
+
+    def position(self, step: int, leaf: int) -> int:
+        """Among the epoch's micro-batches."""
+        return step * self.micro_batches + leaf
+
+    def is_probe(self, step: int) -> bool:
+        return self.wants_probe and step == self.first_step
 
     def stream(self, purpose: str, position: int) -> RandomStream:
         return RandomStream(self.seed, purpose).for_leaf(self.epoch, position)
@@ -52,6 +61,8 @@ class Share:
     size: int = 0
     is_last: bool = False
     batches: dict[int, Any] = field(default_factory=dict)
+    # How many samples each holds, which means something only if the loader forms batches.
+    lengths: dict[int, int] = field(default_factory=dict)
 
 
 class IndexedReader:
@@ -148,14 +159,22 @@ class _Loads(Dataset):
         self.dataset = dataset
         self._collate = collate
         self._is_batched = is_batched
-        self._reseeding = _Reseeding((dataset, collate))
+        self._epoch: int | None = None
 
     def __getitem__(self, job: tuple[Pass, int, int, Any] | None) -> Any:
         if job is None:
             return None
         wish, step, leaf, indices = job
-        stream = wish.stream("loading", step * wish.micro_batches + leaf)
-        return self._reseeding(lambda: self._collate(self._samples(indices)), stream)
+        if wish.epoch != self._epoch:
+            # A persistent worker has a copy of the data set, which may make new generators now.
+            if torch.utils.data.get_worker_info() is not None and self._epoch is not None:
+                _set_epoch(self.dataset, wish.epoch)
+            self._epoch, self._reseeding = wish.epoch, _Reseeding((self.dataset, self._collate))
+        # State that the search has missed makes a second load differ from rank 0's first.
+        for _ in range(1 + (wish.is_probe(step) and leaf not in wish.my_leaves)):
+            stream = wish.stream("loading", wish.position(step, leaf))
+            batch = self._reseeding(lambda: self._collate(self._samples(indices)), stream)
+        return batch
 
     def _samples(self, indices: Any) -> Any:
         if not self._is_batched:
@@ -175,13 +194,20 @@ class _Stream(IterableDataset):
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         wish, reseeding = self._wish, _Reseeding(self._collate)
-        # The stream's own generators need no seed: every rank draws from them in the same order.
-        order = _seeded(self._micro_batches(), {}, functools.partial(wish.stream, "reading"), 1)
-        for share in _dealt(order, wish, digests_all=False):
-            for leaf, samples in share.batches.items():
-                stream = wish.stream("loading", share.index * wish.micro_batches + leaf)
-                share.batches[leaf] = reseeding(functools.partial(self._collate, samples), stream)
-            yield vars(share)  # Pinning looks into dictionaries only.
+        # Some streams shuffle otherwise in a worker, even in the only one.
+        torch.utils.data._utils.worker._worker_info = None
+        own = generators_in(self.dataset)
+        # They start each epoch anew, as in a new worker, so later epochs need seeds of their own.
+        with kept(own):
+            if wish.epoch > 0:
+                reseed(own, wish.stream("stream", 0))
+            order = _seeded(self._micro_batches(), {}, functools.partial(wish.stream, "reading"), 1)
+            for share in _dealt(order, wish, digests_all=False):
+                for leaf, samples in share.batches.items():
+                    collate = functools.partial(self._collate, samples)
+                    stream = wish.stream("loading", wish.position(share.index, leaf))
+                    share.batches[leaf] = reseeding(collate, stream)
+                yield vars(share)  # Pinning looks into dictionaries only.
 
     def _micro_batches(self) -> Iterator[Any]:
         if self._batch_size is None:
@@ -210,12 +236,14 @@ def _dealt(order: Iterator[Any], wish: Pass, *, digests_all: bool) -> Iterator[S
         if index < wish.first_step - 1:
             continue
         share.is_last, share.digest = item is end, digest_of(digested)
-        is_probe = wish.wants_probe and index == wish.first_step
-        is_spare = wish.wants_spare and len(share.batches) == 1
+        is_spare = wish.spare == "always" or (wish.spare != "never" and len(share.batches) == 1)
         if index < wish.first_step:
             share.batches = {}
-        elif not (0 in wish.my_leaves or is_probe or is_spare):
+        elif not (0 in wish.my_leaves or wish.is_probe(index) or is_spare):
             del share.batches[0]
+        share.lengths = {
+            leaf: len(samples) for leaf, samples in share.batches.items() if type(samples) is list
+        }
         yield share
 
 
@@ -242,7 +270,8 @@ def _seeded(
 @contextlib.contextmanager
 def _all_seeded(generators: dict[str, Any], stream: RandomStream) -> Iterator[None]:
     load_numpy_generator()
-    with generators_kept(), reseeded(generators, stream):
+    with generators_kept(), kept(generators):
+        reseed(generators, stream)
         seed_python_generators(stream)
         seed_cpu_generator(stream)
         yield

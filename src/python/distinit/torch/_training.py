@@ -1,9 +1,11 @@
 """What the adapters of Trainer and Lightning share."""
 
 import atexit
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -14,14 +16,24 @@ from distinit._collectives import allgather_object
 from distinit._core import Context, Group
 from distinit._errors import Error, bad_input
 from distinit._frameworks import generators_kept
+from distinit._patching import replaced
+from distinit._random import RandomStream
 from distinit.torch._digest import digest_of
 from distinit.torch._gradients import GradientSum
 from distinit.torch._loader import Step
 from distinit.torch._process_group import init_process_group
-from distinit.torch._rank import device
+from distinit.torch._rank import device, seed_all_generators
 from distinit.torch._state import audit_module, broadcast_parameters
 
 _Result = TypeVar("_Result")
+
+_COLLECTIVES = [
+    name
+    for name in dir(torch.distributed)
+    if name.startswith(("all_", "barrier", "broadcast", "gather", "reduce", "scatter"))
+    and name != "reduce_op"
+]
+_is_in_micro_batch = False
 
 
 def start(seed: int | None) -> Context:
@@ -52,6 +64,35 @@ def start(seed: int | None) -> Context:
 
 def unsupported(feature: str, reason: str) -> Error:
     return bad_input(f"{feature} is not supported: {reason}")
+
+
+@contextlib.contextmanager
+def micro_batch() -> Iterator[None]:
+    """Within it, a collective of `torch.distributed` is an error rather than a hang."""
+    with (
+        replaced(sys.modules[__name__], _is_in_micro_batch=True),
+        replaced(torch.distributed, **_guarded_collectives()),
+    ):
+        yield
+
+
+def require_outside_micro_batch(call: str) -> None:
+    # A framework's handler may save a checkpoint before the micro-batch has been unwound.
+    if _is_in_micro_batch and sys.exc_info()[1] is None:
+        raise unsupported(
+            f"{call} inside a micro-batch",
+            "ranks run different numbers of them; call it in a callback or another hook",
+        )
+
+
+@functools.cache
+def _guarded_collectives() -> dict[str, Callable[..., Any]]:
+    def guard(name: str, collective: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        require_outside_micro_batch(f"torch.distributed.{name}")
+        return collective(*arguments, **options)
+
+    stock = vars(torch.distributed)
+    return {name: functools.partial(guard, name, stock[name]) for name in _COLLECTIVES}
 
 
 def gather(group: Group, results: list[_Result], name: str) -> list[_Result]:
@@ -87,7 +128,8 @@ class Training:
             leaf = next(leaves)
             if self._audit is not None:
                 self._audit.record(number, "batch", leaf, {"digest": digest_of(batch)})
-            own.append(compute(leaf, batch))
+            with micro_batch():
+                own.append(compute(leaf, batch))
         # Only now, since reading a loss waits for its GPU.
         results = [(0.0 if loss is None else loss.item(), rest) for loss, rest in own]
         if self._audit is not None:
@@ -105,6 +147,11 @@ class Training:
 def seed_between_micro_batches(step: Step) -> None:
     """So that callbacks and optimizers draw alike on all ranks, and after a resume."""
     step._seed(0, "between micro-batches")
+
+
+def seed_epoch(dist: Context, seed: int, epoch: int, purpose: str = "epoch") -> None:
+    """The same, for what runs before an epoch's first step."""
+    seed_all_generators(dist, RandomStream(seed, purpose).for_seed(epoch))
 
 
 @functools.cache

@@ -17,6 +17,7 @@ from accelerate.utils import DistributedType, parse_flag_from_env
 from transformers import TrainingArguments
 
 from distinit._core import Context
+from distinit._patching import replaced
 from distinit.torch._rank import device
 from distinit.torch._training import start
 
@@ -70,6 +71,13 @@ def seen_as_job_of(size: int) -> Iterator[None]:
         yield
     finally:
         _set_size(before)
+
+
+@contextlib.contextmanager
+def seen_as_only_rank() -> Iterator[None]:
+    """For code that makes a loader, which must then shard nothing."""
+    with seen_as_job_of(1), replaced(PartialState(), process_index=0, local_process_index=0):
+        yield
 
 
 def _set_size(size: int) -> None:

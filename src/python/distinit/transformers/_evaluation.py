@@ -1,6 +1,6 @@
 """Shares an evaluation's batches out, and shows Trainer's loop all their results in order."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,30 +8,24 @@ from accelerate.state import GradientState
 from accelerate.utils import send_to_device
 from transformers.trainer_pt_utils import find_batch_size
 
-from distinit._core import Context
+from distinit._patching import replaced
 from distinit.torch._loader import StepLoader
 from distinit.torch._reading import batch_count
-from distinit.torch._training import gather
+from distinit.torch._training import gather, micro_batch
+
+# A loss, logits and labels.
+Prediction = tuple[Any, Any, Any]
 
 
 class SharedEvaluation:
-    """Stands in for the `DataLoader`. `result` belongs to the batch that was yielded last."""
+    """Stands in for the `DataLoader`. `options` are those of `prediction_step`."""
 
-    def __init__(
-        self,
-        dist: Context,
-        steps: StepLoader,
-        predict: Callable[[Any], tuple[Any, ...]],
-        args: Any,
-    ) -> None:
-        self._dist = dist
+    def __init__(self, trainer: Any, steps: StepLoader, **options: Any) -> None:
+        self._trainer = trainer
         self._steps = steps
-        self._predict = predict
-        self._args = args
-        self.result: tuple[Any, ...] = ()
-        # Accelerate reads these two, to weigh a short last batch by its size.
+        self._options = options
+        # Accelerate reads this.
         self.end_of_dataloader = False
-        self.remainder = -1
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._steps.loader, name)
@@ -40,24 +34,38 @@ class SharedEvaluation:
         return batch_count(self._steps.loader)
 
     def __iter__(self) -> Iterator[Any]:
+        is_batched = self._steps.loader.batch_sampler is not None
         GradientState()._add_dataloader(self)
         try:
-            # Random masks are the same in every evaluation.
-            self._steps.set_epoch(0)
             for step in self._steps:
-                own = [self._run(batch) for batch in step.for_evaluation()]
-                for leaf, (inputs, result) in enumerate(gather(self._dist, own, "evaluation")):
-                    self.end_of_dataloader = step._share.is_last and leaf == step.size - 1
-                    self.remainder = (find_batch_size(inputs) or 0) % self._args.eval_batch_size
-                    self.result = send_to_device(result, self._args.device)
-                    yield send_to_device(inputs, self._args.device)
+                lengths = step._share.lengths if is_batched else {}
+                own = [self._run(batch, lengths.get(leaf)) for leaf, batch in step._by_leaf()]
+                for leaf, result in enumerate(gather(step._group, own, "evaluation")):
+                    self.end_of_dataloader = step.is_last and leaf == step.size - 1
+                    yield from self._replay(*send_to_device(result, self._trainer.args.device))
         finally:
             GradientState()._remove_dataloader(self)
 
-    def _run(self, batch: Any) -> tuple[Any, tuple[Any, ...]]:
-        size = find_batch_size(batch)
+    def _run(self, batch: Any, length: int | None) -> tuple[Any, int, Prediction]:
+        trainer, args = self._trainer, self._trainer.args
+        length = length or find_batch_size(batch) or args.eval_batch_size
         # Trainer's loop wants the inputs for their number alone, unless the metrics ask for them.
-        stub = {} if size is None else {"rows": torch.empty(size, 0)}
-        inputs = batch if "inputs" in self._args.include_for_metrics else stub
-        result = self._predict(send_to_device(batch, self._args.device))
-        return inputs, send_to_device(result, "cpu")
+        inputs = batch if "inputs" in args.include_for_metrics else {"": torch.empty(length, 0)}
+        with micro_batch():
+            batch = send_to_device(batch, args.device)
+            loss, logits, labels = trainer.prediction_step(trainer.model, batch, **self._options)
+            # Before they travel, since this is how users make them small.
+            if logits is not None and trainer.preprocess_logits_for_metrics is not None:
+                logits = trainer.preprocess_logits_for_metrics(logits, labels)
+        return inputs, length, send_to_device((loss, logits, labels), "cpu")
+
+    def _replay(self, inputs: Any, length: int, prediction: Prediction) -> Iterator[Any]:
+        # Trainer gathers the loss first, and has repeated it as if every batch were full.
+        losses = [] if prediction[0] is None else [prediction[0].repeat(length)]
+        with replaced(
+            self._trainer,
+            prediction_step=lambda *_, **__: prediction,
+            preprocess_logits_for_metrics=None,
+            gather_function=lambda values: losses.pop() if losses else values,
+        ):
+            yield inputs

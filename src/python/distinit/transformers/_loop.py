@@ -11,52 +11,57 @@ import transformers
 from accelerate.utils import send_to_device
 from transformers.trainer_utils import has_length
 
+from distinit import _log
 from distinit._core import Context
 from distinit._errors import bad_input
 from distinit._frameworks import generators_kept
 from distinit._patching import replaced
-from distinit.torch._loader import Step, StepLoader
-from distinit.torch._training import Training, gather, seed_between_micro_batches
-from distinit.transformers._accelerate import plain_loader, seen_as_job_of
+from distinit.torch._loader import Step, StepLoader, require_state
+from distinit.torch._training import Training, gather, seed_between_micro_batches, seed_epoch
+from distinit.transformers._accelerate import plain_loader
 
 _STATE_FILE = "distinit_state.json"
+
+
+def accumulating(trainer: Any) -> contextlib.AbstractContextManager[None]:
+    """The user's code sees the arguments of one device that computes every micro-batch."""
+    return replaced(trainer.args, gradient_accumulation_steps=trainer.micro_batches)
 
 
 class Loop:
     """One call of `train()`. It is also the `DataLoader` that Trainer iterates over."""
 
-    def __init__(
-        self, trainer: transformers.Trainer, dist: Context, micro_batches: int, resumed: str | None
-    ) -> None:
+    def __init__(self, trainer: transformers.Trainer, dist: Context, resumed: str | None) -> None:
         self._trainer = trainer
         self._dist = dist
-        self._micro_batches = micro_batches
         # These may be a subclass's, and each still sees one micro-batch.
         self._get_batch_samples = trainer.get_batch_samples
         self._training_step = trainer.training_step
         self._count_operations = trainer.floating_point_ops
         self._count_tokens = trainer._track_num_input_tokens
+        self._init_state = trainer._init_training_state
         self._call_event = trainer.callback_handler.call_event
 
+        self._saved = _read_state(Path(resumed, _STATE_FILE)) if resumed else None
+        self._seed = self._saved["seed"] if self._saved else trainer.args.seed
         # The sampler takes its seed from PyTorch's generator, which an earlier step has reseeded.
-        with seen_as_job_of(1), self._accumulating(), generators_kept():
-            transformers.set_seed(trainer.args.seed)
+        with accumulating(trainer), generators_kept():
+            transformers.set_seed(self._seed)
             self._loader = trainer.get_train_dataloader()
         loader = plain_loader(self._loader)
-        self._steps = StepLoader(dist, loader, micro_batches, seed=trainer.args.seed)
+        self._steps = StepLoader(dist, loader, trainer.micro_batches, seed=self._seed)
         self.dataset = loader.dataset
-        self._has_state = resumed is not None and self._load(Path(resumed, _STATE_FILE))
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
         with (
-            seen_as_job_of(1),
             replaced(self._trainer.args, gradient_accumulation_steps=1),
             replaced(self._trainer.callback_handler, call_event=self._on_event),
             replaced(
                 self._trainer,
                 get_train_dataloader=lambda: self,
                 get_resumed_dataloader=lambda *_: self,
+                _init_training_state=self._resume,
                 get_batch_samples=self._next_step,
                 training_step=self._run_step,
                 floating_point_ops=lambda _: 0,
@@ -72,40 +77,37 @@ class Loop:
         return iter(self._steps)
 
     def save(self, folder: str) -> None:
-        Path(folder, _STATE_FILE).write_text(json.dumps(self._steps.state_dict(), indent=2) + "\n")
+        state = self._steps.state_dict()
+        if self._trainer.control.should_epoch_stop:
+            state.update(epoch=self._steps.epoch, step=0)
+        Path(folder, _STATE_FILE).write_text(json.dumps(state, indent=2) + "\n")
 
-    def _load(self, file: Path) -> bool:
-        """The stock Trainer's checkpoints have no such file."""
-        if not file.exists():
-            return False
-        try:
-            state = json.loads(file.read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise bad_input(
-                f"{file} is damaged ({error}); delete it to resume by the step number alone"
-            ) from error
-        self._steps.load_state_dict(state)
-        return True
-
-    def _begin(self) -> None:
-        trainer = self._trainer
-        self._training = Training(self._dist, trainer.model, self._micro_batches)
-        trainer.callback_handler.train_dataloader = self._loader
-        done = trainer.state.global_step
-        if has_length(self):
-            epoch, step = divmod(done, max(len(self), 1))
-        else:
-            # Trainer cannot tell how often a stream has ended.
-            epoch, step = self._steps._reached if self._has_state else (0, done)
-        self._steps._seek(epoch, 0 if trainer.args.ignore_data_skip else step)
+    def _resume(self, *arguments: Any) -> tuple[int, int]:
+        """Trainer's own division is wrong for a stream, and after an epoch that was cut short."""
+        epoch, step = self._init_state(*arguments)
+        if self._saved is not None:
+            self._steps.load_state_dict(self._saved)
+            epoch, step = self._saved["epoch"], self._saved["step"]
+        elif step > 0 and not has_length(self) and self._dist.rank == 0:
+            _log.warn(
+                f"the checkpoint has no {_STATE_FILE}, so the stream is taken to be in its first"
+                " epoch still; otherwise the resumed run repeats or skips samples"
+            )
+        place = epoch, 0 if self._trainer.args.ignore_data_skip else step
+        self._steps._seek(*place)
+        return place
 
     def _on_event(self, event: str, *arguments: Any, **options: Any) -> Any:
+        trainer = self._trainer
         if event == "on_train_begin":
-            self._begin()
-        with seen_as_job_of(self._dist.size), self._accumulating():
+            self._training = Training(self._dist, trainer.model, trainer.micro_batches)
+            trainer.callback_handler.train_dataloader = self._loader
+        elif event == "on_epoch_begin":
+            seed_epoch(self._dist, self._seed, self._steps.epoch)
+        with accumulating(trainer):
             control = self._call_event(event, *arguments, **options)
         if event == "on_optimizer_step":
-            self._training.audit(self._trainer.state.global_step)
+            self._training.audit(trainer.state.global_step)
         return control
 
     def _next_step(
@@ -116,7 +118,7 @@ class Loop:
         if step is None:
             return [], None
         own = []
-        for leaf, batch in zip(step._batches, step.for_evaluation(), strict=True):
+        for leaf, batch in step._by_leaf():
             [step._batches[leaf]], count = self._get_batch_samples(iter([batch]), 1, device)
             own.append(None if count is None else float(count))
         counts = gather(self._dist, own, "token counts")
@@ -129,27 +131,43 @@ class Loop:
         trainer = self._trainer
         state = trainer.state
 
-        def compute(leaf: int, batch: Any) -> tuple[torch.Tensor, tuple[float, int]]:
+        def compute(leaf: int, batch: Any) -> tuple[torch.Tensor, tuple[Any, ...]]:
             batch = send_to_device(batch, trainer.args.device)
             loss = self._training_step(model, batch, tokens)
             with replaced(state, num_input_tokens_seen=0):
                 self._count_tokens(batch)
                 work = float(self._count_operations(batch)), state.num_input_tokens_seen
             if leaf < step.size - 1:
-                self._call_event("on_substep_end", trainer.args, state, trainer.control)
-            return loss, work
+                # Not through the handler of the moment, which shows callbacks the whole job.
+                handler = trainer.callback_handler
+                type(handler).call_event(
+                    handler, "on_substep_end", trainer.args, state, trainer.control
+                )
+            return loss, (*work, [flag for flag, is_set in vars(trainer.control).items() if is_set])
 
         # A rank without a micro-batch does not reach the lines of training_step that do this.
         model.train()
         if callable(getattr(trainer.optimizer, "train", None)):
             trainer.optimizer.train()
         trainer.current_gradient_accumulation_steps = step.size
-        with self._accumulating():
-            losses, work = self._training.run(step, state.global_step, compute)
-        trainer.current_flos += sum(operations for operations, _ in work)
-        state.num_input_tokens_seen += sum(seen for _, seen in work)
+        with accumulating(trainer):
+            losses, results = self._training.run(step, state.global_step, compute)
+        for operations, seen, flags in results:
+            trainer.current_flos += operations
+            state.num_input_tokens_seen += seen
+            vars(trainer.control).update(dict.fromkeys(flags, True))
         return torch.tensor(sum(losses), device=trainer.args.device)
 
-    def _accumulating(self) -> contextlib.AbstractContextManager[None]:
-        """The user's code sees the arguments of one device that computes every micro-batch."""
-        return replaced(self._trainer.args, gradient_accumulation_steps=self._micro_batches)
+
+def _read_state(file: Path) -> Any:
+    """The stock Trainer's checkpoints have no such file."""
+    if not file.exists():
+        return None
+    try:
+        state = json.loads(file.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise bad_input(
+            f"{file} is damaged ({error}); delete it to resume by the step number alone"
+        ) from error
+    require_state(state)
+    return state

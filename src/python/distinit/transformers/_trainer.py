@@ -1,6 +1,8 @@
 """The class that users see."""
 
-from collections.abc import Callable
+import contextlib
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import transformers
@@ -12,9 +14,14 @@ from distinit._patching import replaced
 from distinit.torch._loader import StepLoader, require_micro_batches
 from distinit.torch._state import broadcast_parameters
 from distinit.torch._training import unsupported
-from distinit.transformers._accelerate import join_job, plain_loader, seen_as_job_of
+from distinit.transformers._accelerate import (
+    join_job,
+    plain_loader,
+    seen_as_job_of,
+    seen_as_only_rank,
+)
 from distinit.transformers._evaluation import SharedEvaluation
-from distinit.transformers._loop import Loop
+from distinit.transformers._loop import Loop, accumulating
 
 _SHARDS = "it splits the model or the optimizer by the number of ranks"
 
@@ -39,6 +46,8 @@ class Trainer(transformers.Trainer):
         _refuse_unsupported(args, model)
         with seen_as_job_of(1):
             super().__init__(model, args, *arguments, **options)
+        self._given_micro_batches = micro_batches
+        self._calls = itertools.count()
         self.micro_batches = _micro_batches_of(args, micro_batches)
         self._loop: Loop | None = None
         self._persistent_steps: dict[object, StepLoader] = {}
@@ -54,6 +63,14 @@ class Trainer(transformers.Trainer):
     def get_total_train_batch_size(self, args: transformers.TrainingArguments) -> int:
         return int(self._train_batch_size * self.micro_batches)
 
+    def evaluate(self, *arguments: Any, **options: Any) -> Any:
+        with self._alone():
+            return super().evaluate(*arguments, **options)
+
+    def predict(self, *arguments: Any, **options: Any) -> Any:
+        with self._alone():
+            return super().predict(*arguments, **options)
+
     def evaluation_loop(
         self,
         dataloader: Any,
@@ -64,34 +81,32 @@ class Trainer(transformers.Trainer):
     ) -> Any:
         if prediction_loss_only is None:
             prediction_loss_only = self.args.prediction_loss_only
-        predict = self._predictor(prediction_loss_only, ignore_keys)
-        batches = SharedEvaluation(self._dist, self._steps_of(dataloader), predict, self.args)
+        steps = self._steps_of(dataloader)
+        # Within a training, random masks are the same each time. Separate calls draw anew.
+        steps.set_epoch(0 if self.is_in_train else next(self._calls))
+        options = {"prediction_loss_only": prediction_loss_only, "ignore_keys": ignore_keys}
+        with self._alone():
+            output = super().evaluation_loop(
+                SharedEvaluation(self, steps, **options),
+                description,
+                metric_key_prefix=metric_key_prefix,
+                **options,
+            )
+        self.callback_handler.eval_dataloader = dataloader
+        return output
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Trainer's code, a subclass's too, sees a job of one. Callbacks see the real one."""
+        getters = ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader")
+        unsharded = {name: seen_as_only_rank()(getattr(self, name)) for name in getters}
+        handler = self.callback_handler
         with (
             seen_as_job_of(1),
-            replaced(
-                self,
-                prediction_step=lambda *_, **__: batches.result,
-                preprocess_logits_for_metrics=None,
-                gather_function=self.accelerator.gather_for_metrics,
-            ),
+            replaced(self, **unsharded),
+            replaced(handler, call_event=seen_as_job_of(self._dist.size)(handler.call_event)),
         ):
-            return super().evaluation_loop(
-                batches, description, prediction_loss_only, ignore_keys, metric_key_prefix
-            )
-
-    def _predictor(
-        self, loss_only: bool | None, ignore_keys: list[str] | None
-    ) -> Callable[[Any], tuple[Any, ...]]:
-        step, preprocess = self.prediction_step, self.preprocess_logits_for_metrics
-
-        def predict(batch: Any) -> tuple[Any, ...]:
-            loss, logits, labels = step(self.model, batch, loss_only, ignore_keys=ignore_keys)
-            # Before they travel, since this is how users make them small.
-            if logits is not None and preprocess is not None:
-                logits = preprocess(logits, labels)
-            return loss, logits, labels
-
-        return predict
+            yield
 
     def _steps_of(self, dataloader: Any) -> StepLoader:
         loader = plain_loader(dataloader)
@@ -104,12 +119,19 @@ class Trainer(transformers.Trainer):
 
     def _inner_training_loop(self, *arguments: Any, **options: Any) -> Any:
         _refuse_unsupported(self.args, self.model)
-        loop = Loop(self, self._dist, self.micro_batches, options["resume_from_checkpoint"])
-        with loop.in_place(), replaced(self, _loop=loop):
-            return super()._inner_training_loop(*arguments, **options)
+        self.micro_batches = _micro_batches_of(self.args, self._given_micro_batches)
+        with self._alone():
+            loop = Loop(self, self._dist, options["resume_from_checkpoint"])
+            with loop.in_place(), replaced(self, _loop=loop):
+                return super()._inner_training_loop(*arguments, **options)
+
+    def _load_best_model(self) -> None:
+        super()._load_best_model()
+        # Hosts may not share the disk that rank 0 saved to.
+        broadcast_parameters(self._dist, self.model)
 
     def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
-        with seen_as_job_of(1), replaced(self.args, gradient_accumulation_steps=self.micro_batches):
+        with seen_as_job_of(1), accumulating(self):
             super()._save_checkpoint(*arguments, **options)
         # The others look for the folder before rank 0 has made it.
         best = broadcast_object(self._dist, self.state.best_model_checkpoint, name="checkpoint")
