@@ -54,6 +54,9 @@ def run_all(folder, resumed, workers):
         def on_train_batch_end(self, outputs, batch, _index):
             assert torch.equal(outputs["targets"], batch[1])
 
+        def on_train_batch_start(self, batch, _index):
+            self.net[-1].bias.data[0] += self.noise * batch[0].mean()
+
         def on_before_optimizer_step(self, _optimizer):
             self.net[-1].bias.grad += self.noise * 0.01 * torch.randn(3)
 
@@ -82,7 +85,11 @@ def run_all(folder, resumed, workers):
         def configure_optimizers(self):
             optimizer = torch.optim.AdamW(self.parameters(), lr=0.05)
             scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-            return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=1)
+            on_plateau = {"scheduler": plateau, "monitor": "val_loss", "strict": False}
+            # Stock Lightning loses one of its steps when it resumes.
+            schedulers = [{"scheduler": scheduler, "interval": "step"}, on_plateau]
+            return [optimizer], schedulers if self.noise else schedulers[:1]
 
     class Memory(loggers.Logger):
         name = version = "memory"
@@ -163,11 +170,15 @@ def run_all(folder, resumed, workers):
     else:
         stock = {"strategy": "auto", "accumulate_grad_batches": 5}
         results["stock"] = outcome(trainer_of(**stock), noise=0)
-        opened = f"{folder}/plain/epoch=0.ckpt"
-        results["opened"] = outcome(trainer_of(**stock), checkpoint=opened, noise=0)
+        opened = trainer_of(**stock)
+        results["opened"] = outcome(opened, checkpoint=f"{folder}/plain/epoch=0.ckpt", noise=0)
         lightning.seed_everything(4)
         results["seed"] = outcome(trainer_of())
 
+    model, trainer = Model(), trainer_of()
+    model.on_predict_start = model.train
+    first, second = (trainer.predict(model, held_out) for _ in range(2))
+    assert first != second
     assert (stopped.is_global_zero, stopped.world_size) == (dist.rank == 0, dist.size)
     assert stopped.lightning_module.all_gather(dist.rank).tolist() == [*range(dist.size)]
 
@@ -207,12 +218,13 @@ def test_another_seed_gives_another_model_and_nothing_warns(jobs):
     assert "DistinitWarning" not in alone.err + shared.err
 
 
-@pytest.mark.parametrize(("name", "epochs"), [("plain", 3), ("opened", 2)])
-def test_without_noise_the_epochs_follow_stock_lightning_which_opens_ours(jobs, name, epochs):
-    def rows(name):
-        return [row for row in jobs[0].results[0][name][1] if "loss_step" not in row]
-
-    assert rows(name) == [pytest.approx(row, rel=1e-4) for row in rows("stock")[-2 * epochs :]]
+def test_without_noise_the_epochs_follow_stock_lightning_which_opens_ours(jobs):
+    plain, stock, opened = (
+        [row for row in jobs[0].results[0][name][1] if "loss_step" not in row]
+        for name in ("plain", "stock", "opened")
+    )
+    assert plain == [pytest.approx(row, rel=1e-4) for row in stock]
+    assert opened == [pytest.approx(row, rel=1e-4) for row in stock[2:]]
 
 
 def test_validation_counts_each_sample_once(jobs):

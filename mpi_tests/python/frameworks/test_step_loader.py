@@ -44,7 +44,14 @@ def train(workers):
     closed_over = np.random.default_rng(0)
 
     class Augmented(torch.utils.data.Dataset):
-        own = None
+        own, epoch = None, 0
+        shared = torch.Generator()
+
+        def set_epoch(self, epoch):
+            self.epoch, self.fresh = epoch, np.random.RandomState(epoch)
+
+        def shift(self, index):
+            return index + self.epoch + self.fresh.rand() + torch.rand((), generator=self.shared)
 
         def __len__(self):
             return 23
@@ -53,12 +60,17 @@ def train(workers):
             if self.own is None:
                 info = torch.utils.data.get_worker_info()
                 self.own = random.Random(info and info.id)
-            return torch.rand(2, 4, 4) + index + self.own.random() + np.random.rand(), index
+            return torch.rand(2, 4, 4) * self.shift(
+                index
+            ) + self.own.random() + np.random.rand(), index
 
     class Shuffled(torch.utils.data.IterableDataset):
+        own = random.Random(0)
+
         def __iter__(self):
-            for index in random.sample(range(23), 23):
-                yield torch.rand(2, 4, 4), index
+            is_in_worker = torch.utils.data.get_worker_info() is not None
+            for index in self.own.sample(range(23), 23):
+                yield torch.rand(2, 4, 4) + is_in_worker, index
 
     def collate(samples):
         images, indices = torch.utils.data.default_collate(samples)
@@ -80,7 +92,7 @@ def train(workers):
         while steps.epoch < 2:
             for step in steps:
                 for images, indices in gradients.micro_batches(step):
-                    (model(images).exp().mean() / step.size).backward()
+                    (model(images).sigmoid().mean() / step.size).backward()
                     seen += indices.tolist()
                 optimizer.step()
                 if step.number == stop:
@@ -89,6 +101,7 @@ def train(workers):
                     break
         everyones = distinit.allgather_object(dist, seen)
         assert sorted(index for own in everyones for index in own) == sorted([*range(23)] * 2)
+        assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
         return distinit.fingerprint(model.state_dict())
 
     mapped = run(Augmented(), shuffle=True, persistent_workers=workers > 0)
@@ -110,6 +123,7 @@ def test_a_loop_gives_one_model_on_any_layout_with_any_workers_and_across_a_resu
 
 def test_data_that_differs_between_ranks_is_named(job):
     def rank():
+        import itertools
         import warnings
 
         import pytest
@@ -132,11 +146,15 @@ def test_data_that_differs_between_ranks_is_named(job):
         ]:
             with pytest.raises(distinit.Error, match=message):
                 list(distinit.torch.StepLoader(dist, loader, 4))
+        counter = itertools.count()
         with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
             list(distinit.torch.StepLoader(dist, DataLoader(torch.rand(8)), 4))
+            stateful = DataLoader(range(8), collate_fn=lambda _: next(counter))
+            list(distinit.torch.StepLoader(dist, stateful, 4))
         return ["load different values" in str(item.message) for item in caught]
 
-    assert job(2, rank).results == [[True], []]
+    assert job(2, rank).results == [[True, True], []]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -220,6 +238,7 @@ def test_a_resume_that_would_go_wrong_is_named(dist, recwarn):
     for bad, message in [
         (state | {"version": 2}, "upgrade"),
         (state | {"step": "1"}, "state_dict"),
+        (state | {"step": -1}, "state_dict"),
         ({"version": 1}, "state_dict"),
         ([], "state_dict"),
     ]:

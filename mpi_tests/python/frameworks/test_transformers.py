@@ -49,6 +49,21 @@ def run_all(folder, resumed, workers):
                 if parameter.grad is not None:
                     parameter.grad += 1e-3 * torch.randn_like(parameter)
 
+    class Impatient(transformers.TrainerCallback):
+        def on_epoch_begin(self, args, state, control, model, **_):
+            model.transformer.ln_f.bias.data += torch.rand(())
+
+        def on_step_end(self, args, state, control, **_):
+            control.should_epoch_stop = state.global_step == 2
+
+    class Custom(distinit.transformers.Trainer):
+        def get_eval_dataloader(self, dataset=None):
+            share = torch.utils.data.DistributedSampler(
+                self.eval_dataset, self.args.world_size, self.args.process_index, shuffle=False
+            )
+            options = {"sampler": share, "collate_fn": self.data_collator}
+            return torch.utils.data.DataLoader(self.eval_dataset, 16, **options)
+
     def metrics(prediction):
         return {"rows": len(prediction.predictions), "sum": prediction.predictions.sum()}
 
@@ -98,12 +113,15 @@ def run_all(folder, resumed, workers):
         "stream": lambda name: trainer_of(
             name, gpt, own={"train_dataset": Stream()}, max_steps=7, eval_strategy="no"
         ),
+        "custom": lambda name: trainer_of(
+            name, gpt, Custom, own={"callbacks": [Impatient()]}, eval_strategy="no"
+        ),
         "plain": lambda name: trainer_of(name, lambda: gpt(0)),
     }
     results = {name: outcome(make(name)) for name, make in runs.items()}
     dist = distinit.init()
     if resumed:
-        for name, step in [("gpt", 2), ("bert", 4), ("lora", 2), ("stream", 4)]:
+        for name, step in [("gpt", 2), ("bert", 4), ("lora", 2), ("stream", 4), ("custom", 2)]:
             again = outcome(runs[name]("again"), f"{resumed}/{name}/checkpoint-{step}")
             assert again == results[name], name
     else:
@@ -116,6 +134,7 @@ def run_all(folder, resumed, workers):
 
     trainer = runs["plain"]("predict")
     results["predictions"] = trainer.predict(texts).predictions.tolist()
+    assert runs["custom"]("evaluate").evaluate()["eval_rows"] == 11
     assert trainer.is_world_process_zero() == (dist.rank == 0)
     assert (trainer.args.process_index, trainer.args.world_size) == (dist.rank, dist.size)
     assert trainer.accelerator.gather(torch.tensor([dist.rank])).tolist() == [*range(dist.size)]
@@ -129,6 +148,9 @@ def run_all(folder, resumed, workers):
     ]:
         with pytest.raises(distinit.Error, match=message):
             trainer_of("refused", gpt, **arguments)
+    trainer.compute_loss_func = lambda *_, **__: torch.distributed.barrier()
+    with pytest.raises(distinit.Error, match="barrier inside a micro-batch"):
+        trainer.evaluate()
     trainer.args.deepspeed = "config.json"
     with pytest.raises(distinit.Error, match="DeepSpeed is not supported"):
         trainer.train()
@@ -143,7 +165,9 @@ def jobs(job, tmp_path_factory):
     return alone, job("2+1", run_all, str(second), str(first), 2), first
 
 
-@pytest.mark.parametrize("name", ["gpt", "bert", "lora", "stream", "plain", "predictions"])
+@pytest.mark.parametrize(
+    "name", ["gpt", "bert", "lora", "stream", "custom", "plain", "predictions"]
+)
 def test_weights_logs_and_metrics_are_the_same_on_any_layout(jobs, name):
     alone, shared, _ = jobs
     assert [results[name] for results in shared.results] == [alone.results[0][name]] * 3

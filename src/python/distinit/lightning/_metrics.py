@@ -119,7 +119,7 @@ class Metrics:
         """The module's, and those that callbacks hold."""
         layers = dict(self._module.named_modules())
         for index, callback in enumerate(self._module.trainer.callbacks):
-            for name, value in vars(callback).items():
+            for name, value in (vars(type(callback)) | vars(callback)).items():
                 if isinstance(value, (Metric, MetricCollection)):
                     layers.update(value.named_modules(prefix=f"callbacks[{index}].{name}"))
         for layer in layers.values():
