@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+pytest.register_assert_rewrite("planted")
+
 BUILD = Path(os.environ["BUILD"])
 SKIPPED = 77
 
@@ -106,3 +108,11 @@ def dist():
 def four_gpus():
     """The variables that give each host four stand-in GPUs."""
     return {"LD_LIBRARY_PATH": BUILD / "mpi_tests/stand_ins/nvml"}
+
+
+@pytest.fixture
+def check(tmp_path):
+    """`distinit check --torch` on a script of planted.py."""
+    import planted
+
+    return planted.Checker(run_command, BUILD, tmp_path)

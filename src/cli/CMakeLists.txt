@@ -17,6 +17,19 @@ set_source_files_properties(
   PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR}
              COMPILE_DEFINITIONS DISTINIT_BUILT_WITH_MPIRUN="${MPIEXEC_EXECUTABLE}")
 
+# It carries the tracer too.
+set(tracer ${PROJECT_SOURCE_DIR}/src/tracer)
+file(GLOB_RECURSE tracer_files RELATIVE ${tracer} CONFIGURE_DEPENDS ${tracer}/*.py)
+set(tracer_entries "")
+foreach(name IN LISTS tracer_files)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${tracer}/${name})
+  file(READ ${tracer}/${name} text)
+  string(APPEND tracer_entries "{\"${name}\", R\"python(${text})python\"},\n")
+endforeach()
+file(CONFIGURE OUTPUT tracer_files.inc CONTENT "@tracer_entries@" @ONLY)
+set_source_files_properties(check/tracer.cpp PROPERTIES INCLUDE_DIRECTORIES
+                                                        ${CMAKE_CURRENT_BINARY_DIR})
+
 # `doctor` lists what the build supports.
 set(pmix "not found, so a start-up time-out cannot name the missing ranks")
 if(DISTINIT_PMIX_INCLUDE_DIR)

@@ -2,16 +2,13 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cmath>
 #include <cstdio>
 #include <fstream>
 
-#include "cli/check/judge.hpp"
-#include "cli/check/launcher.hpp"
-#include "cli/check/output_file.hpp"
+#include "cli/check/runner.hpp"
 #include "cli/commands.hpp"
 #include "cli/output.hpp"
-#include "cli/report/findings.hpp"
-#include "cli/report/notes.hpp"
 #include "cli/report/targets.hpp"
 #include "options/settings.hpp"
 #include "support/fail.hpp"
@@ -36,44 +33,28 @@ std::vector<std::string> read_hostfile(const std::string& path) {
   return parse_hostfile(text, path);
 }
 
-/// The library's options for the ranks: flags, else our own variables, else what suits a check.
-detail::Environment variables_for_ranks(const Flags& flags,
-                                        const detail::Environment& environment) {
-  constexpr std::string_view in_names = "ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";
-  // Ranks that fell back to the CPU would differ through no fault of the program.
-  detail::Environment variables{{"DISTINIT_GPU_OVERFLOW", "share"}};
-  for (const auto& [name, value] : environment) {
-    if (name.starts_with("DISTINIT_") && name.find_first_not_of(in_names) == std::string::npos &&
-        !detail::trimmed(value).empty()) {
-      variables[name] = value;
-    }
+double parse_tolerance(const std::string& text) {
+  const auto value = detail::parse_number<double>(detail::trimmed(text));
+  if (!value || std::isnan(*value) || *value < 0 || *value >= 1) {
+    detail::fail_input("--tolerance cannot be {}; give a relative gap from 0 up to 1, such as 1e-4",
+                       detail::in_quotes(text));
   }
-  for (const auto& [name, value] : flags.entries()) {
-    variables["DISTINIT_" + detail::upper_case(name)] = value;
-  }
-  return variables;
+  return *value;
 }
-
-Mpirun kind_of_mpirun(const std::string& mpirun, Supervisor& supervisor,
-                      const Workspace& workspace) {
-  const std::filesystem::path log = workspace.path() / "launcher.txt";
-  supervisor.run({{mpirun, "--version"}, detail::read_environment()}, log, Seconds(60));
-  const std::string version = end_of_file(log, 4096);
-  const bool is_open_mpi =
-      version.find("Open MPI") != std::string::npos || version.find("OpenRTE") != std::string::npos;
-  return is_open_mpi ? Mpirun::open_mpi : Mpirun::hydra;
-}
-
-void show_progress(const std::string& text) { std::fputs(text.c_str(), stderr); }
 
 class CheckCommand : public Command {
  public:
   std::vector<Argument> arguments() override {
     std::vector<Argument> all{
         {"--layouts", &layouts_,
-         fmt::format("Ranks to run on; 2+1 is two hosts. The first runs twice (default {})",
+         fmt::format("Ranks to run on; 2+1 is two hosts. The first runs twice (default {}, or 1 "
+                     "with --torch)",
                      default_layouts),
          "LIST"},
+        {"--torch", &torch_, "Trace an unchanged PyTorch script, and name the line at fault"},
+        {"--steps", &steps_, "With --torch, end each run after so many optimizer steps", "N"},
+        {"--tolerance", &tolerance_,
+         "With --torch or a file of tensors, pass rounding up to this relative gap", "X"},
         {"--hostfile", &hostfile_, "Use these hosts, rather than hosts simulated here", "FILE"},
         {"--launcher", &launcher_,
          "Such as 'srun -K -n {ranks}'; it may hold {nodes}, {slots} and {hosts} too", "COMMAND"},
@@ -88,16 +69,13 @@ class CheckCommand : public Command {
   }
 
   int run(const Invocation& invocation) override {
-    std::vector<Layout> layouts = parse_layouts(layouts_.value_or(std::string(default_layouts)));
-    layouts.insert(layouts.begin(), Layout(layouts.front()));
-    const Launcher launcher = chosen_launcher();
-    for (const Layout& layout : layouts) launcher.check(layout);
+    CheckRequest request = request_for(invocation);
     detail::Findings findings;
     static_cast<void>(
         detail::read_settings({.flags = invocation.flags}, detail::read_environment(), findings));
     throw_or_warn(findings);
     for (const auto& [name, value] : invocation.flags.entries()) {
-      if (name == "trace" && !keep_) keep_ = value;
+      if (name == "trace" && !keep_) request.keep = value;
     }
     std::vector<std::filesystem::path> inputs;
     if (hostfile_) inputs.emplace_back(*hostfile_);
@@ -105,10 +83,10 @@ class CheckCommand : public Command {
     targets_.check(inputs);
 
     try {
-      return targets_.deliver(run_all(layouts, launcher, invocation));
+      return targets_.deliver(run_check(request));
     } catch (const Interrupted& interruption) {
       // A shell stops its script only if we die of the signal ourselves.
-      show_progress("interrupted\n");
+      std::fputs("interrupted\n", stderr);
       std::signal(interruption.signal, SIG_DFL);
       std::raise(interruption.signal);
       return exit_unusable;
@@ -126,53 +104,29 @@ class CheckCommand : public Command {
     return launcher;
   }
 
-  Report run_all(const std::vector<Layout>& layouts, Launcher launcher,
-                 const Invocation& invocation) {
-    Supervisor supervisor;
-    const Workspace workspace(keep_, /*for_other_hosts=*/hostfile_ || launcher_);
-    std::optional<OutputFile> output;
-    if (output_) show_progress(output.emplace(*output_, workspace.path()).backup_notice());
-    // Our own helper files get a folder of their own, where they overwrite none of the user's.
-    std::optional<Workspace> helpers;
-    if (!launcher_) {
-      helpers.emplace(workspace.path());
-      launcher.kind = kind_of_mpirun(launcher.mpirun, supervisor, *helpers);
-      launcher.on_hosts_script = helpers->path() / "on-hosts";
-    }
-
-    const detail::Environment environment = detail::read_environment();
-    detail::Environment variables = variables_for_ranks(invocation.flags, environment);
-    Judge judge(output_);
-    Report report{.command = "check", .program = invocation.program, .kept_in = keep_.value_or("")};
-    for (const Layout& layout : layouts) {
-      const std::size_t number = report.runs.size() + 1;
-      const std::string name =
-          fmt::format("layout {}{}", layout.text(), number == 2 ? " again" : "");
-      if (number > 1 && report.runs.front().verdict != Verdict::identical) {
-        report.runs.push_back({.name = name, .layout = layout.text()});
-        continue;
-      }
-      show_progress(fmt::format("[{}/{}] {} ... ", number, layouts.size(), name));
-      Attempt attempt{
-          .name = name,
-          .layout = layout,
-          .files = workspace.prepare(fmt::format("{}-layout-{:.40}", number, layout.text())),
-          .simulated = launcher.simulates(layout)};
-      if (attempt.simulated) write_on_hosts_script(launcher.on_hosts_script);
-      variables["DISTINIT_TRACE"] = attempt.files.folder;
-      attempt.end =
-          supervisor.run(launcher.command(layout, invocation.program, variables, environment),
-                         attempt.files.log(), timeout_.value_or(default_run_timeout));
-      attempt.wrote_output = output && output->take(attempt.files.output());
-      const Run& judged = report.runs.emplace_back(judge.judge(attempt));
-      show_progress(fmt::format("{} ({:.1f} s)\n", result_of(report, judged), *judged.seconds));
-    }
-    if (output) output->restore();
-    variables.insert(environment.begin(), environment.end());
-    add_notes(report, variables);
-    return report;
+  [[nodiscard]] CheckRequest request_for(const Invocation& invocation) const {
+    CheckRequest request{
+        .invocation = invocation,
+        .layouts = parse_layouts(layouts_.value_or(torch_ ? "1" : std::string(default_layouts))),
+        .launcher = chosen_launcher(),
+        .output = output_,
+        .keep = keep_,
+        .timeout = timeout_.value_or(default_run_timeout),
+        .torch = torch_,
+        .steps = steps_};
+    request.layouts.insert(request.layouts.begin(), Layout(request.layouts.front()));
+    for (const Layout& layout : request.layouts) request.launcher.check(layout);
+    if (tolerance_) request.tolerance = parse_tolerance(*tolerance_);
+    if (tolerance_ && !torch_ && !output_)
+      detail::fail_input("--tolerance needs --torch, or a file of tensors in --output");
+    if (steps_ && !torch_) detail::fail_input("--steps needs --torch, which counts the steps");
+    if (steps_ && *steps_ < 1) detail::fail_input("--steps cannot be {}; give 1 or more", *steps_);
+    return request;
   }
 
+  bool torch_ = false;
+  std::optional<std::int64_t> steps_;
+  std::optional<std::string> tolerance_;
   std::optional<std::string> layouts_;
   std::optional<std::string> hostfile_;
   std::optional<std::string> launcher_;

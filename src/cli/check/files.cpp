@@ -81,7 +81,7 @@ Workspace::~Workspace() {
 RunFiles Workspace::prepare(std::string_view name) const {
   RunFiles files{path_ / name};
   make_folder(files.folder);
-  for (const fs::path& file : {files.trace(), files.log(), files.output()}) {
+  for (const fs::path& file : {files.trace(), files.log(), files.output(), files.steps()}) {
     if (const std::error_code error = detail::set_aside(file)) {
       detail::fail_input("--keep: cannot rename the earlier {}: {}. Name another folder",
                          in_quotes(file.string()), error.message());
@@ -122,6 +122,11 @@ std::string end_of_file(const fs::path& path, std::size_t bytes) {
   file.seekg(std::max<std::streamoff>(0, size - static_cast<std::streamoff>(bytes)));
   std::string buffer(bytes, '\0');
   return std::string(next_piece(file, buffer));
+}
+
+std::string log_tail_of(const RunFiles& files) {
+  constexpr std::size_t bytes_read = 16384;
+  return log_tail_of(end_of_file(files.log(), bytes_read));
 }
 
 std::string log_tail_of(std::string log) {

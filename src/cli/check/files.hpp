@@ -18,6 +18,8 @@ struct RunFiles {
   [[nodiscard]] std::filesystem::path trace() const { return folder / detail::trace_file_name; }
   [[nodiscard]] std::filesystem::path log() const { return folder / "log.txt"; }
   [[nodiscard]] std::filesystem::path output() const { return folder / "output"; }
+  /// The folder that the tracer writes to.
+  [[nodiscard]] std::filesystem::path steps() const { return folder / "steps"; }
 };
 
 /// The folder for the runs' files: the one to keep, else a new one that is removed with this.
@@ -55,5 +57,6 @@ class Workspace {
 
 /// The last lines of a run's output, without the launcher's boilerplate that would crowd them out.
 [[nodiscard]] std::string log_tail_of(std::string log);
+[[nodiscard]] std::string log_tail_of(const RunFiles& files);
 
 }  // namespace distinit::cli

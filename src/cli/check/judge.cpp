@@ -11,20 +11,8 @@ namespace distinit::cli {
 namespace {
 
 constexpr int host_setup_failed_status = 125;
-constexpr std::size_t log_bytes_read = 16384;
 
 bool has_recorded(const Run& run) { return run.trace && !run.trace->is_empty(); }
-
-std::string failure_of_process(const Attempt& attempt) {
-  if (attempt.end.timed_out) {
-    return "it reached the time limit\nCheck fewer steps, or raise --timeout.";
-  }
-  if (attempt.simulated && attempt.end.status == host_setup_failed_status) {
-    return "hosts cannot be simulated on this machine\nThat needs user namespaces (or root), "
-           "iproute2 and util-linux. Real hosts go in --hostfile.";
-  }
-  return attempt.end.status == 0 ? "" : fmt::format("it exited with status {}", attempt.end.status);
-}
 
 std::string failure_of_trace(const TraceSummary& trace, const Layout& layout) {
   if (!trace.finished) {
@@ -55,13 +43,29 @@ Cause cause_in_output(Verdict verdict) {
 
 }  // namespace
 
+std::string failure_of_process(const Attempt& attempt) {
+  if (attempt.end.timed_out) {
+    return "it reached the time limit\nCheck fewer steps, or raise --timeout.";
+  }
+  if (attempt.simulated && attempt.end.status == host_setup_failed_status) {
+    return "hosts cannot be simulated on this machine\nThat needs user namespaces (or root), "
+           "iproute2 and util-linux. Real hosts go in --hostfile.";
+  }
+  return attempt.end.status == 0 ? "" : fmt::format("it exited with status {}", attempt.end.status);
+}
+
 Run Judge::judge(const Attempt& attempt) {
   Run run{.name = attempt.name,
           .verdict = Verdict::identical,
           .layout = attempt.layout.text(),
           .seconds = attempt.end.took.count()};
   run.has_earlier_job = exists(attempt.files.replaced_trace);
-  read_trace(attempt, run);
+  if (!is_traced_) {
+    read_trace(attempt, run);
+  } else if (failure_of_process(attempt).empty()) {
+    tracer_->compare_steps(reference_.value_or(attempt).files, attempt.files,
+                           attempt.layout.ranks(), run);
+  }
   if (run.trace && run.trace->divergence) {
     run.verdict = Verdict::ranks_disagree;
     run.failure.clear();
@@ -70,26 +74,39 @@ Run Judge::judge(const Attempt& attempt) {
   if (std::string failure = failure_of(attempt, run); !failure.empty()) {
     run.verdict = Verdict::failed_to_run;
     run.failure = std::move(failure);
-    run.log_tail = log_tail_of(end_of_file(attempt.files.log(), log_bytes_read));
+    run.log_tail = log_tail_of(attempt.files);
     return run;
   }
 
-  if (output_path_) {
-    run.output = compare_files(reference_.value_or(attempt).files.output(), attempt.files.output());
-    run.output->path = *output_path_;
-  }
-  const std::optional<Difference> first = run.comparison ? run.comparison->first : std::nullopt;
+  if (output_path_) compare_output(attempt, run);
   if (!reference_) {
     reference_ = attempt;
     if (has_recorded(run)) reference_header_ = run.trace->header;
-  } else if (first || (run.output && run.output->first_differing_byte)) {
-    run.verdict = verdict_for_difference(attempt);
-    if (run.verdict == Verdict::differs) return run;
-    run.causes = reference_header_ ? likely_causes(*reference_header_, run.trace->header, first)
-                                   : std::vector<Cause>{};
-    if (run.causes.empty()) run.causes.push_back(cause_in_output(run.verdict));
+    return run;
   }
+  const std::optional<Difference> first = run.comparison ? run.comparison->first : std::nullopt;
+  const bool steps_differ = run.steps && run.steps->first;
+  const bool steps_fail = steps_differ && !run.steps->is_tolerated;
+  const bool output_differs = run.output && run.output->differs();
+  if (!first && !steps_fail && !(output_differs && !run.output->is_tolerated())) {
+    if (steps_differ || output_differs) run.verdict = Verdict::within_tolerance;
+    return run;
+  }
+  run.verdict = verdict_for_difference(attempt);
+  if (run.verdict == Verdict::differs) run.causes.clear();
+  if (run.verdict == Verdict::differs || steps_fail) return run;
+  if (reference_header_) run.causes = likely_causes(*reference_header_, run.trace->header, first);
+  if (run.causes.empty()) run.causes.push_back(cause_in_output(run.verdict));
   return run;
+}
+
+void Judge::compare_output(const Attempt& attempt, Run& run) const {
+  const RunFiles expected = reference_.value_or(attempt).files;
+  OutputComparison& output =
+      run.output.emplace(compare_files(expected.output(), attempt.files.output()));
+  output.path = *output_path_;
+  if (output.first_differing_byte)
+    output.tensors = tracer_->compare_tensors(output.path, expected, attempt.files);
 }
 
 void Judge::read_trace(const Attempt& attempt, Run& run) const try {
@@ -109,15 +126,18 @@ std::string Judge::failure_of(const Attempt& attempt, const Run& run) const {
   if (std::string failure = failure_of_process(attempt); !failure.empty()) return failure;
   if (!run.failure.empty()) return run.failure;
   if (output_path_ && !attempt.wrote_output) {
-    return fmt::format("it wrote nothing to {}", detail::in_quotes(*output_path_));
+    return fmt::format("it wrote nothing to {}{}", detail::in_quotes(*output_path_),
+                       is_traced_ ? "\nA run that --steps ends never reaches its last lines." : "");
   }
+  if (is_traced_) return {};
   if (has_recorded(run)) {
     if (reference_ && !reference_header_) return "it recorded tensors, but the first run did not";
     return failure_of_trace(*run.trace, attempt.layout);
   }
   if (output_path_ && !reference_header_) return {};
   return "it recorded nothing\nCall Audit::replicated or Audit::record, or name a file that it "
-         "writes with --output.\nThe program must leave the `trace` option unset, and rank 0 must "
+         "writes with --output. For a PyTorch script, add --torch.\nThe program must leave the "
+         "`trace` option unset, and rank 0 must "
          "see the folder of --keep.";
 }
 

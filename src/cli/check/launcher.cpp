@@ -28,6 +28,15 @@ constexpr auto cluster_variables = std::to_array<std::string_view>(
     {"SLURM_", "PBS_", "LSB_", "PE_HOSTFILE", "HYDRA_", "UCX_", "NCCL_SOCKET_IFNAME",
      "OMPI_MCA_btl", "OMPI_MCA_oob", "OMPI_MCA_pml", "OMPI_MCA_mtl", "OMPI_MCA_plm", "PRTE_MCA_"});
 
+constexpr auto mpi_launchers = std::to_array<std::string_view>(
+    {"mpirun", "mpiexec", "orterun", "prterun", "srun", "jsrun", "aprun", "flux"});
+
+bool has_program(const CommandWords& words, std::span<const std::string_view> names) {
+  return std::ranges::any_of(words, [&](const std::string& word) {
+    return std::ranges::count(names, std::filesystem::path(word).stem().string()) > 0;
+  });
+}
+
 bool mentions(const CommandWords& pattern, std::string_view placeholder) {
   return std::ranges::any_of(pattern, [&](const std::string& word) {
     return word.find(placeholder) != std::string::npos;
@@ -132,6 +141,27 @@ ChildCommand Launcher::command(const Layout& layout, const CommandWords& program
   environment.try_emplace("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1");
   for (const auto& [name, value] : variables) environment[name] = value;
   std::ranges::move(wrapped_in_shell(program, variables), std::back_inserter(words));
+  return {std::move(words), std::move(environment)};
+}
+
+ChildCommand Launcher::torch_command(const Layout& layout, const CommandWords& program,
+                                     const detail::Environment& variables,
+                                     detail::Environment environment) const {
+  if (pattern.empty() || has_program(pattern, mpi_launchers)) {
+    CommandWords words{std::filesystem::read_symlink("/proc/self/exe"), "exec", "--torch", "--"};
+    words.insert(words.end(), program.begin(), program.end());
+    return command(layout, words, variables, std::move(environment));
+  }
+  CommandWords words = filled_pattern(pattern, hosts, layout);
+  // These two would take the word "python" for the script's name.
+  constexpr auto run_scripts = std::to_array<std::string_view>({"torchrun", "accelerate"});
+  if ((has_program(words, run_scripts) || mentions(words, "torch.distributed.")) &&
+      std::filesystem::path(program.front()).filename().string().starts_with("python") &&
+      !mentions(words, "--no_python") && !mentions(words, "--no-python")) {
+    words.emplace_back("--no_python");
+  }
+  words.insert(words.end(), program.begin(), program.end());
+  for (const auto& [name, value] : variables) environment[name] = value;
   return {std::move(words), std::move(environment)};
 }
 

@@ -32,6 +32,13 @@ struct Launcher {
   [[nodiscard]] ChildCommand command(const Layout& layout, const std::vector<std::string>& program,
                                      const detail::Environment& variables,
                                      detail::Environment environment) const;
+
+  /// The same for a script that expects torchrun's variables. MPI's launchers start it through
+  /// `distinit exec --torch`; any other sets them itself.
+  [[nodiscard]] ChildCommand torch_command(const Layout& layout,
+                                           const std::vector<std::string>& program,
+                                           const detail::Environment& variables,
+                                           detail::Environment environment) const;
 };
 
 /// $MPIRUN, else the launcher of the MPI that distinit was built with, else `mpirun`.

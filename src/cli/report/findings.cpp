@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "cli/report/step_findings.hpp"
 #include "support/text.hpp"
 
 namespace distinit::cli {
@@ -93,6 +94,11 @@ std::string spread_of(const Comparison& comparison) {
 }
 
 std::string output_difference(const OutputComparison& output) {
+  if (output.is_by_tensor()) {
+    const TensorFileComparison& tensors = *output.tensors;
+    return fmt::format("{} differs in {}, first in {}: {}", in_quotes(output.path),
+                       counted(tensors.differing, "value"), in_quotes(tensors.name), tensors.text);
+  }
   std::string text = fmt::format("{} first differs at byte {} (line {})", in_quotes(output.path),
                                  *output.first_differing_byte, output.line);
   if (output.found_bytes == output.expected_bytes) return text;
@@ -100,7 +106,7 @@ std::string output_difference(const OutputComparison& output) {
                      output.expected_bytes);
 }
 
-bool output_differs(const Run& run) { return run.output && run.output->first_differing_byte; }
+bool output_differs(const Run& run) { return run.output && run.output->differs(); }
 
 /// The ranks' disagreement ends a run, so the records that are missing after it are not worth
 /// reporting.
@@ -145,15 +151,22 @@ std::string brief_of(const Run& run) {
   if (run.comparison && run.comparison->first) {
     return "first at " + place_of(*run.comparison->first);
   }
-  if (output_differs(run)) return output_difference(*run.output);
+  if (std::string brief = run.steps ? brief_of(*run.steps) : ""; !brief.empty()) return brief;
+  if (output_differs(run) && !run.output->is_tolerated()) return output_difference(*run.output);
 
   std::vector<std::string> parts;
+  if (run.steps) parts = {counted(run.steps->steps, "step"), counted(run.steps->records, "record")};
   if (run.trace && !run.trace->is_empty()) {
     parts = {counted(run.trace->compared_steps(), "step"),
              counted(run.trace->compared_records(), "record")};
     if (!run.trace->finished) parts.emplace_back("unfinished");
   }
   if (run.output) parts.push_back(counted(run.output->found_bytes, "byte") + " of output");
+  if (run.verdict == Verdict::within_tolerance) {
+    parts.push_back(fmt::format("largest gap {:.1e}",
+                                std::max(run.steps ? run.steps->largest_gap() : 0,
+                                         output_differs(run) ? run.output->tensors->gap : 0)));
+  }
   return fmt::format("{}", fmt::join(parts, ", "));
 }
 
@@ -172,7 +185,10 @@ std::vector<Finding> findings_of(const Report& report, const Run& run) {
     }
     findings.push_back({"Spread", spread_of(*run.comparison)});
   }
+  if (run.steps) std::ranges::move(findings_of(*run.steps), std::back_inserter(findings));
   if (output_differs(run)) findings.push_back({"Output", output_difference(*run.output)});
+  if (output_differs(run) && run.output->tensors && !run.output->is_by_tensor())
+    findings.push_back({"Not by tensor", run.output->tensors->failure});
   if (run.trace && !run.trace->finished && !run.trace->divergence && run.trace->records > 0) {
     findings.push_back({"Unfinished", ending_of(run) + ": it failed, was killed, or still runs"});
   }

@@ -15,6 +15,8 @@ struct Finding {
   std::string_view label;
   /// May have several lines.
   std::string text;
+  /// If set, the text's last line quotes it. It points into the report.
+  const SourceLine* source = nullptr;
 };
 
 /// The report in one sentence, which starts with the verdict.

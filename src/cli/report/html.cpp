@@ -29,7 +29,7 @@ table { border-collapse: collapse; width: 100%; }
 th, td { text-align: left; padding: .25rem 1rem .25rem 0; border-bottom: 1px solid var(--rule); }
 th { font-weight: 400; } th, td.short { white-space: nowrap; }
 .pass { color: var(--pass); } .fail { color: var(--fail); }
-dl { display: grid; grid-template-columns: max-content 1fr; gap: .2rem 1rem; margin: .6rem 0; }
+dl { display: grid; grid-template-columns: max-content minmax(0, 1fr); gap: .2rem 1rem; margin: .6rem 0; }
 dd { margin: 0; white-space: pre-wrap; }
 .map { display: grid; grid-template-columns: fit-content(35%) 1fr; gap: 2px .6rem; margin: .6rem 0; }
 .name { text-align: right; white-space: nowrap; overflow: hidden; text-overflow: ellipsis;
@@ -46,6 +46,12 @@ dd { margin: 0; white-space: pre-wrap; }
 .legend .mark { outline: 2px solid var(--ink); outline-offset: -2px; }
 .same { background: var(--same); } .rounding { background: var(--rounding); }
 .gross { background: var(--gross); } .unmatched { background: var(--unmatched); }
+.source { margin: .3rem 0 .5rem; border: 1px solid var(--rule); overflow-x: auto; }
+.source > * { display: block; white-space: pre; min-width: max-content; padding-right: .6em; }
+.source > ::before { content: attr(data-line); display: inline-block; width: 3.5em;
+  margin-right: 1em; text-align: right; color: var(--faint); }
+.source mark { color: inherit; font-weight: 700;
+  background: color-mix(in srgb, var(--rounding) 35%, transparent); }
 * { print-color-adjust: exact; }
 )";
 
@@ -64,7 +70,7 @@ constexpr auto shades = std::to_array<Shade>({
 
 std::string_view css_class_for(Verdict verdict) {
   if (verdict == Verdict::not_run) return "";
-  return verdict == Verdict::identical ? "pass" : "fail";
+  return passes(verdict) ? "pass" : "fail";
 }
 
 /// Neighbouring cells that are alike become one element, which keeps the page small.
@@ -127,12 +133,24 @@ std::string map_of(const Comparison& comparison) {
   return html + row_of(map, map.overflow(), false) + "</div>\n";
 }
 
+std::string listing_of(const SourceLine& source) {
+  std::string lines;
+  for (int number = source.first_line; const std::string& text : source.context) {
+    lines += fmt::format(R"(<{0} data-line="{1}">{2}</{0}>)",
+                         number == source.line ? "mark" : "span", number, as_markup(text));
+    ++number;
+  }
+  return lines.empty() ? "" : fmt::format(R"(<div class="source verbatim">{}</div>)", lines);
+}
+
 std::string section_of(const Report& report, const Run& run, bool open) {
   std::string findings;
-  for (const auto& [label, text] : findings_of(report, run)) {
-    const bool verbatim = label == "Values" || label == "Last output";
-    findings += fmt::format("<dt>{}</dt><dd{}>{}</dd>\n", label,
-                            verbatim ? R"( class="verbatim")" : "", as_markup(text));
+  for (const auto& [label, text, source] : findings_of(report, run)) {
+    const bool verbatim = label == "Values" || label == "Last output" || label == "Relative gap";
+    findings += fmt::format(
+        "<dt>{}</dt><dd{}>{}</dd>\n", label, verbatim ? R"( class="verbatim")" : "",
+        source == nullptr ? as_markup(text)
+                          : as_markup(text.substr(0, text.rfind('\n'))) + listing_of(*source));
   }
   if (findings.empty() && !run.comparison) return {};
   const std::string against = run.comparison ? ", compared with " + report.runs.front().name : "";
@@ -159,7 +177,7 @@ std::string html_report(const Report& report) {
   std::string sections;
   for (const Note& note : report.notes)
     sections += fmt::format("<p>Note: {}</p>\n", as_markup(note.text));
-  const bool passed = report.verdict() == Verdict::identical;
+  const bool passed = passes(report.verdict());
   for (const Run& run : report.runs) {
     const bool open = passed ? &run == &report.runs.back() : run.verdict == report.verdict();
     sections += section_of(report, run, open);

@@ -86,10 +86,58 @@ ReportJson divergence_json(const Divergence& divergence) {
           {"message", divergence.message}};
 }
 
+ReportJson tensors_json(const TensorFileComparison& tensors) {
+  return {{"count", tensors.tensors},
+          {"differing", tensors.differing},
+          {"first", tensors.differing > 0 ? ReportJson(tensors.name) : ReportJson()},
+          {"gap", tensors.gap}};
+}
+
 ReportJson output_json(const OutputComparison& output) {
   return {{"path", output.path},
           {"bytes", output.found_bytes},
-          {"first_differing_byte", or_null(output.first_differing_byte)}};
+          {"first_differing_byte", or_null(output.first_differing_byte)},
+          {"tensors", output.is_by_tensor() ? tensors_json(*output.tensors) : ReportJson()}};
+}
+
+ReportJson line_json(const std::optional<SourceLine>& line) {
+  if (!line) return {};
+  return {{"file", line->file}, {"line", line->line}, {"text", line->text()}};
+}
+
+ReportJson origin_json(const Origin& origin) {
+  ReportJson json{{"step", origin.step},
+                  {"rank", origin.rank},
+                  {"kind", origin.kind},
+                  {"operator", origin.operator_name},
+                  {"file", ReportJson()},
+                  {"line", ReportJson()},
+                  {"text", ReportJson()},
+                  {"source", line_json(origin.source)},
+                  {"entry", line_json(origin.entry)}};
+  if (origin.place) json.update(line_json(origin.place));
+  return json;
+}
+
+ReportJson step_place_json(const std::optional<StepPlace>& place) {
+  if (!place) return {};
+  return {{"step", place->step}, {"tensor", place->tensor}, {"rank", or_null(place->rank)}};
+}
+
+ReportJson steps_json(const StepComparison& steps) {
+  ReportJson gaps = ReportJson::array();
+  for (const StepGap& gap : steps.gaps)
+    gaps.push_back({{"step", gap.step}, {"gradients", gap.gradients}, {"weights", gap.weights}});
+  return {{"count", steps.steps},
+          {"records", steps.records},
+          {"past_tolerance", step_place_json(steps.breach)},
+          {"gaps", gaps}};
+}
+
+ReportJson first_difference_json(const Run& run) {
+  if (run.steps) return step_place_json(run.steps->first);
+  const bool differs = run.comparison && run.comparison->first;
+  return differs ? difference_json(*run.comparison->first) : ReportJson();
 }
 
 ReportJson run_json(const Run& run) {
@@ -98,18 +146,21 @@ ReportJson run_json(const Run& run) {
   ReportJson causes = ReportJson::array();
   for (const Cause& cause : run.causes)
     causes.push_back({{"kind", cause.kind}, {"text", cause.text}});
-  return {{"name", run.name},
-          {"layout", run.layout},
-          {"verdict", key_for(run.verdict)},
-          {"seconds", or_null(run.seconds)},
-          {"failure", run.failure.empty() ? ReportJson() : ReportJson(run.failure)},
-          {"log_tail", run.log_tail.empty() ? ReportJson() : ReportJson(run.log_tail)},
-          {"divergence", diverges ? divergence_json(*run.trace->divergence) : ReportJson()},
-          {"first_difference", differs ? difference_json(*run.comparison->first) : ReportJson()},
-          {"spread", differs ? spread_json(*run.comparison) : ReportJson()},
-          {"output", run.output ? output_json(*run.output) : ReportJson()},
-          {"causes", causes},
-          {"trace", run.trace ? trace_json(*run.trace) : ReportJson()}};
+  return {
+      {"name", run.name},
+      {"layout", run.layout},
+      {"verdict", key_for(run.verdict)},
+      {"seconds", or_null(run.seconds)},
+      {"failure", run.failure.empty() ? ReportJson() : ReportJson(run.failure)},
+      {"log_tail", run.log_tail.empty() ? ReportJson() : ReportJson(run.log_tail)},
+      {"divergence", diverges ? divergence_json(*run.trace->divergence) : ReportJson()},
+      {"first_difference", first_difference_json(run)},
+      {"origin", run.steps && run.steps->origin ? origin_json(*run.steps->origin) : ReportJson()},
+      {"steps", run.steps ? steps_json(*run.steps) : ReportJson()},
+      {"spread", differs ? spread_json(*run.comparison) : ReportJson()},
+      {"output", run.output ? output_json(*run.output) : ReportJson()},
+      {"causes", causes},
+      {"trace", run.trace ? trace_json(*run.trace) : ReportJson()}};
 }
 
 }  // namespace
@@ -128,6 +179,7 @@ std::string json_report(const Report& report) {
                         {"summary", headline_of(report)},
                         {"divergence", runs[worst]["divergence"]},
                         {"first_difference", runs[worst]["first_difference"]},
+                        {"origin", runs[worst]["origin"]},
                         {"spread", runs[worst]["spread"]},
                         {"causes", runs[worst]["causes"]},
                         {"notes", notes},

@@ -12,20 +12,20 @@ namespace {
 /// JUnit's element for how a test case ended.
 std::string_view element_for(const Run& run) {
   if (run.verdict == Verdict::not_run) return "skipped";
-  if (run.verdict == Verdict::identical) return "system-out";
+  if (passes(run.verdict)) return "system-out";
   return exit_status_for(run.verdict) == exit_found_problem ? "failure" : "error";
 }
 
 std::string test_case(const Report& report, const Run& run) {
   std::string details = brief_of(run) + "\n";
-  for (const auto& [label, text] : findings_of(report, run)) {
-    details += fmt::format("{}: {}\n", label, text);
+  for (const Finding& finding : findings_of(report, run)) {
+    details += fmt::format("{}: {}\n", finding.label, finding.text);
   }
   if (&run == &report.runs.front()) {
     for (const Note& note : report.notes) details += fmt::format("Note: {}\n", note.text);
   }
   std::string attributes;
-  if (run.verdict != Verdict::identical) {
+  if (!passes(run.verdict)) {
     attributes =
         fmt::format(R"( message="{}: {}")", words_for(run.verdict), as_markup(brief_of(run)));
     if (run.verdict != Verdict::not_run)

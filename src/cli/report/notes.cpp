@@ -53,7 +53,7 @@ std::optional<std::uint32_t> pinned_hash_seed(const Report& report,
 }  // namespace
 
 void add_notes(Report& report, const detail::Environment& environment) {
-  if (report.verdict() != Verdict::identical) return;
+  if (!passes(report.verdict())) return;
   if (const auto seed = pinned_hash_seed(report, environment)) {
     report.notes.push_back(
         {"hash_seed",

@@ -18,6 +18,7 @@ const VerdictTraits& traits_of(Verdict verdict) {
   static constexpr auto all = std::to_array<VerdictTraits>({
       {"not run", "not_run", exit_unusable},
       {"identical", "identical", exit_ok},
+      {"within tolerance", "within_tolerance", exit_ok},
       {"incomplete", "incomplete", exit_unusable},
       {"differs", "differs", exit_found_problem},
       {"depends on the layout", "depends_on_layout", exit_found_problem},
@@ -35,6 +36,8 @@ std::string_view words_for(Verdict verdict) { return traits_of(verdict).words; }
 std::string_view key_for(Verdict verdict) { return traits_of(verdict).key; }
 
 int exit_status_for(Verdict verdict) { return traits_of(verdict).exit_status; }
+
+bool passes(Verdict verdict) { return exit_status_for(verdict) == exit_ok; }
 
 Verdict Report::verdict() const {
   return std::ranges::max_element(runs, {}, &Run::verdict)->verdict;

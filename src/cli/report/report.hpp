@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "cli/report/steps.hpp"
 #include "cli/trace/causes.hpp"
 #include "cli/trace/compare.hpp"
 
@@ -15,6 +16,7 @@ namespace distinit::cli {
 enum class Verdict {
   not_run,
   identical,
+  within_tolerance,
   incomplete,  ///< Two traces agree, but neither run finished.
   differs,
   depends_on_layout,
@@ -28,6 +30,7 @@ enum class Verdict {
 /// Such as "does_not_repeat".
 [[nodiscard]] std::string_view key_for(Verdict verdict);
 [[nodiscard]] int exit_status_for(Verdict verdict);
+[[nodiscard]] bool passes(Verdict verdict);
 
 /// A file that a run wrote, beside the first run's.
 struct OutputComparison {
@@ -38,6 +41,14 @@ struct OutputComparison {
   std::optional<std::uint64_t> first_differing_byte{};
   /// The line of that byte, counted from 1.
   std::uint64_t line = 1;
+  /// For a file of tensors whose bytes differ, as they may for the same values.
+  std::optional<TensorFileComparison> tensors{};
+
+  [[nodiscard]] bool is_by_tensor() const { return tensors && tensors->failure.empty(); }
+  [[nodiscard]] bool differs() const {
+    return is_by_tensor() ? tensors->differing > 0 : first_differing_byte.has_value();
+  }
+  [[nodiscard]] bool is_tolerated() const { return tensors && tensors->is_tolerated; }
 };
 
 /// One run of `check`, or one trace of `diff`.
@@ -55,6 +66,7 @@ struct Run {
   bool has_earlier_job = false;
   // The remaining fields compare it with the report's first run.
   std::optional<Comparison> comparison{};
+  std::optional<StepComparison> steps{};
   std::optional<OutputComparison> output{};
   std::vector<Cause> causes{};
 };

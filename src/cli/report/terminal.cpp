@@ -11,7 +11,7 @@ namespace {
 
 std::string with_colour(std::string_view text, Verdict verdict, bool coloured) {
   if (!coloured || verdict == Verdict::not_run) return std::string(text);
-  return fmt::format("\x1b[1;{}m{}\x1b[0m", verdict == Verdict::identical ? 32 : 31, text);
+  return fmt::format("\x1b[1;{}m{}\x1b[0m", passes(verdict) ? 32 : 31, text);
 }
 
 std::string table_of_runs(const Report& report, bool coloured) {

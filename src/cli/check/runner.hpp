@@ -1,0 +1,30 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cli/check/launcher.hpp"
+#include "cli/command.hpp"
+#include "cli/report/report.hpp"
+
+namespace distinit::cli {
+
+/// What the user asked of `check`.
+struct CheckRequest {
+  Invocation invocation{};
+  /// The first comes twice.
+  std::vector<Layout> layouts{};
+  Launcher launcher{};
+  std::optional<std::string> output{};
+  std::optional<std::string> keep{};
+  Seconds timeout{};
+  bool torch = false;
+  std::optional<double> tolerance{};
+  std::optional<std::int64_t> steps{};
+};
+
+/// Runs the program on each layout, and shows its progress. Throws `Interrupted` after Ctrl-C.
+[[nodiscard]] Report run_check(const CheckRequest& request);
+
+}  // namespace distinit::cli

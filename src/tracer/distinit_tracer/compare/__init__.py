@@ -1,0 +1,1 @@
+"""Compares what two runs recorded, and the tensor files that they wrote."""

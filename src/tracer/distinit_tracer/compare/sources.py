@@ -1,0 +1,294 @@
+"""Reads the user's source, to find where a value that entered PyTorch came from.
+
+It follows names back from one line, nearest first, until it meets a call that is known not to
+repeat. It is a guess, and only explains a difference that the trace has shown at that line.
+"""
+
+import ast
+import contextlib
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+Site = tuple[str, int]
+Finding = tuple[str, Site]
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+_MOST_FILES = 2000
+_FURTHEST = 12
+_GENERATORS = {
+    "default_rng",
+    "RandomState",
+    "Random",
+    "SeedSequence",
+    "PCG64",
+    "MT19937",
+    "Philox",
+    "seed",
+}
+_SEEDERS = {"manual_seed", "seed", "manual_seed_all", "set_seed", "seed_everything"}
+_KINDS = {
+    "entropy": {"urandom", "uuid1", "uuid4", "SystemRandom", "getpid", "randbits", "randbelow"},
+    "clock": {
+        "time",
+        "time_ns",
+        "perf_counter",
+        "perf_counter_ns",
+        "monotonic",
+        "monotonic_ns",
+        "process_time",
+        "now",
+        "utcnow",
+        "today",
+    },
+    "folder_order": {"listdir", "scandir", "glob", "iglob", "rglob", "iterdir", "walk"},
+    "hash_order": {"set", "frozenset", "hash", "id"},
+    "race": {"as_completed", "imap_unordered"},
+}
+_ORDER_FREE = {"sorted", "len", "min", "max", "sort", "unique"}
+_THREADS = {"Thread", "submit", "map", "apply_async"}
+
+
+class Program:
+    """`unseeded` names the global generators whose states differ between the runs."""
+
+    def __init__(self, files: Iterable[str], unseeded: set[str]) -> None:
+        self._unseeded = unseeded
+        self._parents: dict[ast.AST, ast.AST] = {}
+        self._files: dict[ast.AST, str] = {}
+        self._imports: dict[str, str] = {}
+        # By the function whose local it is, if any, and its name: what gives it its value.
+        self._givers: dict[tuple[ast.AST | None, str], list[ast.AST]] = defaultdict(list)
+        self._calls: dict[str, list[ast.Call]] = defaultdict(list)
+        for file in sorted(files)[:_MOST_FILES]:
+            with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError):
+                self._files[ast.parse(Path(file).read_bytes())] = str(Path(file).absolute())
+        nodes = [node for tree in self._files for node in ast.walk(tree)]
+        self._parents = {child: node for node in nodes for child in ast.iter_child_nodes(node)}
+        self._locals = {
+            (self._function_of(node), node.id if isinstance(node, ast.Name) else node.arg)
+            for node in nodes
+            if isinstance(node, ast.arg)
+            or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+        } - {
+            (self._function_of(node), name)
+            for node in nodes
+            if isinstance(node, (ast.Global, ast.Nonlocal))
+            for name in node.names
+        }
+        for node in nodes:
+            self._learn(node)
+        for node in nodes:
+            if isinstance(node, _Function):
+                self._learn_function(node)
+
+    def source_of(self, site: Site | None) -> Finding | None:
+        node = self._statement_at(site)
+        if node is None:
+            return None
+        starts = _results_of(node) if isinstance(node, _Function) else [node]
+        return self._search(part for start in starts for part in self._with_conditions(start))
+
+    def source_of_seeds(self, site: Site | None) -> Finding | None:
+        """Why one of PyTorch's generators differs, which the operator at `site` drew from."""
+        calls = [call for name in sorted(_SEEDERS) for call in self._calls[name]]
+        seeders = [
+            call
+            for call in calls
+            if "random" not in self._dotted(call.func).replace("torch.random", "")
+        ]
+        return self._search(seeders)
+
+    def is_function(self, site: Site | None) -> bool:
+        return isinstance(self._statement_at(site), _Function)
+
+    def _search(self, starts: Iterable[ast.AST]) -> Finding | None:
+        waiting = deque((start, 0, True) for start in starts)
+        seen = set()
+        while waiting:
+            expression, distance, order_counts = waiting.popleft()
+            for node, counts in _walk(expression, order_counts):
+                kind = self._kind_of(node)
+                if kind and (counts or not kind.endswith("_order")):
+                    return self._finding(kind, node)
+                for giver in self._givers.get(self._key_of(node), ()):
+                    if (giver, counts) in seen or distance == _FURTHEST:
+                        continue
+                    seen.add((giver, counts))
+                    if self._runs_in_thread(giver):
+                        waiting.append((_Race(giver), distance + 1, counts))
+                    waiting.extend(
+                        (part, distance + 1, counts) for part in self._with_conditions(giver)
+                    )
+        return None
+
+    def _finding(self, kind: str, node: ast.AST) -> Finding:
+        node = node.giver if isinstance(node, _Race) else node
+        *_, tree = self._ancestors(node)
+        return kind, (self._files[tree], getattr(node, "lineno", 1))
+
+    def _kind_of(self, node: ast.AST) -> str | None:
+        if isinstance(node, _Race):
+            return "race"
+        if isinstance(node, (ast.Set, ast.SetComp)):
+            return "hash_order"
+        if not isinstance(node, ast.Call):
+            return None
+        path = self._dotted(node.func).split(".")
+        values = [*node.args, *(keyword.value for keyword in node.keywords)]
+        if path[-1] in _GENERATORS:
+            is_bare = all(
+                isinstance(value, ast.Constant) and value.value is None for value in values
+            )
+            return "unseeded_generator" if is_bare else None
+        if path[0] == "numpy" and path[-1].startswith("empty"):
+            return "uninitialized"
+        library = {("random",): "random", ("numpy", "random"): "numpy"}.get(tuple(path[:-1]))
+        if path[0] == "torch" and path[-1].startswith(("rand", "multinomial", "bernoulli")):
+            library = None if any(word.arg == "generator" for word in node.keywords) else "torch"
+        if library in self._unseeded and path[-1][0].islower():
+            return f"unseeded_{library}"
+        if path[0] == "secrets":
+            return "entropy"
+        return next((kind for kind, names in _KINDS.items() if path[-1] in names), None)
+
+    def _learn(self, node: ast.AST) -> None:
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            self._imports |= {
+                alias.asname or alias.name: prefix + alias.name for alias in node.names
+            }
+        elif isinstance(node, ast.Call):
+            self._calls[_last_name(node.func)].append(node)
+            if isinstance(self._parents[node], ast.Expr) and _last_name(node.func) != "print":
+                # As in samples.append(x) and shuffle(samples).
+                is_shuffle = "shuffle" in _last_name(node.func) and node.args
+                self._give(
+                    [node.args[0] if is_shuffle else getattr(node.func, "value", None)], node
+                )
+        elif isinstance(node, ast.Assign):
+            self._give(node.targets, node.value)
+        elif isinstance(node, (ast.AugAssign, ast.AnnAssign, ast.NamedExpr)) and node.value:
+            self._give([node.target], node.value)
+        elif isinstance(node, (ast.For, ast.comprehension)):
+            self._give([node.target], node.iter)
+        elif isinstance(node, ast.withitem):
+            self._give([node.optional_vars], node.context_expr)
+
+    def _learn_function(self, function: _Function) -> None:
+        owner = self._parents[function]
+        self._givers[None, function.name] += _results_of(function)
+        is_method = isinstance(owner, ast.ClassDef)
+        name = (
+            owner.name
+            if isinstance(owner, ast.ClassDef) and function.name == "__init__"
+            else function.name
+        )
+        if isinstance(owner, ast.ClassDef) and function.name in (
+            "__call__",
+            "__iter__",
+            "__getitem__",
+        ):
+            self._givers[None, owner.name] += _results_of(function)
+        names = [argument.arg for argument in function.args.args[is_method:]]
+        for call in self._calls[name]:
+            given = [
+                *zip(names, call.args, strict=False),
+                *((word.arg, word.value) for word in call.keywords),
+            ]
+            for parameter, value in given:
+                self._givers[function, parameter or ""].append(value)
+
+    def _give(self, targets: Iterable[ast.AST | None], value: ast.AST) -> None:
+        for target in targets:
+            while isinstance(target, (ast.Subscript, ast.Starred)):
+                target = target.value
+            if isinstance(target, (ast.Tuple, ast.List)):
+                self._give(target.elts, value)
+            elif target is not None and _last_name(target) not in ("", "self", *self._imports):
+                self._givers[self._key_of(target)].append(value)
+
+    def _key_of(self, node: ast.AST) -> tuple[ast.AST | None, str]:
+        """Attributes and globals are known by their name alone."""
+        if isinstance(node, ast.Name):
+            for scope in self._ancestors(node):
+                if isinstance(scope, _Function) and (scope, node.id) in self._locals:
+                    return scope, node.id
+        return None, _last_name(node)
+
+    def _with_conditions(self, node: ast.AST) -> Iterator[ast.AST]:
+        """The statement or its head, and the loops and tests that it stands in."""
+        for part in (node, *self._ancestors(node)):
+            if isinstance(part, _Function):
+                return
+            if isinstance(part, (ast.For, ast.If, ast.While)):
+                yield part.iter if isinstance(part, ast.For) else part.test
+            elif part is node:
+                yield from getattr(part, "items", [part])
+
+    def _runs_in_thread(self, node: ast.AST) -> bool:
+        function = self._function_of(node)
+        is_delivery = isinstance(self._parents[node], (ast.Expr, ast.AugAssign))
+        return (
+            is_delivery
+            and isinstance(function, _Function)
+            and any(
+                _last_name(value) == function.name
+                for name in _THREADS
+                for call in self._calls[name]
+                for value in (*call.args, *(word.value for word in call.keywords))
+            )
+        )
+
+    def _statement_at(self, site: Site | None) -> ast.AST | None:
+        trees = [tree for tree, file in self._files.items() if site and file == site[0]]
+        found = [
+            node
+            for tree in trees
+            for node in ast.walk(tree)
+            if site
+            and isinstance(node, ast.stmt)
+            and node.lineno <= site[1] <= (node.end_lineno or 0)
+        ]
+        return max(found, key=lambda node: (node.lineno, node.col_offset), default=None)
+
+    def _dotted(self, node: ast.AST) -> str:
+        if isinstance(node, ast.Attribute):
+            return f"{self._dotted(node.value)}.{node.attr}"
+        return self._imports.get(_last_name(node), _last_name(node)) or "?"
+
+    def _ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        while node in self._parents:
+            node = self._parents[node]
+            yield node
+
+    def _function_of(self, node: ast.AST) -> ast.AST | None:
+        return next(
+            (scope for scope in self._ancestors(node) if isinstance(scope, _Function)), None
+        )
+
+
+class _Race(ast.AST):
+    """Waits its turn behind what the thread's statement itself calls."""
+
+    def __init__(self, giver: ast.AST) -> None:
+        self.giver = giver
+
+
+def _walk(node: ast.AST, order_counts: bool) -> Iterator[tuple[ast.AST, bool]]:
+    """With whether the order of each node's items can reach the result."""
+    yield node, order_counts
+    is_order_free = isinstance(node, ast.Compare) or (
+        isinstance(node, ast.Call) and _last_name(node.func) in _ORDER_FREE
+    )
+    for child in ast.iter_child_nodes(node):
+        yield from _walk(child, order_counts and not is_order_free)
+
+
+def _results_of(function: _Function) -> list[ast.AST]:
+    kinds = (ast.Return, ast.Yield, ast.YieldFrom)
+    return [node.value for node in ast.walk(function) if isinstance(node, kinds) and node.value]
+
+
+def _last_name(node: ast.AST | None) -> str:
+    return str(getattr(node, "attr", None) or getattr(node, "id", ""))

@@ -1,0 +1,1 @@
+../../../python/distinit/_imports.py

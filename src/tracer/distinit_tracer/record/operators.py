@@ -1,0 +1,250 @@
+"""The full trace: every operator of the set-up and the first step, and of the step that differs.
+
+An event names the storages that it read and wrote, so that a difference can be followed back.
+"""
+
+import atexit
+import contextlib
+import functools
+import itertools
+import json
+import os
+import random
+import sys
+import threading
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from distinit_tracer.record import log
+from distinit_tracer.record.digests import digest_of, parts_of, tensors_in
+
+Event = dict[str, Any]
+
+# For the set-up, and again for the step. This bounds the files, and the memory that reads them.
+_MOST_EVENTS = 500_000
+_ALLOCATORS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+_OVERWRITERS = ("copy_", "fill_", "zero_", "set_", "resize_", "_foreach_copy_", "_foreach_zero_")
+_PLAIN = (int, float, complex, str, torch.dtype, type(None))
+
+
+@dataclass(frozen=True)
+class _Operator:
+    name: str
+    kind: str
+    # By position and by name.
+    written: tuple[tuple[int, str], ...]
+    reads_what_it_writes: bool
+
+
+class Trace:
+    def __init__(self) -> None:
+        self._log = log.Log("operators")
+        self._step = 0
+        self._room = _MOST_EVENTS
+        self._is_on = True
+        self._loading: list[Event] | None = None
+        self._storages = itertools.count()
+        self._forward_sites: dict[int, log.Site] = {}
+        self._mode = _Mode(self, is_in_thread=False)
+        self._mode.__enter__()
+        self._follow_threads()
+        # What differs may be a batch that comes after the last step.
+        atexit.register(self.begin_step, -1)
+
+    def begin_step(self, step: int) -> None:
+        if self._is_on:
+            self._log.add({"kind": "facts", **_facts()})
+            self._log.flush()
+        self._step, self._room = step, _MOST_EVENTS
+        self._is_on = step == log.SETTINGS["window"]["step"]
+        self._forward_sites.clear()
+
+    def add_result(self, name: str, tensors: list[torch.Tensor]) -> None:
+        if self._is_on:
+            self._log.add(self._event("result", name, reads=self._marks(tensors)))
+
+    def add_batch(self, name: str, digest: int, tensors: list[torch.Tensor], sites: Event) -> None:
+        if self._is_on:
+            event = self._event("batch", f"batch {name}", writes=self._marks(tensors))
+            self._log.add({**event, "digest": digest, "sites": sites})
+
+    @contextlib.contextmanager
+    def loading(self, *, is_traced: bool) -> Iterator[list[Event] | None]:
+        """Workers load ahead, so a batch has a trace of its own, which its digest names."""
+        before = self._is_on, self._loading
+        self._is_on, self._loading = (
+            is_traced,
+            [{"kind": "facts", **_facts()}] if is_traced else None,
+        )
+        try:
+            yield self._loading
+        finally:
+            self._is_on, self._loading = before
+
+    def save_loading(
+        self, events: list[Event], digest: int, tensors: list[torch.Tensor], facts: Event
+    ) -> None:
+        events[0].update(facts)
+        events.append({**self._event("result", "batch", self._marks(tensors)), "site": None})
+        log.mark(f"batch-{digest}.jsonl", "\n".join(map(json.dumps, events)).encode())
+
+    def run(self, function: Any, arguments: Any, options: Any, is_in_thread: bool) -> Any:
+        if not self._is_on or self._room <= 0:
+            return function(*arguments, **options)
+        operator = _describe(function)
+        written = tensors_in(
+            [
+                arguments[at] if at < len(arguments) else options.get(name)
+                for at, name in operator.written
+            ]
+        )
+        parts = list(parts_of([arguments, options]))
+        inputs = [part for part in parts if isinstance(part, torch.Tensor)]
+        if operator.kind == "collective":
+            written, inputs = inputs, [] if _receives_only(operator, arguments) else inputs
+        elif not operator.reads_what_it_writes:
+            inputs = [part for part in inputs if not any(part is other for other in written)]
+        # Before the call, which may change them.
+        is_read = not is_in_thread and operator.kind not in ("view", "allocation")
+        reads = self._marks(inputs) if is_read else []
+
+        result = function(*arguments, **options)
+
+        outputs = written or tensors_in(result)
+        if operator.kind == "allocation":
+            _scribble(outputs)
+        kind = ("thread write" if written else "thread") if is_in_thread else operator.kind
+        if is_in_thread and operator.kind == "view":
+            return result
+        is_final = kind not in ("view", "collective", "allocation") and not is_in_thread
+        event = self._event(kind, operator.name, reads, self._marks(outputs, has_digest=is_final))
+        event["arguments"] = zlib.crc32(
+            repr([part for part in parts if isinstance(part, _PLAIN)]).encode()
+        )
+        self._room -= 1
+        if self._loading is not None:
+            self._loading.append(event)
+        else:
+            self._log.add(event)
+        return result
+
+    def _event(self, kind: str, name: str, reads: Any = (), writes: Any = ()) -> Event:
+        event = {"kind": kind, "name": name, "step": self._step, "site": self._site()}
+        return {**event, "reads": reads, "writes": writes}
+
+    def _site(self) -> log.Site:
+        """For a built-in backward operator, that of its forward call."""
+        node = torch._C._current_autograd_node()
+        if node is None:
+            site = log.users_site()
+            self._forward_sites.setdefault(torch.autograd._get_sequence_nr() - 1, site)
+            return site
+        site = log.users_site(within="_engine_run_backward")
+        return site or self._forward_sites.get(node._sequence_nr()) or log.users_site()
+
+    def _marks(self, tensors: list[torch.Tensor], *, has_digest: bool = True) -> list[Any]:
+        """Each tensor's storage, whether the tensor covers it, and its digest."""
+        marks = []
+        for tensor in tensors:
+            name, is_whole = "", False
+            with contextlib.suppress(RuntimeError, ValueError):  # It may have none.
+                storage = tensor.untyped_storage()
+                # An address would be used again. Forked workers keep their parent's names.
+                name = getattr(storage, "_distinit_name", "")
+                name = storage._distinit_name = name or f"{os.getpid()}.{next(self._storages)}"
+                is_whole = tensor.nbytes >= storage.nbytes()
+            marks.append((name, is_whole, digest_of(tensor) if has_digest else None))
+        return marks
+
+    def _follow_threads(self) -> None:
+        """A dispatch mode belongs to one thread."""
+        begin, mode = threading.Thread._bootstrap_inner, _Mode(self, is_in_thread=True)  # type: ignore[attr-defined]
+
+        def begin_traced(thread: threading.Thread) -> None:
+            torch._C._push_on_torch_dispatch_stack(mode)
+            try:
+                begin(thread)
+            finally:
+                torch._C._pop_torch_dispatch_stack(None)
+
+        threading.Thread._bootstrap_inner = begin_traced  # type: ignore[attr-defined]
+
+
+class _Mode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, trace: Trace, *, is_in_thread: bool) -> None:
+        super().__init__()
+        self._trace = trace
+        self._is_in_thread = is_in_thread
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """That would import the compiler at the first operator."""
+        return False
+
+    def __torch_dispatch__(
+        self, function: Any, _types: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
+        return self._trace.run(function, arguments, options or {}, self._is_in_thread)
+
+
+@functools.cache
+def _describe(function: Any) -> _Operator:
+    if not hasattr(function, "_schema"):
+        return _Operator(str(function), "kernel", (), True)
+    space, _, name = function._schema.name.partition("::")
+    written = tuple(
+        (index, argument.name)
+        for index, argument in enumerate(function._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    )
+    is_random = torch.Tag.nondeterministic_seeded in function.tags
+    if "c10d" in space:
+        kind = "view" if name.startswith(("wait", "_wrap")) else "collective"
+    elif name in _ALLOCATORS:
+        kind = "allocation"
+    elif (function.is_view and name != "lift_fresh") or torch.Tag.inplace_view in function.tags:
+        kind = "view"
+    else:
+        kind = "random" if is_random else "kernel"
+    is_out = bool(written) and function._schema.arguments[written[0][0]].kwarg_only
+    overwrites = name in _OVERWRITERS or is_random or is_out
+    return _Operator(f"{space}.{name}", kind, written, not overwrites)
+
+
+def _receives_only(operator: _Operator, arguments: Any) -> bool:
+    is_broadcast = operator.name == "c10d.broadcast_"
+    return operator.name.startswith("c10d.recv") or (
+        is_broadcast and arguments[2] != torch.distributed.get_rank()
+    )
+
+
+def _scribble(tensors: list[torch.Tensor]) -> None:
+    """New memory may be alike in two runs by chance. These values are harmless as indices, too."""
+    for tensor in tensors:
+        if type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_meta:
+            with contextlib.suppress(RuntimeError):  # Some types cannot be filled.
+                tensor.fill_(log.SETTINGS["window"]["filling"])
+
+
+def _facts() -> Event:
+    states = {"random": random.getstate(), "torch": torch.initial_seed()}
+    if numpy_random := sys.modules.get("numpy.random"):
+        states["numpy"] = numpy_random.get_state()[1].tolist()
+    files = (
+        vars(module).get("__file__")
+        for module in list(sys.modules.values())
+        if hasattr(module, "__dict__")
+    )
+    return {
+        "generators": {name: zlib.crc32(repr(state).encode()) for name, state in states.items()},
+        "files": sorted(
+            {file for file in files if str(file).endswith(".py") and log.is_users(file)}
+        ),
+    }
