@@ -26,7 +26,7 @@ def test_a_browser_shows_the_line_in_its_context_as_text(check):
     from playwright.sync_api import sync_playwright
 
     markup = "<img src=x onerror=alert(1)> & </mark>"
-    line = f"hidden = hidden + time.time() % 1 * len({markup!r})  # here"
+    line = f"hidden = hidden + time.time() % 1 / len({markup!r})  # here"
     changes = {"        return self.head": f"        {line}\n        return self.head"}
     check("--html=out.html", changes=changes, status=1)
     [number] = check.marked("here")

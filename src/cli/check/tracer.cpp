@@ -118,6 +118,8 @@ detail::Environment Tracer::variables(const RunFiles& files, const Recording& re
   const auto own_path = detail::variable(environment, "PYTHONPATH");
   return {{"_DISTINIT_TRACER", settings.dump()},
           {"PYTHONPATH", folder_.string() + (own_path ? ":" + *own_path : "")},
+          // Else `distinit exec` says that it drew a seed, which the script never sees.
+          {"DISTINIT_LOG_LEVEL", "error"},
           // `distinit exec` would pin it, and so hide a dependence on it.
           {"PYTHONHASHSEED", detail::variable(environment, "PYTHONHASHSEED").value_or("random")}};
 }

@@ -171,8 +171,8 @@ def _other_samples(expected: Any, found: Any) -> Cause | None:
     return (
         "other_samples",
         f"The step trains on other samples: {right.total()} on all ranks together, beside"
-        f" {left.total()} in the first run. Divide one global batch among the ranks, and shuffle and"
-        " augment it alike on any layout.",
+        f" {left.total()} in the first run. Divide one global batch among the ranks, and shuffle"
+        " and augment it alike on any layout.",
     )
 
 

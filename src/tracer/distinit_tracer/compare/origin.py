@@ -81,6 +81,8 @@ class Flow:
         is_entry = inputs or other is None or other.get("arguments") != event.get("arguments")
         if root is None:
             root = replace(here, kind="entry") if is_entry else here
+        elif root.kind == "allocation":
+            root = replace(root, kind="uninitialized")
         elif root.kind == "thread":
             root = replace(here, kind="race", source=root.site)
 
@@ -183,11 +185,15 @@ def _sender_of(root: Root, flows: list[Flow]) -> Root:
 
 def _explained(root: Root, flow: Flow, step: int) -> dict[str, Any]:
     program = Program(flow.files, flow.unseeded)
-    kind = {"allocation": "uninitialized", "thread write": "race"}.get(root.kind, root.kind)
+    kind = "race" if root.kind == "thread write" else root.kind
     site, source = root.site, root.source
     if kind == "random":
         kind, source = program.source_of_seeds(site) or ("unseeded_torch", None)
-    elif kind in ("entry", "order", "race"):
+    elif kind == "race":
+        # A thread may also do nothing worse than draw without a seed.
+        found = program.source_of(source or site)
+        kind, source = found if found and found[0].startswith("unseeded") else (kind, source)
+    elif kind in ("entry", "order"):
         if found := program.source_of(site):
             kind, source = found
         elif kind == "order":
@@ -196,7 +202,7 @@ def _explained(root: Root, flow: Flow, step: int) -> dict[str, Any]:
                 "sample_order",
                 None,
             )
-        elif kind == "entry":
+        else:
             kind = "outside_value"
 
     entry = None

@@ -6,7 +6,9 @@ repeat. It is a guess, and only explains a difference that the trace has shown a
 
 import ast
 import contextlib
-from collections import defaultdict, deque
+import enum
+import heapq
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -16,6 +18,8 @@ _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 _MOST_FILES = 2000
 _FURTHEST = 12
+# A loop or a test that a statement stands in is weaker evidence than its operands.
+_TO_A_CONDITION = 3
 _GENERATORS = {
     "default_rng",
     "RandomState",
@@ -46,7 +50,25 @@ _KINDS = {
     "race": {"as_completed", "imap_unordered"},
 }
 _ORDER_FREE = {"sorted", "len", "min", "max", "sort", "unique"}
+_READERS = {"open", "load", "loadtxt", "read_text", "read_bytes", "read_csv"}
+_GLOBAL_SEEDERS = (
+    "torch.manual_seed",
+    "torch.seed",
+    "torch.random.",
+    "torch.cuda.",
+    "transformers.",
+    "lightning.",
+    "pytorch_lightning.",
+    "accelerate.",
+)
 _THREADS = {"Thread", "submit", "map", "apply_async"}
+
+
+class _Reach(enum.Flag):
+    """What about an expression can reach the result: the order of its items, or their values."""
+
+    ORDER = enum.auto()
+    VALUE = enum.auto()
 
 
 class Program:
@@ -87,39 +109,49 @@ class Program:
         if node is None:
             return None
         starts = _results_of(node) if isinstance(node, _Function) else [node]
-        return self._search(part for start in starts for part in self._with_conditions(start))
+        return self._search(starts)
 
     def source_of_seeds(self, site: Site | None) -> Finding | None:
-        """Why one of PyTorch's generators differs, which the operator at `site` drew from."""
-        calls = [call for name in sorted(_SEEDERS) for call in self._calls[name]]
-        seeders = [
-            call
-            for call in calls
-            if "random" not in self._dotted(call.func).replace("torch.random", "")
+        """Why the generator of PyTorch's that an operator at `site` drew from differs."""
+        statement = self._statement_at(site)
+        words = [
+            node for node in ast.walk(statement or ast.Pass()) if isinstance(node, ast.keyword)
         ]
-        return self._search(seeders)
+        if own := [word.value for word in words if word.arg == "generator"]:
+            return self._search(own)
+        calls = [call for name in sorted(_SEEDERS) for call in self._calls[name]]
+        return self._search(
+            call for call in calls if self._dotted(call.func).startswith(_GLOBAL_SEEDERS)
+        )
 
     def is_function(self, site: Site | None) -> bool:
         return isinstance(self._statement_at(site), _Function)
 
     def _search(self, starts: Iterable[ast.AST]) -> Finding | None:
-        waiting = deque((start, 0, True) for start in starts)
-        seen = set()
+        waiting: list[tuple[int, int, ast.AST, _Reach]] = []
+        seen: set[tuple[ast.AST, _Reach]] = set()
+
+        def visit(distance: int, node: ast.AST, reach: _Reach) -> None:
+            if distance <= _FURTHEST and (node, reach) not in seen:
+                seen.add((node, reach))
+                heapq.heappush(waiting, (distance, len(seen), node, reach))
+
+        def follow(distance: int, giver: ast.AST, reach: _Reach) -> None:
+            for index, part in enumerate(self._with_conditions(giver)):
+                visit(distance + (_TO_A_CONDITION if index else 0), part, reach)
+
+        for start in starts:
+            follow(0, start, _Reach.ORDER | _Reach.VALUE)
         while waiting:
-            expression, distance, order_counts = waiting.popleft()
-            for node, counts in _walk(expression, order_counts):
+            distance, _, expression, reach = heapq.heappop(waiting)
+            for node, reaches in _walk(expression, reach):
                 kind = self._kind_of(node)
-                if kind and (counts or not kind.endswith("_order")):
+                if kind and (_Reach.ORDER if kind.endswith("_order") else _Reach.VALUE) in reaches:
                     return self._finding(kind, node)
                 for giver in self._givers.get(self._key_of(node), ()):
-                    if (giver, counts) in seen or distance == _FURTHEST:
-                        continue
-                    seen.add((giver, counts))
+                    follow(distance + 1, giver, reaches)
                     if self._runs_in_thread(giver):
-                        waiting.append((_Race(giver), distance + 1, counts))
-                    waiting.extend(
-                        (part, distance + 1, counts) for part in self._with_conditions(giver)
-                    )
+                        visit(distance + 2, _Race(giver), reaches)
         return None
 
     def _finding(self, kind: str, node: ast.AST) -> Finding:
@@ -205,8 +237,14 @@ class Program:
                 target = target.value
             if isinstance(target, (ast.Tuple, ast.List)):
                 self._give(target.elts, value)
-            elif target is not None and _last_name(target) not in ("", "self", *self._imports):
+            elif target is not None and self._is_variable(target):
                 self._givers[self._key_of(target)].append(value)
+
+    def _is_variable(self, node: ast.AST) -> bool:
+        start = node
+        while isinstance(start, ast.Attribute):
+            start = start.value
+        return _last_name(node) not in ("", "self") and _last_name(start) not in self._imports
 
     def _key_of(self, node: ast.AST) -> tuple[ast.AST | None, str]:
         """Attributes and globals are known by their name alone."""
@@ -275,14 +313,16 @@ class _Race(ast.AST):
         self.giver = giver
 
 
-def _walk(node: ast.AST, order_counts: bool) -> Iterator[tuple[ast.AST, bool]]:
-    """With whether the order of each node's items can reach the result."""
-    yield node, order_counts
-    is_order_free = isinstance(node, ast.Compare) or (
-        isinstance(node, ast.Call) and _last_name(node.func) in _ORDER_FREE
-    )
+def _walk(node: ast.AST, reach: _Reach) -> Iterator[tuple[ast.AST, _Reach]]:
+    yield node, reach
+    name = _last_name(node.func) if isinstance(node, ast.Call) else ""
+    if isinstance(node, ast.Compare) or name in _ORDER_FREE:
+        reach &= ~_Reach.ORDER
+    # A time in a folder's name changes nothing that is read from there.
+    if name in _READERS or name in _KINDS["folder_order"]:
+        reach &= ~_Reach.VALUE
     for child in ast.iter_child_nodes(node):
-        yield from _walk(child, order_counts and not is_order_free)
+        yield from _walk(child, reach)
 
 
 def _results_of(function: _Function) -> list[ast.AST]:

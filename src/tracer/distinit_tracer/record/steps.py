@@ -81,10 +81,14 @@ class Steps:
             self._trace.add_result(kind, [tensors[name] for name in sorted(tensors)])
 
     def _end(self, process: int) -> None:
-        """Batches that were read after the last step."""
-        if process == os.getpid() and "batches" in self._line:
+        if process != os.getpid():
+            return
+        # These were read after the last step.
+        if "batches" in self._line:
             self._log.add({"batches": self._line["batches"]})
             self._log.flush()
+        # A thread of Gloo's that still wants the GIL when Python ends aborts the process.
+        time.sleep(0.1)
 
     def _parameters(self, optimizer: Optimizer) -> dict[str, torch.Tensor]:
         tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
