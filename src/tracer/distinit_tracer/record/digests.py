@@ -47,16 +47,10 @@ def sketch_of(tensor: torch.Tensor) -> list[float]:
             return [0.0]
         flat = (torch.view_as_real(values) if values.is_complex() else values).reshape(-1)
         flat = flat if flat.dtype == torch.float64 else flat.float()
-        # In two rounds, since rows as short as the sketch would not fill the vector registers.
-        sums = _folded(_folded(flat, 32 * _SKETCH_SIZE), _SKETCH_SIZE)
-        return [flat.dot(flat).sqrt().item(), *sums[: len(flat)].tolist()]
-
-
-def _folded(flat: torch.Tensor, width: int) -> torch.Tensor:
-    whole = len(flat) - len(flat) % width
-    sums = flat[:whole].view(-1, width).sum(0)
-    sums[: len(flat) - whole] += flat[whole:]
-    return sums
+        whole = len(flat) - len(flat) % _SKETCH_SIZE
+        sums = flat[:whole].view(-1, _SKETCH_SIZE).sum(0)
+        sums[: len(flat) - whole] += flat[whole:]
+        return [torch.linalg.vector_norm(flat).item(), *sums[: len(flat)].tolist()]
 
 
 def digest_of_batch(batch: object) -> int:
