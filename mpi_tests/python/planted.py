@@ -218,6 +218,19 @@ BUGS = {
         | WORKERS,
         step=4,
     ),
+    "a seed of None, stored by an earlier step, in a compiled model": Bug(
+        "unseeded",
+        after(
+            "net = Model()\n",
+            "net.body.compile(backend='eager')",
+            "def make(seed=None):",
+            "    return np.random.default_rng(seed)  # here",
+            "noise, replay = make(), torch.empty(8)",
+            "replay[:4], replay[4:] = 1, 1",
+        )
+        | before(LOSS, "replay[step + 2] = noise.random() + 1", "loss = loss * replay[step]"),
+        step=2,
+    ),
 }
 
 MISTAKES = {

@@ -42,3 +42,34 @@ def test_a_browser_shows_the_line_in_its_context_as_text(check):
             assert mark.evaluate(shade) != lines.first.evaluate(shade)
             assert page.locator("img").count() == 0
             assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+SWEEP = """\
+import os, torch
+
+for width in range(2, 8):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(2, width), torch.nn.Linear(width, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    optimizer.register_step_post_hook(lambda optimizer, *_: optimizer.zero_grad())
+    try:
+        optimizer.step(lambda: 1 / 0)
+    except ZeroDivisionError:
+        pass
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+"""
+
+
+def test_several_models_a_step_that_raises_and_cleared_gradients_are_all_recorded(check):
+    assert check(source=SWEEP)["runs"][1]["steps"]["count"] == 6
+    changes = {"torch.ones(2)": "torch.ones(2) * (os.getpid() if width == 7 else 1)"}
+    assert check(source=SWEEP, changes=changes, status=1)["origin"]["step"] == 5
+
+
+def test_a_run_that_only_ends_sooner_is_named_so(check):
+    changes = {
+        "range(2, 8)": "range(2, 8 - os.path.exists('ran'))",
+        "    try:": "    open('ran', 'a')\n    try:",
+    }
+    assert check(source=SWEEP, changes=changes, status=1)["causes"][0]["kind"] == "stops_early"

@@ -93,7 +93,7 @@ class Runner {
       attempt.name = name;
       Run& judged = report.runs.emplace_back(judge.judge(attempt));
       show_progress(fmt::format("{} ({:.1f} s)\n", result_of(report, judged), *judged.seconds));
-      if (judged.verdict == Verdict::does_not_repeat && judged.steps && judged.steps->first)
+      if (judged.verdict == Verdict::does_not_repeat && judged.steps && judged.steps->window)
         trace_origin(layout, judged);
     }
     if (output_) output_->restore();
@@ -127,12 +127,12 @@ class Runner {
   void trace_origin(const Layout& layout, Run& judged) {
     StepComparison& steps = *judged.steps;
     for (int round = 1; round <= origin_attempts; ++round) {
-      show_progress(fmt::format("tracing step {} ... ", steps.window.step));
+      show_progress(fmt::format("tracing step {} ... ", steps.window->step));
       std::vector<RunFiles> traces;
       for (const int filling : {0, 1}) {
         const Attempt attempt =
             run(fmt::format("origin-{}{}", round, filling == 0 ? 'a' : 'b'), layout,
-                {.steps = steps.window.step + 1, .window = steps.window, .filling = filling});
+                {.steps = steps.window->step + 1, .window = steps.window, .filling = filling});
         if (const std::string failure = failure_of_process(attempt); !failure.empty()) {
           show_progress("failed\n");
           steps.origin_failure = "a fully traced run failed: " + failure;

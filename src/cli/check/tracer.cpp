@@ -148,7 +148,7 @@ void Tracer::compare_steps(const RunFiles& expected, const RunFiles& found, int 
                                        .first = step_place_in(answer, "difference"),
                                        .is_tolerated = answer.value("is_tolerated", false),
                                        .breach = step_place_in(answer, "breach")});
-  if (steps.first) steps.window = window_of(answer.at("window"));
+  if (answer.contains("window")) steps.window = window_of(answer["window"]);
   for (const Answer& gap : answer.value("gaps", Answer::array()))
     steps.gaps.push_back({gap.at("step"), gap.at("gradients"), gap.at("weights")});
   take_cause(answer, run);
@@ -160,7 +160,7 @@ void Tracer::find_origin(const RunFiles& expected, const RunFiles& found, Run& r
                             {{"about", "origin"},
                              {"expected", expected.steps().string()},
                              {"found", found.steps().string()},
-                             {"window", json_of(steps.window)}});
+                             {"window", json_of(*steps.window)}});
   steps.origin_failure = answer.value("failure", "");
   if (answer.contains("window")) steps.window = window_of(answer["window"]);
   if (!answer.contains("origin")) return;

@@ -23,7 +23,7 @@ std::string SourceLine::text() const {
 
 double StepComparison::largest_gap() const {
   double largest = 0;
-  for (const StepGap& gap : gaps) largest = std::max({largest, gap.gradients, gap.weights});
+  for (const StepGap& gap : gaps) largest = std::max(largest, gap.gradients);
   return largest;
 }
 

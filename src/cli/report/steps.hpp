@@ -61,7 +61,8 @@ struct StepComparison {
   std::uint64_t steps = 0;
   std::uint64_t records = 0;
   std::optional<StepPlace> first{};
-  Window window{};
+  /// Missing if there is no step to trace, as when one run is merely shorter.
+  std::optional<Window> window{};
   /// Measured under `--tolerance`, and between layouts.
   std::vector<StepGap> gaps{};
   bool is_tolerated = false;
@@ -71,6 +72,7 @@ struct StepComparison {
   /// Why there is no origin, if one was looked for.
   std::string origin_failure{};
 
+  /// Of the gradients, which the tolerance bounds.
   [[nodiscard]] double largest_gap() const;
 };
 

@@ -12,7 +12,7 @@ Cause = tuple[str, str]
 
 # Without a tolerance, the gap up to which the report speaks of rounding.
 _USUAL_ROUNDING = 1e-4
-# That of a type, such as bfloat16, is judged by how suddenly a gap opens.
+# A gap that opens by this factor in one step is no rounding.
 _SUDDEN = 100
 _FAR_APART = 2.0
 
@@ -26,14 +26,18 @@ def judge(ours: list[Rank], theirs: list[Rank], tolerance: float | None) -> dict
         if "weights" not in expected[0] and "weights" not in found[0]:
             break
         if "weights" not in expected[0] or "weights" not in found[0]:
-            breach = breach or (step, "the end", _other_length(step))
+            breach = breach or (step, "(the end of one run)", _other_length(step))
             break
         here = {kind: _gap(expected[0], found[0], kind) for kind in ("gradients", "weights")}
         unsummed = _unsummed(found) or _unsummed(expected) if len(ours) != len(theirs) else None
-        if breach is None and (max(here.values()) > limit or unsummed):
-            earlier = max((max(gap["gradients"], gap["weights"]) for gap in gaps), default=0.0)
+        # Adam turns the rounding in a gradient that should be zero into whole steps. So weights get
+        # more room, and a wrong update shows in the learning rate or in the next gradients.
+        is_far = here["gradients"] > limit or here["weights"] > _SUDDEN * limit
+        exact = unsummed or _other_start(expected[0], found[0], limit)
+        if breach is None and (is_far or exact):
+            earlier = max((gap["gradients"] for gap in gaps), default=0.0)
             kind = "gradients" if here["gradients"] > limit or unsummed else "weights"
-            cause = unsummed or _diagnose(expected, found, here, earlier, limit)
+            cause = exact or _diagnose(expected, found, here, earlier, limit)
             breach = step, f"{kind}/{_furthest(expected[0], found[0], kind)}", cause
         gaps.append({"step": step, **here})
 
@@ -100,6 +104,22 @@ def _unsummed(ranks: Any) -> Cause | None:
     )
 
 
+def _other_start(expected: Line, found: Line, limit: float) -> Cause | None:
+    if _gap(expected, found, "initial weights") > limit:
+        return (
+            "initial_weights",
+            "The initial weights differ. Seed them with one number, whatever the ranks.",
+        )
+    for one, other in zip(expected["rates"], found["rates"], strict=False):
+        if not math.isclose(one, other, rel_tol=limit):
+            return (
+                "update",
+                f"The learning rate is {other:.4g}, not {one:.4g}. With one global batch, neither"
+                " it nor its schedule should follow the number of ranks.",
+            )
+    return None
+
+
 def _diagnose(
     expected: Any, found: Any, here: dict[str, float], earlier: float, limit: float
 ) -> Cause:
@@ -109,27 +129,19 @@ def _diagnose(
         for sketch in line["sketches"]["weights"].values()
     ):
         return "not_finite", "The weights hold NaNs or infinities, so they cannot be compared."
-    if _gap(expected[0], found[0], "initial weights") > limit:
-        return (
-            "initial_weights",
-            "The initial weights differ. Seed them with one number, whatever the ranks.",
-        )
-    if max(here.values()) < _SUDDEN * earlier:
-        return (
-            "grown_rounding",
-            f"Rounding that training has amplified: the gap grew step by step, and was"
-            f" {earlier:.1e} before. Check fewer steps with --steps, or raise --tolerance.",
-        )
+    if here["gradients"] <= limit:
+        return "update", "The gradients agree, but the optimizer makes other weights of them."
+    samples = _other_samples(expected, found)
     if cause := _wrong_scale(expected[0], found[0], here["gradients"], limit):
         return cause
-    if cause := _other_samples(expected, found):
-        return cause
-    if here["gradients"] <= limit:
+    if here["gradients"] < _SUDDEN * earlier and not (samples and samples[0] == "repeated_sample"):
         return (
-            "update",
-            "The gradients agree, but the update does not. Does the learning rate or its schedule"
-            " follow the number of ranks?",
+            "grown_rounding",
+            "Perhaps rounding that training has amplified: the gap was already"
+            f" {earlier:.1e} before. Check fewer steps with --steps, or raise --tolerance.",
         )
+    if samples:
+        return samples
     return (
         "rank_dependent",
         "The same samples give other gradients. Look for dropout or other draws, BatchNorm, a mean"

@@ -46,6 +46,7 @@ class Flow:
         self.sent: list[Root | None] = []
         self.files: set[str] = set()
         self.unseeded: set[str] = set()
+        self.unseeded_sites: set[Site] = set()
 
     def follow(self, ours: Path, theirs: Path) -> None:
         others = {key: _essence(event) for key, event in _keyed(lines_of(theirs))}
@@ -53,6 +54,7 @@ class Flow:
             other = others.get(key)
             if event["kind"] == "facts":
                 self.files.update(event["files"])
+                self.unseeded_sites.update(map(tuple, event["unseeded"]))
                 states = (other or event)["generators"]
                 self.unseeded |= {
                     name for name in states if states[name] != event["generators"].get(name)
@@ -66,6 +68,9 @@ class Flow:
         if kind == "batch":
             if other is not None and other["digest"] != event["digest"]:
                 self.result = replace(self._in_loader(here, event, other), step=here.step)
+            return
+        if kind == "store":
+            self._write(event["writes"], replace(here, kind="entry"), is_new=False)
             return
         if kind in ("allocation", "thread", "thread write"):
             for storage, *_ in event["writes"]:
@@ -133,6 +138,7 @@ class Flow:
         loading = Flow(self._folders, self._rank, dict(self._roots))
         loading.follow(ours, theirs)
         self.unseeded |= loading.unseeded
+        self.unseeded_sites |= loading.unseeded_sites
         root = loading.result or unknown
         # Collation turns the samples into tensors, far from the code that made them.
         if root.site in (None, here.site) or root is unknown:
@@ -184,7 +190,7 @@ def _sender_of(root: Root, flows: list[Flow]) -> Root:
 
 
 def _explained(root: Root, flow: Flow, step: int) -> dict[str, Any]:
-    program = Program(flow.files, flow.unseeded)
+    program = Program(flow.files, flow.unseeded, flow.unseeded_sites)
     kind = "race" if root.kind == "thread write" else root.kind
     site, source = root.site, root.source
     if kind == "random":

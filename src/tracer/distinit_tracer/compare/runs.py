@@ -10,6 +10,7 @@ from distinit_tracer.compare.steps import Line, Rank, Unusable, ranks_of
 
 # In the order in which a step comes by them.
 _KINDS = ("batches", "initial weights", "gradients", "weights")
+_END = "(the end of one run)"
 
 
 @dataclass
@@ -42,7 +43,14 @@ def compare(
         if first is None:
             return answer
         answer["difference"] = {**asdict(first), "tensor": first.tensor()}
-        answer["window"] = first.window()
+        if first.kind == _END:
+            answer["cause"] = (
+                "stops_early",
+                f"Only one of the runs has a step {first.step}, and they agree until then. Look at"
+                " what ends the training: a time limit, a random draw, or a count of batches.",
+            )
+        else:
+            answer["window"] = first.window()
         return answer | (gaps.judge(ours, theirs, tolerance) if measures else {})
     except Unusable as error:
         return {"failure": str(error)}
@@ -54,7 +62,7 @@ def first_difference(
     pairs = [(ours[0 if shared_only else rank.number], rank) for rank in theirs]
     kinds = _KINDS[1:] if shared_only else _KINDS
     found = filter(None, (_first_of_rank(one, other, kinds) for one, other in pairs))
-    order = [*_KINDS, "the end"]
+    order = [*_KINDS, _END]
     return min(found, key=lambda first: (first.step, order.index(first.kind)), default=None)
 
 
@@ -63,7 +71,7 @@ def _first_of_rank(one: Rank, other: Rank, kinds: tuple[str, ...]) -> Difference
     lines = itertools.zip_longest(one.steps(), other.steps(), fillvalue=nothing)
     for step, (expected, found) in enumerate(lines):
         if ("weights" in expected) != ("weights" in found):
-            return Difference(step, other.number, "the end", "")
+            return Difference(step, other.number, _END, "")
         for kind in kinds:
             left, right = expected.get(kind, {}), found.get(kind, {})
             # A thread that reads ahead may take a batch during either of two steps.
@@ -85,7 +93,7 @@ def _summary_of(ranks: list[Rank], wanted: int) -> dict[str, Any]:
         for line in rank.steps():
             steps += rank.number == 0 and "weights" in line
             records += sum(len(line.get(kind, ())) for kind in _KINDS)
-            updated += len(line.get("weights", ()))
+            updated += len(line.get("gradients", ()))
             if unreadable := [
                 name for name, digest in line.get("weights", {}).items() if not digest
             ]:

@@ -14,22 +14,14 @@ from pathlib import Path
 
 Site = tuple[str, int]
 Finding = tuple[str, Site]
+# A name, and the function whose local it is, if any.
+_Key = tuple[ast.AST | None, str]
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 _MOST_FILES = 2000
 _FURTHEST = 12
 # A loop or a test that a statement stands in is weaker evidence than its operands.
 _TO_A_CONDITION = 3
-_GENERATORS = {
-    "default_rng",
-    "RandomState",
-    "Random",
-    "SeedSequence",
-    "PCG64",
-    "MT19937",
-    "Philox",
-    "seed",
-}
 _SEEDERS = {"manual_seed", "seed", "manual_seed_all", "set_seed", "seed_everything"}
 _KINDS = {
     "entropy": {"urandom", "uuid1", "uuid4", "SystemRandom", "getpid", "randbits", "randbelow"},
@@ -69,18 +61,25 @@ class _Reach(enum.Flag):
 
     ORDER = enum.auto()
     VALUE = enum.auto()
+    # Unless the search came into the function through one call, whose arguments it has seen.
+    CALLERS = enum.auto()
 
 
 class Program:
-    """`unseeded` names the global generators whose states differ between the runs."""
+    """`unseeded` names the global generators whose states differ between the runs, and
+    `unseeded_sites` the lines that were seen to make a generator without a seed.
+    """
 
-    def __init__(self, files: Iterable[str], unseeded: set[str]) -> None:
+    def __init__(self, files: Iterable[str], unseeded: set[str], unseeded_sites: set[Site]) -> None:
+        self._unseeded_sites = unseeded_sites
         self._unseeded = unseeded
         self._parents: dict[ast.AST, ast.AST] = {}
         self._files: dict[ast.AST, str] = {}
         self._imports: dict[str, str] = {}
-        # By the function whose local it is, if any, and its name: what gives it its value.
-        self._givers: dict[tuple[ast.AST | None, str], list[ast.AST]] = defaultdict(list)
+        # What gives a name its value: statements, a function's results, and its callers.
+        self._givers: dict[_Key, list[ast.AST]] = defaultdict(list)
+        self._results: dict[_Key, list[ast.AST]] = defaultdict(list)
+        self._arguments: dict[_Key, list[ast.AST]] = defaultdict(list)
         self._calls: dict[str, list[ast.Call]] = defaultdict(list)
         for file in sorted(files)[:_MOST_FILES]:
             with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError):
@@ -141,15 +140,20 @@ class Program:
                 visit(distance + (_TO_A_CONDITION if index else 0), part, reach)
 
         for start in starts:
-            follow(0, start, _Reach.ORDER | _Reach.VALUE)
+            follow(0, start, ~_Reach(0))
         while waiting:
             distance, _, expression, reach = heapq.heappop(waiting)
             for node, reaches in _walk(expression, reach):
                 kind = self._kind_of(node)
                 if kind and (_Reach.ORDER if kind.endswith("_order") else _Reach.VALUE) in reaches:
                     return self._finding(kind, node)
-                for giver in self._givers.get(self._key_of(node), ()):
-                    follow(distance + 1, giver, reaches)
+                key = self._key_of(node)
+                for result in self._results.get(key, ()):
+                    follow(distance + 1, result, reaches & ~_Reach.CALLERS)
+                for argument in self._arguments.get(key, ()) if _Reach.CALLERS in reaches else ():
+                    follow(distance + 1, argument, reaches)
+                for giver in self._givers.get(key, ()):
+                    follow(distance + 1, giver, reaches if key[0] else reaches | _Reach.CALLERS)
                     if self._runs_in_thread(giver):
                         visit(distance + 2, _Race(giver), reaches)
         return None
@@ -167,12 +171,11 @@ class Program:
         if not isinstance(node, ast.Call):
             return None
         path = self._dotted(node.func).split(".")
-        values = [*node.args, *(keyword.value for keyword in node.keywords)]
-        if path[-1] in _GENERATORS:
-            is_bare = all(
-                isinstance(value, ast.Constant) and value.value is None for value in values
-            )
-            return "unseeded_generator" if is_bare else None
+        is_bare = path[-1] == "seed" and not (node.args or node.keywords)
+        if is_bare or self._finding("", node)[1] in self._unseeded_sites:
+            return "unseeded_generator"
+        if path[-1] == "seed":
+            return None
         if path[0] == "numpy" and path[-1].startswith("empty"):
             return "uninitialized"
         library = {("random",): "random", ("numpy", "random"): "numpy"}.get(tuple(path[:-1]))
@@ -209,7 +212,7 @@ class Program:
 
     def _learn_function(self, function: _Function) -> None:
         owner = self._parents[function]
-        self._givers[None, function.name] += _results_of(function)
+        self._results[None, function.name] += _results_of(function)
         is_method = isinstance(owner, ast.ClassDef)
         name = (
             owner.name
@@ -221,7 +224,7 @@ class Program:
             "__iter__",
             "__getitem__",
         ):
-            self._givers[None, owner.name] += _results_of(function)
+            self._results[None, owner.name] += _results_of(function)
         names = [argument.arg for argument in function.args.args[is_method:]]
         for call in self._calls[name]:
             given = [
@@ -229,7 +232,7 @@ class Program:
                 *((word.arg, word.value) for word in call.keywords),
             ]
             for parameter, value in given:
-                self._givers[function, parameter or ""].append(value)
+                self._arguments[function, parameter or ""].append(value)
 
     def _give(self, targets: Iterable[ast.AST | None], value: ast.AST) -> None:
         for target in targets:
@@ -246,7 +249,7 @@ class Program:
             start = start.value
         return _last_name(node) not in ("", "self") and _last_name(start) not in self._imports
 
-    def _key_of(self, node: ast.AST) -> tuple[ast.AST | None, str]:
+    def _key_of(self, node: ast.AST) -> _Key:
         """Attributes and globals are known by their name alone."""
         if isinstance(node, ast.Name):
             for scope in self._ancestors(node):

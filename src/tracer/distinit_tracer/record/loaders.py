@@ -45,7 +45,7 @@ def attach(steps: Steps, trace: Trace | None) -> None:
         return
 
     @_around(DataLoader, "__init__")
-    def make_loader(make: Callable[[], None], loader: DataLoader) -> None:
+    def make_loader(make: Callable[[], None], loader: DataLoader, *_: object) -> None:
         make()
         vars(loader)["_distinit_site"] = log.users_site()
 
@@ -61,7 +61,7 @@ def attach(steps: Steps, trace: Trace | None) -> None:
         return batch
 
     for kind in (_MapDatasetFetcher, _IterableDatasetFetcher):
-        _around(kind, "fetch", passes_arguments=True)(fetch)
+        _around(kind, "fetch")(fetch)
 
 
 def _site_of(fetcher: Any) -> log.Site:
@@ -75,10 +75,8 @@ def _site_of(fetcher: Any) -> log.Site:
     return log.site_of(fetcher.collate_fn)
 
 
-def _around(
-    kind: type, name: str, *, passes_arguments: bool = False
-) -> Callable[[Callable[..., Any]], None]:
-    """The decorated function gets the call that it wraps, ready to be made, and the object."""
+def _around(kind: type, name: str) -> Callable[[Callable[..., Any]], None]:
+    """The decorated function gets the call that it wraps, ready to be made, then its arguments."""
 
     def install(wrapper: Callable[..., Any]) -> None:
         method = getattr(kind, name)
@@ -86,7 +84,7 @@ def _around(
         @functools.wraps(method)
         def wrapped(owner: Any, *arguments: Any, **options: Any) -> Any:
             call = functools.partial(method, owner, *arguments, **options)
-            return wrapper(call, owner, *(arguments if passes_arguments else ()))
+            return wrapper(call, owner, *arguments)
 
         setattr(kind, name, wrapped)
 

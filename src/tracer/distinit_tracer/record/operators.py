@@ -9,7 +9,6 @@ import functools
 import itertools
 import json
 import os
-import random
 import sys
 import threading
 import zlib
@@ -20,7 +19,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from distinit_tracer.record import log
+from distinit_tracer.record import generators, log
 from distinit_tracer.record.digests import digest_of, parts_of, tensors_in
 
 Event = dict[str, Any]
@@ -89,13 +88,11 @@ class Trace:
     def save_loading(
         self, events: list[Event], digest: int, tensors: list[torch.Tensor], facts: Event
     ) -> None:
-        events[0].update(facts)
+        events[0].update(facts, unseeded=generators.facts()["unseeded"])
         events.append({**self._event("result", "batch", self._marks(tensors)), "site": None})
         log.mark(f"batch-{digest}.jsonl", "\n".join(map(json.dumps, events)).encode())
 
     def run(self, function: Any, arguments: Any, options: Any, is_in_thread: bool) -> Any:
-        if not self._is_on or self._room <= 0:
-            return function(*arguments, **options)
         operator = _describe(function)
         written = tensors_in(
             [
@@ -103,6 +100,12 @@ class Trace:
                 for at, name in operator.written
             ]
         )
+        if not self._is_on or self._room <= 0:
+            # A later step may read what this one stores, as from a replay buffer.
+            for storage in map(_storage_of, written):
+                if storage is not None:
+                    storage._distinit_store = operator.name, log.users_site()
+            return function(*arguments, **options)
         parts = list(parts_of([arguments, options]))
         inputs = [part for part in parts if isinstance(part, torch.Tensor)]
         if operator.kind == "collective":
@@ -127,11 +130,14 @@ class Trace:
             repr([part for part in parts if isinstance(part, _PLAIN)]).encode()
         )
         self._room -= 1
+        self._add(event)
+        return result
+
+    def _add(self, event: Event) -> None:
         if self._loading is not None:
             self._loading.append(event)
         else:
             self._log.add(event)
-        return result
 
     def _event(self, kind: str, name: str, reads: Any = (), writes: Any = ()) -> Event:
         event = {"kind": kind, "name": name, "step": self._step, "site": self._site()}
@@ -152,12 +158,14 @@ class Trace:
         marks = []
         for tensor in tensors:
             name, is_whole = "", False
-            with contextlib.suppress(RuntimeError, ValueError):  # It may have none.
-                storage = tensor.untyped_storage()
+            if (storage := _storage_of(tensor)) is not None:
                 # An address would be used again. Forked workers keep their parent's names.
                 name = getattr(storage, "_distinit_name", "")
                 name = storage._distinit_name = name or f"{os.getpid()}.{next(self._storages)}"
                 is_whole = tensor.nbytes >= storage.nbytes()
+                if store := vars(storage).pop("_distinit_store", None):
+                    event = self._event("store", store[0], writes=[(name, False, None)])
+                    self._add({**event, "site": store[1]})
             marks.append((name, is_whole, digest_of(tensor) if has_digest else None))
         return marks
 
@@ -218,6 +226,11 @@ def _describe(function: Any) -> _Operator:
     return _Operator(f"{space}.{name}", kind, written, not overwrites)
 
 
+def _storage_of(tensor: torch.Tensor) -> Any:
+    is_plain = tensor.layout == torch.strided and not tensor.is_nested
+    return tensor.untyped_storage() if is_plain and torch._C._has_storage(tensor) else None
+
+
 def _receives_only(operator: _Operator, arguments: Any) -> bool:
     is_broadcast = operator.name == "c10d.broadcast_"
     return operator.name.startswith("c10d.recv") or (
@@ -234,17 +247,7 @@ def _scribble(tensors: list[torch.Tensor]) -> None:
 
 
 def _facts() -> Event:
-    states = {"random": random.getstate(), "torch": torch.initial_seed()}
-    if numpy_random := sys.modules.get("numpy.random"):
-        states["numpy"] = numpy_random.get_state()[1].tolist()
-    files = (
-        vars(module).get("__file__")
-        for module in list(sys.modules.values())
-        if hasattr(module, "__dict__")
-    )
-    return {
-        "generators": {name: zlib.crc32(repr(state).encode()) for name, state in states.items()},
-        "files": sorted(
-            {file for file in files if str(file).endswith(".py") and log.is_users(file)}
-        ),
-    }
+    modules = list(sys.modules.values())
+    files = {str(getattr(module, "__dict__", {}).get("__file__")) for module in modules}
+    own = sorted(file for file in files if file.endswith(".py") and log.is_users(file))
+    return {**generators.facts(), "files": own}

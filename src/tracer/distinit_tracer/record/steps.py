@@ -5,7 +5,9 @@ import gc
 import os
 import sys
 import time
+import traceback
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.utils.weak import WeakIdKeyDictionary
 
 from distinit_tracer.record import log
 from distinit_tracer.record.digests import digest_of, sketch_of, tensors_in
@@ -28,11 +31,10 @@ class Steps:
         self._trace = trace
         self._log = log.Log("steps")
         self._step = 0
-        # An optimizer may call another.
-        self._depth = 0
-        self._names: dict[int, str] = {}
+        self._names = WeakIdKeyDictionary()
         self._known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._line: dict[str, Any] = {}
+        self._has_closure = False
         self._process = 0
         register_optimizer_step_pre_hook(self._before)
         register_optimizer_step_post_hook(self._after)
@@ -42,21 +44,32 @@ class Steps:
     def add_batch(self, name: str, digest: int) -> None:
         self._line.setdefault("batches", {})[name] = digest
 
-    def _before(self, optimizer: Optimizer, *_: object) -> None:
-        self._depth += 1
-        if self._depth == 1 and optimizer not in self._known:
+    def _before(self, optimizer: Optimizer, arguments: Any, options: Any) -> None:
+        if _is_nested():
+            return
+        parameters = self._parameters(optimizer)
+        if optimizer not in self._known:
             self._known.add(optimizer)
-            self._add("initial weights", self._parameters(optimizer))
+            self._add("initial weights", parameters)
+        # A closure, such as Lightning's, runs the backward pass inside step().
+        self._has_closure = any(map(callable, [*arguments[1:], *options.values()]))
+        if not self._has_closure:
+            self._add("gradients", _gradients_of(parameters))
 
     def _after(self, optimizer: Optimizer, *_: object) -> None:
-        self._depth -= 1
-        if self._depth > 0:
+        if _is_nested():
             return
-        # Only now, since Lightning runs the backward pass inside step().
         parameters = self._parameters(optimizer)
-        gradients = {name: tensor.grad for name, tensor in parameters.items()}
-        self._add("gradients", {name: part for name, part in gradients.items() if part is not None})
-        self._add("weights", {name: parameters[name] for name in self._line["gradients"]})
+        if self._has_closure:
+            self._add("gradients", _gradients_of(parameters))
+        trained = {
+            name: tensor
+            for name, tensor in parameters.items()
+            if tensor.requires_grad or name in self._line["gradients"]
+        }
+        self._add("weights", trained)
+        if log.SETTINGS["measures"]:
+            self._line["rates"] = [float(group.get("lr") or 0) for group in optimizer.param_groups]
 
         rank, size = _rank_and_size()
         if self._process != os.getpid():
@@ -92,11 +105,12 @@ class Steps:
 
     def _parameters(self, optimizer: Optimizer) -> dict[str, torch.Tensor]:
         tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-        if any(id(tensor) not in self._names for tensor in tensors):
-            self._names = _names_in_modules() | self._names
+        if any(tensor not in self._names for tensor in tensors):
+            for name, tensor in _names_in_modules():
+                self._names.setdefault(tensor, name)
         named: dict[str, torch.Tensor] = {}
         for index, tensor in enumerate(tensors):
-            name = self._names.setdefault(id(tensor), f"parameter {index}")
+            name = self._names.setdefault(tensor, f"parameter {index}")
             named[f"{name} ({index})" if name in named else name] = tensor
         return named
 
@@ -126,19 +140,27 @@ class Steps:
             samples += map(digest_of, max(data, key=torch.numel).detach().cpu())
 
 
-def _names_in_modules() -> dict[int, str]:
-    """From the largest module that holds each, apart from wrappers such as DDP."""
+def _is_nested() -> bool:
+    """An optimizer may call another. A counter would be left wrong by a step that raises."""
+    step = sys._getframe(2)
+    return any(frame.f_code is step.f_code for frame, _ in traceback.walk_stack(step.f_back))
+
+
+def _gradients_of(parameters: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: tensor.grad for name, tensor in parameters.items() if tensor.grad is not None}
+
+
+def _names_in_modules() -> Iterator[tuple[str, torch.Tensor]]:
+    """Those in the largest module first, without what wrappers such as DDP add."""
+    gc.collect()
     modules = [item for item in gc.get_objects() if issubclass(type(item), torch.nn.Module)]
     whole = [module for module in modules if "_modules" in vars(module)]
     children = {id(child) for module in whole for child in module.children()}
     roots = [dict(module.named_parameters()) for module in whole if id(module) not in children]
-    return {
-        id(tensor): ".".join(
-            part for part in name.split(".") if part not in ("module", "_orig_mod")
-        )
-        for parameters in sorted(roots, key=lambda names: (len(names), list(names)))
-        for name, tensor in parameters.items()
-    }
+    for parameters in sorted(roots, key=lambda names: (-len(names), list(names))):
+        for name, tensor in parameters.items():
+            parts = (part for part in name.split(".") if part not in ("module", "_orig_mod"))
+            yield ".".join(parts), tensor
 
 
 def _rank_and_size() -> tuple[int, int]:
