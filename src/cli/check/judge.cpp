@@ -88,7 +88,8 @@ Run Judge::judge(const Attempt& attempt) {
   const bool steps_differ = run.steps && run.steps->first;
   const bool steps_fail = steps_differ && !run.steps->is_tolerated;
   const bool output_differs = run.output && run.output->differs();
-  if (!first && !steps_fail && !(output_differs && !run.output->is_tolerated())) {
+  const bool output_fails = output_differs && !run.output->is_tolerated();
+  if (!first && !steps_fail && !output_fails) {
     if (steps_differ || output_differs) run.verdict = Verdict::within_tolerance;
     return run;
   }
