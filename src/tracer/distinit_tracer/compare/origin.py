@@ -17,6 +17,8 @@ from distinit_tracer.compare.causes import CAUSES
 from distinit_tracer.compare.sources import Program, Site
 from distinit_tracer.compare.steps import Line, Unusable, lines_of, ranks_of
 
+# Suspects, which a write that differs replaces. They become causes when a difference is read.
+_ONCE_READ = {"allocation": "uninitialized", "store": "entry"}
 _LINES_AROUND = 4
 _LONGEST_LINE = 300
 
@@ -70,7 +72,7 @@ class Flow:
                 self.result = replace(self._in_loader(here, event, other), step=here.step)
             return
         if kind == "store":
-            self._write(event["writes"], replace(here, kind="entry"), is_new=False)
+            self._write(event["writes"], here, is_new=False)
             return
         if kind in ("allocation", "thread", "thread write"):
             for storage, *_ in event["writes"]:
@@ -86,8 +88,8 @@ class Flow:
         is_entry = inputs or other is None or other.get("arguments") != event.get("arguments")
         if root is None:
             root = replace(here, kind="entry") if is_entry else here
-        elif root.kind == "allocation":
-            root = replace(root, kind="uninitialized")
+        elif root.kind in _ONCE_READ:
+            root = replace(root, kind=_ONCE_READ[root.kind])
         elif root.kind == "thread":
             root = replace(here, kind="race", source=root.site)
 
@@ -118,7 +120,7 @@ class Flow:
         for storage, is_whole, digest in marks:
             before = self._roots.get(storage)
             is_replaced = is_new or (is_whole and digest is not None)
-            if is_replaced or before is None or before.kind in ("allocation", "collective"):
+            if is_replaced or before is None or before.kind in (*_ONCE_READ, "collective"):
                 self._roots[storage] = root
 
     def _in_loader(self, here: Root, event: Line, other: Line) -> Root:
