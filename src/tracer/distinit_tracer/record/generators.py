@@ -16,13 +16,18 @@ from distinit_tracer.record import log
 _unseeded: set[log.Site] = set()
 
 
+def _note() -> None:
+    # Not those that a library makes as it is imported, which any call may set off.
+    _unseeded.add(log.users_site(within="_find_and_load"))
+
+
 def watch_random() -> None:
     seed = random.Random.seed
 
     def seed_and_note(generator: random.Random, a: Any = None, version: int = 2) -> None:
         # tempfile makes one, which only names files.
         if a is None and sys._getframe(1).f_back.f_globals["__name__"] != "tempfile":  # type: ignore[union-attr]
-            _unseeded.add(log.users_site())
+            _note()
         seed(generator, a, version)
 
     random.Random.seed = seed_and_note  # type: ignore[method-assign,assignment]
@@ -33,7 +38,7 @@ def watch_numpy(numpy_random: ModuleType) -> None:
 
     @functools.wraps(entropy)
     def draw_and_note(bits: int) -> int:
-        _unseeded.add(log.users_site())
+        _note()
         return entropy(bits)
 
     numpy_random.bit_generator.randbits = draw_and_note
