@@ -20,6 +20,7 @@ struct Request {
   std::vector<std::string> commands;
   std::string marker;
   int rounds = 15;
+  double gigabits = 1;
   bool json = false;
 };
 
@@ -66,11 +67,16 @@ void print_json(const std::vector<Row>& rows, int ranks, int hosts) {
 }
 
 int run_benchmarks(int argc, char** argv) {
-  const std::map<std::string, std::vector<Row> (*)(int)> groups{
-      {"allreduce", allreduce_rows}, {"tree", tree_rows},     {"shards", shard_rows},
-      {"groups", group_rows},        {"memory", memory_rows}, {"serial", serial_rows},
-      {"scale", scale_rows}};
   Request request;
+  const std::map<std::string, std::function<std::vector<Row>(int)>> groups{
+      {"allreduce", allreduce_rows},
+      {"link", [&](int rounds) { return link_rows(rounds, request.gigabits); }},
+      {"tree", tree_rows},
+      {"shards", shard_rows},
+      {"groups", group_rows},
+      {"memory", memory_rows},
+      {"serial", serial_rows},
+      {"scale", scale_rows}};
   CLI::App app("Runs distinit and a peer in turn, checks both, and prints medians and ratios.",
                "distinit-bench");
   app.set_version_flag("--version", fmt::format("distinit-bench {}", version()));
@@ -84,6 +90,9 @@ int run_benchmarks(int argc, char** argv) {
                  "Take the commands' times from after this text in their output");
   app.add_option("--rounds", request.rounds, "Runs of each side")
       ->check(CLI::Range(1, 100000))
+      ->capture_default_str();
+  app.add_option("--gigabits", request.gigabits, "The rate of the hosts' links, for the group link")
+      ->check(CLI::PositiveNumber)
       ->capture_default_str();
   app.add_flag("--json", request.json, "Print one JSON document");
   try {

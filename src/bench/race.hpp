@@ -46,6 +46,7 @@ void require(bool is_right, std::string_view work);
 
 // The benchmarks.
 [[nodiscard]] std::vector<Row> allreduce_rows(int rounds);
+[[nodiscard]] std::vector<Row> link_rows(int rounds, double gigabits);
 [[nodiscard]] std::vector<Row> tree_rows(int rounds);
 [[nodiscard]] std::vector<Row> shard_rows(int rounds);
 [[nodiscard]] std::vector<Row> group_rows(int rounds);

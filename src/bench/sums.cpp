@@ -4,6 +4,7 @@
 #include <distinit/distinit.hpp>
 
 #include "bench/job_time.hpp"
+#include "support/fail.hpp"
 #include "support/portable.hpp"
 
 namespace distinit::bench {
@@ -55,6 +56,22 @@ Row allreduce_row(int rounds, std::string_view size, std::size_t count, int repe
               contender([&] { mpi_allreduce(values); }));
 }
 
+/// Sums as many bytes as the small transformer's gradients have.
+Row link_row(int rounds, double gigabits) {
+  const Context& dist = dist_init();
+  std::vector<float> values(7'000'000);
+  const double ring_bytes = 2.0 * sizeof(float) * static_cast<double>(values.size()) *
+                            (dist.node_count() - 1) / dist.node_count();
+  const auto sum = [&] {
+    fill_leaf(values, dist.rank());
+    const double seconds = job_seconds([&] { allreduce_sum(dist, values); });
+    check_total(values, dist.size(), "a sum");
+    return seconds;
+  };
+  return race("allreduce_sum of 28 MB", fmt::format("a ring's bytes at {} Gbit/s", gigabits),
+              rounds, sum, [&] { return 8 * ring_bytes / (gigabits * 1e9); });
+}
+
 Row tree_row(int rounds, int leaves) {
   const Context& dist = dist_init();
   std::vector<float> total(16 * floats_per_mib);
@@ -91,6 +108,12 @@ std::vector<Row> allreduce_rows(int rounds) {
   return {allreduce_row(rounds, "4 KiB", 1024, 300),
           allreduce_row(rounds, "1 MiB", floats_per_mib, 20),
           allreduce_row(rounds, "64 MiB", 64 * floats_per_mib, 1)};
+}
+
+std::vector<Row> link_rows(int rounds, double gigabits) {
+  if (dist_init().node_count() == 1)
+    detail::fail_input("the group 'link' needs several hosts; start it with scripts/on-hosts");
+  return {link_row(rounds, gigabits)};
 }
 
 std::vector<Row> tree_rows(int rounds) { return {tree_row(rounds, 8), tree_row(rounds, 24)}; }

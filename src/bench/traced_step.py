@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import resource
 import statistics
 import sys
 import tempfile
@@ -25,23 +24,23 @@ if tracer != "none":
 
     distinit_tracer.record.start()
 
+import small_transformer  # noqa: E402
 import torch  # noqa: E402
 
-torch.manual_seed(0)
 torch.set_num_threads(1)
-layers = [torch.nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True) for _ in range(4)]
-model = torch.nn.Sequential(torch.nn.Embedding(8192, 256), *layers, torch.nn.Linear(256, 8192))
+model = small_transformer.make_model()
 optimizer = torch.optim.AdamW(model.parameters())
 
 seconds, last = [], time.perf_counter()
-for tokens in torch.utils.data.DataLoader(torch.randint(8192, (4 * STEPS, 65)), 4):
+for tokens in torch.utils.data.DataLoader(
+    small_transformer.make_tokens(STEPS), small_transformer.SAMPLES
+):
     optimizer.zero_grad()
-    logits = model(tokens[:, :-1])
-    torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten()).backward()
+    small_transformer.loss_of(model, tokens).backward()
     optimizer.step()
     seconds.append(time.perf_counter() - last)
     last = time.perf_counter()
 
 step = seconds[TRACED_STEP] if tracer == "full" else statistics.median(seconds[2:])
 print(f"median step {1000 * step:.1f} ms")
-print(f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MiB")
+small_transformer.print_peak_memory()
