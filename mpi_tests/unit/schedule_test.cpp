@@ -7,6 +7,7 @@
 #include <set>
 
 #include "collective/butterfly.hpp"
+#include "reduce/traffic.hpp"
 #include "support/mix.hpp"
 #include "support/property.hpp"
 
@@ -84,14 +85,7 @@ std::uint64_t follow_element(int leaves, int ranks, std::span<const int> host_of
 
 /// In buffers, forwards and backwards, to the peers that `counts`.
 double buffers_sent(const std::vector<Stage>& stages, const auto& counts) {
-  std::uint64_t sent = 0;
-  for (const Stage& stage : stages) {
-    for (const Transfer& to : stage.sends)
-      sent += counts(to.peer) ? (to.part.to - to.part.from) * to.input_count : 0;
-    for (const Transfer& to : stage.receives)
-      sent += counts(to.peer) && !stage.is_swap ? to.part.to - to.part.from : 0;
-  }
-  return static_cast<double>(sent) / Part::whole;
+  return traffic_of(stages, counts).sent;
 }
 
 TEST_CASE("ranks own consecutive leaves, as few subtrees") {
@@ -151,9 +145,10 @@ TEST_CASE("with a subtree each, a rank sends no more than in a ring all-reduce")
 TEST_CASE("only whole-host partials cross between hosts") {
   std::vector<int> host_of(32);
   for (int rank = 0; rank < 32; ++rank) host_of[rank] = rank / 8;
-  const double sent = buffers_sent(make_schedule(64, 32, 11, host_of),
-                                   [&](int peer) { return host_of[peer] != 1; });
+  const auto [sent, received] =
+      traffic_of(make_schedule(64, 32, 11, host_of), [&](int peer) { return host_of[peer] != 1; });
   CHECK(sent == 2 * 0.75 / 8);
+  CHECK(received == sent);
 }
 
 TEST_CASE("the last two groups swap only where that sends no more") {

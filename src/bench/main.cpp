@@ -26,6 +26,7 @@ struct Request {
 
 std::string time_text(const Summary& time) {
   const double seconds = time.median;
+  if (seconds == 0) return "";
   const auto [value, unit] =
       seconds < 1e-3 ? std::pair(seconds * 1e6, "us") : std::pair(seconds * 1e3, "ms");
   return fmt::format("{:8.2f} {} {:>5}", value, unit, fmt::format("±{:.0f}%", 50 * time.spread));
@@ -37,7 +38,7 @@ void print_table(const std::vector<Row>& rows, int ranks, int hosts) {
   fmt::print("{:>17}  {:>17}  {:>6}  {}\n", "OURS", "PEER", "RATIO", "WORK");
   for (const Row& row : rows) {
     const bool has_peer = !row.peer.empty();
-    fmt::print("{}  {:17}  {:>6}  {}{}{}\n", time_text(row.ours),
+    fmt::print("{:17}  {:17}  {:>6}  {}{}{}\n", time_text(row.ours),
                has_peer ? time_text(row.theirs) : "",
                has_peer ? fmt::format("{:.3f}", row.ratio) : "", row.work,
                has_peer ? ", beside " + row.peer : "",
@@ -76,11 +77,12 @@ int run_benchmarks(int argc, char** argv) {
       {"groups", group_rows},
       {"memory", memory_rows},
       {"serial", serial_rows},
-      {"scale", scale_rows}};
+      {"scale", scale_rows},
+      {"traffic", traffic_rows}};
   CLI::App app("Runs distinit and a peer in turn, checks both, and prints medians and ratios.",
                "distinit-bench");
   app.set_version_flag("--version", fmt::format("distinit-bench {}", version()));
-  app.add_option("GROUP", request.groups, "Run serial and scale without a launcher")
+  app.add_option("GROUP", request.groups, "Run serial, scale and traffic without a launcher")
       ->check(CLI::IsMember(groups))
       ->capture_default_str();
   app.add_option("--commands", request.commands,

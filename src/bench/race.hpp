@@ -53,6 +53,7 @@ void require(bool is_right, std::string_view work);
 [[nodiscard]] std::vector<Row> memory_rows(int rounds);
 [[nodiscard]] std::vector<Row> serial_rows(int rounds);
 [[nodiscard]] std::vector<Row> scale_rows(int rounds);
+[[nodiscard]] std::vector<Row> traffic_rows(int rounds);
 
 /// Races two shell commands: their whole time, or the milliseconds that they print after `marker`.
 [[nodiscard]] Row command_row(int rounds, const std::string& ours, const std::string& theirs,

@@ -1,4 +1,4 @@
-// What the busiest rank of a very large job computes, without the job.
+// What the busiest rank of a very large job computes and sends, without the job.
 
 #include <fmt/format.h>
 
@@ -7,7 +7,7 @@
 #include "bench/race.hpp"
 #include "collective/butterfly.hpp"
 #include "plan/plan.hpp"
-#include "reduce/schedule.hpp"
+#include "reduce/traffic.hpp"
 #include "support/mix.hpp"
 
 namespace distinit::bench {
@@ -44,7 +44,39 @@ void plan_and_schedule(int ranks) {
   }
 }
 
+/// In lengths of the buffer, and in the busier direction.
+double busiest_link(int hosts, int leaves) {
+  std::vector<int> host_of(std::size_t{ranks_per_host} * hosts);
+  const auto ranks = static_cast<int>(host_of.size());
+  for (int rank = 0; rank < ranks; ++rank) host_of[rank] = rank / ranks_per_host;
+  std::vector<Traffic> links(hosts);
+  double busiest = 0;
+  for (int rank = 0; rank < ranks; ++rank) {
+    const Traffic own =
+        traffic_of(make_schedule(leaves, ranks, rank, host_of, Swap::where_possible),
+                   [&](int peer) { return host_of[peer] != host_of[rank]; });
+    Traffic& link = links[host_of[rank]];
+    busiest = std::max({busiest, link.sent += own.sent, link.received += own.received});
+  }
+  return busiest;
+}
+
 }  // namespace
+
+std::vector<Row> traffic_rows(int /*rounds*/) {
+  std::vector<Row> rows;
+  for (const int hosts : {8, 24, 64, 100, 256, 1024}) {
+    for (const int each : {1, 2, 3, 4, 7}) {
+      const double ring = 2.0 * (hosts - 1) / hosts;
+      rows.push_back({.work = fmt::format(
+                          "bytes on the busiest link of {} hosts of {} ranks, at {} leaves a rank",
+                          hosts, ranks_per_host, each),
+                      .peer = "a ring's",
+                      .ratio = busiest_link(hosts, each * hosts * ranks_per_host) / ring});
+    }
+  }
+  return rows;
+}
 
 std::vector<Row> scale_rows(int rounds) {
   std::vector<Row> rows;

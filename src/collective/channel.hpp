@@ -128,6 +128,14 @@ class Channel {
     queue_.receive(peer, tags::first_data + tag, bytes);
   }
   [[nodiscard]] auto transfers_done() { return queue_.transfers_done(); }
+  /// For a task that waits for its older transfers while newer ones are in flight.
+  [[nodiscard]] Transfers& transfers() { return queue_.transfers; }
+
+  /// As `until`, for something that this rank's program does, which then calls `unpark`.
+  [[nodiscard]] auto parked_until(auto is_ready) {
+    return until([this, is_ready] { return !(queue_.is_parked = !is_ready()); });
+  }
+  void unpark() { progress_->unpark(queue_); }
 
   Task broadcast_task(std::span<std::byte> bytes, int root);
 

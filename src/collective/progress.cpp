@@ -68,6 +68,12 @@ Work Progress::submit(std::unique_ptr<Operation> operation, bool is_waited_for) 
   return Work(std::move(operation));
 }
 
+void Progress::unpark(Queue& queue) {
+  const Lock lock(mutex_);
+  queue.is_parked = false;
+  has_work_.notify_one();
+}
+
 bool Progress::advance_all() {
   bool has_advanced = false;
   for (std::size_t i = 0; i < active_.size() && !has_failed_;) {
@@ -122,7 +128,7 @@ void Progress::run_in_background() {
   Clock::time_point last_advance = Clock::now();
   Clock::time_point last_served = last_advance;
   while (!is_closed_ && !has_failed_) {
-    if (active_.empty()) {
+    if (std::ranges::all_of(active_, &Queue::is_parked)) {
       has_work_.wait(lock);
       last_advance = Clock::now();
       continue;

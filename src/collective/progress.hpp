@@ -68,6 +68,7 @@ class Progress {
   /// Starts an operation, or queues it behind those that are pending. `is_waited_for` says that the
   /// caller waits at once, so that no thread need start.
   Work submit(std::unique_ptr<Operation> operation, bool is_waited_for = false);
+  void unpark(Queue& queue);
   [[nodiscard]] bool test(Operation& operation);
   void wait(Operation& operation);
   /// For a `Work` that is being destroyed. Returns false if the job has failed instead.
@@ -84,6 +85,8 @@ class Progress {
   [[nodiscard]] std::optional<Verdict> fault() const;
   [[nodiscard]] bool has_failed() const { return has_failed_; }
 
+  /// The program has ended, and gives its operations no more input. The caller holds the lock.
+  [[nodiscard]] bool is_exiting() const { return is_exiting_; }
   [[nodiscard]] bool is_closed() const { return is_closed_; }
 
   /// Throws a fault that all ranks know of.
@@ -170,6 +173,7 @@ class Progress {
   bool must_announce_ = false;
   /// Set while a failing rank finishes what is in flight, and meets the others for the last time.
   const ExitInfo* failing_exit_ = nullptr;
+  bool is_exiting_ = false;
   std::atomic<bool> is_closed_ = false;
 };
 

@@ -96,6 +96,7 @@ bool Progress::begin_exit() {
 
 void Progress::finish_pending(const ExitInfo& exit) {
   Lock lock(mutex_);
+  is_exiting_ = true;
   if (!exit.is_clean) limits_ = {.deadline = patience_after_failure};
   failing_exit_ = exit.is_clean ? nullptr : &exit;
   while (!active_.empty()) {

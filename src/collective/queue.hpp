@@ -77,6 +77,8 @@ struct Queue {
   StoredCall call;
   /// The rank of the group whose opening message is due, or -1 if none is.
   int awaited = -1;
+  /// It waits for its own caller, so the progress thread need not poll it.
+  bool is_parked = false;
   /// It is this rank's exit.
   bool is_leaving = false;
   /// The exception in flight is thrown on every rank.

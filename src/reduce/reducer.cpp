@@ -1,23 +1,35 @@
 #include "reduce/reducer.hpp"
 
 #include <algorithm>
+#include <array>
 #include <optional>
 
 #include "support/cache_line.hpp"
+#include "support/chunks.hpp"
 #include "support/copies.hpp"
 
 namespace distinit::detail {
 namespace {
 
-/// A piece of each of a rank's partials fills half an outbox, which also bounds what a stage
-/// receives. Between hosts large messages count most; within one, staying in the cache.
+/// Over TCP, MPI sends a message of up to 64 KiB at once. For a longer one it first waits for an
+/// answer, which queues behind the data that comes the other way, and the link stands idle.
+constexpr std::size_t longest_message_bytes = std::size_t{60} << 10U;
+constexpr std::size_t widest_window = 8;
+
+/// A piece of each of a rank's partials fills at most half an outbox. Within one host it should
+/// stay in the cache; between hosts, each rank's part of it should fill a message.
 std::size_t piece_bytes_for(std::size_t most_partials, const Channel& channel) {
-  constexpr std::size_t bytes_per_local_rank = std::size_t{32} << 10U;
-  std::size_t bytes = HostMemory::outbox_bytes / 2 / most_partials;
-  if (channel.roster().host_names.size() == 1) {
-    bytes = std::min(bytes, bytes_per_local_rank * channel.size());
-  }
+  const bool is_one_host = channel.roster().host_names.size() == 1;
+  const std::size_t bytes_per_rank = is_one_host ? std::size_t{32} << 10U : longest_message_bytes;
+  const std::size_t bytes =
+      std::min(HostMemory::outbox_bytes / 2 / most_partials, bytes_per_rank * channel.size());
   return bytes / cache_line_bytes * cache_line_bytes;
+}
+
+/// Enough pieces for the link's latency, and for a progress thread that waits for its core. They
+/// fill at most an outbox, which bounds what a stage receives.
+std::size_t window_for(std::size_t piece_bytes, std::size_t most_partials) {
+  return std::min(widest_window, HostMemory::outbox_bytes / (piece_bytes * most_partials));
 }
 
 /// The other half of an outbox must hold the padding of its slots.
@@ -43,23 +55,30 @@ class Reducer::Pipeline {
         offset_(offset),
         total_(total),
         count_(count),
-        longest_(std::min(reducer.piece_bytes_ / element_bytes_, count)) {}
+        longest_(std::min(reducer.piece_bytes_ / element_bytes_, count)),
+        pieces_((count + longest_ - 1) / longest_),
+        window_(std::min(reducer.window_, pieces_)) {}
 
-  Task run() {
-    const std::size_t stages = stages_.size();
+  Task run(const Supply* supply) {
+    const std::size_t hops = 2 * stages_.size();
     // A total rests in shared memory for one more tick, until its slot is needed again.
-    const std::size_t last_delay = shared_ != nullptr ? 2 * stages : 2 * stages - 1;
-    const std::size_t ticks = (count_ + longest_ - 1) / longest_ + last_delay;
+    const std::size_t last_delay = shared_ != nullptr ? delay_of(hops) : delay_of(hops) - 1;
     // The first stage receives from each rank of this one's run, in order.
     const std::vector<Transfer>& members = stages_.front().receives;
-    for (std::size_t tick = 0; tick < ticks; ++tick) {
+    Transfers& transfers = channel_.transfers();
+    // How many transfers had started by each of the last ticks.
+    std::array<std::uint64_t, widest_window> started{};
+
+    for (std::size_t tick = 0; tick < pieces_ + last_delay; ++tick) {
+      if (supply != nullptr) co_await until([&] { return is_supplied(*supply, tick); });
       start_transfers(tick);
+      started[tick % window_] = transfers.started();
       if (shared_ != nullptr) {
         trade_in_shared_memory(piece_at(tick, 0), piece_at(tick, last_delay));
         co_await until(
             [&] { return shared_->have_published(members.front().peer, members.back().peer + 1); });
       }
-      co_await channel_.transfers_done();
+      co_await until([&] { return transfers.test_first(started[(tick + 1) % window_]); });
       add_all(tick);
     }
   }
@@ -68,28 +87,56 @@ class Reducer::Pipeline {
   struct Piece {
     std::size_t offset;
     std::size_t length;
+    /// Which of the window's buffers it uses.
+    std::size_t turn;
   };
 
+  /// The ticks that a piece takes for its first `hops`: forwards through each stage, then back.
+  [[nodiscard]] std::size_t delay_of(std::size_t hops) const {
+    const std::size_t stages = stages_.size();
+    std::size_t delay = 0;
+    for (std::size_t hop = 0; hop < hops; ++hop) {
+      const std::size_t stage = std::min(hop, 2 * stages - 1 - hop);
+      if (hop >= stages && stages_[stage].is_swap) continue;
+      delay += stage == 0 && shared_ != nullptr ? 1 : window_;
+    }
+    return delay;
+  }
+
   [[nodiscard]] std::optional<Piece> piece_at(std::size_t tick, std::size_t delay) const {
-    if (tick < delay || (tick - delay) * longest_ >= count_) return std::nullopt;
+    if (tick < delay || tick - delay >= pieces_) return std::nullopt;
     const std::size_t offset = (tick - delay) * longest_;
-    return Piece{offset, std::min(longest_, count_ - offset)};
+    return Piece{offset, std::min(longest_, count_ - offset), (tick - delay) % window_};
+  }
+
+  /// The piece that ends its first `hops` in this tick.
+  [[nodiscard]] std::optional<Piece> piece_after(std::size_t hops, std::size_t tick) const {
+    return piece_at(tick, delay_of(hops) - 1);
+  }
+
+  /// Earlier pieces go on moving while the next is not there.
+  [[nodiscard]] bool is_supplied(const Supply& supply, std::size_t tick) {
+    const std::size_t end = offset_ + std::min(count_, (tick + 1) * longest_);
+    if (supply(end * element_bytes_)) return true;
+    static_cast<void>(channel_.transfers().test());
+    return false;
   }
 
   void start_transfers(std::size_t tick) {
     const std::size_t stages = stages_.size();
     for (std::size_t stage = shared_ != nullptr ? 1 : 0; stage < stages; ++stage) {
-      if (const auto piece = piece_at(tick, stage)) send_partials(stage, *piece);
-      if (const auto piece = piece_at(tick, 2 * stages - 1 - stage)) send_totals(stage, *piece);
+      if (const auto piece = piece_at(tick, delay_of(stage))) send_partials(stage, *piece);
+      if (const auto piece = piece_at(tick, delay_of(2 * stages - 1 - stage)))
+        send_totals(stage, *piece);
     }
   }
 
   void add_all(std::size_t tick) {
-    // Last stage first, since a stage reads what the one before it made in the last tick.
+    // Last stage first, since a stage reads the buffer that the one before it is about to reuse.
     for (std::size_t stage = stages_.size(); stage-- > 0;) {
-      if (const auto piece = piece_at(tick, stage)) add(stage, *piece);
+      if (const auto piece = piece_after(stage + 1, tick)) add(stage, *piece);
     }
-    const auto finished = piece_at(tick, 2 * stages_.size() - 2);
+    const auto finished = piece_after(2 * stages_.size() - 1, tick);
     if (shared_ != nullptr && finished) return_in_shared_memory(*finished);
   }
 
@@ -101,12 +148,13 @@ class Reducer::Pipeline {
     return part.size(piece.length) * element_bytes_;
   }
 
-  /// Where `part` starts in row `row` of a table whose rows each hold the stage's owned part.
+  /// Where `part` starts in row `row` of the piece's table, whose rows each hold the stage's owned
+  /// part.
   std::byte* cell(Buffer& table, std::size_t rows, int row, const Stage& stage, Part part,
                   Piece piece) {
     // A shorter piece may round wider.
     const std::size_t width = (stage.owned.size(longest_) + 2) * element_bytes_;
-    return table.room_for<std::byte>(rows * width) + row * width +
+    return table.room_for<std::byte>(window_ * rows * width) + (piece.turn * rows + row) * width +
            (start_of(part, piece) - start_of(stage.owned, piece));
   }
 
@@ -133,18 +181,28 @@ class Reducer::Pipeline {
     return {total_ + piece.offset * element_bytes_ + start_of(part, piece), bytes_of(part, piece)};
   }
 
+  void send(int peer, int tag, std::span<const std::byte> bytes) {
+    for_each_chunk(bytes, longest_message_bytes,
+                   [&](auto message) { channel_.send(peer, tag, message); });
+  }
+
+  void receive(int peer, int tag, std::span<std::byte> bytes) {
+    for_each_chunk(bytes, longest_message_bytes,
+                   [&](auto message) { channel_.receive(peer, tag, message); });
+  }
+
   void send_partials(std::size_t stage, Piece piece) {
     const auto tag = static_cast<int>(2 * stage);
     for (const Transfer& from : stages_[stage].receives) {
       for (int i = 0; from.peer != channel_.rank() && i < from.input_count; ++i) {
         const std::span room(received(stage, from.first_input + i, from.part, piece),
                              bytes_of(from.part, piece));
-        channel_.receive(from.peer, tag, room);
+        receive(from.peer, tag, room);
       }
     }
     for (const Transfer& to : stages_[stage].sends) {
       for (int i = 0; to.peer != channel_.rank() && i < to.input_count; ++i) {
-        channel_.send(to.peer, tag, held(stage, i, to.part, piece));
+        send(to.peer, tag, held(stage, i, to.part, piece));
       }
     }
   }
@@ -154,10 +212,10 @@ class Reducer::Pipeline {
     const auto tag = static_cast<int>(2 * stage + 1);
     for (const Transfer& from : stages_[stage].sends) {
       if (from.peer == channel_.rank()) continue;
-      channel_.receive(from.peer, tag, total_of(from.part, piece));
+      receive(from.peer, tag, total_of(from.part, piece));
     }
     for (const Transfer& to : stages_[stage].receives) {
-      if (to.peer != channel_.rank()) channel_.send(to.peer, tag, total_of(to.part, piece));
+      if (to.peer != channel_.rank()) send(to.peer, tag, total_of(to.part, piece));
     }
   }
 
@@ -247,6 +305,9 @@ class Reducer::Pipeline {
   std::size_t count_;
   /// The length of every piece but the last.
   std::size_t longest_;
+  std::size_t pieces_;
+  /// How many pieces are in flight on each hop that MPI carries.
+  std::size_t window_;
 };
 
 Reducer::Reducer(Channel& channel, int leaves)
@@ -257,14 +318,15 @@ Reducer::Reducer(Channel& channel, int leaves)
       made_(stages_.size()) {
   const std::size_t most_partials = most_partials_of_a_rank(leaves, channel.size());
   piece_bytes_ = piece_bytes_for(most_partials, channel);
+  window_ = window_for(piece_bytes_, most_partials);
   fits_host_memory_ = fits_shared_memory(stages_.front(), most_partials);
 }
 
 Task Reducer::run(Reduction reduction, std::span<const std::byte* const> partials,
-                  std::size_t offset, std::byte* total, std::size_t count) {
+                  std::size_t offset, std::byte* total, std::size_t count, const Supply* supply) {
   if (count == 0) co_return;
   Pipeline pipeline(*this, reduction, partials, offset, total, count);
-  co_await pipeline.run();
+  co_await pipeline.run(supply);
 }
 
 }  // namespace distinit::detail

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <thread>
 
+#include "support/chunks.hpp"
 #include "support/clock.hpp"
 #include "transport/tags.hpp"
 
@@ -10,23 +11,21 @@ namespace distinit::detail {
 namespace {
 
 /// MPI counts in `int`.
-void for_each_message(auto bytes, const auto& start) {
-  constexpr std::size_t longest = std::size_t{1} << 30U;
-  for (std::size_t done = 0; done < bytes.size(); done += longest)
-    start(bytes.data() + done, static_cast<int>(std::min(longest, bytes.size() - done)));
-}
+constexpr std::size_t most_bytes_for_mpi = std::size_t{1} << 30U;
 
 }  // namespace
 
 void Transfers::send(int peer, int tag, std::span<const std::byte> bytes) {
-  for_each_message(bytes, [&](const void* data, int count) {
-    note(MPI_Isend(data, count, MPI_BYTE, peer, tag, comm_, new_request()));
+  for_each_chunk(bytes, most_bytes_for_mpi, [&](std::span<const std::byte> message) {
+    note(MPI_Isend(message.data(), static_cast<int>(message.size()), MPI_BYTE, peer, tag, comm_,
+                   new_request()));
   });
 }
 
 void Transfers::receive(int peer, int tag, std::span<std::byte> bytes) {
-  for_each_message(bytes, [&](void* data, int count) {
-    note(MPI_Irecv(data, count, MPI_BYTE, peer, tag, comm_, new_request()));
+  for_each_chunk(bytes, most_bytes_for_mpi, [&](std::span<std::byte> message) {
+    note(MPI_Irecv(message.data(), static_cast<int>(message.size()), MPI_BYTE, peer, tag, comm_,
+                   new_request()));
   });
 }
 
@@ -41,18 +40,20 @@ void Transfers::note(int code) {
   if (error_ == MPI_SUCCESS) error_ = code;
 }
 
-bool Transfers::test() {
-  if (!empty() && error_ == MPI_SUCCESS) test_all();
-  return empty() && error_ == MPI_SUCCESS;
+bool Transfers::test_first(std::uint64_t count) {
+  if (count > forgotten_ && error_ == MPI_SUCCESS) test_oldest(count - forgotten_);
+  return count <= forgotten_ && error_ == MPI_SUCCESS;
 }
 
-void Transfers::test_all() {
-  statuses_.resize(requests_.size());
+void Transfers::test_oldest(std::size_t count) {
+  statuses_.resize(count);
   int all_done = 0;
-  const int code = MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &all_done,
-                               statuses_.data());
+  const int code =
+      MPI_Testall(static_cast<int>(count), requests_.data(), &all_done, statuses_.data());
   if (code == MPI_SUCCESS) {
-    if (all_done != 0) requests_.clear();
+    if (all_done == 0) return;
+    requests_.erase(requests_.begin(), requests_.begin() + static_cast<std::ptrdiff_t>(count));
+    forgotten_ += count;
     return;
   }
   int kind = 0;
@@ -79,7 +80,7 @@ bool Transfers::cancel(const std::set<Transfers*>& all) {
     }
   }
   const auto has_ended = [](Transfers* transfers) {
-    if (!transfers->empty()) transfers->test_all();
+    if (!transfers->empty()) transfers->test_oldest(transfers->requests_.size());
     return transfers->empty();
   };
   for (const auto end = Clock::now() + 500ms; !std::ranges::all_of(all, has_ended);) {

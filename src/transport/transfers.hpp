@@ -24,7 +24,10 @@ class Transfers {
   void start_sum(std::span<std::int64_t> values);
 
   /// Whether all are complete, and so forgotten. Never after an error or `cancel`.
-  [[nodiscard]] bool test();
+  [[nodiscard]] bool test() { return test_first(started()); }
+  /// How many have ever been started, and the same test for the first `count` of those.
+  [[nodiscard]] std::uint64_t started() const { return forgotten_ + requests_.size(); }
+  [[nodiscard]] bool test_first(std::uint64_t count);
   [[nodiscard]] bool empty() const { return requests_.empty(); }
   /// MPI's code for the first failure, or MPI_SUCCESS.
   [[nodiscard]] int error() const { return error_; }
@@ -39,10 +42,11 @@ class Transfers {
  private:
   [[nodiscard]] MPI_Request* new_request() { return &requests_.emplace_back(MPI_REQUEST_NULL); }
   void note(int code);
-  void test_all();
+  void test_oldest(std::size_t count);
 
   MPI_Comm comm_;
   std::vector<MPI_Request> requests_;
+  std::uint64_t forgotten_ = 0;
   std::vector<MPI_Status> statuses_;
   int error_ = MPI_SUCCESS;
 };

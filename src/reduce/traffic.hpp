@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "reduce/schedule.hpp"
+
+namespace distinit::detail {
+
+/// What a rank moves in one sum, in lengths of the buffer.
+struct Traffic {
+  double sent = 0;
+  double received = 0;
+};
+
+/// To and from the peers that `counts` accepts.
+[[nodiscard]] Traffic traffic_of(std::span<const Stage> stages, const auto& counts) {
+  const auto length = [&](const Transfer& transfer) {
+    const std::uint64_t part = counts(transfer.peer) ? transfer.part.to - transfer.part.from : 0;
+    return static_cast<double>(part) / Part::whole;
+  };
+  Traffic traffic;
+  for (const Stage& stage : stages) {
+    const int totals = stage.is_swap ? 0 : 1;
+    for (const Transfer& to : stage.sends) {
+      traffic.sent += length(to) * to.input_count;
+      traffic.received += length(to) * totals;
+    }
+    for (const Transfer& from : stage.receives) {
+      traffic.received += length(from) * from.input_count;
+      traffic.sent += length(from) * totals;
+    }
+  }
+  return traffic;
+}
+
+}  // namespace distinit::detail
