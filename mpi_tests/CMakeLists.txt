@@ -24,8 +24,10 @@ distinit_add_tests(unit LIBRARIES distinit_commands)
 distinit_add_tests(ranks LAYOUTS 1 2 3 4 7 2+1 3+1+2 3+1+2:round-robin)
 # Only two like hosts end a sum with a swap.
 foreach(layout 1+1 2+2)
-  distinit_add_test(ranks/sum:${layout} COMMAND $<TARGET_FILE:launch> ${layout}
-                                                $<TARGET_FILE:ranks_sum_test> ~[long]~[.])
+  foreach(test sum overlap)
+    distinit_add_test(ranks/${test}:${layout} COMMAND $<TARGET_FILE:launch> ${layout}
+                                                      $<TARGET_FILE:ranks_${test}_test> ~[long]~[.])
+  endforeach()
 endforeach()
 # A sum has three stages only on more than 32 hosts.
 string(REPEAT 2+ 33 many_hosts)

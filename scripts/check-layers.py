@@ -10,7 +10,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-LIBRARY = "support options facts plan transport collective reduce cuda random audit runtime"
+LIBRARY = (
+    "support options facts plan transport collective reduce cuda random audit gradients runtime"
+)
 LEVELS = {layer: level for level, layer in enumerate(LIBRARY.split(" "))}
 # The programs share the last level, so that none includes another.
 LEVELS |= dict.fromkeys(("cli", "trainer", "bench", "python"), len(LEVELS))

@@ -1,4 +1,4 @@
-set(parts support options facts plan transport collective runtime random reduce audit)
+set(parts support options facts plan transport collective runtime random reduce audit gradients)
 list(TRANSFORM parts APPEND /*.cpp)
 distinit_glob(sources ${parts})
 

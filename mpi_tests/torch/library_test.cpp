@@ -15,6 +15,7 @@
 #include <set>
 
 #include "support/job.hpp"
+#include "support/network.hpp"
 #include "torch_catch.hpp"
 
 namespace distinit::test {
@@ -63,6 +64,7 @@ TEST_CASE("a leaf's draws depend on its step and number alone") {
 
 TEST_CASE("gradients of every type and layout are the tree's sum of the leaves") {
   const int leaves = GENERATE(1, 5, 8);
+  const bool overlap = GENERATE(false, true);
   const auto parameter = [](const at::Tensor& values) { return values.requires_grad_(); };
   const torch::NamedTensors parameters{{"float", parameter(at::zeros({300}))},
                                        {"double", parameter(at::zeros({7}, at::kDouble))},
@@ -76,7 +78,7 @@ TEST_CASE("gradients of every type and layout are the tree's sum of the leaves")
     return used ? wild_values(weights.sizes()).to(weights.scalar_type()) : at::Tensor();
   };
 
-  torch::GradientSum gradients(torch_job(), parameters, leaves);
+  torch::GradientSum gradients(torch_job(), parameters, leaves, {.overlap = overlap});
   for (int step = 0; step < 2; ++step) {
     gradients.compute(step, [&](int leaf) {
       for (std::size_t i = 0; i < parameters.size(); ++i) {
@@ -104,6 +106,25 @@ TEST_CASE("gradients of every type and layout are the tree's sum of the leaves")
     for (const at::Tensor& part : expected[0]) in_a_row += part;
     if (leaves > 1) CHECK_FALSE(parameters[0].tensor.grad().equal(in_a_row));
   }
+}
+
+TEST_CASE("with overlap a gradient leaves within its leaf, and later changes to it still count") {
+  using namespace std::chrono_literals;
+  if (job().node_count() == 1) return;
+  const bool overlap = GENERATE(false, true);
+  const at::Tensor weights = at::zeros({1'000'000}).requires_grad_();
+  torch::GradientSum gradients(torch_job(), {{"weights", weights}}, job().size(),
+                               {.overlap = overlap});
+  barrier(job());
+  const std::uint64_t enough = bytes_sent_by_host() + 2'000'000;
+  gradients.compute(0, "", [&](int /*leaf*/) {
+    weights.sum().backward();
+    CHECK(host_sends(enough, overlap ? 60s : 100ms) == overlap);
+    barrier(job());
+    if (job().rank() == 1) weights.grad().data_ptr<float>()[0] = 100;
+  });
+  CHECK(weights.grad()[0].item<int>() == job().size() + 99);
+  CHECK(weights.grad()[1].item<int>() == job().size());
 }
 
 TEST_CASE("sparse gradients are summed, frozen parameters left alone, complex ones refused") {

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "reduce/summable.hpp"
 #include "support/buffer.hpp"
 #include "support/fail.hpp"
 #include "support/immortal.hpp"
@@ -143,6 +144,31 @@ TensorView Array::view(std::string name) const {
   view.shape.assign(array_.shape_ptr(), array_.shape_ptr() + array_.ndim());
   if (!dtype) view.shape.push_back(static_cast<std::int64_t>(array_.itemsize()));
   return view;
+}
+
+DType summable_named(const std::string& name) {
+  for (const DType dtype : {DType::float16, DType::bfloat16, DType::float32, DType::float64}) {
+    if (name_of(dtype) == name) return dtype;
+  }
+  detail::refuse_to_sum(detail::in_quotes(name));
+}
+
+nb::dlpack::dtype dlpack_float(DType dtype) {
+  const auto code =
+      dtype == DType::bfloat16 ? nb::dlpack::dtype_code::Bfloat : nb::dlpack::dtype_code::Float;
+  return {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * size_of(dtype)), 1};
+}
+
+nb::object array_over(const std::shared_ptr<void>& memory, std::span<const std::size_t> shape,
+                      nb::dlpack::dtype dtype, bool as_tensor) {
+  using Owner = std::shared_ptr<void>;
+  const nb::capsule owner(new Owner(memory),
+                          [](void* held) noexcept { delete static_cast<Owner*>(held); });
+  const auto array_of = [&]<class Framework>(Framework /*tag*/) {
+    return nb::cast(nb::ndarray<Framework>(memory.get(), shape.size(), shape.data(), owner, nullptr,
+                                           dtype, nb::device::cpu::value));
+  };
+  return as_tensor ? array_of(nb::pytorch()) : array_of(nb::numpy());
 }
 
 }  // namespace distinit::python

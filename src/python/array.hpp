@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <distinit/detail/core.hpp>
 #include <distinit/tensor_view.hpp>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -69,5 +70,14 @@ class Array {
   nb::ndarray<nb::ro> array_;
   Role role_;
 };
+
+/// Throws unless it names a float of 16, 32 or 64 bits.
+[[nodiscard]] DType summable_named(const std::string& name);
+[[nodiscard]] nb::dlpack::dtype dlpack_float(DType dtype);
+
+/// An array of NumPy or PyTorch, which holds `memory` and does not copy it.
+[[nodiscard]] nb::object array_over(const std::shared_ptr<void>& memory,
+                                    std::span<const std::size_t> shape, nb::dlpack::dtype dtype,
+                                    bool as_tensor);
 
 }  // namespace distinit::python

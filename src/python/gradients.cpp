@@ -1,14 +1,19 @@
 // What distinit.torch needs of the library.
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <distinit/detail/gradient_check.hpp>
+#include <distinit/detail/gradient_reducer.hpp>
+#include <functional>
+#include <numeric>
 
 #include "collective/same_value.hpp"
-#include "python/bindings.hpp"
+#include "python/array.hpp"
+#include "support/fail.hpp"
 
 namespace distinit::python {
 namespace {
@@ -29,9 +34,101 @@ std::vector<bool> settle(GradientCheck& check, std::int64_t step, bool names_str
   return check.settle(report);
 }
 
+/// Takes and returns PyTorch's tensors. Call it with the GIL held.
+class TensorReducer {
+ public:
+  TensorReducer(const Group& group, int leaves, bool overlap, const std::string& name)
+      : reducer_(detail::make_gradient_reducer(group, leaves, overlap, name)) {}
+
+  void begin(const std::vector<std::pair<std::string, std::vector<std::size_t>>>& tensors) {
+    forms_.clear();
+    shapes_.clear();
+    for (const auto& [dtype, shape] : tensors) {
+      const std::size_t elements =
+          std::accumulate(shape.begin(), shape.end(), std::size_t{1}, std::multiplies());
+      forms_.push_back({summable_named(dtype), elements});
+      shapes_.push_back(shape);
+    }
+    const GilReleased released;
+    reducer_->begin(forms_);
+  }
+
+  bool begin_leaf(int leaf) {
+    gradients_.clear();
+    return reducer_->begin_leaf(leaf);
+  }
+
+  void offer(std::size_t index, nb::handle gradient) {
+    const Array array = array_of(index, gradient);
+    const GilReleased released;
+    reducer_->offer(index, array.data());
+  }
+
+  /// None stands for zeros.
+  void end_leaf(int leaf, const nb::list& gradients) {
+    std::vector<const void*> values(forms_.size());
+    for (std::size_t index = 0; index < values.size(); ++index) {
+      if (!gradients[index].is_none())
+        values[index] = gradients_.emplace_back(array_of(index, gradients[index])).data();
+    }
+    const GilReleased released;
+    reducer_->end_leaf(leaf, values);
+  }
+
+  void end_leaves() { reducer_->end_leaves(); }
+
+  nb::list finish() {
+    std::vector<std::shared_ptr<void>> totals;
+    {
+      const GilReleased released;
+      totals = reducer_->finish();
+    }
+    gradients_.clear();
+    nb::list tensors;
+    for (std::size_t index = 0; index < totals.size(); ++index) {
+      tensors.append(array_over(totals[index], shapes_[index], dlpack_float(forms_[index].dtype),
+                                /*as_tensor=*/true));
+    }
+    return tensors;
+  }
+
+  void abandon() {
+    gradients_.clear();
+    const GilReleased released;
+    reducer_->abandon();
+  }
+
+ private:
+  [[nodiscard]] Array array_of(std::size_t index, nb::handle gradient) const {
+    Array array(gradient, "a gradient", Access::read);
+    const auto [dtype, elements] = forms_.at(index);
+    array.require(dtype);
+    if (array.size() != elements) {
+      detail::fail_input("a gradient has {} elements, and its parameter {}; give it the same shape",
+                         array.size(), elements);
+    }
+    return array;
+  }
+
+  std::unique_ptr<detail::GradientReducer> reducer_;
+  std::vector<detail::GradientForm> forms_;
+  std::vector<std::vector<std::size_t>> shapes_;
+  /// Those of the latest leaf.
+  std::vector<Array> gradients_;
+};
+
 }  // namespace
 
 void bind_gradients(nb::module_& module) {
+  nb::class_<TensorReducer>(module, "GradientReducer")
+      .def(nb::init<const Group&, int, bool, const std::string&>())
+      .def("begin", &TensorReducer::begin)
+      .def("begin_leaf", &TensorReducer::begin_leaf)
+      .def("offer", &TensorReducer::offer)
+      .def("end_leaf", &TensorReducer::end_leaf)
+      .def("end_leaves", &TensorReducer::end_leaves, WithoutGil())
+      .def("finish", &TensorReducer::finish)
+      .def("abandon", &TensorReducer::abandon);
   nb::class_<GradientCheck>(module, "GradientCheck")
       .def(nb::init<const Group&, int, std::optional<bool>, const std::string&>(), nb::arg("group"),
            nb::arg("leaves"), nb::arg("unused_get_zeros").none(), nb::arg("name"))

@@ -29,13 +29,6 @@ using Stream = std::optional<std::uintptr_t>;
 
 void* handle_of(Stream stream) { return std::bit_cast<void*>(stream.value_or(0)); }
 
-DType summable_named(const std::string& name) {
-  for (const DType dtype : {DType::float16, DType::bfloat16, DType::float32, DType::float64}) {
-    if (name_of(dtype) == name) return dtype;
-  }
-  detail::refuse_to_sum(detail::in_quotes(name));
-}
-
 /// In a sum on GPUs, a rank without one takes part with host memory.
 Memory memory_of(const Group& group, bool on_gpus) {
   return on_gpus && !Context(group.job()).gpus().empty() ? Memory::cuda : Memory::host;
@@ -161,11 +154,7 @@ class AnySum {
 
   PendingWork finish_scatter(Mode mode) {
     PendingWork work;
-    const auto code =
-        dtype_ == DType::bfloat16 ? nb::dlpack::dtype_code::Bfloat : nb::dlpack::dtype_code::Float;
-    const auto bits = static_cast<std::uint8_t>(8 * size_of(dtype_));
-    const detail::Result shard =
-        work.expect_rows({static_cast<std::uint8_t>(code), bits, 1}, {}, size_of(dtype_));
+    const detail::Result shard = work.expect_rows(dlpack_float(dtype_), {}, size_of(dtype_));
     const auto lock = exclusive_use();
     work.start([&] { return on_host().start_scatter(shard, mode); });
     return work;

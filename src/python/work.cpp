@@ -122,17 +122,10 @@ void PendingWork::wait() {
 }
 
 nb::object PendingWork::result(bool as_tensor) const {
-  using Owner = std::shared_ptr<State::ResultMemory>;
   const State& state = *state_;
   std::vector<std::size_t> shape{state.result->bytes / state.row_bytes};
   shape.insert(shape.end(), state.row_shape.begin(), state.row_shape.end());
-  const nb::capsule owner(new Owner(state.result),
-                          [](void* held) noexcept { delete static_cast<Owner*>(held); });
-  const auto array_of = [&]<class Framework>(Framework /*tag*/) {
-    return nb::cast(nb::ndarray<Framework>(state.result->data, shape.size(), shape.data(), owner,
-                                           nullptr, state.dtype, nb::device::cpu::value));
-  };
-  return as_tensor ? array_of(nb::pytorch()) : array_of(nb::numpy());
+  return array_over({state.result, state.result->data}, shape, state.dtype, as_tensor);
 }
 
 nb::bytes PendingWork::result_bytes() const {

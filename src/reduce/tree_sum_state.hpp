@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "reduce/kernels.hpp"
 #include "reduce/leaf_ledger.hpp"
 #include "reduce/leaf_stack.hpp"
 #include "reduce/reducer.hpp"
@@ -20,15 +21,23 @@ class TreeSumState : public std::enable_shared_from_this<TreeSumState<T>> {
   TreeSumState(const Group& group, int leaves, std::span<const std::size_t> sizes, Label label)
       : group_(group),
         ledger_(group, leaves, sizes, label),
-        stack_(leaves, sizes),
-        reducer_(channel_of(group), leaves) {}
+        stack_(leaves),
+        reducer_(channel_of(group), leaves) {
+    clear();
+  }
 
   [[nodiscard]] LeafRange own_leaves() const { return ledger_.own_leaves(); }
 
   void add(int leaf, std::span<const std::span<const T>> tensors, bool may_be_empty) {
     refuse_while_finishing("TreeSum::add");
     ledger_.check_leaf(leaf, tensors, may_be_empty);
-    stack_.push(leaf, tensors);
+    stack_.push(leaf);
+    std::size_t offset = 0;
+    for (std::size_t i = 0; const std::size_t size : ledger_.sizes()) {
+      const std::span<const T> tensor = tensors[i++];
+      stack_.add(reduction_, tensor.empty() ? nullptr : tensor.data(), size, offset);
+      offset += size * sizeof(W);
+    }
     ledger_.count_leaf();
   }
 
@@ -82,7 +91,7 @@ class TreeSumState : public std::enable_shared_from_this<TreeSumState<T>> {
   }
 
   void clear() noexcept {
-    stack_.clear();
+    stack_.reset(ledger_.elements() * sizeof(W));
     ledger_.reset();
   }
 
@@ -97,10 +106,10 @@ class TreeSumState : public std::enable_shared_from_this<TreeSumState<T>> {
       while (!is_direct && tensors < rest.size() && !goes_direct(rest[tensors]))
         count += rest[tensors++].size();
 
-      void* const total =
-          is_direct ? static_cast<void*>(rest.front().data()) : stack_.bottom() + offset;
-      co_await reducer_.run(stack_.reduction(), stack_.partials(), offset,
-                            static_cast<std::byte*>(total), count);
+      void* const total = is_direct ? static_cast<void*>(rest.front().data())
+                                    : stack_.bottom() + offset * sizeof(W);
+      co_await reducer_.run(reduction_, stack_.partials(), offset, static_cast<std::byte*>(total),
+                            count);
       if (!is_direct) copy_out(static_cast<const W*>(total), rest.first(tensors));
       offset += count;
       rest = rest.subspan(tensors);
@@ -121,15 +130,16 @@ class TreeSumState : public std::enable_shared_from_this<TreeSumState<T>> {
   }
 
   Task sum_shard(Finishing /*hold*/, Channel& channel, const Call& call, Result shard) {
-    const ScatteredSum sum{stack_.reduction(), stack_.leaves(),   stack_.partials(),
-                           /*are_wide=*/true,  stack_.elements(), /*row=*/1,         shard};
+    const ScatteredSum sum{reduction_,        stack_.leaves(),    stack_.partials(),
+                           /*are_wide=*/true, ledger_.elements(), /*row=*/1,         shard};
     co_await reduce_scatter(channel, call, sum);
     clear();
   }
 
   Group group_;
   LeafLedger ledger_;
-  LeafStack<T> stack_;
+  Reduction reduction_{dtype_of<T>(), Op::sum};
+  LeafStack stack_;
   Reducer reducer_;
   std::vector<std::span<T>> totals_;
   std::atomic<bool> is_finishing_ = false;

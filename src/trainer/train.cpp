@@ -76,7 +76,7 @@ class Training {
         sampler_(dist, {.samples = corpus.training.samples(),
                         .batch_size = settings.batch,
                         .leaves = settings.leaves}),
-        gradients_(dist, model, settings.leaves),
+        gradients_(dist, model, settings.leaves, {.overlap = true}),
         optimizer_(distinit::torch::parameters_of(model), settings.update_rule,
                    settings.learning_rate),
         state_{.recipe = recipe_of(settings, corpus, dist.master_seed()),

@@ -52,8 +52,6 @@ class GradientCheck {
   /// throw if the sum would be wrong.
   [[nodiscard]] std::vector<bool> settle(const StepReport& report);
 
-  [[nodiscard]] Label label() const { return label_.get(); }
-
  private:
   void check_replica(const ParameterReport& parameter, bool is_new, std::int64_t step);
   void warn_of_unused(std::span<const std::string_view> names, std::int64_t step);

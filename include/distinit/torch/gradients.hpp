@@ -63,22 +63,39 @@ Model model_of(const Module auto& module) {
 /// follows those that are added or replaced, in a module that a holder or `std::shared_ptr` owns.
 class GradientSum {
  public:
+  struct Options {
+    /// If unset, they get zeros, with one warning.
+    std::optional<Unused> unused{};
+    /// Gradients travel between hosts while the backward pass of a rank's last leaf is still
+    /// running. The bits are the same.
+    bool overlap = false;
+  };
+
   /// Does not communicate. Throws if a parameter that requires a gradient is not of a
   /// floating-point type of 16, 32 or 64 bits. Unused parameters get zeros, with one warning.
   GradientSum(const Group& group, const NamedTensors& parameters, int leaves, Label label = {})
-      : GradientSum(detail::model_of(parameters), group, leaves, std::nullopt, label) {}
+      : GradientSum(detail::model_of(parameters), group, leaves, Options(), label) {}
 
   GradientSum(const Group& group, const Module auto& module, int leaves, Label label = {})
-      : GradientSum(detail::model_of(module), group, leaves, std::nullopt, label) {}
+      : GradientSum(detail::model_of(module), group, leaves, Options(), label) {}
 
   /// The same with a choice for unused parameters, and no warning.
   GradientSum(const Group& group, const NamedTensors& parameters, int leaves, Unused unused,
               Label label = {})
-      : GradientSum(detail::model_of(parameters), group, leaves, unused == Unused::zeros, label) {}
+      : GradientSum(detail::model_of(parameters), group, leaves, {.unused = unused}, label) {}
 
   GradientSum(const Group& group, const Module auto& module, int leaves, Unused unused,
               Label label = {})
-      : GradientSum(detail::model_of(module), group, leaves, unused == Unused::zeros, label) {}
+      : GradientSum(detail::model_of(module), group, leaves, {.unused = unused}, label) {}
+
+  /// The same with options, such as `{.overlap = true}`.
+  GradientSum(const Group& group, const NamedTensors& parameters, int leaves, Options options,
+              Label label = {})
+      : GradientSum(detail::model_of(parameters), group, leaves, options, label) {}
+
+  GradientSum(const Group& group, const Module auto& module, int leaves, Options options,
+              Label label = {})
+      : GradientSum(detail::model_of(module), group, leaves, options, label) {}
 
   [[nodiscard]] LeafRange my_leaves() const noexcept { return my_leaves_; }
 
@@ -97,14 +114,15 @@ class GradientSum {
   }
 
  private:
-  GradientSum(detail::Model model, const Group& group, int leaves,
-              std::optional<bool> unused_get_zeros, Label label)
+  GradientSum(detail::Model model, const Group& group, int leaves, Options options, Label label)
       : group_(group),
         dist_(group.job()),
-        leaves_(leaves),
         my_leaves_(leaves_of(group, leaves)),
         model_(std::move(model)),
-        check_(group, leaves, unused_get_zeros, label) {
+        parameters_(group, leaves, options.overlap, label),
+        check_(group, leaves,
+               options.unused ? std::optional(options.unused == Unused::zeros) : std::nullopt,
+               label) {
     parameters_.read(model_.parameters());
     parameters_.drop_gradients_of_frozen();
   }
@@ -113,19 +131,20 @@ class GradientSum {
     warn_of_layers();
     detail::before_collective(group_, [&] {
       parameters_.read(model_.parameters());
-      parameters_.begin(group_, leaves_, check_.label());
+      parameters_.begin();
     });
     try {
       // Else later draws would go on from this rank's last leaf.
       const detail::GeneratorsKept kept(dist_);
       for (const int leaf : my_leaves_) {
+        detail::before_collective(group_, [&] { parameters_.begin_leaf(leaf); });
         seed_leaf_in_stream(dist_, step, leaf, stream.value_or(""));
         backward(leaf);
-        detail::before_collective(group_, [&] { parameters_.add(leaf); });
+        detail::before_collective(group_, [&] { parameters_.end_leaf(leaf); });
       }
+      parameters_.end_leaves();
     } catch (...) {
-      // One leaf's gradients must not be mistaken for the sum.
-      parameters_.drop_gradients();
+      parameters_.abandon();
       throw;
     }
     distinit::detail::StepReport report{
@@ -147,7 +166,6 @@ class GradientSum {
 
   Group group_;
   Context dist_;
-  int leaves_;
   LeafRange my_leaves_;
   detail::Model model_;
   detail::Parameters parameters_;

@@ -1,19 +1,19 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/from_blob.h>
 
 #include <algorithm>
 #include <cstddef>
 #include <distinit/detail/gradient_check.hpp>
+#include <distinit/detail/gradient_reducer.hpp>
 #include <distinit/error.hpp>
-#include <distinit/sum.hpp>
+#include <distinit/torch/hooks.hpp>
 #include <distinit/torch/tensors.hpp>
-#include <optional>
-#include <span>
+#include <list>
+#include <memory>
 #include <string>
-#include <tuple>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
@@ -43,71 +43,31 @@ struct Entry {
   [[nodiscard]] bool still_fits() const {
     return tensor.scalar_type() == type && tensor.numel() == elements;
   }
-};
 
-/// The gradients of the parameters of one type, summed as one list.
-template <Summable T>
-class GradientGroup {
- public:
-  void begin(const Group& group, std::span<const Entry> entries, int leaves, Label label) {
-    members_.clear();
-    std::vector<std::size_t> sizes;
-    for (std::size_t i = 0; i < entries.size(); ++i) {
-      if (!entries[i].report.is_summed || dtype_for(entries[i].type) != dtype_of<T>()) continue;
-      members_.push_back(i);
-      sizes.push_back(static_cast<std::size_t>(entries[i].elements));
+  /// As the sum reads them.
+  [[nodiscard]] at::Tensor values_of(const at::Tensor& gradient) const {
+    if (gradient.numel() != elements) {
+      throw Error(ErrorKind::input,
+                  c10::str("the gradient of '", report.name, "' has ", gradient.numel(),
+                           " elements, and the parameter ", elements, "; give it the same shape"));
     }
-    if (sizes != sizes_) {
-      sum_.emplace(group, leaves, sizes, label);
-      totals_.clear();
-      for (const std::size_t i : members_)
-        totals_.push_back(at::empty({entries[i].elements}, entries[i].type));
-      sizes_ = std::move(sizes);
-    }
-    if (sum_) sum_->reset();
+    return on_host(report.name, gradient).to(type);
   }
 
-  /// Leaves the gradients undefined, so that autograd moves the next in and adds nothing.
-  void add(int leaf, std::span<Entry> entries) {
-    if (members_.empty()) return;
-    std::vector<at::Tensor> hosts(members_.size());
-    std::vector<std::span<const T>> gradients(members_.size());
-    for (std::size_t i = 0; i < members_.size(); ++i) {
-      Entry& entry = entries[members_[i]];
-      const at::Tensor gradient = std::exchange(entry.tensor.mutable_grad(), {});
-      if (!gradient.defined() || !entry.still_fits()) continue;
-      entry.report.is_used = true;
-      hosts[i] = on_host(entry.report.name, gradient).to(entry.type);
-      gradients[i] = elements_of<const T>(hosts[i]);
-    }
-    sum_->add(leaf, std::span<const std::span<const T>>(gradients));
+  void set_gradient(const std::shared_ptr<void>& memory) const {
+    const at::Tensor total =
+        at::from_blob(memory.get(), tensor.sizes(), [memory](void* /*data*/) {}, type);
+    // Fused optimizers need a gradient to be laid out as its parameter is.
+    tensor.mutable_grad() =
+        tensor.is_contiguous() ? total.to(tensor.device()) : at::empty_like(tensor).copy_(total);
   }
-
-  void finish(std::span<const Entry> entries, const std::vector<bool>& gets_total) {
-    if (members_.empty()) return;
-    std::vector<std::span<T>> totals(totals_.size());
-    for (std::size_t i = 0; i < totals_.size(); ++i) totals[i] = elements_of<T>(totals_[i]);
-    sum_->finish(std::span<const std::span<T>>(totals));
-    for (std::size_t i = 0; i < totals_.size(); ++i) {
-      if (!gets_total[members_[i]]) continue;
-      const at::Tensor& parameter = entries[members_[i]].tensor;
-      const at::Tensor& total = totals_[i].resize_(parameter.sizes());
-      // Fused optimizers need a gradient to be laid out as its parameter is.
-      parameter.mutable_grad() = parameter.is_contiguous() ? total.to(parameter.device())
-                                                           : at::empty_like(parameter).copy_(total);
-    }
-  }
-
- private:
-  std::vector<std::size_t> members_;
-  std::vector<std::size_t> sizes_;
-  std::optional<TreeSum<T>> sum_;
-  /// On the CPU these become the gradients themselves, step after step.
-  std::vector<at::Tensor> totals_;
 };
 
 class Parameters {
  public:
+  Parameters(const Group& group, int leaves, bool overlap, Label label)
+      : reducer_(distinit::detail::make_gradient_reducer(group, leaves, overlap, label)) {}
+
   /// Throws if a parameter that requires a gradient cannot be summed.
   void read(const NamedTensors& parameters) {
     auto before = entries_by_tensor();
@@ -121,11 +81,19 @@ class Parameters {
       if (entry->report.is_summed) entry->tensor.mutable_grad().reset();
     }
     entries_ = std::move(entries);
+    summed_.clear();
+    for (Entry& entry : entries_) {
+      if (entry.report.is_summed) summed_.push_back(&entry);
+    }
   }
 
-  void begin(const Group& group, int leaves, Label label) {
-    for_each_group([&](auto& of_type) { of_type.begin(group, entries_, leaves, label); });
+  void begin() {
     drop_gradients();
+    std::vector<distinit::detail::GradientForm> forms;
+    forms.reserve(summed_.size());
+    for (const Entry* const entry : summed_)
+      forms.push_back({dtype_for(entry->type).value(), static_cast<std::size_t>(entry->elements)});
+    reducer_->begin(forms);
   }
 
   /// They may be left from an earlier sum, and an optimizer would apply them for ever.
@@ -135,14 +103,38 @@ class Parameters {
     }
   }
 
-  void drop_gradients() {
-    for (const Entry& entry : entries_) {
-      if (entry.report.is_summed) entry.tensor.mutable_grad().reset();
+  void begin_leaf(int leaf) {
+    gradients_.clear();
+    if (!reducer_->begin_leaf(leaf)) return;
+    for (std::size_t index = 0; index < summed_.size(); ++index) {
+      const at::Tensor& tensor = summed_[index]->tensor;
+      if (tensor.requires_grad() && tensor.is_leaf() && tensor.is_cpu())
+        hooks_.emplace_back(tensor, [this, index] { offer(index); });
     }
   }
 
-  void add(int leaf) {
-    for_each_group([&](auto& group) { group.add(leaf, entries_); });
+  /// Leaves the gradients undefined, so that autograd moves the next in and adds nothing.
+  void end_leaf(int leaf) {
+    hooks_.clear();
+    std::vector<const void*> values(summed_.size());
+    for (std::size_t index = 0; index < summed_.size(); ++index) {
+      Entry& entry = *summed_[index];
+      const at::Tensor gradient = std::exchange(entry.tensor.mutable_grad(), {});
+      if (!gradient.defined() || !entry.still_fits()) continue;
+      entry.report.is_used = true;
+      values[index] = gradients_.emplace_back(entry.values_of(gradient)).data_ptr();
+    }
+    reducer_->end_leaf(leaf, values);
+  }
+
+  void end_leaves() { reducer_->end_leaves(); }
+
+  /// One leaf's gradients must not be mistaken for the sum.
+  void abandon() {
+    hooks_.clear();
+    reducer_->abandon();
+    gradients_.clear();
+    drop_gradients();
   }
 
   /// Fills in the parameters, which are `now` the module's. A job of one compares no values.
@@ -164,11 +156,27 @@ class Parameters {
 
   /// Collective.
   void finish(const std::vector<bool>& gets_total) {
-    for_each_group([&](auto& group) { group.finish(entries_, gets_total); });
+    const std::vector<std::shared_ptr<void>> totals = reducer_->finish();
+    gradients_.clear();
+    for (std::size_t index = 0; index < summed_.size(); ++index) {
+      if (gets_total[summed_[index] - entries_.data()]) summed_[index]->set_gradient(totals[index]);
+    }
     for (Entry& entry : entries_) entry.report.is_new = false;
   }
 
  private:
+  void drop_gradients() {
+    for (const Entry* const entry : summed_) entry->tensor.mutable_grad().reset();
+  }
+
+  /// Leaves any odd gradient to the end of the leaf, where an error reaches all ranks.
+  void offer(std::size_t index) {
+    const Entry& entry = *summed_[index];
+    const at::Tensor& gradient = entry.tensor.grad();
+    if (gradient.defined() && is_plain(gradient) && gradient.numel() == entry.elements)
+      reducer_->offer(index, entry.values_of(gradient).data_ptr());
+  }
+
   /// LibTorch lists a shared parameter under each of its names.
   static NamedTensors distinct(const NamedTensors& parameters) {
     NamedTensors tensors;
@@ -237,14 +245,12 @@ class Parameters {
            has_values(tensor);
   }
 
-  void for_each_group(const auto& action) {
-    std::apply([&](auto&... group) { (action(group), ...); }, groups_);
-  }
-
   std::vector<Entry> entries_;
-  std::tuple<GradientGroup<float>, GradientGroup<double>, GradientGroup<Float16>,
-             GradientGroup<BFloat16>>
-      groups_;
+  std::vector<Entry*> summed_;
+  std::unique_ptr<distinit::detail::GradientReducer> reducer_;
+  std::list<GradientHook> hooks_;
+  /// Those of the latest leaf.
+  std::vector<at::Tensor> gradients_;
 };
 
 }  // namespace distinit::torch::detail

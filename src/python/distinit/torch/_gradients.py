@@ -37,6 +37,9 @@ class GradientSum:
     A parameter that no leaf of a step uses gets a gradient of zeros, or with `unused="none"` no
     gradient, as in plain PyTorch. Unless you choose, the first such step warns. BatchNorm's running
     statistics take in the leaves of all ranks, in order.
+
+    With `overlap`, gradients travel between hosts while the backward pass of a rank's last leaf is
+    still running. The bits are the same.
     """
 
     def __init__(
@@ -47,6 +50,7 @@ class GradientSum:
         *,
         name: str = "",
         unused: Literal["zeros", "none"] | None = None,
+        overlap: bool = False,
     ) -> None:
         self._group = dist
         self._sampler = leaves if isinstance(leaves, Sampler) else None
@@ -57,9 +61,10 @@ class GradientSum:
                 raise bad_input(f"unused cannot be {unused!r}; use 'zeros' or 'none'")
             self._my_leaves = leaves_of(dist, count)
             self._check = _core.GradientCheck(dist, count, _UNUSED_GET_ZEROS[unused], name)
-            self._parameters = Parameters(dist, module, count, name)
+            self._parameters = Parameters(dist, module, count, name, overlap=bool(overlap))
         self._module, self._count, self._name = module, count, name
         self._layers = LayerWarnings(module)
+        self._runs = 0
         self._tracker = _optimizers.tracker_of(dist, module)
 
     def my_leaves(self) -> range:
@@ -108,27 +113,34 @@ class GradientSum:
             self._layers.before_step()
         _subsets.compare_pending(group)
         with errors_shared(group):
-            parameters.begin()
             stats = RunningStats(self._module)
+            parameters.begin()
+        self._runs = run = self._runs + 1
 
         try:
             # Otherwise draws after the loop would go on from this rank's last leaf.
             with all_generators_kept(_core.context_of(group)), stats.watching():
                 for leaf in self._my_leaves:
+                    with errors_shared(group):
+                        parameters.begin_leaf(leaf)
                     if leaf in work:
                         seed(leaf, stream or "")
                         self._tracker.begin_leaf(sys._getframe(1))
                         yield work[leaf]
                     with errors_shared(group):
                         self._tracker.end_leaf()
-                        parameters.add(leaf)
+                        parameters.end_leaf(leaf)
                         if leaf in work:
                             stats.end_leaf()
-        except GeneratorExit:
-            # One leaf's gradients must not be mistaken for the sum, whatever updates the weights.
-            if self._tracker.open_step == step:
-                self._tracker.forget_leaf()
-                parameters.drop_gradients()
+            parameters.end_leaves()
+        except BaseException:
+            # A loop that was left may be closed only after a later one has begun.
+            if self._runs == run:
+                parameters.abandon()
+                # Whatever updates the weights must not take one leaf's gradients for the sum.
+                if self._tracker.open_step == step:
+                    self._tracker.forget_leaf()
+                    parameters.drop_gradients()
             raise
 
         with _log.warnings_deferred():

@@ -11,8 +11,9 @@ from distinit import _core, _tensors
 from distinit._audit import fingerprint
 from distinit._core import Group
 from distinit._errors import bad_input, printable
-from distinit._sums import Device, TreeSum, exact_sum
+from distinit._sums import exact_sum
 from distinit.torch._rank import device
+from distinit.torch._reducers import DeviceReducer, HostReducer
 
 _SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -39,14 +40,13 @@ class _Entry:
 class Parameters:
     """Making one is collective."""
 
-    def __init__(self, group: Group, module: torch.nn.Module, leaves: int, name: str) -> None:
+    def __init__(
+        self, group: Group, module: torch.nn.Module, leaves: int, name: str, *, overlap: bool
+    ) -> None:
         self._group = group
         self._module = module
-        self._leaves = leaves
-        self._name = name
         self._entries: list[_Entry] = []
-        self._buckets: list[tuple[list[_Entry], TreeSum]] = []
-        self._sums: dict[tuple[torch.dtype, tuple[int, ...]], TreeSum] = {}
+        self._summed: list[_Entry] = []
         self._frozen_gradients: dict[str, tuple[weakref.ref[torch.Tensor], int] | None] = {}
 
         self._read_module()
@@ -54,25 +54,30 @@ class Parameters:
         for entry in self._entries:
             if not entry.is_summed:
                 entry.tensor.grad = None
-        trained = [entry.tensor for entry in self._entries if entry.is_summed]
-        self._device_type = _agree_on_device_type(group, trained, name)
-        on_gpus = self._device_type == "cuda"
-        self._device = device(_core.context_of(group)) if on_gpus else torch.device("cpu")
-        self._make_buckets()
+        self._reducer = (
+            DeviceReducer(group, leaves, name, device(_core.context_of(group)))
+            if _can_sum_on_gpus(group, [entry.tensor for entry in self._summed], name)
+            else HostReducer(group, leaves, name, overlap=overlap)
+        )
 
     def begin(self) -> None:
         self._read_module()
-        self._make_buckets()
         self.drop_gradients()
         self._frozen_gradients = {
             entry.name: _version_of(entry.tensor.grad)
             for entry in self._entries
             if not entry.is_summed
         }
+        self._reducer.begin([entry.tensor for entry in self._summed])
 
-    def add(self, leaf: int) -> None:
-        for members, total in self._buckets:
-            total.add(leaf, [self._take_gradient(entry) for entry in members])
+    def begin_leaf(self, leaf: int) -> None:
+        self._reducer.begin_leaf(leaf)
+
+    def end_leaf(self, leaf: int) -> None:
+        self._reducer.end_leaf(leaf, [_take_gradient(entry) for entry in self._summed])
+
+    def end_leaves(self) -> None:
+        self._reducer.end_leaves()
 
     def report(self) -> tuple[str, list[tuple[Any, ...]]]:
         """The last two arguments of `GradientCheck.settle`. A job of one compares no values."""
@@ -101,21 +106,18 @@ class Parameters:
     def finish(self, gets_total: list[bool]) -> None:
         """Collective."""
         wanted = {entry.name for entry, gets in zip(self._entries, gets_total, strict=True) if gets}
-        for members, total in self._buckets:
-            totals = [
-                torch.empty(entry.shape, dtype=entry.dtype, device=self._device)
-                for entry in members
-            ]
-            for entry, values in zip(members, total.finish(totals), strict=True):
-                if entry.name in wanted:
-                    entry.tensor.grad = _laid_out_like(entry.tensor, values)
+        for entry, total in zip(self._summed, self._reducer.finish(), strict=True):
+            if entry.name in wanted:
+                entry.tensor.grad = _laid_out_like(entry.tensor, total)
         for entry in self._entries:
             entry.is_new = False
 
+    def abandon(self) -> None:
+        self._reducer.abandon()
+
     def drop_gradients(self) -> None:
-        for entry in self._entries:
-            if entry.is_summed:
-                entry.tensor.grad = None
+        for entry in self._summed:
+            entry.tensor.grad = None
 
     def _read_module(self) -> None:
         before = {id(entry.tensor): entry for entry in self._entries}
@@ -123,6 +125,7 @@ class Parameters:
             _entry_of(name, tensor, before.pop(id(tensor), None))
             for name, tensor in self._module.named_parameters()
         ]
+        self._summed = [entry for entry in self._entries if entry.is_summed]
         # An optimizer that still holds a removed parameter would apply its last gradient for ever.
         for entry in before.values():
             if entry.is_summed:
@@ -140,30 +143,6 @@ class Parameters:
             ):
                 return str(name)
         return next((entry.name for entry in missing.values() if entry.is_summed), "")
-
-    def _make_buckets(self) -> None:
-        """Each type is one sum, which lasts as long as its sizes do."""
-        by_type = defaultdict(list)
-        for entry in self._entries:
-            if entry.is_summed:
-                by_type[entry.dtype].append(entry)
-        earlier, self._sums, self._buckets = self._sums, {}, []
-        for dtype, members in by_type.items():
-            sizes = tuple(entry.shape.numel() for entry in members)
-            total = earlier.get((dtype, sizes)) or TreeSum(
-                self._group, self._leaves, sizes, dtype, device=self._device_type, name=self._name
-            )
-            total.reset()
-            self._sums[dtype, sizes] = total
-            self._buckets.append((members, total))
-
-    def _take_gradient(self, entry: _Entry) -> torch.Tensor | None:
-        """Leaves none behind, so that autograd moves the next one in and adds nothing."""
-        gradient, entry.tensor.grad = entry.tensor.grad, None
-        if gradient is None or not entry.is_unchanged():
-            return None
-        entry.is_used = True
-        return gradient.to(self._device)
 
     def _got_a_gradient(self, entry: _Entry) -> bool:
         gradient, before = entry.tensor.grad, self._frozen_gradients[entry.name]
@@ -197,6 +176,15 @@ def _entry_of(name: str, tensor: torch.nn.Parameter, before: _Entry | None) -> _
     )
 
 
+def _take_gradient(entry: _Entry) -> torch.Tensor | None:
+    """Leaves none behind, so that autograd moves the next one in and adds nothing."""
+    gradient, entry.tensor.grad = entry.tensor.grad, None
+    if gradient is None or not entry.is_unchanged():
+        return None
+    entry.is_used = True
+    return gradient
+
+
 def _version_of(gradient: torch.Tensor | None) -> tuple[weakref.ref[torch.Tensor], int] | None:
     return None if gradient is None else (weakref.ref(gradient), gradient._version)
 
@@ -222,8 +210,8 @@ def _laid_out_like(parameter: torch.nn.Parameter, values: torch.Tensor) -> torch
     return torch.empty_like(parameter).copy_(values)
 
 
-def _agree_on_device_type(group: Group, parameters: list[torch.nn.Parameter], name: str) -> Device:
-    """On the GPUs if every rank that has one keeps all its parameters there; else on the hosts."""
+def _can_sum_on_gpus(group: Group, parameters: list[torch.nn.Parameter], name: str) -> bool:
+    """Collective. True if every rank that has a GPU keeps all its parameters there."""
     dist = _core.context_of(group)
     own = device(dist)
     is_able = not dist.gpus or (
@@ -231,4 +219,4 @@ def _agree_on_device_type(group: Group, parameters: list[torch.nn.Parameter], na
     )
     unable_ranks = exact_sum(group, not (is_able and _core.built_with_cuda()), name=name)
     gpu_ranks = exact_sum(group, bool(dist.gpus), name=name)
-    return "cuda" if gpu_ranks and not unable_ranks else "cpu"
+    return bool(gpu_ranks and not unable_ranks)

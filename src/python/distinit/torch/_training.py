@@ -108,7 +108,9 @@ class Training:
         broadcast_parameters(dist, module)
         self._dist = dist
         self._module = module
-        self._gradients = GradientSum(dist, module, micro_batches, name="training", unused="none")
+        self._gradients = GradientSum(
+            dist, module, micro_batches, name="training", unused="none", overlap=True
+        )
         self._audit = Audit(dist) if "trace" in dist.options else None
 
     def run(

@@ -144,7 +144,7 @@ GradientCheck::GradientCheck(const Group& group, int leaves, std::optional<bool>
 std::vector<bool> GradientCheck::settle(const StepReport& report) {
   Channel& channel = channel_of(group_);
   const auto claim = channel.claim("GradientSum");
-  const std::vector<Tally> tallies = tallies_of_all(channel, report, label());
+  const std::vector<Tally> tallies = tallies_of_all(channel, report, label_.get());
 
   std::vector<bool> gets_total(tallies.size());
   std::vector<std::string_view> unused;

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstddef>
+#include <distinit/dtype.hpp>
+#include <distinit/group.hpp>
+#include <distinit/label.hpp>
+#include <memory>
+#include <span>
+#include <vector>
+
+// The sum behind LibTorch's and PyTorch's GradientSum, in host memory. Not part of the public API.
+
+namespace distinit::detail {
+
+struct GradientForm {
+  DType dtype = DType::float32;
+  std::size_t elements = 0;
+
+  friend bool operator==(const GradientForm&, const GradientForm&) = default;
+};
+
+/// Sums lists of gradients in the tree of `TreeSum`. A step calls the members in their order here,
+/// and `abandon` if it is left before its end.
+///
+/// With overlap, the gradients of a rank's last leaf are sent as they arrive. Nobody can know then
+/// that they are final, so each is compared when the leaf ends, and summed again if it has changed.
+class GradientReducer {
+ public:
+  virtual ~GradientReducer() = default;
+
+  /// Collective with overlap, but waits for the other ranks only in the first step.
+  virtual void begin(std::span<const GradientForm> forms) = 0;
+
+  /// Returns whether this leaf's gradients should be offered as they arrive.
+  [[nodiscard]] virtual bool begin_leaf(int leaf) = 0;
+  /// Autograd has written to gradient number `index`. Safe from several threads.
+  virtual void offer(std::size_t index, const void* values) = 0;
+  /// Null stands for zeros. The last leaf's gradients must last until `finish` has returned.
+  virtual void end_leaf(int leaf, std::span<const void* const> gradients) = 0;
+
+  /// Throws if some rank has failed before its `begin`. Call it before any further collective.
+  virtual void end_leaves() = 0;
+  /// Collective. Returns the totals, which are not written again while anyone holds them.
+  [[nodiscard]] virtual std::vector<std::shared_ptr<void>> finish() = 0;
+
+  /// Never blocks. All ranks must leave the step, since some of its data may have been sent.
+  virtual void abandon() noexcept = 0;
+};
+
+/// Does not communicate.
+[[nodiscard]] std::unique_ptr<GradientReducer> make_gradient_reducer(const Group& group, int leaves,
+                                                                     bool overlap, Label label);
+
+}  // namespace distinit::detail
