@@ -62,13 +62,13 @@ class Program {
 
   void run_leaves(int step, int most = 1000) {
     delay(random_);
-    reducer_->begin(forms_);
+    reducer_->prepare(forms_);
+    reducer_->begin();
     for (const int leaf : leaves_of(job(), leaves_) | std::views::take(most)) {
       gradients_.clear();
-      std::vector<const void*> values;
+      std::vector<const void*> values(forms_.size());
       for (std::size_t i = 0; i < forms_.size(); ++i)
-        values.push_back(
-            gradients_.emplace_back(gradient_of(forms_[i], seed(step, i), leaf)).data());
+        values[i] = gradients_.emplace_back(gradient_of(forms_[i], seed(step, i), leaf)).data();
       if (reducer_->begin_leaf(leaf)) offer_from_two_threads();
       reducer_->end_leaf(leaf, values);
     }
@@ -76,7 +76,6 @@ class Program {
 
   std::vector<std::shared_ptr<void>> take_step(int step) {
     run_leaves(step);
-    reducer_->end_leaves();
     return reducer_->finish();
   }
 

@@ -66,13 +66,14 @@ double busiest_link(int hosts, int leaves) {
 std::vector<Row> traffic_rows(int /*rounds*/) {
   std::vector<Row> rows;
   for (const int hosts : {8, 24, 64, 100, 256, 1024}) {
-    for (const int each : {1, 2, 3, 4, 7}) {
-      const double ring = 2.0 * (hosts - 1) / hosts;
-      rows.push_back({.work = fmt::format(
-                          "bytes on the busiest link of {} hosts of {} ranks, at {} leaves a rank",
-                          hosts, ranks_per_host, each),
-                      .peer = "a ring's",
-                      .ratio = busiest_link(hosts, each * hosts * ranks_per_host) / ring});
+    const int ranks = hosts * ranks_per_host;
+    const double ring = 2.0 * (hosts - 1) / hosts;
+    for (const int leaves : {ranks, 4 * ranks, 3 * ranks, 7 * ranks, 4 * ranks + 1}) {
+      rows.push_back(
+          {.work = fmt::format("bytes on the busiest link of {} hosts, {} ranks, {} leaves", hosts,
+                               ranks, leaves),
+           .peer = "a ring's",
+           .ratio = busiest_link(hosts, leaves) / ring});
     }
   }
   return rows;

@@ -1,18 +1,16 @@
 #include "gradients/early_sum.hpp"
 
-#include <array>
 #include <atomic>
 #include <limits>
 #include <list>
 #include <mutex>
 
 #include "collective/job.hpp"
-#include "support/mix.hpp"
 
 namespace distinit::detail {
 namespace {
 
-/// Keeps the operations of a sum that is gone, until they have finished.
+/// Keeps the operation of a sum that is gone, until it has finished.
 void leave_to_job(Job& job, Work work) {
   struct LeftWork {
     std::mutex mutex;
@@ -28,33 +26,21 @@ void leave_to_job(Job& job, Work work) {
   left.all.push_back(std::move(work));
 }
 
+/// Unlike a group of the program's, it leaves the next call of all ranks one of the parent's.
+Group private_copy_of(const Group& parent) {
+  const bool used_groups = parent.job().uses_groups;
+  Group copy = parent.split(0, parent.rank(), "GradientSum");
+  parent.job().uses_groups = used_groups;
+  return copy;
+}
+
 }  // namespace
 
-/// What one step's two operations share with their caller.
+/// What one step's operation shares with its caller.
 struct EarlySum::Flight {
-  enum class Start { unknown, agreed, refused };
-
-  /// Refuses the start when the check ends, or throws, without having agreed.
-  struct RefuseUnlessAgreed {
-    void operator()(Flight* flight) const {
-      if (flight->start == Start::unknown) flight->start = Start::refused;
-    }
-  };
-
-  static Task check(std::shared_ptr<Flight> flight, Channel& channel, const Call& call) {
-    const std::unique_ptr<Flight, RefuseUnlessAgreed> guard(flight.get());
-    // An "or" of these changes them if any two ranks' hashes differ.
-    const std::array<std::uint64_t, 2> own{flight->layout_hash, ~flight->layout_hash};
-    std::array<std::uint64_t, 2> all = own;
-    co_await channel.open(call, std::as_writable_bytes(std::span(all)), combine_or);
-    if (all == own) flight->start = Start::agreed;
-  }
-
-  static Task sum(std::shared_ptr<Flight> flight, std::shared_ptr<void> /*memory*/,
+  static Task sum(std::shared_ptr<Flight> flight, std::vector<std::shared_ptr<void>> /*memory*/,
                   Channel& channel, const Call& call) {
     Flight& self = *flight;
-    co_await until([&self] { return self.start != Start::unknown; });
-    if (self.start == Start::refused) co_return;
     co_await channel.open(call);
 
     // A rank may exit from inside a leaf, and its exit waits for what is in flight.
@@ -66,32 +52,27 @@ struct EarlySum::Flight {
   }
 
   std::shared_ptr<Reducer> reducer;
-  std::uint64_t layout_hash = 0;
   std::vector<GradientLayout::Run> runs;
   std::vector<const std::byte*> partials;
   std::byte* totals = nullptr;
-  std::atomic<Start> start = Start::unknown;
   std::atomic<std::size_t> released = 0;
 };
 
 EarlySum::EarlySum(const Group& group, int leaves)
-    : parent_(group),
-      group_(group.split(0, group.rank(), "GradientSum")),
+    : group_(private_copy_of(group)),
       leaves_(leaves),
       reducer_(std::make_shared<Reducer>(channel_of(group_), leaves)) {}
 
 EarlySum::~EarlySum() {
   if (is_child_process()) return;
   release_all();
-  leave_to_job(parent_.job(), std::move(check_));
-  leave_to_job(parent_.job(), std::move(sum_));
+  leave_to_job(group_.job(), std::move(sum_));
 }
 
 void EarlySum::start(const Call& call, const GradientLayout& layout, std::byte* totals,
-                     std::shared_ptr<void> memory) {
+                     std::vector<std::shared_ptr<void>> memory) {
   const auto flight = std::make_shared<Flight>();
   flight->reducer = reducer_;
-  flight->layout_hash = mixed(layout.hash() + leaves_);
   flight->runs = layout.runs();
   flight->totals = totals;
   // A step that is left before its last leaf must still send something.
@@ -99,9 +80,6 @@ void EarlySum::start(const Call& call, const GradientLayout& layout, std::byte* 
   flight->partials.assign(subtrees_of(own, leaves_).size(), totals);
   flight_ = flight;
 
-  check_ = Channel::start(parent_, call, Mode::async, [&](Channel& channel, const Call& kept) {
-    return Flight::check(flight, channel, kept);
-  });
   sum_ = Channel::start(group_, call, Mode::async, [&](Channel& channel, const Call& kept) {
     return Flight::sum(flight, std::move(memory), channel, kept);
   });
@@ -120,11 +98,6 @@ void EarlySum::release(std::size_t bytes) {
 
 void EarlySum::release_all() noexcept {
   if (flight_ && !is_child_process()) release(std::numeric_limits<std::size_t>::max());
-}
-
-bool EarlySum::wait_for_start() {
-  std::exchange(check_, {}).wait();
-  return flight_->start == Flight::Start::agreed;
 }
 
 void EarlySum::wait() { std::exchange(sum_, {}).wait(); }

@@ -5,6 +5,7 @@
 #include <distinit/work.hpp>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "collective/call.hpp"
 #include "gradients/layout.hpp"
@@ -14,9 +15,7 @@ namespace distinit::detail {
 /// A sum that is in flight while its input is still being made. It is one pipeline over the whole
 /// buffer, which moves on as more of that is released, so the link does not drain between buckets.
 ///
-/// It runs in a group of its own, and the program's collectives do not queue behind it. It starts
-/// only after a check in the program's group, which pairs with the call of a rank that has failed.
-/// So either all ranks have it in flight or none has.
+/// It runs in a group of its own, so that the program's collectives do not queue behind it.
 class EarlySum {
  public:
   /// Collective.
@@ -28,7 +27,7 @@ class EarlySum {
 
   /// Collective, and does not block. `memory` owns `totals` and the partials that are to come.
   void start(const Call& call, const GradientLayout& layout, std::byte* totals,
-             std::shared_ptr<void> memory);
+             std::vector<std::shared_ptr<void>> memory);
 
   /// Before any of their bytes is released.
   void set_partials(std::span<const std::byte* const> partials);
@@ -37,20 +36,16 @@ class EarlySum {
   /// Lets it run to its end, on whatever the partials hold.
   void release_all() noexcept;
 
-  /// Returns whether the ranks have one layout. If not, nothing is summed.
-  [[nodiscard]] bool wait_for_start();
   /// Once all is released.
   void wait();
 
  private:
   struct Flight;
 
-  Group parent_;
   Group group_;
   int leaves_;
   std::shared_ptr<Reducer> reducer_;
   std::shared_ptr<Flight> flight_;
-  Work check_;
   Work sum_;
 };
 

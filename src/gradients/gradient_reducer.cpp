@@ -1,6 +1,6 @@
 #include <fmt/format.h>
 
-#include <algorithm>
+#include <array>
 #include <distinit/detail/gradient_reducer.hpp>
 #include <mutex>
 #include <optional>
@@ -11,6 +11,7 @@
 #include "gradients/totals.hpp"
 #include "reduce/leaf_stack.hpp"
 #include "support/fail.hpp"
+#include "support/mix.hpp"
 #include "support/text.hpp"
 
 namespace distinit::detail {
@@ -28,24 +29,28 @@ class HostGradientReducer final : public GradientReducer {
     label_.assign(label);
   }
 
-  void begin(std::span<const GradientForm> forms) override {
+  void prepare(std::span<const GradientForm> forms) override {
     abandon();
     if (early_) early_->wait();
-    if (std::exchange(layouts_differed_, false) || !layout_.has_forms(forms)) {
+    if (!layout_.has_forms(forms)) {
       layout_ = GradientLayout(forms);
       arrivals_ = Arrivals(forms.size());
     }
     totals_.begin(layout_);
-    // With overlap the totals are written early, and a second sum needs the partials as they were.
-    stack_->reset(layout_.bytes(), overlaps_ ? nullptr : totals_.data());
-    if (overlaps_) start_early_sum();
+  }
+
+  void begin() override {
+    float_mode_ = FloatMode();
+    sends_early_ = overlaps_ && start_early_sum();
+    // The early sum writes the totals, and a second one needs the partials as they were.
+    stack_->reset(layout_.bytes(), sends_early_ ? nullptr : totals_.data());
     next_leaf_ = *own_.begin();
   }
 
   bool begin_leaf(int leaf) override {
     const std::scoped_lock lock(mutex_);
     require_turn(leaf, /*has_begun=*/false);
-    takes_offers_ = overlaps_ && leaf == own_.back();
+    takes_offers_ = sends_early_ && leaf == own_.back();
     stack_->push(leaf, takes_offers_ ? totals_.data() : nullptr);
     if (takes_offers_) early_->set_partials(stack_->partials());
     is_in_leaf_ = true;
@@ -72,15 +77,10 @@ class HostGradientReducer final : public GradientReducer {
     next_leaf_ = leaf + 1;
   }
 
-  void end_leaves() override {
-    if (!overlaps_) return;
-    early_->release_all();
-    layouts_differed_ = !early_->wait_for_start();
-  }
-
   std::vector<std::shared_ptr<void>> finish() override {
-    // Unequal layouts make the whole sum's call a mismatch.
-    if (!overlaps_ || layouts_differed_ || next_leaf_ != *own_.end()) {
+    const ScopedFloatMode mode(float_mode_);
+    if (next_leaf_ != *own_.end()) fail_input("{}", interleaved);
+    if (!sends_early_) {
       sum(layout_.runs());
       return totals_.lend(layout_);
     }
@@ -116,13 +116,25 @@ class HostGradientReducer final : public GradientReducer {
     if (leaf != next_leaf_ || has_begun != is_in_leaf_) fail_input("{}", interleaved);
   }
 
-  void start_early_sum() {
+  /// Returns false, on all ranks, if their layouts differ. The end of the step then says why.
+  bool start_early_sum() {
+    const Call start = call("the start of a step with overlap");
+    // An "or" of these changes them if any two ranks' hashes differ.
+    const std::uint64_t hash = mixed(layout_.hash() + stack_->leaves());
+    const std::array own{hash, ~hash};
+    std::array all = own;
+    channel_of(group_).agree(start, std::as_writable_bytes(std::span(all)), combine_or);
+    if (all != own) {
+      layout_.forget_order();
+      return false;
+    }
+
     if (!early_) early_.emplace(group_, stack_->leaves());
     arrivals_.begin_step();
     released_ = 0;
-    using Memory = std::pair<std::shared_ptr<void>, std::shared_ptr<void>>;
-    early_->start(call("the start of a step with overlap"), layout_, totals_.data(),
-                  std::make_shared<Memory>(stack_, totals_.owner()));
+    early_->start(start, layout_, totals_.data(), {stack_, totals_.owner()});
+    if (own_.empty()) early_->release_all();
+    return true;
   }
 
   [[nodiscard]] std::span<const std::byte> bytes_of(std::size_t index, const void* values) const {
@@ -132,6 +144,7 @@ class HostGradientReducer final : public GradientReducer {
   }
 
   void add(std::size_t index, const void* values) {
+    const ScopedFloatMode mode(float_mode_);
     const GradientLayout::Slot& slot = layout_[index];
     const Reduction reduction(slot.form.dtype, Op::sum);
     const std::size_t bytes = slot.form.elements * reduction.wide_bytes();
@@ -153,6 +166,7 @@ class HostGradientReducer final : public GradientReducer {
       if (!arrivals_.was_sent(index)) add(index, gradients[index]);
       release_next();
     }
+    early_->release_all();
     for (std::size_t index = 0; index < layout_.size(); ++index)
       arrivals_.check(index, bytes_of(index, gradients[index]));
   }
@@ -170,11 +184,10 @@ class HostGradientReducer final : public GradientReducer {
   void sum(std::span<const GradientLayout::Run> runs) {
     const std::string arguments = fmt::format("{} leaves of {} (layout #{:016x})", stack_->leaves(),
                                               counted(layout_.size(), "gradient"), layout_.hash());
-    Call own = call(arguments);
-    if (next_leaf_ != *own_.end()) own.failure = interleaved;
-    Channel::start(group_, own, Mode::blocking, [&](Channel& channel, const Call& kept) {
-      return open_and_sum(channel, kept, runs);
-    }).wait();
+    Channel::start(
+        group_, call(arguments), Mode::blocking,
+        [&](Channel& channel, const Call& kept) { return open_and_sum(channel, kept, runs); })
+        .wait();
   }
 
   Task open_and_sum(Channel& channel, const Call& own, std::span<const GradientLayout::Run> runs) {
@@ -191,6 +204,8 @@ class HostGradientReducer final : public GradientReducer {
   /// Shared with the early sum, which may outlive this.
   std::shared_ptr<LeafStack> stack_;
   Reducer reducer_;
+  /// As the step began. A leaf may have another while its gradients arrive.
+  FloatMode float_mode_;
 
   /// Guards a leaf against autograd's threads.
   std::mutex mutex_;
@@ -201,12 +216,11 @@ class HostGradientReducer final : public GradientReducer {
   // With overlap.
   std::optional<EarlySum> early_;
   Arrivals arrivals_;
+  bool sends_early_ = false;
   bool takes_offers_ = false;
   /// How many gradients, in the layout's order, the early sum may read.
   std::size_t released_ = 0;
   std::vector<const void*> last_leaf_;
-  /// All ranks then go back to the first order, which depends on no earlier step.
-  bool layouts_differed_ = false;
 };
 
 }  // namespace

@@ -21,6 +21,10 @@ GradientLayout::GradientLayout(std::span<const GradientForm> forms) : order_(for
     const std::size_t lines = (bytes + cache_line_bytes - 1) / cache_line_bytes;
     slots_.push_back({.form = form, .bytes = lines * cache_line_bytes});
   }
+  forget_order();
+}
+
+void GradientLayout::forget_order() {
   std::iota(order_.rbegin(), order_.rend(), 0);
   sort_by(std::vector<std::uint32_t>(size()));
 }

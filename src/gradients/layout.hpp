@@ -29,10 +29,11 @@ class GradientLayout {
   };
 
   GradientLayout() = default;
-  /// In reverse, which is roughly the order of a backward pass.
   explicit GradientLayout(std::span<const GradientForm> forms);
 
   [[nodiscard]] bool has_forms(std::span<const GradientForm> forms) const;
+  /// Goes back to the first order: in reverse, which is roughly that of a backward pass.
+  void forget_order();
   /// Puts the gradients with low keys first. Those of float64 always follow the rest.
   void sort_by(std::span<const std::uint32_t> keys);
 

@@ -5,22 +5,21 @@
 namespace distinit::detail {
 namespace {
 
-std::byte* unshared_room(std::shared_ptr<Buffer>& buffer, std::size_t bytes) {
-  if (buffer.use_count() != 1) buffer = std::make_shared<Buffer>();
-  // An empty tensor needs an address too.
-  return buffer->room_for<std::byte>(std::max<std::size_t>(bytes, 1));
+/// An empty tensor needs an address too.
+std::byte* room_in(Buffer& buffer, std::size_t bytes) {
+  return buffer.room_for<std::byte>(std::max<std::size_t>(bytes, 1));
 }
 
 }  // namespace
 
 void GradientTotals::begin(const GradientLayout& layout) {
   are_kept_ |= wide_.use_count() > 1;
-  data_ = unshared_room(wide_, layout.bytes());
+  if (wide_.use_count() != 1) wide_ = std::make_shared<Buffer>();
+  data_ = room_in(*wide_, layout.bytes());
 }
 
 std::vector<std::shared_ptr<void>> GradientTotals::lend(const GradientLayout& layout) {
   std::vector<std::shared_ptr<void>> totals;
-  copies_.resize(layout.size());
   for (std::size_t index = 0; index < layout.size(); ++index) {
     const auto [dtype, elements] = layout[index].form;
     const Reduction reduction(dtype, Op::sum);
@@ -29,9 +28,10 @@ std::vector<std::shared_ptr<void>> GradientTotals::lend(const GradientLayout& la
       totals.emplace_back(wide_, wide);
       continue;
     }
-    std::byte* const copy = unshared_room(copies_[index], elements * size_of(dtype));
+    const auto own = std::make_shared<Buffer>();
+    std::byte* const copy = room_in(*own, elements * size_of(dtype));
     reduction.narrow(wide, copy, elements);
-    totals.emplace_back(copies_[index], copy);
+    totals.emplace_back(own, copy);
   }
   return totals;
 }

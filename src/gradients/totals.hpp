@@ -28,7 +28,6 @@ class GradientTotals {
   /// The program keeps gradients past their step. Each would hold on to a whole buffer, so from
   /// then on it gets copies.
   bool are_kept_ = false;
-  std::vector<std::shared_ptr<Buffer>> copies_;
 };
 
 }  // namespace distinit::detail

@@ -40,7 +40,7 @@ class TensorReducer {
   TensorReducer(const Group& group, int leaves, bool overlap, const std::string& name)
       : reducer_(detail::make_gradient_reducer(group, leaves, overlap, name)) {}
 
-  void begin(const std::vector<std::pair<std::string, std::vector<std::size_t>>>& tensors) {
+  void prepare(const std::vector<std::pair<std::string, std::vector<std::size_t>>>& tensors) {
     forms_.clear();
     shapes_.clear();
     for (const auto& [dtype, shape] : tensors) {
@@ -50,8 +50,10 @@ class TensorReducer {
       shapes_.push_back(shape);
     }
     const GilReleased released;
-    reducer_->begin(forms_);
+    reducer_->prepare(forms_);
   }
+
+  void begin() { reducer_->begin(); }
 
   bool begin_leaf(int leaf) {
     gradients_.clear();
@@ -74,8 +76,6 @@ class TensorReducer {
     const GilReleased released;
     reducer_->end_leaf(leaf, values);
   }
-
-  void end_leaves() { reducer_->end_leaves(); }
 
   nb::list finish() {
     std::vector<std::shared_ptr<void>> totals;
@@ -122,11 +122,11 @@ class TensorReducer {
 void bind_gradients(nb::module_& module) {
   nb::class_<TensorReducer>(module, "GradientReducer")
       .def(nb::init<const Group&, int, bool, const std::string&>())
-      .def("begin", &TensorReducer::begin)
+      .def("prepare", &TensorReducer::prepare)
+      .def("begin", &TensorReducer::begin, WithoutGil())
       .def("begin_leaf", &TensorReducer::begin_leaf)
       .def("offer", &TensorReducer::offer)
       .def("end_leaf", &TensorReducer::end_leaf)
-      .def("end_leaves", &TensorReducer::end_leaves, WithoutGil())
       .def("finish", &TensorReducer::finish)
       .def("abandon", &TensorReducer::abandon);
   nb::class_<GradientCheck>(module, "GradientCheck")

@@ -28,8 +28,8 @@ std::size_t piece_bytes_for(std::size_t most_partials, const Channel& channel) {
 
 /// Enough pieces for the link's latency, and for a progress thread that waits for its core. They
 /// fill at most an outbox, which bounds what a stage receives.
-std::size_t window_for(std::size_t piece_bytes, std::size_t most_partials) {
-  return std::min(widest_window, HostMemory::outbox_bytes / (piece_bytes * most_partials));
+std::size_t window_for(std::size_t bytes_per_piece) {
+  return std::min(widest_window, HostMemory::outbox_bytes / bytes_per_piece);
 }
 
 /// The other half of an outbox must hold the padding of its slots.
@@ -318,7 +318,7 @@ Reducer::Reducer(Channel& channel, int leaves)
       made_(stages_.size()) {
   const std::size_t most_partials = most_partials_of_a_rank(leaves, channel.size());
   piece_bytes_ = piece_bytes_for(most_partials, channel);
-  window_ = window_for(piece_bytes_, most_partials);
+  window_ = window_for(piece_bytes_ * most_partials);
   fits_host_memory_ = fits_shared_memory(stages_.front(), most_partials);
 }
 

@@ -28,8 +28,10 @@ class GradientReducer {
  public:
   virtual ~GradientReducer() = default;
 
-  /// Collective with overlap, but waits for the other ranks only in the first step.
-  virtual void begin(std::span<const GradientForm> forms) = 0;
+  /// Waits for what is in flight of a step that was abandoned. Its errors are this rank's alone.
+  virtual void prepare(std::span<const GradientForm> forms) = 0;
+  /// Collective with overlap.
+  virtual void begin() = 0;
 
   /// Returns whether this leaf's gradients should be offered as they arrive.
   [[nodiscard]] virtual bool begin_leaf(int leaf) = 0;
@@ -38,8 +40,6 @@ class GradientReducer {
   /// Null stands for zeros. The last leaf's gradients must last until `finish` has returned.
   virtual void end_leaf(int leaf, std::span<const void* const> gradients) = 0;
 
-  /// Throws if some rank has failed before its `begin`. Call it before any further collective.
-  virtual void end_leaves() = 0;
   /// Collective. Returns the totals, which are not written again while anyone holds them.
   [[nodiscard]] virtual std::vector<std::shared_ptr<void>> finish() = 0;
 

@@ -131,8 +131,9 @@ class GradientSum {
     warn_of_layers();
     detail::before_collective(group_, [&] {
       parameters_.read(model_.parameters());
-      parameters_.begin();
+      parameters_.prepare();
     });
+    parameters_.begin();
     try {
       // Else later draws would go on from this rank's last leaf.
       const detail::GeneratorsKept kept(dist_);
@@ -142,7 +143,6 @@ class GradientSum {
         backward(leaf);
         detail::before_collective(group_, [&] { parameters_.end_leaf(leaf); });
       }
-      parameters_.end_leaves();
     } catch (...) {
       parameters_.abandon();
       throw;

@@ -87,14 +87,17 @@ class Parameters {
     }
   }
 
-  void begin() {
+  void prepare() {
     drop_gradients();
     std::vector<distinit::detail::GradientForm> forms;
     forms.reserve(summed_.size());
     for (const Entry* const entry : summed_)
       forms.push_back({dtype_for(entry->type).value(), static_cast<std::size_t>(entry->elements)});
-    reducer_->begin(forms);
+    reducer_->prepare(forms);
   }
+
+  /// Collective with overlap.
+  void begin() { reducer_->begin(); }
 
   /// They may be left from an earlier sum, and an optimizer would apply them for ever.
   void drop_gradients_of_frozen() {
@@ -126,8 +129,6 @@ class Parameters {
     }
     reducer_->end_leaf(leaf, values);
   }
-
-  void end_leaves() { reducer_->end_leaves(); }
 
   /// One leaf's gradients must not be mistaken for the sum.
   void abandon() {

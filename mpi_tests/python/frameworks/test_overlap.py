@@ -145,6 +145,7 @@ def go_through_a_job():
 
     with pytest.raises(distinit.Error, match="a step cannot be -1"):
         for leaf in gradients.leaves(-dist.rank, stream=""):
+            distinit.barrier(dist)
             backward(leaf)
     assert is_right(gradients)
 
@@ -153,6 +154,18 @@ def go_through_a_job():
         is_right(gradients)
     model.bias.data = torch.zeros(1000)
     assert is_right(gradients)
+
+    for leaf in distinit.torch.GradientSum(dist, model, 2).leaves(0, stream=""):
+        backward(leaf)
+    model.weight.grad.untyped_storage().resize_(0)
+
+    # The sum keeps the floating-point mode in which the step began.
+    tiny = torch.tensor(1e-45)
+    for _ in distinit.torch.GradientSum(dist, model, 4, unused="none", overlap=True).leaves(0):
+        model.bias.grad = tiny.expand(1000).clone()
+        torch.set_flush_denormal(True)
+    torch.set_flush_denormal(False)
+    assert model.bias.grad.view(torch.int32)[0] == 4
 
     # Rank 1 has no leaf.
     assert is_right(distinit.torch.GradientSum(dist, model, 1, overlap=True), leaves=1)

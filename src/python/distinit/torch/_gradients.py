@@ -132,7 +132,6 @@ class GradientSum:
                         parameters.end_leaf(leaf)
                         if leaf in work:
                             stats.end_leaf()
-            parameters.end_leaves()
         except BaseException:
             # A loop that was left may be closed only after a later one has begun.
             if self._runs == run:

@@ -76,9 +76,6 @@ class Parameters:
     def end_leaf(self, leaf: int) -> None:
         self._reducer.end_leaf(leaf, [_take_gradient(entry) for entry in self._summed])
 
-    def end_leaves(self) -> None:
-        self._reducer.end_leaves()
-
     def report(self) -> tuple[str, list[tuple[Any, ...]]]:
         """The last two arguments of `GradientCheck.settle`. A job of one compares no values."""
         tensors = [entry.tensor for entry in self._entries] if self._group.size > 1 else []

@@ -19,6 +19,7 @@ class HostReducer:
 
     def __init__(self, group: Group, leaves: int, name: str, *, overlap: bool) -> None:
         self._core = _core.GradientReducer(group, leaves, overlap, name)
+        self._overlap = overlap
         self._parameters: list[tuple[torch.Tensor, torch.dtype, torch.Size]] = []
         self._hooks: list[RemovableHandle] = []
         # Compiled autograd would otherwise trace it.
@@ -27,12 +28,13 @@ class HostReducer:
     def begin(self, parameters: list[torch.nn.Parameter]) -> None:
         self._unhook()
         self._parameters = [(tensor, tensor.dtype, tensor.shape) for tensor in parameters]
-        self._core.begin(
+        self._core.prepare(
             [
                 (str(tensor.dtype).removeprefix("torch."), list(tensor.shape))
                 for tensor in parameters
             ]
         )
+        self._core.begin()
 
     def begin_leaf(self, leaf: int) -> None:
         if not self._core.begin_leaf(leaf):
@@ -46,11 +48,10 @@ class HostReducer:
         self._unhook()
         self._core.end_leaf(leaf, [None if item is None else _dense(item) for item in gradients])
 
-    def end_leaves(self) -> None:
-        self._core.end_leaves()
-
     def finish(self) -> list[torch.Tensor]:
-        return self._core.finish()
+        totals = self._core.finish()
+        # The default is ordinary tensors, whose storage a program may resize or keep.
+        return totals if self._overlap else [total.clone() for total in totals]
 
     def abandon(self) -> None:
         self._unhook()
@@ -110,9 +111,6 @@ class DeviceReducer:
         moved = [None if item is None else item.to(self._device) for item in gradients]
         for members, total in zip(self._members, self._sums.values(), strict=True):
             total.add(leaf, [moved[index] for index in members])
-
-    def end_leaves(self) -> None:
-        pass
 
     def finish(self) -> list[torch.Tensor]:
         totals = [
