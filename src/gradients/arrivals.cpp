@@ -20,24 +20,28 @@ void Arrivals::begin_step() {
   for (Gradient& gradient : gradients_) {
     gradient.writes = 0;
     gradient.turn = 0;
-    gradient.sent.reset();
+    gradient.was_sent = false;
   }
 }
 
-bool Arrivals::arrive(std::size_t index, std::span<const std::byte> values) {
+bool Arrivals::arrive(std::size_t index) {
   Gradient& gradient = gradients_[index];
   if (++gradient.writes != gradient.usual_writes || gradient.is_edited) return false;
-  gradient.sent = fingerprint_of_gradient(values);
+  gradient.was_sent = true;
   gradient.turn = ++last_turn_;
   return true;
 }
 
+void Arrivals::remember(std::size_t index, std::span<const std::byte> values) {
+  gradients_[index].sent = fingerprint_of_gradient(values);
+}
+
 void Arrivals::check(std::size_t index, std::span<const std::byte> values) {
   Gradient& gradient = gradients_[index];
-  if (!gradient.sent) {
+  if (!gradient.was_sent) {
     // A leaf without any backward pass says nothing of the order.
     if (last_turn_ > 0) gradient.turn = changed - 1;
-  } else if (*gradient.sent != fingerprint_of_gradient(values)) {
+  } else if (gradient.sent != fingerprint_of_gradient(values)) {
     gradient.turn = changed;
     gradient.is_edited = gradient.writes == gradient.usual_writes;
   }

@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <distinit/fingerprint.hpp>
 #include <limits>
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -22,10 +21,11 @@ class Arrivals {
   void begin_step();
 
   /// Returns whether the gradient is probably final, and should be sent.
-  [[nodiscard]] bool arrive(std::size_t index, std::span<const std::byte> values);
-  [[nodiscard]] bool was_sent(std::size_t index) const {
-    return gradients_[index].sent.has_value();
-  }
+  [[nodiscard]] bool arrive(std::size_t index);
+  [[nodiscard]] bool was_sent(std::size_t index) const { return gradients_[index].was_sent; }
+  /// With the values that were sent. It is a call of its own, so that the link need not wait for
+  /// it.
+  void remember(std::size_t index, std::span<const std::byte> values);
   /// With the values that it has when the leaf ends.
   void check(std::size_t index, std::span<const std::byte> values);
 
@@ -41,7 +41,8 @@ class Arrivals {
 
     int writes = 0;
     std::uint32_t turn = 0;
-    std::optional<Fingerprint> sent;
+    bool was_sent = false;
+    Fingerprint sent{};
   };
 
   std::vector<Gradient> gradients_;

@@ -59,10 +59,11 @@ class HostGradientReducer final : public GradientReducer {
 
   void offer(std::size_t index, const void* values) override {
     const std::scoped_lock lock(mutex_);
-    if (!takes_offers_ || !arrivals_.arrive(index, bytes_of(index, values))) return;
+    if (!takes_offers_ || !arrivals_.arrive(index)) return;
     add(index, values);
     while (released_ < layout_.size() && arrivals_.was_sent(layout_.order()[released_]))
       release_next();
+    arrivals_.remember(index, bytes_of(index, values));
   }
 
   void end_leaf(int leaf, std::span<const void* const> gradients) override {
