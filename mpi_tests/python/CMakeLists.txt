@@ -11,17 +11,21 @@ target_link_libraries(python_twin PRIVATE distinit distinit_internal)
 add_dependencies(python_twin distinit_python launch stand_in_nvidia-ml)
 
 function(add_python_tests pattern python)
+  # Without a cache of bytecode, each rank would compile PyTorch's sources again.
+  set(pytest
+      ${CMAKE_COMMAND} -E env --unset=PYTHONDONTWRITEBYTECODE
+      PYTHONPYCACHEPREFIX=${CMAKE_CURRENT_BINARY_DIR}/bytecode BUILD=${PROJECT_BINARY_DIR}
+      PYTHONPATH=${PROJECT_BINARY_DIR}/python
+      CMAKE_CXX_COMPILER_LAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER} ${python} -m pytest --quiet)
   distinit_glob(sources ${pattern})
   foreach(source IN LISTS sources)
     string(REGEX REPLACE ".*/test_(.*).py" "\\1" stem ${source})
-    distinit_add_test(
-      python/${stem} ${ARGN}
-      # Without a cache of bytecode, each rank would compile PyTorch's sources again.
-      COMMAND ${CMAKE_COMMAND} -E env --unset=PYTHONDONTWRITEBYTECODE
-              PYTHONPYCACHEPREFIX=${CMAKE_CURRENT_BINARY_DIR}/bytecode BUILD=${PROJECT_BINARY_DIR}
-              PYTHONPATH=${PROJECT_BINARY_DIR}/python
-              CMAKE_CXX_COMPILER_LAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER}
-              ${python} -m pytest --quiet ${source})
+    distinit_add_test(python/${stem} ${ARGN} COMMAND ${pytest} -m "not slow" ${source})
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
+    file(STRINGS ${source} slow_cases REGEX "pytest.mark.slow")
+    if(slow_cases)
+      distinit_add_test(python/${stem}:long LONG COMMAND ${pytest} -m slow ${source})
+    endif()
   endforeach()
 endfunction()
 

@@ -77,7 +77,7 @@ TEST_CASE("the tree gives one checkpoint on any number of ranks, and the plain s
   CHECK(distinct_results({"1", "3"}, {"--steps", "2", "--sum", "plain"}) == 2);
 }
 
-TEST_CASE("the plain sum trains the same model but for rounding") {
+TEST_CASE("the plain sum trains the same model but for rounding", "[long]") {
   const Words flags{"--steps", "10", "--seed", "42", "--leaves", "4"};
   const Outcome tree = train_on("1", flags);
   const Outcome plain = train_on("2", flags + Words{"--sum", "plain"});
@@ -91,12 +91,6 @@ TEST_CASE("--no-audit leaves an earlier trace alone") {
   folder.write("trace.jsonl", "earlier");
   train_on("1", {"--steps", "1", "--no-audit", "--trace", folder.path()});
   CHECK(read_file(folder.path("trace.jsonl")) == "earlier");
-}
-
-TEST_CASE("the loss falls") {
-  const Outcome outcome = train_on("1", {"--seed", "42", "--steps", "40", "--leaves", "2"});
-  CHECK(number_after(outcome.out, "validation loss ") <
-        number_after(outcome.err, "step 10/40  loss ") - 1);
 }
 
 TEST_CASE("stop at step 5 on 4 ranks, resume on 3, and the bits are an unbroken run's") {

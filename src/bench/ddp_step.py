@@ -83,7 +83,7 @@ def print_ratios(times: dict[str, list[float]]) -> None:
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("micro_batches", type=int, help="for each rank")
-parser.add_argument("--rounds", type=int, default=21)
+parser.add_argument("--rounds", type=int, default=31)
 parser.add_argument("--memory", choices=WAYS, help="run only this way, and print the peak memory")
 arguments = parser.parse_args()
 

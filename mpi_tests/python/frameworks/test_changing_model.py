@@ -278,6 +278,7 @@ def train_with_random_changes(seeds):
     return results
 
 
+@pytest.mark.slow
 def test_a_model_that_changes_at_random_gives_the_one_rank_result_or_an_error(job):
     variables = {"PYTHONHASHSEED": 0}
     [alone] = job(1, train_with_random_changes, 30, variables=variables).results
@@ -405,6 +406,7 @@ def train_with_a_scaler():
     return [dist.seed, distinit.fingerprint(model.state_dict())]
 
 
+@pytest.mark.slow
 def test_shared_seeds_and_a_scaler_work_with_a_rank_that_has_no_leaf(job):
     [alone] = job(1, train_with_a_scaler).results
     outcome = job(3, train_with_a_scaler)

@@ -16,6 +16,7 @@ def test_a_bug_in_a_worker_is_led_to_its_line_in_every_report(check):
     )
 
 
+@pytest.mark.slow
 def test_a_wrong_scale_is_named_and_steps_ends_the_runs(check):
     flags = ["--layouts=1,2", "--tolerance=1e-4", "--steps=2"]
     report = check(*flags, changes=MISTAKES["loss_scale"], status=1)

@@ -84,6 +84,7 @@ def train_in_every_way(leaves):
     return {body.__name__: [train(body, False), train(body, True)] for body in bodies}
 
 
+@pytest.mark.slow
 def test_random_delays_and_any_loop_body_give_the_bits_without_overlap(job):
     (alone,) = job(1, train_in_every_way, 5).results
     assert all(without == overlapped for without, overlapped in alone.values())
@@ -202,6 +203,7 @@ def fail_in_a_leaf(fault):
 @pytest.mark.parametrize(
     ("fault", "message"), [("raises", "a bad sample"), ("hangs", "rank 1 (node1)")]
 )
+@pytest.mark.slow
 def test_a_rank_that_fails_with_the_sum_in_flight_is_named(job, fault, message):
     outcome = job("1+1", fail_in_a_leaf, fault, status=None)
     assert message in outcome.err

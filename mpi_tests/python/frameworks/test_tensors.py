@@ -62,6 +62,7 @@ def test_a_tensor_inside_vmap_is_refused():
         torch.vmap(distinit.fingerprint)(torch.ones(2, 2))
 
 
+@pytest.mark.slow
 def test_a_sharded_model_is_refused_with_a_remedy_that_works(job):
     def rank():
         import torch

@@ -84,6 +84,7 @@ def train(workers):
     return distinit.fingerprint(model.state_dict())
 
 
+@pytest.mark.slow
 def test_training_depends_on_neither_ranks_nor_workers(job):
     [alone] = job(1, train, 0).results
     assert job(3, train, 2).results == [alone] * 3
