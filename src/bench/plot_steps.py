@@ -18,7 +18,7 @@ for index, (column, color) in enumerate(COLUMNS.items()):
     ratios = [float(row[column].split()[0].strip("*")) for row in rows]
     places = [place + 0.4 * index - 0.2 for place in range(len(rows))]
     bars = axes.barh(places, ratios, 0.4, color=color, label=column, zorder=2)
-    axes.bar_label(bars, fmt="%.2f", padding=-28, color="white" if index else "black")
+    axes.bar_label(bars, fmt="%.2f", padding=-36, color="white" if index else "black")
 axes.axvline(1, color="black", linewidth=1, label="DDP", zorder=3)
 labels = [f"{row['Ranks']}, {row['Micro-batches a rank']} a rank" for row in rows]
 axes.set_yticks(range(len(rows)), labels)
