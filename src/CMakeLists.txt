@@ -1,4 +1,5 @@
-set(parts support options facts plan transport collective runtime random reduce audit gradients)
+set(parts support options facts plan transport collective runtime random reduce audit gradients
+          device)
 list(TRANSFORM parts APPEND /*.cpp)
 distinit_glob(sources ${parts})
 

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <distinit/context.hpp>
+#include <distinit/cuda_collectives.hpp>
 #include <distinit/dtype.hpp>
 #include <distinit/label.hpp>
 #include <distinit/sum.hpp>
@@ -16,12 +17,10 @@
 // Link distinit::cuda. Ranks without a GPU make the same calls, with host memory, and CUDA is never
 // started for them. Sums and communicators use the rank's first GPU.
 
-namespace distinit::detail {
-class DeviceSum;
-namespace cuda {
-class NcclComm;
-}
-}  // namespace distinit::detail
+namespace distinit::detail::device {
+struct Communicator;
+class TreeSum;
+}  // namespace distinit::detail::device
 
 namespace distinit::cuda {
 
@@ -37,7 +36,7 @@ void bind_thread(const Context& dist, int index = 0);
 /// A non-blocking NCCL communicator, which distinit ends with the job.
 class Communicator {
  public:
-  explicit Communicator(detail::cuda::NcclComm& comm) noexcept : comm_(&comm) {}
+  explicit Communicator(detail::device::Communicator& comm) noexcept : comm_(&comm) {}
 
   /// Null on a rank without a GPU, and after a failure.
   [[nodiscard]] ncclComm_t handle() const noexcept;
@@ -56,7 +55,7 @@ class Communicator {
   void synchronize(cudaStream_t stream) const;
 
  private:
-  detail::cuda::NcclComm* comm_;
+  detail::device::Communicator* comm_;
 };
 
 /// The communicator of all ranks that have a GPU. The first call is collective, for ranks without
@@ -67,8 +66,7 @@ class Communicator {
 [[nodiscard]] Communicator host_communicator(const Context& dist);
 
 /// `distinit::TreeSum` for device memory, with the same bits. The partial sums stay on the GPU and
-/// travel by NCCL. If any rank has no GPU of its own, or the group is not the world, every leaf
-/// goes through the host instead.
+/// travel by NCCL. If any rank of the group has no GPU of its own, they go through the host.
 template <Summable T>
 class TreeSum {
  public:
@@ -97,11 +95,20 @@ class TreeSum {
   void finish(std::span<T> total, cudaStream_t stream);
   void finish(std::span<const std::span<T>> totals, cudaStream_t stream);
 
+  /// Starts `finish`. Until it has finished, `add` throws and `reset` does nothing.
+  Work finish_async(std::span<T> total, cudaStream_t stream);
+  Work finish_async(std::span<const std::span<T>> totals, cudaStream_t stream);
+
+  /// Collective. Writes only this rank's shard of the total, as `reduce_scatter_sum` does. A list
+  /// of tensors counts as one, end to end.
+  void finish_scatter(std::span<T> shard, cudaStream_t stream);
+  Work finish_scatter_async(std::span<T> shard, cudaStream_t stream);
+
   /// Drops the leaves added since the last `finish`.
   void reset() noexcept;
 
  private:
-  std::unique_ptr<detail::DeviceSum> sum_;
+  std::shared_ptr<detail::device::TreeSum> sum_;
 };
 
 /// Collective. `distinit::allreduce_sum` for device memory, with the same bits. Runs after
@@ -115,7 +122,7 @@ void allreduce_sum(const Context& group, std::span<Float16> values, cudaStream_t
 void allreduce_sum(const Context& group, std::span<BFloat16> values, cudaStream_t stream,
                    Label label = {});
 
-/// Device tensors copied to the host, where `Audit` can hash them:
+/// Device tensors copied to pinned host memory, where `Audit` can hash them:
 ///
 ///     audit.replicated(step, "weights", cuda::HostCopy(dist, weights, stream).tensors());
 class HostCopy {
@@ -131,7 +138,7 @@ class HostCopy {
   [[nodiscard]] std::span<const TensorView> tensors() const noexcept { return tensors_; }
 
  private:
-  std::unique_ptr<std::byte[]> bytes_;
+  std::shared_ptr<std::byte> bytes_;
   std::vector<TensorView> tensors_;
 };
 

@@ -5,6 +5,7 @@
 #include <distinit/detail/core.hpp>
 #include <distinit/dtype.hpp>
 #include <distinit/label.hpp>
+#include <distinit/op.hpp>
 #include <distinit/work.hpp>
 #include <memory>
 #include <ranges>
@@ -80,10 +81,6 @@ void allreduce_sum(const Context& group, std::span<float> values, Label label = 
 void allreduce_sum(const Context& group, std::span<double> values, Label label = {});
 void allreduce_sum(const Context& group, std::span<Float16> values, Label label = {});
 void allreduce_sum(const Context& group, std::span<BFloat16> values, Label label = {});
-
-/// Integers wrap around. Booleans combine by "or" for `sum` and `max`, and else by "and". Among
-/// floats, a NaN wins `min` and `max`, and -0 is less than +0.
-enum class Op { sum, min, max, product };
 
 /// Collective. Reduces in place, in the order of `allreduce_sum`, whose bits `Op::sum` gives.
 template <detail::WritableValues Range>

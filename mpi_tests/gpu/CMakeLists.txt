@@ -13,15 +13,22 @@ if(NOT TARGET distinit_cuda)
 endif()
 enable_language(CUDA)
 
-add_executable(gpu_probe gpu_probe.cpp speed.cpp)
-distinit_cuda_sources(gpu_probe random.cu)
+add_executable(gpu_probe gpu_probe.cpp speed.cpp random.cu)
+# The runtime is the shared one, so that the stand-in can take its place. CMake knows nvcc's C++20
+# flag only from 3.25.2.
+set_target_properties(
+  gpu_probe
+  PROPERTIES CUDA_RUNTIME_LIBRARY None
+             CUDA_COMPILER_LAUNCHER "${CMAKE_CXX_COMPILER_LAUNCHER}"
+             CUDA_ARCHITECTURES "${DISTINIT_CUDA_ARCHITECTURES}")
+target_compile_options(gpu_probe PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>)
 target_include_directories(gpu_probe PRIVATE ${PROJECT_SOURCE_DIR}/mpi_tests)
 target_link_libraries(gpu_probe PRIVATE distinit_cuda distinit_internal)
 distinit_add_test_program(gpu/runtime runtime_test.cpp LIBRARIES distinit_cuda)
 
-add_executable(gpu_sum_test sum_test.cpp)
-target_link_libraries(gpu_sum_test PRIVATE distinit_cuda distinit_rank_test_main)
-add_dependencies(gpu_runtime_test driver_probe gpu_probe gpu_sum_test stand_in_nvidia-ml
+add_executable(gpu_values_test sum_test.cpp collectives_test.cpp gradients_test.cpp)
+target_link_libraries(gpu_values_test PRIVATE distinit_cuda distinit_rank_test_main)
+add_dependencies(gpu_runtime_test driver_probe gpu_probe gpu_values_test stand_in_nvidia-ml
                  stand_in_nccl)
 
 set(stand_ins ${PROJECT_BINARY_DIR}/mpi_tests/stand_ins)
@@ -35,7 +42,7 @@ function(add_sum_test name layout gpus)
   distinit_add_test(
     gpu/stand-in/${name}:${layout} ${length}
     COMMAND $<TARGET_FILE:launch> ${layout} env LD_LIBRARY_PATH=${stand_ins}/nvml:${stand_ins}/cuda
-            STAND_IN_GPUS=${gpus} ${variables} $<TARGET_FILE:gpu_sum_test>)
+            STAND_IN_GPUS=${gpus} ${variables} $<TARGET_FILE:gpu_values_test>)
 endfunction()
 
 add_sum_test(sum 1 4)
@@ -49,7 +56,7 @@ endforeach()
 distinit_add_test(
   gpu/stand-in/sum:stages LONG
   COMMAND $<TARGET_FILE:launch> ${many_hosts} env LD_LIBRARY_PATH=${stand_ins}/nvml:${stand_ins}/cuda
-          STAND_IN_GPUS=2 $<TARGET_FILE:gpu_sum_test> [stages])
+          STAND_IN_GPUS=2 $<TARGET_FILE:gpu_values_test> [stages])
 
 # Skipped without a GPU.
 foreach(check visibility contexts memory nccl sums random speed trainer)

@@ -8,7 +8,7 @@
 
 #include <distinit/distinit.hpp>
 
-#include "cuda/plugin.hpp"
+#include "device/shared_communicators.hpp"
 #include "gpu/probe.hpp"
 
 namespace distinit::test {
@@ -34,11 +34,11 @@ void describe(const Context& dist) {
   call_driver("cuDriverGetVersion", &driver);
   const Gpu& gpu = dist.gpus().at(0);
   fmt::print("{} ({}). Driver API {}.{}, {}\n", gpu.uuid, gpu.name, driver / 1000,
-             driver % 1000 / 10, detail::cuda_plugin().versions());
+             driver % 1000 / 10, detail::device::library_versions());
 }
 
 void use_plugin(const Context& dist) {
-  say(dist, fmt::format("NCCL added up on {} GPUs", detail::cuda_plugin().try_nccl(dist)));
+  say(dist, fmt::format("NCCL added up on {} GPUs", detail::device::try_nccl(dist)));
 }
 
 void probe(std::string_view command) {

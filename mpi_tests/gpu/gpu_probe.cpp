@@ -147,6 +147,27 @@ void leave_early(const Context& dist) {
   sum_once(dist);
 }
 
+void sum_in_two_groups(const Context& dist) {
+  cuda::bind_thread(dist);
+  const std::array<Group, 2> groups{dist, dist.split(0, dist.rank())};
+  const DeviceArray values(dist, std::vector<float>(128));
+  Work first = cuda::allreduce_async(groups[0], values.span().first(64), Op::sum, nullptr);
+  cuda::allreduce(groups[1], values.span().last(64), Op::sum, nullptr);
+  first.wait();
+}
+
+void sum_without_room(const Context& dist) {
+  cuda::bind_thread(dist);
+  DeviceArray values(dist, std::vector<float>(mib, 1.0F));
+  try {
+    cuda::allreduce_sum(dist, values.span(), nullptr);
+  } catch (const Error& error) {
+    say(dist, error.what());
+  }
+  cuda::allreduce_sum(dist, values.span().last(100), nullptr);
+  say(dist, fmt::format("totals {} and {}", values.read().front(), values.read().back()));
+}
+
 void set_variables(const Context& dist, std::span<char*> assignments) {
   const std::string prefix = fmt::format("{}:", dist.rank());
   for (char* const assignment : assignments) {
@@ -169,6 +190,9 @@ void probe(std::span<char*> words) {
       {"leave", leave_early},
       {"random", compare_random_values},
       {"add-speed", measure_add_kernel},
+      {"sum-calls", count_sum_calls},
+      {"two-groups", sum_in_two_groups},
+      {"scratch", sum_without_room},
       {"sum-speed", measure_allreduce}};
   expect(!words.empty() && commands.contains(words[0]), "usage: gpu_probe COMMAND");
   // A copy that is gone before the job ends, as Python's is.

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "cuda/gpu_inventory.hpp"
+#include "device/inventory.hpp"
 #include "gpu/stand_in_job.hpp"
 #include "support/catch.hpp"
 
@@ -78,7 +78,7 @@ TEST_CASE("communicators span the ranks that have a GPU, and end with the job") 
   CHECK(occurrences(outcome.nccl_log, "destroy") == 10);
 }
 
-TEST_CASE("a sum that outlives CUDA makes no call into it") {
+TEST_CASE("a sum may outlive CUDA") {
   const GpuOutcome outcome = run_probe("2", {"gpu_probe", GENERATE("sum", "finalize")});
   INFO(outcome);
   CHECK(outcome.status == 0);
@@ -116,7 +116,7 @@ TEST_CASE("MIG slices of one GPU sum through the host") {
 TEST_CASE("unequal NCCL versions and settings are named before NCCL starts") {
   const ScratchFolder folder;
   const GpuOutcome outcome =
-      run_probe("4", {"gpu_probe", "sum", "1:STAND_IN_NCCL_VERSION=22105", "2:NCCL_DEBUG=INFO",
+      run_probe("4", {"gpu_probe", "nccl", "1:STAND_IN_NCCL_VERSION=22105", "2:NCCL_DEBUG=INFO",
                       "3:NCCL_CONF_FILE=" + folder.write("nccl.conf", "NCCL_ALGO=Tree\n")});
   INFO(outcome);
   check_failure(outcome, "NCCL would hang");
@@ -126,11 +126,40 @@ TEST_CASE("unequal NCCL versions and settings are named before NCCL starts") {
   CHECK(outcome.nccl_log.empty());
 }
 
+TEST_CASE("sums go through the host, with one warning, where NCCL would hang or is too old") {
+  const auto [variable, reason] = GENERATE(table<std::string, std::string>({
+      {"1:NCCL_PROTO=LL", "NCCL_PROTO='LL'"},
+      {"1:STAND_IN_NCCL_VERSION=21304", "NCCL is older than 2.14"},
+  }));
+  const GpuOutcome outcome = run_probe("2", {"gpu_probe", "sum", variable});
+  INFO(outcome);
+  CHECK(occurrences(outcome.out, "total 4\n") == 2);
+  CHECK(occurrences(outcome.err, "through the host") == 1);
+  CHECK_THAT(outcome.err, contains(reason) && contains("rank 1"));
+  CHECK(outcome.nccl_log.empty());
+}
+
+TEST_CASE("a sum of 1 GiB on 8 ranks takes at most 16 NCCL groups and 16 launches") {
+  const Outcome outcome =
+      run_probe("8", {"gpu_probe", "sum-calls"}, {"STAND_IN_GPUS=8", "STAND_IN_DRY=1"});
+  INFO(outcome);
+  CHECK(occurrences(outcome.out, ": 10 groups, 8 launches\n") == 8);
+}
+
+TEST_CASE("no room for the scratch on one rank is an error on all, which loses nothing") {
+  const Outcome outcome = run_probe("2", {"gpu_probe", "scratch"}, {"STAND_IN_FREE_MIB=16384,5"});
+  INFO(outcome);
+  CHECK(outcome.status == 0);
+  CHECK(occurrences(outcome.out, "out of memory (CUDA error 2). Free some") == 2);
+  CHECK(occurrences(outcome.out, "totals 1 and 2\n") == 2);
+}
+
 TEST_CASE("a fault on one rank ends the job, and every communicator is aborted") {
   const auto [fault, message] = GENERATE(table<std::string, std::string>({
-      {"1:STAND_IN_CUDA_ERROR=35", "Install a driver"},
+      {"1:STAND_IN_CUDA_VERSION=11080", "the driver is for CUDA 11.8, and this distinit needs"},
+      {"1:STAND_IN_CUDA_ERROR=803", "restart the host"},
       {"1:STAND_IN_COMPUTE_MODES=0,2", "compute mode bars this process"},
-      {"1:STAND_IN_FREE_MIB=16384,1", "cudaMalloc of"},
+      {"1:STAND_IN_FREE_MIB=16384,0", "bytes on the GPU failed: out of memory"},
       {"0:STAND_IN_NCCL_FAULT=id-error", "ncclGetUniqueId failed"},
       {"1:STAND_IN_NCCL_FAULT=start-error", "Connection refused"},
       {"1:STAND_IN_NCCL_FAULT=transfer-error", "Connection closed by remote peer"},
@@ -148,15 +177,23 @@ TEST_CASE("a fault on one rank ends the job, and every communicator is aborted")
 TEST_CASE("NCCL that hangs is aborted at the deadline") {
   const auto [fault, call] = GENERATE(table<std::string, std::string>({
       {"1:STAND_IN_NCCL_FAULT=start-hang", "the start of NCCL"},
-      {"1:STAND_IN_NCCL_FAULT=transfer-hang", "cuda::TreeSum"},
+      {"1:STAND_IN_NCCL_FAULT=transfer-hang", "allreduce_sum of 64 float32"},
   }));
   const GpuOutcome outcome =
-      run_probe("2", {"gpu_probe", "sum", fault}, {"DISTINIT_COLLECTIVE_TIMEOUT=5"});
+      run_probe("2", {"gpu_probe", "two-groups", fault}, {"DISTINIT_COLLECTIVE_TIMEOUT=5"});
   INFO(outcome);
   CHECK(outcome.status != 0);
   CHECK_FALSE(outcome.timed_out);
   CHECK_THAT(outcome.err, contains(call) && contains("timed out") && !contains("misuse"));
   CHECK_THAT(outcome.nccl_log, contains("abort"));
+}
+
+TEST_CASE("an abort that hangs ends the process, with the first error", "[long]") {
+  const Outcome outcome = run_probe("2", {"gpu_probe", "sum"}, {"STAND_IN_NCCL_FAULT=abort-hang"});
+  INFO(outcome);
+  CHECK(outcome.status != 0);
+  CHECK_FALSE(outcome.timed_out);
+  CHECK_THAT(outcome.err, contains("Connection closed") && contains("did not stop within 20 s"));
 }
 
 TEST_CASE("a user's wait for NCCL has a deadline of its own", "[long]") {
@@ -207,7 +244,7 @@ TEST_CASE("gpu-check passes what works, and fails what does not") {
 }
 
 TEST_CASE("the inventory knows a GPU by its UUID, whatever MPI takes for a host") {
-  using detail::cuda::GpuReport;
+  using detail::device::GpuReport;
   const detail::Roster roster{.host_of = {0, 1, 1}, .host_names = {"a", "b"}};
   const GpuReport first{.uuid = "GPU-1", .pci_bus_id = "0000:3b:00.0"};
   const GpuReport second{.uuid = "GPU-2", .pci_bus_id = "0000:3b:00.0"};
@@ -222,10 +259,11 @@ TEST_CASE("the inventory knows a GPU by its UUID, whatever MPI takes for a host"
 
 TEST_CASE("a variable beats nccl.conf, whose comments and line ends do not count") {
   detail::Environment mixed{{"NCCL_ALGO", "ring"}};
-  detail::cuda::add_nccl_conf(mixed, "#NCCL_NET=IB\r\n\r\nNCCL_ALGO=Tree\r\nNCCL_PROTO=LL\r\n");
-  CHECK(detail::cuda::nccl_settings(mixed) ==
-        detail::cuda::nccl_settings({{"NCCL_ALGO", "Ring"}, {"NCCL_PROTO", "LL"}}));
-  CHECK(detail::cuda::nccl_settings(mixed) != detail::cuda::nccl_settings({{"NCCL_ALGO", "Ring"}}));
+  detail::device::add_nccl_conf(mixed, "#NCCL_NET=IB\r\n\r\nNCCL_ALGO=Tree\r\nNCCL_PROTO=LL\r\n");
+  CHECK(detail::device::nccl_settings(mixed) ==
+        detail::device::nccl_settings({{"NCCL_ALGO", "Ring"}, {"NCCL_PROTO", "LL"}}));
+  CHECK(detail::device::nccl_settings(mixed) !=
+        detail::device::nccl_settings({{"NCCL_ALGO", "Ring"}}));
 }
 
 }  // namespace

@@ -6,11 +6,12 @@
 #include <distinit/audit.hpp>
 #include <distinit/distinit.hpp>
 #include <distinit/random.hpp>
+#include <thread>
 
 #include "collective/job.hpp"
-#include "cuda/exchange.hpp"
-#include "gpu/device_array.hpp"
+#include "gpu/gpu_job.hpp"
 #include "reduce/arithmetic.hpp"
+#include "reduce/schedule.hpp"
 #include "support/catch.hpp"
 #include "support/job.hpp"
 
@@ -20,25 +21,6 @@
 
 namespace distinit::test {
 namespace {
-
-/// One that keeps no order with the default stream.
-class Stream {
- public:
-  Stream() {
-    cuda::bind_thread(job());
-    if (!job().gpus().empty()) must(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
-  }
-  Stream(const Stream&) = delete;
-  Stream& operator=(const Stream&) = delete;
-  ~Stream() {
-    if (stream_ != nullptr) cudaStreamDestroy(stream_);
-  }
-
-  operator cudaStream_t() const { return stream_; }  // NOLINT(google-explicit-constructor)
-
- private:
-  cudaStream_t stream_ = nullptr;
-};
 
 /// Values whose sum depends on its order. The first few are any bits at all, subnormals, and -0.
 template <class T>
@@ -141,11 +123,11 @@ TEST_CASE("the default streams serve too") {
 }
 
 TEST_CASE("a sum of several pieces has the CPU's bits") {
-  constexpr std::size_t piece = detail::cuda::Exchange::piece_bytes / sizeof(float);
+  constexpr std::size_t piece = 4096;
+  const SmallPieces pieces;
   const Stream stream;
   check_allreduce<BFloat16>(piece + 77, 0, stream);
 
-  // The middle tensor crosses into the second piece.
   const std::vector<std::size_t> sizes{piece - 40, 101, 16};
   cuda::TreeSum<float> sum(job(), 3, sizes);
   DeviceArray buffer(job(), std::vector<float>(piece + 77), stream);
@@ -181,6 +163,50 @@ TEMPLATE_TEST_CASE("lists of tensors, with gaps, on a stream each", "", float, F
   on_gpu.finish(cut(total.span(), false), streams.back());
   on_cpu.finish(cut(std::span(expected), false));
   CHECK(same_bits(total.read(), expected));
+}
+
+TEMPLATE_TEST_CASE("a device TreeSum gives shards, and finishes while the caller goes on", "",
+                   double, BFloat16) {
+  const SmallPieces pieces;
+  const Stream stream;
+  const auto sizes =
+      GENERATE(std::vector<std::size_t>{1327}, std::vector<std::size_t>{3, 0, 1021, 303});
+  cuda::TreeSum<TestType> sum(job(), 7, sizes);
+  DeviceArray buffer(job(), std::vector<TestType>(1327), stream);
+  std::vector<std::span<TestType>> tensors;
+  for (std::size_t first = 0; const std::size_t size : sizes)
+    tensors.push_back(buffer.span().subspan(std::exchange(first, first + size), size));
+  const auto add_leaves = [&] {
+    for (const int leaf : sum.my_leaves()) {
+      buffer.write(leaf_values<TestType>(leaf, 1327), stream);
+      sum.add(leaf, std::vector<std::span<const TestType>>(tensors.begin(), tensors.end()), stream);
+    }
+  };
+  const std::vector<TestType> expected = total_on_cpu<TestType>(7, 1327);
+
+  add_leaves();
+  Work work = sum.finish_async(tensors, stream);
+  while (!work.test()) std::this_thread::yield();
+  CHECK(same_bits(buffer.read(), expected));
+
+  const auto start_of = [&](int rank) {
+    return expected.begin() + std::ptrdiff_t(detail::share_start(1327, job().size(), rank));
+  };
+  const std::vector<TestType> own(start_of(job().rank()), start_of(job().rank() + 1));
+  DeviceArray shard(job(), std::vector<TestType>(own.size()), stream);
+  add_leaves();
+  sum.finish_scatter(shard.span(), stream);
+  CHECK(same_bits(shard.read(), own));
+}
+
+TEST_CASE("a sum may be dropped while its leaves are still being added") {
+  const Stream stream;
+  DeviceArray ones(job(), std::vector<float>(500, 1.0F), stream);
+  {
+    cuda::TreeSum<float> sum(job(), job().size(), 500);
+    sum.add(job().rank(), ones.span(), stream);
+  }
+  CHECK(ones.read(stream).back() == 1.0F);
 }
 
 TEST_CASE("a sum can be reset, and used again") {

@@ -1,4 +1,4 @@
-#include "cuda/plugin.hpp"
+#include "device/plugin.hpp"
 #include "support/commands.hpp"
 
 namespace distinit::test {
@@ -29,8 +29,8 @@ TEST_CASE("doctor lists the build and tries the sums, alone or under a launcher"
   INFO(report);
   CHECK(occurrences(report.out, "hwloc") == 1);
   CHECK(occurrences(report.out, "a sum of 1 MiB over MPI is right") == 1);
-  CHECK_THAT(report.out, contains(detail::built_with_cuda() ? "a sum over NCCL is right"
-                                                            : "NCCL was not tried"));
+  CHECK_THAT(report.out, contains(detail::device::built_with_cuda() ? "a sum over NCCL is right"
+                                                                    : "NCCL was not tried"));
   for (const char* word : {"busy", "shared", "NVLink", "differ", "threads", "loopback", "memory"}) {
     CHECK_THAT(report.out, !contains(word));
   }

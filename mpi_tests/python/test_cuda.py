@@ -33,8 +33,9 @@ def sum_on(device, runtime_path):
         def __dlpack_device__(self):
             return 2, 0
 
-        def __dlpack__(self, **_):
-            # The host array's description, with another address and device.
+        def __dlpack__(self):
+            # Like TensorFlow's, it takes no arguments.
+            # It gives the host array's description, with another address and device.
             capsule = self.host.__dlpack__()
             tensor = pointer_in(capsule, b"dltensor")
             tensor[0], tensor[1] = self.address.value, 2
@@ -62,18 +63,21 @@ def sum_on(device, runtime_path):
         again = distinit.allreduce(dist, leaf_values(dist.rank))
         assert (fetched(again) == fetched(reduced)).all()
 
-    if device == "cuda":
-        for call in (
-            total.finish_scatter,
-            total.finish_scatter_async,
-            lambda: total.finish_async(0),
-        ):
-            try:
-                call()
-            except distinit.Error as error:
-                assert 'device="cuda" has no finish_' in str(error)
-            else:
-                raise AssertionError("a sum on GPUs took a form that only the host has")
+    for leaf in total.my_leaves():
+        total.add(leaf, [leaf_values(leaf), None])
+    shard = total.finish_scatter_async().wait()
+    # With a rank on the CPU, device memory meets host memory in these.
+    largest = distinit.allreduce_async(dist, leaf_values(dist.rank), "max")
+    shared = leaf_values(dist.rank)
+    distinit.broadcast(dist, shared, root=1)
+    joined = [
+        distinit.allgather(dist, values)
+        for values in (
+            shard,
+            leaf_values(dist.rank),
+            distinit.alltoall(dist, leaf_values(dist.rank)),
+        )
+    ]
 
     if placed is GpuArray:
         for wrong, array in [(total, np.ones(99, "f")), (distinit.TreeSum(dist, 5, 99), reduced)]:
@@ -83,7 +87,10 @@ def sum_on(device, runtime_path):
                 assert "a leaf is not" in str(error)
             else:
                 raise AssertionError("an array in the wrong memory was taken")
-    return [distinit.fingerprint(fetched(array)) for array in [*totals, reduced]]
+    return [
+        distinit.fingerprint(fetched(array))
+        for array in [*totals, reduced, largest.wait(), shared, *joined]
+    ]
 
 
 @pytest.mark.parametrize("gpus", [4, 2], ids=["by NCCL", "beside a rank on the CPU"])
@@ -98,4 +105,4 @@ def test_gpus_give_the_bits_of_the_host(job, build, gpus):
         for device in ("cpu", "cuda")
     )
     assert on_gpus == on_host == [on_host[0]] * 3
-    assert len(set(on_host[0])) == 3
+    assert len(set(on_host[0])) == 8

@@ -62,15 +62,15 @@ class Program {
 
   void run_leaves(int step, int most = 1000) {
     delay(random_);
-    reducer_->prepare(forms_);
-    reducer_->begin();
+    reducer_->prepare(forms_, {});
+    reducer_->begin(nullptr);
     for (const int leaf : leaves_of(job(), leaves_) | std::views::take(most)) {
       gradients_.clear();
       std::vector<const void*> values(forms_.size());
       for (std::size_t i = 0; i < forms_.size(); ++i)
         values[i] = gradients_.emplace_back(gradient_of(forms_[i], seed(step, i), leaf)).data();
       if (reducer_->begin_leaf(leaf)) offer_from_two_threads();
-      reducer_->end_leaf(leaf, values);
+      reducer_->end_leaf(leaf, values, nullptr);
     }
   }
 
@@ -112,8 +112,9 @@ class Program {
     for (const std::size_t i : indices) {
       delay(random);
       const Bytes unfinished(forms_[i].elements * size_of(forms_[i].dtype), std::byte{0x3C});
-      if (random() % 8 == 0) reducer_->offer(i, unfinished.data());
-      if (random() % 8 != 0 && !gradients_[i].empty()) reducer_->offer(i, gradients_[i].data());
+      if (random() % 8 == 0) reducer_->offer(i, unfinished.data(), nullptr);
+      if (random() % 8 != 0 && !gradients_[i].empty())
+        reducer_->offer(i, gradients_[i].data(), nullptr);
     }
   }
 

@@ -17,19 +17,21 @@ distinit_add_stand_in(cuda cuda 1 cuda_driver.cpp)
 
 if(TARGET distinit_cuda)
   find_package(CUDAToolkit REQUIRED QUIET)
-  distinit_add_stand_in(cuda cudart ${CUDAToolkit_VERSION_MAJOR} cuda_runtime.cpp cuda_queue.cpp)
+  target_sources(stand_in_cuda PRIVATE cuda_work.cpp gpu.cpp)
+  target_include_directories(stand_in_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include)
+  target_include_directories(stand_in_cuda SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+  # It runs the kernels' threads, where a GPU would refuse a misaligned access.
+  set_source_files_properties(
+    cuda_work.cpp
+    PROPERTIES COMPILE_OPTIONS "-O2;-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
+
+  distinit_add_stand_in(cuda cudart ${CUDAToolkit_VERSION_MAJOR} cuda_runtime.cpp)
   # Programs ask for the runtime's symbols by this version.
   set(symbol_versions ${CMAKE_CURRENT_BINARY_DIR}/cudart.map)
   file(CONFIGURE OUTPUT ${symbol_versions}
        CONTENT "libcudart.so.${CUDAToolkit_VERSION_MAJOR} { global: *; };")
   target_link_options(stand_in_cudart PRIVATE LINKER:--version-script=${symbol_versions})
-  target_include_directories(stand_in_cudart PRIVATE ${PROJECT_SOURCE_DIR}/include)
-  target_include_directories(stand_in_cudart SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
   target_link_libraries(stand_in_cudart PUBLIC stand_in_cuda)
-  # It runs the kernel's threads, where a GPU would refuse a misaligned access.
-  set_source_files_properties(
-    cuda_queue.cpp
-    PROPERTIES COMPILE_OPTIONS "-O2;-fsanitize=alignment;-fsanitize-undefined-trap-on-error")
 
   distinit_add_stand_in(cuda nccl 2 nccl.cpp)
   target_include_directories(stand_in_nccl SYSTEM PRIVATE ${DISTINIT_NCCL_INCLUDE_DIR})

@@ -1,5 +1,6 @@
 // libcuda.so.1 for the GPUs of machine.hpp. It reads CUDA_VISIBLE_DEVICES once, in cuInit.
 //   STAND_IN_CUDA_ERROR  the code with which cuInit fails
+//   STAND_IN_CUDA_VERSION  the newest CUDA that it serves: 13000
 //   STAND_IN_CUDA_ORDER  list of the GPUs, fastest first: PCI order
 //   STAND_IN_FOLDER      where processes lock the GPUs that are in exclusive mode
 
@@ -123,7 +124,7 @@ int cuInit(unsigned /*flags*/) {
 }
 
 int cuDriverGetVersion(int* version) {
-  *version = 13000;
+  *version = number("STAND_IN_CUDA_VERSION", 0, 13000);
   return success;
 }
 

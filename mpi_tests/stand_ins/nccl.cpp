@@ -3,9 +3,10 @@
 //   STAND_IN_FOLDER        holds the messages, and "nccl.log" if set
 //   STAND_IN_NCCL_VERSION  its version code: that of nccl.h
 //   STAND_IN_NCCL_FAULT    id-error, start-error, start-hang, transfer-error, transfer-hang,
-//   bad-sum
+//                          abort-hang (with a transfer-error) or bad-sum
 
 #include <nccl.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
@@ -16,7 +17,7 @@
 #include <utility>
 #include <vector>
 
-#include "cuda_queue.hpp"
+#include "gpu.hpp"
 #include "machine.hpp"
 #include "support/immortal.hpp"
 
@@ -29,9 +30,10 @@ struct ncclComm {
   int size = 0;
   int device = 0;
   ncclResult_t state = ncclInProgress;
-  /// What the last call left to do. It starts at the second poll, to catch those who do not wait.
+  /// What the last call left to do. It starts after a few polls, to catch those who do not wait.
   std::function<ncclResult_t()> pending{};
-  int polls = 0;
+  /// Its groups that are on a stream.
+  int running = 0;
   bool finalized = false;
   bool gone = false;
   /// How many have been sent to each peer, and received from it.
@@ -48,7 +50,7 @@ struct Transfer {
   std::size_t bytes;
   /// A receive then appends to this instead.
   std::string* collected = nullptr;
-  bool posted = false;
+  bool has_begun = false;
 };
 
 struct Group {
@@ -56,7 +58,9 @@ struct Group {
   ncclComm* comm = nullptr;
   cudaStream_t stream = nullptr;
   std::vector<Transfer> transfers;
+  std::vector<Use> uses;
   std::function<void()> afterwards;
+  std::vector<ncclComm*> aborted;
 };
 
 thread_local Group group;
@@ -103,32 +107,36 @@ ncclResult_t meet_peers(const ncclComm& comm) {
 }
 
 void require_ready(const ncclComm* comm) {
-  const auto lock = enter_runtime();
+  const auto lock = lock_gpu();
+  if (has_unloaded()) misuse("a call after CUDA has unloaded");
   if (comm == nullptr || comm->gone) misuse("a call on a communicator that is gone");
   if (comm->state != ncclSuccess) misuse("a call on a communicator that is busy or has failed");
 }
 
 ncclResult_t defer(ncclComm& comm, std::function<ncclResult_t()> work) {
+  const auto lock = lock_gpu();
   comm.pending = std::move(work);
-  comm.polls = 0;
   return comm.state = ncclInProgress;
 }
 
 bool progress(Transfer& transfer) {
+  const bool has_begun = std::exchange(transfer.has_begun, true);
+  const std::size_t bytes = is_dry() ? 0 : transfer.bytes;
   if (transfer.is_send) {
-    if (std::exchange(transfer.posted, true)) return !fs::exists(transfer.file);
-    const Window window(transfer.data, transfer.bytes);
-    write_whole(transfer.file, transfer.data, transfer.bytes);
+    if (has_begun) return !fs::exists(transfer.file);
+    const Window window(transfer.data);
+    write_whole(transfer.file, transfer.data, bytes);
     return false;
   }
+  if (!has_begun && transfer.collected == nullptr) poison(transfer.data, transfer.bytes);
   if (!fs::exists(transfer.file)) return false;
   const std::string content = read_whole(transfer.file);
-  if (content.size() != transfer.bytes) misuse("a send and its receive differ in size");
+  if (content.size() != bytes) misuse("a send and its receive differ in size");
   if (transfer.collected != nullptr) {
     transfer.collected->append(content);
   } else {
-    const Window window(transfer.data, transfer.bytes);
-    std::memcpy(transfer.data, content.data(), transfer.bytes);
+    const Window window(transfer.data);
+    std::memcpy(transfer.data, content.data(), bytes);
   }
   fs::remove(transfer.file);
   return true;
@@ -137,38 +145,60 @@ bool progress(Transfer& transfer) {
 /// Like NCCL's kernel, it ends early only when the communicator is aborted.
 bool run_group(Group& work) {
   if (work.comm->gone) return true;
-  if (has_fault("transfer-error")) {
+  const bool fails = has_fault("transfer-error") || has_fault("abort-hang");
+  if (fails) {
     last_message = "socketProgress: Connection closed by remote peer";
     work.comm->state = ncclRemoteError;
   }
-  if (has_fault("transfer-error") || has_fault("transfer-hang")) return false;
+  if (fails || has_fault("transfer-hang")) return false;
   std::vector<Transfer> left;
   for (Transfer& transfer : work.transfers) {
     if (!progress(transfer)) left.push_back(transfer);
   }
   work.transfers = std::move(left);
-  if (work.transfers.empty() && work.afterwards) work.afterwards();
-  return work.transfers.empty();
+  if (!work.transfers.empty()) return false;
+  if (work.afterwards) work.afterwards();
+  --work.comm->running;
+  return true;
 }
 
-void add_transfer(Transfer transfer, int peer, ncclComm* comm, cudaStream_t stream) {
+void join_group(const Use& use, ncclComm* comm, cudaStream_t stream) {
   require_ready(comm);
   if (comm->finalized) misuse("a transfer after ncclCommFinalize");
-  if (peer < 0 || peer >= comm->size) misuse("a peer outside the communicator");
   if (stream == cudaStreamPerThread) misuse("NCCL's own thread has another per-thread stream");
   if (group.comm != nullptr && (group.comm != comm || group.stream != stream)) {
     misuse("a group spans communicators or streams");
   }
-  const std::optional<Allocation> memory = allocation_at(transfer.data);
-  if (!memory || memory->device != comm->device) misuse("a buffer is not on NCCL's device");
+  const std::optional<Allocation> memory = allocation_at(use.start);
+  if (!memory || memory->device.value_or(comm->device) != comm->device)
+    misuse("a buffer is not on NCCL's device");
+  group.comm = comm;
+  group.stream = stream;
+  group.uses.push_back(use);
+}
 
+void add_transfer(Transfer transfer, int peer, ncclComm* comm, cudaStream_t stream) {
+  join_group({transfer.data, transfer.bytes, !transfer.is_send}, comm, stream);
+  if (peer < 0 || peer >= comm->size) misuse("a peer outside the communicator");
   transfer.file =
       comm->folder / (transfer.is_send
                           ? fmt::format("{}-{}-{}", comm->rank, peer, comm->sent[peer]++)
                           : fmt::format("{}-{}-{}", peer, comm->rank, comm->received[peer]++));
-  group.comm = comm;
-  group.stream = stream;
   group.transfers.push_back(std::move(transfer));
+}
+
+/// An abort waits for the whole device, so it must come with that of every communicator in use.
+void abort_together(const std::vector<ncclComm*>& comms) {
+  while (has_fault("abort-hang")) pause();
+  const auto lock = lock_gpu();
+  for (ncclComm* const comm : comms) {
+    if (std::exchange(comm->gone, true)) misuse("an abort of what is gone");
+    note("abort");
+  }
+  for (const ncclComm* const other : distinit::detail::immortal<std::vector<ncclComm*>>()) {
+    if (!other->gone && other->running > 0)
+      misuse("an abort waits for another communicator's kernel");
+  }
 }
 
 std::size_t bytes_of(std::size_t count, ncclDataType_t type) {
@@ -183,7 +213,7 @@ void add_up(const std::string& addends, void* result, std::size_t count) {
     std::memcpy(&addend, &addends[i * sizeof addend], sizeof addend);
     sums[i % count] += addend;
   }
-  const Window window(result, count * sizeof(double));
+  const Window window(result);
   std::memcpy(result, sums.data(), count * sizeof(double));
 }
 
@@ -229,6 +259,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
 
   // Kept after its end, so that a late call is noticed.
   ncclComm& made = *new ncclComm{.folder = folder, .rank = rank, .size = size, .device = device};
+  const auto lock = lock_gpu();
   distinit::detail::immortal<std::vector<ncclComm*>>().push_back(&made);
   if (fs::exists(mark(made, "gpu", rank))) misuse("two ranks with one number");
   const std::string gpu = fmt::format(
@@ -240,9 +271,9 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
-  const auto lock = enter_runtime();
+  const auto lock = lock_gpu();
   if (comm == nullptr || comm->gone) misuse("a poll of a communicator that is gone");
-  if (comm->state == ncclInProgress && ++comm->polls > 1) comm->state = comm->pending();
+  if (comm->state == ncclInProgress && one_time_in(3)) comm->state = comm->pending();
   *state = comm->state;
   return ncclSuccess;
 }
@@ -254,12 +285,19 @@ ncclResult_t ncclGroupStart() {
 
 ncclResult_t ncclGroupEnd() {
   if (group.depth == 0) misuse("ncclGroupEnd without ncclGroupStart");
-  if (--group.depth > 0 || group.comm == nullptr) return ncclSuccess;
-  ncclComm& comm = *group.comm;
-  return defer(comm, [work = std::exchange(group, {})] {
-    enqueue(work.stream, [running = work]() mutable { return run_group(running); });
+  if (--group.depth > 0) return ncclSuccess;
+  const Group work = std::exchange(group, {});
+  if (!work.aborted.empty()) abort_together(work.aborted);
+  if (work.comm == nullptr) return ncclSuccess;
+  const auto launch = [work] {
+    const auto lock = lock_gpu();
+    ++counter("groups");
+    ++work.comm->running;
+    enqueue(stream_of(work.stream), "an NCCL group", work.uses,
+            [running = work]() mutable { return run_group(running); });
     return ncclSuccess;
-  });
+  };
+  return one_time_in(4) ? launch() : defer(*work.comm, launch);
 }
 
 ncclResult_t ncclSend(const void* data, std::size_t count, ncclDataType_t type, int peer,
@@ -273,6 +311,26 @@ ncclResult_t ncclRecv(void* data, std::size_t count, ncclDataType_t type, int pe
                       cudaStream_t stream) {
   ncclGroupStart();
   add_transfer({{}, false, data, bytes_of(count, type)}, peer, comm, stream);
+  return ncclGroupEnd();
+}
+
+ncclResult_t ncclBroadcast(const void* data, void* result, std::size_t count, ncclDataType_t type,
+                           int root, ncclComm_t comm, cudaStream_t stream) {
+  ncclGroupStart();
+  for (int peer = 0; peer < comm->size && root == comm->rank; ++peer) {
+    if (peer != root || data != result) ncclSend(data, count, type, peer, comm, stream);
+  }
+  if (root != comm->rank || data != result) ncclRecv(result, count, type, root, comm, stream);
+  return ncclGroupEnd();
+}
+
+ncclResult_t ncclAllGather(const void* data, void* result, std::size_t count, ncclDataType_t type,
+                           ncclComm_t comm, cudaStream_t stream) {
+  ncclGroupStart();
+  for (int root = 0; root < comm->size; ++root) {
+    void* const place = static_cast<std::byte*>(result) + root * bytes_of(count, type);
+    ncclBroadcast(data, place, count, type, root, comm, stream);
+  }
   return ncclGroupEnd();
 }
 
@@ -292,6 +350,8 @@ ncclResult_t ncclAllReduce(const void* data, void* result, std::size_t count, nc
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   require_ready(comm);
+  if (const auto lock = lock_gpu(); comm->running > 0)
+    misuse("the end of a communicator that is in use");
   comm->finalized = true;
   write_whole(mark(*comm, "quiet", comm->rank), "", 0);
   return defer(*comm, [comm] {
@@ -313,11 +373,9 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  const auto lock = enter_runtime();
-  if (comm->gone || group.depth > 0) misuse("an abort within a group, or of what is gone");
-  comm->gone = true;
-  note("abort");
-  return ncclSuccess;
+  ncclGroupStart();
+  group.aborted.push_back(comm);
+  return ncclGroupEnd();
 }
 
 }  // extern "C"

@@ -44,6 +44,7 @@ constexpr auto variables_that_change_bits = std::to_array<const char*>({
     "TF_DETERMINISTIC_OPS",
     "TF_ENABLE_ONEDNN_OPTS",
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+    "XLA_FLAGS",
 });
 
 std::string one_line(const HeaderJson& json) {

@@ -9,7 +9,7 @@
 #include "cli/output.hpp"
 #include "cli/placement.hpp"
 #include "cli/report/escape.hpp"
-#include "cuda/plugin.hpp"
+#include "device/shared_communicators.hpp"
 #include "facts/launcher.hpp"
 #include "plan/json.hpp"
 #include "runtime/startup.hpp"
@@ -52,15 +52,14 @@ Diagnosis try_mpi_sum(const Context& dist) {
 
 /// Collective.
 Diagnosis try_nccl_sum(const Context& dist) {
-  if (!detail::built_with_cuda()) {
+  if (!detail::device::built_with_cuda()) {
     return {"nccl-sum",
             Urgency::note,
             {},
             "NCCL was not tried, since this build has no CUDA",
             "Build with -DDISTINIT_CUDA=ON"};
   }
-  on_every_rank(dist, [] { static_cast<void>(detail::cuda_plugin()); });
-  const int gpus = detail::cuda_plugin().try_nccl(dist);
+  const int gpus = detail::device::try_nccl(dist);
   return {.check = "nccl-sum",
           .severity = Urgency::ok,
           .message = fmt::format("a sum over NCCL is right on {}", counted(gpus, "GPU"))};

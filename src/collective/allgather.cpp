@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "collective/arguments.hpp"
+#include "collective/detour.hpp"
 #include "collective/host_runs.hpp"
 #include "support/copies.hpp"
 
@@ -202,8 +203,10 @@ Task gather_large(Channel& channel, GatherHeader header, std::span<const std::by
   co_await exchange.run();
 }
 
-Task allgather_task(Channel& channel, const Call& call, std::span<const std::byte> own,
-                    Result result) {
+}  // namespace
+
+Task allgather_task(Channel& channel, const Call& call, Values values, Result result) {
+  const std::span<const std::byte> own = values.bytes();
   GatherHeader header{own.size(), own.size(), own.size(), channel.lacks_host_memory() ? 1U : 0U};
   const Payload payload{std::as_bytes(std::span(&header, 1)), GatherHeader::combine,
                         own.first(header.carried()), GatherHeader::payload_size};
@@ -218,12 +221,8 @@ Task allgather_task(Channel& channel, const Call& call, std::span<const std::byt
   }
 }
 
-}  // namespace
-
 Work allgather_as(const Group& group, const Call& call, Values values, Result result, Mode mode) {
-  return Channel::start(group, call, mode, [&](Channel& channel, const Call& kept) {
-    return allgather_task(channel, kept, values.bytes(), result);
-  });
+  return start_on_values(group, call, mode, values, result, &allgather_task);
 }
 
 Work allgather(const Group& group, Values values, Result result, Label label, Mode mode) {

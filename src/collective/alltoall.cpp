@@ -1,10 +1,12 @@
+#include "collective/alltoall.hpp"
+
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <numeric>
 
 #include "collective/arguments.hpp"
-#include "collective/channel.hpp"
+#include "collective/detour.hpp"
 #include "support/text.hpp"
 
 namespace distinit::detail {
@@ -50,32 +52,44 @@ Task exchange_parts(Channel& channel, const std::byte* from, const std::size_t* 
 Task alltoall_task(Channel& channel, const Call& call, const std::byte* values,
                    std::vector<std::size_t> sizes, Result result) {
   co_await channel.open(call);
-  const std::size_t ranks = channel.size();
-  std::size_t* const sent = channel.scratch().room_for<std::size_t>(2 * ranks);
-  std::size_t* const received = std::ranges::copy(sizes, sent).out;
-  std::ranges::fill(sizes, sizeof(std::size_t));
-  co_await exchange_parts(channel, reinterpret_cast<std::byte*>(sent), sizes.data(),
-                          reinterpret_cast<std::byte*>(received), sizes.data());
-
-  void* const all = result.resize(result.owner, std::reduce(received, received + ranks));
-  co_await exchange_parts(channel, values, sent, static_cast<std::byte*>(all), received);
+  std::span<const std::size_t> received;
+  co_await exchange_sizes(channel, sizes, received);
+  void* const all = result.resize(result.owner, std::reduce(received.begin(), received.end()));
+  co_await exchange_parts(channel, values, sizes.data(), static_cast<std::byte*>(all),
+                          received.data());
 }
 
 }  // namespace
+
+std::vector<std::size_t> part_sizes(const Values& values, std::span<const std::size_t> counts,
+                                    int ranks) {
+  std::vector<std::size_t> sizes(counts.begin(), counts.end());
+  if (counts.empty()) sizes.assign(ranks, values.count / values.row / ranks);
+  for (std::size_t& size : sizes) size *= values.row * size_of(values.dtype);
+  return sizes;
+}
+
+Task exchange_sizes(Channel& channel, std::span<const std::size_t> sizes,
+                    std::span<const std::size_t>& received) {
+  const std::size_t ranks = channel.size();
+  std::size_t* const own = channel.scratch().room_for<std::size_t>(2 * ranks);
+  std::size_t* const theirs = std::ranges::copy(sizes, own).out;
+  const std::vector<std::size_t> one_each(ranks, sizeof(std::size_t));
+  co_await exchange_parts(channel, reinterpret_cast<std::byte*>(own), one_each.data(),
+                          reinterpret_cast<std::byte*>(theirs), one_each.data());
+  received = {theirs, ranks};
+}
 
 Work alltoall(const Group& group, Values values, std::span<const std::size_t> counts, Result result,
               Label label, Mode mode) {
   const int ranks = channel_of(group).size();
   const std::size_t rows = values.count / values.row;
   const JoiningCall call("alltoall", label, values, result, counts_problem(counts, rows, ranks));
-
-  std::vector<std::size_t> sizes(counts.begin(), counts.end());
-  if (counts.empty()) sizes.assign(ranks, rows / ranks);
-  for (std::size_t& size : sizes) size *= values.row * size_of(values.dtype);
-
-  return Channel::start(group, call.get(), mode, [&](Channel& channel, const Call& kept) {
-    return alltoall_task(channel, kept, values.bytes().data(), std::move(sizes), result);
-  });
+  return start_on_values(group, call.get(), mode, values, result,
+                         [sizes = part_sizes(values, counts, ranks)](
+                             Channel& channel, const Call& kept, Values own, Result all) {
+                           return alltoall_task(channel, kept, own.bytes().data(), sizes, all);
+                         });
 }
 
 }  // namespace distinit::detail

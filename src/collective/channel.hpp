@@ -119,6 +119,11 @@ class Channel {
   }
   /// The combined payload, until the next call opens.
   [[nodiscard]] const std::byte* payload() const { return combined_; }
+  /// Whether the last call was optional, and some ranks made another.
+  [[nodiscard]] bool has_dropped_call() const { return own_.has_trouble != 0; }
+
+  /// For an error that all ranks have found at the same point.
+  [[noreturn]] void throw_together(ErrorKind kind, const std::string& message);
 
   /// Start transfers. Those between two ranks with one `tag`, from 0 up, pair up in order.
   void send(int peer, int tag, std::span<const std::byte> bytes) {
@@ -198,7 +203,6 @@ class Channel {
   void check_version(int peer, const std::byte* message);
   Task diagnose(Verdict& verdict);
   Task settle_mismatch(bool& drops_call);
-  [[noreturn]] void throw_together(ErrorKind kind, const std::string& message);
 
   [[nodiscard]] bool shares_memory_with(int peer) const {
     return host_memory_ && host_memory_->reaches(peer);

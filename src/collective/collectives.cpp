@@ -4,7 +4,7 @@
 #include <distinit/collectives.hpp>
 
 #include "collective/arguments.hpp"
-#include "collective/channel.hpp"
+#include "collective/detour.hpp"
 #include "support/fail.hpp"
 #include "support/fork.hpp"
 
@@ -70,9 +70,10 @@ Work detail::broadcast(const Group& group, Values values, int root, Label label,
   const BroadcastCall checked(
       group, {.kind = "broadcast", .label = label, .dtype = values.dtype, .elements = values.count},
       root);
-  return Channel::start(group, checked.call, mode, [&](Channel& channel, const Call& call) {
-    return broadcast_values(channel, call, values.bytes(), root);
-  });
+  return start_on_values(group, checked.call, mode, values, {},
+                         [root](Channel& channel, const Call& call, Values own, Result /*none*/) {
+                           return broadcast_values(channel, call, own.bytes(), root);
+                         });
 }
 
 void broadcast(const Context& group, std::string& text, int root, Label label) {

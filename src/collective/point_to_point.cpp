@@ -4,6 +4,7 @@
 #include <array>
 
 #include "collective/arguments.hpp"
+#include "collective/detour.hpp"
 #include "collective/job.hpp"
 #include "support/fail.hpp"
 
@@ -13,12 +14,14 @@ namespace {
 /// Both ends send one before any data moves, so that both can throw if their calls differ.
 struct MessageHeader {
   std::uint64_t signature;
+  bool has_detour;
   /// The call in words, cut if need be.
-  std::array<char, 248> text;
+  std::array<char, 247> text;
 };
 
-MessageHeader header_of(Call call, const Queue& queue) {
+MessageHeader header_of(Call call, const Queue& queue, bool has_detour) {
   MessageHeader header{};
+  header.has_detour = has_detour;
   call.describe().copy(header.text.data(), header.text.size() - 1);
   call.kind = call.arguments = "";
   header.signature = call.signature() + queue.id;
@@ -41,11 +44,12 @@ MessageHeader header_of(Call call, const Queue& queue) {
 }
 
 /// An operation that a fault has stopped is never destroyed, so MPI may use this task's frame.
-Task message_task(Queue& queue, const Call& call, bool is_sending, std::span<std::byte> bytes) {
+Task message_task(Queue& queue, const Call& call, bool is_sending, std::span<std::byte> bytes,
+                  std::shared_ptr<Detour> detour) {
   queue.call.assign(call);
   ++queue.sequence;
   queue.awaited = queue.peer;
-  const MessageHeader own = header_of(call, queue);
+  const MessageHeader own = header_of(call, queue, detour != nullptr);
   MessageHeader theirs{};
   queue.receive(queue.peer, is_sending ? tags::receive_header : tags::send_header,
                 std::as_writable_bytes(std::span(&theirs, 1)));
@@ -55,9 +59,9 @@ Task message_task(Queue& queue, const Call& call, bool is_sending, std::span<std
   queue.awaited = -1;
   if (own.signature != theirs.signature) fail_as_pair(queue, is_sending, own, theirs);
 
-  if (is_sending) queue.send(queue.peer, tags::point_to_point, bytes);
-  if (!is_sending) queue.receive(queue.peer, tags::point_to_point, bytes);
-  co_await queue.transfers_done();
+  Task data = detour ? detour->run_message(queue, theirs.has_detour)
+                     : move_message(queue, is_sending, bytes);
+  co_await std::move(data);
 }
 
 Work start_message(const Group& group, bool is_sending, Values values, int peer, Label label,
@@ -79,13 +83,21 @@ Work start_message(const Group& group, bool is_sending, Values values, int peer,
                   .arguments = arguments};
   Queue& queue = channel.message_queue(peer, is_sending);
   auto operation = std::make_unique<Operation>(group.channel(), queue, call);
-  operation->task = message_task(queue, operation->call.get(), is_sending, values.bytes());
+  operation->task =
+      message_task(queue, operation->call.get(), is_sending, values.bytes(),
+                   values.detour != nullptr ? values.detour->shared_from_this() : nullptr);
   Work work = channel.progress().submit(std::move(operation), mode == Mode::blocking);
   if (mode == Mode::blocking) work.wait();
   return work;
 }
 
 }  // namespace
+
+Task move_message(Queue& queue, bool is_sending, std::span<std::byte> bytes) {
+  if (is_sending) queue.send(queue.peer, tags::point_to_point, bytes);
+  if (!is_sending) queue.receive(queue.peer, tags::point_to_point, bytes);
+  co_await queue.transfers_done();
+}
 
 Work send(const Group& group, Values values, int peer, Label label, Mode mode) {
   return start_message(group, /*is_sending=*/true, values, peer, label, mode);

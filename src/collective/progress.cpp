@@ -52,6 +52,11 @@ void Progress::set_interrupt_check(std::function<void()> check) {
   interrupt_check_ = std::move(check);
 }
 
+void Progress::set_fault_handler(std::function<void(const Verdict&)> stop) {
+  const Lock lock(mutex_);
+  fault_handler_ = std::move(stop);
+}
+
 Work Progress::submit(std::unique_ptr<Operation> operation, bool is_waited_for) {
   const Lock lock(mutex_);
   if (allows_thread_ && !is_waited_for && !has_thread_) {

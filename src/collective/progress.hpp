@@ -62,6 +62,9 @@ class Progress {
   /// `check` is called now and then during a long wait. If it throws, the job cannot go on.
   void set_interrupt_check(std::function<void()> check);
 
+  /// `stop` is called once the job has failed, under the lock, to end what MPI does not carry.
+  void set_fault_handler(std::function<void(const Verdict&)> stop);
+
   /// Runs `task` on this thread, after the queue's pending operations.
   void run(Queue& queue, Task task);
 
@@ -155,6 +158,7 @@ class Progress {
   Monitor::Limits limits_;
   Monitor::Limits usual_limits_;
   std::function<void()> interrupt_check_;
+  std::function<void(const Verdict&)> fault_handler_;
 
   /// The queues that have pending operations, and those that a thread waits for.
   std::vector<Queue*> active_;

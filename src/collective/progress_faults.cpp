@@ -32,6 +32,7 @@ void Progress::set_fault(const Verdict& verdict, Queue* interrupted) {
   for (Queue* const queue : active_) all.insert(&queue->transfers);
   for (const Waiter& waiter : waiters_) all.insert(&waiter.queue->transfers);
   if (!Transfers::cancel(all)) keep_buffers_for_ever();
+  if (fault_handler_) fault_handler_(verdict);
 }
 
 void Progress::break_with(const Verdict& verdict) {

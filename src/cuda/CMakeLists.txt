@@ -1,4 +1,4 @@
-# distinit::cuda is a library of its own, so that libdistinit never needs CUDA.
+# The plug-in, which is also the library behind distinit::cuda. Only it is built with CUDA.
 
 # Sets `missing` to what the build lacks, or to nothing.
 function(distinit_find_cuda missing)
@@ -39,16 +39,36 @@ function(distinit_find_cuda missing)
   set(${missing} "" PARENT_SCOPE)
 endfunction()
 
-# distinit_cuda_sources(TARGET SOURCE...): adds sources for nvcc.
-function(distinit_cuda_sources target)
-  target_sources(${target} PRIVATE ${ARGN})
-  # The runtime is shared with the user's program. CMake knows nvcc's C++20 flag only from 3.25.2.
-  set_target_properties(
-    ${target}
-    PROPERTIES CUDA_RUNTIME_LIBRARY None
-               CUDA_COMPILER_LAUNCHER "${CMAKE_CXX_COMPILER_LAUNCHER}"
-               CUDA_ARCHITECTURES "${DISTINIT_CUDA_ARCHITECTURES}")
-  target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>)
+# distinit_compile_kernels(FATBIN ARCHITECTURE...): architectures are spelt as CMake spells them.
+function(distinit_compile_kernels fatbin)
+  # Fused or flushed arithmetic would change the bits, and the kernels should use only registers.
+  set(flags -std=c++20 -fmad=false -ftz=false -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
+  if(DISTINIT_WERROR)
+    list(APPEND flags --Werror=all-warnings)
+  endif()
+  if(CMAKE_CUDA_HOST_COMPILER)
+    list(APPEND flags -ccbin=${CMAKE_CUDA_HOST_COMPILER})
+  endif()
+  foreach(architecture IN LISTS ARGN)
+    if(NOT architecture MATCHES "^([0-9]+[a-z]?)(-real|-virtual)?$")
+      list(APPEND flags -arch=${architecture})
+      continue()
+    endif()
+    if(NOT CMAKE_MATCH_2 STREQUAL -virtual)
+      list(APPEND flags -gencode=arch=compute_${CMAKE_MATCH_1},code=sm_${CMAKE_MATCH_1})
+    endif()
+    if(NOT CMAKE_MATCH_2 STREQUAL -real)
+      list(APPEND flags -gencode=arch=compute_${CMAKE_MATCH_1},code=compute_${CMAKE_MATCH_1})
+    endif()
+  endforeach()
+  set(source ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/kernels.cu)
+  add_custom_command(
+    OUTPUT ${fatbin}
+    COMMAND ${CMAKE_CUDA_COMPILER} ${flags} -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/include
+            -MD -MF ${fatbin}.d -MT ${fatbin} -fatbin -o ${fatbin} ${source}
+    DEPENDS ${source}
+    DEPFILE ${fatbin}.d
+    VERBATIM)
 endfunction()
 
 set(missing "DISTINIT_CUDA is ${DISTINIT_CUDA}")
@@ -58,26 +78,33 @@ endif()
 
 set(plugin_file "")
 if(NOT missing)
-  # Code for 80 also runs on 86 and 89, and newer GPUs compile that for 90 when they load it.
+  find_package(CUDAToolkit REQUIRED QUIET)
+  # Code for 80 also runs on 86 and 89, and newer GPUs compile the last one's when they load it.
   set(architectures 75-real 80-real 90)
+  if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
+    set(architectures 75-real 80-real 90-real 100)
+  endif()
   if(CMAKE_CUDA_ARCHITECTURES)
     set(architectures ${CMAKE_CUDA_ARCHITECTURES})
   endif()
   set(DISTINIT_CUDA_ARCHITECTURES ${architectures} CACHE STRING "The GPUs to compile for")
-  find_package(CUDAToolkit REQUIRED QUIET)
-  enable_language(CUDA)
+  set(fatbin ${CMAKE_CURRENT_BINARY_DIR}/kernels.fatbin)
+  distinit_compile_kernels(${fatbin} ${DISTINIT_CUDA_ARCHITECTURES})
 
   distinit_glob(sources *.cpp)
-  list(FILTER sources EXCLUDE REGEX /plugin_loader.cpp$)
-  add_library(distinit_cuda SHARED ${sources})
+  add_library(distinit_cuda SHARED ${sources} ${fatbin})
   add_library(distinit::cuda ALIAS distinit_cuda)
-  distinit_cuda_sources(distinit_cuda chain.cu)
-  # Fused or flushed arithmetic would change the bits.
-  target_compile_options(distinit_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false;-ftz=false>")
+  set_source_files_properties(driver.cpp PROPERTIES OBJECT_DEPENDS ${fatbin} COMPILE_DEFINITIONS
+                                                    DISTINIT_KERNELS="${fatbin}")
+  # Where NCCL is looked for last.
+  cmake_path(GET DISTINIT_NCCL_LIBRARY PARENT_PATH nccl_folder)
   set_target_properties(distinit_cuda PROPERTIES EXPORT_NAME cuda)
-  target_include_directories(distinit_cuda SYSTEM PUBLIC ${DISTINIT_NCCL_INCLUDE_DIR})
-  target_link_libraries(distinit_cuda PUBLIC distinit CUDA::cudart ${DISTINIT_NCCL_LIBRARY}
-                        PRIVATE distinit_internal)
+  set_property(TARGET distinit_cuda APPEND PROPERTY INSTALL_RPATH ${nccl_folder})
+  target_include_directories(distinit_cuda SYSTEM PUBLIC ${DISTINIT_NCCL_INCLUDE_DIR}
+                             PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  # A program may call the runtime and NCCL itself. Once installed, distinit-config.cmake picks NCCL.
+  target_link_libraries(distinit_cuda PUBLIC distinit PRIVATE distinit_internal
+                        INTERFACE CUDA::cudart $<BUILD_INTERFACE:${DISTINIT_NCCL_LIBRARY}>)
   distinit_shared_library(distinit_cuda)
   distinit_install(distinit_cuda)
   set(plugin_file $<TARGET_FILE_NAME:distinit_cuda>)
@@ -87,7 +114,6 @@ else()
   message(STATUS "distinit: ${missing}, so distinit::cuda is left out")
 endif()
 
-target_sources(distinit PRIVATE plugin_loader.cpp)
 set_source_files_properties(
-  plugin_loader.cpp TARGET_DIRECTORY distinit
+  ../device/plugin_loader.cpp TARGET_DIRECTORY distinit
   PROPERTIES COMPILE_DEFINITIONS DISTINIT_CUDA_PLUGIN="${plugin_file}")

@@ -2,18 +2,7 @@
 
 #include <algorithm>
 
-#include "audit/hasher.hpp"
-
 namespace distinit::detail {
-namespace {
-
-Fingerprint fingerprint_of_gradient(std::span<const std::byte> values) {
-  Hasher hasher;
-  hasher.add(values);
-  return hasher.result();
-}
-
-}  // namespace
 
 void Arrivals::begin_step() {
   last_turn_ = 0;
@@ -32,16 +21,12 @@ bool Arrivals::arrive(std::size_t index) {
   return true;
 }
 
-void Arrivals::remember(std::size_t index, std::span<const std::byte> values) {
-  gradients_[index].sent = fingerprint_of_gradient(values);
-}
-
-void Arrivals::check(std::size_t index, std::span<const std::byte> values) {
+void Arrivals::check(std::size_t index, bool has_changed) {
   Gradient& gradient = gradients_[index];
   if (!gradient.was_sent) {
     // A leaf without any backward pass says nothing of the order.
     if (last_turn_ > 0) gradient.turn = changed - 1;
-  } else if (gradient.sent != fingerprint_of_gradient(values)) {
+  } else if (has_changed) {
     gradient.turn = changed;
     gradient.is_edited = gradient.writes == gradient.usual_writes;
   }

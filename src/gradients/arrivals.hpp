@@ -2,15 +2,13 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <distinit/fingerprint.hpp>
 #include <limits>
-#include <span>
 #include <vector>
 
 namespace distinit::detail {
 
-/// Guesses from earlier steps when a gradient of a rank's last leaf is final, and checks the guess.
-/// It compares values, since a framework's version counter misses writes through `.data`.
+/// Guesses from earlier steps when a gradient of a rank's last leaf is final. The guess is checked
+/// by value, since a framework's version counter misses writes through `.data`.
 class Arrivals {
  public:
   /// A turn is a place in the order of arrival. Ranks take the latest that any of them has seen.
@@ -23,11 +21,8 @@ class Arrivals {
   /// Returns whether the gradient is probably final, and should be sent.
   [[nodiscard]] bool arrive(std::size_t index);
   [[nodiscard]] bool was_sent(std::size_t index) const { return gradients_[index].was_sent; }
-  /// With the values that were sent. It is a call of its own, so that the link need not wait for
-  /// it.
-  void remember(std::size_t index, std::span<const std::byte> values);
-  /// With the values that it has when the leaf ends.
-  void check(std::size_t index, std::span<const std::byte> values);
+  /// When the leaf has ended, with whether its values differ from those that were sent.
+  void check(std::size_t index, bool has_changed);
 
   /// For each gradient. It is `changed` for one that was sent too early.
   [[nodiscard]] std::vector<std::uint32_t> turns() const;
@@ -42,7 +37,6 @@ class Arrivals {
     int writes = 0;
     std::uint32_t turn = 0;
     bool was_sent = false;
-    Fingerprint sent{};
   };
 
   std::vector<Gradient> gradients_;

@@ -2,39 +2,11 @@
 
 #include <atomic>
 #include <limits>
-#include <list>
-#include <mutex>
 
 #include "collective/job.hpp"
+#include "gradients/path.hpp"
 
 namespace distinit::detail {
-namespace {
-
-/// Keeps the operation of a sum that is gone, until it has finished.
-void leave_to_job(Job& job, Work work) {
-  struct LeftWork {
-    std::mutex mutex;
-    std::list<Work> all;
-  };
-  const auto is_done = [](const Work& left) {
-    return left.operation() == nullptr || left.operation()->is_done;
-  };
-  if (is_done(work)) return;
-  auto& left = job.attachments.get<LeftWork>();
-  const std::scoped_lock lock(left.mutex);
-  left.all.remove_if(is_done);
-  left.all.push_back(std::move(work));
-}
-
-/// Unlike a group of the program's, it leaves the next call of all ranks one of the parent's.
-Group private_copy_of(const Group& parent) {
-  const bool used_groups = parent.job().uses_groups;
-  Group copy = parent.split(0, parent.rank(), "GradientSum");
-  parent.job().uses_groups = used_groups;
-  return copy;
-}
-
-}  // namespace
 
 /// What one step's operation shares with its caller.
 struct EarlySum::Flight {

@@ -14,8 +14,6 @@ namespace distinit::detail {
 
 /// A sum that is in flight while its input is still being made. It is one pipeline over the whole
 /// buffer, which moves on as more of that is released, so the link does not drain between buckets.
-///
-/// It runs in a group of its own, so that the program's collectives do not queue behind it.
 class EarlySum {
  public:
   /// Collective.

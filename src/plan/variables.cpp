@@ -75,6 +75,8 @@ Environment variables_for(const RankPlan& plan, const Options& options,
   Environment variables = memory_variables(plan.gpu, options, inherited, target);
   if (*options.deterministic) {
     variables.insert({{"CUBLAS_WORKSPACE_CONFIG", ":4096:8"}, {"TF_DETERMINISTIC_OPS", "1"}});
+    if (!plan.gpu.devices.empty())
+      variables.emplace("XLA_FLAGS", "--xla_gpu_deterministic_ops=true");
   }
   if (!*options.tf32) variables.emplace("NVIDIA_TF32_OVERRIDE", "0");
   if (target == Target::other_program) variables.merge(thread_variables(plan.threads));
@@ -98,6 +100,9 @@ void warn_of_kept_variables(const RankPlan& plan, const Options& options,
             [](std::string_view value) { return value == ":4096:8" || value == ":16:8"; });
     require("TF_DETERMINISTIC_OPS", "deterministic",
             [](std::string_view value) { return parse_switch(value) == true; });
+    require("XLA_FLAGS", "deterministic", [&](std::string_view value) {
+      return plan.gpu.devices.empty() || value.find("deterministic_ops") != std::string_view::npos;
+    });
   }
   if (!*options.tf32) {
     require("NVIDIA_TF32_OVERRIDE", *options.deterministic ? "deterministic" : "tf32=off",

@@ -1,11 +1,15 @@
 #pragma once
 
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 
+#include <bit>
 #include <cstddef>
+#include <distinit/context.hpp>
 #include <distinit/detail/core.hpp>
 #include <distinit/tensor_view.hpp>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -17,6 +21,18 @@ namespace distinit::python {
 
 enum class Access { read, write };
 enum class Memory { host, cuda };
+
+/// The address of a cudaStream_t, for arrays on a GPU.
+using Stream = std::optional<std::uintptr_t>;
+
+[[nodiscard]] inline void* handle_of(Stream stream) {
+  return std::bit_cast<void*>(stream.value_or(0));
+}
+
+/// In an operation on GPUs, a rank without one takes part with host memory.
+[[nodiscard]] inline Memory memory_of(const Group& group, bool on_gpus) {
+  return on_gpus && !Context(group.job()).gpus().empty() ? Memory::cuda : Memory::host;
+}
 
 /// Names an argument in messages. It refers to its texts, and joins them only for an error.
 struct Role {

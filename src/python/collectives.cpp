@@ -1,4 +1,4 @@
-// The operations on arrays in host memory, and the sharing of one rank's error.
+// The operations on arrays, and the sharing of one rank's error.
 
 #include <fmt/ranges.h>
 #include <nanobind/stl/string.h>
@@ -8,6 +8,7 @@
 #include <distinit/sum.hpp>
 
 #include "collective/channel.hpp"
+#include "device/operations.hpp"
 #include "python/work.hpp"
 #include "support/fail.hpp"
 #include "support/fork.hpp"
@@ -15,6 +16,8 @@
 namespace distinit::python {
 namespace {
 
+using detail::DeviceCall;
+using detail::DeviceKind;
 using detail::Mode;
 
 /// The core compares types that it knows, counts and names. The rest of what must match goes in the
@@ -59,63 +62,85 @@ PendingWork start_barrier(const Group& group, const std::string& name, Mode mode
   return work;
 }
 
-PendingWork start_broadcast(const Group& group, nb::handle object, int root,
+/// An operation on one array, which is on the GPU if it comes with a stream.
+class ArrayCall {
+ public:
+  ArrayCall(const Group& group, nb::handle object, Role role, Access access, Stream stream,
+            Mode mode)
+      : group_(group),
+        array_(work_.keep({object, role, access, memory_of(group, stream.has_value())})),
+        stream_(stream),
+        mode_(mode) {}
+
+  [[nodiscard]] const Array& array() const { return array_; }
+
+  PendingWork start(DeviceCall call, const std::string& name, detail::Result result = {}) {
+    call.stream = handle_of(stream_);
+    work_.start([&] {
+      return stream_ ? detail::on_device(group_, call, name, mode_)
+                     : detail::start_operation(group_, call, result, name, mode_);
+    });
+    return std::move(work_);
+  }
+
+  PendingWork start_on_rows(DeviceKind kind, const std::string& name,
+                            std::span<const std::size_t> counts = {}) {
+    const Rows rows(work_, array_, name);
+    DeviceCall call{.kind = kind, .values = rows.values, .counts = counts};
+    if (stream_) call.result = work_.device_result();
+    return start(call, rows.name, rows.result);
+  }
+
+ private:
+  const Group& group_;
+  PendingWork work_;
+  const Array& array_;
+  Stream stream_;
+  Mode mode_;
+};
+
+PendingWork start_broadcast(const Group& group, nb::handle object, Stream stream, int root,
                             const std::string& name, Mode mode) {
-  PendingWork work;
-  const Array& array = work.keep({object, "broadcast's array", Access::write});
-  const std::string full_name = with_detail(name, array.foreign_type());
-  work.start([&] { return detail::broadcast(group, array.values(), root, full_name, mode); });
-  return work;
+  ArrayCall call(group, object, "broadcast's array", Access::write, stream, mode);
+  return call.start({.kind = DeviceKind::broadcast, .values = call.array().values(), .peer = root},
+                    with_detail(name, call.array().foreign_type()));
 }
 
-PendingWork start_allreduce(const Group& group, nb::handle object, Op op, const std::string& name,
-                            Mode mode) {
-  PendingWork work;
-  const Array& array = work.keep({object, "the array to reduce", Access::write});
-  const detail::Values values{array.data(), array.size(), array.dtype()};
-  work.start([&] { return detail::allreduce(group, values, op, name, mode); });
-  return work;
+PendingWork start_allreduce(const Group& group, nb::handle object, Stream stream, Op op,
+                            const std::string& name, Mode mode) {
+  ArrayCall call(group, object, "the array to reduce", Access::write, stream, mode);
+  const detail::Values values{call.array().data(), call.array().size(), call.array().dtype()};
+  return call.start({.kind = DeviceKind::allreduce, .values = values, .op = op}, name);
 }
 
-PendingWork start_allgather(const Group& group, nb::handle object, const std::string& name,
-                            Mode mode) {
-  PendingWork work;
-  const Rows rows(work, work.keep({object, "the array to gather", Access::read}), name);
-  work.start([&] { return detail::allgather(group, rows.values, rows.result, rows.name, mode); });
-  return work;
+PendingWork start_allgather(const Group& group, nb::handle object, Stream stream,
+                            const std::string& name, Mode mode) {
+  return ArrayCall(group, object, "the array to gather", Access::read, stream, mode)
+      .start_on_rows(DeviceKind::allgather, name);
 }
 
-PendingWork start_reduce_scatter(const Group& group, nb::handle object, const std::string& name,
-                                 Mode mode) {
-  PendingWork work;
-  const Array& array = work.keep({object, "the array to sum", Access::read});
-  static_cast<void>(array.dtype());  // Throws for a type that would be summed as bytes.
-  const Rows rows(work, array, name);
-  work.start(
-      [&] { return detail::reduce_scatter_sum(group, rows.values, rows.result, rows.name, mode); });
-  return work;
+PendingWork start_reduce_scatter(const Group& group, nb::handle object, Stream stream,
+                                 const std::string& name, Mode mode) {
+  ArrayCall call(group, object, "the array to sum", Access::read, stream, mode);
+  static_cast<void>(call.array().dtype());  // Throws for a type that would be summed as bytes.
+  return call.start_on_rows(DeviceKind::reduce_scatter_sum, name);
 }
 
-PendingWork start_alltoall(const Group& group, nb::handle object,
+PendingWork start_alltoall(const Group& group, nb::handle object, Stream stream,
                            const std::vector<std::size_t>& counts, const std::string& name,
                            Mode mode) {
-  PendingWork work;
-  const Rows rows(work, work.keep({object, "alltoall's array", Access::read}), name);
-  work.start(
-      [&] { return detail::alltoall(group, rows.values, counts, rows.result, rows.name, mode); });
-  return work;
+  return ArrayCall(group, object, "alltoall's array", Access::read, stream, mode)
+      .start_on_rows(DeviceKind::alltoall, name, counts);
 }
 
-template <bool IsSending>
-PendingWork start_message(const Group& group, nb::handle object, int peer, const std::string& name,
-                          Mode mode) {
-  PendingWork work;
-  const Array& array = IsSending ? work.keep({object, "the array to send", Access::read})
-                                 : work.keep({object, "the array to receive into", Access::write});
-  const std::string full_name = message_name(name, array);
-  const auto operation = IsSending ? detail::send : detail::receive;
-  work.start([&] { return operation(group, array.values(), peer, full_name, mode); });
-  return work;
+template <DeviceKind Kind>
+PendingWork start_message(const Group& group, nb::handle object, Stream stream, int peer,
+                          const std::string& name, Mode mode) {
+  constexpr bool is_sending = Kind == DeviceKind::send;
+  ArrayCall call(group, object, is_sending ? "the array to send" : "the array to receive into",
+                 is_sending ? Access::read : Access::write, stream, mode);
+  return call.start({.kind = Kind, .values = call.array().values(), .peer = peer},
+                    message_name(name, call.array()));
 }
 
 nb::bytes broadcast_bytes(const Group& group, const nb::bytes& bytes, int root,
@@ -175,8 +200,8 @@ void bind_collectives(nb::module_& module) {
   module.def("allgather", start_allgather);
   module.def("reduce_scatter_sum", start_reduce_scatter);
   module.def("alltoall", start_alltoall);
-  module.def("send", start_message</*IsSending=*/true>);
-  module.def("receive", start_message</*IsSending=*/false>);
+  module.def("send", start_message<DeviceKind::send>);
+  module.def("receive", start_message<DeviceKind::receive>);
   module.def("broadcast_bytes", broadcast_bytes);
   module.def("share_failure", share_failure, WithoutGil());
   module.def("fail_collective", fail_collective, WithoutGil());

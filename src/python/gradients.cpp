@@ -40,7 +40,15 @@ class TensorReducer {
   TensorReducer(const Group& group, int leaves, bool overlap, const std::string& name)
       : reducer_(detail::make_gradient_reducer(group, leaves, overlap, name)) {}
 
-  void prepare(const std::vector<std::pair<std::string, std::vector<std::size_t>>>& tensors) {
+  bool choose_gpus(const std::string& obstacle) {
+    const bool uses_gpus = reducer_->choose_gpus(obstacle);
+    memory_ = uses_gpus ? Memory::cuda : Memory::host;
+    return uses_gpus;
+  }
+
+  /// `allocate` takes a number of bytes, and returns a tensor on the GPU.
+  void prepare(const std::vector<std::pair<std::string, std::vector<std::size_t>>>& tensors,
+               const nb::callable& allocate) {
     forms_.clear();
     shapes_.clear();
     for (const auto& [dtype, shape] : tensors) {
@@ -50,57 +58,72 @@ class TensorReducer {
       shapes_.push_back(shape);
     }
     const GilReleased released;
-    reducer_->prepare(forms_);
+    reducer_->prepare(forms_, [&allocate](std::size_t bytes) {
+      const nb::gil_scoped_acquire held;
+      // It takes the GIL itself when it lets go of the tensor.
+      const auto array = std::make_shared<nb::ndarray<>>(nb::cast<nb::ndarray<>>(allocate(bytes)));
+      return std::shared_ptr<void>(array, array->data());
+    });
   }
 
-  void begin() { reducer_->begin(); }
+  void begin(std::uintptr_t stream) { reducer_->begin(handle_of(stream)); }
 
   bool begin_leaf(int leaf) {
-    gradients_.clear();
+    drop_gradients();
     return reducer_->begin_leaf(leaf);
   }
 
-  void offer(std::size_t index, nb::handle gradient) {
+  void offer(std::size_t index, nb::handle gradient, std::uintptr_t stream) {
     const Array array = array_of(index, gradient);
+    // A GPU reads it later.
+    if (memory_ == Memory::cuda) offered_.push_back(nb::borrow(gradient));
     const GilReleased released;
-    reducer_->offer(index, array.data());
+    reducer_->offer(index, array.data(), handle_of(stream));
   }
 
   /// None stands for zeros.
-  void end_leaf(int leaf, const nb::list& gradients) {
+  void end_leaf(int leaf, const nb::list& gradients, std::uintptr_t stream) {
     std::vector<const void*> values(forms_.size());
     for (std::size_t index = 0; index < values.size(); ++index) {
       if (!gradients[index].is_none())
         values[index] = gradients_.emplace_back(array_of(index, gradients[index])).data();
     }
     const GilReleased released;
-    reducer_->end_leaf(leaf, values);
+    reducer_->end_leaf(leaf, values, handle_of(stream));
   }
 
+  /// Returns tensors, or on a GPU their addresses.
   nb::list finish() {
     std::vector<std::shared_ptr<void>> totals;
     {
       const GilReleased released;
       totals = reducer_->finish();
     }
-    gradients_.clear();
+    drop_gradients();
     nb::list tensors;
     for (std::size_t index = 0; index < totals.size(); ++index) {
-      tensors.append(array_over(totals[index], shapes_[index], dlpack_float(forms_[index].dtype),
-                                /*as_tensor=*/true));
+      tensors.append(memory_ == Memory::cuda
+                         ? nb::cast(std::bit_cast<std::uintptr_t>(totals[index].get()))
+                         : array_over(totals[index], shapes_[index],
+                                      dlpack_float(forms_[index].dtype), /*as_tensor=*/true));
     }
     return tensors;
   }
 
   void abandon() {
-    gradients_.clear();
+    drop_gradients();
     const GilReleased released;
     reducer_->abandon();
   }
 
  private:
+  void drop_gradients() {
+    gradients_.clear();
+    offered_.clear();
+  }
+
   [[nodiscard]] Array array_of(std::size_t index, nb::handle gradient) const {
-    Array array(gradient, "a gradient", Access::read);
+    Array array(gradient, "a gradient", Access::read, memory_);
     const auto [dtype, elements] = forms_.at(index);
     array.require(dtype);
     if (array.size() != elements) {
@@ -115,6 +138,8 @@ class TensorReducer {
   std::vector<std::vector<std::size_t>> shapes_;
   /// Those of the latest leaf.
   std::vector<Array> gradients_;
+  std::vector<nb::object> offered_;
+  Memory memory_ = Memory::host;
 };
 
 }  // namespace
@@ -122,6 +147,7 @@ class TensorReducer {
 void bind_gradients(nb::module_& module) {
   nb::class_<TensorReducer>(module, "GradientReducer")
       .def(nb::init<const Group&, int, bool, const std::string&>())
+      .def("choose_gpus", &TensorReducer::choose_gpus, WithoutGil())
       .def("prepare", &TensorReducer::prepare)
       .def("begin", &TensorReducer::begin, WithoutGil())
       .def("begin_leaf", &TensorReducer::begin_leaf)

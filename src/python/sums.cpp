@@ -3,11 +3,10 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <bit>
 #include <distinit/sum.hpp>
 #include <mutex>
 
-#include "cuda/plugin.hpp"
+#include "device/tree_sum.hpp"
 #include "python/work.hpp"
 #include "reduce/kernels.hpp"
 #include "reduce/summable.hpp"
@@ -18,55 +17,68 @@
 namespace distinit::python {
 namespace {
 
-using detail::DeviceInput;
-using detail::DeviceOutput;
 using detail::fail_input;
 using detail::Mode;
 using detail::with_summable;
+using detail::device::Input;
+using detail::device::Output;
 
-/// The address of a cudaStream_t. Without one, work goes to the default stream and is waited for.
-using Stream = std::optional<std::uintptr_t>;
-
-void* handle_of(Stream stream) { return std::bit_cast<void*>(stream.value_or(0)); }
-
-/// In a sum on GPUs, a rank without one takes part with host memory.
-Memory memory_of(const Group& group, bool on_gpus) {
-  return on_gpus && !Context(group.job()).gpus().empty() ? Memory::cuda : Memory::host;
-}
-
-/// The interface of a sum on GPUs, and what only a sum in host memory can do.
-class AnyHostSum : public detail::DeviceSum {
+/// A sum of any type, in host memory or on GPUs.
+class ErasedSum {
  public:
-  virtual Work start_finish(std::span<const DeviceOutput> totals, Mode mode) = 0;
-  virtual Work start_scatter(detail::Result shard, Mode mode) = 0;
+  virtual ~ErasedSum() = default;
 
-  void finish(std::span<const DeviceOutput> totals, void* /*stream*/) final {
-    start_finish(totals, Mode::blocking).wait();
+  virtual void add(int leaf, std::span<const Input> tensors, Stream stream) = 0;
+  virtual Work finish(std::span<const Output> totals, Stream stream, Mode mode) = 0;
+  virtual Work finish_scatter(PendingWork& work, detail::Result shard, Mode mode) = 0;
+  virtual void reset() noexcept = 0;
+};
+
+class GpuSum final : public ErasedSum {
+ public:
+  GpuSum(const Group& group, DType dtype, int leaves, std::span<const std::size_t> sizes,
+         Label label)
+      : sum_(std::make_shared<detail::device::TreeSum>(group, dtype, leaves, sizes, label)) {}
+
+  /// Without a stream, the work goes to the default one and is waited for.
+  void add(int leaf, std::span<const Input> tensors, Stream stream) override {
+    sum_->add(leaf, tensors, handle_of(stream));
+    if (!stream) sum_->wait_for_leaves();
   }
+
+  Work finish(std::span<const Output> totals, Stream stream, Mode mode) override {
+    return sum_->finish(totals, handle_of(stream), mode);
+  }
+
+  Work finish_scatter(PendingWork& work, detail::Result /*shard*/, Mode mode) override {
+    return sum_->finish_scatter(work.device_result(), /*stream=*/nullptr, mode);
+  }
+
+  void reset() noexcept override { sum_->reset(); }
+
+ private:
+  std::shared_ptr<detail::device::TreeSum> sum_;
 };
 
 template <Summable T>
-class HostSum final : public AnyHostSum {
+class HostSum final : public ErasedSum {
  public:
-  HostSum(const Group& group, int leaves, std::vector<std::size_t> sizes, Label label)
-      : sizes_(std::move(sizes)),
-        sum_(std::make_shared<detail::TreeSumState<T>>(group, leaves, sizes_, label)) {}
+  HostSum(const Group& group, int leaves, std::span<const std::size_t> sizes, Label label)
+      : sum_(std::make_shared<detail::TreeSumState<T>>(group, leaves, sizes, label)) {}
 
-  [[nodiscard]] LeafRange my_leaves() const noexcept override { return sum_->own_leaves(); }
-  [[nodiscard]] std::span<const std::size_t> sizes() const noexcept override { return sizes_; }
-  void reset() noexcept override { sum_->reset(); }
-
-  void add(int leaf, std::span<const DeviceInput> tensors, void* /*stream*/) override {
+  void add(int leaf, std::span<const Input> tensors, Stream /*stream*/) override {
     sum_->add(leaf, typed<const T>(tensors), /*may_be_empty=*/true);
   }
 
-  Work start_finish(std::span<const DeviceOutput> totals, Mode mode) override {
+  Work finish(std::span<const Output> totals, Stream /*stream*/, Mode mode) override {
     return sum_->finish(typed<T>(totals), mode);
   }
 
-  Work start_scatter(detail::Result shard, Mode mode) override {
+  Work finish_scatter(PendingWork& /*work*/, detail::Result shard, Mode mode) override {
     return sum_->finish_scatter(shard, mode);
   }
+
+  void reset() noexcept override { sum_->reset(); }
 
  private:
   template <class Value>
@@ -79,7 +91,6 @@ class HostSum final : public AnyHostSum {
     return spans;
   }
 
-  std::vector<std::size_t> sizes_;
   std::shared_ptr<detail::TreeSumState<T>> sum_;
 };
 
@@ -87,10 +98,10 @@ class AnySum {
  public:
   AnySum(const Group& group, int leaves, const std::vector<std::size_t>& sizes,
          const std::string& dtype, bool on_gpus, const std::string& name)
-      : dist_(group.job()), dtype_(summable_named(dtype)), memory_(memory_of(group, on_gpus)) {
+      : sizes_(sizes), dtype_(summable_named(dtype)), memory_(memory_of(group, on_gpus)) {
     const GilReleased released;
     if (on_gpus) {
-      sum_ = detail::cuda_plugin().tree_sum(group, dtype_, leaves, sizes, name);
+      sum_ = std::make_unique<GpuSum>(group, dtype_, leaves, sizes, name);
       return;
     }
     with_summable(dtype_, [&]<class T>(T /*type*/) {
@@ -100,11 +111,10 @@ class AnySum {
 
   /// None stands for zeros.
   void add(int leaf, const nb::list& tensors, Stream stream) {
-    const std::span<const std::size_t> sizes = sum_->sizes();
     std::vector<Array> arrays;
-    std::vector<DeviceInput> inputs;
+    std::vector<Input> inputs;
     for (const nb::handle tensor : tensors) {
-      const std::size_t size = inputs.size() < sizes.size() ? sizes[inputs.size()] : 0;
+      const std::size_t size = inputs.size() < sizes_.size() ? sizes_[inputs.size()] : 0;
       if (tensor.is_none()) {
         inputs.push_back({nullptr, size});
         continue;
@@ -120,35 +130,19 @@ class AnySum {
 
     const auto lock = exclusive_use();
     const GilReleased released;
-    sum_->add(leaf, inputs, handle_of(stream));
-    if (memory_ == Memory::cuda && !stream) {
-      detail::cuda_plugin().copy_to_host(dist_, {}, nullptr, nullptr);
-    }
+    sum_->add(leaf, inputs, stream);
   }
 
-  void finish(const nb::list& totals, Stream stream) {
-    std::vector<Array> arrays;
-    std::vector<DeviceOutput> outputs;
-    for (const nb::handle total : totals) {
-      const Array& array = arrays.emplace_back(total, "the total", Access::write, memory_);
-      array.require(dtype_);
-      outputs.push_back({array.data(), array.size()});
-    }
-    const auto lock = exclusive_use();
-    const GilReleased released;
-    sum_->finish(outputs, handle_of(stream));
-  }
-
-  PendingWork finish_async(const nb::list& totals) {
+  PendingWork finish(const nb::list& totals, Stream stream, Mode mode) {
     PendingWork work;
-    std::vector<DeviceOutput> outputs;
+    std::vector<Output> outputs;
     for (const nb::handle total : totals) {
-      const Array& array = work.keep({total, "the total", Access::write});
+      const Array& array = work.keep({total, "the total", Access::write, memory_});
       array.require(dtype_);
       outputs.push_back({array.data(), array.size()});
     }
     const auto lock = exclusive_use();
-    work.start([&] { return on_host().start_finish(outputs, Mode::async); });
+    work.start([&] { return sum_->finish(outputs, stream, mode); });
     return work;
   }
 
@@ -156,7 +150,7 @@ class AnySum {
     PendingWork work;
     const detail::Result shard = work.expect_rows(dlpack_float(dtype_), {}, size_of(dtype_));
     const auto lock = exclusive_use();
-    work.start([&] { return on_host().start_scatter(shard, mode); });
+    work.start([&] { return sum_->finish_scatter(work, shard, mode); });
     return work;
   }
 
@@ -166,9 +160,6 @@ class AnySum {
   }
 
  private:
-  /// The Python layer refuses these calls for a sum on GPUs.
-  AnyHostSum& on_host() { return dynamic_cast<AnyHostSum&>(*sum_); }
-
   std::unique_lock<std::mutex> exclusive_use() {
     std::unique_lock lock(in_use_, std::try_to_lock);
     if (!lock)
@@ -176,10 +167,10 @@ class AnySum {
     return lock;
   }
 
-  Context dist_;
+  std::vector<std::size_t> sizes_;
   DType dtype_;
   Memory memory_;
-  std::unique_ptr<detail::DeviceSum> sum_;
+  std::unique_ptr<ErasedSum> sum_;
   std::mutex in_use_;
 };
 
@@ -189,8 +180,9 @@ void allreduce_array(const Group& group, nb::handle values, bool on_gpus, Stream
   const GilReleased released;
   with_summable(array.dtype(), [&]<class T>(T /*type*/) {
     if (!on_gpus) return allreduce_sum(group, array.elements<T>(), name);
-    detail::cuda_plugin().allreduce_sum(group, dtype_of<T>(), {array.data(), array.size()},
-                                        handle_of(stream), name);
+    const auto call = detail::DeviceCall::in_place(detail::DeviceKind::allreduce,
+                                                   array.elements<T>(), handle_of(stream), 0);
+    detail::on_device(group, call, name, Mode::blocking).wait();
   });
 }
 
@@ -249,7 +241,15 @@ double exact_sum_of(const Group& group, nb::handle values, const std::string& na
 }  // namespace
 
 void bind_sums(nb::module_& module) {
-  module.def("built_with_cuda", detail::built_with_cuda);
+  module.def("built_with_cuda", detail::device::built_with_cuda);
+  module.def("suggest_nccl",
+             [](const nb::bytes& path) { detail::device::suggest_nccl(path.c_str()); });
+  module.def(
+      "warn_of_host_route",
+      [](const Group& group, const std::string& reason) {
+        detail::device::warn_of_host_route(group.job(), reason);
+      },
+      WithoutGil());
   module.def("leaves_of", [](const Group& group, int leaves) {
     const LeafRange own = leaves_of(group, leaves);
     return std::pair(*own.begin(), *own.end());
@@ -258,8 +258,7 @@ void bind_sums(nb::module_& module) {
       .def(nb::init<const Group&, int, const std::vector<std::size_t>&, const std::string&, bool,
                     const std::string&>())
       .def("add", &AnySum::add, nb::arg("leaf"), nb::arg("tensors"), nb::arg("stream").none())
-      .def("finish", &AnySum::finish, nb::arg("totals"), nb::arg("stream").none())
-      .def("finish_async", &AnySum::finish_async)
+      .def("finish", &AnySum::finish, nb::arg("totals"), nb::arg("stream").none(), nb::arg("mode"))
       .def("finish_scatter", &AnySum::finish_scatter)
       .def("reset", &AnySum::reset);
   module.def("allreduce_sum", allreduce_array, nb::arg("group"), nb::arg("values"),

@@ -1,10 +1,14 @@
 #include "python/work.hpp"
 
+#include <nanobind/stl/vector.h>
+
 #include <algorithm>
 #include <list>
 #include <mutex>
 
+#include "collective/host_result.hpp"
 #include "collective/queue.hpp"
+#include "device/gpu.hpp"
 #include "support/buffer.hpp"
 #include "support/fork.hpp"
 #include "support/immortal.hpp"
@@ -20,21 +24,6 @@ bool has_finished(const Work& work) {
 }  // namespace
 
 struct PendingWork::State {
-  /// The progress thread may allocate it, so it holds nothing of Python's.
-  struct ResultMemory {
-    detail::Buffer buffer;
-    void* data = nullptr;
-    std::size_t bytes = 0;
-
-    static void* resize(void* owner, std::size_t bytes) {
-      auto& memory = *static_cast<ResultMemory*>(owner);
-      // An empty array needs an address too.
-      memory.data = memory.buffer.room_for<std::byte>(std::max<std::size_t>(bytes, 1));
-      memory.bytes = bytes;
-      return memory.data;
-    }
-  };
-
   /// After a fault, MPI may still have a transfer of an operation that has ended with an error.
   [[nodiscard]] bool can_be_freed() const {
     return work.operation() == nullptr || (has_finished(work) && !detail::buffers_are_kept());
@@ -42,7 +31,9 @@ struct PendingWork::State {
 
   std::vector<Array> arrays;
   detail::Buffer zeros;
-  std::shared_ptr<ResultMemory> result;
+  /// The progress thread may allocate these two, so they hold nothing of Python's.
+  std::shared_ptr<detail::HostResult> result;
+  std::optional<detail::device::Memory> on_device;
   nb::dlpack::dtype dtype;
   std::vector<std::size_t> row_shape;
   std::size_t row_bytes = 1;
@@ -95,12 +86,14 @@ std::byte* PendingWork::zeros(std::size_t bytes) {
 
 detail::Result PendingWork::expect_rows(nb::dlpack::dtype dtype, std::vector<std::size_t> row_shape,
                                         std::size_t row_bytes) {
-  state_->result = std::make_shared<State::ResultMemory>();
+  state_->result = std::make_shared<detail::HostResult>();
   state_->dtype = dtype;
   state_->row_shape = std::move(row_shape);
   state_->row_bytes = row_bytes;
-  return {state_->result.get(), State::ResultMemory::resize};
+  return state_->result->result();
 }
+
+detail::Destination PendingWork::device_result() { return {.fresh = &state_->on_device.emplace()}; }
 
 bool PendingWork::test() {
   bool is_done = false;
@@ -121,15 +114,32 @@ void PendingWork::wait() {
   free_finished();
 }
 
-nb::object PendingWork::result(bool as_tensor) const {
+nb::object PendingWork::result(bool as_tensor) {
+  State& state = *state_;
+  if (state.on_device) {
+    const detail::Result host = state.result->result();
+    state.on_device->move_to_host(host.resize(host.owner, state.on_device->bytes()));
+    state.on_device.reset();
+  }
+  return array_over({state.result, state.result->bytes.data()}, result_shape(), state.dtype,
+                    as_tensor);
+}
+
+std::vector<std::size_t> PendingWork::result_shape() const {
   const State& state = *state_;
-  std::vector<std::size_t> shape{state.result->bytes / state.row_bytes};
+  const std::size_t bytes = state.on_device ? state.on_device->bytes() : state.result->bytes.size();
+  std::vector<std::size_t> shape{bytes / state.row_bytes};
   shape.insert(shape.end(), state.row_shape.begin(), state.row_shape.end());
-  return array_over({state.result, state.result->data}, shape, state.dtype, as_tensor);
+  return shape;
+}
+
+void PendingWork::move_result(nb::handle out, Stream stream) {
+  const Array array(out, "the result", Access::write, Memory::cuda);
+  state_->on_device.value().move_to(array.data(), handle_of(stream));
 }
 
 nb::bytes PendingWork::result_bytes() const {
-  return nb::bytes(state_->result->data, state_->result->bytes);
+  return nb::bytes(state_->result->bytes.data(), state_->result->bytes.size());
 }
 
 Work& PendingWork::work() { return state_->work; }
@@ -165,6 +175,8 @@ void bind_work(nb::module_& module) {
       .def("test", &PendingWork::test)
       .def("wait", &PendingWork::wait)
       .def("result", &PendingWork::result)
+      .def("result_shape", &PendingWork::result_shape)
+      .def("move_result", &PendingWork::move_result)
       .def("result_bytes", &PendingWork::result_bytes);
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstddef>
-#include <distinit/detail/core.hpp>
+#include <distinit/detail/device.hpp>
 #include <distinit/work.hpp>
 #include <memory>
 #include <vector>
@@ -33,6 +33,9 @@ class PendingWork {
                                            std::vector<std::size_t> row_shape,
                                            std::size_t row_bytes);
 
+  /// Where that result goes instead, in an operation on GPUs.
+  [[nodiscard]] detail::Destination device_result();
+
   /// Calls `operation` without the GIL, and takes the `Work` that it returns.
   void start(const auto& operation) {
     {
@@ -45,8 +48,11 @@ class PendingWork {
   [[nodiscard]] bool test();
   void wait();
 
-  /// Once it has finished, the result as an array of NumPy or PyTorch. Nothing is copied.
-  [[nodiscard]] nb::object result(bool as_tensor) const;
+  /// Once it has finished, the result as an array of NumPy or PyTorch. Only one on a GPU is copied.
+  [[nodiscard]] nb::object result(bool as_tensor);
+  [[nodiscard]] std::vector<std::size_t> result_shape() const;
+  /// Queues the copy of a result on a GPU into `out`, which has that shape.
+  void move_result(nb::handle out, Stream stream);
   [[nodiscard]] nb::bytes result_bytes() const;
 
  private:

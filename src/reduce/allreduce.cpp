@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "collective/arguments.hpp"
+#include "collective/detour.hpp"
 #include "reduce/reducer.hpp"
 #include "reduce/scatter.hpp"
 
@@ -91,9 +92,10 @@ Call reduction_call(std::string_view kind, const Values& values, Label label) {
 }
 
 Work start_allreduce(const Group& group, const Call& call, Values values, Op op, Mode mode) {
-  return Channel::start(group, call, mode, [&](Channel& channel, const Call& kept) {
-    return allreduce_task(channel, kept, values, op);
-  });
+  return start_on_values(group, call, mode, values, {},
+                         [op](Channel& channel, const Call& kept, Values own, Result /*none*/) {
+                           return allreduce_task(channel, kept, own, op);
+                         });
 }
 
 void sum_in_place(const Group& group, Values values, Label label) {
@@ -119,9 +121,7 @@ Work reduce_scatter_sum(const Group& group, Values values, Result result, Label 
   const std::string failure = overlap_problem(call.kind, values, result);
   call.arguments = arguments;
   call.failure = failure;
-  return Channel::start(group, call, mode, [&](Channel& channel, const Call& kept) {
-    return reduce_scatter_task(channel, kept, values, result);
-  });
+  return start_on_values(group, call, mode, values, result, &reduce_scatter_task);
 }
 
 }  // namespace detail

@@ -2,17 +2,18 @@
 
 #include <cstdint>
 #include <distinit/dtype.hpp>
+#include <distinit/op.hpp>
 #include <type_traits>
 
 #include "support/portable.hpp"
 
-// The arithmetic on one element of a sum, shared by the CPU's loops and the GPU's kernels.
+// The arithmetic on one element of a reduction, shared by the CPU's loops and the GPU's kernels.
 
 namespace distinit::detail {
 
 /// The type in which a `T` is added.
 template <class T>
-using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
+using Wide = std::conditional_t<std::is_arithmetic_v<T>, T, float>;
 
 /// Processors disagree on which NaN an addition returns, so a total holds only this one.
 DISTINIT_HOST_DEVICE inline float canonical(float value) {
@@ -68,6 +69,64 @@ DISTINIT_HOST_DEVICE inline T narrowed(Wide<T> value) {
     return {static_cast<std::uint16_t>(rounded_shift(bits, 16))};
   } else {
     return canonical(value);
+  }
+}
+
+/// Each gives the same bits with its operands swapped, once a NaN has been made canonical.
+template <Op Kind, std::floating_point T>
+DISTINIT_HOST_DEVICE inline T combined(T lower, T upper) {
+  if constexpr (Kind == Op::sum) {
+    return lower + upper;
+  } else if constexpr (Kind == Op::product) {
+    return canonical(lower * upper);
+  } else {
+    using Bits = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
+    const bool lower_is_less = lower < upper || (lower == upper && same_bits<Bits>(lower) < 0);
+    const T chosen = lower_is_less == (Kind == Op::min) ? lower : upper;
+    return canonical(lower != lower || upper != upper ? lower + upper : chosen);
+  }
+}
+
+template <Op Kind, std::integral T>
+DISTINIT_HOST_DEVICE inline T combined(T lower, T upper) {
+  // Unsigned and no narrower than int, so that it wraps around.
+  using Word = std::common_type_t<std::make_unsigned_t<T>, unsigned>;
+  if constexpr (Kind == Op::sum) return static_cast<T>(Word(lower) + Word(upper));
+  if constexpr (Kind == Op::product) return static_cast<T>(Word(lower) * Word(upper));
+  return (lower < upper) == (Kind == Op::min) ? lower : upper;
+}
+
+/// Booleans are reduced as bytes, by this operation.
+constexpr Op op_for_booleans(Op op) { return op == Op::sum || op == Op::max ? Op::max : Op::min; }
+
+/// Calls `work` with a value of the type that holds an element of `dtype`.
+auto with_reduced_type(DType dtype, const auto& work) {
+  switch (dtype) {
+    case DType::boolean:
+    case DType::uint8:
+      return work(std::uint8_t{});
+    case DType::uint16:
+      return work(std::uint16_t{});
+    case DType::uint32:
+      return work(std::uint32_t{});
+    case DType::uint64:
+      return work(std::uint64_t{});
+    case DType::int8:
+      return work(std::int8_t{});
+    case DType::int16:
+      return work(std::int16_t{});
+    case DType::int32:
+      return work(std::int32_t{});
+    case DType::int64:
+      return work(std::int64_t{});
+    case DType::float16:
+      return work(Float16{});
+    case DType::bfloat16:
+      return work(BFloat16{});
+    case DType::float32:
+      return work(float{});
+    default:
+      return work(double{});
   }
 }
 

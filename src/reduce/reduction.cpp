@@ -2,34 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
-#include <type_traits>
 
 #include "reduce/kernels.hpp"
 #include "support/copies.hpp"
 
 namespace distinit::detail {
 namespace {
-
-template <Op Kind, std::floating_point T>
-T combined(T lower, T upper) {
-  if constexpr (Kind == Op::product) {
-    return canonical(lower * upper);
-  } else {
-    const bool lower_is_less = lower < upper || (lower == upper && std::signbit(lower));
-    const T chosen = lower_is_less == (Kind == Op::min) ? lower : upper;
-    return canonical(lower != lower || upper != upper ? lower + upper : chosen);
-  }
-}
-
-template <Op Kind, std::integral T>
-T combined(T lower, T upper) {
-  // Unsigned and no narrower than int, so that it wraps around.
-  using Word = std::common_type_t<std::make_unsigned_t<T>, unsigned>;
-  if constexpr (Kind == Op::sum) return static_cast<T>(Word(lower) + Word(upper));
-  if constexpr (Kind == Op::product) return static_cast<T>(Word(lower) * Word(upper));
-  return Kind == Op::min ? std::min(lower, upper) : std::max(lower, upper);
-}
 
 template <Op Kind, class T>
 void combine_pair(const std::byte* lower, const std::byte* upper, std::byte* result,
@@ -55,30 +33,9 @@ Combine combine_for(Op op) {
 }
 
 Combine combine_for(DType dtype, Op op) {
-  switch (dtype) {
-    case DType::boolean:
-      return combine_for<std::uint8_t>(op == Op::sum || op == Op::max ? Op::max : Op::min);
-    case DType::int8:
-      return combine_for<std::int8_t>(op);
-    case DType::int16:
-      return combine_for<std::int16_t>(op);
-    case DType::int32:
-      return combine_for<std::int32_t>(op);
-    case DType::int64:
-      return combine_for<std::int64_t>(op);
-    case DType::uint8:
-      return combine_for<std::uint8_t>(op);
-    case DType::uint16:
-      return combine_for<std::uint16_t>(op);
-    case DType::uint32:
-      return combine_for<std::uint32_t>(op);
-    case DType::uint64:
-      return combine_for<std::uint64_t>(op);
-    case DType::float64:
-      return combine_for<double>(op);
-    default:
-      return combine_for<float>(op);
-  }
+  return with_reduced_type(dtype, [&]<class T>(T /*value*/) {
+    return combine_for<Wide<T>>(dtype == DType::boolean ? op_for_booleans(op) : op);
+  });
 }
 
 /// No program needs a deeper stack: one entry for each bit of a leaf number, and the new input.

@@ -1,12 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <distinit/detail/host_device.hpp>
 #include <string_view>
 
 namespace distinit::detail {
 
 /// A bijection that spreads every bit over the word: the last step of SplitMix64.
-[[nodiscard]] constexpr std::uint64_t mixed(std::uint64_t word) {
+[[nodiscard]] DISTINIT_HOST_DEVICE constexpr std::uint64_t mixed(std::uint64_t word) {
   word = (word ^ (word >> 30U)) * 0xBF58476D1CE4E5B9U;
   word = (word ^ (word >> 27U)) * 0x94D049BB133111EBU;
   return word ^ (word >> 31U);

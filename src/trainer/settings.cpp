@@ -84,6 +84,8 @@ void add_flags(CLI::App& app, Settings& settings) {
       ->excludes(resume);
   add_interval("--checkpoint-every", settings.checkpoint_every, "Also save every N steps");
   add_interval("--validate-every", settings.validate_every, "Also validate every N steps (100)");
+  add_interval("--audit-every", settings.audit_every,
+               "Compare the ranks' weights every N steps (1)");
   add_interval("--report-every", settings.report_every, "Show progress every N steps (10)");
 }
 

@@ -36,6 +36,7 @@ struct Settings {
   std::int64_t steps = 100;
   bool plain_sum = false;
   bool audit = true;
+  std::int64_t audit_every = 1;
 
   std::string checkpoint{};
   std::string resume{};

@@ -128,7 +128,8 @@ class Training {
       gradients_.compute(step, backward);
     }
     const double norm = optimizer_.update(step);
-    if (audit_) distinit::torch::audit_module(*audit_, step, model_);
+    if (audit_ && (is_due(step, settings_.audit_every) || step == settings_.steps))
+      distinit::torch::audit_module(*audit_, step, model_);
 
     const double loss = distinit::exact_sum(dist_, losses, "training loss");
     if (!std::isfinite(loss + norm)) {

@@ -4,6 +4,7 @@
 #include <distinit/dtype.hpp>
 #include <distinit/group.hpp>
 #include <distinit/label.hpp>
+#include <distinit/op.hpp>
 #include <distinit/work.hpp>
 #include <ranges>
 #include <span>
@@ -13,11 +14,9 @@
 // The type-erased operations behind the templates and the Python package. Not part of the public
 // API.
 
-namespace distinit {
-enum class Op;
-}
-
 namespace distinit::detail {
+
+class Detour;
 
 /// A blocking operation returns a `Work` that has finished.
 enum class Mode { blocking, async };
@@ -29,6 +28,8 @@ struct Values {
   DType dtype = DType::uint8;
   /// The elements that stay together when the buffer is divided, such as the row of a matrix.
   std::size_t row = 1;
+  /// Set if they are not in host memory.
+  Detour* detour = nullptr;
 
   [[nodiscard]] std::span<std::byte> bytes() const {
     return {static_cast<std::byte*>(data), count * size_of(dtype)};

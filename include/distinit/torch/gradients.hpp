@@ -57,7 +57,8 @@ Model model_of(const Module auto& module) {
 }  // namespace detail
 
 /// Sums a model's gradients over a fixed number of leaves (micro-batches) in the tree of `TreeSum`,
-/// so that they have the same bits on any number of ranks. Those on a GPU go through host memory.
+/// so that they have the same bits on any number of ranks. If every rank's parameters are on its
+/// GPU, the sum runs there.
 ///
 /// It follows parameters that are frozen, unfrozen, converted or moved between steps. It also
 /// follows those that are added or replaced, in a module that a holder or `std::shared_ptr` owns.
@@ -66,8 +67,8 @@ class GradientSum {
   struct Options {
     /// If unset, they get zeros, with one warning.
     std::optional<Unused> unused{};
-    /// Gradients travel between hosts while the backward pass of a rank's last leaf is still
-    /// running. The bits are the same.
+    /// Gradients travel between hosts or GPUs while the backward pass of a rank's last leaf is
+    /// still running. The bits are the same.
     bool overlap = false;
   };
 
@@ -129,10 +130,9 @@ class GradientSum {
 
   void run(std::int64_t step, std::optional<std::string_view> stream, auto& backward) {
     warn_of_layers();
-    detail::before_collective(group_, [&] {
-      parameters_.read(model_.parameters());
-      parameters_.prepare();
-    });
+    detail::before_collective(group_, [&] { parameters_.read(model_.parameters()); });
+    parameters_.choose_place();
+    detail::before_collective(group_, [&] { parameters_.prepare(); });
     parameters_.begin();
     try {
       // Else later draws would go on from this rank's last leaf.

@@ -23,6 +23,7 @@
 // Only a LibTorch built with CUDA has the first of these.
 #if __has_include(<c10/cuda/impl/cuda_cmake_macros.h>) && __has_include(<cuda_runtime_api.h>)
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAStream.h>
 #define DISTINIT_TORCH_HAS_CUDA_ALLOCATOR
 #endif
 

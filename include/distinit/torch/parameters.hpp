@@ -2,7 +2,6 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty_like.h>
-#include <ATen/ops/from_blob.h>
 
 #include <algorithm>
 #include <cstddef>
@@ -10,6 +9,7 @@
 #include <distinit/detail/gradient_reducer.hpp>
 #include <distinit/error.hpp>
 #include <distinit/torch/hooks.hpp>
+#include <distinit/torch/sum_place.hpp>
 #include <distinit/torch/tensors.hpp>
 #include <list>
 #include <memory>
@@ -45,18 +45,16 @@ struct Entry {
   }
 
   /// As the sum reads them.
-  [[nodiscard]] at::Tensor values_of(const at::Tensor& gradient) const {
+  [[nodiscard]] at::Tensor values_of(const at::Tensor& gradient, at::Device device) const {
     if (gradient.numel() != elements) {
       throw Error(ErrorKind::input,
                   c10::str("the gradient of '", report.name, "' has ", gradient.numel(),
                            " elements, and the parameter ", elements, "; give it the same shape"));
     }
-    return on_host(report.name, gradient).to(type);
+    return dense_on(device, report.name, gradient).to(type);
   }
 
-  void set_gradient(const std::shared_ptr<void>& memory) const {
-    const at::Tensor total =
-        at::from_blob(memory.get(), tensor.sizes(), [memory](void* /*data*/) {}, type);
+  void set_gradient(const at::Tensor& total) const {
     // Fused optimizers need a gradient to be laid out as its parameter is.
     tensor.mutable_grad() =
         tensor.is_contiguous() ? total.to(tensor.device()) : at::empty_like(tensor).copy_(total);
@@ -66,7 +64,8 @@ struct Entry {
 class Parameters {
  public:
   Parameters(const Group& group, int leaves, bool overlap, Label label)
-      : reducer_(distinit::detail::make_gradient_reducer(group, leaves, overlap, label)) {}
+      : dist_(group.job()),
+        reducer_(distinit::detail::make_gradient_reducer(group, leaves, overlap, label)) {}
 
   /// Throws if a parameter that requires a gradient cannot be summed.
   void read(const NamedTensors& parameters) {
@@ -87,17 +86,25 @@ class Parameters {
     }
   }
 
+  /// Collective.
+  void choose_place() {
+    const at::Device own = device(dist_);
+    const bool are_on_gpu = std::ranges::all_of(
+        summed_, [&](const Entry* entry) { return entry->tensor.device() == own; });
+    place_ = SumPlace(reducer_->choose_gpus(SumPlace::obstacle(own, are_on_gpu)) ? own : at::kCPU);
+  }
+
   void prepare() {
     drop_gradients();
     std::vector<distinit::detail::GradientForm> forms;
     forms.reserve(summed_.size());
     for (const Entry* const entry : summed_)
       forms.push_back({dtype_for(entry->type).value(), static_cast<std::size_t>(entry->elements)});
-    reducer_->prepare(forms);
+    reducer_->prepare(forms, [this](std::size_t bytes) { return place_.allocate(bytes); });
   }
 
-  /// Collective with overlap.
-  void begin() { reducer_->begin(); }
+  /// Collective.
+  void begin() { reducer_->begin(place_.stream()); }
 
   /// They may be left from an earlier sum, and an optimizer would apply them for ever.
   void drop_gradients_of_frozen() {
@@ -109,9 +116,10 @@ class Parameters {
   void begin_leaf(int leaf) {
     gradients_.clear();
     if (!reducer_->begin_leaf(leaf)) return;
+    offered_.assign(summed_.size(), {});
     for (std::size_t index = 0; index < summed_.size(); ++index) {
       const at::Tensor& tensor = summed_[index]->tensor;
-      if (tensor.requires_grad() && tensor.is_leaf() && tensor.is_cpu())
+      if (tensor.requires_grad() && tensor.is_leaf() && tensor.device() == place_.device())
         hooks_.emplace_back(tensor, [this, index] { offer(index); });
     }
   }
@@ -125,9 +133,10 @@ class Parameters {
       const at::Tensor gradient = std::exchange(entry.tensor.mutable_grad(), {});
       if (!gradient.defined() || !entry.still_fits()) continue;
       entry.report.is_used = true;
-      values[index] = gradients_.emplace_back(entry.values_of(gradient)).data_ptr();
+      values[index] =
+          gradients_.emplace_back(entry.values_of(gradient, place_.device())).data_ptr();
     }
-    reducer_->end_leaf(leaf, values);
+    reducer_->end_leaf(leaf, values, place_.stream());
   }
 
   /// One leaf's gradients must not be mistaken for the sum.
@@ -135,17 +144,26 @@ class Parameters {
     hooks_.clear();
     reducer_->abandon();
     gradients_.clear();
+    offered_.clear();
     drop_gradients();
   }
 
   /// Fills in the parameters, which are `now` the module's. A job of one compares no values.
   void describe(const NamedTensors& now, bool with_values, distinit::detail::StepReport& report) {
     report.changed = first_change(now);
+    HostTransfers transfers;
+    std::vector<at::Tensor> firsts;
+    for (const Entry& entry : entries_) {
+      const bool is_sampled = with_values && is_plain(entry.tensor);
+      firsts.push_back(is_sampled ? transfers.start(entry.tensor.detach().as_strided({}, {}))
+                                  : at::Tensor());
+    }
+    transfers.wait();
     for (Entry& entry : entries_) {
       entry.report.is_trainable = entry.tensor.requires_grad();
       ParameterReport& parameter = report.parameters.emplace_back(entry.report);
-      if (with_values && is_plain(entry.tensor)) {
-        parameter.sample = entry.tensor.detach().as_strided({}, {}).item<double>();
+      if (const at::Tensor& first = firsts[&entry - entries_.data()]; first.defined()) {
+        parameter.sample = first.item<double>();
         if (parameter.is_new) parameter.digest = fingerprint({{"", entry.tensor}}).low;
       }
       const at::Tensor& gradient = entry.tensor.grad();
@@ -159,9 +177,13 @@ class Parameters {
   void finish(const std::vector<bool>& gets_total) {
     const std::vector<std::shared_ptr<void>> totals = reducer_->finish();
     gradients_.clear();
+    offered_.clear();
     for (std::size_t index = 0; index < summed_.size(); ++index) {
-      if (gets_total[summed_[index] - entries_.data()]) summed_[index]->set_gradient(totals[index]);
+      const Entry& entry = *summed_[index];
+      if (gets_total[&entry - entries_.data()])
+        entry.set_gradient(place_.total_at(totals[index], entry.tensor.sizes(), entry.type));
     }
+    place_.forget_totals();
     for (Entry& entry : entries_) entry.report.is_new = false;
   }
 
@@ -174,8 +196,10 @@ class Parameters {
   void offer(std::size_t index) {
     const Entry& entry = *summed_[index];
     const at::Tensor& gradient = entry.tensor.grad();
-    if (gradient.defined() && is_plain(gradient) && gradient.numel() == entry.elements)
-      reducer_->offer(index, entry.values_of(gradient).data_ptr());
+    if (!gradient.defined() || !is_plain(gradient) || gradient.numel() != entry.elements) return;
+    const at::Tensor values = entry.values_of(gradient, place_.device());
+    if (!values.is_cpu()) offered_[index].push_back(values);
+    reducer_->offer(index, values.data_ptr(), place_.stream());
   }
 
   /// LibTorch lists a shared parameter under each of its names.
@@ -246,12 +270,16 @@ class Parameters {
            has_values(tensor);
   }
 
+  Context dist_;
   std::vector<Entry> entries_;
   std::vector<Entry*> summed_;
   std::unique_ptr<distinit::detail::GradientReducer> reducer_;
+  SumPlace place_;
   std::list<GradientHook> hooks_;
   /// Those of the latest leaf.
   std::vector<at::Tensor> gradients_;
+  /// For each parameter, what a GPU may still have to read.
+  std::vector<std::vector<at::Tensor>> offered_;
 };
 
 }  // namespace distinit::torch::detail

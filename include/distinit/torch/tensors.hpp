@@ -2,6 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <cstddef>
 #include <distinit/collectives.hpp>
@@ -11,6 +12,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <unordered_set>
 #include <vector>
 
 namespace distinit::torch {
@@ -55,18 +57,35 @@ inline bool has_values(const at::Tensor& tensor) {
                                           tensor.storage_offset());
 }
 
-/// The tensor itself if it is dense, in row-major order and in host memory, else such a copy.
-inline at::Tensor on_host(const std::string& name, const at::Tensor& tensor) {
+/// The tensor itself if it is dense, in row-major order and on `device`, else such a copy.
+inline at::Tensor dense_on(at::Device device, const std::string& name, const at::Tensor& tensor) {
   if (!has_values(tensor)) {
     throw Error(ErrorKind::input,
                 c10::str("the tensor '", name,
                          "' has no memory of its own, as when it is on the "
                          "meta device, nested or freed; pass a plain tensor with its values"));
   }
-  const at::Tensor values = tensor.detach().cpu();
+  const at::Tensor values = tensor.detach().to(device);
   const at::Tensor dense = values.layout() == at::kStrided ? values : values.to_dense();
   return dense.resolve_conj().resolve_neg().contiguous();
 }
+
+/// Copies to the host that run one after another, through pinned memory, and are waited for once.
+class HostTransfers {
+ public:
+  [[nodiscard]] at::Tensor start(const at::Tensor& dense) {
+    if (dense.is_cuda()) devices_.insert(dense.device());
+    return dense.to(dense.options().device(at::kCPU), /*non_blocking=*/dense.is_cuda());
+  }
+
+  void wait() const {
+    for (const at::Device device : devices_)
+      c10::impl::VirtualGuardImpl(device.type()).getStream(device).synchronize();
+  }
+
+ private:
+  std::unordered_set<at::Device> devices_;
+};
 
 /// Returns what `work` does, on the way to a collective. If it throws, the ranks that wait there
 /// throw too; else they would pair their call with this rank's next.
@@ -119,9 +138,11 @@ inline std::optional<DType> dtype_for(at::ScalarType type) {
 class HostTensors {
  public:
   explicit HostTensors(const NamedTensors& tensors) {
+    detail::HostTransfers transfers;
     for (const auto& [name, tensor] : tensors) {
       if (!tensor.defined()) continue;
-      const at::Tensor& host = hosts_.emplace_back(detail::on_host(name, tensor));
+      const at::Tensor& host =
+          hosts_.emplace_back(transfers.start(detail::dense_on(tensor.device(), name, tensor)));
       const std::optional<DType> dtype = detail::dtype_for(host.scalar_type());
       views_.push_back({.name = name,
                         .dtype = dtype.value_or(DType::uint8),
@@ -129,6 +150,7 @@ class HostTensors {
                         .data = detail::elements_of<std::byte>(host)});
       if (!dtype) views_.back().shape.push_back(host.element_size());
     }
+    transfers.wait();
   }
 
   [[nodiscard]] std::span<const TensorView> views() const noexcept { return views_; }
@@ -149,8 +171,8 @@ inline void broadcast(const Context& group, const NamedTensors& tensors, int roo
   for (const NamedTensor& item : tensors) {
     const at::Tensor& tensor = item.tensor;
     if (!tensor.defined()) continue;
-    const at::Tensor host =
-        detail::before_collective(group, [&] { return detail::on_host(item.name, tensor); });
+    const at::Tensor host = detail::before_collective(
+        group, [&] { return detail::dense_on(at::kCPU, item.name, tensor); });
     const std::string label = c10::str(item.name, " ", tensor.scalar_type(), tensor.sizes());
     distinit::broadcast(group, detail::elements_of<std::byte>(host), root, label);
     if (group.rank() == root) continue;

@@ -9,7 +9,7 @@
 #include <filesystem>
 
 #include "collective/job.hpp"
-#include "cuda/plugin.hpp"
+#include "device/plugin.hpp"
 #include "facts/network.hpp"
 #include "facts/processor.hpp"
 #include "facts/shared_library.hpp"
@@ -37,9 +37,9 @@ std::string nvidia_driver_version() {
 }
 
 std::string cuda_libraries() {
-  if (!detail::built_with_cuda()) return "not built";
+  if (!detail::device::built_with_cuda()) return "not built";
   try {
-    return detail::cuda_plugin().versions();
+    return detail::device::library_versions();
   } catch (const Error& error) {
     return detail::without_own_name(error.what());
   }

@@ -4,11 +4,13 @@ The extension checks what it gets once more, and refuses whatever it would misre
 """
 
 import array
+import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from distinit import _core, _tensors
+from distinit._core import Group
 from distinit._errors import bad_input
 
 Array: TypeAlias = Any
@@ -46,8 +48,35 @@ def readable_on_host(values: Array, role: str = "the tensor") -> Array:
     if is_on_gpu(values):
         import numpy
 
-        return readable(numpy.from_dlpack(values, device="cpu"))
+        # TensorFlow's DLPack takes no device, and CuPy converts in no other way.
+        is_immutable = _library_of(values) in _IMMUTABLE
+        return readable(
+            numpy.asarray(values) if is_immutable else numpy.from_dlpack(values, device="cpu")
+        )
     return values
+
+
+def all_readable_on_host(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """By name. Tensors on a GPU go to pinned memory one after another, and are waited for once."""
+    copies, devices = {}, set()
+    for name, values in arrays.items():
+        role = f"the tensor {name!r}"
+        if _is_a("torch", "Tensor", values) and values.is_cuda:
+            copies[name] = readable(values, role).to("cpu", non_blocking=True)
+            devices.add(values.device)
+        else:
+            copies[name] = readable_on_host(values, role)
+    for device in devices:
+        sys.modules["torch"].cuda.current_stream(device).synchronize()
+    return copies
+
+
+def to_send(group: Group, values: Array) -> tuple[Array, int | None]:
+    """What an operation reads, and its stream if it stays on the GPU."""
+    # Rows without elements travel as zeros, which are made on the host.
+    if not (_stays_on_gpu(group, values) and all(getattr(values, "shape", ())[1:])):
+        return readable_on_host(values), None
+    return readable(values), stream_of(values)
 
 
 def writable(out: Array) -> Array:
@@ -56,7 +85,7 @@ def writable(out: Array) -> Array:
     if _is_a("torch", "Tensor", out):
         return _tensors.writable(out)
     # Their DLPack does not say that they are read-only.
-    if type(out).__module__.partition(".")[0] in _IMMUTABLE:
+    if _library_of(out) in _IMMUTABLE:
         raise bad_input(f"a {type(out).__name__} cannot be written in place; pass a NumPy array")
     return out
 
@@ -69,9 +98,18 @@ def writable_on_host(out: Array) -> tuple[Array, Callable[[], Array]]:
     return _writable_dense(out, on_host=True)
 
 
-def writable_on_device(out: Array) -> tuple[Array, Callable[[], Array]]:
-    """The same, but any copy is on the tensor's own device."""
-    return _writable_dense(out, on_host=False)
+def to_overwrite(
+    group: Group, out: Array, *, on_any_gpu: bool = False
+) -> tuple[Array, int | None, Callable[[], Array]]:
+    """The same for an operation, with the stream of an array that stays on the GPU.
+
+    With `on_any_gpu`, a tensor that is not on the rank's first GPU goes through the host.
+    """
+    stays = _stays_on_gpu(group, out)
+    if stays and on_any_gpu and _is_a("torch", "Tensor", out):
+        stays = out.device.index == _core.context_of(group).gpus[0].ordinal
+    dense, copy_back = _writable_dense(out, on_host=not stays)
+    return dense, stream_of(dense) if stays else None, copy_back
 
 
 def _writable_dense(out: Array, *, on_host: bool) -> tuple[Array, Callable[[], Array]]:
@@ -87,19 +125,21 @@ def _writable_dense(out: Array, *, on_host: bool) -> tuple[Array, Callable[[], A
     return dense, copy_back
 
 
-def result_like(values: Array, work: _core.Work) -> Callable[[], Array]:
+def result_like(values: Array, stream: int | None, work: _core.Work) -> Callable[[], Array]:
     """Fetches `work`'s result: as a tensor on the same device for a tensor, else for NumPy."""
     if not _is_a("torch", "Tensor", values):
         return lambda: work.result(False)
+    if stream is not None:
+        return functools.partial(result_on_gpu, work, values.dtype, values.device)
     device = values.device
     return lambda: work.result(True).to(device)
 
 
-def can_sum_on_gpu(values: Array) -> bool:
-    if _is_a("torch", "Tensor", values):
-        return bool(values.is_cuda and values.is_floating_point() and _core.built_with_cuda())
-    # Another library's array cannot be written through the host.
-    return is_on_gpu(values)
+def result_on_gpu(work: _core.Work, dtype: object, device: object) -> Array:
+    """In PyTorch's own memory, for its current stream."""
+    result = sys.modules["torch"].empty(work.result_shape(), dtype=dtype, device=device)
+    work.move_result(result, stream_of(result))
+    return result
 
 
 def is_on_gpu(values: Array) -> bool:
@@ -108,16 +148,37 @@ def is_on_gpu(values: Array) -> bool:
     return hasattr(values, "__dlpack_device__") and values.__dlpack_device__()[0] in _DLPACK_CUDA
 
 
+def stream_of(values: Array) -> int:
+    """That on which an array of a GPU is ready. DLPack makes any other ready on the default one."""
+    if not _is_a("torch", "Tensor", values):
+        return 0
+    return int(sys.modules["torch"].cuda.current_stream(values.device).cuda_stream)
+
+
 def with_stream(tensors: Sequence[Array]) -> tuple[list[Array], int | None]:
     """The tensors, and the CUDA stream on which they are ready; None is the default stream."""
     on_gpu = [tensor for tensor in tensors if is_on_gpu(tensor)]
     if on_gpu and all(_is_a("torch", "Tensor", tensor) for tensor in on_gpu):
-        stream = sys.modules["torch"].cuda.current_stream(on_gpu[0].device)
-        return list(tensors), stream.cuda_stream
+        return list(tensors), stream_of(on_gpu[0])
+    # Only PyTorch must be told the stream, and TensorFlow refuses to be.
     return [
-        tensor.__dlpack__(stream=_DLPACK_DEFAULT_STREAM) if is_on_gpu(tensor) else tensor
+        tensor.__dlpack__(stream=_DLPACK_DEFAULT_STREAM)
+        if _is_a("torch", "Tensor", tensor) and tensor.is_cuda
+        else tensor
         for tensor in tensors
     ], None
+
+
+def _stays_on_gpu(group: Group, values: Array) -> bool:
+    if not (is_on_gpu(values) and _core.context_of(group).gpus):
+        return False
+    if not _core.built_with_cuda() and group.rank == 0:
+        _core.warn_of_host_route(group, "this distinit was built without CUDA")
+    return _core.built_with_cuda()
+
+
+def _library_of(values: Array) -> str:
+    return type(values).__module__.partition(".")[0]
 
 
 def _is_a(module: str, name: str, value: object) -> bool:

@@ -48,12 +48,8 @@ def _by_name(tensors: Tensors) -> dict[str, Array]:
     for name, value in _flattened(tensors, ()):
         if name in arrays:
             raise bad_input(f"two tensors' names are {name!r} as text; use distinct strings")
-        is_text = isinstance(value, str)
-        role = f"the tensor {name!r}"
-        arrays[name] = (
-            printable(value).encode() if is_text else _arrays.readable_on_host(value, role)
-        )
-    return arrays
+        arrays[name] = printable(value).encode() if isinstance(value, str) else value
+    return _arrays.all_readable_on_host(arrays)
 
 
 def _flattened(value: Tensors, path: tuple[str, ...]) -> Iterator[tuple[str, Array]]:

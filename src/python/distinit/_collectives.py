@@ -65,7 +65,7 @@ def allgather_object(group: Group, value: _Value, *, name: str = "") -> list[_Va
     with errors_shared(group):
         # The name keeps this call from matching an allgather of bytes.
         name = name + ", objects" if name else "objects"
-        work = _core.allgather(group, pickle.dumps(value), name, Mode.blocking)
+        work = _core.allgather(group, pickle.dumps(value), None, name, Mode.blocking)
     pickles = io.BytesIO(work.result_bytes())
     return [pickle.load(pickles) for _ in range(group.size)]
 
@@ -112,13 +112,14 @@ def on_rank_zero(dist: Group, work: Callable[[], object], *, name: str = "") -> 
 
 
 def _broadcast(group: Group, array: Array, root: int, name: str, mode: Mode) -> Work[Array]:
-    host, copy_back = _arrays.writable_on_host(array)
-    return Work(_core.broadcast(group, host, root, name, mode), copy_back)
+    values, stream, copy_back = _arrays.to_overwrite(group, array, on_any_gpu=True)
+    return Work(_core.broadcast(group, values, stream, root, name, mode), copy_back)
 
 
 def _allgather(group: Group, array: Array, name: str, mode: Mode) -> Work[Array]:
-    work = _core.allgather(group, _arrays.readable_on_host(array), name, mode)
-    return Work(work, _arrays.result_like(array, work))
+    values, stream = _arrays.to_send(group, array)
+    work = _core.allgather(group, values, stream, name, mode)
+    return Work(work, _arrays.result_like(array, stream, work))
 
 
 def _alltoall(
@@ -127,5 +128,6 @@ def _alltoall(
     rows = [] if counts is None else [operator.index(count) for count in counts]
     if counts is not None and not (rows and all(0 <= count < 2**63 for count in rows)):
         raise bad_input(f"alltoall: the counts cannot be {rows}; pass one from 0 up for each rank")
-    work = _core.alltoall(group, _arrays.readable_on_host(array), rows, name, mode)
-    return Work(work, _arrays.result_like(array, work))
+    values, stream = _arrays.to_send(group, array)
+    work = _core.alltoall(group, values, stream, rows, name, mode)
+    return Work(work, _arrays.result_like(array, stream, work))

@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import importlib.util
 import os
 import random
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -28,6 +30,8 @@ def configure(dist: Context) -> None:
     """Collective. If it is too late for a framework on one rank, all raise."""
     # TensorFlow reads this as it is imported.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", _TENSORFLOW_LEVELS[dist.options["log_level"]][1])
+    if dist.gpus:
+        _suggest_nccl()
     hooks = {name: functools.partial(set_up, dist) for name, set_up in _SET_UPS.items()}
 
     def set_up_imported() -> None:
@@ -41,6 +45,15 @@ def configure(dist: Context) -> None:
         on_every_rank(dist, set_up_imported, name="distinit.init")
     # Importing TensorFlow draws from `random`, which Keras then takes its initial weights from.
     _imports.after_import(hooks, guard=generators_kept)
+
+
+def _suggest_nccl() -> None:
+    """PyTorch can be imported only after its own NCCL, so distinit must load that one."""
+    spec = importlib.util.find_spec("nvidia")
+    folders = (spec and spec.submodule_search_locations) or []
+    paths = (Path(folder, "nccl/lib/libnccl.so.2") for folder in folders)
+    if found := next((path for path in paths if path.exists()), None):
+        _core.suggest_nccl(os.fsencode(found))
 
 
 @contextlib.contextmanager
@@ -79,11 +92,13 @@ def _set_up_torch(dist: Context, torch: ModuleType) -> None:
         torch.backends.cudnn.benchmark = False
     if dist.options["tf32"] == "off":
         _forbid_tf32(torch)
-    # A worker must not start CUDA.
-    if dist.gpus and not _core.is_child_process() and torch.cuda.is_available():
-        # Device 0 is current anyway, and choosing it would start CUDA.
-        if dist.gpus[0].ordinal != 0:
-            torch.cuda.set_device(dist.gpus[0].ordinal)
+    # Even asking for CUDA starts the driver, which a process that is forked later cannot use.
+    # Device 0 is current anyway, and a worker must never start it.
+    needs_cuda = bool(dist.gpus) and (
+        dist.gpus[0].ordinal != 0 or any(gpu.memory_limit_bytes for gpu in dist.gpus)
+    )
+    if needs_cuda and not _core.is_child_process() and torch.cuda.is_available():
+        torch.cuda.set_device(dist.gpus[0].ordinal)
         for gpu in dist.gpus:
             if gpu.memory_limit_bytes:
                 whole = torch.cuda.get_device_properties(gpu.ordinal).total_memory

@@ -32,13 +32,14 @@ def receive_async(group: Group, array: Array, peer: int, *, name: str = "") -> W
 
 def _send(group: Group, array: Array, peer: int, name: str, mode: Mode) -> Work[None]:
     peer = _checked_peer(group, peer)
-    return Work(_core.send(group, _arrays.readable_on_host(array), peer, name, mode), lambda: None)
+    values, stream = _arrays.to_send(group, array)
+    return Work(_core.send(group, values, stream, peer, name, mode), lambda: None)
 
 
 def _receive(group: Group, array: Array, peer: int, name: str, mode: Mode) -> Work[Array]:
     peer = _checked_peer(group, peer)
-    host, copy_back = _arrays.writable_on_host(array)
-    return Work(_core.receive(group, host, peer, name, mode), copy_back)
+    values, stream, copy_back = _arrays.to_overwrite(group, array)
+    return Work(_core.receive(group, values, stream, peer, name, mode), copy_back)
 
 
 def _checked_peer(group: Group, peer: int) -> int:

@@ -26,7 +26,8 @@ def allreduce_sum(
     """
     with errors_shared(dist):
         on_gpus = _arrays.is_on_gpu(values) if device is None else is_cuda(device)
-        _sum_floats(dist, _arrays.writable(values), name, on_gpus=on_gpus)
+        [tensor], stream = _arrays.with_stream([_arrays.writable(values)])
+        _core.allreduce_sum(dist, tensor, on_gpus, stream, name or _caller.site())
 
 
 def allreduce(group: Group, array: Array, op: Op = "sum", *, name: str = "") -> Array:
@@ -34,17 +35,11 @@ def allreduce(group: Group, array: Array, op: Op = "sum", *, name: str = "") -> 
 
     Integers wrap around. Booleans combine by "or" for "sum" and "max", and otherwise by "and".
     """
-    with errors_shared(group):
-        if _op_named(op) == _core.Op.sum and _arrays.can_sum_on_gpu(array):
-            dense, conclude = _arrays.writable_on_device(array)
-            _sum_floats(group, dense, name, on_gpus=True)
-        else:
-            conclude = _allreduce(group, array, op, name, Mode.blocking).wait
-    return conclude()
+    return run_blocking(group, partial(_allreduce, group, array, op, name))
 
 
 def allreduce_async(group: Group, array: Array, op: Op = "sum", *, name: str = "") -> Work[Array]:
-    """Starts `allreduce`. A tensor on a GPU goes through the host."""
+    """Starts `allreduce`."""
     return run_async(group, partial(_allreduce, group, array, op, name))
 
 
@@ -61,21 +56,16 @@ def reduce_scatter_sum_async(group: Group, array: Array, *, name: str = "") -> W
     return run_async(group, partial(_reduce_scatter_sum, group, array, name))
 
 
-def _sum_floats(group: Group, array: Array, name: str, *, on_gpus: bool) -> None:
-    [tensor], stream = _arrays.with_stream([array])
-    _core.allreduce_sum(group, tensor, on_gpus, stream, name or _caller.site())
-
-
 def _allreduce(group: Group, array: Array, op: Op, name: str, mode: Mode) -> Work[Array]:
-    host, copy_back = _arrays.writable_on_host(array)
-    work = _core.allreduce(group, host, _op_named(op), name or _caller.site(), mode)
+    values, stream, copy_back = _arrays.to_overwrite(group, array)
+    work = _core.allreduce(group, values, stream, _op_named(op), name or _caller.site(), mode)
     return Work(work, copy_back)
 
 
 def _reduce_scatter_sum(group: Group, array: Array, name: str, mode: Mode) -> Work[Array]:
-    host = _arrays.readable_on_host(array)
-    work = _core.reduce_scatter_sum(group, host, name or _caller.site(), mode)
-    return Work(work, _arrays.result_like(array, work))
+    values, stream = _arrays.to_send(group, array)
+    work = _core.reduce_scatter_sum(group, values, stream, name or _caller.site(), mode)
+    return Work(work, _arrays.result_like(array, stream, work))
 
 
 def _op_named(op: object) -> _core.Op:

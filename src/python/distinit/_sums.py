@@ -8,6 +8,7 @@ import array
 import contextlib
 import operator
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Literal, TypeVar
 
 from distinit import _arrays, _caller, _core
@@ -47,7 +48,7 @@ class TreeSum:
     ) -> None:
         require_group(dist)
         self._group = dist
-        self._on_gpus = on_gpus = is_cuda(device)
+        on_gpus = is_cuda(device)
         with errors_shared(dist) if on_gpus else contextlib.nullcontext():
             sizes = list(elements) if isinstance(elements, Iterable) else [elements]
             if any(operator.index(size) < 0 for size in sizes):
@@ -56,6 +57,8 @@ class TreeSum:
             name = name or _caller.site()
             self._sum = _core.TreeSum(dist, leaves, sizes, type_name, on_gpus, name)
         self._shard_is_tensor = str(dtype).startswith("torch.") or type_name == "bfloat16"
+        self._type_name = type_name
+        self._gpus = _core.context_of(dist).gpus if on_gpus else []
         self._my_leaves = leaves_of(dist, leaves)
 
     def my_leaves(self) -> range:
@@ -71,49 +74,40 @@ class TreeSum:
 
     def finish(self, total: _Total) -> _Total:
         """Collective. Writes the total of all leaves on every rank, and starts the next sum."""
-        with errors_shared(self._group):
-            tensors = [_arrays.writable(item) for item in _listed(total)]
-            self._sum.finish(*_arrays.with_stream(tensors))
-        return total
+        return run_blocking(self._group, partial(self._finish, total))
 
     def finish_async(self, total: _Total) -> Work[_Total]:
         """Starts `finish`. Until it has finished, `add` raises and `reset` does nothing."""
-        self._require_host("finish_async")
-
-        def start(_mode: Mode) -> Work[_Total]:
-            tensors = [_arrays.writable(item) for item in _listed(total)]
-            return Work(self._sum.finish_async(tensors), lambda: total)
-
-        return run_async(self._group, start)
+        return run_async(self._group, partial(self._finish, total))
 
     def finish_scatter(self) -> Array:
         """Collective. Returns only this rank's shard of the total, as `reduce_scatter_sum` would.
 
-        A list of arrays counts as one, end to end. The shard is a PyTorch tensor if `dtype` was
-        PyTorch's or is bfloat16, and otherwise a NumPy array.
+        A list of arrays counts as one, end to end. The shard is a PyTorch tensor on the sum's
+        device if `dtype` was PyTorch's or is bfloat16, and otherwise a NumPy array.
         """
-        self._require_host("finish_scatter")
         return run_blocking(self._group, self._finish_scatter)
 
     def finish_scatter_async(self) -> Work[Array]:
         """Starts `finish_scatter`."""
-        self._require_host("finish_scatter_async")
         return run_async(self._group, self._finish_scatter)
 
     def reset(self) -> None:
         """Drops the leaves added since the last `finish`."""
         self._sum.reset()
 
-    def _finish_scatter(self, mode: Mode) -> Work[Array]:
-        work, as_tensor = self._sum.finish_scatter(mode), self._shard_is_tensor
-        return Work(work, lambda: work.result(as_tensor))
+    def _finish(self, total: _Total, mode: Mode) -> Work[_Total]:
+        tensors = [_arrays.writable(item) for item in _listed(total)]
+        return Work(self._sum.finish(*_arrays.with_stream(tensors), mode), lambda: total)
 
-    def _require_host(self, method: str) -> None:
-        if self._on_gpus:
-            raise bad_input(
-                f'a TreeSum with device="cuda" has no {method}(); call finish(), or make the sum'
-                ' with device="cpu"'
-            )
+    def _finish_scatter(self, mode: Mode) -> Work[Array]:
+        work = self._sum.finish_scatter(mode)
+        if not (self._gpus and self._shard_is_tensor):
+            return Work(work, partial(work.result, self._shard_is_tensor))
+        import torch
+
+        dtype, device = getattr(torch, self._type_name), f"cuda:{self._gpus[0].ordinal}"
+        return Work(work, partial(_arrays.result_on_gpu, work, dtype, device))
 
 
 def exact_sum(dist: Group, values: Array | float | Sequence[float], *, name: str = "") -> float:

@@ -30,16 +30,16 @@ class GradientSum:
     """Sums a module's gradients over a fixed number of leaves (micro-batches), in one fixed tree.
 
     Making one is collective on `dist`, the context or any group, whose ranks share the leaves. It
-    follows the module's parameters as they are at each step, but sums on GPUs only if they are
-    there already. Given a `Sampler` in place of a count, it takes that sampler's leaves and skips
+    follows the module's parameters as they are at each step, and sums on GPUs if they are
+    there. Given a `Sampler` in place of a count, it takes that sampler's leaves and skips
     those without samples, as `BatchSampler` does.
 
     A parameter that no leaf of a step uses gets a gradient of zeros, or with `unused="none"` no
     gradient, as in plain PyTorch. Unless you choose, the first such step warns. BatchNorm's running
     statistics take in the leaves of all ranks, in order.
 
-    With `overlap`, gradients travel between hosts while the backward pass of a rank's last leaf is
-    still running. The bits are the same.
+    With `overlap`, gradients travel between hosts or GPUs while the backward pass of a rank's last
+    leaf is still running. The bits are the same.
     """
 
     def __init__(

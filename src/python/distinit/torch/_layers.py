@@ -1,5 +1,6 @@
 """Layers whose result depends on which rank computes a leaf."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -44,6 +45,12 @@ class LayerWarnings:
         self._buffers = []
         problem = "it changes a buffer, which sees only this rank's leaves; keep it fixed"
         self._warn((path, layer, problem) for path, layer in changed.items())
+        if _has_recompiled_for_new_shapes():
+            problem = (
+                "torch.compile has met a second shape, and picks kernels by those that this rank"
+                " has seen; pad to one shape, or pass dynamic=False"
+            )
+            self._warn([("", self._module, problem)])
 
     def _warn(self, findings: Iterable[tuple[str, torch.nn.Module, str | None]]) -> None:
         by_problem = defaultdict(list)
@@ -54,6 +61,16 @@ class LayerWarnings:
         for problem, names in by_problem.items():
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
             _log.warn(f"the bits will depend on the number of ranks: {names[0]}{more}: {problem}")
+
+
+def _has_recompiled_for_new_shapes() -> bool:
+    """Dynamo notes each size that it has seen change, and makes it dynamic."""
+    notes = sys.modules.get("torch._dynamo.pgo")
+    return any(
+        isinstance(entry.size, tuple) and not all(isinstance(size, int) for size in entry.size)
+        for code in (getattr(notes, "_CODE_STATE", None) or {}).values()
+        for entry in code.automatic_dynamic.values()
+    )
 
 
 def _has_dynamic_rope(layer: torch.nn.Module) -> bool:

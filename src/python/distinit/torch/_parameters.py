@@ -7,13 +7,11 @@ from typing import Any
 
 import torch
 
-from distinit import _core, _tensors
+from distinit import _tensors
 from distinit._audit import fingerprint
 from distinit._core import Group
 from distinit._errors import bad_input, printable
-from distinit._sums import exact_sum
-from distinit.torch._rank import device
-from distinit.torch._reducers import DeviceReducer, HostReducer
+from distinit.torch._reducer import Reducer
 
 _SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -54,11 +52,8 @@ class Parameters:
         for entry in self._entries:
             if not entry.is_summed:
                 entry.tensor.grad = None
-        self._reducer = (
-            DeviceReducer(group, leaves, name, device(_core.context_of(group)))
-            if _can_sum_on_gpus(group, [entry.tensor for entry in self._summed], name)
-            else HostReducer(group, leaves, name, overlap=overlap)
-        )
+        self._reducer = Reducer(group, leaves, name, overlap=overlap)
+        self._reducer.choose_device([entry.tensor for entry in self._summed])
 
     def begin(self) -> None:
         self._read_module()
@@ -205,15 +200,3 @@ def _laid_out_like(parameter: torch.nn.Parameter, values: torch.Tensor) -> torch
     if parameter.is_contiguous():
         return values.to(parameter.device)
     return torch.empty_like(parameter).copy_(values)
-
-
-def _can_sum_on_gpus(group: Group, parameters: list[torch.nn.Parameter], name: str) -> bool:
-    """Collective. True if every rank that has a GPU keeps all its parameters there."""
-    dist = _core.context_of(group)
-    own = device(dist)
-    is_able = not dist.gpus or (
-        own.type == "cuda" and all(parameter.device == own for parameter in parameters)
-    )
-    unable_ranks = exact_sum(group, not (is_able and _core.built_with_cuda()), name=name)
-    gpu_ranks = exact_sum(group, bool(dist.gpus), name=name)
-    return bool(gpu_ranks and not unable_ranks)

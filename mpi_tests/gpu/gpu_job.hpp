@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstring>
+#include <vector>
+
+#include "device/link.hpp"
+#include "gpu/device_array.hpp"
+#include "support/job.hpp"
+#include "support/serial_reference.hpp"
+
+// What the tests of the job's GPUs share.
+
+namespace distinit::test {
+
+/// One that keeps no order with the default stream.
+class Stream {
+ public:
+  Stream() {
+    cuda::bind_thread(job());
+    if (!job().gpus().empty()) must(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
+  }
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  ~Stream() {
+    if (stream_ != nullptr) cudaStreamDestroy(stream_);
+  }
+
+  operator cudaStream_t() const { return stream_; }  // NOLINT(google-explicit-constructor)
+
+ private:
+  cudaStream_t stream_ = nullptr;
+};
+
+/// While it lives, small buffers make many pieces and buckets.
+class SmallPieces {
+ public:
+  SmallPieces() : before_(std::exchange(tuning(), {.piece_bytes = 2048, .bucket_bytes = 1500})) {}
+  SmallPieces(const SmallPieces&) = delete;
+  SmallPieces& operator=(const SmallPieces&) = delete;
+  ~SmallPieces() { tuning() = before_; }
+
+ private:
+  static detail::device::Tuning& tuning() {
+    return job().job().attachments.get<detail::device::Tuning>();
+  }
+
+  detail::device::Tuning before_;
+};
+
+/// Whether the job's GPUs are joined by NCCL. Collective.
+inline bool has_nccl() {
+  const cuda::TreeSum<float> sum(job(), 1, 0);
+  return detail::device::route_of(detail::channel_of(job())).link != nullptr;
+}
+
+template <class T>
+std::span<T> as_values(std::span<std::byte> bytes) {
+  return {reinterpret_cast<T*>(bytes.data()), bytes.size() / sizeof(T)};
+}
+
+}  // namespace distinit::test

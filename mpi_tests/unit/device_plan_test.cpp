@@ -1,0 +1,168 @@
+// The plans and kernels of the GPUs' reductions, run in host memory for all ranks of a made-up job.
+
+#include <deque>
+#include <map>
+#include <numeric>
+
+#include "device/gpu.hpp"
+#include "device/partials.hpp"
+#include "support/property.hpp"
+#include "support/serial_reference.hpp"
+
+namespace distinit::test {
+namespace {
+
+using namespace detail::device;
+
+struct PlannedRank {
+  Bytes partials;
+  Bytes total;
+  Bytes scratch;
+  Plan plan;
+};
+
+struct PlannedJob {
+  std::vector<int> host_of;
+  int leaves;
+  std::size_t elements;
+  std::size_t piece_bytes;
+};
+
+/// A tick's merges run as late as they may, or as early.
+void run_plans(std::vector<PlannedRank>& ranks, bool merges_late) {
+  std::size_t ticks = 0;
+  for (const PlannedRank& rank : ranks) ticks = std::max(ticks, rank.plan.size());
+  for (PlannedRank& rank : ranks) rank.plan.resize(ticks + 1);
+
+  for (std::size_t tick = 0; tick <= ticks; ++tick) {
+    std::map<std::pair<int, int>, std::deque<Bytes>> messages;
+    for (int rank = 0; rank < std::ssize(ranks); ++rank) {
+      for (const Move& move : ranks[rank].plan[tick].moves) {
+        const std::byte* const from = pointer_to<std::byte>(move.from);
+        if (move.kind == Move::Kind::send)
+          messages[{rank, move.peer}].emplace_back(from, from + move.bytes);
+        if (move.kind == Move::Kind::copy)
+          std::copy_n(from, move.bytes, pointer_to<std::byte>(move.to));
+      }
+    }
+    for (int rank = 0; rank < std::ssize(ranks); ++rank) {
+      for (const Move& move : ranks[rank].plan[tick].moves) {
+        if (move.kind != Move::Kind::receive) continue;
+        std::deque<Bytes>& waiting = messages[{move.peer, rank}];
+        RC_ASSERT(!waiting.empty() && waiting.front().size() == move.bytes);
+        std::ranges::copy(waiting.front(), pointer_to<std::byte>(move.to));
+        waiting.pop_front();
+      }
+      if (tick > 0 || !merges_late)
+        launch(host_driver(), ranks[rank].plan[tick - (merges_late ? 1 : 0)].merges, nullptr);
+    }
+    for (const auto& [pair, waiting] : messages) RC_ASSERT(waiting.empty());
+  }
+}
+
+/// Adds the rank's leaves, and plans the rest. Without `bounds` every rank gets the whole total.
+template <Summable T>
+void plan_rank(PlannedRank& rank, const Team& team, std::size_t elements,
+               std::span<const std::size_t> bounds) {
+  const std::array forms{detail::GradientForm{dtype_of<T>(), elements}};
+  const std::array<std::size_t, 1> tensors{0};
+  const Buckets buckets(forms, tensors, SIZE_MAX);
+  const detail::LeafSpan own = detail::owned_leaves(team.leaves, team.size(), team.rank);
+  DevicePartials partials(team.leaves, own, /*spares_earlier=*/bounds.empty());
+  rank.partials.resize(partials.bytes_for(buckets));
+  rank.total.resize(buckets.total_bytes());
+  partials.place(buckets, address_of(rank.partials.data()), address_of(rank.total.data()));
+  for (int leaf = own.first; leaf < own.last; ++leaf) {
+    const Bytes values = made_up_values<T>(1, leaf, elements);
+    launch(host_driver(),
+           partials.merges_of(leaf, tensors, std::array<const void*, 1>{values.data()}), nullptr);
+  }
+
+  const Segment segment = partials.segment_of(0);
+  Scratch scratch;
+  const auto make_plan = [&] {
+    return bounds.empty() ? plan_allreduce(team, {&segment, 1}, scratch)
+                          : plan_reduce_scatter(team, segment, bounds, scratch);
+  };
+  make_plan();
+  rank.scratch.resize(scratch.bytes());
+  scratch.place_at(address_of(rank.scratch.data()));
+  rank.plan = make_plan();
+}
+
+template <Summable T>
+void check_plans(const PlannedJob& job, bool scatters, bool merges_late) {
+  const auto size = static_cast<int>(job.host_of.size());
+  std::vector<std::size_t> bounds;
+  for (int rank = 0; scatters && rank <= size; ++rank)
+    bounds.push_back(detail::share_start(job.elements, size, rank));
+  std::vector<PlannedRank> ranks(size);
+  for (int rank = 0; rank < size; ++rank)
+    plan_rank<T>(ranks[rank], {job.leaves, rank, job.host_of, job.piece_bytes}, job.elements,
+                 bounds);
+  run_plans(ranks, merges_late);
+
+  const Bytes expected = reference_reduction<T>(Op::sum, 1, job.leaves, 0, job.elements);
+  for (int rank = 0; rank < size; ++rank) {
+    const std::size_t first = scatters ? bounds[rank] * sizeof(T) : 0;
+    const std::size_t last = scatters ? bounds[rank + 1] * sizeof(T) : expected.size();
+    RC_ASSERT(std::equal(expected.begin() + std::ptrdiff_t(first),
+                         expected.begin() + std::ptrdiff_t(last), ranks[rank].total.begin()));
+  }
+}
+
+TEST_CASE("the GPUs' plans give the tree's bits on any layout, in pieces of any size") {
+  check_property([] {
+    PlannedJob job{{}, pick(1, 40), pick<std::size_t>(0, 900), pick<std::size_t>(1, 1500)};
+    for (int rank = pick(1, 10); rank > 0; --rank)
+      job.host_of.push_back(pick(0, 3) == 0 ? pick(0, 3) : rank / 3);
+    const auto check = std::array{check_plans<float>, check_plans<double>, check_plans<Float16>,
+                                  check_plans<BFloat16>};
+    check.at(pick(0, 4))(job, pick(0, 2) == 0, pick(0, 2) == 0);
+  });
+}
+
+TEST_CASE("so do three stages, and a merge too deep for vectors") {
+  PlannedJob staged{{}, 68, 5000, 8000};
+  for (int rank = 0; rank < 68; ++rank) staged.host_of.push_back(rank / 2);
+  check_plans<BFloat16>(staged, /*scatters=*/false, /*merges_late=*/true);
+  check_plans<float>({std::vector(67, 0), 200, 2000, 1U << 20U}, /*scatters=*/false,
+                     /*merges_late=*/false);
+}
+
+TEST_CASE("a single 16-bit leaf travels in 16 bits, and the scratch is bounded") {
+  const std::vector host_of(8, 0);
+  constexpr std::size_t elements = std::size_t{1} << 30U;
+  constexpr std::size_t piece_bytes = std::size_t{128} << 20U;
+  const Segment segment{DType::bfloat16, Op::sum, elements, {{0, {3, 4}}}};
+  Scratch scratch;
+  std::size_t sent = 0;
+  for (const Tick& tick : plan_allreduce({8, 3, host_of, piece_bytes}, {&segment, 1}, scratch)) {
+    for (const Move& move : tick.moves) sent += move.kind == Move::Kind::send ? move.bytes : 0;
+  }
+  // A ring's bytes.
+  CHECK(sent == elements * sizeof(BFloat16) / 8 * 14);
+  CHECK(scratch.bytes() == 2 * piece_bytes / 8 * 7);
+}
+
+TEST_CASE("a buffer's hash shows a changed bit and swapped words, wherever the buffer starts") {
+  std::vector<std::uint16_t> words(70001);
+  std::iota(words.begin(), words.end(), 0);
+  const std::span values = std::span(words).subspan(GENERATE(0, 1));
+  const auto change_by = [&](const auto& edit) {
+    std::uint64_t sum = 0;
+    const std::array hashed{
+        Hashed{address_of(values.data()), values.size_bytes(), address_of(&sum)}};
+    launch(host_driver(), hashed, /*subtracts=*/false, nullptr);
+    edit();
+    launch(host_driver(), hashed, /*subtracts=*/true, nullptr);
+    return sum;
+  };
+  CHECK(change_by([] {}) == 0);
+  CHECK(change_by([&] { values.back() ^= 1U; }) != 0);
+  CHECK(change_by([&] { values[40000] ^= 0x8000U; }) != 0);
+  CHECK(change_by([&] { std::swap_ranges(&values[0], &values[8], &values[8]); }) != 0);
+}
+
+}  // namespace
+}  // namespace distinit::test

@@ -1,0 +1,35 @@
+#include "device/kernels.hpp"
+
+// The driver finds these by name: "reduce_" and that of the type.
+
+namespace distinit::detail::device {
+
+#define DISTINIT_REDUCE_KERNEL(name, T)                          \
+  extern "C" __global__ void __launch_bounds__(block_threads)    \
+      reduce_##name(const __grid_constant__ ReduceTable table) { \
+    run_reduce_thread<T>(table, blockIdx.x, threadIdx.x);        \
+  }
+
+DISTINIT_REDUCE_KERNEL(int8, std::int8_t)
+DISTINIT_REDUCE_KERNEL(int16, std::int16_t)
+DISTINIT_REDUCE_KERNEL(int32, std::int32_t)
+DISTINIT_REDUCE_KERNEL(int64, std::int64_t)
+DISTINIT_REDUCE_KERNEL(uint8, std::uint8_t)
+DISTINIT_REDUCE_KERNEL(uint16, std::uint16_t)
+DISTINIT_REDUCE_KERNEL(uint32, std::uint32_t)
+DISTINIT_REDUCE_KERNEL(uint64, std::uint64_t)
+DISTINIT_REDUCE_KERNEL(float16, Float16)
+DISTINIT_REDUCE_KERNEL(bfloat16, BFloat16)
+DISTINIT_REDUCE_KERNEL(float32, float)
+DISTINIT_REDUCE_KERNEL(float64, double)
+
+extern "C" __global__ void __launch_bounds__(block_threads)
+    hash(const __grid_constant__ HashTable table) {
+  const HashTable::Row& row = row_of(table.rows, table.row_count, blockIdx.x);
+  unsigned long long share = run_hash_thread(table, row, blockIdx.x, threadIdx.x);
+  for (int distance = 16; distance > 0; distance /= 2)
+    share += __shfl_down_sync(~0U, share, distance);
+  if (threadIdx.x % 32 == 0) atomicAdd(pointer_to<unsigned long long>(row.sum), share);
+}
+
+}  // namespace distinit::detail::device

@@ -1,0 +1,159 @@
+#include <nccl.h>
+
+#include <bit>
+
+#include "cuda/bindings.hpp"
+#include "support/text.hpp"
+
+namespace distinit::detail::device {
+namespace {
+
+constexpr const char* nccl_name = "libnccl.so.2";
+/// The first whose communicators can start without blocking, and the first that aborts in a group.
+constexpr int oldest_nccl = 21400;
+constexpr int oldest_group_abort = 22200;
+
+struct NcclCalls {
+  SharedLibrary library;
+  DISTINIT_BOUND(ncclAllGather);
+  DISTINIT_BOUND(ncclAllReduce);
+  DISTINIT_BOUND(ncclBroadcast);
+  DISTINIT_BOUND(ncclCommAbort);
+  DISTINIT_BOUND(ncclCommDestroy);
+  DISTINIT_BOUND(ncclCommFinalize);
+  DISTINIT_BOUND(ncclCommGetAsyncError);
+  DISTINIT_BOUND(ncclCommInitRankConfig);
+  DISTINIT_BOUND(ncclGetErrorString);
+  DISTINIT_BOUND(ncclGetLastError);
+  DISTINIT_BOUND(ncclGetUniqueId);
+  DISTINIT_BOUND(ncclGroupEnd);
+  DISTINIT_BOUND(ncclGroupStart);
+  DISTINIT_BOUND(ncclRecv);
+  DISTINIT_BOUND(ncclSend);
+};
+
+SharedLibrary find_nccl(std::span<const std::string> paths) {
+  if (const SharedLibrary loaded = SharedLibrary::if_loaded(nccl_name)) return loaded;
+  for (const std::string& path : paths) {
+    if (path.empty()) continue;
+    if (const SharedLibrary found = SharedLibrary::load(path.c_str())) return found;
+  }
+  if (const SharedLibrary found = SharedLibrary::load(nccl_name)) return found;
+  throw GpuError(fmt::format(
+      "cannot load NCCL ({}). Install it, or put its folder on LD_LIBRARY_PATH.", dlerror()));
+}
+
+std::string nccl_version_text(int code) {
+  return fmt::format("{}.{}.{}", code / 10000, code / 100 % 100, code % 100);
+}
+
+int recent_version_of(const SharedLibrary& library) {
+  int code = 0;
+  library.call("ncclGetVersion", &code);
+  if (code < oldest_nccl)
+    throw GpuError(
+        fmt::format("NCCL is older than {}. Install a newer one.", nccl_version_text(oldest_nccl)));
+  return code;
+}
+
+class LoadedNccl final : public Nccl, private NcclCalls {
+ public:
+  LoadedNccl(const SharedLibrary& found, int version) : NcclCalls{found}, version_(version) {}
+
+  std::string version() override { return nccl_version_text(version_); }
+
+  NcclId make_id() override {
+    ncclUniqueId id{};
+    check(ncclGetUniqueId(&id), "ncclGetUniqueId");
+    return std::bit_cast<NcclId>(id);
+  }
+
+  void start(NcclHandle& comm, const NcclId& id, int rank, int size) override {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    ncclComm_t started = nullptr;
+    const ncclResult_t result =
+        ncclCommInitRankConfig(&started, size, std::bit_cast<ncclUniqueId>(id), rank, &config);
+    comm = started;
+    check(result, "starting NCCL");
+  }
+
+  bool is_ready(NcclHandle comm, std::string_view action) override {
+    ncclResult_t state = ncclSuccess;
+    check(ncclCommGetAsyncError(typed(comm), &state), "ncclCommGetAsyncError");
+    check(state, action);
+    return state == ncclSuccess;
+  }
+
+  void check(int result, std::string_view action) override {
+    if (!has_failed(result)) return;
+    const char* const last = ncclGetLastError(nullptr);
+    const std::string_view details = trimmed(last != nullptr ? last : "");
+    throw GpuError(fmt::format("{} failed: {} (NCCL error {}){}{}. NCCL_DEBUG=INFO shows more.",
+                               action, ncclGetErrorString(static_cast<ncclResult_t>(result)),
+                               result, details.empty() ? "" : ": ", details));
+  }
+
+  void move(NcclHandle comm, std::span<const Move> moves, Stream stream) override {
+    check(ncclGroupStart(), "ncclGroupStart");
+    ncclResult_t refusal = ncclSuccess;
+    for (const Move& one : moves) {
+      const ncclResult_t result = queue(one, typed(comm), static_cast<cudaStream_t>(stream));
+      if (has_failed(result)) refusal = result;
+    }
+    // Even after a refusal: within an open group, NCCL would put off the abort.
+    const ncclResult_t result = ncclGroupEnd();
+    check(has_failed(refusal) ? refusal : result, "an NCCL transfer");
+  }
+
+  void add_doubles(NcclHandle comm, Address values, std::size_t count, Stream stream) override {
+    void* const start = pointer_to<void>(values);
+    check(ncclAllReduce(start, start, count, ncclDouble, ncclSum, typed(comm),
+                        static_cast<cudaStream_t>(stream)),
+          "ncclAllReduce");
+  }
+
+  void finalize(NcclHandle comm) override {
+    check(ncclCommFinalize(typed(comm)), "ncclCommFinalize");
+  }
+  void destroy(NcclHandle comm) override { check(ncclCommDestroy(typed(comm)), "ncclCommDestroy"); }
+
+  void abort(std::span<const NcclHandle> comms) noexcept override {
+    const bool is_grouped = version_ >= oldest_group_abort;
+    if (is_grouped) ncclGroupStart();
+    for (NcclHandle comm : comms) ncclCommAbort(typed(comm));
+    if (is_grouped) ncclGroupEnd();
+  }
+
+ private:
+  static ncclComm_t typed(NcclHandle comm) { return static_cast<ncclComm_t>(comm); }
+  static bool has_failed(int result) { return result != ncclSuccess && result != ncclInProgress; }
+
+  ncclResult_t queue(const Move& one, ncclComm_t comm, cudaStream_t stream) const {
+    const void* const from = pointer_to<const void>(one.from);
+    void* const to = pointer_to<void>(one.to);
+    switch (one.kind) {
+      case Move::Kind::send:
+        return ncclSend(from, one.bytes, ncclUint8, one.peer, comm, stream);
+      case Move::Kind::receive:
+        return ncclRecv(to, one.bytes, ncclUint8, one.peer, comm, stream);
+      case Move::Kind::broadcast:
+        return ncclBroadcast(from, to, one.bytes, ncclUint8, one.peer, comm, stream);
+      case Move::Kind::allgather:
+        return ncclAllGather(from, to, one.bytes, ncclUint8, comm, stream);
+      default:
+        return ncclSuccess;
+    }
+  }
+
+  int version_;
+};
+
+}  // namespace
+
+Nccl& load_nccl(std::span<const std::string> paths) {
+  const SharedLibrary library = find_nccl(paths);
+  return *new LoadedNccl(library, recent_version_of(library));
+}
+
+}  // namespace distinit::detail::device

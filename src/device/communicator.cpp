@@ -1,0 +1,135 @@
+#include "device/communicator.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <future>
+#include <list>
+#include <thread>
+
+#include "support/mix.hpp"
+
+namespace distinit::detail::device {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto longest_abort = 20s;
+
+/// All that a fault or the job's end must stop.
+class Running {
+ public:
+  explicit Running(Job& job) : job_(&job) {
+    job.progress->set_fault_handler([this](const Verdict& fault) { abort(fault.message); });
+    job.teardown_steps.emplace_back([this](bool together) { end(together); });
+  }
+
+  std::list<Communicator> communicators;
+  std::vector<Stream> streams;
+
+ private:
+  /// NCCL or the driver may never return from this, and nothing can interrupt them.
+  void abort(const std::string& cause) noexcept {
+    std::vector<NcclHandle> handles;
+    for (Communicator& communicator : communicators) {
+      if (communicator.handle != nullptr) handles.push_back(std::exchange(communicator.handle, {}));
+    }
+    if (handles.empty() && streams.empty()) return;
+
+    std::promise<void> over;
+    const std::jthread timer([&cause, is_over = over.get_future()] {
+      if (is_over.wait_for(longest_abort) == std::future_status::ready) return;
+      const std::string own = with_own_name(
+          fmt::format("the GPU's transfers did not stop within {} s, so the process ends here",
+                      longest_abort.count()));
+      // A log handler may be waiting for the thread that is stuck.
+      std::fprintf(stderr, "distinit: error: %s%s%s\n", cause.c_str(), cause.empty() ? "" : "\n  ",
+                   own.c_str());
+      _exit(1);
+    });
+    const OwnGpu& gpu = OwnGpu::of(Context(*job_));
+    release_quietly(gpu, [&] {
+      if (!handles.empty()) nccl().abort(handles);
+      for (Stream stream : std::exchange(streams, {})) gpu.driver().synchronize(stream);
+    });
+    over.set_value();
+  }
+
+  void end(bool together) {
+    if (together && !job_->has_ended_in_failure) {
+      Task ending = guarded(*job_, &OwnGpu::of(Context(*job_)), finalize());
+      job_->world->wait_until([&] { return ending.poll() == Step::done; });
+    } else {
+      const Progress::Lock lock = job_->progress->lock();
+      abort("");
+    }
+  }
+
+  Task finalize() {
+    std::vector<Communicator*> open;
+    for (Communicator& communicator : communicators) {
+      if (communicator.handle != nullptr) open.push_back(&communicator);
+    }
+    for (const Communicator* const communicator : open) nccl().finalize(communicator->handle);
+    for (const Communicator* const communicator : open)
+      co_await communicator->queued("ncclCommFinalize");
+    // It may wait for the host's other ranks, so all take them in one order.
+    std::ranges::sort(open, {}, &Communicator::key);
+    for (Communicator* const communicator : open)
+      nccl().destroy(std::exchange(communicator->handle, {}));
+  }
+
+  Job* job_;
+};
+
+}  // namespace
+
+Task start_communicator(const Party& party, std::vector<int> members, Communicator*& started) {
+  NcclId id{};
+  const Failure failure = failure_of([&] {
+    if (!members.empty() && members.front() == party.rank) id = nccl().make_id();
+  });
+  std::string ids;
+  Task meeting = party.meet(std::string(id.data(), id.size()), failure, ids);
+  co_await std::move(meeting);
+
+  Job& job = *party.job;
+  Communicator& communicator = job.attachments.get<Running>(job).communicators.emplace_back();
+  communicator.job = &job;
+  for (const int member : members) {
+    if (member == party.rank) communicator.rank = static_cast<int>(communicator.members.size());
+    communicator.members.push_back(party.roster.job_rank(member));
+  }
+  if (communicator.rank >= 0) {
+    ids.copy(id.data(), id.size(), members.front() * id.size());
+    communicator.key = hash_of({id.data(), id.size()});
+    nccl().start(communicator.handle, id, communicator.rank, static_cast<int>(members.size()));
+    job.tear_down_before_libraries();
+    co_await communicator.queued("starting NCCL");
+  }
+  // So that a rank without a GPU learns of a failure here too.
+  meeting = party.meet("", {}, ids);
+  co_await std::move(meeting);
+  started = &communicator;
+}
+
+Stream make_watched_stream(const OwnGpu& gpu) {
+  Job& job = gpu.dist().job();
+  return job.attachments.get<Running>(job).streams.emplace_back(gpu.driver().make_stream());
+}
+
+Task guarded(Job& job, const OwnGpu* gpu, Task task) {
+  co_await Task::Awaiter([&] {
+    try {
+      std::optional<OnGpu> current;
+      if (gpu != nullptr) current.emplace(gpu->dist());
+      return task.poll();
+    } catch (const GpuError& error) {
+      // The others hear of it before the abort, so they report this and not a closed connection.
+      job.progress->abandon(error.kind(), error.what());
+    }
+  });
+}
+
+}  // namespace distinit::detail::device

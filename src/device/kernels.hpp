@@ -1,0 +1,270 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <distinit/dtype.hpp>
+#include <distinit/op.hpp>
+
+#include "reduce/arithmetic.hpp"
+#include "support/mix.hpp"
+
+// What one thread of each kernel does. The host can run the threads too, which serves a rank that
+// has no GPU. Kernels cannot call std::array's members, so the tables are plain arrays.
+
+#ifdef __CUDA_ARCH__
+#define DISTINIT_UNROLLED _Pragma("unroll")
+#else
+#define DISTINIT_UNROLLED
+#endif
+
+namespace distinit::detail::device {
+
+/// In device memory, so the host must not follow it.
+using Address = std::uintptr_t;
+
+inline constexpr unsigned block_threads = 256;
+/// So that finding a block's row in the table costs little beside its work.
+inline constexpr unsigned rounds_of_a_thread = 4;
+
+template <class T>
+DISTINIT_HOST_DEVICE inline T* pointer_to(Address address) {
+  return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+/// The row that `block` works on: the last that does not start after it.
+template <class Row>
+DISTINIT_HOST_DEVICE inline const Row& row_of(const Row* rows, int count, unsigned block) {
+  int low = 0;
+  for (int high = count; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    (rows[middle].first_block <= block ? low : high) = middle;
+  }
+  return rows[low];
+}
+
+// ---- Reducing
+
+/// The argument of one launch: reductions of one type, each of which is a stack program. It pushes
+/// an input, and then `merges` times replaces the top two values with their combination.
+struct ReduceTable {
+  static constexpr int max_rows = 256;
+  static constexpr int max_inputs = 1024;
+  /// How many values a thread can stack, if it takes vectors and if it takes single elements.
+  static constexpr int vector_depth = 5;
+  static constexpr int scalar_depth = 11;
+
+  struct Row {
+    /// It may be any input of the same type.
+    Address result;
+    std::uint64_t elements;
+    std::uint32_t first_block;
+    std::uint16_t first_input;
+    std::uint16_t input_count;
+    /// "Narrow" is the table's own type, as opposed to that in which it is added.
+    bool is_result_narrow;
+    /// Every address allows vectors, and the program is shallow enough.
+    bool takes_vectors;
+  };
+  struct Step {
+    std::uint8_t merges : 7;
+    std::uint8_t is_narrow : 1;
+  };
+
+  Row rows[max_rows];
+  /// Zero stands for zeros.
+  Address inputs[max_inputs];
+  Step steps[max_inputs];
+  int row_count;
+  /// Never boolean.
+  DType dtype;
+  Op op;
+};
+
+/// The elements of a vector: 16 bytes of floats.
+DISTINIT_HOST_DEVICE constexpr unsigned lanes_for(std::size_t element_bytes) {
+  return element_bytes == 8 ? 2 : 4;
+}
+
+template <class T, int Lanes>
+struct alignas(sizeof(T) * Lanes) Pack {
+  T values[Lanes];
+};
+
+/// Keeps its values in registers, since every index is known when it is compiled.
+template <class T, int Lanes, int Depth>
+class RegisterStack {
+ public:
+  [[nodiscard]] DISTINIT_HOST_DEVICE const Pack<T, Lanes>& top() const { return levels_[0]; }
+
+  DISTINIT_HOST_DEVICE void push(const Pack<T, Lanes>& pack) {
+    DISTINIT_UNROLLED
+    for (int level = Depth - 1; level > 0; --level) levels_[level] = levels_[level - 1];
+    levels_[0] = pack;
+  }
+
+  DISTINIT_HOST_DEVICE void merge(Op op) {
+    if (op == Op::sum) {
+      combine<Op::sum>();
+    } else if (op == Op::product) {
+      combine<Op::product>();
+    } else if (op == Op::min) {
+      combine<Op::min>();
+    } else {
+      combine<Op::max>();
+    }
+    DISTINIT_UNROLLED
+    for (int level = 1; level + 1 < Depth; ++level) levels_[level] = levels_[level + 1];
+  }
+
+ private:
+  template <Op Kind>
+  DISTINIT_HOST_DEVICE void combine() {
+    DISTINIT_UNROLLED
+    for (int i = 0; i < Lanes; ++i)
+      levels_[0].values[i] = combined<Kind>(levels_[1].values[i], levels_[0].values[i]);
+  }
+
+  Pack<T, Lanes> levels_[Depth] = {};
+};
+
+/// An input as it lies in memory. It is widened only when it is used, so that a thread need not
+/// wait for one load before it starts the next.
+template <class T, int Lanes>
+class LoadedPack {
+ public:
+  DISTINIT_HOST_DEVICE void load(Address input, bool is_narrow, std::size_t first) {
+    if (input == 0) return;
+    if (widens && is_narrow) {
+      narrow_ = *pointer_to<const Pack<T, Lanes>>(input + first * sizeof(T));
+    } else {
+      wide_ = *pointer_to<const Pack<Wide<T>, Lanes>>(input + first * sizeof(Wide<T>));
+    }
+  }
+
+  [[nodiscard]] DISTINIT_HOST_DEVICE Pack<Wide<T>, Lanes> wide(bool is_narrow) const {
+    Pack<Wide<T>, Lanes> pack = wide_;
+    if constexpr (widens) {
+      if (!is_narrow) return pack;
+      DISTINIT_UNROLLED
+      for (int i = 0; i < Lanes; ++i) pack.values[i] = widened(narrow_.values[i]);
+    }
+    return pack;
+  }
+
+ private:
+  static constexpr bool widens = sizeof(T) < sizeof(Wide<T>);
+
+  Pack<T, Lanes> narrow_{};
+  Pack<Wide<T>, Lanes> wide_{};
+};
+
+template <class T, int Lanes>
+DISTINIT_HOST_DEVICE inline void store_pack(const Pack<Wide<T>, Lanes>& wide, Address result,
+                                            std::size_t first) {
+  Pack<T, Lanes> pack;
+  DISTINIT_UNROLLED
+  for (int i = 0; i < Lanes; ++i) {
+    if constexpr (Summable<T>) {
+      pack.values[i] = narrowed<T>(wide.values[i]);
+    } else {
+      pack.values[i] = wide.values[i];
+    }
+  }
+  *pointer_to<Pack<T, Lanes>>(result + first * sizeof(T)) = pack;
+}
+
+/// Reduces `Lanes` elements from number `first` on, with `Loads` inputs in flight at a time.
+template <class T, int Lanes, int Depth, int Loads>
+DISTINIT_HOST_DEVICE inline void reduce_pack(const ReduceTable& table, const ReduceTable::Row& row,
+                                             std::size_t first) {
+  RegisterStack<Wide<T>, Lanes, Depth> stack;
+  const int end = row.first_input + row.input_count;
+  for (int next = row.first_input; next < end; next += Loads) {
+    LoadedPack<T, Lanes> loaded[Loads];
+    DISTINIT_UNROLLED
+    for (int i = 0; i < Loads; ++i) {
+      if (next + i < end)
+        loaded[i].load(table.inputs[next + i], table.steps[next + i].is_narrow, first);
+    }
+    DISTINIT_UNROLLED
+    for (int i = 0; i < Loads; ++i) {
+      if (next + i >= end) break;
+      const ReduceTable::Step step = table.steps[next + i];
+      stack.push(loaded[i].wide(step.is_narrow));
+      for (int merges = step.merges; merges > 0; --merges) stack.merge(table.op);
+    }
+  }
+  if (row.is_result_narrow) {
+    store_pack<T, Lanes>(stack.top(), row.result, first);
+  } else {
+    store_pack<Wide<T>, Lanes>(stack.top(), row.result, first);
+  }
+}
+
+template <class T>
+DISTINIT_HOST_DEVICE inline void run_reduce_thread(const ReduceTable& table, unsigned block,
+                                                   unsigned thread) {
+  constexpr int vector_lanes = lanes_for(sizeof(T));
+  const ReduceTable::Row& row = row_of(table.rows, table.row_count, block);
+  const std::size_t lanes = row.takes_vectors ? vector_lanes : 1;
+  std::size_t first =
+      (std::size_t{block - row.first_block} * rounds_of_a_thread * block_threads + thread) * lanes;
+  for (unsigned round = 0; round < rounds_of_a_thread && first < row.elements; ++round) {
+    if (row.takes_vectors && first + lanes <= row.elements) {
+      reduce_pack<T, vector_lanes, ReduceTable::vector_depth, 4>(table, row, first);
+    } else {
+      for (std::size_t i = first; i < first + lanes && i < row.elements; ++i)
+        reduce_pack<T, 1, ReduceTable::scalar_depth, 1>(table, row, i);
+    }
+    first += block_threads * lanes;
+  }
+}
+
+// ---- Hashing
+
+/// The argument of one launch. A buffer's hash is a sum over its words, so that threads may add
+/// their shares in any order. It only has to show that a buffer has changed.
+struct HashTable {
+  static constexpr int max_rows = 120;
+  /// Of a thread in one round.
+  static constexpr std::size_t share_bytes = 64;
+
+  struct Row {
+    Address values;
+    /// Even.
+    std::uint64_t bytes;
+    /// The 64-bit number to which the hash is added, or from which it is taken.
+    Address sum;
+    std::uint32_t first_block;
+  };
+
+  Row rows[max_rows];
+  int row_count;
+  bool subtracts;
+};
+
+/// What a thread adds to its row's sum.
+DISTINIT_HOST_DEVICE inline std::uint64_t run_hash_thread(const HashTable& table,
+                                                          const HashTable::Row& row, unsigned block,
+                                                          unsigned thread) {
+  using Words = Pack<std::uint64_t, 2>;
+  constexpr std::size_t loads = HashTable::share_bytes / sizeof(Words) * rounds_of_a_thread;
+  const auto term = [](std::uint64_t word, std::uint64_t place) {
+    return mixed(word + (place + 1) * 0x9E3779B97F4A7C15U);
+  };
+  std::uint64_t hash = 0;
+  std::size_t at =
+      (std::size_t{block - row.first_block} * loads * block_threads + thread) * sizeof(Words);
+  for (std::size_t i = 0; i < loads && at < row.bytes; ++i, at += block_threads * sizeof(Words)) {
+    if (row.values % sizeof(Words) == 0 && at + sizeof(Words) <= row.bytes) {
+      const Words words = *pointer_to<const Words>(row.values + at);
+      hash += term(words.values[0], at) + term(words.values[1], at + 8);
+    } else {
+      for (std::size_t part = at; part < at + sizeof(Words) && part < row.bytes; part += 2)
+        hash += term(*pointer_to<const std::uint16_t>(row.values + part), part);
+    }
+  }
+  return table.subtracts ? 0 - hash : hash;
+}
+
+}  // namespace distinit::detail::device

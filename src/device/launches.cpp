@@ -1,0 +1,118 @@
+#include "device/launches.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <memory>
+
+namespace distinit::detail::device {
+namespace {
+
+/// Where the right child of the subtree that `inputs` make up begins among them.
+std::size_t middle_of(std::span<const Partial> inputs) {
+  const int first = inputs.front().leaves.first;
+  const auto size = static_cast<unsigned>(inputs.back().leaves.last - first);
+  const int middle = first + static_cast<int>(std::bit_floor(size - 1));
+  const auto starts_before = [&](const Partial& input) { return input.leaves.first < middle; };
+  return std::ranges::partition_point(inputs, starts_before) - inputs.begin();
+}
+
+/// The stack that `inputs` need if the deeper child is always evaluated first. That is at most
+/// 1 + log2 of their number, even for a long chain.
+int depth_of(std::span<const Partial> inputs) {
+  if (inputs.size() == 1) return 1;
+  const std::size_t middle = middle_of(inputs);
+  const int left = depth_of(inputs.first(middle));
+  const int right = depth_of(inputs.subspan(middle));
+  return left == right ? left + 1 : std::max(left, right);
+}
+
+/// Writes the stack program, from input `next` on.
+void write_program(std::span<const Partial> inputs, ReduceTable& table, int& next) {
+  if (inputs.size() == 1) {
+    table.inputs[next] = inputs.front().address;
+    table.steps[next++] = {.merges = 0, .is_narrow = inputs.front().is_narrow};
+    return;
+  }
+  std::span<const Partial> first = inputs.first(middle_of(inputs));
+  std::span<const Partial> second = inputs.subspan(first.size());
+  if (depth_of(second) > depth_of(first)) std::swap(first, second);
+  write_program(first, table, next);
+  write_program(second, table, next);
+  ++table.steps[next - 1].merges;
+}
+
+bool takes_vectors(const Merge& merge) {
+  const auto is_aligned = [&](const Partial& partial) {
+    return partial.address %
+               (lanes_for(size_of(merge.dtype)) * partial.element_bytes(merge.dtype)) ==
+           0;
+  };
+  return is_aligned(merge.result) && std::ranges::all_of(merge.inputs, is_aligned) &&
+         depth_of(merge.inputs) <= ReduceTable::vector_depth;
+}
+
+unsigned blocks_for(std::size_t size, std::size_t size_of_a_round) {
+  const std::size_t block = size_of_a_round * rounds_of_a_thread * block_threads;
+  return static_cast<unsigned>((size + block - 1) / block);
+}
+
+}  // namespace
+
+std::size_t Partial::element_bytes(DType dtype) const {
+  const bool widens = dtype == DType::float16 || dtype == DType::bfloat16;
+  return widens && !is_narrow ? sizeof(float) : size_of(dtype);
+}
+
+Partial Partial::from(std::size_t first, DType dtype) const {
+  return {address + first * element_bytes(dtype), leaves, is_narrow};
+}
+
+void launch(Driver& driver, std::span<const Merge> merges, Stream stream) {
+  const auto table = std::make_unique<ReduceTable>();
+  int inputs = 0;
+  unsigned blocks = 0;
+  const auto flush = [&] {
+    if (blocks > 0) driver.launch(*table, blocks, stream);
+    table->row_count = inputs = 0;
+    blocks = 0;
+  };
+  for (const Merge& merge : merges) {
+    if (merge.elements == 0) continue;
+    const bool is_boolean = merge.dtype == DType::boolean;
+    const DType dtype = is_boolean ? DType::uint8 : merge.dtype;
+    const Op op = is_boolean ? op_for_booleans(merge.op) : merge.op;
+    if (table->row_count == ReduceTable::max_rows || table->dtype != dtype || table->op != op ||
+        inputs + std::ssize(merge.inputs) > ReduceTable::max_inputs)
+      flush();
+    table->dtype = dtype;
+    table->op = op;
+    const ReduceTable::Row& row = table->rows[table->row_count++] = {
+        .result = merge.result.address,
+        .elements = merge.elements,
+        .first_block = blocks,
+        .first_input = static_cast<std::uint16_t>(inputs),
+        .input_count = static_cast<std::uint16_t>(merge.inputs.size()),
+        .is_result_narrow = merge.result.is_narrow,
+        .takes_vectors = takes_vectors(merge)};
+    write_program(merge.inputs, *table, inputs);
+    blocks += blocks_for(merge.elements, row.takes_vectors ? lanes_for(size_of(dtype)) : 1);
+  }
+  flush();
+}
+
+void launch(Driver& driver, std::span<const Hashed> buffers, bool subtracts, Stream stream) {
+  while (!buffers.empty()) {
+    HashTable table{.rows = {}, .row_count = 0, .subtracts = subtracts};
+    unsigned blocks = 0;
+    for (; !buffers.empty() && table.row_count < HashTable::max_rows;
+         buffers = buffers.subspan(1)) {
+      const auto [values, bytes, sum] = buffers.front();
+      if (bytes == 0) continue;
+      table.rows[table.row_count++] = {values, bytes, sum, blocks};
+      blocks += blocks_for(bytes, HashTable::share_bytes);
+    }
+    if (blocks > 0) driver.launch(table, blocks, stream);
+  }
+}
+
+}  // namespace distinit::detail::device

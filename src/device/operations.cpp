@@ -1,0 +1,244 @@
+// The core's operations on device memory.
+
+#include "device/operations.hpp"
+
+#include <map>
+#include <numeric>
+
+#include "collective/allgather.hpp"
+#include "collective/alltoall.hpp"
+#include "collective/detour.hpp"
+#include "collective/host_result.hpp"
+#include "device/destination.hpp"
+#include "device/link.hpp"
+#include "reduce/scatter.hpp"
+
+namespace distinit::detail {
+namespace device {
+namespace {
+
+using Kind = DeviceKind;
+
+class DeviceOperation final : public Detour {
+ public:
+  DeviceOperation(const Group& group, const DeviceCall& call)
+      : job_(&group.job()),
+        channel_(&channel_of(group)),
+        call_(call),
+        counts_(call.counts.begin(), call.counts.end()) {
+    // A child process must not touch CUDA.
+    channel_->progress().check_caller("an operation on device memory");
+    failure_ = failure_of([&] {
+      gpu_ = &OwnGpu::of(Context(*job_));
+      const OnGpu current(gpu_->dist());
+      gpu_->require_reach(call.values.data, bytes(), "the buffer");
+      gpu_->require_reach(call.result.bytes.data(), call.result.bytes.size(), "the result");
+      ready_.emplace(*gpu_).record(call.stream);
+    });
+    if (is_message() && !failure_.message.empty()) fail(failure_.kind, "{}", failure_.message);
+  }
+
+  Task run_collective(Channel& /*channel*/, const Call& call, HostTask on_host) override {
+    return guarded(*job_, gpu_, collective(shared_from_this(), call, std::move(on_host)));
+  }
+
+  Task run_message(Queue& queue, bool peer_has_detour) override {
+    return guarded(*job_, gpu_, message(queue, peer_has_detour));
+  }
+
+ private:
+  [[nodiscard]] bool is_message() const {
+    return call_.kind == Kind::send || call_.kind == Kind::receive;
+  }
+  [[nodiscard]] Address values() const { return address_of(call_.values.data); }
+  [[nodiscard]] std::size_t bytes() const { return call_.values.bytes().size(); }
+
+  /// Another rank may have passed host memory, and knows nothing of GPUs. So this rank first makes
+  /// an optional call, and if that is dropped, the usual one.
+  Task collective(std::shared_ptr<Detour> /*self*/, const Call& usual, HostTask on_host) {
+    const Call call = failing_with(usual, failure_);
+    const Route& route = route_of(*channel_);
+    bool is_mixed = false;
+    if (call.failure.empty() && (!route.is_known || route.link)) {
+      Call offer = call;
+      const std::string arguments =
+          fmt::format("{}{}on GPUs", call.arguments, call.arguments.empty() ? "" : ", ");
+      offer.arguments = arguments;
+      offer.is_optional = true;
+      co_await channel_->open(offer);
+      is_mixed = channel_->has_dropped_call();
+      if (!is_mixed) co_await find_route(*job_, *channel_);
+    }
+
+    if (!call.failure.empty()) {
+      co_await channel_->open(call);
+    } else if (route.link && !is_mixed) {
+      co_await by_nccl(call, *route.link);
+    } else {
+      co_await by_host(call, on_host);
+      if (is_mixed && channel_->rank() == 0 && !gpu_->dist().gpus().empty())
+        warn_of_host_route(*job_, "some ranks passed host memory to " + call.describe());
+    }
+  }
+
+  Task by_nccl(const Call& call, Link& link) {
+    // What each rank sends to this one, where the arguments do not say.
+    std::span<const std::size_t> incoming;
+    HostResult gathered;
+    std::vector<std::size_t> outgoing;
+    if (call_.kind == Kind::allgather) {
+      Buffer own;
+      const std::span size(own.room_for<std::size_t>(1), 1);
+      size[0] = bytes();
+      co_await allgather_task(*channel_, call, values_of(size), gathered.result());
+      incoming = {reinterpret_cast<const std::size_t*>(gathered.bytes.data()),
+                  std::size_t(channel_->size())};
+    } else if (call_.kind == Kind::alltoall) {
+      outgoing = part_sizes(call_.values, counts_, channel_->size());
+      co_await exchange_sizes(*channel_, outgoing, incoming);
+    }
+
+    Plan plan;
+    const Failure failure = failure_of([&] { plan = plan_for(call, link, outgoing, incoming); });
+    const Call checked = failing_with(call, failure);
+    co_await channel_->open(checked);
+    Task running = link.run(std::move(plan), *ready_);
+    co_await std::move(running);
+  }
+
+  Plan plan_for(const Call& call, Link& link, std::span<const std::size_t> outgoing,
+                std::span<const std::size_t> incoming) const {
+    const int rank = channel_->rank();
+    const int ranks = channel_->size();
+    const DType dtype = call_.values.dtype;
+    const auto result = [&](std::size_t size) {
+      return place_result(*gpu_, call_.result, size, dtype, call.kind);
+    };
+    const std::size_t all_incoming = std::reduce(incoming.begin(), incoming.end());
+    if (call_.kind == Kind::allgather)
+      return plan_allgather(rank, values(), incoming, result(all_incoming));
+    if (call_.kind == Kind::alltoall)
+      return plan_alltoall(rank, values(), outgoing, result(all_incoming), incoming);
+    if (call_.kind == Kind::broadcast) {
+      if (ranks == 1 || bytes() == 0) return {};
+      return {Tick{{{Move::Kind::broadcast, values(), values(), bytes(), call_.peer}}, {}}};
+    }
+
+    const Team team = team_of(*job_, *channel_, ranks);
+    Segment segment{dtype, call_.op, call_.values.count, {{values(), {rank, rank + 1}}}, values()};
+    if (call_.kind == Kind::allreduce)
+      return link.prepare(
+          [&](Scratch& scratch) { return plan_allreduce(team, {&segment, 1}, scratch); });
+
+    std::vector<std::size_t> bounds;
+    for (int owner = 0; owner < ranks; ++owner)
+      bounds.push_back(shard_of(segment.elements, call_.values.row, ranks, owner).first);
+    bounds.push_back(segment.elements);
+    segment.total = result((bounds[rank + 1] - bounds[rank]) * size_of(dtype));
+    return link.prepare(
+        [&](Scratch& scratch) { return plan_reduce_scatter(team, segment, bounds, scratch); });
+  }
+
+  Task by_host(const Call& call, const HostTask& on_host) {
+    const bool is_root = call_.kind == Kind::broadcast && call_.peer == channel_->rank();
+    Buffer staging;
+    Values copy;
+    co_await fetch(staging, copy, /*is_read=*/call_.kind != Kind::broadcast || is_root);
+    HostResult result;
+    co_await on_host(*channel_, call, copy, result.result());
+    if (call_.kind == Kind::allreduce || call_.kind == Kind::broadcast) {
+      if (!is_root) put_back(copy);
+      co_return;
+    }
+    Address place = 0;
+    const Failure failure = failure_of([&] {
+      place = place_result(*gpu_, call_.result, result.bytes.size(), copy.dtype, call.kind);
+    });
+    // The other ranks have finished, and think that this one has too.
+    if (!failure.message.empty()) job_->progress->abandon(failure.kind, failure.message);
+    gpu_->copy_now(place, address_of(result.bytes.data()), result.bytes.size());
+  }
+
+  Task message(Queue& queue, bool peer_has_detour) {
+    const bool is_sending = call_.kind == Kind::send;
+    // Each direction has a queue of its own, and so needs a communicator of its own.
+    Route& route = channel_->attachments().get<std::map<std::uint64_t, Route>>()[queue.id];
+    const bool may_use_nccl = peer_has_detour && queue.peer != channel_->rank();
+    if (may_use_nccl) {
+      Task finding = find_route(party_of(*job_, queue, is_sending), route);
+      co_await std::move(finding);
+    }
+    if (may_use_nccl && route.link) {
+      Plan plan(bytes() > 0 ? 1 : 0);
+      for (Tick& tick : plan) {
+        tick.moves.push_back(is_sending ? Move{Move::Kind::send, values(), 0, bytes(), 1}
+                                        : Move{Move::Kind::receive, 0, values(), bytes(), 0});
+      }
+      Task running = route.link->run(std::move(plan), *ready_);
+      co_await std::move(running);
+      co_return;
+    }
+    Buffer staging;
+    Values copy;
+    co_await fetch(staging, copy, is_sending);
+    co_await move_message(queue, is_sending, copy.bytes());
+    if (!is_sending) put_back(copy);
+  }
+
+  /// Sets `copy` to the values' stand-in in host memory.
+  Task fetch(Buffer& staging, Values& copy, bool is_read) {
+    co_await until([this] { return ready_->is_done(); });
+    copy = call_.values;
+    if (gpu_->dist().gpus().empty()) co_return;
+    copy.data = staging.room_for<std::byte>(bytes());
+    if (is_read) gpu_->copy_now(address_of(copy.data), values(), bytes());
+  }
+
+  void put_back(const Values& copy) const {
+    if (copy.data != call_.values.data) gpu_->copy_now(values(), address_of(copy.data), bytes());
+  }
+
+  Job* job_;
+  Channel* channel_;
+  DeviceCall call_;
+  std::vector<std::size_t> counts_;
+  Failure failure_;
+  /// Null if CUDA has not started.
+  const OwnGpu* gpu_ = nullptr;
+  /// The earlier work of the caller's stream.
+  std::optional<Event> ready_;
+};
+
+}  // namespace
+}  // namespace device
+
+Work on_device(const Group& group, const DeviceCall& call, Label label, Mode mode) {
+  const auto operation = std::make_shared<device::DeviceOperation>(group, call);
+  DeviceCall with_detour = call;
+  with_detour.values.detour = operation.get();
+  return start_operation(group, with_detour, {.before = call.result.bytes}, label, mode);
+}
+
+Work start_operation(const Group& group, const DeviceCall& call, Result result, Label label,
+                     Mode mode) {
+  using Kind = DeviceKind;
+  const Values& values = call.values;
+  switch (call.kind) {
+    case Kind::broadcast:
+      return broadcast(group, values, call.peer, label, mode);
+    case Kind::allreduce:
+      return allreduce(group, values, call.op, label, mode);
+    case Kind::allgather:
+      return allgather(group, values, result, label, mode);
+    case Kind::reduce_scatter_sum:
+      return reduce_scatter_sum(group, values, result, label, mode);
+    case Kind::alltoall:
+      return alltoall(group, values, call.counts, result, label, mode);
+    case Kind::send:
+      return send(group, values, call.peer, label, mode);
+    default:
+      return receive(group, values, call.peer, label, mode);
+  }
+}
+
+}  // namespace distinit::detail

@@ -1,0 +1,347 @@
+#include "device/plan.hpp"
+
+#include <algorithm>
+#include <functional>
+
+#include "collective/host_runs.hpp"
+#include "reduce/schedule.hpp"
+
+namespace distinit::detail::device {
+namespace {
+
+/// Pieces are dealt out in runs of this many elements, so that each part starts on a whole vector.
+constexpr std::size_t grain = 16;
+constexpr std::size_t scratch_alignment = 256;
+/// From the tick that receives partials to the first that can send their merge.
+constexpr std::size_t merge_ticks = 2;
+
+std::size_t rounded_up(std::size_t number, std::size_t step) {
+  return (number + step - 1) / step * step;
+}
+
+/// A single leaf has nothing to round, so it travels in its own type.
+Partial partial_for(LeafSpan leaves) { return {0, leaves, leaves.size() == 1}; }
+
+/// The same on all ranks.
+std::size_t piece_elements(const Team& team, DType dtype) {
+  const std::size_t element =
+      partial_for(owned_leaves(team.leaves, team.size(), 0)).element_bytes(dtype);
+  const std::size_t partials = most_partials_of_a_rank(team.leaves, team.size());
+  return rounded_up(std::max<std::size_t>(team.piece_bytes / element / partials, 1), grain);
+}
+
+/// Writes one segment's work into a plan. Each call names its tick.
+class PlanWriter {
+ public:
+  PlanWriter(Plan& plan, Scratch& scratch, const Team& team, const Segment& segment)
+      : plan_(plan), scratch_(scratch), team_(team), segment_(segment) {}
+
+  Tick& at(std::size_t tick) {
+    if (tick >= plan_.size()) plan_.resize(tick + 1);
+    return plan_[tick];
+  }
+
+  void send(std::size_t tick, const Partial& partial, std::size_t elements, int peer) {
+    add(tick, {Move::Kind::send, partial.address, 0, bytes_of(partial, elements), peer});
+  }
+
+  void receive(std::size_t tick, const Partial& place, std::size_t elements, int peer) {
+    add(tick, {Move::Kind::receive, 0, place.address, bytes_of(place, elements), peer});
+  }
+
+  void copy(std::size_t tick, const Partial& partial, const Partial& place, std::size_t elements) {
+    add(tick, {Move::Kind::copy, partial.address, place.address, bytes_of(place, elements)});
+  }
+
+  [[nodiscard]] Partial room_for(std::size_t tick, LeafSpan leaves, std::size_t elements) {
+    Partial place = partial_for(leaves);
+    place.address = scratch_.for_input(tick, bytes_of(place, elements));
+    return place;
+  }
+
+  /// Merges `inputs` into the largest subtrees that they make up, and returns those. With a `total`
+  /// they make up the whole tree.
+  std::vector<Partial> merge(std::size_t tick, std::span<const Partial> inputs,
+                             std::size_t elements, const Partial* total) {
+    std::vector<Partial> results;
+    if (inputs.empty()) return results;
+    for (const LeafSpan subtree :
+         subtrees_of({inputs.front().leaves.first, inputs.back().leaves.last}, team_.leaves)) {
+      Partial result = total != nullptr ? *total : partial_for(subtree);
+      if (total == nullptr) result.address = scratch_.for_result(tick, bytes_of(result, elements));
+      const auto end = std::ranges::partition_point(
+          inputs, [&](const Partial& input) { return input.leaves.last <= subtree.last; });
+      if (end - inputs.begin() > ReduceTable::max_inputs) refuse_merge(end - inputs.begin());
+      at(tick).merges.push_back(
+          {segment_.dtype, segment_.op, {inputs.begin(), end}, result, elements});
+      results.push_back(result);
+      inputs = {end, inputs.end()};
+    }
+    return results;
+  }
+
+ private:
+  [[nodiscard]] std::size_t bytes_of(const Partial& partial, std::size_t elements) const {
+    return elements * partial.element_bytes(segment_.dtype);
+  }
+
+  void add(std::size_t tick, const Move& move) {
+    if (move.bytes > 0) at(tick).moves.push_back(move);
+  }
+
+  [[noreturn]] void refuse_merge(std::ptrdiff_t inputs) const {
+    fail_input(
+        "a sum of {} leaves on {} GPUs would merge {} partial sums at once, and the limit is {}; "
+        "give each host a power of two of leaves",
+        team_.leaves, team_.size(), inputs, ReduceTable::max_inputs);
+  }
+
+  Plan& plan_;
+  Scratch& scratch_;
+  const Team& team_;
+  const Segment& segment_;
+};
+
+/// One piece on its way through the stages, and back.
+class PieceWriter {
+ public:
+  PieceWriter(PlanWriter& writer, int rank, const Segment& segment, std::size_t first,
+              std::size_t length)
+      : writer_(writer),
+        rank_(rank),
+        dtype_(segment.dtype),
+        length_(length),
+        total_(Partial{segment.total}.from(first, dtype_)) {
+    for (const Partial& partial : segment.partials) held_.push_back(partial.from(first, dtype_));
+  }
+
+  void write(std::span<const Stage> stages, std::size_t tick) {
+    for (const Stage& stage : stages) {
+      const Partial total = total_.from(begin(stage.owned), dtype_);
+      held_ = writer_.merge(tick, move_partials(stage, tick), size(stage.owned),
+                            &stage == &stages.back() ? &total : nullptr);
+      tick += merge_ticks;
+    }
+    for (auto stage = stages.rbegin(); stage != stages.rend(); ++stage) move_totals(*stage, tick++);
+  }
+
+ private:
+  [[nodiscard]] std::size_t grains() const { return (length_ + grain - 1) / grain; }
+  [[nodiscard]] std::size_t begin(Part part) const {
+    return std::min(length_, part.begin(grains()) * grain);
+  }
+  [[nodiscard]] std::size_t size(Part part) const {
+    return std::min(length_, part.end(grains()) * grain) - begin(part);
+  }
+
+  /// Returns the stage's inputs.
+  std::vector<Partial> move_partials(const Stage& stage, std::size_t tick) {
+    const auto own = [&](const Transfer& transfer, int i) {
+      return held_.at(i).from(begin(transfer.part) - begin(stage.held), dtype_);
+    };
+    for (const Transfer& send : stage.sends) {
+      for (int i = 0; i < send.input_count && send.peer != rank_; ++i)
+        writer_.send(tick, own(send, i), size(send.part), send.peer);
+    }
+
+    std::vector<Partial> inputs;
+    for (const Transfer& receive : stage.receives) {
+      const bool is_in_place = receive.peer == rank_ && receive.part == stage.owned;
+      for (int i = 0; i < receive.input_count; ++i) {
+        const std::size_t index = receive.first_input + i;
+        if (index == inputs.size()) {
+          inputs.push_back(is_in_place
+                               ? own(receive, i)
+                               : writer_.room_for(tick, stage.inputs[index], size(stage.owned)));
+        }
+        const Partial place = inputs[index].from(begin(receive.part) - begin(stage.owned), dtype_);
+        if (receive.peer != rank_) {
+          writer_.receive(tick, place, size(receive.part), receive.peer);
+        } else if (!is_in_place) {
+          writer_.copy(tick, own(receive, i), place, size(receive.part));
+        }
+      }
+    }
+    return inputs;
+  }
+
+  void move_totals(const Stage& stage, std::size_t tick) {
+    for (const Transfer& back : stage.receives) {
+      if (back.peer != rank_)
+        writer_.send(tick, total_.from(begin(back.part), dtype_), size(back.part), back.peer);
+    }
+    for (const Transfer& back : stage.sends) {
+      if (back.peer != rank_)
+        writer_.receive(tick, total_.from(begin(back.part), dtype_), size(back.part), back.peer);
+    }
+  }
+
+  PlanWriter& writer_;
+  int rank_;
+  DType dtype_;
+  std::size_t length_;
+  Partial total_;
+  /// Each from the start of the part that this rank holds.
+  std::vector<Partial> held_;
+};
+
+/// One chunk of each rank's shard. Within a host, one proxy merges the chunk of each rank, so that
+/// it crosses the network once.
+class ScatterWriter {
+ public:
+  ScatterWriter(PlanWriter& writer, const Team& team, const Segment& segment)
+      : writer_(writer),
+        team_(team),
+        segment_(segment),
+        runs_(host_runs(team.host_of, /*shares_memory=*/true)),
+        run_(run_of(team.rank, runs_)) {}
+
+  /// `done` elements of the owner's shard come before this chunk, which starts at element `first`.
+  void write(std::size_t tick, int owner, std::size_t first, std::size_t done, std::size_t length) {
+    std::vector<Partial> partials;
+    for (const Partial& partial : segment_.partials)
+      partials.push_back(partial.from(first, segment_.dtype));
+    const auto send_to = [&](int peer) {
+      for (const Partial& partial : partials) writer_.send(tick, partial, length, peer);
+    };
+    if (run_.proxy_of(owner) != team_.rank) return send_to(run_.proxy_of(owner));
+
+    const Partial total = Partial{segment_.total}.from(done, segment_.dtype);
+    std::vector<Partial> inputs;
+    const auto take_from = [&](int peer, HostRun ranks) {
+      if (peer == team_.rank)
+        return void(inputs.insert(inputs.end(), partials.begin(), partials.end()));
+      for (const LeafSpan subtree : subtrees_of(leaves_of(ranks), team_.leaves))
+        writer_.receive(tick, inputs.emplace_back(writer_.room_for(tick, subtree, length)), length,
+                        peer);
+    };
+    if (runs_.size() == 1 || run_.size() > 1) {
+      for (int member = run_.first; member < run_.last; ++member)
+        take_from(member, {member, member + 1});
+      partials = writer_.merge(tick, std::exchange(inputs, {}), length,
+                               runs_.size() == 1 ? &total : nullptr);
+    }
+    if (runs_.size() == 1) return;
+
+    tick += merge_ticks;
+    if (owner != team_.rank) return send_to(owner);
+    for (const HostRun& run : runs_) take_from(run.proxy_of(owner), run);
+    writer_.merge(tick, inputs, length, &total);
+  }
+
+ private:
+  [[nodiscard]] LeafSpan leaves_of(HostRun ranks) const {
+    return {owned_leaves(team_.leaves, team_.size(), ranks.first).first,
+            owned_leaves(team_.leaves, team_.size(), ranks.last - 1).last};
+  }
+
+  PlanWriter& writer_;
+  const Team& team_;
+  const Segment& segment_;
+  std::vector<HostRun> runs_;
+  HostRun run_;
+};
+
+}  // namespace
+
+Address Scratch::Region::take(std::size_t tick, std::size_t wanted) {
+  if (tick >= used.size()) used.resize(tick + 1);
+  const std::size_t offset = used[tick];
+  used[tick] += rounded_up(wanted, scratch_alignment);
+  bytes = std::max(bytes, used[tick]);
+  return start + offset;
+}
+
+std::size_t Scratch::bytes() const {
+  std::size_t total = 0;
+  for (const Region& region : regions_) total += region.bytes;
+  return total;
+}
+
+void Scratch::place_at(Address start) {
+  for (Region& region : regions_) {
+    region.start = std::exchange(start, start + region.bytes);
+    region.used.clear();
+  }
+}
+
+Address Scratch::for_input(std::size_t tick, std::size_t bytes) {
+  return regions_[tick % 2].take(tick, bytes);
+}
+
+Address Scratch::for_result(std::size_t tick, std::size_t bytes) {
+  return regions_[2 + tick % 3].take(tick, bytes);
+}
+
+Plan plan_allreduce(const Team& team, std::span<const Segment> segments, Scratch& scratch) {
+  const std::vector<Stage> stages =
+      make_schedule(team.leaves, team.size(), team.rank, team.host_of);
+  Plan plan;
+  std::size_t tick = 0;
+  for (std::size_t index = 0; index < segments.size(); ++index) {
+    const Segment& segment = segments[index];
+    PlanWriter writer(plan, scratch, team, segment);
+    const std::size_t longest = piece_elements(team, segment.dtype);
+    for (std::size_t first = 0; first < segment.elements; first += longest, ++tick) {
+      writer.at(tick).segments = index + 1;
+      PieceWriter(writer, team.rank, segment, first, std::min(longest, segment.elements - first))
+          .write(stages, tick);
+    }
+  }
+  return plan;
+}
+
+Plan plan_reduce_scatter(const Team& team, const Segment& segment,
+                         std::span<const std::size_t> bounds, Scratch& scratch) {
+  Plan plan;
+  PlanWriter writer(plan, scratch, team, segment);
+  ScatterWriter chunks(writer, team, segment);
+  const std::size_t longest =
+      rounded_up(piece_elements(team, segment.dtype) / team.size() + 1, grain);
+  std::size_t longest_shard = 0;
+  for (int owner = 0; owner < team.size(); ++owner)
+    longest_shard = std::max(longest_shard, bounds[owner + 1] - bounds[owner]);
+  for (std::size_t tick = 0, done = 0; done < longest_shard; ++tick, done += longest) {
+    for (int owner = 0; owner < team.size(); ++owner) {
+      const std::size_t first = bounds[owner] + done;
+      if (first < bounds[owner + 1])
+        chunks.write(tick, owner, first, done, std::min(longest, bounds[owner + 1] - first));
+    }
+  }
+  return plan;
+}
+
+Plan plan_allgather(int rank, Address own, std::span<const std::size_t> sizes, Address all) {
+  Plan plan(1);
+  std::vector<Move>& moves = plan[0].moves;
+  if (std::ranges::adjacent_find(sizes, std::not_equal_to()) == sizes.end()) {
+    const Move::Kind kind = sizes.size() > 1 ? Move::Kind::allgather : Move::Kind::copy;
+    if (sizes[0] > 0) moves.push_back({kind, own, all, sizes[0]});
+    return plan;
+  }
+  for (int root = 0; root < std::ssize(sizes); all += sizes[root++]) {
+    if (sizes[root] > 0)
+      moves.push_back({Move::Kind::broadcast, root == rank ? own : all, all, sizes[root], root});
+  }
+  return plan;
+}
+
+Plan plan_alltoall(int rank, Address from, std::span<const std::size_t> from_sizes, Address to,
+                   std::span<const std::size_t> to_sizes) {
+  Plan plan(1);
+  std::vector<Move>& moves = plan[0].moves;
+  for (int peer = 0; peer < std::ssize(from_sizes); ++peer) {
+    if (peer == rank) {
+      moves.push_back({Move::Kind::copy, from, to, to_sizes[peer]});
+    } else {
+      moves.push_back({Move::Kind::send, from, 0, from_sizes[peer], peer});
+      moves.push_back({Move::Kind::receive, 0, to, to_sizes[peer], peer});
+    }
+    from += from_sizes[peer];
+    to += to_sizes[peer];
+  }
+  std::erase_if(moves, [](const Move& move) { return move.bytes == 0; });
+  return plan;
+}
+
+}  // namespace distinit::detail::device

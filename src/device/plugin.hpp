@@ -1,0 +1,150 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <distinit/error.hpp>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "device/kernels.hpp"
+#include "support/fail.hpp"
+
+// All that distinit asks of CUDA and NCCL. libdistinit_cuda answers it, and loads both only when
+// they are needed, so nothing else has to be built or run with them.
+
+namespace distinit::detail::device {
+
+/// CUDA or NCCL refused on this rank, and no other rank knows of it yet.
+class GpuError : public Error {
+ public:
+  explicit GpuError(std::string_view message) : Error(ErrorKind::system, with_own_name(message)) {}
+};
+
+/// A cudaStream_t, a cudaEvent_t and an ncclComm_t.
+using Stream = void*;
+using EventHandle = void*;
+using NcclHandle = void*;
+
+/// CUDA's driver. A call works on the thread's current device, and throws a `GpuError`. None waits
+/// for the whole device, where another group's transfer may be waiting for this rank.
+class Driver {
+ public:
+  virtual ~Driver() = default;
+
+  /// Unset if the thread has none.
+  [[nodiscard]] virtual std::optional<int> current_device() = 0;
+  virtual void select_device(int ordinal) = 0;
+  /// The pool behind `cudaMallocAsync`. A limit of 0 is none.
+  virtual void configure_pool(int ordinal, std::uint64_t limit, bool growth) = 0;
+  /// Before any other of the calls below. Loading a kernel later could wait for the whole device.
+  virtual void load_kernels() = 0;
+
+  struct Place {
+    /// It is neither device memory, nor managed, nor pinned.
+    bool is_pageable = false;
+    /// Set for memory that only this device can use.
+    std::optional<int> device{};
+  };
+  [[nodiscard]] virtual Place place_of(Address address) = 0;
+
+  /// In the order of `stream`, from a pool of distinit's own.
+  [[nodiscard]] virtual Address allocate(std::size_t bytes, Stream stream) = 0;
+  virtual void release(Address memory, Stream stream) = 0;
+  [[nodiscard]] virtual std::byte* allocate_pinned(std::size_t bytes) = 0;
+  virtual void release_pinned(std::byte* memory) = 0;
+  /// Between any two kinds of memory.
+  virtual void copy(Address to, Address from, std::size_t bytes, Stream stream) = 0;
+  virtual void zero(Address memory, std::size_t bytes, Stream stream) = 0;
+
+  /// It has a high priority, keeps no order with the default stream, and lasts for ever.
+  [[nodiscard]] virtual Stream make_stream() = 0;
+  virtual void synchronize(Stream stream) = 0;
+
+  [[nodiscard]] virtual EventHandle make_event() = 0;
+  virtual void destroy_event(EventHandle event) = 0;
+  virtual void record(EventHandle event, Stream stream) = 0;
+  virtual void make_wait(Stream stream, EventHandle event) = 0;
+  [[nodiscard]] virtual bool is_done(EventHandle event) = 0;
+  virtual void wait(EventHandle event) = 0;
+
+  virtual void launch(const ReduceTable& table, unsigned blocks, Stream stream) = 0;
+  virtual void launch(const HashTable& table, unsigned blocks, Stream stream) = 0;
+};
+
+/// Bytes that change their place. A send has no `to`, and a receive no `from`.
+struct Move {
+  enum class Kind { copy, send, receive, broadcast, allgather };
+
+  Kind kind;
+  Address from;
+  Address to;
+  /// Of one rank, in an allgather.
+  std::size_t bytes;
+  /// The root of a broadcast.
+  int peer = 0;
+};
+
+using NcclId = std::array<char, 128>;
+
+/// NCCL. Its communicators do not block, so that every wait for one has a deadline: after a call,
+/// poll `is_ready` before the next. Each call throws a `GpuError`.
+class Nccl {
+ public:
+  virtual ~Nccl() = default;
+
+  /// Such as "2.28.9".
+  [[nodiscard]] virtual std::string version() = 0;
+
+  [[nodiscard]] virtual NcclId make_id() = 0;
+  /// Sets `comm` even if it throws, for `abort`.
+  virtual void start(NcclHandle& comm, const NcclId& id, int rank, int size) = 0;
+  /// Whether the last call has been queued. Throws an asynchronous error as that of `action`.
+  [[nodiscard]] virtual bool is_ready(NcclHandle comm, std::string_view action) = 0;
+  /// Takes the result of a call that the program has made.
+  virtual void check(int result, std::string_view action) = 0;
+
+  /// As one group, and without the copies. Those between two ranks keep their order.
+  virtual void move(NcclHandle comm, std::span<const Move> moves, Stream stream) = 0;
+  /// NCCL's own sum, in place. It serves only to try NCCL.
+  virtual void add_doubles(NcclHandle comm, Address values, std::size_t count, Stream stream) = 0;
+
+  virtual void finalize(NcclHandle comm) = 0;
+  virtual void destroy(NcclHandle comm) = 0;
+  /// All at once: the abort of one may wait for the kernels of another.
+  virtual void abort(std::span<const NcclHandle> comms) noexcept = 0;
+};
+
+class Plugin {
+ public:
+  virtual ~Plugin() = default;
+
+  /// That of the toolkit that built the kernels, such as "13.0".
+  [[nodiscard]] virtual std::string cuda_version() = 0;
+  /// Starts CUDA, but makes no context. Throws if the driver is missing or too old.
+  [[nodiscard]] virtual Driver& driver() = 0;
+  /// The NCCL that the process has loaded, else the first of `paths`, else the system's.
+  [[nodiscard]] virtual Nccl& nccl(std::span<const std::string> paths) = 0;
+};
+
+/// Whether libdistinit_cuda was built along with this library.
+[[nodiscard]] bool built_with_cuda() noexcept;
+
+/// Loads it from this library's folder, once. Throws the reason if it cannot.
+[[nodiscard]] Plugin& plugin();
+
+/// Loads NCCL, once. A copy from pip comes before the system's, since PyTorch could not be imported
+/// after an older one.
+[[nodiscard]] Nccl& nccl();
+/// Says where Python would find pip's copy.
+void suggest_nccl(std::string path);
+
+/// Such as "CUDA 13.0, NCCL 2.28.9". Does not start CUDA.
+[[nodiscard]] std::string library_versions();
+
+/// Does a driver's work at once, in host memory, for a rank that has no GPU.
+[[nodiscard]] Driver& host_driver();
+
+}  // namespace distinit::detail::device

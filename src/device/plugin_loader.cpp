@@ -1,0 +1,59 @@
+#include <dlfcn.h>
+
+#include <filesystem>
+
+#include "device/plugin.hpp"
+#include "support/immortal.hpp"
+
+namespace distinit::detail::device {
+namespace {
+
+/// With the whole version, since the interface may change in any release.
+constexpr std::string_view plugin_file = DISTINIT_CUDA_PLUGIN;
+
+std::filesystem::path own_folder() {
+  Dl_info own{};
+  dladdr(reinterpret_cast<const void*>(&own_folder), &own);
+  return std::filesystem::path(own.dli_fname).parent_path();
+}
+
+Plugin& load_plugin() {
+  if (!built_with_cuda()) {
+    fail(ErrorKind::system,
+         "this distinit was built without CUDA. Build it where the CUDA Toolkit and NCCL are "
+         "installed, with -DDISTINIT_CUDA=ON.");
+  }
+  const std::filesystem::path path = own_folder() / plugin_file;
+  void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* const entry = library != nullptr ? dlsym(library, "distinit_cuda_plugin") : nullptr;
+  if (entry == nullptr)
+    fail(ErrorKind::system, "cannot load {}: {}. Install distinit again.", path.string(),
+         dlerror());
+  return *reinterpret_cast<Plugin* (*)()>(entry)();
+}
+
+Guarded<std::string>& suggested_nccl() { return immortal<Guarded<std::string>, Nccl>(); }
+
+}  // namespace
+
+bool built_with_cuda() noexcept { return !plugin_file.empty(); }
+
+Plugin& plugin() {
+  static Plugin& loaded = load_plugin();
+  return loaded;
+}
+
+Nccl& nccl() {
+  // In the Python package, this library is site-packages/distinit/lib/libdistinit.so.
+  static Nccl& loaded = plugin().nccl(std::array<std::string, 2>{
+      suggested_nccl().load(), own_folder() / "../../nvidia/nccl/lib/libnccl.so.2"});
+  return loaded;
+}
+
+void suggest_nccl(std::string path) { suggested_nccl().store(std::move(path)); }
+
+std::string library_versions() {
+  return fmt::format("CUDA {}, NCCL {}", plugin().cuda_version(), nccl().version());
+}
+
+}  // namespace distinit::detail::device
