@@ -58,8 +58,13 @@ distinit_add_test(
   COMMAND $<TARGET_FILE:launch> ${many_hosts} env LD_LIBRARY_PATH=${stand_ins}/nvml:${stand_ins}/cuda
           STAND_IN_GPUS=2 $<TARGET_FILE:gpu_values_test> [stages])
 
+# It fails if a register spills, or a thread uses local memory.
+distinit_kernels_command(compile ${CMAKE_CURRENT_BINARY_DIR}/all.fatbin 80-real 86-real 89-real
+                         90-real 100-real)
+distinit_add_test(gpu/architectures LONG COMMAND ${compile} -Xptxas=--warning-as-error)
+
 # Skipped without a GPU.
-foreach(check visibility contexts memory nccl sums random speed trainer)
+foreach(check random speed python trainer sums nccl aborts commands visibility contexts memory)
   distinit_add_test(gpu/real/${check} COMMAND ${PROJECT_SOURCE_DIR}/scripts/gpu-check --build
                                               ${PROJECT_BINARY_DIR} ${check})
   set_tests_properties(gpu/real/${check} PROPERTIES RESOURCE_LOCK gpu)

@@ -37,15 +37,20 @@ void check_reductions(const Group& group, Op op, std::size_t count) {
 }
 
 TEST_CASE("device reductions have the tree's bits, for each type and operation") {
-  const SmallPieces pieces;
   std::apply(
       [](auto... types) {
         for (const Op op : {Op::sum, Op::min, Op::max, Op::product})
-          (check_reductions<decltype(types)>(job(), op, 259), ...);
+          (check_reductions<decltype(types)>(job(), op, 9001), ...);
       },
       std::tuple<bool, std::int8_t, std::int16_t, std::int32_t, std::int64_t, std::uint8_t,
                  std::uint16_t, std::uint32_t, std::uint64_t, Float16, BFloat16, float, double>());
+  const SmallPieces pieces;
   for (const std::size_t count : {0, 1, 5003}) check_reductions<float>(job(), Op::sum, count);
+}
+
+TEST_CASE("so have those that are planned for several hosts") {
+  const SmallPieces pieces(/*ranks_of_a_host=*/2);
+  check_reductions<BFloat16>(job(), Op::sum, 9001);
 }
 
 TEST_CASE("device values are broadcast, gathered and exchanged") {

@@ -34,7 +34,12 @@ class Stream {
 /// While it lives, small buffers make many pieces and buckets.
 class SmallPieces {
  public:
-  SmallPieces() : before_(std::exchange(tuning(), {.piece_bytes = 2048, .bucket_bytes = 1500})) {}
+  /// With `ranks_of_a_host`, plans take one machine for several hosts.
+  explicit SmallPieces(int ranks_of_a_host = 0) : before_(tuning()) {
+    tuning() = {.piece_bytes = 2048, .bucket_bytes = 1500};
+    for (int rank = 0; ranks_of_a_host > 0 && rank < job().size(); ++rank)
+      tuning().host_of.push_back(rank / ranks_of_a_host);
+  }
   SmallPieces(const SmallPieces&) = delete;
   SmallPieces& operator=(const SmallPieces&) = delete;
   ~SmallPieces() { tuning() = before_; }

@@ -123,6 +123,18 @@ void use_nccl_after_a_pause(const Context& dist) {
   say(dist, "world " + describe(dist, world));
 }
 
+/// After one message, which connects the two ranks, NCCL's kernel waits for a second for ever.
+void wait_for_no_sender(const Context& dist) {
+  const cuda::Communicator world = cuda::world_communicator(dist);
+  const DeviceArray values(dist, std::vector<double>(8));
+  double* const data = values.span().data();
+  if (dist.rank() == 1) world.check(ncclSend(data, 8, ncclDouble, 0, world.handle(), nullptr));
+  for (int i = 0; i < 2 && dist.rank() == 0; ++i)
+    world.check(ncclRecv(data, 8, ncclDouble, 1, world.handle(), nullptr));
+  world.synchronize(nullptr);
+  barrier(dist);
+}
+
 /// Made before main, and so destroyed after CUDA's exit handlers have run.
 std::optional<cuda::TreeSum<float>> lasting_sum;
 
@@ -185,6 +197,7 @@ void probe(std::span<char*> words) {
       {"memory", fill_pool},
       {"nccl", use_nccl},
       {"pause", use_nccl_after_a_pause},
+      {"stall", wait_for_no_sender},
       {"sum", sum_once},
       {"finalize", sum_and_finalize},
       {"leave", leave_early},

@@ -234,13 +234,29 @@ TEST_CASE("gpu-check passes what works, and fails what does not") {
   const ScratchFolder folder;
   const Words variables = stand_in_variables(folder) + Words{"STAND_IN_GPUS=1"};
   // The stand-in cannot run the kernel that draws.
-  const Outcome outcome = run({source_path("scripts/gpu-check"), "--build", build_path(""),
-                               "visibility", "contexts", "memory", "nccl", "random"},
-                              variables);
+  const Outcome outcome =
+      run({source_path("scripts/gpu-check"), "--build", build_path(""), "--logs",
+           folder.path("logs"), "commands", "visibility", "contexts", "memory", "nccl", "random"},
+          variables);
   INFO(outcome);
   CHECK(outcome.status == 1);
-  CHECK_THAT(outcome.out, contains("(Stand-in GPU)") && contains("10 passed and 1 failed"));
-  CHECK_THAT(outcome.err, contains("cuda::fill failed"));
+  CHECK_THAT(outcome.out, contains("(Stand-in GPU)") && contains("14 passed and 1 failed"));
+  CHECK_THAT(read_file(folder.path("logs/15-random.log")), contains("cuda::fill failed"));
+}
+
+TEST_CASE("gpu-check sees an abort, and leaves NCCL alone once it has hung", "[long]") {
+  const ScratchFolder folder;
+  const Words check{source_path("scripts/gpu-check"), "--build", build_path(""), "--logs",
+                    folder.path("logs")};
+  const Outcome aborted = run(check + Words{"aborts"}, stand_in_variables(folder));
+  INFO(aborted);
+  CHECK(aborted.status == 0);
+
+  const Outcome hung = run(check + Words{"sums"},
+                           stand_in_variables(folder) + Words{"STAND_IN_NCCL_FAULT=start-hang"});
+  INFO(hung);
+  CHECK(occurrences(hung.out, "NCCL hung in an earlier row") == 2);
+  CHECK_THAT(hung.out, contains("1 passed and 1 failed"));
 }
 
 TEST_CASE("the inventory knows a GPU by its UUID, whatever MPI takes for a host") {

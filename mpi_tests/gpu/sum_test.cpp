@@ -94,7 +94,7 @@ void check_allreduce(std::size_t count, std::size_t offset, cudaStream_t stream)
 TEMPLATE_TEST_CASE("a device TreeSum has the CPU's bits", "", float, double, Float16, BFloat16) {
   const Stream stream;
   for (const int leaves : {1, 2, 5, 8, 27}) check_tree_sum<TestType>(leaves, 2053, stream);
-  for (const std::size_t count : {0, 1, 9}) check_tree_sum<TestType>(11, count, stream);
+  for (const std::size_t count : {0, 1, 9, 30011}) check_tree_sum<TestType>(11, count, stream);
 }
 
 TEST_CASE("these values have other bits in another order") {

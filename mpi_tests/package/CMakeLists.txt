@@ -25,8 +25,10 @@ endforeach()
 if(DISTINIT_INSTALL)
   distinit_add_package_test(installed)
   distinit_add_package_test(packaged LONG)
-  # Both install from the build tree, which writes to it.
-  set_tests_properties(package/installed package/packaged PROPERTIES RESOURCE_LOCK install)
+  distinit_add_package_test(with_pytorch LONG)
+  # All install from the build tree, which writes to it.
+  set_tests_properties(package/installed package/packaged package/with_pytorch
+                       PROPERTIES RESOURCE_LOCK install)
 else()
   distinit_add_skipped_tests("built without the install rules" package/installed)
 endif()

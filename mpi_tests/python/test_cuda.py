@@ -12,6 +12,7 @@ def sum_on(device, runtime_path):
 
     dist = distinit.init(seed=1, log_level="error")
     runtime = ctypes.CDLL(runtime_path)
+    ctypes.CDLL("libnccl.so.2")  # Else one from pip would come before the stand-in.
     pointer_in = ctypes.pythonapi.PyCapsule_GetPointer
     pointer_in.argtypes = [ctypes.py_object, ctypes.c_char_p]
     pointer_in.restype = ctypes.POINTER(ctypes.c_uint64)

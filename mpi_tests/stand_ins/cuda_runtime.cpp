@@ -105,6 +105,15 @@ cudaError_t cudaHostAlloc(void** pointer, std::size_t bytes, unsigned flags) {
   return call_in_context([&] { return cuMemHostAlloc(pointer, bytes, flags); });
 }
 
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* pointer) {
+  *attributes = {};
+  if (const std::optional<Allocation> memory = allocation_at(pointer)) {
+    attributes->type = memory->device ? cudaMemoryTypeDevice : cudaMemoryTypeHost;
+    attributes->device = memory->device.value_or(0);
+  }
+  return cudaSuccess;
+}
+
 cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaMemcpyKind /*kind*/,
                             cudaStream_t stream) {
   return call_in_context(
@@ -141,6 +150,29 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
   return call_in_context([&] { return cuStreamCreateWithPriority(stream, flags, 0); });
 }
 
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int /*priority*/) {
+  return cudaStreamCreateWithFlags(stream, flags);
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int* lowest, int* highest) {
+  return call_in_context([&] { return cuCtxGetStreamPriorityRange(lowest, highest); });
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t /*stream*/, cudaStreamCaptureStatus* status) {
+  *status = cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
+                                     unsigned long long* /*id*/, cudaGraph_t* /*graph*/,
+                                     const cudaGraphNode_t** /*nodes*/,
+#if CUDART_VERSION >= 13000
+                                     const cudaGraphEdgeData** /*edges*/,
+#endif
+                                     std::size_t* /*count*/) {
+  return cudaStreamIsCapturing(stream, status);
+}
+
 cudaError_t cudaStreamDestroy(cudaStream_t /*stream*/) { return cudaSuccess; }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
@@ -157,6 +189,14 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   return call_in_context([&] { return cuEventRecord(event, stream); });
+}
+
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned /*flags*/) {
+  return cudaEventRecord(event, stream);
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  return call_in_context([&] { return cuEventQuery(event); });
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) {

@@ -1,4 +1,4 @@
-# A bundle's trainer, on its prebuilt libdistinit and the PyTorch in TORCH_ROOT.
+# A bundle's trainer and Python module, on its prebuilt libdistinit and the PyTorch in TORCH_ROOT.
 cmake_minimum_required(VERSION 3.22)
 project(distinit_train LANGUAGES CXX)
 
@@ -25,3 +25,14 @@ endif()
 # The CUDA back end registers itself as it loads, so it must be linked though nothing names it.
 target_link_options(distinit-train PRIVATE LINKER:--no-as-needed,--allow-shlib-undefined)
 target_link_libraries(distinit-train PRIVATE ${own} ${torch} ${torch_cuda} ${CMAKE_DL_LIBS})
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED PATHS ${PROJECT_SOURCE_DIR}/third_party/nanobind/cmake NO_DEFAULT_PATH)
+file(GLOB sources src/python/*.cpp)
+nanobind_add_module(_core NB_DOMAIN distinit ${sources})
+set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/distinit)
+target_compile_features(_core PRIVATE cxx_std_20)
+target_compile_definitions(_core PRIVATE OMPI_SKIP_MPICXX)
+target_include_directories(_core PRIVATE include src)
+target_include_directories(_core SYSTEM PRIVATE third_party)
+target_link_libraries(_core PRIVATE ${own})

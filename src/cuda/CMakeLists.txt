@@ -39,12 +39,12 @@ function(distinit_find_cuda missing)
   set(${missing} "" PARENT_SCOPE)
 endfunction()
 
-# distinit_compile_kernels(FATBIN ARCHITECTURE...): architectures are spelt as CMake spells them.
-function(distinit_compile_kernels fatbin)
+# Sets `command` to one that compiles the kernels. Architectures are spelt as CMake spells them.
+function(distinit_kernels_command command fatbin)
   # Fused or flushed arithmetic would change the bits, and the kernels should use only registers.
   set(flags -std=c++20 -fmad=false -ftz=false -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
   if(DISTINIT_WERROR)
-    list(APPEND flags --Werror=all-warnings)
+    list(APPEND flags --Werror=all-warnings -Xptxas=--warning-as-error)
   endif()
   if(CMAKE_CUDA_HOST_COMPILER)
     list(APPEND flags -ccbin=${CMAKE_CUDA_HOST_COMPILER})
@@ -61,14 +61,10 @@ function(distinit_compile_kernels fatbin)
       list(APPEND flags -gencode=arch=compute_${CMAKE_MATCH_1},code=compute_${CMAKE_MATCH_1})
     endif()
   endforeach()
-  set(source ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/kernels.cu)
-  add_custom_command(
-    OUTPUT ${fatbin}
-    COMMAND ${CMAKE_CUDA_COMPILER} ${flags} -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/include
-            -MD -MF ${fatbin}.d -MT ${fatbin} -fatbin -o ${fatbin} ${source}
-    DEPENDS ${source}
-    DEPFILE ${fatbin}.d
-    VERBATIM)
+  set(${command}
+      ${CMAKE_CUDA_COMPILER} ${flags} -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/include
+      -fatbin -o ${fatbin} ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/kernels.cu
+      PARENT_SCOPE)
 endfunction()
 
 set(missing "DISTINIT_CUDA is ${DISTINIT_CUDA}")
@@ -89,7 +85,13 @@ if(NOT missing)
   endif()
   set(DISTINIT_CUDA_ARCHITECTURES ${architectures} CACHE STRING "The GPUs to compile for")
   set(fatbin ${CMAKE_CURRENT_BINARY_DIR}/kernels.fatbin)
-  distinit_compile_kernels(${fatbin} ${DISTINIT_CUDA_ARCHITECTURES})
+  distinit_kernels_command(compile ${fatbin} ${DISTINIT_CUDA_ARCHITECTURES})
+  add_custom_command(
+    OUTPUT ${fatbin}
+    COMMAND ${compile} -MD -MF ${fatbin}.d -MT ${fatbin}
+    DEPENDS kernels.cu
+    DEPFILE ${fatbin}.d
+    VERBATIM)
 
   distinit_glob(sources *.cpp)
   add_library(distinit_cuda SHARED ${sources} ${fatbin})

@@ -4,8 +4,9 @@
 
 namespace distinit::detail::device {
 
+// With no number of blocks, the compiler would spill a few registers to fit one more block.
 #define DISTINIT_REDUCE_KERNEL(name, T)                          \
-  extern "C" __global__ void __launch_bounds__(block_threads)    \
+  extern "C" __global__ void __launch_bounds__(block_threads, 3) \
       reduce_##name(const __grid_constant__ ReduceTable table) { \
     run_reduce_thread<T>(table, blockIdx.x, threadIdx.x);        \
   }

@@ -64,6 +64,8 @@ struct ReduceTable {
     bool is_result_narrow;
     /// Every address allows vectors, and the program is shallow enough.
     bool takes_vectors;
+    /// Each input after the first is merged at once, so it needs no stack.
+    bool is_chain;
   };
   struct Step {
     std::uint8_t merges : 7;
@@ -80,10 +82,12 @@ struct ReduceTable {
   Op op;
 };
 
-/// The elements of a vector: 16 bytes of floats.
-DISTINIT_HOST_DEVICE constexpr unsigned lanes_for(std::size_t element_bytes) {
-  return element_bytes == 8 ? 2 : 4;
-}
+/// The elements of a vector: 16 bytes of floats. Integers are rarely many, and narrow ones would
+/// take too many registers to unpack.
+template <class T>
+inline constexpr int lanes_of = !Summable<T>     ? 1
+                                : sizeof(T) == 8 ? 2
+                                                 : 4;
 
 template <class T, int Lanes>
 struct alignas(sizeof(T) * Lanes) Pack {
@@ -96,32 +100,43 @@ class RegisterStack {
  public:
   [[nodiscard]] DISTINIT_HOST_DEVICE const Pack<T, Lanes>& top() const { return levels_[0]; }
 
-  DISTINIT_HOST_DEVICE void push(const Pack<T, Lanes>& pack) {
-    DISTINIT_UNROLLED
-    for (int level = Depth - 1; level > 0; --level) levels_[level] = levels_[level - 1];
-    levels_[0] = pack;
-  }
-
-  DISTINIT_HOST_DEVICE void merge(Op op) {
-    if (op == Op::sum) {
-      combine<Op::sum>();
-    } else if (op == Op::product) {
-      combine<Op::product>();
-    } else if (op == Op::min) {
-      combine<Op::min>();
-    } else {
-      combine<Op::max>();
+  /// Pushes `pack`, and then merges so many times.
+  DISTINIT_HOST_DEVICE void take(const Pack<T, Lanes>& pack, int merges, Op op) {
+    if (merges == 0) {
+      DISTINIT_UNROLLED
+      for (int level = Depth - 1; level > 0; --level) levels_[level] = levels_[level - 1];
+      levels_[0] = pack;
+      return;
     }
-    DISTINIT_UNROLLED
-    for (int level = 1; level + 1 < Depth; ++level) levels_[level] = levels_[level + 1];
+    // The first merge needs no push, which saves most of the moves between registers.
+    combine_with_top(pack, op);
+    if constexpr (Depth > 1) {
+      while (--merges > 0) {
+        combine_with_top(levels_[1], op);
+        DISTINIT_UNROLLED
+        for (int level = 1; level + 1 < Depth; ++level) levels_[level] = levels_[level + 1];
+      }
+    }
   }
 
  private:
+  DISTINIT_HOST_DEVICE void combine_with_top(const Pack<T, Lanes>& pack, Op op) {
+    if (op == Op::sum) {
+      combine_with_top<Op::sum>(pack);
+    } else if (op == Op::product) {
+      combine_with_top<Op::product>(pack);
+    } else if (op == Op::min) {
+      combine_with_top<Op::min>(pack);
+    } else {
+      combine_with_top<Op::max>(pack);
+    }
+  }
+
   template <Op Kind>
-  DISTINIT_HOST_DEVICE void combine() {
+  DISTINIT_HOST_DEVICE void combine_with_top(const Pack<T, Lanes>& pack) {
     DISTINIT_UNROLLED
     for (int i = 0; i < Lanes; ++i)
-      levels_[0].values[i] = combined<Kind>(levels_[1].values[i], levels_[0].values[i]);
+      levels_[0].values[i] = combined<Kind>(levels_[0].values[i], pack.values[i]);
   }
 
   Pack<T, Lanes> levels_[Depth] = {};
@@ -173,48 +188,70 @@ DISTINIT_HOST_DEVICE inline void store_pack(const Pack<Wide<T>, Lanes>& wide, Ad
   *pointer_to<Pack<T, Lanes>>(result + first * sizeof(T)) = pack;
 }
 
-/// Reduces `Lanes` elements from number `first` on, with `Loads` inputs in flight at a time.
-template <class T, int Lanes, int Depth, int Loads>
-DISTINIT_HOST_DEVICE inline void reduce_pack(const ReduceTable& table, const ReduceTable::Row& row,
-                                             std::size_t first) {
-  RegisterStack<Wide<T>, Lanes, Depth> stack;
+/// The shape of a thread's work. It should have many bytes on their way at a time: those of
+/// `loads` inputs, in each of `rounds` packs that lie a block apart.
+struct Shape {
+  int lanes;
+  int depth;
+  int loads;
+  int rounds;
+};
+
+template <class T, Shape Work>
+DISTINIT_HOST_DEVICE inline void reduce_packs(const ReduceTable& table, const ReduceTable::Row& row,
+                                              std::size_t first) {
+  constexpr std::size_t stride = std::size_t{block_threads} * Work.lanes;
+  RegisterStack<Wide<T>, Work.lanes, Work.depth> stacks[Work.rounds];
   const int end = row.first_input + row.input_count;
-  for (int next = row.first_input; next < end; next += Loads) {
-    LoadedPack<T, Lanes> loaded[Loads];
+  for (int next = row.first_input; next < end; next += Work.loads) {
+    LoadedPack<T, Work.lanes> loaded[Work.loads * Work.rounds];
     DISTINIT_UNROLLED
-    for (int i = 0; i < Loads; ++i) {
-      if (next + i < end)
-        loaded[i].load(table.inputs[next + i], table.steps[next + i].is_narrow, first);
+    for (int i = 0; i < Work.loads * Work.rounds; ++i) {
+      const int input = next + i / Work.rounds;
+      if (input < end)
+        loaded[i].load(table.inputs[input], table.steps[input].is_narrow,
+                       first + i % Work.rounds * stride);
     }
     DISTINIT_UNROLLED
-    for (int i = 0; i < Loads; ++i) {
-      if (next + i >= end) break;
-      const ReduceTable::Step step = table.steps[next + i];
-      stack.push(loaded[i].wide(step.is_narrow));
-      for (int merges = step.merges; merges > 0; --merges) stack.merge(table.op);
+    for (int i = 0; i < Work.loads * Work.rounds; ++i) {
+      const int input = next + i / Work.rounds;
+      if (input >= end) break;
+      const ReduceTable::Step step = table.steps[input];
+      stacks[i % Work.rounds].take(loaded[i].wide(step.is_narrow), step.merges, table.op);
     }
   }
-  if (row.is_result_narrow) {
-    store_pack<T, Lanes>(stack.top(), row.result, first);
-  } else {
-    store_pack<Wide<T>, Lanes>(stack.top(), row.result, first);
+  DISTINIT_UNROLLED
+  for (int round = 0; round < Work.rounds; ++round) {
+    if (row.is_result_narrow) {
+      store_pack<T, Work.lanes>(stacks[round].top(), row.result, first + round * stride);
+    } else {
+      store_pack<Wide<T>, Work.lanes>(stacks[round].top(), row.result, first + round * stride);
+    }
   }
 }
 
 template <class T>
 DISTINIT_HOST_DEVICE inline void run_reduce_thread(const ReduceTable& table, unsigned block,
                                                    unsigned thread) {
-  constexpr int vector_lanes = lanes_for(sizeof(T));
+  constexpr int vector_lanes = lanes_of<T>;
+  constexpr Shape chain{vector_lanes, 1, 1, rounds_of_a_thread};
+  constexpr Shape tree{vector_lanes, ReduceTable::vector_depth, 4, 1};
+  constexpr Shape scalar{1, ReduceTable::scalar_depth, 1, 1};
+
   const ReduceTable::Row& row = row_of(table.rows, table.row_count, block);
   const std::size_t lanes = row.takes_vectors ? vector_lanes : 1;
-  std::size_t first =
-      (std::size_t{block - row.first_block} * rounds_of_a_thread * block_threads + thread) * lanes;
+  const std::size_t block_elements = lanes * rounds_of_a_thread * block_threads;
+  const std::size_t start = (block - row.first_block) * block_elements;
+  std::size_t first = start + thread * lanes;
+  if (row.takes_vectors && row.is_chain && start + block_elements <= row.elements)
+    return reduce_packs<T, chain>(table, row, first);
+
   for (unsigned round = 0; round < rounds_of_a_thread && first < row.elements; ++round) {
     if (row.takes_vectors && first + lanes <= row.elements) {
-      reduce_pack<T, vector_lanes, ReduceTable::vector_depth, 4>(table, row, first);
+      reduce_packs<T, tree>(table, row, first);
     } else {
       for (std::size_t i = first; i < first + lanes && i < row.elements; ++i)
-        reduce_pack<T, 1, ReduceTable::scalar_depth, 1>(table, row, i);
+        reduce_packs<T, scalar>(table, row, i);
     }
     first += block_threads * lanes;
   }

@@ -41,11 +41,13 @@ void write_program(std::span<const Partial> inputs, ReduceTable& table, int& nex
   ++table.steps[next - 1].merges;
 }
 
+std::size_t lanes_for(DType dtype) {
+  return with_reduced_type(dtype, []<class T>(T /*value*/) { return lanes_of<T>; });
+}
+
 bool takes_vectors(const Merge& merge) {
   const auto is_aligned = [&](const Partial& partial) {
-    return partial.address %
-               (lanes_for(size_of(merge.dtype)) * partial.element_bytes(merge.dtype)) ==
-           0;
+    return partial.address % (lanes_for(merge.dtype) * partial.element_bytes(merge.dtype)) == 0;
   };
   return is_aligned(merge.result) && std::ranges::all_of(merge.inputs, is_aligned) &&
          depth_of(merge.inputs) <= ReduceTable::vector_depth;
@@ -93,9 +95,10 @@ void launch(Driver& driver, std::span<const Merge> merges, Stream stream) {
         .first_input = static_cast<std::uint16_t>(inputs),
         .input_count = static_cast<std::uint16_t>(merge.inputs.size()),
         .is_result_narrow = merge.result.is_narrow,
-        .takes_vectors = takes_vectors(merge)};
+        .takes_vectors = takes_vectors(merge),
+        .is_chain = depth_of(merge.inputs) <= 2};
     write_program(merge.inputs, *table, inputs);
-    blocks += blocks_for(merge.elements, row.takes_vectors ? lanes_for(size_of(dtype)) : 1);
+    blocks += blocks_for(merge.elements, row.takes_vectors ? lanes_for(dtype) : 1);
   }
   flush();
 }

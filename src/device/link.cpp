@@ -144,8 +144,10 @@ Task find_route(Job& job, Channel& channel) {
 const Route& route_of(Channel& channel) { return channel.attachments().get<Route>(); }
 
 Team team_of(Job& job, const Channel& channel, int leaves) {
-  return {leaves, channel.rank(), channel.roster().host_of,
-          job.attachments.get<Tuning>().piece_bytes};
+  const auto& tuning = job.attachments.get<Tuning>();
+  const bool has_made_up_hosts = !tuning.host_of.empty() && channel.members().is_world();
+  return {leaves, channel.rank(), has_made_up_hosts ? tuning.host_of : channel.roster().host_of,
+          tuning.piece_bytes};
 }
 
 void warn_of_host_route(Job& job, std::string_view reason) {

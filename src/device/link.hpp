@@ -15,6 +15,8 @@ struct Tuning {
   std::size_t piece_bytes = std::size_t{128} << 20U;
   /// Of the gradients that start to travel together.
   std::size_t bucket_bytes = std::size_t{32} << 20U;
+  /// If not empty, plans take the world's ranks to be on these hosts.
+  std::vector<int> host_of{};
 };
 
 /// What carries a party's operations between its GPUs, one at a time: a communicator, two streams

@@ -44,7 +44,8 @@ def pip(run, scratch, python, *words):
         "CCACHE_BASEDIR": scratch,
         "TMPDIR": scratch,
         "CMAKE_BUILD_PARALLEL_LEVEL": 2,
-        "CMAKE_ARGS": "-DCMAKE_CXX_FLAGS_RELEASE=-O0 -DCMAKE_UNITY_BUILD=ON -DDISTINIT_CUDA=OFF",
+        "CMAKE_ARGS": "-DCMAKE_CXX_FLAGS_RELEASE=-O0 -DCMAKE_UNITY_BUILD=ON"
+        " -DDISTINIT_CUDA_ARCHITECTURES=80",
     }
     run([python, "-m", "pip", *words, "--no-build-isolation", "--no-index"], variables=variables)
 
@@ -66,12 +67,13 @@ def install(run, scratch, name, source):
 
 
 @pytest.fixture(scope="module")
-def from_wheel(run, scratch):
+def from_wheel(run, scratch, build):
     pip(run, scratch, sys.executable, "wheel", scratch / "repository", "--wheel-dir", scratch)
     [wheel] = scratch.glob("distinit-*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {"distinit/py.typed", "distinit/_core.pyi", "distinit/bin/distinit"} <= set(names)
-    assert [name for name in names if "/lib/" in name] == ["distinit/lib/libdistinit.so.0.2"]
+    libraries = {f"distinit/lib/{path.name}" for path in build.glob("lib/libdistinit*.so.0.2")}
+    assert {name for name in names if "/lib/" in name} == libraries
     return install(run, scratch, "from_wheel", wheel)
 
 
@@ -90,6 +92,34 @@ def check(request, source, script, status):
 @pytest.mark.parametrize("source", ["from_wheel", "from_git"])
 def test_the_example_passes_the_check(request, source):
     assert check(request, source, "same_bits.py", status=0)["verdict"] == "identical"
+
+
+LOADS_NCCL = """
+import distinit
+{before}
+dist = distinit.init(seed=1)
+distinit.TreeSum(dist, 1, 9, device="cuda")
+{after}
+print(*sorted({{line.split()[-1] for line in open("/proc/self/maps") if "libnccl" in line}}))
+print(open("/proc/self/maps").read().count("distinit/lib/libdistinit_cuda") > 0)
+"""
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_the_plugin_and_pytorch_share_one_nccl(from_wheel, run, scratch, build, when):
+    stand_ins = build / "mpi_tests/stand_ins"
+    if not (stand_ins / "cuda/libcudart.so").exists():
+        pytest.skip("this build has no CUDA")
+    # Only the driver stands in.
+    driver = scratch / f"driver-{when}"
+    driver.mkdir()
+    (driver / "libcuda.so.1").symlink_to(stand_ins / "cuda/libcuda.so.1")
+    script = LOADS_NCCL.format(**{"before": "", "after": "", when: "import torch"})
+    variables = {"PYTHONPATH": None, "LD_LIBRARY_PATH": f"{stand_ins}/nvml:{driver}"}
+    outcome = run([scratch / "from_wheel/bin/python", "-c", script], variables=variables)
+    nccl, has_plugin = outcome.out.splitlines()
+    assert nccl.endswith("/site-packages/nvidia/nccl/lib/libnccl.so.2") and " " not in nccl
+    assert has_plugin == "True"
 
 
 def test_its_ddp_twin_fails_the_check(request):

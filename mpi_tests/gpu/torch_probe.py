@@ -1,0 +1,135 @@
+"""torch_probe.py COMMAND: a user of PyTorch's CUDA tensors that checks what it gets.
+
+`values` needs none of PyTorch's own kernels, so it also runs on the stand-in GPUs.
+"""
+
+import sys
+
+import torch
+
+import distinit
+import distinit.torch
+
+SHAPES = {torch.float32: [(7, 5), (3000,), ()], torch.bfloat16: [(33, 9)], torch.float64: [(11,)]}
+
+
+def drawn(seed, shape, dtype=torch.float32):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def collectives(dist, device):
+    def own(rows=6, dtype=torch.float32):
+        return drawn(dist.rank, (rows, 3), dtype).to(device)
+
+    shared, message = own(dtype=torch.complex64), own()
+    distinit.broadcast(dist, shared, root=dist.size - 1)
+    largest = distinit.allreduce_async(dist, own(dtype=torch.int32), "max")
+    sending = distinit.send_async(dist, own(), (dist.rank + 1) % dist.size)
+    distinit.receive(dist, message, (dist.rank - 1) % dist.size)
+    sending.wait()
+
+    total = distinit.TreeSum(dist, 5, 99, torch.bfloat16, device=device.type)
+    for leaf in total.my_leaves():
+        total.add(leaf, drawn(leaf, 99, torch.bfloat16).to(device))
+    return [
+        shared,
+        message,
+        largest.wait(),
+        total.finish_scatter(),
+        distinit.allreduce(dist, own(dtype=torch.float16)),
+        distinit.allgather_async(dist, own(dist.rank)).wait(),
+        distinit.allgather(dist, torch.empty(2, 0, device=device)),
+        distinit.alltoall(dist, own(2 * dist.size)),
+        distinit.reduce_scatter_sum(dist, own(7, torch.bfloat16)),
+    ]
+
+
+class Drawn(torch.autograd.Function):
+    """Its gradient is made on the host."""
+
+    @staticmethod
+    def forward(context, parameter, seed):
+        context.form = seed, parameter.shape, parameter.dtype, parameter.device
+        return torch.zeros(())
+
+    @staticmethod
+    def backward(context, _gradient):
+        *form, device = context.form
+        return drawn(*form).to(device), None
+
+
+def gradients(dist, device, overlap):
+    model = torch.nn.ParameterList(
+        drawn(0, shape, dtype).to(device) for dtype, shapes in SHAPES.items() for shape in shapes
+    )
+    total = distinit.torch.GradientSum(dist, model, 5, unused="zeros", overlap=overlap)
+    results = []
+    for step in range(3):
+        for leaf in total.leaves(step):
+            # The last parameter is unused in odd leaves.
+            used = list(model)[: -1 if leaf % 2 else None]
+            sum(Drawn.apply(item, 10 * step + leaf) for item in used).backward()
+            if step == 1 and leaf == 4:
+                model[1].grad.data.copy_(drawn(77, model[1].shape))
+        results += [parameter.grad.detach_() for parameter in model]
+        distinit.torch.audit_module(distinit.Audit(dist), step, model)
+    return results
+
+
+def values(dist):
+    def results(device):
+        return [
+            *collectives(dist, device),
+            *gradients(dist, device, True),
+            *gradients(dist, device, False),
+        ]
+
+    gpu = distinit.torch.device(dist)
+    assert gpu.type == "cuda", "PyTorch has no working CUDA"
+    if "--without-kernels" in sys.argv:
+        torch.utils.deterministic.fill_uninitialized_memory = False
+        stack = torch.stack
+        torch.stack = lambda tensors: stack([tensor.cpu() for tensor in tensors])
+    with torch.cuda.stream(torch.cuda.Stream(gpu)):
+        on_gpu = results(gpu)
+        assert all(tensor.device == gpu for tensor in on_gpu)
+        got = [distinit.fingerprint([tensor]) for tensor in on_gpu]
+    distinit.on_rank_zero(dist, lambda: print("the same on the CPU", file=sys.stderr, flush=True))
+    expected = [distinit.fingerprint(tensor) for tensor in results(torch.device("cpu"))]
+    differing = [
+        index for index, pair in enumerate(zip(got, expected, strict=True)) if len(set(pair)) > 1
+    ]
+    assert not differing, f"results {differing} differ from the CPU's"
+    assert len(set(got)) > len(got) // 3, "the results should differ from each other"
+    return f"{len(got)} results have the CPU's bits"
+
+
+def train(dist):
+    device = distinit.torch.device(dist)
+    layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, 12, enable_nested_tensor=False).to(device)
+    distinit.torch.broadcast_parameters(dist, model)
+    optimizer = torch.optim.AdamW(model.parameters())
+    total = distinit.torch.GradientSum(dist, model, 5, overlap=True)
+    for step in range(4):
+        for _ in total.leaves(step):
+            model(torch.randn(2, 16, 256, device=device)).square().mean().backward()
+        optimizer.step()
+    return f"weights {distinit.fingerprint(model.state_dict())} on {device.type}"
+
+
+def limit(dist):
+    device, allowed = distinit.torch.device(dist), dist.gpus[0].memory_limit_bytes
+    kept = torch.empty(allowed // 2, dtype=torch.uint8, device=device)
+    try:
+        torch.empty(2 * len(kept), dtype=torch.uint8, device=device)
+    except torch.cuda.OutOfMemoryError:
+        return f"PyTorch stops at {allowed >> 20} MiB"
+    raise AssertionError("PyTorch took more than gpu_memory_limit")
+
+
+if __name__ == "__main__":
+    context = distinit.init(deterministic=True)
+    report = {"values": values, "train": train, "limit": limit}[sys.argv[1]](context)
+    if context.rank == 0:
+        print(f"{report} (PyTorch {torch.__version__})")

@@ -1,0 +1,65 @@
+"""PyTorch's real CUDA tensors, streams, allocator and autograd, on the stand-in GPUs."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+import pytest
+
+PROBE = Path(__file__).parents[2] / "gpu/torch_probe.py"
+
+
+@pytest.fixture
+def stand_ins(build):
+    """Their libraries come first, and NVIDIA's own serve whatever else PyTorch links."""
+    folder = build / "mpi_tests/stand_ins"
+    nvidia = Path(importlib.util.find_spec("torch").origin).parents[1] / "nvidia"
+    runtimes = list(folder.glob("cuda/libcudart.so.*"))
+    real = [path for runtime in runtimes for path in nvidia.glob(f"*/lib/{runtime.name}")]
+    if not real:
+        pytest.skip("this build and PyTorch have no CUDA runtime in common")
+    preloaded = [*runtimes, folder / "cuda/libnccl.so.2", *real, nvidia / "nccl/lib/libnccl.so.2"]
+    return {
+        "LD_LIBRARY_PATH": f"{folder}/nvml:{folder}/cuda",
+        "LD_PRELOAD": ":".join(map(str, preloaded)),
+    }
+
+
+@pytest.mark.parametrize(
+    "layout",
+    ["2", pytest.param("1", marks=pytest.mark.slow), pytest.param("2+1", marks=pytest.mark.slow)],
+)
+def test_tensors_on_gpus_give_the_bits_of_the_cpu(run, build, stand_ins, layout):
+    settings = [f"{name}={value}" for name, value in stand_ins.items()]
+    probe = [sys.executable, PROBE, "values", "--without-kernels"]
+    outcome = run(
+        [build / "mpi_tests/bin/launch", layout, "env", *settings, *probe],
+        variables=dict.fromkeys(
+            ["OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include"] * ("+" in layout)
+        ),
+    )
+    assert "39 results have the CPU's bits" in outcome.out
+    on_gpus, on_cpu = outcome.err.split("the same on the CPU")
+    assert "through the host" not in on_gpus
+    assert on_cpu.count("through the host") == 1
+    assert "its parameters are not all on distinit.torch.device()" in on_cpu
+
+
+def import_after_init():
+    import ctypes
+
+    import distinit
+
+    dist = distinit.init(seed=1)
+    import torch
+
+    count = ctypes.byref(ctypes.c_int())
+    before = ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(count)
+    torch.cuda.is_available()
+    return len(dist.gpus), before, ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(count)
+
+
+@pytest.mark.slow
+def test_importing_pytorch_does_not_start_the_driver(job, stand_ins):
+    not_initialized, started = 3, 0
+    assert job(1, import_after_init, variables=stand_ins).results == [[1, not_initialized, started]]
