@@ -42,7 +42,8 @@ distinit::Fingerprint sum_on(const distinit::Context& dist, at::Device device) {
 }
 
 int main(int argc, char** argv) try {
-  const distinit::Context& dist = distinit::dist_init(distinit::Flags(argc, argv));
+  const distinit::Context& dist =
+      distinit::dist_init(distinit::Flags(argc, argv), distinit::Options());
   const at::Device device = distinit::torch::init(dist);
   int nccl = 0;
   ncclGetVersion(&nccl);

@@ -22,7 +22,7 @@ def allreduce_sum(
 ) -> None:
     """Collective. Sums floats in place.
 
-    `device` is that of `values`, and need only be given where some ranks have no GPU.
+    `device` is that of `values` unless it is given. A rank without a GPU passes host memory.
     """
     with errors_shared(dist):
         on_gpus = _arrays.is_on_gpu(values) if device is None else is_cuda(device)
