@@ -162,10 +162,16 @@ void leave_early(const Context& dist) {
 void sum_in_two_groups(const Context& dist) {
   cuda::bind_thread(dist);
   const std::array<Group, 2> groups{dist, dist.split(0, dist.rank())};
-  const DeviceArray values(dist, std::vector<float>(128));
+  DeviceArray values(dist, std::vector<float>(128));
   Work first = cuda::allreduce_async(groups[0], values.span().first(64), Op::sum, nullptr);
-  cuda::allreduce(groups[1], values.span().last(64), Op::sum, nullptr);
-  first.wait();
+  try {
+    cuda::allreduce(groups[1], values.span().last(64), Op::sum, nullptr);
+    first.wait();
+  } catch (const Error&) {
+    // After a fault the buffers are the program's again.
+    values.write(std::vector<float>(128), nullptr);
+    throw;
+  }
 }
 
 void sum_without_room(const Context& dist) {

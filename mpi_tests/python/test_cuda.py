@@ -65,7 +65,13 @@ def sum_on(device, runtime_path):
         assert (fetched(again) == fetched(reduced)).all()
 
     for leaf in total.my_leaves():
-        total.add(leaf, [leaf_values(leaf), None])
+        values = leaf_values(leaf)
+        total.add(leaf, [values, None])
+        if placed is GpuArray:
+            # It can be reused at once, on any stream.
+            other = ctypes.c_void_p()
+            assert runtime.cudaStreamCreateWithFlags(ctypes.byref(other), 1) == 0
+            assert runtime.cudaMemsetAsync(values.address, 0, ctypes.c_size_t(4), other) == 0
     shard = total.finish_scatter_async().wait()
     # With a rank on the CPU, device memory meets host memory in these.
     largest = distinit.allreduce_async(dist, leaf_values(dist.rank), "max")

@@ -71,11 +71,11 @@ class Running {
     for (Communicator& communicator : communicators) {
       if (communicator.handle != nullptr) open.push_back(&communicator);
     }
+    // Each step may wait for the other members, so all ranks take them in one order.
+    std::ranges::sort(open, {}, &Communicator::key);
     for (const Communicator* const communicator : open) nccl().finalize(communicator->handle);
     for (const Communicator* const communicator : open)
       co_await communicator->queued("ncclCommFinalize");
-    // It may wait for the host's other ranks, so all take them in one order.
-    std::ranges::sort(open, {}, &Communicator::key);
     for (Communicator* const communicator : open)
       nccl().destroy(std::exchange(communicator->handle, {}));
   }
