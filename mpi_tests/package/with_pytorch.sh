@@ -21,6 +21,6 @@ on_cpu=$(launch 1 built/gradients --seed 1 --gpus none | tail -n 1)
 on_gpus=(env LD_LIBRARY_PATH="$stand_ins/nvml:$stand_ins/cuda"
   LD_PRELOAD="$runtime:$stand_ins/cuda/libnccl.so.2:$real:$packages/nvidia/nccl/lib/libnccl.so.2"
   built/gradients)
-output=$(launch 2+1 "${on_gpus[@]}" --seed 1 2>&1)
+output=$(launch 3 "${on_gpus[@]}" --seed 1 2>&1)
 [[ $output == "cuda:0 with NCCL "*$'\n'"$on_cpu" ]] || fail "the CPU gave $on_cpu, and the GPUs $output"
 expect_same_bits "${on_gpus[@]}"
