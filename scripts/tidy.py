@@ -27,7 +27,10 @@ FLAGS_WITH_A_VALUE = ("-isystem", "-include")
 # These change what the headers mean, so files that differ in them cannot share a unit.
 SEPARATING_FLAGS = ("-m", "-include")
 # The time for CLI11's header grows with the size of its unit, and Catch2's runner must come first.
-KEPT_APART = re.compile(r"^#include <CLI/|^#define CATCH_CONFIG", re.MULTILINE)
+# The stand-in driver declares CUDA's functions without cuda.h.
+KEPT_APART = re.compile(
+    r'^#include <CLI/|^#define CATCH_CONFIG|^#include "cuda_driver.hpp"', re.MULTILINE
+)
 KINDS_OF_FOLDERS = {
     "src/bench": "programs",
     "src/cli": "programs",

@@ -47,10 +47,14 @@ endfunction()
 
 add_sum_test(sum 1 4)
 add_sum_test(sum 3 4 DISTINIT_GPU_VISIBILITY=select)
-add_sum_test(sum 2+1 4)
+add_sum_test(sum-with-an-old-nccl 2+1 4 STAND_IN_NCCL_VERSION=22105)
 add_sum_test(sum-on-shared-gpus 3 2 DISTINIT_GPU_OVERFLOW=share)
 add_sum_test(sum-beside-a-cpu 2 1)
-foreach(layout 2 4 7 3+1+2 3+1+2:round-robin)
+distinit_add_test(
+  gpu/stand-in/circle:3
+  COMMAND $<TARGET_FILE:launch> 3 env LD_LIBRARY_PATH=${stand_ins}/nvml:${stand_ins}/cuda
+          STAND_IN_ONE_QUEUE=1 $<TARGET_FILE:gpu_values_test> [circle])
+foreach(layout 2 2+1 4 7 3+1+2 3+1+2:round-robin)
   add_sum_test(sum ${layout} 8 LONG)
 endforeach()
 distinit_add_test(

@@ -116,6 +116,26 @@ TEST_CASE("operations of several groups are in flight, and are waited for in any
   }
 }
 
+TEST_CASE("ranks can send in a circle, both ways at once", "[circle]") {
+  const Context& dist = job();
+  const Stream stream;
+  const std::array peers{(dist.rank() + 1) % dist.size(),
+                         (dist.rank() + dist.size() - 1) % dist.size()};
+  const DeviceArray sent(dist, numbers_of(dist.rank(), 9), stream);
+  for (int round = 0; round < 4; ++round) {
+    std::list<DeviceArray<Numbers::value_type>> received;
+    std::vector<Work> works;
+    for (const int peer : peers) works.push_back(cuda::send_async(dist, sent.span(), peer, stream));
+    for (const int peer : peers) {
+      const auto& into = received.emplace_back(dist, Numbers(9), stream);
+      works.push_back(cuda::receive_async(dist, into.span(), peer, stream));
+    }
+    for (Work& work : works) work.wait();
+    CHECK(received.front().read() == numbers_of(peers[0], 9));
+    CHECK(received.back().read() == numbers_of(peers[1], 9));
+  }
+}
+
 TEST_CASE("a new group of the same ranks takes over a dropped one's communicator") {
   const Context& dist = job();
   if (!has_nccl()) return;

@@ -3,6 +3,7 @@
 `values` needs none of PyTorch's own kernels, so it also runs on the stand-in GPUs.
 """
 
+import io
 import sys
 
 import torch
@@ -72,18 +73,34 @@ def gradients(dist, device, overlap):
             if step == 1 and leaf == 4:
                 model[1].grad.data.copy_(drawn(77, model[1].shape))
         results += [parameter.grad.detach_() for parameter in model]
+        torch.save(results, io.BytesIO())
         distinit.torch.audit_module(distinit.Audit(dist), step, model)
     return results
 
 
 def values(dist):
-    def results(device):
-        return [
+    return compared_with_cpu(
+        dist,
+        lambda device: [
             *collectives(dist, device),
             *gradients(dist, device, True),
             *gradients(dist, device, False),
-        ]
+        ],
+    )
 
+
+def unasked(dist):
+    """Calls that do not name the device, and so may go through the host."""
+
+    def results(device):
+        shared = drawn(dist.rank, 5).to(device)
+        distinit.broadcast(dist, shared)
+        return [shared, *gradients(dist, device, True)]
+
+    return compared_with_cpu(dist, results)
+
+
+def compared_with_cpu(dist, results):
     gpu = distinit.torch.device(dist)
     assert gpu.type == "cuda", "PyTorch has no working CUDA"
     if "--without-kernels" in sys.argv:
@@ -130,6 +147,8 @@ def limit(dist):
 
 if __name__ == "__main__":
     context = distinit.init(deterministic=True)
-    report = {"values": values, "train": train, "limit": limit}[sys.argv[1]](context)
+    report = {check.__name__: check for check in (values, unasked, train, limit)}[sys.argv[1]](
+        context
+    )
     if context.rank == 0:
         print(f"{report} (PyTorch {torch.__version__})")

@@ -2,6 +2,7 @@
 // and a send ends only when it has been received, so exchanges that are not grouped deadlock.
 //   STAND_IN_FOLDER        holds the messages, and "nccl.log" if set
 //   STAND_IN_NCCL_VERSION  its version code: that of nccl.h
+//   STAND_IN_ONE_QUEUE     if 1, a transfer that has started holds up other communicators'
 //   STAND_IN_NCCL_FAULT    id-error, start-error, start-hang, transfer-error, transfer-hang,
 //                          abort-hang (with a transfer-error) or bad-sum
 
@@ -66,6 +67,8 @@ struct Group {
 thread_local Group group;
 const char* last_message = "";
 
+int version() { return number("STAND_IN_NCCL_VERSION", 0, NCCL_VERSION_CODE); }
+
 bool has_fault(const char* fault) { return setting("STAND_IN_NCCL_FAULT", 0, "") == fault; }
 
 void note(const std::string& event) {
@@ -115,6 +118,12 @@ void require_ready(const ncclComm* comm) {
 
 ncclResult_t defer(ncclComm& comm, std::function<ncclResult_t()> work) {
   const auto lock = lock_gpu();
+  thread_local const ncclComm* earlier = nullptr;
+  if (version() < 22700 && earlier != nullptr && earlier != &comm && !earlier->gone &&
+      earlier->state == ncclInProgress) {
+    misuse("before NCCL 2.27, a thread can have only one call in progress");
+  }
+  earlier = &comm;
   comm.pending = std::move(work);
   return comm.state = ncclInProgress;
 }
@@ -145,6 +154,12 @@ bool progress(Transfer& transfer) {
 /// Like NCCL's kernel, it ends early only when the communicator is aborted.
 bool run_group(Group& work) {
   if (work.comm->gone) return true;
+  // As when streams share a hardware queue: the first kernel to start holds up the others.
+  static const ncclComm* at_the_head = nullptr;
+  if (number("STAND_IN_ONE_QUEUE", 0, 0) != 0) {
+    if (at_the_head != nullptr && at_the_head != work.comm) return false;
+    at_the_head = work.comm;
+  }
   const bool fails = has_fault("transfer-error") || has_fault("abort-hang");
   if (fails) {
     last_message = "socketProgress: Connection closed by remote peer";
@@ -159,6 +174,7 @@ bool run_group(Group& work) {
   if (!work.transfers.empty()) return false;
   if (work.afterwards) work.afterwards();
   --work.comm->running;
+  at_the_head = nullptr;
   return true;
 }
 
@@ -221,8 +237,8 @@ void add_up(const std::string& addends, void* result, std::size_t count) {
 
 extern "C" {
 
-ncclResult_t ncclGetVersion(int* version) {
-  *version = number("STAND_IN_NCCL_VERSION", 0, NCCL_VERSION_CODE);
+ncclResult_t ncclGetVersion(int* code) {
+  *code = version();
   return ncclSuccess;
 }
 

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <filesystem>
 #include <set>
+#include <sstream>
 
 #include "licenses.hpp"
 #include "support/catch.hpp"
@@ -91,6 +92,18 @@ TEST_CASE("--no-audit leaves an earlier trace alone") {
   folder.write("trace.jsonl", "earlier");
   train_on("1", {"--steps", "1", "--no-audit", "--trace", folder.path()});
   CHECK(read_file(folder.path("trace.jsonl")) == "earlier");
+}
+
+TEST_CASE("--audit-every records those steps, and the last", "[long]") {
+  const ScratchFolder folder;
+  train_on("1", {"--steps", "5", "--audit-every", "2", "--trace", folder.path()});
+  std::istringstream trace(read_file(folder.path("trace.jsonl")));
+  std::set<int> audited;
+  for (std::string line; std::getline(trace, line);) {
+    if (line.find("weight\"") != std::string::npos)
+      audited.insert(static_cast<int>(number_after(line, "\"step\":")));
+  }
+  CHECK(audited == std::set{2, 4, 5});
 }
 
 TEST_CASE("stop at step 5 on 4 ranks, resume on 3, and the bits are an unbroken run's") {

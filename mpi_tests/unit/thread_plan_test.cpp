@@ -84,6 +84,7 @@ TEST_CASE("children get the planned counts, and the user's other variables are k
   CHECK(variables.at("NVIDIA_TF32_OVERRIDE") == "0");
   CHECK(variables.at("TF_FORCE_GPU_ALLOW_GROWTH") == "true");
   CHECK(variables.at("XLA_PYTHON_CLIENT_MEM_FRACTION") == "0.250000");
+  CHECK(variables.at("XLA_FLAGS") == "--xla_gpu_deterministic_ops=true");
   CHECK(!variables.contains("CUBLAS_WORKSPACE_CONFIG"));
 }
 

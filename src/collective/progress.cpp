@@ -2,14 +2,13 @@
 
 #include "collective/progress.hpp"
 
-#include <pthread.h>
 #include <sched.h>
 
 #include <algorithm>
-#include <csignal>
 
 #include "support/fail.hpp"
 #include "support/fork.hpp"
+#include "support/helper_thread.hpp"
 #include "transport/mpi.hpp"
 
 namespace distinit::detail {
@@ -123,12 +122,7 @@ void Progress::run_in_background() {
   constexpr auto longest_pause = 1ms;
   constexpr auto time_between_messages = 100ms;
 
-  // The program's signal handlers expect its own threads.
-  sigset_t all_signals;
-  sigfillset(&all_signals);
-  pthread_sigmask(SIG_BLOCK, &all_signals, nullptr);
-  pthread_setname_np(pthread_self(), "distinit");
-
+  begin_helper_thread();
   Lock lock(mutex_);
   Clock::time_point last_advance = Clock::now();
   Clock::time_point last_served = last_advance;

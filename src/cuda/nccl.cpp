@@ -12,6 +12,8 @@ constexpr const char* nccl_name = "libnccl.so.2";
 /// The first whose communicators can start without blocking, and the first that aborts in a group.
 constexpr int oldest_nccl = 21400;
 constexpr int oldest_group_abort = 22200;
+/// The first that keeps a call in progress with its communicator, and not with the calling thread.
+constexpr int oldest_with_free_calls = 22700;
 
 struct NcclCalls {
   SharedLibrary library;
@@ -61,6 +63,7 @@ class LoadedNccl final : public Nccl, private NcclCalls {
   LoadedNccl(const SharedLibrary& found, int version) : NcclCalls{found}, version_(version) {}
 
   std::string version() override { return nccl_version_text(version_); }
+  bool keeps_calls_by_thread() override { return version_ < oldest_with_free_calls; }
 
   NcclId make_id() override {
     ncclUniqueId id{};

@@ -73,17 +73,27 @@ class Running {
     }
     // Each step may wait for the other members, so all ranks take them in one order.
     std::ranges::sort(open, {}, &Communicator::key);
-    for (const Communicator* const communicator : open) nccl().finalize(communicator->handle);
+    for (const Communicator* const communicator : open)
+      communicator->issue([communicator] { nccl().finalize(communicator->handle); });
     for (const Communicator* const communicator : open)
       co_await communicator->queued("ncclCommFinalize");
     for (Communicator* const communicator : open)
-      nccl().destroy(std::exchange(communicator->handle, {}));
+      communicator->issue(
+          [communicator] { nccl().destroy(std::exchange(communicator->handle, {})); });
   }
 
   Job* job_;
 };
 
 }  // namespace
+
+void Communicator::issue(const std::function<void()>& call) const {
+  if (issuer == nullptr) return call();
+  issuer->run([&] {
+    const OnGpu current{Context(*job)};
+    call();
+  });
+}
 
 Task start_communicator(const Party& party, std::vector<int> members, Communicator*& started) {
   NcclId id{};
@@ -104,7 +114,9 @@ Task start_communicator(const Party& party, std::vector<int> members, Communicat
   if (communicator.rank >= 0) {
     ids.copy(id.data(), id.size(), members.front() * id.size());
     communicator.key = hash_of({id.data(), id.size()});
-    nccl().start(communicator.handle, id, communicator.rank, static_cast<int>(members.size()));
+    if (nccl().keeps_calls_by_thread()) communicator.issuer = new ProxyThread();
+    const int size = static_cast<int>(members.size());
+    communicator.issue([&] { nccl().start(communicator.handle, id, communicator.rank, size); });
     job.tear_down_before_libraries();
     co_await communicator.queued("starting NCCL");
   }

@@ -9,6 +9,7 @@
 #include "collective/job.hpp"
 #include "device/gpu.hpp"
 #include "device/inventory.hpp"
+#include "support/helper_thread.hpp"
 
 // How NCCL starts and ends. The job's lock covers all of our calls of it, so no thread of ours is
 // in NCCL during an abort.
@@ -17,6 +18,8 @@ namespace distinit::detail::device {
 
 /// An NCCL communicator. It lasts until the job ends or fails.
 struct Communicator {
+  /// Makes a call of NCCL that may stay in progress.
+  void issue(const std::function<void()>& call) const;
   /// To be awaited after each call. `action` must last as long.
   [[nodiscard]] auto queued(std::string_view action) const {
     return until([this, action] { return is_ready(action); });
@@ -33,6 +36,8 @@ struct Communicator {
   /// The same on all members, and unique in the job.
   std::uint64_t key = 0;
   NcclHandle handle = nullptr;
+  /// Set if each communicator needs a thread of its own.
+  ProxyThread* issuer = nullptr;
 };
 
 /// Ranks that start something together: a group, or the two ends of a message.

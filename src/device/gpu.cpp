@@ -193,4 +193,10 @@ Failure failure_of(const std::function<void()>& work) {
   return {};
 }
 
+std::string gpu_obstacle(const Context& dist) {
+  if (dist.gpus().empty()) return "it has no GPU";
+  if (!built_with_cuda()) return "its distinit was built without CUDA";
+  return failure_of([&] { static_cast<void>(OwnGpu::of(dist)); }).message;
+}
+
 }  // namespace distinit::detail::device

@@ -124,4 +124,8 @@ struct Failure {
 };
 [[nodiscard]] Failure failure_of(const std::function<void()>& work);
 
+/// Why this rank cannot work on its GPU, such as an old driver; empty if it can. For calls that
+/// have not asked for the GPU, and can go through the host.
+[[nodiscard]] std::string gpu_obstacle(const Context& dist);
+
 }  // namespace distinit::detail::device

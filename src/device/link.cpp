@@ -101,7 +101,7 @@ Task Link::run(Plan plan, Gate gate) {
         gpu_->driver().copy(move.to, move.from, move.bytes, moving_);
     }
     if (needs_nccl) {
-      nccl().move(communicator_->handle, moves, moving_);
+      communicator_->issue([&] { nccl().move(communicator_->handle, plan[tick].moves, moving_); });
       co_await communicator_->queued(action);
     }
     moved_.record(moving_);

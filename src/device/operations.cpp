@@ -19,6 +19,11 @@ namespace {
 
 using Kind = DeviceKind;
 
+/// An attachment of the job.
+struct MessageTurn {
+  std::weak_ptr<bool> holder;
+};
+
 class DeviceOperation final : public Detour {
  public:
   DeviceOperation(const Group& group, const DeviceCall& call)
@@ -169,13 +174,8 @@ class DeviceOperation final : public Detour {
       co_await std::move(finding);
     }
     if (may_use_nccl && route.link) {
-      Plan plan(bytes() > 0 ? 1 : 0);
-      for (Tick& tick : plan) {
-        tick.moves.push_back(is_sending ? Move{Move::Kind::send, values(), 0, bytes(), 1}
-                                        : Move{Move::Kind::receive, 0, values(), bytes(), 0});
-      }
-      Task running = route.link->run(std::move(plan), *ready_);
-      co_await std::move(running);
+      Task moving = message_by_nccl(party_of(*job_, queue, is_sending), *route.link);
+      co_await std::move(moving);
       co_return;
     }
     Buffer staging;
@@ -183,6 +183,37 @@ class DeviceOperation final : public Detour {
     co_await fetch(staging, copy, is_sending);
     co_await move_message(queue, is_sending, copy.bytes());
     if (!is_sending) put_back(copy);
+  }
+
+  /// A kernel that waits for its peer can hold up the GPU's later ones, so ranks that send in a
+  /// circle could deadlock. Each GPU therefore runs one message at a time, and a message takes its
+  /// two GPUs in the order of their ranks.
+  Task message_by_nccl(Party ends, Link& link) {
+    if (bytes() == 0) co_return;
+    co_await until([this] { return ready_->is_done(); });
+
+    auto& holder = job_->attachments.get<MessageTurn>().holder;
+    const auto is_free = [&holder] { return holder.expired(); };
+    const auto turn = std::make_shared<bool>();
+    const bool is_first = ends.roster.job_rank(ends.rank) < ends.roster.job_rank(1 - ends.rank);
+    if (is_first) {
+      co_await until(is_free);
+      holder = turn;
+    }
+    std::string nothing;
+    Task step = ends.meet("", {}, nothing);
+    co_await std::move(step);
+    if (!is_first) {
+      co_await until(is_free);
+      holder = turn;
+    }
+
+    Plan plan(1);
+    plan[0].moves.push_back(call_.kind == Kind::send
+                                ? Move{Move::Kind::send, values(), 0, bytes(), 1}
+                                : Move{Move::Kind::receive, 0, values(), bytes(), 0});
+    step = link.run(std::move(plan), *ready_);
+    co_await std::move(step);
   }
 
   /// Sets `copy` to the values' stand-in in host memory.

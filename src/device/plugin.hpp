@@ -98,6 +98,9 @@ class Nccl {
   /// Such as "2.28.9".
   [[nodiscard]] virtual std::string version() = 0;
 
+  /// Whether a thread can have only one call in progress, on whichever communicator.
+  [[nodiscard]] virtual bool keeps_calls_by_thread() = 0;
+
   [[nodiscard]] virtual NcclId make_id() = 0;
   /// Sets `comm` even if it throws, for `abort`.
   virtual void start(NcclHandle& comm, const NcclId& id, int rank, int size) = 0;

@@ -50,7 +50,7 @@ bool nccl_adds_up(const Context& dist, const Communicator& world) {
   wait_guarded(world, [&] {
     memory = Memory(gpu, elements * sizeof(double));
     gpu.copy_now(memory.address(), address_of(values.data()), memory.bytes());
-    nccl().add_doubles(world.handle, memory.address(), elements, nullptr);
+    world.issue([&] { nccl().add_doubles(world.handle, memory.address(), elements, nullptr); });
     return true;
   });
   wait_until_done(world, nullptr);

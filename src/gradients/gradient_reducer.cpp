@@ -20,7 +20,8 @@ class StepsOfGradients final : public GradientReducer {
 
   bool choose_gpus(std::string_view obstacle) override {
     abandon();
-    const bool uses_gpus = may_use_gpus_ && all_can_use_gpus(obstacle) && has_device_path();
+    const bool uses_gpus =
+        may_use_gpus_ && all_can_use_gpus(std::string(obstacle)) && has_device_path();
     const std::scoped_lock lock(mutex_);
     path_ = uses_gpus ? on_gpus_.get() : on_host_.get();
     return uses_gpus;
@@ -78,12 +79,11 @@ class StepsOfGradients final : public GradientReducer {
   }
 
   /// The first rank that cannot says why.
-  bool all_can_use_gpus(std::string_view obstacle) {
+  bool all_can_use_gpus(std::string obstacle) {
     const Group& group = shape_.group;
-    const bool has_gpu = !Context(group.job()).gpus().empty();
-    if (!has_gpu) obstacle = "it has no GPU";
-    if (obstacle.empty() && !device::built_with_cuda())
-      obstacle = "its distinit was built without CUDA";
+    const Context dist(group.job());
+    const bool has_gpu = !dist.gpus().empty();
+    if (!has_gpu || obstacle.empty()) obstacle = device::gpu_obstacle(dist);
 
     std::array<std::int32_t, 2> firsts{has_gpu ? group.rank() : group.size(),
                                        obstacle.empty() ? group.size() : group.rank()};

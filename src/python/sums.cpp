@@ -12,6 +12,7 @@
 #include "reduce/summable.hpp"
 #include "reduce/tree_sum_state.hpp"
 #include "support/fail.hpp"
+#include "support/fork.hpp"
 #include "support/text.hpp"
 
 namespace distinit::python {
@@ -238,18 +239,22 @@ double exact_sum_of(const Group& group, nb::handle values, const std::string& na
   }
 }
 
+/// If not, the group's first rank says why.
+bool can_use_gpu(const Group& group) {
+  detail::refuse_in_child("an operation on device memory");
+  const std::string obstacle = detail::device::gpu_obstacle(Context(group.job()));
+  if (!obstacle.empty() && group.rank() == 0)
+    detail::device::warn_of_host_route(group.job(), detail::with_own_name(obstacle));
+  return obstacle.empty();
+}
+
 }  // namespace
 
 void bind_sums(nb::module_& module) {
   module.def("built_with_cuda", detail::device::built_with_cuda);
   module.def("suggest_nccl",
              [](const nb::bytes& path) { detail::device::suggest_nccl(path.c_str()); });
-  module.def(
-      "warn_of_host_route",
-      [](const Group& group, const std::string& reason) {
-        detail::device::warn_of_host_route(group.job(), reason);
-      },
-      WithoutGil());
+  module.def("can_use_gpu", can_use_gpu, WithoutGil());
   module.def("leaves_of", [](const Group& group, int leaves) {
     const LeafRange own = leaves_of(group, leaves);
     return std::pair(*own.begin(), *own.end());

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <distinit/torch/init.hpp>
 #include <memory>
+#include <optional>
 #include <string_view>
 
 // Not part of the public API.
@@ -49,13 +50,16 @@ class SumPlace {
   /// A tensor over one of the totals. On a GPU it shares the allocator's storage, so that
   /// `record_stream` works, but is no view, so that `detach_` does.
   [[nodiscard]] at::Tensor total_at(const std::shared_ptr<void>& total, at::IntArrayRef sizes,
-                                    at::ScalarType type) const {
+                                    at::ScalarType type) {
     if (device_.is_cpu())
       return at::from_blob(total.get(), sizes, [total](void* /*data*/) {}, type);
-    at::Tensor tensor = at::empty({0}, at::TensorOptions(device_).dtype(type));
+    const at::Tensor tensor = at::empty({0}, at::TensorOptions(device_).dtype(type));
     const std::ptrdiff_t offset =
         static_cast<char*>(total.get()) - static_cast<char*>(last_.data_ptr());
-    return tensor.set_(last_.storage(), offset / tensor.element_size(), sizes);
+    tensor.set_(last_.storage(), offset / tensor.element_size(), sizes);
+    // PyTorch cannot save a storage that is seen as several types.
+    if (!shared_type_) shared_type_ = type;
+    return type == shared_type_ ? tensor : tensor.clone();
   }
 
   void forget_totals() { last_.reset(); }
@@ -63,6 +67,7 @@ class SumPlace {
  private:
   at::Device device_;
   at::Tensor last_;
+  std::optional<at::ScalarType> shared_type_;
 };
 
 }  // namespace distinit::torch::detail

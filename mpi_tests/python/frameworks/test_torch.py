@@ -161,6 +161,25 @@ def test_layers_that_break_the_promise_are_named_once(dist, recwarn, layer, mess
     assert [message in text and "'odd" in text for text in texts] == ([True] if message else [])
 
 
+def compile_for_two_shapes(dynamic):
+    import torch
+
+    import distinit.torch
+
+    model = torch.nn.Linear(2, 2)
+    gradients = distinit.torch.GradientSum(distinit.init(seed=1), model, 2)
+    compiled = torch.compile(model, backend="eager", dynamic=dynamic)
+    for leaf in gradients.leaves(0):
+        compiled(torch.ones(2 + leaf, 2)).sum().backward()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamic", [None, False])
+def test_a_model_that_is_compiled_again_for_a_second_shape_is_named(job, dynamic):
+    outcome = job(1, compile_for_two_shapes, dynamic)
+    assert ("has met a second shape" in outcome.err) == (dynamic is None)
+
+
 def test_tensors_are_read_rightly_or_refused(dist):
     values = torch.arange(6.0).reshape(2, 3)
     negated = torch.complex(values, -values).conj().imag

@@ -25,24 +25,40 @@ def stand_ins(build):
     }
 
 
+@pytest.fixture
+def run_probe(run, build, stand_ins):
+    def run_probe(layout, command, *settings):
+        settings += tuple(f"{name}={value}" for name, value in stand_ins.items())
+        probe = [sys.executable, PROBE, command, "--without-kernels"]
+        return run(
+            [build / "mpi_tests/bin/launch", layout, "env", *settings, *probe],
+            variables=dict.fromkeys(
+                ["OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include"] * ("+" in layout)
+            ),
+        )
+
+    return run_probe
+
+
 @pytest.mark.parametrize(
     "layout",
     ["2", pytest.param("1", marks=pytest.mark.slow), pytest.param("2+1", marks=pytest.mark.slow)],
 )
-def test_tensors_on_gpus_give_the_bits_of_the_cpu(run, build, stand_ins, layout):
-    settings = [f"{name}={value}" for name, value in stand_ins.items()]
-    probe = [sys.executable, PROBE, "values", "--without-kernels"]
-    outcome = run(
-        [build / "mpi_tests/bin/launch", layout, "env", *settings, *probe],
-        variables=dict.fromkeys(
-            ["OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include"] * ("+" in layout)
-        ),
-    )
+def test_tensors_on_gpus_give_the_bits_of_the_cpu(run_probe, layout):
+    outcome = run_probe(layout, "values")
     assert "39 results have the CPU's bits" in outcome.out
     on_gpus, on_cpu = outcome.err.split("the same on the CPU")
     assert "through the host" not in on_gpus
     assert on_cpu.count("through the host") == 1
     assert "its parameters are not all on distinit.torch.device()" in on_cpu
+
+
+@pytest.mark.slow
+def test_with_a_driver_that_only_pytorch_can_use_data_goes_through_the_host(run_probe):
+    outcome = run_probe("2", "unasked", "STAND_IN_CUDA_VERSION=12010")
+    assert "have the CPU's bits" in outcome.out
+    assert outcome.err.count("through the host") == 1
+    assert "the driver is for CUDA 12.1" in outcome.err
 
 
 def import_after_init():

@@ -103,11 +103,12 @@ def to_overwrite(
 ) -> tuple[Array, int | None, Callable[[], Array]]:
     """The same for an operation, with the stream of an array that stays on the GPU.
 
-    With `on_any_gpu`, a tensor that is not on the rank's first GPU goes through the host.
+    With `on_any_gpu`, a tensor goes through the host unless distinit can work on its GPU.
     """
     stays = _stays_on_gpu(group, out)
     if stays and on_any_gpu and _is_a("torch", "Tensor", out):
-        stays = out.device.index == _core.context_of(group).gpus[0].ordinal
+        own = _core.context_of(group).gpus[0].ordinal
+        stays = out.device.index == own and _core.can_use_gpu(group)
     dense, copy_back = _writable_dense(out, on_host=not stays)
     return dense, stream_of(dense) if stays else None, copy_back
 
@@ -172,9 +173,8 @@ def with_stream(tensors: Sequence[Array]) -> tuple[list[Array], int | None]:
 def _stays_on_gpu(group: Group, values: Array) -> bool:
     if not (is_on_gpu(values) and _core.context_of(group).gpus):
         return False
-    if not _core.built_with_cuda() and group.rank == 0:
-        _core.warn_of_host_route(group, "this distinit was built without CUDA")
-    return _core.built_with_cuda()
+    # If the plug-in cannot start, the operation says so on all ranks.
+    return _core.built_with_cuda() or _core.can_use_gpu(group)
 
 
 def _library_of(values: Array) -> str:

@@ -63,15 +63,10 @@ class Reducer:
     def finish(self) -> list[torch.Tensor]:
         totals = self._core.finish()
         flat, self._totals = self._totals, None
-        if flat is None:
-            # The default is ordinary tensors, whose storage a program may resize or keep.
-            return totals if self._overlap else [total.clone() for total in totals]
-        # They share one storage, but are no views, which could not be detached in place.
-        storage, start = flat.untyped_storage(), flat.data_ptr()
-        return [
-            flat.new_empty(0, dtype=dtype).set_(storage, (address - start) // dtype.itemsize, shape)
-            for address, (_, dtype, shape) in zip(totals, self._parameters, strict=True)
-        ]
+        if flat is not None:
+            totals = self._tensors_in(flat, totals)
+        # The default is ordinary tensors, whose storage a program may resize or keep.
+        return totals if self._overlap else [total.clone() for total in totals]
 
     def abandon(self) -> None:
         self._unhook()
@@ -81,6 +76,19 @@ class Reducer:
         """The last memory of a step's `prepare` holds its totals."""
         self._totals = torch.empty(size, dtype=torch.uint8, device=self._device)
         return self._totals
+
+    def _tensors_in(self, flat: torch.Tensor, addresses: list[int]) -> list[torch.Tensor]:
+        """They share one storage, but are no views, which could not be detached in place."""
+        storage, start = flat.untyped_storage(), flat.data_ptr()
+        totals = [
+            flat.new_empty(0, dtype=dtype).set_(storage, (address - start) // dtype.itemsize, shape)
+            for address, (_, dtype, shape) in zip(addresses, self._parameters, strict=True)
+        ]
+        if not (self._overlap and totals):
+            return totals
+        # torch.save refuses a storage that is seen as several types.
+        usual = max(totals, key=torch.Tensor.numel).dtype
+        return [total if total.dtype == usual else total.clone() for total in totals]
 
     def _unhook(self) -> None:
         while self._hooks:
