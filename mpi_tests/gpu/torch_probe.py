@@ -9,6 +9,7 @@ import sys
 import torch
 
 import distinit
+import distinit.horovod.torch as hvd
 import distinit.torch
 
 SHAPES = {torch.float32: [(7, 5), (3000,), ()], torch.bfloat16: [(33, 9)], torch.float64: [(11,)]}
@@ -100,6 +101,33 @@ def unasked(dist):
     return compared_with_cpu(dist, results)
 
 
+def adapters(dist):
+    """The back end of torch.distributed and Horovod's API, where they need no kernel."""
+    distinit.torch.init_process_group(dist, "distinit")
+    hvd.init()
+    c10d = torch.distributed
+
+    def results(device):
+        def own(seed, rows=2 * dist.size):
+            return drawn(10 * dist.rank + seed, (rows, 3)).to(device)
+
+        total, whole, shard, dealt = own(0), own(1, 2 * dist.size**2), own(2, 2), own(3)
+        future = c10d.all_reduce(total, async_op=True).get_future()
+        gathering = c10d.all_gather_single(whole, own(4), async_op=True)
+        c10d.reduce_scatter_single(shard, own(5))
+        c10d.all_to_all_single(dealt, own(6))
+        gathering.wait()
+        names = sorted("ab", reverse=dist.rank % 2 == 1)
+        handles = {
+            name: hvd.allreduce_async_(own(ord(name)), name=name, op=hvd.Sum) for name in names
+        }
+        by_horovod = [hvd.synchronize(handles[name]) for name in "ab"]
+        by_horovod += [hvd.allgather(own(7, dist.rank)), hvd.broadcast(own(8), 0)]
+        return [*future.wait(), whole, shard, dealt, *by_horovod]
+
+    return compared_with_cpu(dist, results)
+
+
 def compared_with_cpu(dist, results):
     gpu = distinit.torch.device(dist)
     assert gpu.type == "cuda", "PyTorch has no working CUDA"
@@ -147,8 +175,8 @@ def limit(dist):
 
 if __name__ == "__main__":
     context = distinit.init(deterministic=True)
-    report = {check.__name__: check for check in (values, unasked, train, limit)}[sys.argv[1]](
-        context
-    )
+    report = {check.__name__: check for check in (values, unasked, adapters, train, limit)}[
+        sys.argv[1]
+    ](context)
     if context.rank == 0:
         print(f"{report} (PyTorch {torch.__version__})")

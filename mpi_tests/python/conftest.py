@@ -53,6 +53,14 @@ def run_command(command, *, status=0, variables=None, **options):
     return Outcome(done.returncode, done.stdout, done.stderr, [])
 
 
+def launch_command(layout, *command, **options):
+    """A layout of None is no launcher."""
+    launcher = [] if layout is None else [BUILD / "mpi_tests/bin/launch", str(layout)]
+    # Simulated hosts have a network of their own.
+    unset = dict.fromkeys(LOOPBACK if "+" in str(layout) else [])
+    return run_command([*launcher, *command], variables=unset, **options)
+
+
 def pytest_sessionfinish(session):
     """CTest lists a file as skipped if a case was, unless another failed."""
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
@@ -71,6 +79,11 @@ def run():
 
 
 @pytest.fixture(scope="session")
+def launch():
+    return launch_command
+
+
+@pytest.fixture(scope="session")
 def job(tmp_path_factory):
     """`job(layout, function, *arguments)`; a layout of None is no launcher.
 
@@ -83,12 +96,9 @@ def job(tmp_path_factory):
         (folder / "script.py").write_text(
             SCRIPT.format(source=source, name=function.__name__, arguments=arguments, folder=folder)
         )
-        launcher = [] if layout is None else [BUILD / "mpi_tests/bin/launch", str(layout)]
         settings = [f"{name}={value}" for name, value in (variables or {}).items()]
-        command = [*launcher, "env", *settings, sys.executable, *flags, "script.py"]
-        # Simulated hosts have a network of their own.
-        unset = dict.fromkeys(LOOPBACK if "+" in str(layout) else [])
-        outcome = run_command(command, cwd=folder, variables=unset, **options)
+        command = ["env", *settings, sys.executable, *flags, "script.py"]
+        outcome = launch_command(layout, *command, cwd=folder, **options)
         files = sorted(folder.glob("*.json"), key=lambda file: int(file.stem))
         outcome.results = [json.loads(file.read_text()) for file in files]
         return outcome

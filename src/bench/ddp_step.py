@@ -1,4 +1,4 @@
-"""Times a small transformer's steps with GradientSum and with DDP on Gloo, taking turns."""
+"""Times a small transformer's steps in several ways, each beside DDP on Gloo, taking turns."""
 
 import argparse
 import contextlib
@@ -12,6 +12,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 import distinit
+import distinit.horovod.torch as hvd
 import distinit.torch
 
 Backward = Callable[[int], None]
@@ -27,8 +28,11 @@ def with_gradient_sum(model: torch.nn.Module, *, overlap: bool) -> Backward:
     return backward
 
 
-def with_ddp(model: torch.nn.Module, *, bucket_mib: int) -> Backward:
-    ddp = DistributedDataParallel(model, bucket_cap_mb=bucket_mib, gradient_as_bucket_view=True)
+def with_ddp(model: torch.nn.Module, *, backend: str, bucket_mib: int) -> Backward:
+    group = torch.distributed.new_group(backend=backend)
+    ddp = DistributedDataParallel(
+        model, process_group=group, bucket_cap_mb=bucket_mib, gradient_as_bucket_view=True
+    )
     own = distinit.leaves_of(dist, len(batches))
 
     def backward(_step: int) -> None:
@@ -40,10 +44,31 @@ def with_ddp(model: torch.nn.Module, *, bucket_mib: int) -> Backward:
     return backward
 
 
+def with_horovod(model: torch.nn.Module) -> Backward:
+    own = distinit.leaves_of(dist, len(batches))
+    # It only reduces, so that all ways step alike.
+    reducer = hvd.DistributedOptimizer(
+        torch.optim.SGD(model.parameters()), backward_passes_per_step=len(own)
+    )
+
+    def backward(_step: int) -> None:
+        reducer.zero_grad()
+        for leaf in own:
+            (small_transformer.loss_of(model, batches[leaf]) / len(own)).backward()
+        reducer.synchronize()
+
+    return backward
+
+
 WAYS: dict[str, Callable[[torch.nn.Module], Backward]] = {
     "overlap": functools.partial(with_gradient_sum, overlap=True),
     "no-overlap": functools.partial(with_gradient_sum, overlap=False),
-    **{f"ddp-{mib}": functools.partial(with_ddp, bucket_mib=mib) for mib in (1, 4, 25)},
+    "horovod": with_horovod,
+    **{
+        f"{backend}-{mib}": functools.partial(with_ddp, backend=backend, bucket_mib=mib)
+        for backend in ("distinit", "gloo")
+        for mib in (1, 4, 25)
+    },
 }
 
 
@@ -72,7 +97,7 @@ def require_same_gradients(models: list[torch.nn.Module]) -> None:
 def print_ratios(times: dict[str, list[float]]) -> None:
     """Beside the bucket size that was fastest."""
     peer = min(
-        (way for way in times if "ddp" in way), key=lambda way: statistics.median(times[way])
+        (way for way in times if "gloo" in way), key=lambda way: statistics.median(times[way])
     )
     for way, seconds in times.items():
         ratios = [ours / theirs for ours, theirs in zip(seconds, times[peer], strict=True)]
@@ -88,7 +113,8 @@ parser.add_argument("--memory", choices=WAYS, help="run only this way, and print
 arguments = parser.parse_args()
 
 dist = distinit.init(seed=1, seed_derivation="shared", gpus="none", intra_op_threads=1)
-distinit.torch.init_process_group(dist)
+distinit.torch.init_process_group(dist, "distinit")
+hvd.init()
 batches = small_transformer.make_tokens(arguments.micro_batches * dist.size).split(
     small_transformer.SAMPLES
 )

@@ -1,10 +1,13 @@
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <distinit/group.hpp>
+#include <distinit/point_to_point.hpp>
 
 #include "collective/allgather.hpp"
 #include "collective/job.hpp"
+#include "collective/subgroup.hpp"
 #include "support/fail.hpp"
 #include "support/mix.hpp"
 #include "transport/mpi.hpp"
@@ -88,16 +91,65 @@ std::unique_lock<std::mutex> claim_split(Job& job) {
   return claim;
 }
 
-/// MPI's own split has no deadline, but every rank is known to have reached it.
-std::optional<Comm> split_comm(Job& job, const Channel& parent, int color, int key) {
+/// MPI's own calls have no deadline, but every rank is known to have reached `make`.
+std::optional<Comm> new_comm(Job& job, const auto& make) {
   Progress::Lock lock = job.progress->lock();
   // Another thread may be splitting another group, which the peers may do first.
   if (allows_concurrent_calls()) lock.unlock();
   job.group_resources->free_dropped();
-  return parent.comm().split(color, key);
+  return make();
+}
+
+Group group_of(Job& job, const std::shared_ptr<GroupLease>& lease, Members members) {
+  Channel& channel = lease->channel.emplace(*job.connection, *job.progress, std::move(members),
+                                            lease->comm, DISTINIT_VERSION_NUMBER);
+  return {job, std::shared_ptr<Channel>(lease, &channel), channel.rank(), channel.size()};
+}
+
+/// Everybody's `own`, by way of the first rank.
+std::vector<int> gather_among(const Group& parent, std::span<const int> ranks, int own,
+                              const std::string& name) {
+  std::vector<int> all(ranks.size(), own);
+  if (parent.rank() != ranks.front()) {
+    distinit::send(parent, std::span(&own, 1), ranks.front(), name);
+    distinit::receive(parent, all, ranks.front(), name);
+    return all;
+  }
+  for (std::size_t i = 1; i < ranks.size(); ++i)
+    distinit::receive(parent, std::span(&all[i], 1), ranks[i], name);
+  for (const int rank : ranks.subspan(1)) distinit::send(parent, all, rank, name);
+  return all;
 }
 
 }  // namespace
+
+Group subgroup(const Group& parent, std::span<const int> ranks, const std::string& name) {
+  Job& job = parent.job();
+  const Channel& outer = channel_of(parent);
+  const auto only_split = claim_split(job);
+  job.uses_groups = true;
+  const std::shared_ptr<GroupLease> lease(new GroupLease(*job.group_resources), drop_group);
+
+  const std::string listed =
+      fmt::format("the start of group {} of {}", name, fmt::join(ranks, ","));
+  const std::vector<int> tag_ranges =
+      gather_among(parent, ranks, lease->tag_range.value_or(-1), listed);
+  std::optional<Comm> comm;
+  if (std::ranges::min(tag_ranges) >= 0)
+    comm = new_comm(job, [&] { return outer.comm().subset(ranks, tag_ranges.front()); });
+  if (!comm) fail(ErrorKind::system, "{}", too_many_groups);
+  lease->comm = *comm;
+
+  // No other group has the first rank's range while this one lives.
+  const std::uint64_t id = hash_of(listed, outer.members().id + tag_ranges.front()) | 1U;
+  return group_of(job, lease,
+                  {.roster = outer.roster().subset(ranks),
+                   .rank = comm->rank,
+                   .id = id,
+                   .name = name,
+                   .tag_ranges = tag_ranges});
+}
+
 }  // namespace detail
 
 Group Group::split(int color, int key, Label label) const {
@@ -115,7 +167,7 @@ Group Group::split(int color, int key, Label label) const {
                values_of(std::span(&own, 1)), result_in(requests), Mode::blocking)
       .wait();
 
-  const std::optional<Comm> comm = split_comm(*job_, parent, color, key);
+  const std::optional<Comm> comm = new_comm(*job_, [&] { return parent.comm().split(color, key); });
   if (comm) lease->comm = *comm;
   parent.agree({.kind = "split",
                 .label = label,
@@ -124,11 +176,7 @@ Group Group::split(int color, int key, Label label) const {
   if (color == MPI_UNDEFINED) return {};
 
   const std::uint64_t split_id = mixed(parent.members().id + parent.sequence());
-  Channel& channel =
-      lease->channel.emplace(*job_->connection, *job_->progress,
-                             members_after_split(parent, requests, split_id, label.name()), *comm,
-                             DISTINIT_VERSION_NUMBER);
-  return {*job_, std::shared_ptr<Channel>(lease, &channel), channel.rank(), channel.size()};
+  return group_of(*job_, lease, members_after_split(parent, requests, split_id, label.name()));
 }
 
 MPI_Comm Group::comm() const noexcept {

@@ -47,8 +47,9 @@ endif()
 
 file(MAKE_DIRECTORY ${package})
 file(CREATE_LINK ${PROJECT_BINARY_DIR}/bin ${package}/bin SYMBOLIC)
+file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/distinit_torch_hook ${package}_torch_hook SYMBOLIC)
 distinit_glob(entries distinit/*.py distinit/*.pyi distinit/py.typed distinit/torch
-              distinit/transformers distinit/lightning)
+              distinit/transformers distinit/lightning distinit/horovod)
 foreach(entry IN LISTS entries)
   cmake_path(GET entry FILENAME name)
   file(CREATE_LINK ${entry} ${package}/${name} SYMBOLIC)

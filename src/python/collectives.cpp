@@ -35,7 +35,7 @@ std::string message_name(const std::string& name, const Array& array) {
 /// The arguments of an operation that divides or joins arrays along their first dimension.
 struct Rows {
   /// `work` keeps `array`, and gets the result.
-  Rows(PendingWork& work, const Array& array, const std::string& own_name)
+  Rows(PendingWork& work, const Array& array, const std::string& own_name, std::span<std::byte> out)
       : values(array.values()), name(with_detail(own_name, array.foreign_type())) {
     std::vector<std::size_t> shape = array.shape();
     const std::size_t length = shape.empty() ? 1 : shape.front();
@@ -48,7 +48,7 @@ struct Rows {
       values = {work.zeros(length * size_of(values.dtype)), length, values.dtype};
     if (!shape.empty())
       name = with_detail(name, fmt::format("shape [*, {}]", fmt::join(shape, ", ")));
-    result = work.expect_rows(array.dlpack_dtype(), shape, values.row * size_of(values.dtype));
+    result = work.expect_rows(array.dlpack_dtype(), shape, values.row * size_of(values.dtype), out);
   }
 
   detail::Values values;
@@ -83,11 +83,17 @@ class ArrayCall {
     return std::move(work_);
   }
 
-  PendingWork start_on_rows(DeviceKind kind, const std::string& name,
+  /// The result goes into new memory if `out` is None.
+  PendingWork start_on_rows(DeviceKind kind, const std::string& name, nb::handle out,
                             std::span<const std::size_t> counts = {}) {
-    const Rows rows(work_, array_, name);
-    DeviceCall call{.kind = kind, .values = rows.values, .counts = counts};
-    if (stream_) call.result = work_.device_result();
+    std::span<std::byte> place;
+    if (!out.is_none()) {
+      const Memory memory = memory_of(group_, stream_.has_value());
+      place = work_.keep({out, "the output", Access::write, memory}).bytes();
+    }
+    const Rows rows(work_, array_, name, place);
+    DeviceCall call{.kind = kind, .values = rows.values, .counts = counts, .result = {place}};
+    if (stream_ && out.is_none()) call.result = work_.device_result();
     return start(call, rows.name, rows.result);
   }
 
@@ -114,23 +120,23 @@ PendingWork start_allreduce(const Group& group, nb::handle object, Stream stream
 }
 
 PendingWork start_allgather(const Group& group, nb::handle object, Stream stream,
-                            const std::string& name, Mode mode) {
+                            const std::string& name, Mode mode, nb::handle out) {
   return ArrayCall(group, object, "the array to gather", Access::read, stream, mode)
-      .start_on_rows(DeviceKind::allgather, name);
+      .start_on_rows(DeviceKind::allgather, name, out);
 }
 
 PendingWork start_reduce_scatter(const Group& group, nb::handle object, Stream stream,
-                                 const std::string& name, Mode mode) {
+                                 const std::string& name, Mode mode, nb::handle out) {
   ArrayCall call(group, object, "the array to sum", Access::read, stream, mode);
   static_cast<void>(call.array().dtype());  // Throws for a type that would be summed as bytes.
-  return call.start_on_rows(DeviceKind::reduce_scatter_sum, name);
+  return call.start_on_rows(DeviceKind::reduce_scatter_sum, name, out);
 }
 
 PendingWork start_alltoall(const Group& group, nb::handle object, Stream stream,
                            const std::vector<std::size_t>& counts, const std::string& name,
-                           Mode mode) {
+                           Mode mode, nb::handle out) {
   return ArrayCall(group, object, "alltoall's array", Access::read, stream, mode)
-      .start_on_rows(DeviceKind::alltoall, name, counts);
+      .start_on_rows(DeviceKind::alltoall, name, out, counts);
 }
 
 template <DeviceKind Kind>
@@ -189,6 +195,7 @@ PendingWork fail_collective_async(const Group& group, const std::string& failure
 }  // namespace
 
 void bind_collectives(nb::module_& module) {
+  using nb::literals::operator""_a;
   nb::enum_<Op>(module, "Op")
       .value("sum", Op::sum)
       .value("min", Op::min)
@@ -197,9 +204,14 @@ void bind_collectives(nb::module_& module) {
   module.def("barrier", start_barrier);
   module.def("broadcast", start_broadcast);
   module.def("allreduce", start_allreduce);
-  module.def("allgather", start_allgather);
-  module.def("reduce_scatter_sum", start_reduce_scatter);
-  module.def("alltoall", start_alltoall);
+  const auto stream = nb::arg("stream").none();
+  const auto out = nb::arg("out") = nb::none();
+  module.def("allgather", start_allgather, "group"_a, "values"_a.none(), stream, "name"_a, "mode"_a,
+             out);
+  module.def("reduce_scatter_sum", start_reduce_scatter, "group"_a, "values"_a.none(), stream,
+             "name"_a, "mode"_a, out);
+  module.def("alltoall", start_alltoall, "group"_a, "values"_a.none(), stream, "counts"_a, "name"_a,
+             "mode"_a, out);
   module.def("send", start_message<DeviceKind::send>);
   module.def("receive", start_message<DeviceKind::receive>);
   module.def("broadcast_bytes", broadcast_bytes);

@@ -1,9 +1,11 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <distinit/group.hpp>
 
 #include "collective/job.hpp"
+#include "collective/subgroup.hpp"
 #include "python/bindings.hpp"
 #include "support/fail.hpp"
 #include "support/fork.hpp"
@@ -50,6 +52,13 @@ void bind_groups(nb::module_& module) {
       .def("__repr__", describe);
   module.def("split", split, nb::arg("group"), nb::arg("color").none(), nb::arg("key"),
              nb::arg("name"), WithoutGil());
+  module.def(
+      "subgroup",
+      [](const Group& parent, const std::vector<int>& ranks, const std::string& name) {
+        return detail::subgroup(parent, ranks, name);
+      },
+      WithoutGil());
+  module.def("allows_concurrent_calls", detail::allows_concurrent_calls);
   module.def("uses_groups", [](const Group& group) { return group.job().uses_groups.load(); });
 }
 

@@ -29,7 +29,7 @@ struct PendingWork::State {
     return work.operation() == nullptr || (has_finished(work) && !detail::buffers_are_kept());
   }
 
-  std::vector<Array> arrays;
+  std::list<Array> arrays;
   detail::Buffer zeros;
   /// The progress thread may allocate these two, so they hold nothing of Python's.
   std::shared_ptr<detail::HostResult> result;
@@ -85,8 +85,9 @@ std::byte* PendingWork::zeros(std::size_t bytes) {
 }
 
 detail::Result PendingWork::expect_rows(nb::dlpack::dtype dtype, std::vector<std::size_t> row_shape,
-                                        std::size_t row_bytes) {
+                                        std::size_t row_bytes, std::span<std::byte> offered) {
   state_->result = std::make_shared<detail::HostResult>();
+  state_->result->offered = offered;
   state_->dtype = dtype;
   state_->row_shape = std::move(row_shape);
   state_->row_bytes = row_bytes;

@@ -22,16 +22,18 @@ class PendingWork {
   PendingWork(PendingWork&&) noexcept;
   ~PendingWork();
 
-  /// Keeps `array` alive for the operation. The reference lasts until the next call.
+  /// Keeps `array` alive for the operation.
   const Array& keep(Array array);
 
   /// Memory of this many zeros, which lasts as long as the operation.
   [[nodiscard]] std::byte* zeros(std::size_t bytes);
 
-  /// Storage for a result of rows of `row_shape`, each of which arrives as `row_bytes`.
+  /// Storage for a result of rows of `row_shape`, each of which arrives as `row_bytes`. It is
+  /// `offered`, if that has the result's size.
   [[nodiscard]] detail::Result expect_rows(nb::dlpack::dtype dtype,
                                            std::vector<std::size_t> row_shape,
-                                           std::size_t row_bytes);
+                                           std::size_t row_bytes,
+                                           std::span<std::byte> offered = {});
 
   /// Where that result goes instead, in an operation on GPUs.
   [[nodiscard]] detail::Destination device_result();

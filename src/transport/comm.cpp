@@ -43,6 +43,18 @@ Comm noticing_free(Comm comm) {
   return comm;
 }
 
+std::optional<Comm> made_from(MPI_Comm parent, const auto& make) {
+  MPI_Errhandler handler = MPI_ERRHANDLER_NULL;
+  MPI_Comm_get_errhandler(parent, &handler);
+  MPI_Comm_set_errhandler(parent, MPI_ERRORS_RETURN);
+  MPI_Comm part = MPI_COMM_NULL;
+  const bool is_made = make(&part) == MPI_SUCCESS;
+  MPI_Comm_set_errhandler(parent, handler);
+  if (is_made && part != MPI_COMM_NULL) MPI_Comm_set_errhandler(part, handler);
+  MPI_Errhandler_free(&handler);
+  return is_made ? std::optional(noticing_free(Comm::of(part))) : std::nullopt;
+}
+
 }  // namespace
 
 Comm Comm::of(MPI_Comm handle) {
@@ -54,15 +66,21 @@ Comm Comm::of(MPI_Comm handle) {
 }
 
 std::optional<Comm> Comm::split(int color, int key) const {
-  MPI_Errhandler handler = MPI_ERRHANDLER_NULL;
-  MPI_Comm_get_errhandler(handle, &handler);
-  MPI_Comm_set_errhandler(handle, MPI_ERRORS_RETURN);
-  MPI_Comm part = MPI_COMM_NULL;
-  const bool is_made = MPI_Comm_split(handle, color, key, &part) == MPI_SUCCESS;
-  MPI_Comm_set_errhandler(handle, handler);
-  if (is_made && part != MPI_COMM_NULL) MPI_Comm_set_errhandler(part, handler);
-  MPI_Errhandler_free(&handler);
-  return is_made ? std::optional(noticing_free(of(part))) : std::nullopt;
+  return made_from(handle,
+                   [&](MPI_Comm* part) { return MPI_Comm_split(handle, color, key, part); });
+}
+
+std::optional<Comm> Comm::subset(std::span<const int> ranks, int tag) const {
+  return made_from(handle, [&](MPI_Comm* part) {
+    MPI_Group all = MPI_GROUP_NULL;
+    MPI_Group chosen = MPI_GROUP_NULL;
+    MPI_Comm_group(handle, &all);
+    MPI_Group_incl(all, static_cast<int>(ranks.size()), ranks.data(), &chosen);
+    const int status = MPI_Comm_create_group(handle, chosen, tag, part);
+    MPI_Group_free(&chosen);
+    MPI_Group_free(&all);
+    return status;
+  });
 }
 
 void Comm::free() {

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -31,6 +32,8 @@ struct Comm {
   /// The new communicator treats errors as this one does. Nothing if MPI cannot make it; a null
   /// handle for the color MPI_UNDEFINED.
   [[nodiscard]] std::optional<Comm> split(int color, int key) const;
+  /// The same for a call that only `ranks` make. `tag` tells apart those of several threads.
+  [[nodiscard]] std::optional<Comm> subset(std::span<const int> ranks, int tag) const;
   void free();
 
   /// From rank 0.

@@ -26,16 +26,11 @@ def stand_ins(build):
 
 
 @pytest.fixture
-def run_probe(run, build, stand_ins):
+def run_probe(launch, stand_ins):
     def run_probe(layout, command, *settings):
         settings += tuple(f"{name}={value}" for name, value in stand_ins.items())
         probe = [sys.executable, PROBE, command, "--without-kernels"]
-        return run(
-            [build / "mpi_tests/bin/launch", layout, "env", *settings, *probe],
-            variables=dict.fromkeys(
-                ["OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include"] * ("+" in layout)
-            ),
-        )
+        return launch(layout, "env", *settings, *probe)
 
     return run_probe
 
@@ -51,6 +46,13 @@ def test_tensors_on_gpus_give_the_bits_of_the_cpu(run_probe, layout):
     assert "through the host" not in on_gpus
     assert on_cpu.count("through the host") == 1
     assert "its parameters are not all on distinit.torch.device()" in on_cpu
+
+
+@pytest.mark.slow
+def test_the_back_end_and_horovod_keep_tensors_on_gpus(run_probe):
+    outcome = run_probe("2", "adapters")
+    assert "8 results have the CPU's bits" in outcome.out
+    assert "through the host" not in outcome.err
 
 
 @pytest.mark.slow

@@ -122,6 +122,28 @@ def test_the_plugin_and_pytorch_share_one_nccl(from_wheel, run, scratch, build, 
     assert has_plugin == "True"
 
 
+ONE_WORD = """
+import sys
+from torch.distributed import all_reduce, init_process_group
+import torch
+assert "distinit" not in sys.modules
+init_process_group("distinit")
+all_reduce(total := torch.ones(1))
+print("total", total.item())
+"""
+
+
+def test_pytorch_finds_the_back_end_by_its_entry_points(from_wheel, run, scratch, build):
+    command = [
+        build / "mpi_tests/bin/launch",
+        "2",
+        scratch / "from_wheel/bin/python",
+        "-c",
+        ONE_WORD,
+    ]
+    assert run(command, variables={"PYTHONPATH": None}).out.count("total 2.0") == 2
+
+
 def test_its_ddp_twin_fails_the_check(request):
     report = check(request, "from_wheel", "ddp.py", status=1)
     assert "gradients/" in json.dumps(report)

@@ -7,6 +7,7 @@ import array
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
 from distinit import _core, _tensors
@@ -154,6 +155,15 @@ def stream_of(values: Array) -> int:
     if not _is_a("torch", "Tensor", values):
         return 0
     return int(sys.modules["torch"].cuda.current_stream(values.device).cuda_stream)
+
+
+def stream_kept(arrays: Sequence[Array]) -> Callable[[], AbstractContextManager[object]]:
+    """For work on PyTorch's tensors from another thread: makes this thread's stream current."""
+    for values in arrays:
+        if _is_a("torch", "Tensor", values) and values.is_cuda:
+            cuda = sys.modules["torch"].cuda
+            return functools.partial(cuda.stream, cuda.current_stream(values.device))
+    return nullcontext
 
 
 def with_stream(tensors: Sequence[Array]) -> tuple[list[Array], int | None]:

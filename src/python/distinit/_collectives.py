@@ -62,12 +62,12 @@ def allgather_async(group: Group, array: Array, *, name: str = "") -> Work[Array
 
 def allgather_object(group: Group, value: _Value, *, name: str = "") -> list[_Value]:
     """Collective. Returns every rank's value, by rank. They travel as pickles."""
-    with errors_shared(group):
-        # The name keeps this call from matching an allgather of bytes.
-        name = name + ", objects" if name else "objects"
-        work = _core.allgather(group, pickle.dumps(value), None, name, Mode.blocking)
-    pickles = io.BytesIO(work.result_bytes())
-    return [pickle.load(pickles) for _ in range(group.size)]
+    return run_blocking(group, partial(_allgather_object, group, value, name))
+
+
+def allgather_object_async(group: Group, value: _Value, *, name: str = "") -> Work[list[_Value]]:
+    """Not part of the public API."""
+    return run_async(group, partial(_allgather_object, group, value, name))
 
 
 def alltoall(
@@ -120,6 +120,18 @@ def _allgather(group: Group, array: Array, name: str, mode: Mode) -> Work[Array]
     values, stream = _arrays.to_send(group, array)
     work = _core.allgather(group, values, stream, name, mode)
     return Work(work, _arrays.result_like(array, stream, work))
+
+
+def _allgather_object(group: Group, value: _Value, name: str, mode: Mode) -> Work[list[_Value]]:
+    # The name keeps this call from matching an allgather of bytes.
+    name = name + ", objects" if name else "objects"
+    work = _core.allgather(group, pickle.dumps(value), None, name, mode)
+
+    def unpickle() -> list[_Value]:
+        pickles = io.BytesIO(work.result_bytes())
+        return [pickle.load(pickles) for _ in range(group.size)]
+
+    return Work(work, unpickle)
 
 
 def _alltoall(

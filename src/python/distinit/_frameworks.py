@@ -26,16 +26,22 @@ _TENSORFLOW_LEVELS = {
 }
 
 
-def configure(dist: Context) -> None:
+def configure(dist: Context, *, seeds: bool) -> None:
     """Collective. If it is too late for a framework on one rank, all raise."""
     # TensorFlow reads this as it is imported.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", _TENSORFLOW_LEVELS[dist.options["log_level"]][1])
     if dist.gpus:
         _suggest_nccl()
-    hooks = {name: functools.partial(set_up, dist) for name, set_up in _SET_UPS.items()}
+    tables = [_SET_UPS, _SEEDERS] if seeds else [_SET_UPS]
+
+    def set_up(name: str, module: ModuleType) -> None:
+        for table in tables:
+            if name in table:
+                table[name](dist, module)
+
+    hooks = {name: functools.partial(set_up, name) for table in tables[::-1] for name in table}
 
     def set_up_imported() -> None:
-        random.seed(dist.seed)
         for name in [name for name in hooks if sys.modules.get(name) is not None]:
             hooks.pop(name)(sys.modules[name])
 
@@ -71,10 +77,6 @@ def generators_kept() -> Iterator[None]:
         yield
 
 
-def _set_up_numpy(dist: Context, numpy_random: ModuleType) -> None:
-    numpy_random.seed(dist.seed % 2**32)
-
-
 def _set_up_torch(dist: Context, torch: ModuleType) -> None:
     torch.set_num_threads(dist.intra_op_threads)
     if torch.get_num_interop_threads() != dist.inter_op_threads:
@@ -104,7 +106,6 @@ def _set_up_torch(dist: Context, torch: ModuleType) -> None:
                 whole = torch.cuda.get_device_properties(gpu.ordinal).total_memory
                 share = min(gpu.memory_limit_bytes / whole, 1.0)
                 torch.cuda.set_per_process_memory_fraction(share, gpu.ordinal)
-    torch.manual_seed(dist.seed)
 
 
 def _forbid_tf32(torch: ModuleType) -> None:
@@ -120,7 +121,7 @@ def _forbid_tf32(torch: ModuleType) -> None:
     backends.cudnn.allow_tf32 = False
 
 
-def _set_up_lightning(dist: Context, _lightning: ModuleType) -> None:
+def _seed_lightning(dist: Context, _lightning: ModuleType) -> None:
     # What seed_everything(workers=True) leaves. Lightning shuffles with this seed before it shards
     # the samples, so with a rank's own seed the shards would overlap.
     os.environ["PL_GLOBAL_SEED"] = str(dist.master_seed % 2**32)
@@ -146,7 +147,6 @@ def _set_up_tensorflow(dist: Context, tf: ModuleType) -> None:
         tf.config.experimental.enable_op_determinism()
     if dist.options["tf32"] == "off":
         tf.config.experimental.enable_tensor_float_32_execution(False)
-    tf.random.set_seed(dist.seed % 2**32)
 
 
 def _give_gpus_to_tensorflow(dist: Context, tf: ModuleType) -> None:
@@ -163,7 +163,7 @@ def _give_gpus_to_tensorflow(dist: Context, tf: ModuleType) -> None:
             tf.config.experimental.set_memory_growth(device, grows)
 
 
-def _set_up_keras(dist: Context, keras: ModuleType) -> None:
+def _seed_keras(dist: Context, keras: ModuleType) -> None:
     # Keras seeds the others too, which may have been drawn from since init().
     with generators_kept():
         keras.utils.set_random_seed(dist.seed % 2**32)
@@ -178,14 +178,17 @@ def _set_up_jax(dist: Context, _jax: ModuleType) -> None:
         )
 
 
-_SET_UPS: dict[str, Callable[[Context, ModuleType], None]] = {
-    "numpy.random": _set_up_numpy,
-    "torch": _set_up_torch,
-    "lightning": _set_up_lightning,
-    "lightning_fabric": _set_up_lightning,
-    "pytorch_lightning": _set_up_lightning,
-    "jax": _set_up_jax,
-    "tensorflow": _set_up_tensorflow,
-    "keras": _set_up_keras,
-    "tf_keras": _set_up_keras,
+_Table = dict[str, Callable[[Context, ModuleType], None]]
+
+_SET_UPS: _Table = {"torch": _set_up_torch, "jax": _set_up_jax, "tensorflow": _set_up_tensorflow}
+_SEEDERS: _Table = {
+    "random": lambda dist, module: module.seed(dist.seed),
+    "numpy.random": lambda dist, module: module.seed(dist.seed % 2**32),
+    "torch": lambda dist, torch: torch.manual_seed(dist.seed),
+    "lightning": _seed_lightning,
+    "lightning_fabric": _seed_lightning,
+    "pytorch_lightning": _seed_lightning,
+    "tensorflow": lambda dist, tf: tf.random.set_seed(dist.seed % 2**32),
+    "keras": _seed_keras,
+    "tf_keras": _seed_keras,
 }

@@ -1,12 +1,13 @@
 """`init()`: the library's start-up, and what Python needs besides."""
 
 import functools
+import math
 import os
 import sys
 import threading
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from distinit import _core, _frameworks, _hash_seed, _log
 from distinit._core import Context
@@ -70,7 +71,26 @@ def init_unless_done(options: Options) -> Context:
         return _start(None, options, minds_hash_seed=False)
 
 
-def _start(comm: "Intracomm | None", options: Options, *, minds_hash_seed: bool) -> Context:
+def init_for_script(comm: "Intracomm | None" = None, **options: "Unpack[Options]") -> Context:
+    """The same for a script that was written for Horovod or torchrun.
+
+    It seeds nothing at all, and leaves the host's GPUs visible, since the script picks one itself.
+    """
+    if _context is not None and _is_complete:
+        return _context
+    # A seed that was drawn would be announced, though nothing uses it.
+    defaults = {"gpu_visibility": "select", "seed": 0, **options}
+    unset: Any = {
+        name: value
+        for name, value in defaults.items()
+        if not os.environ.get(f"DISTINIT_{name.upper()}")
+    }
+    return _start(comm, unset, minds_hash_seed=False, seeds=False)
+
+
+def _start(
+    comm: "Intracomm | None", options: Options, *, minds_hash_seed: bool, seeds: bool = True
+) -> Context:
     global _context, _is_complete
     texts = {
         name: os.fsencode(_text_of(value)) for name, value in options.items() if value is not None
@@ -95,9 +115,14 @@ def _start(comm: "Intracomm | None", options: Options, *, minds_hash_seed: bool)
                 _hash_seed.warn_if_random(dist)
         # A worker that is running its task has been seeded by its loader.
         if not _is_complete and (is_importing or not is_child):
-            _frameworks.configure(_context)
+            _frameworks.configure(_context, seeds=seeds)
             _is_complete = True
         return _context
+
+
+def limit_of(dist: Context, option: str) -> float:
+    """A timeout in seconds, or infinity."""
+    return float(dist.options[option].removesuffix("s")) or math.inf
 
 
 def finalize() -> None:

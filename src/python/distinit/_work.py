@@ -1,12 +1,18 @@
 """An operation in flight."""
 
+import contextlib
 import threading
-from collections.abc import Callable
-from typing import Generic, TypeVar, final
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Protocol, TypeVar, final
 
-from distinit import _core
+from distinit._errors import Error
 
 _Result = TypeVar("_Result", covariant=True)
+
+
+class _Waitable(Protocol):
+    def test(self) -> bool: ...
+    def wait(self) -> object: ...
 
 
 @final
@@ -18,9 +24,9 @@ class Work(Generic[_Result]):
 
     _result: _Result
 
-    def __init__(self, work: _core.Work, conclude: Callable[[], _Result]) -> None:
+    def __init__(self, work: _Waitable, conclude: Callable[[], _Result]) -> None:
         """Not part of the public API. `conclude` runs once, after `work` has succeeded."""
-        self._pending: tuple[_core.Work, Callable[[], _Result]] | None = work, conclude
+        self._pending: tuple[_Waitable, Callable[[], _Result]] | None = work, conclude
         self._lock = threading.RLock()
 
     def test(self) -> bool:
@@ -46,3 +52,27 @@ class Work(Generic[_Result]):
             if self._pending:
                 self._result = self._pending[1]()
                 self._pending = None
+
+
+def after(works: Sequence[Work[Any]], conclude: Callable[..., _Result]) -> Work[_Result]:
+    """Finishes when all of `works` have, and gives their results to `conclude`."""
+    return Work(_All(works), lambda: conclude(*(work.wait() for work in works)))
+
+
+class _All:
+    """It leaves an error to `after`, so that all have ended, and use their arrays no more."""
+
+    def __init__(self, works: Sequence[Work[Any]]) -> None:
+        self._works = works
+
+    def test(self) -> bool:
+        for work in self._works:
+            with contextlib.suppress(Error):
+                if not work.test():
+                    return False
+        return True
+
+    def wait(self) -> None:
+        for work in self._works:
+            with contextlib.suppress(Error):
+                work.wait()

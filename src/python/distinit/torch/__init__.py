@@ -9,6 +9,7 @@ for step in steps:
     optimizer.step()
 """
 
+import distinit_torch_hook
 from distinit.torch._data import BatchSampler, SeededDataset
 from distinit.torch._gradients import GradientSum
 from distinit.torch._loader import Step, StepLoader
@@ -28,3 +29,6 @@ __all__ = [
     "init_process_group",
     "seed_leaf",
 ]
+
+# PyTorch has done this itself, unless its entry points are switched off or not installed.
+distinit_torch_hook.install()

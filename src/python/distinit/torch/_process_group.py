@@ -1,12 +1,16 @@
 """`torch.distributed` without torchrun."""
 
+import inspect
 import os
 import socket
+from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed
 
+from distinit import _startup
 from distinit._collectives import broadcast_object, on_rank_zero
 from distinit._core import Context, find_rendezvous
 from distinit._errors import bad_input
@@ -19,13 +23,52 @@ _NO_LIMIT = timedelta(days=20)  # Some back ends count milliseconds in 32 bits.
 def init_process_group(dist: Context, backend: str | None = None) -> None:
     """Collective. Starts `torch.distributed` with this job's ranks, on a free port of rank 0.
 
-    The default back end is NCCL if each rank has a GPU and none may share, else Gloo. Ranks reach
-    rank 0 by its host name, or by its MASTER_ADDR if set; a job on one host listens on loopback.
-    Where a host's name resolves to loopback, its address and interface are used instead.
+    The back end "distinit" runs on distinit's collectives. The default is NCCL if each rank has a
+    GPU and none may share, else Gloo. Ranks reach rank 0 by its host name, or by its MASTER_ADDR
+    if set; a job on one host listens on loopback. Where a host's name resolves to loopback, its
+    address and interface are used instead.
     """
     if torch.distributed.is_initialized():
         raise bad_input("torch.distributed is running already; start it once, from distinit")
-    backend = backend or _best_backend(dist)
+    torch.distributed.init_process_group(
+        backend or _best_backend(dist),
+        store=_make_store(dist),
+        rank=dist.rank,
+        world_size=dist.size,
+        timeout=_limit(dist, "collective_timeout"),
+    )
+
+
+def start_on_backend(start: Callable[..., None], call: inspect.BoundArguments) -> None:
+    """Makes a script's call of PyTorch's `init_process_group`, for the back end "distinit".
+
+    It stands in for torchrun, whose variables PyTorch and the script would look for.
+    """
+    from distinit.torch import _backend
+
+    _backend.register()
+    given: dict[str, Any] = call.arguments
+    if torch.distributed.is_initialized():
+        return start(*call.args, **call.kwargs)
+    dist = _startup.init_for_script(collective_timeout=given.get("timeout"))
+    for name, variable, own in ("rank", "RANK", dist.rank), ("world_size", "WORLD_SIZE", dist.size):
+        asked = given.get(name, -1)
+        asked = os.environ.get(variable) or own if asked == -1 else asked
+        if str(asked) != str(own):
+            raise bad_input(
+                f"init_process_group: the {name} is given as {asked}, but is {own} in MPI; start"
+                " the script with mpirun or srun, and not with torchrun or multiprocessing"
+            )
+        given[name] = own
+        os.environ[variable] = str(own)
+    local_rank = dist.gpus[0].ordinal if dist.gpus else dist.local_rank
+    os.environ.update(LOCAL_RANK=str(local_rank), LOCAL_WORLD_SIZE=str(dist.local_size))
+    if given.get("store") is None:
+        given.update(store=_make_store(dist), init_method=None)
+    return start(*call.args, **call.kwargs)
+
+
+def _make_store(dist: Context) -> "torch.distributed.Store":
     listeners = []
     on_rank_zero(dist, lambda: listeners.append(_listen(dist)), name="init_process_group")
 
@@ -38,20 +81,13 @@ def init_process_group(dist: Context, backend: str | None = None) -> None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     port = listeners[0].getsockname()[1] if listeners else 0
     host, port = broadcast_object(dist, (host, port), name="init_process_group")
-    store = torch.distributed.TCPStore(
+    return torch.distributed.TCPStore(
         host,
         port,
         dist.size,
         is_master=dist.rank == 0,
         timeout=_limit(dist, "init_timeout"),
         master_listen_fd=listeners[0].detach() if listeners else None,
-    )
-    torch.distributed.init_process_group(
-        backend,
-        store=store,
-        rank=dist.rank,
-        world_size=dist.size,
-        timeout=_limit(dist, "collective_timeout"),
     )
 
 
@@ -72,5 +108,4 @@ def _listen(dist: Context) -> socket.socket:
 
 
 def _limit(dist: Context, option: str) -> timedelta:
-    seconds = float(dist.options[option].removesuffix("s"))
-    return timedelta(seconds=min(seconds, _NO_LIMIT.total_seconds())) or _NO_LIMIT
+    return timedelta(seconds=min(_startup.limit_of(dist, option), _NO_LIMIT.total_seconds()))

@@ -1,0 +1,63 @@
+"""The collectives' gradients as Horovod defines them, for any framework.
+
+Each takes the results' gradients. Those of allgather and broadcast are averaged over the ranks,
+and that of reducescatter is `size` times the derivative.
+"""
+
+from collections.abc import Sequence
+
+from distinit._arrays import Array
+from distinit.horovod import _operations
+from distinit.horovod._basics import Sum, rank
+from distinit.horovod._operations import Reduction
+from distinit.horovod._process_sets import ProcessSet, negotiator_of
+
+Arrays = Sequence[Array]
+
+
+def of_allreduce(gradients: Arrays, reduction: Reduction, process_set: ProcessSet) -> list[Array]:
+    totals: list[Array] = _operations.allreduce(
+        gradients, reduction, None, process_set, list
+    ).wait()
+    return totals
+
+
+def of_allgather(
+    gradients: Arrays, shapes: Sequence[Sequence[int]], process_set: ProcessSet
+) -> list[Array]:
+    """`shapes` are those of this rank's inputs."""
+    lengths = [shape[0] if shape else 1 for shape in shapes]
+    everybodys = _operations.allgather_object(lengths, None, process_set)
+    before = everybodys[: negotiator_of(process_set).group.rank]
+    own = []
+    for index, total in enumerate(of_allreduce(gradients, Reduction(), process_set)):
+        start = sum(theirs[index] for theirs in before)
+        own.append(total[start : start + lengths[index]].reshape(shapes[index]))
+    return own
+
+
+def of_broadcast(gradients: Arrays, root_rank: int, process_set: ProcessSet) -> list[Array]:
+    totals = of_allreduce(gradients, Reduction(), process_set)
+    if rank() != root_rank:
+        for total in totals:
+            total[...] = 0
+    return totals
+
+
+def of_reducescatter(
+    gradients: Arrays, reduction: Reduction, process_set: ProcessSet
+) -> list[Array]:
+    factor = reduction.prescale_factor * reduction.postscale_factor
+    if reduction.op == Sum:
+        factor *= negotiator_of(process_set).group.size
+    scaled = [gradient * factor for gradient in gradients]
+    gathered: list[Array] = _operations.allgather(scaled, None, process_set, list).wait()
+    return gathered
+
+
+def of_alltoall(
+    gradient: Array, received: list[int], length: int, process_set: ProcessSet
+) -> Array:
+    """`length` is that of the input, whose last rows the splits may have left out."""
+    rows, _ = _operations.alltoall(gradient, received, None, process_set, list).wait()
+    return _operations.padded(rows, length)

@@ -1,0 +1,219 @@
+"""Agrees on an order for named operations, which each rank may submit in its own.
+
+While a rank has requests, it takes part in rounds. A round shows all what each has pending, and
+they start what all have, in rank 0's order. So a round ends only when every rank has a request,
+which is the earliest that anything could start.
+"""
+
+import array
+import contextlib
+import hashlib
+import itertools
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from distinit import _core, _poller, _startup
+from distinit._collectives import allgather_object_async
+from distinit._core import ErrorKind, Group
+from distinit._errors import Error
+from distinit._reductions import allreduce_async
+from distinit._work import Work
+
+_Result = TypeVar("_Result")
+
+_ROUND = "the ranks' next operations"
+_LONGEST_PAUSE = 0.05
+_LISTED = 8
+
+
+class Handle(Generic[_Result]):
+    """What an `_async` call returns, for `poll` and `synchronize`."""
+
+    def __init__(self, details: str, start: Callable[[], Work[_Result]]) -> None:
+        self.details = details
+        self.submitted = time.monotonic()
+        self._start: Callable[[], Work[_Result]] | None = start
+        self._outcome: Work[_Result] | Exception | None = None
+
+    def start(self) -> None:
+        assert self._start is not None
+        try:
+            self.settle(self._start())
+        except Exception as error:
+            self.settle(error)
+
+    def settle(self, outcome: Work[_Result] | Exception) -> None:
+        self._start, self._outcome = None, outcome
+
+    def test(self) -> bool:
+        """An error counts as the end, and is left to `wait`."""
+        _poller.poll()
+        with contextlib.suppress(Error):
+            return self._outcome.test() if isinstance(self._outcome, Work) else bool(self._outcome)
+        return True
+
+    def wait(self) -> _Result:
+        _poller.wait_until(lambda: self._outcome is not None)
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        assert self._outcome is not None
+        return self._outcome.wait()
+
+
+class _Request(NamedTuple):
+    details: str
+    age: float
+
+
+class Negotiator:
+    """It alone makes collective calls on `group`, whose members are `ranks` of the job."""
+
+    def __init__(self, group: Group, ranks: list[int]) -> None:
+        self.group = group
+        self._ranks = ranks
+        self._deadline = _startup.limit_of(_core.context_of(group), "collective_timeout")
+        self._unnamed = itertools.count(1)
+        self._lock = threading.Lock()
+        self._pending: dict[str, Handle[Any]] = {}
+        self._is_running = False
+        self._warned: set[str] = set()
+
+    def submit(
+        self, kind: str, name: str | None, details: str, start: Callable[[str], Work[_Result]]
+    ) -> Handle[_Result]:
+        """Calls `start` with the operation's title, on any thread, if all ranks give equal details.
+
+        Operations without a name pair up in order, whatever their kind.
+        """
+        _core.refuse_in_child(kind)
+        with self._lock:
+            title = f"{kind} {name!r}" if name else f"unnamed operation {next(self._unnamed)}"
+            if title in self._pending:
+                raise ValueError(
+                    _core.with_own_name(
+                        f"{title} is still waiting for other ranks; synchronize it first, or give"
+                        " this one another name"
+                    )
+                )
+            handle = self._pending[title] = Handle(f"{kind}{details}", lambda: start(title))
+            if not self._is_running:
+                self._is_running = True
+                _poller.start(self._run())
+        return handle
+
+    def finish(self) -> None:
+        """Waits until all that was submitted has started."""
+        _poller.wait_until(lambda: not self._is_running)
+
+    def _run(self) -> _poller.Task:
+        while True:
+            with self._lock:
+                own = dict(self._pending)
+                if not own:
+                    self._is_running = False
+                    return
+            try:
+                yield from self._round(own)
+            except Error as error:
+                error.args = (f"{error}\n  This rank had submitted {_listed(own)}.",)
+                for title in own.keys() & self._pending.keys():
+                    self._take(title).settle(error)
+            except BaseException:
+                # A signal handler has raised here, and the round is lost.
+                self._is_running = False
+                for title in list(self._pending):
+                    self._take(title).settle(Error(f"{title} was interrupted"))
+                raise
+
+    def _round(self, own: dict[str, Handle[Any]]) -> _poller.Task:
+        # Usually all have the same, which a few bytes show.
+        text = repr([(title, handle.details) for title, handle in own.items()])
+        digest = hashlib.blake2b(text.encode(), digest_size=8).digest()
+        bounds = array.array("Q", digest + bytes(255 - byte for byte in digest))
+        highest, inverse_of_lowest = yield from _result_of(
+            allreduce_async(self.group, bounds, "max", name=_ROUND)
+        )
+        if highest ^ inverse_of_lowest == 2**64 - 1:
+            for title in own:
+                self._take(title).start()
+            return
+
+        now = time.monotonic()
+        requests = {
+            title: _Request(item.details, now - item.submitted) for title, item in own.items()
+        }
+        by_rank = yield from _result_of(allgather_object_async(self.group, requests, name=_ROUND))
+        by_title: dict[str, dict[int, _Request]] = defaultdict(dict)
+        for rank, theirs in zip(self._ranks, by_rank, strict=True):
+            for title, request in theirs.items():
+                by_title[title][rank] = request
+        for title, submitted in by_title.items():
+            self._decide(title, submitted)
+
+        if all(self._pending.get(title) is handle for title, handle in own.items()):
+            youngest = min(request.age for request in requests.values())
+            resume = time.monotonic() + min(youngest / 8, _LONGEST_PAUSE)
+            while len(self._pending) == len(own) and time.monotonic() < resume:
+                yield
+
+    def _decide(self, title: str, submitted: dict[int, _Request]) -> None:
+        """All ranks decide alike, since they have the same facts."""
+        if len(submitted) < self.group.size:
+            return self._watch(title, submitted)
+        ranks_by_details = defaultdict(list)
+        for rank, request in submitted.items():
+            ranks_by_details[request.details].append(rank)
+        if len(ranks_by_details) == 1:
+            return self._take(title).start()
+        sides = "".join(
+            f"\n  {_in_words(ranks)}: {details}" for details, ranks in ranks_by_details.items()
+        )
+        message = f"the ranks differ in {title}{sides}\n  Give it the same arguments on all ranks."
+        return self._fail(title, submitted, Error(message, ErrorKind.mismatch))
+
+    def _watch(self, title: str, submitted: dict[int, _Request]) -> None:
+        age = max(request.age for request in submitted.values())
+        if age < min(60, self._deadline / 2):
+            return
+        missing = [rank for rank in self._ranks if rank not in submitted]
+        problem = (
+            f"{title} has waited {age:.0f} s for {_in_words(missing)}, with other operations"
+            " pending there; submit each name on all ranks of its process set"
+        )
+        if age >= self._deadline:
+            self._fail(title, submitted, Error(f"timed out: {problem}", ErrorKind.timeout))
+        elif self._own_rank() == min(submitted) and title not in self._warned:
+            self._warned.add(title)
+            _core.warn(problem)
+
+    def _fail(self, title: str, submitted: dict[int, _Request], error: Error) -> None:
+        if self._own_rank() in submitted:
+            error._is_reporter = self._own_rank() == min(submitted)
+            self._take(title).settle(error)
+
+    def _own_rank(self) -> int:
+        return self._ranks[self.group.rank]
+
+    def _take(self, title: str) -> Handle[Any]:
+        with self._lock:
+            self._warned.discard(title)
+            return self._pending.pop(title)
+
+
+def _result_of(work: Work[_Result]) -> Generator[None, None, _Result]:
+    while not work.test():
+        yield
+    return work.wait()
+
+
+def _listed(items: Iterable[object]) -> str:
+    texts = [str(item) for item in items]
+    more = f" and {len(texts) - _LISTED} more" if len(texts) > _LISTED else ""
+    return ", ".join(texts[:_LISTED]) + more
+
+
+def _in_words(ranks: list[int]) -> str:
+    return f"rank{'s' if len(ranks) > 1 else ''} {_listed(ranks)}"

@@ -1,0 +1,153 @@
+"""`DistributedOptimizer`."""
+
+import contextlib
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from distinit import _caller, _core
+from distinit.horovod._basics import Average
+from distinit.horovod._operations import Reduction
+from distinit.horovod._process_sets import (
+    ProcessSet,
+    bad_value,
+    context,
+    global_process_set,
+    negotiator_of,
+)
+from distinit.horovod.torch._buckets import Buckets
+from distinit.horovod.torch._compression import Compression
+
+
+def DistributedOptimizer(
+    optimizer: torch.optim.Optimizer,
+    named_parameters: Iterable[tuple[str, torch.Tensor]] | None = None,
+    compression: Any = Compression.none,
+    backward_passes_per_step: int = 1,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: int | list[list[torch.Tensor]] | None = None,
+    sparse_as_dense: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Returns an optimizer of the same class and state, which reduces its gradients before a step.
+
+    They travel during the backward pass, in buckets that change no bit, so `groups` has no effect.
+    """
+    context()
+    reduction = Reduction.of_gradients(op, gradient_predivide_factor)
+    _require_passes(backward_passes_per_step)
+    if not (
+        groups is None or isinstance(groups, list) or (isinstance(groups, int) and groups >= 0)
+    ):
+        raise bad_value(f"groups cannot be {groups!r}; pass a count, or lists of parameters")
+    if isinstance(optimizer, _Distributed):
+        raise bad_value("this optimizer is a DistributedOptimizer already; wrap it once")
+    names = _names_of(optimizer, named_parameters)
+
+    base = type(optimizer)
+    wrapped: Any = object.__new__(type(base.__name__, (_Distributed, base), {}))
+    vars(wrapped).update(vars(optimizer))
+    # A scheduler has put the plain class's step there.
+    vars(wrapped).pop("step", None)
+    if process_set.included() is not False and negotiator_of(process_set).group.size > 1:
+        wrapped._buckets = Buckets(
+            names, compression, backward_passes_per_step, reduction, sparse_as_dense, process_set
+        )
+        wrapped._buckets.follow(_parameters_of(wrapped))
+    wrapped.backward_passes_per_step = backward_passes_per_step
+    return wrapped
+
+
+class _Distributed(torch.optim.Optimizer):
+    _buckets: Buckets | None = None
+    _is_synchronized = False
+    _skips_synchronize = False
+
+    def synchronize(self) -> None:
+        """Waits for the reduced gradients, so that they can be clipped or unscaled."""
+        if self._buckets:
+            self._buckets.follow(_parameters_of(self))
+            self._buckets.finish()
+        self._is_synchronized = True
+
+    @contextlib.contextmanager
+    def skip_synchronize(self) -> Iterator[None]:
+        """Around a `step()` that follows `synchronize()`."""
+        self._skips_synchronize = True
+        try:
+            yield
+        finally:
+            self._skips_synchronize = False
+
+    def set_backward_passes_per_step(self, passes: int) -> None:
+        _require_passes(passes)
+        self.backward_passes_per_step = passes
+        if self._buckets:
+            self._buckets.passes_per_step = passes
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        def closure_then_synchronize() -> Any:
+            loss = closure and closure()
+            if not self._skips_synchronize:
+                self.synchronize()
+            return loss
+
+        if closure is None and not self._skips_synchronize:
+            if self._is_synchronized and not (self._buckets and self._buckets.is_in_step()):
+                warnings.warn(
+                    "step() reduces the gradients a second time; after synchronize(), call it"
+                    " within optimizer.skip_synchronize()",
+                    stacklevel=_caller.stack_level(),
+                )
+            self.synchronize()
+        loss = super().step(closure_then_synchronize) if closure else super().step()
+        self._is_synchronized = False
+        return loss
+
+    # PyTorch would otherwise run the step's hooks a second time, around this one.
+    vars(step)["hooked"] = True
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        if self._buckets and self._buckets.is_in_step():
+            raise AssertionError(
+                _core.with_own_name(
+                    "zero_grad() was called after backward(), while the gradients are being"
+                    " reduced; call step() or synchronize() first"
+                )
+            )
+        self._is_synchronized = False
+        super().zero_grad(*args, **kwargs)
+
+
+def _require_passes(passes: int) -> None:
+    if passes < 1:
+        raise bad_value(f"backward_passes_per_step cannot be {passes}; pass 1 or more")
+
+
+def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _names_of(
+    optimizer: torch.optim.Optimizer, named_parameters: Iterable[tuple[str, torch.Tensor]] | None
+) -> dict[torch.Tensor, str]:
+    if named_parameters is None:
+        return {}
+    pairs = list(named_parameters)
+    if not all(isinstance(pair, tuple) for pair in pairs):
+        raise bad_value(
+            "named_parameters holds no (name, parameter); pass model.named_parameters()"
+        )
+    if repeated := [
+        name for name, count in Counter(name for name, _ in pairs).items() if count > 1
+    ]:
+        raise bad_value(f"named_parameters has {repeated[0]!r} twice; give each a name of its own")
+    names = {parameter: name for name, parameter in pairs}
+    if unnamed := sum(parameter not in names for parameter in _parameters_of(optimizer)):
+        raise bad_value(f"named_parameters lacks {unnamed} of the optimizer's parameters; name all")
+    return names

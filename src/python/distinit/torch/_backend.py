@@ -1,0 +1,150 @@
+"""The `torch.distributed` back end "distinit": PyTorch's names for `_backend_operations`."""
+
+import collections
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed
+from torch import Tensor
+from torch._C._distributed_c10d import Backend as BackendBase
+
+from distinit import _core, _startup
+from distinit._collectives import barrier_async, broadcast_async
+from distinit._core import Group
+from distinit._errors import bad_input
+from distinit._work import Work
+from distinit.torch import _backend_operations as operations
+from distinit.torch._backend_work import BackendWork
+
+NAME = "distinit"
+
+Tensors = list[Tensor]
+Operation = Callable[..., Work[Any]]
+
+
+def register() -> None:
+    torch.distributed.Backend.register_backend(
+        NAME, _create, extended_api=True, devices=["cpu", "cuda"]
+    )
+
+
+def _create(request: Any, _options: object) -> "Backend":
+    """PyTorch calls this on the new group's members alone."""
+    if not hasattr(BackendBase, "all_gather_single"):
+        raise bad_input(
+            f'the back end "distinit" cannot run on PyTorch {torch.__version__}; use 2.16 or newer'
+        )
+    dist = _startup.init_for_script()
+    ranks = list(request.global_ranks_in_group) or list(range(request.group_size))
+    if max(ranks) >= dist.size or ranks[request.group_rank] != dist.rank:
+        raise bad_input(
+            f"PyTorch takes this for rank {ranks[request.group_rank]}, but it is {dist.rank} of"
+            f" {dist.size} in MPI; start the script with mpirun or srun, and not with torchrun"
+        )
+    return Backend(_core.subgroup(dist, ranks, f"torch/{request.group_id}"), request)
+
+
+class Backend(BackendBase):
+    def __init__(self, group: Group, request: Any) -> None:
+        super().__init__(group.rank, group.size)
+        self._group = group
+        self._options = BackendBase.Options(NAME, timeout=request.timeout)
+        self._options.global_ranks_in_group = request.global_ranks_in_group
+        self._options.group_name = request.group_id
+        # The callbacks of futures start collectives too, from another thread.
+        self._starting = threading.Lock()
+        self._awaited: collections.deque[BackendWork] = collections.deque()
+
+    @property
+    def options(self) -> Any:
+        return self._options
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def barrier(self, _options: object = None) -> BackendWork:
+        return self._start([], barrier_async, [()])
+
+    def monitored_barrier(self, *_options: object) -> None:
+        self.barrier().wait()
+
+    def broadcast(self, tensors: Tensors, options: Any) -> BackendWork:
+        calls = [(tensor.data, options.rootRank) for tensor in tensors]
+        return self._start(tensors, broadcast_async, calls)
+
+    def allreduce(self, tensors: Tensors, options: Any) -> BackendWork:
+        calls = [(tensor, options.reduceOp, None) for tensor in tensors]
+        return self._start(tensors, operations.reduce, calls)
+
+    allreduce_coalesced = allreduce_sparse = allreduce
+
+    def reduce(self, tensors: Tensors, options: Any) -> BackendWork:
+        calls = [(tensor, options.reduceOp, options.rootRank) for tensor in tensors]
+        return self._start(tensors, operations.reduce, calls)
+
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, _options: Any) -> BackendWork:
+        return self._start(outputs[0], operations.allgather, [(outputs[0], inputs[0])])
+
+    def all_gather_single(self, output: Tensor, tensor: Tensor, options: Any) -> BackendWork:
+        return self.all_gather_single_coalesced([output], [tensor], options)
+
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, _options: Any
+    ) -> BackendWork:
+        calls = [([output], tensor) for output, tensor in zip(outputs, inputs, strict=True)]
+        return self._start(outputs, operations.allgather, calls)
+
+    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], options: Any) -> BackendWork:
+        call = outputs[0], inputs[0], options.reduceOp
+        return self._start(outputs, operations.reduce_scatter, [call])
+
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, options: Any) -> BackendWork:
+        return self.reduce_scatter_single_coalesced([output], [tensor], options)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, options: Any
+    ) -> BackendWork:
+        pairs = zip(outputs, inputs, strict=True)
+        calls = [(output, [tensor], options.reduceOp) for output, tensor in pairs]
+        return self._start(outputs, operations.reduce_scatter, calls)
+
+    def gather(self, outputs: list[Tensors], inputs: Tensors, options: Any) -> BackendWork:
+        own = outputs[0] if outputs else []
+        return self._start(own, operations.gather, [(own, inputs[0], options.rootRank)])
+
+    def gather_single(self, output: Tensor, tensor: Tensor, options: Any) -> BackendWork:
+        return self.gather([[output]], [tensor], options)
+
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], options: Any) -> BackendWork:
+        call = outputs[0], inputs[0] if inputs else [], options.rootRank
+        return self._start(outputs, operations.scatter, [call])
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, _options: Any) -> BackendWork:
+        return self._start(outputs, operations.alltoall, [(outputs, [], inputs, [])])
+
+    def all_to_all_single(
+        self, output: Tensor, tensor: Tensor, rows_in: list[int], rows_out: list[int], _options: Any
+    ) -> BackendWork:
+        return self._start([output], operations.alltoall, [([output], rows_in, [tensor], rows_out)])
+
+    def send(self, tensors: Tensors, peer: int, tag: int) -> BackendWork:
+        return self._message(tensors, operations.send, peer, tag)
+
+    def recv(self, tensors: Tensors, peer: int, tag: int) -> BackendWork:
+        return self._message(tensors, operations.receive, peer, tag)
+
+    def recv_anysource(self, _tensors: Tensors, _tag: int) -> NoReturn:
+        raise bad_input('the back end "distinit" cannot receive from any source; pass src')
+
+    def _start(
+        self, results: Tensors, operation: Operation, calls: Sequence[tuple[object, ...]]
+    ) -> BackendWork:
+        with self._starting:
+            works = [operation(self._group, *arguments) for arguments in calls]
+        return BackendWork(works, results, self._awaited)
+
+    def _message(self, tensors: Tensors, operation: Operation, peer: int, tag: int) -> BackendWork:
+        works = [operation(self._group, tensor, peer, f"tag {tag}") for tensor in tensors]
+        return BackendWork(works, tensors, collections.deque())
