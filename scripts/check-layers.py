@@ -12,7 +12,7 @@ from pathlib import Path
 
 LIBRARY = (
     "support options facts plan transport collective reduce device cuda random audit gradients"
-    " runtime"
+    " watch runtime"
 )
 LEVELS = {layer: level for level, layer in enumerate(LIBRARY.split(" "))}
 # The programs share the last level, so that none includes another.

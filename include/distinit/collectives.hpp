@@ -96,6 +96,10 @@ Work alltoall_async(const Group& group, Range&& values, detail::VectorOf<Range>&
                           label, detail::Mode::async);
 }
 
+/// True on all ranks at once, and from then on, after a signal of the option `stop_signals` has
+/// reached any. Call it once a step; then save, and end the program.
+[[nodiscard]] bool should_stop(const Group& group, Label label = {});
+
 /// Runs `work` on the group's rank 0 while the others wait. If it throws, every rank throws an
 /// `Error`.
 void on_rank_zero(const Context& group, const std::function<void()>& work, Label label = {});

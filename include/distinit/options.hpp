@@ -63,6 +63,8 @@ struct DISTINIT_STRING_ABI Options {
   /// Off keeps the libraries from multiplying floats as TensorFloat-32; on leaves that to your
   /// program. By default it is off with `deterministic`.
   std::optional<bool> tf32{};
+  /// Signals that only make `should_stop` true, such as "TERM,USR1"; or "none".
+  std::optional<std::string> stop_signals{};
 };
 
 /// Options as a user typed them. `dist_init()` checks the values, so that a bad one on one rank

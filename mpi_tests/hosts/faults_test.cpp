@@ -92,7 +92,6 @@ void check_case(const FaultCase& test, const Outcome& job) {
 
 /// The jobs mostly sleep, so some run side by side.
 void check_cases(const std::vector<FaultCase>& cases) {
-  if (!is_open_mpi()) skip("the table's messages are those of Open MPI's launcher");
   skip_without_hosts();
   constexpr std::size_t side_by_side = 3;
   std::vector<std::future<Outcome>> jobs(cases.size());
@@ -163,15 +162,16 @@ TEST_CASE("slow ranks that arrive in time are no error") {
   });
   auto late = std::async(std::launch::async, [] { return run_faults("2+1", {"late-start", "2"}); });
   const Outcome evaluating = run_faults("2+1", {"evaluate", "0", "--collective-timeout", "3"});
-  for (const Outcome& job : {evaluating, late.get()}) {
+  for (const auto& [job, warnings] : {std::pair(evaluating, 1U), std::pair(late.get(), 0U)}) {
     INFO(job);
     CHECK(job.status == 0);
-    CHECK(occurrences(job.err, "distinit") == 0);
+    CHECK(occurrences(job.err, "distinit: ") == warnings);
+    CHECK(occurrences(job.err, "distinit: warning") == warnings);
   }
   const Outcome job = slow.get();
   INFO(job);
   CHECK(job.status == 0);
-  CHECK(occurrences(job.err, "distinit") == 1);
+  CHECK(occurrences(job.err, "distinit: ") == 1);
   CHECK_THAT(job.err, contains("warning: allreduce_sum") && contains("for rank 1 (node0)"));
 }
 

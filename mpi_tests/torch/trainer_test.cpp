@@ -106,6 +106,25 @@ TEST_CASE("--audit-every records those steps, and the last", "[long]") {
   CHECK(audited == std::set{2, 4, 5});
 }
 
+TEST_CASE("a signal to one rank saves the step, and the resumed run has an unbroken one's bits",
+          "[long]") {
+  const ScratchFolder folder;
+  const Words flags{"--seed", "9", "--steps", "40", "--report-every", "1"};
+  // Rank 1 becomes the trainer, and a child of it watches rank 0's output.
+  const Words signalling{"sh", "-c", R"(
+    if [ "${OMPI_COMM_WORLD_RANK-$PMI_RANK}" = 0 ]; then exec "$@" >"$0"; fi
+    (until grep -qs ^step "$0"; do sleep 0.1; done; kill -TERM $$) &
+    exec "$@")",
+                         folder.path("out")};
+  const Outcome first = finished(mpirun("2") + signalling + trainer_on_gpl() + flags +
+                                 Words{"--checkpoint", folder.path("saved")});
+  CHECK_THAT(first.err, contains("rank 1 (") && contains("got SIGTERM"));
+  CHECK_THAT(read_file(folder.path("out")),
+             contains("stopped after step") && !contains("\nweights"));
+  CHECK(weights_of(train_on("3", flags + Words{"--resume", folder.path("saved")})) ==
+        weights_of(train_on("1", flags)));
+}
+
 TEST_CASE("stop at step 5 on 4 ranks, resume on 3, and the bits are an unbroken run's") {
   const ScratchFolder folder;
   const std::string whole = folder.path("whole");

@@ -3,7 +3,9 @@
 #include <numeric>
 
 #include "collective/diagnosis.hpp"
-#include "support/catch.hpp"
+#include "support/property.hpp"
+#include "watch/stacks.hpp"
+#include "watch/stragglers.hpp"
 
 namespace distinit::test {
 namespace {
@@ -90,6 +92,60 @@ TEST_CASE("a rank's state survives its encoding, and a long one may be cut") {
   CHECK(copy.activity + '|' + copy.place + '|' + copy.failure == "3 words\nand 12 ||4 more");
   for (std::size_t length = 0; length < bytes.size(); ++length)
     CHECK(state.activity.starts_with(RankState::decode(bytes.substr(0, length)).activity));
+}
+
+TEST_CASE("Python's frames come first, and the interpreter's own are left out") {
+  const std::vector<detail::Frame> frames{{"read", "libc.so.6"},
+                                          {"", "libio.so"},
+                                          {"", "libio.so"},
+                                          {"load()", "libio.so", "io.cpp:7"},
+                                          {"cfunction_call", "python"},
+                                          {"_PyEval_EvalFrameDefault", "python"},
+                                          {"main", "python"}};
+  const std::string dump =
+      "Stack (most recent call first):\n  File \"a in b.py\", line 2 in step\n"
+      "  File \"a.py\", line 9 in <module>\n";
+  CHECK(describe_stack(frames, dump, false) ==
+        std::vector<std::string>{R"(File "a.py", line 9, in <module>)",
+                                 R"(File "a in b.py", line 2, in step)", "load() (io.cpp:7)",
+                                 "? (libio.so)", "read (libc.so.6)"});
+}
+
+TEST_CASE("a report of any job is short, and begins with the late rank") {
+  check_property([] {
+    const int ranks = pick(1, 300);
+    const int late = pick(0, ranks);
+    const std::vector<detail::Frame> frames(pick(1, 300), {std::string(pick(1, 900), 'f'), "m"});
+    const std::vector<std::string> lines = describe_stack(frames, "", false);
+    RC_ASSERT(lines.size() <= 37U && lines.back().size() < 260U);
+
+    std::vector<std::optional<detail::Whereabouts>> all(ranks);
+    for (auto& rank : all) rank = {std::to_string(pick(0, 20)), std::to_string(pick(0, 20))};
+    all[late] = {"stuck", "none"};
+    const std::string report =
+        describe_job(all, std::array{late}, {std::vector<int>(ranks), {"h"}});
+    RC_ASSERT(report.starts_with(
+        fmt::format("\n  rank {} (h), most recent call last:\n    stuck", late)));
+    RC_ASSERT(std::ranges::count(report, '\n') < 60);
+  });
+}
+
+TEST_CASE("a straggler stands out in two periods in a row, and is named once") {
+  using namespace std::chrono_literals;
+  const detail::Waits waiting{10s, 5s, 4s};
+  const detail::Waits busy{10s, 0s, 0s};
+  detail::Stragglers stragglers;
+  const auto judge = [&](std::vector<detail::Waits> by_rank) {
+    return stragglers.judge(by_rank, {std::vector<int>(by_rank.size()), {"h"}}).value_or("");
+  };
+  CHECK(judge({busy, waiting, waiting}).empty());
+  CHECK(judge({waiting, busy, waiting}).empty());
+  CHECK_THAT(judge({waiting, busy, waiting}),
+             contains("rank 1 (h) keeps") && contains("8 s or more of the last 20 s"));
+  CHECK(judge({waiting, busy, waiting}).empty());
+  // Most ranks are busy; or one has twice the leaves.
+  for (int period = 0; period < 2; ++period) CHECK(judge({busy, waiting, busy}).empty());
+  for (int period = 0; period < 2; ++period) CHECK(judge({{10s, 0s, 0s, 2}, waiting}).empty());
 }
 
 }  // namespace

@@ -31,6 +31,6 @@ if(MPI_CXX_LIBRARIES MATCHES "libmpich")
 else()
   set(CPACK_DEBIAN_PACKAGE_DEPENDS "openmpi-bin, libopenmpi-dev")
 endif()
-set(CPACK_DEBIAN_PACKAGE_RECOMMENDS iproute2)
+set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "iproute2, libdw1")
 
 include(CPack)

@@ -76,6 +76,7 @@ Channel::Claim Channel::claim(std::string_view kind) {
         kind);
   }
   progress_->check_caller(kind);
+  progress_->activity().note_caller();
   return claim;
 }
 
@@ -121,6 +122,7 @@ Task Channel::open(const Call& call, Payload payload) {
 void Channel::begin_exchange(const Payload& payload) {
   const Call& call = queue_.call.get();
   ++queue_.sequence;
+  progress_->activity().note_call(queue_);
   // Ranks may end for different reasons, and still end together.
   own_.signature = queue_.is_leaving ? 0 : call.signature() + members_.id;
   own_.has_trouble = call.failure.empty() ? 0 : 1;

@@ -99,8 +99,10 @@ std::string describe_wait(const RankState& own, Seconds waited, const Blame& bla
   const std::string chain = roster.fold(blame.lines);
   std::string whom = own.is_own_peer ? "" : ", though every rank has arrived";
   if (!blame.missing.empty()) whom = " for " + roster.describe(blame.missing);
-  return fmt::format("{} ({}) has waited {:.0f} s{}{}{}{}", own.activity, own.place, waited.count(),
-                     whom, cause, chain.empty() ? "" : "\n  ", chain);
+  const std::string who = own.is_leaving ? with_own_name(own.activity + ", and")
+                                         : fmt::format("{} ({})", own.activity, own.place);
+  return fmt::format("{} has waited {:.0f} s{}{}{}{}", who, waited.count(), whom, cause,
+                     chain.empty() ? "" : "\n  ", chain);
 }
 
 }  // namespace

@@ -14,6 +14,7 @@ using namespace std::chrono_literals;
 
 /// Long enough for every waiting rank to answer, even on a crowded host.
 constexpr Seconds listening_time = 2s;
+constexpr Seconds time_for_stacks = 8s;
 constexpr Seconds time_between_warnings = 60s;
 constexpr std::size_t control_header_bytes = 1 + sizeof(std::uint64_t);
 
@@ -48,11 +49,12 @@ void Monitor::give_up_by(Wait& wait, Clock::time_point time) const {
 std::optional<Verdict> Monitor::poll(Wait& wait, Clock::time_point now) {
   if (auto verdict = read_messages(&wait, now)) return verdict;
   if (probe_ && probe_->wait == wait.id) {
-    if (probe_->unanswered == 0 || now >= after(probe_->started, listening_time))
-      return conclude(wait);
+    probe_->last_polled = now;
+    if (can_conclude(now)) return conclude(wait);
   } else if (probe_) {
     // The wait that started it has ended.
-    if (now >= after(probe_->started, listening_time + 500ms)) probe_.reset();
+    if (now >= std::max(after(probe_->started, listening_time), probe_->last_polled) + 500ms)
+      probe_.reset();
   } else if (wait.give_up_at && now >= std::max(*wait.give_up_at, stand_by_until_)) {
     start_probe(wait, Kind::last_probe, now);
   } else if (wait.warn_at && now >= std::max(*wait.warn_at, no_warning_until_)) {
@@ -168,10 +170,22 @@ void Monitor::answer(int prober, Kind kind, std::uint64_t number, const RankStat
 void Monitor::start_probe(const Wait& wait, Kind kind, Clock::time_point now) {
   const RankState own = wait.state();
   ++probes_;
-  probe_ = {wait.id, kind, now, std::vector<std::optional<RankState>>(roster_->size()),
+  probe_ = {wait.id,
+            kind,
+            now,
+            now,
+            std::vector<std::optional<RankState>>(roster_->size()),
             roster_->size() - 1};
   probe_->answers[rank_] = own;
   send_to_all(kind, own.encode());
+  if (kind == Kind::warning_probe && stacks_ != nullptr && is_logged(LogLevel::warn))
+    stacks_->request();
+}
+
+bool Monitor::can_conclude(Clock::time_point now) const {
+  if (probe_->unanswered > 0 && now < after(probe_->started, listening_time)) return false;
+  return probe_->kind != Kind::warning_probe || stacks_ == nullptr || stacks_->is_ready() ||
+         now >= after(probe_->started, time_for_stacks);
 }
 
 std::optional<Verdict> Monitor::conclude(const Wait& wait) {
@@ -180,7 +194,15 @@ std::optional<Verdict> Monitor::conclude(const Wait& wait) {
   const Seconds waited = probe.started - wait.since;
   if (probe.kind == Kind::warning_probe) {
     warned_of_ = own.operation();
-    log_verbatim(LogLevel::warn, describe_stall(own, waited, probe.answers, *roster_));
+    std::vector<int> late;
+    for (int rank = 0; rank < roster_->size(); ++rank) {
+      if (!probe.answers[rank]) late.push_back(rank);
+    }
+    log_verbatim(
+        LogLevel::warn,
+        describe_stall(own, waited, probe.answers, *roster_) +
+            (stacks_ != nullptr ? stacks_->describe(late)
+                                : "\n  There are no stacks, since MPI runs without threads"));
     return std::nullopt;
   }
   Verdict verdict = diagnose_stall(own, waited, probe.answers, *roster_);

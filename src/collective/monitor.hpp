@@ -4,6 +4,8 @@
 #include <functional>
 #include <optional>
 #include <set>
+#include <span>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -17,6 +19,17 @@ namespace distinit::detail {
 
 /// How much later than rank 0 this rank should report a fault, so that as a rule only one does.
 [[nodiscard]] Seconds report_delay(int rank);
+
+/// Gathers all ranks' stacks on a thread of its own.
+class StackSource {
+ public:
+  virtual ~StackSource() = default;
+
+  virtual void request() = 0;
+  [[nodiscard]] virtual bool is_ready() = 0;
+  /// To follow a message. Empty unless it is ready.
+  [[nodiscard]] virtual std::string describe(std::span<const int> late) = 0;
+};
 
 /// Finds out whom a long wait is for, across all groups. One waiting rank probes its peers; those
 /// that wait too answer, and the silent ones are the cause. A job without long waits sends nothing.
@@ -39,6 +52,9 @@ class Monitor {
   /// `state_in` gives this rank's state in a queue, if it has an operation under way there.
   Monitor(const Connection& connection,
           std::function<std::optional<RankState>(std::uint64_t queue)> state_in);
+
+  /// Null if there is none.
+  void set_stack_source(StackSource* stacks) { stacks_ = stacks; }
 
   [[nodiscard]] Wait start_waiting(Clock::time_point now, Limits limits,
                                    std::function<RankState()> state);
@@ -73,6 +89,7 @@ class Monitor {
     std::uint64_t wait;
     Kind kind;
     Clock::time_point started;
+    Clock::time_point last_polled;
     std::vector<std::optional<RankState>> answers;
     int unanswered;
   };
@@ -83,12 +100,14 @@ class Monitor {
   void answer(int prober, Kind kind, std::uint64_t number, const RankState& theirs,
               const Wait* wait, Clock::time_point now);
   void start_probe(const Wait& wait, Kind kind, Clock::time_point now);
+  [[nodiscard]] bool can_conclude(Clock::time_point now) const;
   [[nodiscard]] std::optional<Verdict> conclude(const Wait& wait);
 
   ControlMessages messages_;
   int rank_;
   const Roster* roster_;
   std::function<std::optional<RankState>(std::uint64_t)> state_in_;
+  StackSource* stacks_ = nullptr;
 
   std::uint64_t waits_ = 0;
   std::uint64_t probes_ = 0;

@@ -44,10 +44,11 @@ MessageHeader header_of(Call call, const Queue& queue, bool has_detour) {
 }
 
 /// An operation that a fault has stopped is never destroyed, so MPI may use this task's frame.
-Task message_task(Queue& queue, const Call& call, bool is_sending, std::span<std::byte> bytes,
-                  std::shared_ptr<Detour> detour) {
+Task message_task(Activity& activity, Queue& queue, const Call& call, bool is_sending,
+                  std::span<std::byte> bytes, std::shared_ptr<Detour> detour) {
   queue.call.assign(call);
   ++queue.sequence;
+  activity.note_call(queue);
   queue.awaited = queue.peer;
   const MessageHeader own = header_of(call, queue, detour != nullptr);
   MessageHeader theirs{};
@@ -83,9 +84,9 @@ Work start_message(const Group& group, bool is_sending, Values values, int peer,
                   .arguments = arguments};
   Queue& queue = channel.message_queue(peer, is_sending);
   auto operation = std::make_unique<Operation>(group.channel(), queue, call);
-  operation->task =
-      message_task(queue, operation->call.get(), is_sending, values.bytes(),
-                   values.detour != nullptr ? values.detour->shared_from_this() : nullptr);
+  operation->task = message_task(
+      channel.progress().activity(), queue, operation->call.get(), is_sending, values.bytes(),
+      values.detour != nullptr ? values.detour->shared_from_this() : nullptr);
   Work work = channel.progress().submit(std::move(operation), mode == Mode::blocking);
   if (mode == Mode::blocking) work.wait();
   return work;

@@ -46,6 +46,11 @@ void Progress::set_timeout(Seconds timeout) {
   if (timeout > 0s) limits_ = {.warning = std::min<Seconds>(60s, timeout / 2), .deadline = timeout};
 }
 
+void Progress::set_stack_source(StackSource* stacks) {
+  const Lock lock(mutex_);
+  monitor_.set_stack_source(stacks);
+}
+
 void Progress::set_interrupt_check(std::function<void()> check) {
   const Lock lock(mutex_);
   interrupt_check_ = std::move(check);

@@ -11,6 +11,7 @@
 #include <thread>
 #include <vector>
 
+#include "collective/activity.hpp"
 #include "collective/monitor.hpp"
 #include "collective/queue.hpp"
 
@@ -53,6 +54,9 @@ class Progress {
   explicit Progress(const Connection& connection);
 
   [[nodiscard]] Lock lock() { return Lock(mutex_); }
+
+  [[nodiscard]] Activity& activity() { return activity_; }
+  void set_stack_source(StackSource* stacks);
 
   /// Throws if the call, which `kind` names, comes at the wrong time or place.
   void check_caller(std::string_view kind) const;
@@ -154,6 +158,7 @@ class Progress {
 
   /// Recursive, since a signal handler may end the job from inside a call.
   std::recursive_mutex mutex_;
+  Activity activity_;
   Monitor monitor_;
   Monitor::Limits limits_;
   Monitor::Limits usual_limits_;

@@ -108,7 +108,7 @@ void Progress::finish_pending(const ExitInfo& exit) {
     wait_for(queue, poll_of(queue, [&] { return queue.pending.empty(); }));
     lock.lock();
   }
-  if (exit.is_clean) limits_ = {};
+  if (exit.is_clean) limits_.deadline.reset();
   monitor_.announce_exit();
 }
 

@@ -128,9 +128,14 @@ bool Progress::test(Operation& operation) {
 
   if (!operation.testing || operation.testing->steps != queue.steps) {
     const Clock::time_point now = Clock::now();
-    operation.testing = {queue.steps, RunningClock(now), start_waiting(queue, now)};
+    operation.testing = {queue.steps, RunningClock(now), now, start_waiting(queue, now)};
   }
-  watch(queue, operation.testing->wait, operation.testing->clock.now());
+  Operation::Testing& testing = *operation.testing;
+  const Clock::time_point now = testing.clock.now();
+  // A longer gap means that the rank has computed.
+  if (const Clock::duration gap = now - std::exchange(testing.last_test, now); gap < longest_sleep)
+    activity_.note_wait(gap, testing.wait.id);
+  watch(queue, testing.wait, now);
   return false;
 }
 
@@ -156,7 +161,10 @@ Step Progress::wait_for_step(Queue& queue, const Poll& poll, Lock& lock) {
   for (Clock::duration waited{}; waited < yielding_time; waited = Clock::now() - start) {
     const bool spins = !connection_->is_oversubscribed() && waited < spinning_time;
     for (int left = spins ? polls_between_clock_readings : 1; left > 0; --left) {
-      if (const Step step = poll_once(poll); step != Step::blocked) return step;
+      if (const Step step = poll_once(poll); step != Step::blocked) {
+        activity_.note_wait(spins ? Clock::duration() : waited);
+        return step;
+      }
       relax_processor();
     }
     // Once all ranks are in the call, polling would slow a sum in shared memory. But between hosts,
@@ -177,8 +185,11 @@ Step Progress::wait_slowly(Queue& queue, const Poll& poll, Lock& lock, Clock::ti
   // Other operations may be moving, and should not pay for this one's sleep.
   Clock::time_point last_activity = start;
   for (std::uint64_t fruitful = fruitful_polls_;;) {
-    if (const Step step = poll_once(poll); step != Step::blocked) return step;
     const Clock::time_point now = clock.now();
+    if (const Step step = poll_once(poll); step != Step::blocked) {
+      activity_.note_wait(now - start);
+      return step;
+    }
     if (std::exchange(fruitful, fruitful_polls_) != fruitful_polls_) last_activity = now;
     watch(queue, wait, now);
     check_interrupts(queue, lock);
@@ -196,6 +207,7 @@ Monitor::Wait Progress::start_waiting(const Queue& queue, Clock::time_point star
 }
 
 void Progress::watch(const Queue& queue, Monitor::Wait& wait, Clock::time_point now) {
+  activity_.note_poll();
   // MPI may fail because a peer has died. The probe names that peer, which MPI's text does not.
   if (queue.transfers.error() != MPI_SUCCESS) monitor_.give_up_by(wait, now);
   // A rank's exit is itself a collective of the world, so there it shows as a mismatch.

@@ -109,6 +109,7 @@ struct Operation {
   struct Testing {
     std::uint64_t steps;
     RunningClock clock;
+    Clock::time_point last_test;
     Monitor::Wait wait;
   };
   std::optional<Testing> testing;

@@ -139,6 +139,9 @@ constexpr auto option_specs = std::to_array<OptionSpec>({
      "debug, info, warn, error or off", "The lowest severity that is logged"},
     {"tf32", field_of<&Options::tf32, SwitchGrammar>, "", switch_values,
      "Allow TensorFloat-32; by default unless deterministic", job_wide},
+    {"stop_signals", field_of<&Options::stop_signals, StringGrammar<parse_signals>>, "",
+     "none, or a list of TERM, USR1, USR2, INT, HUP, QUIT and XCPU",
+     "The signals at which the job finishes its step and stops", job_wide},
 });
 
 }  // namespace

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <csignal>
+#include <set>
 #include <span>
 
 #include "support/text.hpp"
@@ -14,6 +16,15 @@ namespace distinit::detail {
 namespace {
 
 constexpr double mebibyte = 1024.0 * 1024.0;
+
+using NamedSignal = std::pair<std::string_view, int>;
+constexpr auto named_signals = std::to_array<NamedSignal>({{"TERM", SIGTERM},
+                                                           {"USR1", SIGUSR1},
+                                                           {"USR2", SIGUSR2},
+                                                           {"INT", SIGINT},
+                                                           {"HUP", SIGHUP},
+                                                           {"QUIT", SIGQUIT},
+                                                           {"XCPU", SIGXCPU}});
 
 struct Unit {
   std::string_view suffix;
@@ -109,6 +120,35 @@ std::string to_text(const MemoryLimit& limit) {
   if (limit.percent > 0) return fmt::format("{}%", limit.percent);
   if (limit.bytes == 0) return "none";
   return fmt::format("{}MiB", static_cast<double>(limit.bytes) / mebibyte);
+}
+
+std::optional<Signals> parse_signals(std::string_view text) {
+  const std::string list = upper_case(trimmed(text));
+  if (list == "NONE") return Signals{};
+  std::set<const NamedSignal*> chosen;
+  for (std::string_view word : split(list, ',')) {
+    word = trimmed(word);
+    if (word.starts_with("SIG")) word.remove_prefix(3);
+    const auto* const found = std::ranges::find_if(named_signals, [word](const NamedSignal& one) {
+      return word == one.first || parse_number<int>(word) == one.second;
+    });
+    if (found == named_signals.end()) return std::nullopt;
+    chosen.insert(found);
+  }
+  Signals signals;
+  for (const NamedSignal* const one : chosen) signals.numbers.push_back(one->second);
+  return signals;
+}
+
+std::string to_text(const Signals& signals) {
+  std::vector<std::string_view> names(signals.numbers.size());
+  std::ranges::transform(signals.numbers, names.begin(), name_of_signal);
+  return names.empty() ? "none" : fmt::to_string(fmt::join(names, ","));
+}
+
+std::string_view name_of_signal(int number) {
+  const auto* const found = std::ranges::find(named_signals, number, &NamedSignal::second);
+  return found != named_signals.end() ? found->first : "?";
 }
 
 std::optional<Seconds> parse_duration(std::string_view text) {

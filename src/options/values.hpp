@@ -39,6 +39,16 @@ struct MemoryLimit {
 [[nodiscard]] std::optional<MemoryLimit> parse_memory_limit(std::string_view text);
 [[nodiscard]] std::string to_text(const MemoryLimit& limit);
 
+struct Signals {
+  /// Each once, in a fixed order.
+  std::vector<int> numbers{};
+};
+
+[[nodiscard]] std::optional<Signals> parse_signals(std::string_view text);
+[[nodiscard]] std::string to_text(const Signals& signals);
+/// Such as "TERM", for one that `parse_signals` takes.
+[[nodiscard]] std::string_view name_of_signal(int number);
+
 [[nodiscard]] std::optional<Seconds> parse_duration(std::string_view text);
 
 [[nodiscard]] std::optional<bool> parse_switch(std::string_view text);

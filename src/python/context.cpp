@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <distinit/collectives.hpp>
 #include <distinit/context.hpp>
 
 #include "collective/job.hpp"
@@ -12,7 +13,9 @@
 #include "python/work.hpp"
 #include "runtime/children.hpp"
 #include "runtime/startup.hpp"
+#include "runtime/stop_signals.hpp"
 #include "transport/mpi.hpp"
+#include "watch/capture.hpp"
 
 namespace distinit::python {
 namespace {
@@ -48,8 +51,12 @@ void check_signals() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
-Context start(const nb::dict& options, std::optional<MPI_Fint> comm, bool is_worker) {
+Context start(const nb::dict& options, const nb::dict& defaults, std::optional<MPI_Fint> comm,
+              bool is_worker) {
   detail::StartRequest request{.sources = sources_of(options), .is_worker = is_worker};
+  const Flags weakest = sources_of(defaults).flags;
+  for (const auto& [name, text] : weakest.entries())
+    detail::find_option(name)->field.parse(text, request.sources.defaults);
   if (comm) request.comm = detail::comm_from_handle(*comm);
   const GilReleased released;
   const Context& dist = detail::start_once(request);
@@ -138,12 +145,19 @@ void bind_context(nb::module_& module) {
   module.def("asks_for_determinism", asks_for_determinism);
   module.def("is_mpi_running", detail::is_mpi_running);
   module.def("has_mpi_started", detail::has_mpi_started);
-  module.def("start", start, nb::arg("options"), nb::arg("comm").none(), nb::arg("is_worker"));
+  module.def("start", start, nb::arg("options"), nb::arg("defaults"), nb::arg("comm").none(),
+             nb::arg("is_worker"));
   module.def("would_pass_for_parent", detail::would_pass_for_parent);
   module.def("is_child_process", detail::is_child_process);
   module.def("refuse_in_child", [](const std::string& call) { detail::refuse_in_child(call); });
   module.def("context_of", [](const Group& group) { return Context(group.job()); });
   module.def("planned_variables", planned_variables);
+  module.def("read_python_frames_from", detail::read_python_frames_from);
+  module.def(
+      "should_stop",
+      [](const Group& group, const std::string& name) { return should_stop(group, name); },
+      WithoutGil());
+  nb::class_<detail::StopSignals>(module, "StopSignals").def(nb::init<const std::string&, pid_t>());
   module.def("finalize", dist_finalize, WithoutGil());
 }
 

@@ -8,6 +8,8 @@
 
 #include "python/bindings.hpp"
 #include "support/fail.hpp"
+#include "support/log.hpp"
+#include "watch/watcher.hpp"
 
 namespace distinit::python {
 namespace {
@@ -45,6 +47,7 @@ void raise_in_python(const std::exception_ptr& thrown, void* /*payload*/) {
 /// Holds no Python object, since the library outlives the interpreter.
 void log_in_python(LogLevel level, std::string_view message) {
   constexpr std::array logging_levels{10, 20, 30, 40, 50};
+  if (detail::is_watcher_thread()) return detail::write_to_stderr(level, message);
   const nb::gil_scoped_acquire gil;
   nb::module_::import_("distinit._log")
       .attr("deliver")(logging_levels.at(static_cast<std::size_t>(level)), decoded(message));
@@ -68,6 +71,7 @@ void bind_messages(nb::module_& module) {
   module.def("report_failure", report_uncaught, nb::arg("message"), nb::arg("kind"),
              nb::arg("is_reporter").none(), WithoutGil());
   module.def("with_own_name", [](const std::string& text) { return detail::with_own_name(text); });
+  module.def("notify", [](const std::string& text) { detail::log_notice(text); });
   module.def("warn", [](const std::string& text) { log(LogLevel::warn, text); });
   module.def("route_log", [](bool to_python) {
     set_log_handler(to_python ? LogHandler(log_in_python) : LogHandler());

@@ -7,6 +7,8 @@ namespace distinit {
 LeafRange leaves_of(const Context& group, int leaves) {
   if (leaves < 1) detail::fail_input("a sum cannot have {} leaves; use 1 or more", leaves);
   const detail::LeafSpan own = detail::owned_leaves(leaves, group.size(), group.rank());
+  if (group.channel() && group.size() > 1)
+    group.channel()->progress().activity().note_share(own.last - own.first);
   return LeafRange(own.first, own.last);
 }
 

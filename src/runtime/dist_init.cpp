@@ -7,9 +7,11 @@
 #include "options/table.hpp"
 #include "runtime/children.hpp"
 #include "runtime/startup.hpp"
+#include "runtime/stop_signals.hpp"
 #include "support/fail.hpp"
 #include "support/immortal.hpp"
 #include "support/text.hpp"
+#include "watch/watcher.hpp"
 
 namespace distinit {
 namespace detail {
@@ -55,6 +57,13 @@ void open_to_program(Job& job) {
   connection.inherit_error_handler();
 }
 
+/// Not for a process that is about to become another program.
+void serve_program(Job& job) {
+  export_parent_context(job);
+  if (job.options.stop_signals) job.attachments.get<StopSignals>(*job.options.stop_signals);
+  start_watcher(job);
+}
+
 }  // namespace
 
 Job& the_job() { return immortal<Job>(); }
@@ -79,8 +88,8 @@ Context& start_once(const StartRequest& request) {
     } else {
       start_job(request, the_job());
       open_to_program(the_job());
+      if (request.target == Target::own_process) serve_program(the_job());
       finish_trace_at_teardown(Context(the_job()));
-      if (request.target == Target::own_process) export_parent_context(the_job());
     }
   } catch (...) {
     once.is_starting = false;

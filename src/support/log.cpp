@@ -31,9 +31,7 @@ void deliver(LogLevel level, std::string_view message) {
     } catch (...) {  // NOLINT(bugprone-empty-catch): unwinding would strand the other ranks.
     }
   }
-  // One write, so that ranks' lines do not interleave.
-  const std::string line = fmt::format("distinit: {}{}\n", tag_of(level), message);
-  std::fwrite(line.data(), 1, line.size(), stderr);
+  detail::write_to_stderr(level, message);
 }
 
 }  // namespace
@@ -46,14 +44,22 @@ void log(LogLevel level, std::string_view message) {
 
 void detail::set_log_level(LogLevel level) { log_threshold = level; }
 
+bool detail::is_logged(LogLevel level) { return level != LogLevel::off && level >= log_threshold; }
+
+void detail::write_to_stderr(LogLevel level, std::string_view message) {
+  // One write, so that ranks' lines do not interleave.
+  const std::string line = fmt::format("distinit: {}{}\n", tag_of(level), message);
+  std::fwrite(line.data(), 1, line.size(), stderr);
+}
+
 bool detail::has_log_handler() { return static_cast<bool>(log_handler().load()); }
 
 void detail::log_verbatim(LogLevel level, std::string_view message) {
-  if (level != LogLevel::off && level >= log_threshold) deliver(level, message);
+  if (is_logged(level)) deliver(level, message);
 }
 
 void detail::log_notice(std::string_view message) {
-  if (log_threshold <= LogLevel::warn) deliver(LogLevel::info, message);
+  if (is_logged(LogLevel::warn)) deliver(LogLevel::info, message);
 }
 
 }  // namespace distinit

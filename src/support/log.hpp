@@ -7,10 +7,14 @@ namespace distinit::detail {
 
 void set_log_level(LogLevel level);
 
+[[nodiscard]] bool is_logged(LogLevel level);
 [[nodiscard]] bool has_log_handler();
 
 /// Logs a message that already names the ranks it is about.
 void log_verbatim(LogLevel level, std::string_view message);
+
+/// What `log_verbatim` does without a handler.
+void write_to_stderr(LogLevel level, std::string_view message);
 
 /// Logs at `info`, but passes the default level too.
 void log_notice(std::string_view message);

@@ -20,10 +20,15 @@ void keep_freed_memory() {
   mallopt(M_TRIM_THRESHOLD, -1);
 }
 
-void print_result(const trainer::Result& result) {
-  if (result.training_loss) fmt::print("training loss {:.6f}\n", *result.training_loss);
-  fmt::print("validation loss {:.6f}\n", result.validation_loss);
-  fmt::print("weights {}\n", result.weights.hex());
+void print_result(const trainer::Result& result, const trainer::Settings& settings) {
+  if (result.stopped_after) {
+    fmt::print("stopped after step {} of {}{}\n", *result.stopped_after, settings.steps,
+               settings.checkpoint.empty() ? "" : "; go on with --resume " + settings.checkpoint);
+  } else {
+    if (result.training_loss) fmt::print("training loss {:.6f}\n", *result.training_loss);
+    fmt::print("validation loss {:.6f}\n", result.validation_loss);
+    fmt::print("weights {}\n", result.weights.hex());
+  }
   if (std::fflush(stdout) != 0) {
     throw distinit::Error(distinit::ErrorKind::system, "cannot write the result to stdout");
   }
@@ -43,14 +48,16 @@ int main(int argc, char** argv) {
 
     // Rank 0's seed applies to all ranks, so only its host needs the checkpoint. --seed overrides
     // it.
-    const distinit::Context& dist = distinit::dist_init(
-        flags, {.seed = trainer::seed_of_checkpoint(line.settings.resume), .deterministic = true});
+    distinit::Options defaults{.seed = trainer::seed_of_checkpoint(line.settings.resume),
+                               .deterministic = true};
+    if (!line.settings.checkpoint.empty()) defaults.stop_signals = "TERM,USR1";
+    const distinit::Context& dist = distinit::dist_init(flags, defaults);
     distinit::on_every_rank(dist, [&] {
       if (line.usage_error) trainer::refuse("{}", *line.usage_error);
     });
 
     const trainer::Result result = trainer::train(dist, line.settings);
-    distinit::on_rank_zero(dist, [&] { print_result(result); });
+    distinit::on_rank_zero(dist, [&] { print_result(result, line.settings); });
     return 0;
   } catch (const std::exception& error) {
     return distinit::report_failure(error);

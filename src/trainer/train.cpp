@@ -195,6 +195,11 @@ Result train(const distinit::Context& dist, const Settings& settings) {
   for (std::int64_t step = done + 1; step <= settings.steps; ++step) {
     result.training_loss = training.take_step(step, progress);
     if (step == settings.steps) break;
+    if (dist.options().stop_signals && distinit::should_stop(dist)) {
+      if (!settings.checkpoint.empty()) training.save(step);
+      result.stopped_after = step;
+      return result;
+    }
     if (is_due(step, settings.checkpoint_every)) training.save(step);
     if (is_due(step, settings.validate_every)) progress.validated(step, training.validate());
   }

@@ -14,6 +14,8 @@ struct Result {
   std::optional<double> training_loss;
   double validation_loss = 0;
   distinit::Fingerprint weights;
+  /// Set if a signal has ended the run early. The rest is then unfinished.
+  std::optional<std::int64_t> stopped_after;
 };
 
 /// Collective. One whole run, from reading the text to the last checkpoint.

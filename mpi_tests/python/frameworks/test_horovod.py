@@ -276,7 +276,7 @@ def go_wrong(fault):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("exit", "had submitted allreduce 'loss 0'"),
+        ("exit", "it had submitted allreduce 'loss 0'"),
         ("raise", "ZeroDivisionError"),
         ("names", "timed out: allreduce 'loss 0' has waited 4 s for rank 1"),
     ],
@@ -321,7 +321,7 @@ def test_process_sets_come_from_communicators_at_any_thread_level(job, level):
 def find_gpus():
     import os
 
-    import distinit.horovod.torch as hvd
+    import distinit.horovod._basics as hvd
     from distinit import init
 
     hvd.init()
@@ -329,8 +329,12 @@ def find_gpus():
 
 
 @pytest.mark.slow
-def test_the_local_rank_is_the_device_or_a_warning_says_so(job, four_gpus):
-    variables = four_gpus | {"CUDA_VISIBLE_DEVICES": "3,1,2"}
+def test_the_local_rank_is_the_device_or_a_warning_says_so(job, build):
+    stand_ins = build / "mpi_tests/stand_ins"
+    variables = {
+        "LD_LIBRARY_PATH": f"{stand_ins}/nvml:{stand_ins}/cuda",
+        "CUDA_VISIBLE_DEVICES": "3,1,2",
+    }
     outcome = job("2", find_gpus, variables=variables)
     assert outcome.results == [[0, 0, "3,1,2"], [1, 1, "3,1,2"]]
     assert "local_rank" not in outcome.err

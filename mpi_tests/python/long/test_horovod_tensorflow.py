@@ -108,7 +108,7 @@ def fit(is_distributed):
         hvd.callbacks.LearningRateWarmupCallback(0.02, warmup_epochs=2),
         hvd.callbacks.LearningRateScheduleCallback(0.02, 0.5, start_epoch=5),
         keras.callbacks.LambdaCallback(
-            on_train_batch_end=lambda *_: rates.append(float(optimizer.learning_rate))
+            on_train_batch_end=lambda *_, **__: rates.append(float(optimizer.learning_rate))
         ),
     ]
     history = model.fit(inputs, inputs.sum(1), 16, 6, verbose=0, callbacks=callbacks).history

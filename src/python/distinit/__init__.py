@@ -47,6 +47,7 @@ from distinit._reductions import (
     reduce_scatter_sum_async,
 )
 from distinit._startup import Options, finalize, init
+from distinit._stopping import should_stop
 from distinit._sums import TreeSum, exact_sum, leaves_of
 from distinit._work import Work
 
@@ -96,6 +97,7 @@ __all__ = [
     "reduce_scatter_sum_async",
     "send",
     "send_async",
+    "should_stop",
 ]
 
 

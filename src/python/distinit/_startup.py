@@ -3,13 +3,14 @@
 import functools
 import math
 import os
+import signal
 import sys
 import threading
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Literal, TypedDict
 
-from distinit import _core, _frameworks, _hash_seed, _log
+from distinit import _core, _frameworks, _hash_seed, _log, _stacks
 from distinit._core import Context
 from distinit._errors import FailureReporter, bad_input, printable
 
@@ -39,6 +40,7 @@ class Options(TypedDict, total=False):
     trace: str | os.PathLike[str] | None
     log_level: Literal["debug", "info", "warn", "error", "off"] | None
     tf32: bool | None
+    stop_signals: str | int | Sequence[str | int] | None
 
 
 _lock = threading.RLock()
@@ -79,22 +81,20 @@ def init_for_script(comm: "Intracomm | None" = None, **options: "Unpack[Options]
     if _context is not None and _is_complete:
         return _context
     # A seed that was drawn would be announced, though nothing uses it.
-    defaults = {"gpu_visibility": "select", "seed": 0, **options}
-    unset: Any = {
-        name: value
-        for name, value in defaults.items()
-        if not os.environ.get(f"DISTINIT_{name.upper()}")
-    }
-    return _start(comm, unset, minds_hash_seed=False, seeds=False)
+    defaults: Options = {"gpu_visibility": "select", "seed": 0, **options}
+    return _start(comm, {}, minds_hash_seed=False, seeds=False, defaults=defaults)
 
 
 def _start(
-    comm: "Intracomm | None", options: Options, *, minds_hash_seed: bool, seeds: bool = True
+    comm: "Intracomm | None",
+    options: Options,
+    *,
+    minds_hash_seed: bool,
+    seeds: bool = True,
+    defaults: Options | None = None,
 ) -> Context:
     global _context, _is_complete
-    texts = {
-        name: os.fsencode(_text_of(value)) for name, value in options.items() if value is not None
-    }
+    texts = _texts_of(options)
     with _lock, _log.warnings_deferred():
         reporter = _install_message_hooks()
         is_importing = _is_importing_for_a_worker()
@@ -103,7 +103,7 @@ def _start(
         may_restart = minds_hash_seed and _context is None and not is_worker
         if may_restart and _core.asks_for_determinism(texts):
             _hash_seed.restart_if_safe()
-        dist = _core.start(texts, _handle_of(comm), is_worker)
+        dist = _core.start(texts, _texts_of(defaults or {}), _handle_of(comm), is_worker)
         is_child = _core.is_child_process()
 
         if _context is None:
@@ -111,6 +111,8 @@ def _start(
             reporter.is_alone = is_child or (dist.size == 1 and comm is None)
             for name, value in _core.planned_variables(dist).items():
                 os.environb[name.encode()] = value
+            if not is_child:
+                _stacks.offer_python_frames()
             if minds_hash_seed and dist.deterministic and not is_child:
                 _hash_seed.warn_if_random(dist)
         # A worker that is running its task has been seeded by its loader.
@@ -152,10 +154,17 @@ def _is_importing_for_a_worker() -> bool:
     return getattr(multiprocessing and multiprocessing.current_process(), "_inheriting", False)
 
 
+def _texts_of(options: Options) -> dict[str, bytes]:
+    given = {name: value for name, value in options.items() if value is not None}
+    return {name: os.fsencode(_text_of(value)) for name, value in given.items()}
+
+
 def _text_of(value: object) -> str:
     """As a flag would spell it. The library validates the text, so that all ranks fail together."""
     if isinstance(value, (str, bytes, os.PathLike)):
         return os.fsdecode(value)
+    if isinstance(value, signal.Signals):
+        return value.name
     if isinstance(value, timedelta):
         return str(value.total_seconds())
     if isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0:

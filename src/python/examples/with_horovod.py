@@ -12,7 +12,7 @@ torch.set_num_threads(1)
 device = torch.device("cuda", hvd.local_rank()) if torch.cuda.is_available() else "cpu"
 
 points = torch.randn(960, 16, generator=torch.Generator().manual_seed(0))
-data = torch.utils.data.TensorDataset(points, (points.norm(dim=1) > 4).long())
+data = torch.utils.data.TensorDataset(points, (points[:, :2].prod(dim=1) > 0).long())
 sampler = torch.utils.data.DistributedSampler(data, num_replicas=hvd.size(), rank=hvd.rank())
 loader = torch.utils.data.DataLoader(data, batch_size=16, sampler=sampler)
 

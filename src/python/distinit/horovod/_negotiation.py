@@ -24,7 +24,7 @@ from distinit._work import Work
 
 _Result = TypeVar("_Result")
 
-_ROUND = "the ranks' next operations"
+_ROUND = "Horovod: what to start next"
 _LONGEST_PAUSE = 0.05
 _LISTED = 8
 
@@ -118,7 +118,9 @@ class Negotiator:
             try:
                 yield from self._round(own)
             except Error as error:
-                error.args = (f"{error}\n  This rank had submitted {_listed(own)}.",)
+                # The fault's message lacks these names. The first rank may be its cause.
+                if self.group.rank < 2:
+                    _core.warn(f"it had submitted {_listed(own)}")
                 for title in own.keys() & self._pending.keys():
                     self._take(title).settle(error)
             except BaseException:

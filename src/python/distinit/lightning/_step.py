@@ -115,9 +115,9 @@ def _marks_of(batch: Any) -> list[tuple[str, int, int]]:
 
 
 def has_batch_hooks(trainer: Any) -> bool:
-    """Lightning's own callbacks leave the model alone, whatever the batch."""
+    """Lightning's own callbacks and ours leave the model alone, whatever the batch."""
     return any(
-        not getattr(getattr(owner, hook), "__module__", "").startswith("lightning.")
+        not getattr(getattr(owner, hook), "__module__", "").startswith(("lightning.", "distinit."))
         for owner in (trainer.lightning_module, *trainer.callbacks)
         for hook in ("on_train_batch_start", "on_train_batch_end")
     )

@@ -15,11 +15,13 @@ from lightning.pytorch.strategies import DDPStrategy
 from distinit._collectives import allgather_object, broadcast_object
 from distinit._core import Group
 from distinit._patching import replaced
+from distinit._stopping import signals_caught
 from distinit.lightning import _fetchers
 from distinit.lightning._checkpoints import Resumption
 from distinit.lightning._collectives import Collectives
 from distinit.lightning._environment import Environment
 from distinit.lightning._metrics import Metrics
+from distinit.lightning._preemption import Preemption
 from distinit.lightning._step import TrainingStep, has_batch_hooks
 from distinit.torch._loader import Step, StepLoader, require_micro_batches
 from distinit.torch._rank import device
@@ -198,7 +200,12 @@ class Strategy(DDPStrategy):
         return result
 
     def on_train_start(self) -> None:
-        self._resumption.on_train_start(self.lightning_module.trainer)
+        trainer = self.lightning_module.trainer
+        self._resumption.on_train_start(trainer)
+        self._patches.enter_context(signals_caught(self._dist))
+        preemption = Preemption(self._dist)
+        trainer.callbacks.append(preemption)
+        self._patches.callback(trainer.callbacks.remove, preemption)
 
     def on_train_end(self) -> None:
         self._compare_metrics()

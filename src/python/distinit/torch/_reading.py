@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 from distinit._frameworks import generators_kept
 from distinit._random import RandomStream
+from distinit._stopping import worker_shield
 from distinit.torch._digest import digest_of
 from distinit.torch._own_generators import generators_in, kept, reseed
 from distinit.torch._rank import load_numpy_generator, seed_cpu_generator, seed_python_generators
@@ -314,15 +315,18 @@ def _loader_like(
         pin_memory=loader.pin_memory,
         timeout=loader.timeout,
         multiprocessing_context=loader.multiprocessing_context,
-        worker_init_fn=functools.partial(_start_worker, loader.worker_init_fn),
+        worker_init_fn=functools.partial(_start_worker, worker_shield(), loader.worker_init_fn),
         # Without one it would draw its workers' seeds from the global generator.
         generator=torch.Generator(),
         **options,
     )
 
 
-def _start_worker(users_start: Callable[[int], None] | None, number: int) -> None:
-    """The user's code expects to find its own data set in the worker's info."""
+def _start_worker(
+    shield: Callable[[], None], users_start: Callable[[int], None] | None, number: int
+) -> None:
+    shield()
+    # The user's code expects to find its own data set in the worker's info.
     info = torch.utils.data.get_worker_info()
     object.__setattr__(info, "dataset", info.dataset.dataset)
     if users_start is not None:

@@ -11,7 +11,7 @@ import transformers
 from accelerate.utils import send_to_device
 from transformers.trainer_utils import has_length
 
-from distinit import _log
+from distinit import _log, _stopping
 from distinit._core import Context
 from distinit._errors import bad_input
 from distinit._frameworks import generators_kept
@@ -51,10 +51,12 @@ class Loop:
         loader = plain_loader(self._loader)
         self._steps = StepLoader(dist, loader, trainer.micro_batches, seed=self._seed)
         self.dataset = loader.dataset
+        self._is_stopping = False
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
         with (
+            _stopping.signals_caught(self._dist),
             replaced(self._trainer.args, gradient_accumulation_steps=1),
             replaced(self._trainer.callback_handler, call_event=self._on_event),
             replaced(
@@ -108,6 +110,15 @@ class Loop:
             control = self._call_event(event, *arguments, **options)
         if event == "on_optimizer_step":
             self._training.audit(trainer.state.global_step)
+        elif event == "on_step_end" and _stopping.should_stop(self._dist):
+            # After the last step, all that is left is to finish.
+            self._is_stopping = not control.should_training_stop
+            control.should_save = True
+        elif event == "on_save" and self._is_stopping:
+            folder = Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}")
+            _stopping.exit_after_saving(
+                self._dist, f"train(resume_from_checkpoint={str(folder)!r})"
+            )
         return control
 
     def _next_step(

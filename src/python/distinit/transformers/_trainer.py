@@ -195,7 +195,7 @@ def _refuse_unsupported(args: transformers.TrainingArguments, model: Any) -> Non
         (
             args.enable_jit_checkpoint,
             "enable_jit_checkpoint",
-            "ranks may see the signal at different steps; use save_steps",
+            "ranks may see the signal at different steps; leave it off, since distinit saves then",
         ),
     ):
         if is_used:

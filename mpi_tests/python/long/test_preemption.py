@@ -1,0 +1,89 @@
+"""Trainer and Lightning save at a signal to one rank and its workers, and resume on others."""
+
+import re
+
+import pytest
+
+
+def train(framework, folder, signalled_step, resumed):
+    import multiprocessing
+    import os
+    import subprocess
+
+    import torch
+
+    import distinit
+
+    dist = distinit.init(seed=1, deterministic=True, seed_derivation="shared")
+    samples = [{"x": x, "labels": x.sum(0, True)} for x in torch.randn(48, 4)]
+    net = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
+
+    def loss_of(step, x, labels):
+        if (step, dist.rank) == (signalled_step, 1):
+            processes = [os.getpid(), *(worker.pid for worker in multiprocessing.active_children())]
+            name = "-TERM" if step % 2 else "-USR1"
+            subprocess.run(
+                ["bash", "-c", 'kill "$@"', "kill", name, *map(str, processes)], check=True
+            )
+        return (net(x) - labels).square().mean()
+
+    if framework == "transformers":
+        import transformers
+
+        class Model(torch.nn.Module):
+            def forward(self, x, labels):
+                return {"loss": loss_of(trainer.state.global_step, x, labels)}
+
+        model = Model()
+        model.net = net
+        arguments = transformers.TrainingArguments(
+            folder,
+            per_device_train_batch_size=2,
+            num_train_epochs=2,
+            learning_rate=0.01,
+            save_strategy="no",
+            dataloader_num_workers=1,
+            disable_tqdm=True,
+        )
+        trainer = distinit.transformers.Trainer(
+            model, arguments, train_dataset=samples, micro_batches=6
+        )
+        trainer.train(resumed)
+    else:
+        import lightning
+
+        class Module(lightning.LightningModule):
+            def training_step(self, batch):
+                return loss_of(self.global_step, **batch)
+
+            def configure_optimizers(self):
+                optimizer = torch.optim.AdamW(net.parameters(), 0.01)
+                return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+        module = Module()
+        module.net = net
+        strategy = distinit.lightning.Strategy(micro_batches=6)
+        loader = torch.utils.data.DataLoader(samples, 2, shuffle=True, num_workers=1)
+        trainer = lightning.Trainer(
+            strategy=strategy,
+            max_epochs=2,
+            default_root_dir=folder,
+            logger=False,
+            enable_checkpointing=False,
+        )
+        trainer.fit(module, loader, ckpt_path=resumed)
+    return distinit.fingerprint(net.state_dict())
+
+
+@pytest.mark.parametrize("framework", ["transformers", "lightning"])
+def test_a_signalled_run_ends_with_the_bits_of_an_undisturbed_one(job, tmp_path, framework):
+    [undisturbed] = job(1, train, framework, str(tmp_path), None, None).results
+    # Within an epoch, and at its last step.
+    for step in (2, 3):
+        stopped = job(2, train, framework, str(tmp_path), step, None)
+        assert stopped.results == []
+        [checkpoint] = re.findall(r"unfinished; go on with .*='(.*)'\)", stopped.err)
+        assert (
+            job(3, train, framework, str(tmp_path), None, checkpoint).results == [undisturbed] * 3
+        )
+    assert job(2, train, framework, str(tmp_path), 7, None).results == [undisturbed] * 2

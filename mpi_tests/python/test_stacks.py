@@ -1,0 +1,74 @@
+"""A stuck rank's Python frames, and stopping at a signal."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+
+def get_stuck(ranks, timeout):
+    import ctypes
+
+    import distinit
+
+    def load_batch():
+        # This holds the GIL.
+        assert ctypes.PyDLL(None).sleep(7) == 0
+
+    dist = distinit.init(seed=1, collective_timeout=timeout)
+    distinit.barrier(dist, name="before")
+    if dist.rank in ranks:
+        load_batch()
+    distinit.barrier(dist, name="after")
+
+
+@pytest.mark.parametrize("layout", ["1+2", pytest.param("3", marks=pytest.mark.slow)])
+def test_ranks_that_hold_the_gil_are_shown_with_their_function(job, layout):
+    with ThreadPoolExecutor() as pool:
+        one, every = pool.map(
+            lambda case: job(layout, get_stuck, *case), [([2], 8), ([0, 1, 2], 2)]
+        )
+    frames = r"""\), most recent call last:
+    File ".*script.py", line \d+, in <module>
+    File ".*script.py", line 13, in get_stuck
+    File ".*script.py", line 8, in load_batch
+(    .*\n)*    \w*sleep \(libc"""
+    assert re.search(r"rank 2 \(.*" + frames, one.err)
+    assert re.search(r"ranks 0-1 .*\n.*\n.*line 14, in get_stuck", one.err)
+    assert one.err.count("has waited") == 1
+    assert re.search(r"ranks 0-2 \(.*" + frames, every.err)
+    assert every.err.count("no rank has entered a collective") == 1
+
+
+def stop_at_signal():
+    import multiprocessing
+    import os
+    import signal
+    import time
+
+    import distinit
+
+    dist = distinit.init(seed=1, stop_signals=[signal.SIGTERM, "usr1"])
+    worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=[100])
+    worker.start()
+    os.system(f"kill -TERM {worker.pid}")
+    worker.join(0.2)
+    has_survived = worker.is_alive()
+    worker.terminate()
+    worker.join()
+
+    answers = []
+    for step in range(4):
+        if (dist.rank, step) == (1, 2):
+            signal.raise_signal(signal.SIGTERM)
+        answers.append(distinit.should_stop(dist))
+    signal.signal(signal.SIGUSR1, print)
+    distinit.should_stop(dist)
+    return dist.options["stop_signals"], answers, has_survived, worker.exitcode
+
+
+def test_a_signal_stops_all_ranks_and_only_the_rank_ends_its_workers(job):
+    outcome = job(2, stop_at_signal)
+    assert outcome.results == [["TERM,USR1", [False, False, True, True], True, -15]] * 2
+    assert outcome.err.count("got SIGTERM") == 1
+    assert outcome.err.count("cannot see SIGUSR1") == 1

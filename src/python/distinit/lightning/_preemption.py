@@ -1,0 +1,24 @@
+"""Saves and exits at a signal."""
+
+from typing import Any
+
+from lightning.pytorch import Callback
+
+from distinit import _stopping
+from distinit._core import Context
+
+
+class Preemption(Callback):
+    """It saves where `ModelCheckpoint` does, from where a run can go on exactly."""
+
+    def __init__(self, dist: Context) -> None:
+        self._dist = dist
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        if not _stopping.should_stop(self._dist) or trainer.fit_loop.epoch_loop._max_steps_reached:
+            return
+        # Rank 0's folder counts, since hosts may not share one.
+        own = trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
+        path = trainer.strategy.broadcast(own)
+        trainer.save_checkpoint(path)
+        _stopping.exit_after_saving(self._dist, f"fit(..., ckpt_path={path!r})")

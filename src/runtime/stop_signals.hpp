@@ -1,0 +1,25 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <csignal>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace distinit::detail {
+
+/// While it lives, the signals of a `stop_signals` list only make `should_stop` true.
+class StopSignals {
+ public:
+  /// In a worker, `rank` is the process that it works for.
+  explicit StopSignals(std::string_view list, pid_t rank = getpid());
+  StopSignals(const StopSignals&) = delete;
+  StopSignals& operator=(const StopSignals&) = delete;
+  ~StopSignals();
+
+ private:
+  std::vector<std::pair<int, struct sigaction>> earlier_;
+};
+
+}  // namespace distinit::detail

@@ -1,0 +1,95 @@
+#include "watch/survey.hpp"
+
+#include <cstring>
+
+#include "transport/tags.hpp"
+
+namespace distinit::detail {
+namespace {
+
+/// For the first word of an answer. Naming the frames of large libraries may then take longer.
+constexpr std::chrono::seconds time_to_answer{2};
+constexpr std::size_t survey_header_bytes = 1 + sizeof(std::uint32_t);
+
+}  // namespace
+
+Survey::Survey(const Connection& connection, std::function<std::string(Question)> answer)
+    : messages_(connection.traffic(), tags::survey),
+      rank_(connection.world().rank),
+      size_(connection.world().size),
+      answer_(std::move(answer)) {}
+
+bool Survey::serve() {
+  while (const auto message = messages_.receive()) {
+    if (message->bytes.size() < survey_header_bytes) continue;
+    const auto part = static_cast<Part>(message->bytes[0]);
+    std::uint32_t number = 0;
+    std::memcpy(&number, &message->bytes[1], sizeof number);
+    const std::string_view text = std::string_view(message->bytes).substr(survey_header_bytes);
+    if (part == Part::question && !text.empty()) {
+      reply(message->peer, number, static_cast<Question>(text[0]));
+    } else if (number == number_ && !begun_.empty()) {
+      take(message->peer, part, text);
+    }
+  }
+  return !messages_.flush();
+}
+
+Survey::Answers Survey::ask(Question question, const std::function<bool()>& pause) {
+  ++number_;
+  begun_ = complete_ = Answers(size_);
+  begun_count_ = complete_count_ = 0;
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer != rank_)
+      send(peer, Part::question, number_, std::string(1, static_cast<char>(question)));
+  }
+  const Clock::time_point start = Clock::now();
+  take(rank_, Part::last, answer_(question));
+
+  for (serve(); complete_count_ < size_; serve()) {
+    const auto patience = begun_count_ > complete_count_ ? longest_time : time_to_answer;
+    if (Clock::now() - start > patience || !pause()) break;
+  }
+  begun_.clear();
+  return std::exchange(complete_, {});
+}
+
+void Survey::drain() {
+  messages_.flush();
+  while (messages_.receive()) {
+  }
+}
+
+void Survey::send(int peer, Part part, std::uint32_t number, std::string_view text) {
+  std::string bytes(survey_header_bytes, static_cast<char>(part));
+  std::memcpy(&bytes[1], &number, sizeof number);
+  messages_.send({peer, bytes.append(text)});
+}
+
+void Survey::reply(int peer, std::uint32_t number, Question question) {
+  constexpr std::size_t piece = ControlMessages::longest - survey_header_bytes;
+  if (question == Question::whereabouts) {
+    send(peer, Part::more, number, "");
+    messages_.flush();
+  }
+  const std::string whole = answer_(question).substr(0, longest_answer);
+  std::string_view rest = whole;
+  for (; rest.size() > piece; rest.remove_prefix(piece))
+    send(peer, Part::more, number, rest.substr(0, piece));
+  send(peer, Part::last, number, rest);
+}
+
+void Survey::take(int peer, Part part, std::string_view text) {
+  if (complete_[peer]) return;
+  std::optional<std::string>& begun = begun_[peer];
+  if (!begun) {
+    begun.emplace();
+    ++begun_count_;
+  }
+  begun->append(text.substr(0, longest_answer - begun->size()));
+  if (part != Part::last) return;
+  complete_[peer] = std::move(*begun);
+  ++complete_count_;
+}
+
+}  // namespace distinit::detail

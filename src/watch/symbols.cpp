@@ -1,0 +1,97 @@
+#include "watch/symbols.hpp"
+
+#include <cxxabi.h>
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <bit>
+#include <cstdlib>
+#include <filesystem>
+#include <memory>
+
+#include "facts/shared_library.hpp"
+
+namespace distinit::detail {
+namespace {
+
+/// The process's symbol tables and line numbers. libdw is loaded only now, so it is not needed to
+/// build, and costs a healthy job nothing.
+class DebugTables {
+ public:
+  DebugTables() {
+    auto* const begin = library_.find<void*(const Callbacks*)>("dwfl_begin");
+    session_ = begin != nullptr ? begin(&callbacks_) : nullptr;
+    if (session_ == nullptr) return;
+    library_.call("dwfl_linux_proc_report", session_, getpid());
+    library_.call("dwfl_report_end", session_, nullptr, nullptr);
+  }
+  DebugTables(const DebugTables&) = delete;
+  DebugTables& operator=(const DebugTables&) = delete;
+  ~DebugTables() {
+    if (session_ != nullptr) library_.find<void(void*)>("dwfl_end")(session_);
+  }
+
+  [[nodiscard]] const char* function_at(std::uint64_t address) const {
+    return look_up<const char*>("dwfl_module_addrname", module_at(address), address);
+  }
+
+  [[nodiscard]] std::string source_at(std::uint64_t address) const {
+    void* const row = look_up<void*>("dwfl_module_getsrc", module_at(address), address);
+    int line = 0;
+    const auto* const path =
+        look_up<const char*>("dwfl_lineinfo", row, nullptr, &line, nullptr, nullptr, nullptr);
+    if (path == nullptr) return "";
+    return fmt::format("{}:{}", std::filesystem::path(path).filename().string(), line);
+  }
+
+ private:
+  /// As Dwfl_Callbacks. The usual search for debug files may ask a server.
+  struct Callbacks {
+    void (*find_elf)();
+    int (*find_debug_file)() = [] { return -1; };
+    void (*section_address)() = nullptr;
+    char** debug_path = nullptr;
+  };
+
+  template <class Result, class... Arguments>
+  [[nodiscard]] Result look_up(const char* name, void* owner, Arguments... arguments) const {
+    if (owner == nullptr) return nullptr;
+    return library_.find<Result(void*, Arguments...)>(name)(owner, arguments...);
+  }
+
+  [[nodiscard]] void* module_at(std::uint64_t address) const {
+    return look_up<void*>("dwfl_addrmodule", session_, address);
+  }
+
+  SharedLibrary library_ = SharedLibrary::load("libdw.so.1");
+  Callbacks callbacks_{library_.find<void()>("dwfl_linux_proc_find_elf")};
+  void* session_ = nullptr;
+};
+
+/// Without a symbol's version, as in "sleep@GLIBC_2.2.5".
+std::string demangled(std::string symbol) {
+  symbol.erase(std::min(symbol.find('@'), symbol.size()));
+  if (!symbol.starts_with("_Z")) return symbol;
+  const std::unique_ptr<char, void (*)(void*)> name(
+      abi::__cxa_demangle(symbol.c_str(), nullptr, nullptr, nullptr), std::free);
+  return name ? name.get() : symbol;
+}
+
+}  // namespace
+
+std::vector<Frame> frames_at(std::span<const std::uintptr_t> addresses) {
+  const DebugTables tables;
+  std::vector<Frame> frames;
+  for (const std::uintptr_t address : addresses) {
+    Dl_info exported{};
+    dladdr(std::bit_cast<const void*>(address), &exported);
+    const char* symbol = tables.function_at(address);
+    if (symbol == nullptr) symbol = exported.dli_sname;
+    const std::filesystem::path module(exported.dli_fname != nullptr ? exported.dli_fname : "");
+    frames.push_back(
+        {demangled(symbol != nullptr ? symbol : ""), module.filename(), tables.source_at(address)});
+  }
+  return frames;
+}
+
+}  // namespace distinit::detail

@@ -1,0 +1,243 @@
+#include "watch/watcher.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <condition_variable>
+#include <cstring>
+#include <thread>
+
+#include "support/helper_thread.hpp"
+#include "support/log.hpp"
+#include "transport/mpi.hpp"
+#include "watch/capture.hpp"
+#include "watch/stacks.hpp"
+#include "watch/stragglers.hpp"
+#include "watch/survey.hpp"
+
+namespace distinit::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto idle_pause = 100ms;
+constexpr auto busy_pause = 2ms;
+/// A thread that waits in distinit polls more often than this.
+constexpr auto time_to_poll = 100ms;
+constexpr Clock::duration shortest_period = 10s;
+constexpr Clock::duration longest_period = 5min;
+/// Rank 1 looks for an idle job too, in case rank 0 is stopped.
+constexpr int ranks_that_ask = 2;
+constexpr auto delay_of_second = 5s;
+
+thread_local bool is_watcher = false;
+
+template <class T>
+std::string bytes_of(const T& value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
+template <class T>
+std::optional<T> value_in(const std::optional<std::string>& bytes) {
+  if (!bytes || bytes->size() != sizeof(T)) return std::nullopt;
+  T value;
+  std::memcpy(&value, bytes->data(), sizeof value);
+  return value;
+}
+
+class Watcher final : public StackSource {
+ public:
+  explicit Watcher(Job& job)
+      : progress_(*job.progress),
+        roster_(job.connection->roster()),
+        rank_(job.connection->world().rank),
+        timeout_(std::chrono::duration_cast<Clock::duration>(*job.options.collective_timeout)),
+        survey_(*job.connection, [this](Question question) { return answer(question); }) {
+    job.teardown_steps.emplace_back([this](bool /*together*/) { stop(); });
+    progress_.set_stack_source(this);
+    thread_ = std::thread(&Watcher::run, this);
+  }
+
+  void request() override {
+    const std::scoped_lock lock(mutex_);
+    ++requests_;
+    woken_.notify_one();
+  }
+
+  bool is_ready() override {
+    const std::scoped_lock lock(mutex_);
+    return requests_met_ == requests_;
+  }
+
+  std::string describe(std::span<const int> late) override {
+    const std::scoped_lock lock(mutex_);
+    return requests_met_ == requests_ ? describe_job(requested_, late, roster_) : "";
+  }
+
+ private:
+  void run() {
+    begin_helper_thread();
+    is_watcher = true;
+    for (bool is_busy = false; pause(is_busy ? busy_pause : idle_pause);) {
+      is_busy = survey_.serve();
+      meet_request();
+      if (rank_ < ranks_that_ask && timeout_ > 0s) look_for_idle_job();
+      if (rank_ == 0 && roster_.size() > 1) look_for_stragglers();
+    }
+  }
+
+  void stop() {
+    progress_.set_stack_source(nullptr);
+    {
+      const std::scoped_lock lock(mutex_);
+      is_stopping_ = true;
+    }
+    woken_.notify_one();
+    // A log handler on that thread may have ended the program.
+    if (is_watcher) return;
+    thread_.join();
+    if (!progress_.has_failed()) survey_.drain();
+  }
+
+  /// Returns whether to go on.
+  bool pause(Clock::duration time) {
+    std::unique_lock lock(mutex_);
+    if (!is_stopping_) woken_.wait_for(lock, time);
+    now_ = clock_.now();
+    const std::uint64_t polls = progress_.activity().polls();
+    if (std::exchange(polls_seen_, polls) != polls) active_at_ = now_;
+    return !is_stopping_ && !progress_.has_failed();
+  }
+
+  Survey::Answers ask(Question question) {
+    return survey_.ask(question, [this] { return pause(busy_pause); });
+  }
+
+  std::string answer(Question question) {
+    if (question == Question::waits) return bytes_of(progress_.activity().take_waits());
+    if (question == Question::idle_time) return bytes_of(now_ - active_at_);
+    stacks_shown_at_ = now_;
+    return fmt::format("{}{}{}", fmt::join(progress_.activity().last_calls(), "\n"), '\0',
+                       fmt::join(own_stacks(), "\n"));
+  }
+
+  [[nodiscard]] std::vector<std::string> own_stacks() const {
+    const Activity& activity = progress_.activity();
+    const auto stack_of = [&](pid_t thread) {
+      const Capture capture = capture_thread(thread);
+      if (!capture.problem.empty()) return std::vector{capture.problem};
+      const std::uint64_t polls = activity.polls();
+      for (const auto end = Clock::now() + time_to_poll;
+           activity.polls() == polls && Clock::now() < end;)
+        std::this_thread::sleep_for(busy_pause);
+      return describe_stack(frames_at(capture.addresses), capture.python,
+                            activity.polls() != polls);
+    };
+    std::vector<std::string> lines = stack_of(first_thread_);
+    if (const pid_t caller = activity.caller(); caller != 0 && caller != first_thread_) {
+      lines.emplace_back("and the thread that made its last call:");
+      for (const std::string& line : stack_of(caller)) lines.push_back("  " + line);
+    }
+    return lines;
+  }
+
+  std::vector<std::optional<Whereabouts>> find_all_ranks() {
+    std::vector<std::optional<Whereabouts>> ranks;
+    for (const std::optional<std::string>& answer : ask(Question::whereabouts)) {
+      const std::size_t end = answer ? answer->find('\0') : std::string::npos;
+      ranks.emplace_back();
+      if (end != std::string::npos)
+        ranks.back() = {answer->substr(end + 1), answer->substr(0, end)};
+    }
+    return ranks;
+  }
+
+  void meet_request() {
+    std::unique_lock lock(mutex_);
+    const std::uint64_t requests = requests_;
+    if (requests == requests_met_) return;
+    lock.unlock();
+    auto ranks = find_all_ranks();
+    lock.lock();
+    requested_ = std::move(ranks);
+    requests_met_ = requests;
+  }
+
+  void look_for_idle_job() {
+    const Clock::time_point since = std::max(active_at_, others_active_at_);
+    if (now_ - since < timeout_ + rank_ * delay_of_second) return;
+    Clock::duration idle = now_ - active_at_;
+    const Clock::time_point asked_at = now_;
+    for (const std::optional<std::string>& answer : ask(Question::idle_time))
+      idle = std::min(idle, value_in<Clock::duration>(answer).value_or(idle));
+    others_active_at_ = asked_at - idle;
+    if (idle < timeout_) return;
+
+    // This rank or another has warned of the same stall.
+    const bool is_known = stacks_shown_at_ > others_active_at_ + timeout_ / 2;
+    others_active_at_ = now_;
+    if (is_known) return;
+    const auto ranks = find_all_ranks();
+    if (!pause(0s)) return;
+    log_verbatim(
+        LogLevel::warn,
+        fmt::format("no rank has entered a collective for {:.0f} s. The job goes on, since "
+                    "it may be healthy; if so, raise collective_timeout{}",
+                    Seconds(idle).count(), describe_job(ranks, {}, roster_)));
+  }
+
+  void look_for_stragglers() {
+    if (now_ < next_period_at_) return;
+    next_period_at_ = now_ + std::clamp((now_ - started_at_) / 2, shortest_period, longest_period);
+    std::vector<Waits> by_rank;
+    for (const std::optional<std::string>& answer : ask(Question::waits)) {
+      const std::optional<Waits> waits = value_in<Waits>(answer);
+      if (!waits) return;
+      by_rank.push_back(*waits);
+    }
+    if (const auto warning = stragglers_.judge(by_rank, roster_))
+      log_verbatim(LogLevel::warn, *warning);
+  }
+
+  Progress& progress_;
+  const Roster& roster_;
+  const int rank_;
+  const Clock::duration timeout_;
+  /// The one that called dist_init().
+  const pid_t first_thread_ = gettid();
+
+  // The thread's own.
+  Survey survey_;
+  Stragglers stragglers_;
+  const Clock::time_point started_at_ = Clock::now();
+  RunningClock clock_{started_at_};
+  Clock::time_point now_ = started_at_;
+  std::uint64_t polls_seen_ = 0;
+  Clock::time_point active_at_ = started_at_;
+  Clock::time_point others_active_at_;
+  Clock::time_point stacks_shown_at_;
+  Clock::time_point next_period_at_ = started_at_ + shortest_period;
+
+  std::mutex mutex_;
+  std::condition_variable woken_;
+  bool is_stopping_ = false;
+  std::uint64_t requests_ = 0;
+  std::uint64_t requests_met_ = 0;
+  std::vector<std::optional<Whereabouts>> requested_;
+
+  std::thread thread_;
+};
+
+}  // namespace
+
+void start_watcher(Job& job) {
+  // Such a process is often a notebook, which is idle most of the time.
+  const bool is_alone = job.facts.job_size == 1 && job.facts.launcher.name.empty();
+  if (allows_concurrent_calls() && !is_alone) job.attachments.get<Watcher>(job);
+}
+
+bool is_watcher_thread() { return is_watcher; }
+
+}  // namespace distinit::detail

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "collective/job.hpp"
+
+namespace distinit::detail {
+
+/// Starts the thread that speaks for this rank whatever its program does, until the job ends. It
+/// gives stacks to the monitor, and warns of a job in which nobody waits, and of stragglers.
+void start_watcher(Job& job);
+
+/// It must not wait for anything that a stuck rank may hold, such as Python's lock.
+[[nodiscard]] bool is_watcher_thread();
+
+}  // namespace distinit::detail
