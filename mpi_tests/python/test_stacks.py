@@ -40,6 +40,47 @@ def test_ranks_that_hold_the_gil_are_shown_with_their_function(job, layout):
     assert every.err.count("no rank has entered a collective") == 1
 
 
+def keep_busy():
+    import time
+
+    import distinit
+
+    class Item:
+        def __lt__(self, _other):
+            return False
+
+    dist = distinit.init(seed=1, collective_timeout=0.1)
+    items = [Item()] * 999
+    for _ in range(200):
+        end = time.monotonic() + 0.5
+        # This enters the interpreter's loop from C all the time.
+        while time.monotonic() < end:
+            sorted(items)
+        distinit.barrier(dist)
+
+
+@pytest.mark.slow
+def test_a_busy_rank_survives_many_looks_at_its_stack(job):
+    err = job(1, keep_busy).err
+    assert err.count("in keep_busy") >= err.count("no rank has entered") - 2 > 50
+
+
+def load(library):
+    import ctypes
+
+    import distinit
+
+    distinit.init(seed=1, collective_timeout=1)
+    ctypes.CDLL(library)
+
+
+@pytest.mark.slow
+def test_a_rank_that_holds_the_loaders_lock_shows_its_python_frames(job, run, tmp_path):
+    source = "#include <unistd.h>\nint slept = sleep(9);\n"
+    run(["c++", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "slow.so"], input=source)
+    assert "line 7, in load" in job(2, load, str(tmp_path / "slow.so")).err
+
+
 def stop_at_signal():
     import multiprocessing
     import os

@@ -198,11 +198,11 @@ std::optional<Verdict> Monitor::conclude(const Wait& wait) {
     for (int rank = 0; rank < roster_->size(); ++rank) {
       if (!probe.answers[rank]) late.push_back(rank);
     }
-    log_verbatim(
-        LogLevel::warn,
+    const std::string message =
         describe_stall(own, waited, probe.answers, *roster_) +
-            (stacks_ != nullptr ? stacks_->describe(late)
-                                : "\n  There are no stacks, since MPI runs without threads"));
+        (stacks_ != nullptr ? stacks_->describe(late)
+                            : "\n  There are no stacks, since MPI runs without threads");
+    own.is_leaving ? warn_on_stderr(message) : log_verbatim(LogLevel::warn, message);
     return std::nullopt;
   }
   Verdict verdict = diagnose_stall(own, waited, probe.answers, *roster_);

@@ -9,7 +9,6 @@
 #include "python/bindings.hpp"
 #include "support/fail.hpp"
 #include "support/log.hpp"
-#include "watch/watcher.hpp"
 
 namespace distinit::python {
 namespace {
@@ -47,7 +46,6 @@ void raise_in_python(const std::exception_ptr& thrown, void* /*payload*/) {
 /// Holds no Python object, since the library outlives the interpreter.
 void log_in_python(LogLevel level, std::string_view message) {
   constexpr std::array logging_levels{10, 20, 30, 40, 50};
-  if (detail::is_watcher_thread()) return detail::write_to_stderr(level, message);
   const nb::gil_scoped_acquire gil;
   nb::module_::import_("distinit._log")
       .attr("deliver")(logging_levels.at(static_cast<std::size_t>(level)), decoded(message));

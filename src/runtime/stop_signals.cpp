@@ -5,6 +5,7 @@
 
 #include <array>
 #include <atomic>
+#include <csignal>
 #include <distinit/collectives.hpp>
 
 #include "collective/job.hpp"
@@ -19,14 +20,19 @@ namespace {
 std::atomic<int> caught_signal = 0;
 std::atomic<pid_t> rank_process = 0;
 
-void on_stop_signal(int signal, siginfo_t* info, void* /*context*/) {
+/// What each signal did before it was ours.
+std::array<struct sigaction, NSIG> usual_actions{};
+
+void on_stop_signal(int signal, siginfo_t* info, void* context) {
   caught_signal = signal;
   // Launchers signal a rank's workers too, which must outlive its last step. The rank itself must
   // still be able to end them.
-  if (getpid() != rank_process && (info->si_pid == rank_process || info->si_pid == getppid())) {
-    std::signal(signal, SIG_DFL);
-    std::raise(signal);
-  }
+  if (getpid() == rank_process || (info->si_pid != rank_process && info->si_pid != getppid()))
+    return;
+  const struct sigaction& usual = usual_actions.at(signal);
+  if ((usual.sa_flags & SA_SIGINFO) != 0) return usual.sa_sigaction(signal, info, context);
+  sigaction(signal, &usual, nullptr);
+  std::raise(signal);
 }
 
 bool is_caught(int signal) {
@@ -64,14 +70,17 @@ StopSignals::StopSignals(std::string_view list, pid_t rank) {
   struct sigaction ours{};
   ours.sa_sigaction = on_stop_signal;
   ours.sa_flags = SA_SIGINFO | SA_RESTART;
-  for (const int signal : parse_signals(list).value_or(Signals()).numbers)
-    sigaction(signal, &ours, &earlier_.emplace_back(signal, ours).second);
+  for (const int signal : parse_signals(list).value_or(Signals()).numbers) {
+    if (is_caught(signal)) continue;
+    sigaction(signal, &ours, &usual_actions.at(signal));
+    taken_.push_back(signal);
+  }
 }
 
 StopSignals::~StopSignals() {
   // A job that is stopping is often signalled again.
   if (caught_signal != 0) return;
-  for (const auto& [signal, action] : earlier_) sigaction(signal, &action, nullptr);
+  for (const int signal : taken_) sigaction(signal, &usual_actions.at(signal), nullptr);
 }
 
 }  // namespace detail

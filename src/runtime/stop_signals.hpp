@@ -2,9 +2,7 @@
 
 #include <unistd.h>
 
-#include <csignal>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 namespace distinit::detail {
@@ -19,7 +17,7 @@ class StopSignals {
   ~StopSignals();
 
  private:
-  std::vector<std::pair<int, struct sigaction>> earlier_;
+  std::vector<int> taken_;
 };
 
 }  // namespace distinit::detail

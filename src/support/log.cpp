@@ -23,6 +23,12 @@ std::string_view tag_of(LogLevel level) {
   return level == LogLevel::warn ? "warning: " : "";
 }
 
+void write_to_stderr(LogLevel level, std::string_view message) {
+  // One write, so that ranks' lines do not interleave.
+  const std::string line = fmt::format("distinit: {}{}\n", tag_of(level), message);
+  std::fwrite(line.data(), 1, line.size(), stderr);
+}
+
 void deliver(LogLevel level, std::string_view message) {
   if (const LogHandler handler = log_handler().load()) {
     try {
@@ -31,7 +37,7 @@ void deliver(LogLevel level, std::string_view message) {
     } catch (...) {  // NOLINT(bugprone-empty-catch): unwinding would strand the other ranks.
     }
   }
-  detail::write_to_stderr(level, message);
+  write_to_stderr(level, message);
 }
 
 }  // namespace
@@ -46,10 +52,8 @@ void detail::set_log_level(LogLevel level) { log_threshold = level; }
 
 bool detail::is_logged(LogLevel level) { return level != LogLevel::off && level >= log_threshold; }
 
-void detail::write_to_stderr(LogLevel level, std::string_view message) {
-  // One write, so that ranks' lines do not interleave.
-  const std::string line = fmt::format("distinit: {}{}\n", tag_of(level), message);
-  std::fwrite(line.data(), 1, line.size(), stderr);
+void detail::warn_on_stderr(std::string_view message) {
+  if (is_logged(LogLevel::warn)) write_to_stderr(LogLevel::warn, message);
 }
 
 bool detail::has_log_handler() { return static_cast<bool>(log_handler().load()); }

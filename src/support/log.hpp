@@ -13,8 +13,8 @@ void set_log_level(LogLevel level);
 /// Logs a message that already names the ranks it is about.
 void log_verbatim(LogLevel level, std::string_view message);
 
-/// What `log_verbatim` does without a handler.
-void write_to_stderr(LogLevel level, std::string_view message);
+/// Passes by the handler, which may need what a stuck rank holds, or what `main` has destroyed.
+void warn_on_stderr(std::string_view message);
 
 /// Logs at `info`, but passes the default level too.
 void log_notice(std::string_view message);

@@ -24,6 +24,9 @@ struct Capture {
   std::string problem{};
 };
 
+/// Loads the unwinder, which a signal handler must not do.
+void prepare_captures();
+
 /// For one caller at a time.
 [[nodiscard]] Capture capture_thread(pid_t thread);
 

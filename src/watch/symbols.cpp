@@ -7,7 +7,9 @@
 #include <bit>
 #include <cstdlib>
 #include <filesystem>
+#include <future>
 #include <memory>
+#include <thread>
 
 #include "facts/shared_library.hpp"
 
@@ -77,9 +79,7 @@ std::string demangled(std::string symbol) {
   return name ? name.get() : symbol;
 }
 
-}  // namespace
-
-std::vector<Frame> frames_at(std::span<const std::uintptr_t> addresses) {
+std::vector<Frame> name_frames(const std::vector<std::uintptr_t>& addresses) {
   const DebugTables tables;
   std::vector<Frame> frames;
   for (const std::uintptr_t address : addresses) {
@@ -92,6 +92,16 @@ std::vector<Frame> frames_at(std::span<const std::uintptr_t> addresses) {
         {demangled(symbol != nullptr ? symbol : ""), module.filename(), tables.source_at(address)});
   }
   return frames;
+}
+
+}  // namespace
+
+std::vector<Frame> frames_at(std::vector<std::uintptr_t> addresses, Clock::time_point deadline) {
+  std::packaged_task naming(name_frames);
+  std::future frames = naming.get_future();
+  std::thread(std::move(naming), std::move(addresses)).detach();
+  if (frames.wait_until(deadline) == std::future_status::ready) return frames.get();
+  return {{"C++ frames that could not be named in time", "it may be loading a library"}};
 }
 
 }  // namespace distinit::detail

@@ -1,9 +1,10 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 #include <string>
 #include <vector>
+
+#include "support/clock.hpp"
 
 namespace distinit::detail {
 
@@ -17,6 +18,8 @@ struct Frame {
 };
 
 /// Names addresses of this process. Without elfutils' libdw, only exported functions have names.
-[[nodiscard]] std::vector<Frame> frames_at(std::span<const std::uintptr_t> addresses);
+/// It gives up at `deadline`: a thread that is stuck in loading a library holds the loader's lock.
+[[nodiscard]] std::vector<Frame> frames_at(std::vector<std::uintptr_t> addresses,
+                                           Clock::time_point deadline);
 
 }  // namespace distinit::detail

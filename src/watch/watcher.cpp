@@ -32,8 +32,6 @@ constexpr Clock::duration longest_period = 5min;
 constexpr int ranks_that_ask = 2;
 constexpr auto delay_of_second = 5s;
 
-thread_local bool is_watcher = false;
-
 template <class T>
 std::string bytes_of(const T& value) {
   return {reinterpret_cast<const char*>(&value), sizeof value};
@@ -56,6 +54,7 @@ class Watcher final : public StackSource {
         timeout_(std::chrono::duration_cast<Clock::duration>(*job.options.collective_timeout)),
         survey_(*job.connection, [this](Question question) { return answer(question); }) {
     job.teardown_steps.emplace_back([this](bool /*together*/) { stop(); });
+    prepare_captures();
     progress_.set_stack_source(this);
     thread_ = std::thread(&Watcher::run, this);
   }
@@ -79,7 +78,6 @@ class Watcher final : public StackSource {
  private:
   void run() {
     begin_helper_thread();
-    is_watcher = true;
     for (bool is_busy = false; pause(is_busy ? busy_pause : idle_pause);) {
       is_busy = survey_.serve();
       meet_request();
@@ -95,8 +93,6 @@ class Watcher final : public StackSource {
       is_stopping_ = true;
     }
     woken_.notify_one();
-    // A log handler on that thread may have ended the program.
-    if (is_watcher) return;
     thread_.join();
     if (!progress_.has_failed()) survey_.drain();
   }
@@ -125,6 +121,7 @@ class Watcher final : public StackSource {
 
   [[nodiscard]] std::vector<std::string> own_stacks() const {
     const Activity& activity = progress_.activity();
+    const Clock::time_point deadline = Clock::now() + Survey::longest_time - 2s;
     const auto stack_of = [&](pid_t thread) {
       const Capture capture = capture_thread(thread);
       if (!capture.problem.empty()) return std::vector{capture.problem};
@@ -132,7 +129,7 @@ class Watcher final : public StackSource {
       for (const auto end = Clock::now() + time_to_poll;
            activity.polls() == polls && Clock::now() < end;)
         std::this_thread::sleep_for(busy_pause);
-      return describe_stack(frames_at(capture.addresses), capture.python,
+      return describe_stack(frames_at(capture.addresses, deadline), capture.python,
                             activity.polls() != polls);
     };
     std::vector<std::string> lines = stack_of(first_thread_);
@@ -181,8 +178,7 @@ class Watcher final : public StackSource {
     if (is_known) return;
     const auto ranks = find_all_ranks();
     if (!pause(0s)) return;
-    log_verbatim(
-        LogLevel::warn,
+    warn_on_stderr(
         fmt::format("no rank has entered a collective for {:.0f} s. The job goes on, since "
                     "it may be healthy; if so, raise collective_timeout{}",
                     Seconds(idle).count(), describe_job(ranks, {}, roster_)));
@@ -197,8 +193,7 @@ class Watcher final : public StackSource {
       if (!waits) return;
       by_rank.push_back(*waits);
     }
-    if (const auto warning = stragglers_.judge(by_rank, roster_))
-      log_verbatim(LogLevel::warn, *warning);
+    if (const auto warning = stragglers_.judge(by_rank, roster_)) warn_on_stderr(*warning);
   }
 
   Progress& progress_;
@@ -237,7 +232,5 @@ void start_watcher(Job& job) {
   const bool is_alone = job.facts.job_size == 1 && job.facts.launcher.name.empty();
   if (allows_concurrent_calls() && !is_alone) job.attachments.get<Watcher>(job);
 }
-
-bool is_watcher_thread() { return is_watcher; }
 
 }  // namespace distinit::detail

@@ -8,7 +8,4 @@ namespace distinit::detail {
 /// gives stacks to the monitor, and warns of a job in which nobody waits, and of stragglers.
 void start_watcher(Job& job);
 
-/// It must not wait for anything that a stuck rank may hold, such as Python's lock.
-[[nodiscard]] bool is_watcher_thread();
-
 }  // namespace distinit::detail

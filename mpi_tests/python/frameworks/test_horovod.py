@@ -92,7 +92,11 @@ def use_every_operation():
     same(mixed, [reference([part.half() for part in parts], hvd.Average).float(), torch.tensor(3)])
     assert hvd.allgather_object("x" * rank) == ["", "x", "xx"]
     assert hvd.broadcast_object({"rank": rank}, 2) == {"rank": 2}
+    hvd.allreduce_async_(unwaited := torch.tensor(3.0 * rank))
+    with torch.inference_mode():
+        handle = hvd.allreduce_async(torch.tensor(3.0 * rank))
     hvd.barrier()
+    assert unwaited == hvd.synchronize(handle) == 3
 
     def gradient_of(operation):
         values = torch.ones(3, requires_grad=True)
@@ -242,6 +246,27 @@ def use_every_operation():
     used.backward()
     with pytest.raises(AssertionError, match="backward_passes_per_step"):
         used.backward()
+
+    with pytest.raises(TypeError, match="state_dict"):
+        copy.deepcopy(optimizer)
+
+    point = torch.nn.Parameter(torch.zeros(2))
+    optimizer = hvd.DistributedOptimizer(torch.optim.LBFGS([point], line_search_fn="strong_wolfe"))
+
+    def distance():
+        optimizer.zero_grad()
+        (loss := (point - rank).pow(4).sum()).backward()
+        return loss
+
+    optimizer.step(distance)
+    assert hvd.allgather(point.data).unique().tolist() == [pytest.approx(1, abs=1e-3)]
+    optimizer = hvd.DistributedOptimizer(
+        torch.optim.Adam([point := torch.nn.Parameter(one.clone())], fused=True)
+    )
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(point).backward()
+    with pytest.raises(ValueError, match="GradScaler"):
+        scaler.step(optimizer)
 
     hvd.shutdown()
     assert not hvd.is_initialized()

@@ -114,6 +114,10 @@ def use_every_operation():
     )
     same([future.wait(), nested.wait()], [[torch.ones(2)], [torch.tensor([3.0])]])
 
+    c10d.all_reduce(one := torch.tensor([3.0 * rank]), ReduceOp.AVG, async_op=True)
+    c10d.barrier()
+    assert one == 3
+
     c10d.all_gather_object(objects := [None] * 3, {"rank": "x" * rank})
     assert objects == [{"rank": "x" * r} for r in range(3)]
     c10d.broadcast_object_list(objects := [rank, "a" * rank], 2)
@@ -180,7 +184,7 @@ def test_operations_match_a_serial_reference_and_refuse_mismatches(job, layout):
 def train(backend):
     import torch
     import torch.distributed as c10d
-    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -192,11 +196,11 @@ def train(backend):
     dist = distinit.init(seed=1, intra_op_threads=1)
     distinit.torch.init_process_group(dist, backend)
 
-    def in_ddp(bucket_mib, hook=None):
+    def in_ddp(bucket_mib, hook=None, state=None):
         def wrap(model):
             ddp = DistributedDataParallel(model, bucket_cap_mb=bucket_mib)
             if hook:
-                ddp.register_comm_hook(None, hook)
+                ddp.register_comm_hook(state, hook)
             return ddp
 
         return wrap
@@ -219,7 +223,7 @@ def train(backend):
         layers = [torch.nn.Linear(48, 48) if i % 2 == 0 else torch.nn.Tanh() for i in range(5)]
         model = wrap(torch.nn.Sequential(*layers))
         optimizer = optimizer(model.parameters(), lr=0.1)
-        for step in range(3):
+        for step in range(8):
             batches = torch.randn(dist.size, 4, 48, generator=torch.Generator().manual_seed(step))
             optimizer.zero_grad()
             model(batches[dist.rank] if is_data_parallel else batches).square().mean().backward()
@@ -242,6 +246,10 @@ def train(backend):
     alone = run(lambda model: model, is_data_parallel=False)
     for found in weights.values():
         torch.testing.assert_close(found, alone)
+    if backend == "distinit":
+        # Its callbacks start collectives, on which Gloo hangs.
+        state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
+        weights["low rank"] = run(in_ddp(0.005, powerSGD_hook.powerSGD_hook, state))
     c10d.destroy_process_group()
     return {name: distinit.fingerprint(found) for name, found in weights.items()}
 

@@ -42,11 +42,17 @@ def train(framework, folder, signalled_step, resumed):
             num_train_epochs=2,
             learning_rate=0.01,
             save_strategy="no",
+            save_only_model=True,
+            eval_strategy="epoch",
+            prediction_loss_only=True,
+            lr_scheduler_type="reduce_lr_on_plateau",
+            lr_scheduler_kwargs={"patience": 0, "threshold": 1},
+            metric_for_best_model="loss",
             dataloader_num_workers=1,
             disable_tqdm=True,
         )
         trainer = distinit.transformers.Trainer(
-            model, arguments, train_dataset=samples, micro_batches=6
+            model, arguments, train_dataset=samples, eval_dataset=samples[:4], micro_batches=6
         )
         trainer.train(resumed)
     else:
@@ -63,13 +69,16 @@ def train(framework, folder, signalled_step, resumed):
         module = Module()
         module.net = net
         strategy = distinit.lightning.Strategy(micro_batches=6)
-        loader = torch.utils.data.DataLoader(samples, 2, shuffle=True, num_workers=1)
+        loader = torch.utils.data.DataLoader(
+            samples, 2, shuffle=True, num_workers=1, persistent_workers=True
+        )
         trainer = lightning.Trainer(
             strategy=strategy,
             max_epochs=2,
             default_root_dir=folder,
             logger=False,
             enable_checkpointing=False,
+            enable_progress_bar=False,
         )
         trainer.fit(module, loader, ckpt_path=resumed)
     return distinit.fingerprint(net.state_dict())
@@ -82,6 +91,7 @@ def test_a_signalled_run_ends_with_the_bits_of_an_undisturbed_one(job, tmp_path,
     for step in (2, 3):
         stopped = job(2, train, framework, str(tmp_path), step, None)
         assert stopped.results == []
+        assert "Traceback" not in stopped.err
         [checkpoint] = re.findall(r"unfinished; go on with .*='(.*)'\)", stopped.err)
         assert (
             job(3, train, framework, str(tmp_path), None, checkpoint).results == [undisturbed] * 3

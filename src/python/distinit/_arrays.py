@@ -157,13 +157,10 @@ def stream_of(values: Array) -> int:
     return int(sys.modules["torch"].cuda.current_stream(values.device).cuda_stream)
 
 
-def stream_kept(arrays: Sequence[Array]) -> Callable[[], AbstractContextManager[object]]:
-    """For work on PyTorch's tensors from another thread: makes this thread's stream current."""
-    for values in arrays:
-        if _is_a("torch", "Tensor", values) and values.is_cuda:
-            cuda = sys.modules["torch"].cuda
-            return functools.partial(cuda.stream, cuda.current_stream(values.device))
-    return nullcontext
+def as_this_caller(arrays: Sequence[Array]) -> Callable[[], AbstractContextManager[None]]:
+    """For later work on PyTorch's tensors, on any thread: with this caller's stream and mode."""
+    tensors = [values for values in arrays if _is_a("torch", "Tensor", values)]
+    return _tensors.as_this_caller(tensors) if tensors else nullcontext
 
 
 def with_stream(tensors: Sequence[Array]) -> tuple[list[Array], int | None]:

@@ -30,7 +30,6 @@ def signals_of(dist: Context) -> str:
 
 @contextlib.contextmanager
 def signals_caught(dist: Context) -> Iterator[None]:
-    """Also over any handler that the framework has installed."""
     caught = _core.StopSignals(signals_of(dist), os.getpid())
     try:
         yield

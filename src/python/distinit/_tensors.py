@@ -1,6 +1,8 @@
 """PyTorch's tensors, many kinds of which have no plain memory. This never imports PyTorch."""
 
+import contextlib
 import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from distinit._errors import bad_input
@@ -28,6 +30,28 @@ def writable(tensor: Tensor) -> Tensor:
 def aligned(tensor: Tensor) -> Tensor:
     """Weights that are mapped from a file may start at any byte."""
     return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
+
+
+def as_this_caller(
+    tensors: Sequence[Tensor],
+) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    torch = sys.modules["torch"]
+    is_inference = torch.is_inference_mode_enabled() or any(map(torch.is_inference, tensors))
+    gpu = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
+    stream = gpu and torch.cuda.current_stream(gpu)
+
+    @contextlib.contextmanager
+    def context() -> Iterator[None]:
+        """The stream that is current outside it then waits for what was queued inside."""
+        with contextlib.ExitStack() as undo:
+            if is_inference:
+                undo.enter_context(torch.inference_mode())
+            if gpu and (outer := torch.cuda.current_stream(gpu)) != stream:
+                undo.callback(outer.wait_stream, stream)
+                undo.enter_context(torch.cuda.stream(stream))
+            yield
+
+    return context
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -6,7 +6,6 @@ which is the earliest that anything could start.
 """
 
 import array
-import contextlib
 import hashlib
 import itertools
 import threading
@@ -19,6 +18,7 @@ from distinit import _core, _poller, _startup
 from distinit._collectives import allgather_object_async
 from distinit._core import ErrorKind, Group
 from distinit._errors import Error
+from distinit._in_order import InOrder, OrderedWork
 from distinit._reductions import allreduce_async
 from distinit._work import Work
 
@@ -32,11 +32,11 @@ _LISTED = 8
 class Handle(Generic[_Result]):
     """What an `_async` call returns, for `poll` and `synchronize`."""
 
-    def __init__(self, details: str, start: Callable[[], Work[_Result]]) -> None:
+    def __init__(self, details: str, start: Callable[[], OrderedWork[_Result]]) -> None:
         self.details = details
         self.submitted = time.monotonic()
-        self._start: Callable[[], Work[_Result]] | None = start
-        self._outcome: Work[_Result] | Exception | None = None
+        self._start: Callable[[], OrderedWork[_Result]] | None = start
+        self._outcome: OrderedWork[_Result] | Exception | None = None
 
     def start(self) -> None:
         assert self._start is not None
@@ -45,15 +45,15 @@ class Handle(Generic[_Result]):
         except Exception as error:
             self.settle(error)
 
-    def settle(self, outcome: Work[_Result] | Exception) -> None:
+    def settle(self, outcome: OrderedWork[_Result] | Exception) -> None:
         self._start, self._outcome = None, outcome
 
     def test(self) -> bool:
         """An error counts as the end, and is left to `wait`."""
         _poller.poll()
-        with contextlib.suppress(Error):
-            return self._outcome.test() if isinstance(self._outcome, Work) else bool(self._outcome)
-        return True
+        if isinstance(self._outcome, OrderedWork):
+            return self._outcome.has_ended()
+        return self._outcome is not None
 
     def wait(self) -> _Result:
         _poller.wait_until(lambda: self._outcome is not None)
@@ -73,6 +73,7 @@ class Negotiator:
 
     def __init__(self, group: Group, ranks: list[int]) -> None:
         self.group = group
+        self.started = InOrder()
         self._ranks = ranks
         self._deadline = _startup.limit_of(_core.context_of(group), "collective_timeout")
         self._unnamed = itertools.count(1)
@@ -82,7 +83,11 @@ class Negotiator:
         self._warned: set[str] = set()
 
     def submit(
-        self, kind: str, name: str | None, details: str, start: Callable[[str], Work[_Result]]
+        self,
+        kind: str,
+        name: str | None,
+        details: str,
+        start: Callable[[str], OrderedWork[_Result]],
     ) -> Handle[_Result]:
         """Calls `start` with the operation's title, on any thread, if all ranks give equal details.
 

@@ -25,6 +25,7 @@ from distinit._collectives import (
     broadcast_async,
 )
 from distinit._core import Group
+from distinit._in_order import OrderedWork
 from distinit._reductions import Op, allreduce_async, reduce_scatter_sum_async
 from distinit._work import Work, after
 from distinit.horovod._basics import Adasum, Average, ReduceOp, Sum, refuse_adasum
@@ -272,11 +273,12 @@ def _submit(
     conclude: Callable[..., Any],
 ) -> Handle[Any]:
     negotiator = negotiator_of(process_set)
-    callers_stream = _arrays.stream_kept(arrays)
+    as_caller = _arrays.as_this_caller(arrays)
 
-    def start_all(title: str) -> Work[Any]:
-        with callers_stream():
-            return after(start(negotiator.group, title), conclude)
+    def start_all(title: str) -> OrderedWork[Any]:
+        with as_caller():
+            work = after(start(negotiator.group, title), conclude)
+        return negotiator.started.add(work, as_caller)
 
     return negotiator.submit(kind, name, f" {details}".rstrip(), start_all)
 

@@ -15,7 +15,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from distinit._collectives import allgather_object, broadcast_object
 from distinit._core import Group
 from distinit._patching import replaced
-from distinit._stopping import signals_caught
+from distinit._stopping import signals_caught, signals_of
 from distinit.lightning import _fetchers
 from distinit.lightning._checkpoints import Resumption
 from distinit.lightning._collectives import Collectives
@@ -100,6 +100,12 @@ class Strategy(DDPStrategy):
         loop = trainer.fit_loop
         load = functools.partial(self._load_training_data, loop.setup_data)
         self._patches.enter_context(replaced(loop, setup_data=load))
+        if signals_of(self._dist) != "none":
+            # Lightning's would replace ours, and in the end reset every signal's.
+            connector = trainer._signal_connector
+            self._patches.enter_context(replaced(connector, register_signal_handlers=lambda: None))
+        if trainer.state.fn == "fit":
+            self._patches.enter_context(signals_caught(self._dist))
         self._metrics = Metrics(self.lightning_module, self._collectives)
 
     def setup(self, trainer: Any) -> None:
@@ -202,7 +208,6 @@ class Strategy(DDPStrategy):
     def on_train_start(self) -> None:
         trainer = self.lightning_module.trainer
         self._resumption.on_train_start(trainer)
-        self._patches.enter_context(signals_caught(self._dist))
         preemption = Preemption(self._dist)
         trainer.callbacks.append(preemption)
         self._patches.callback(trainer.callbacks.remove, preemption)

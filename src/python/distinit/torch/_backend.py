@@ -1,7 +1,5 @@
 """The `torch.distributed` back end "distinit": PyTorch's names for `_backend_operations`."""
 
-import collections
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -16,7 +14,7 @@ from distinit._core import Group
 from distinit._errors import bad_input
 from distinit._work import Work
 from distinit.torch import _backend_operations as operations
-from distinit.torch._backend_work import BackendWork
+from distinit.torch._backend_work import BackendWork, WorkQueue
 
 NAME = "distinit"
 
@@ -53,9 +51,7 @@ class Backend(BackendBase):
         self._options = BackendBase.Options(NAME, timeout=request.timeout)
         self._options.global_ranks_in_group = request.global_ranks_in_group
         self._options.group_name = request.group_id
-        # The callbacks of futures start collectives too, from another thread.
-        self._starting = threading.Lock()
-        self._awaited: collections.deque[BackendWork] = collections.deque()
+        self._collectives = WorkQueue()
 
     @property
     def options(self) -> Any:
@@ -141,10 +137,12 @@ class Backend(BackendBase):
     def _start(
         self, results: Tensors, operation: Operation, calls: Sequence[tuple[object, ...]]
     ) -> BackendWork:
-        with self._starting:
-            works = [operation(self._group, *arguments) for arguments in calls]
-        return BackendWork(works, results, self._awaited)
+        return self._collectives.start(
+            lambda: [operation(self._group, *call) for call in calls], results
+        )
 
     def _message(self, tensors: Tensors, operation: Operation, peer: int, tag: int) -> BackendWork:
-        works = [operation(self._group, tensor, peer, f"tag {tag}") for tensor in tensors]
-        return BackendWork(works, tensors, collections.deque())
+        name = f"tag {tag}"
+        return WorkQueue().start(
+            lambda: [operation(self._group, tensor, peer, name) for tensor in tensors], tensors
+        )

@@ -111,9 +111,11 @@ class Loop:
         if event == "on_optimizer_step":
             self._training.audit(trainer.state.global_step)
         elif event == "on_step_end" and _stopping.should_stop(self._dist):
-            # After the last step, all that is left is to finish.
-            self._is_stopping = not control.should_training_stop
+            # A resumed run would skip what ends an epoch, so that comes first, and one more step.
+            is_epochs_last = control.should_epoch_stop or self._steps.state_dict()["step"] == 0
+            self._is_stopping = not (is_epochs_last or control.should_training_stop)
             control.should_save = True
+            trainer.args.save_only_model = False
         elif event == "on_save" and self._is_stopping:
             folder = Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}")
             _stopping.exit_after_saving(

@@ -98,15 +98,19 @@ class Buckets:
                     self._send_again(bucket)
                 self._receive(bucket)
         finally:
-            self.forget_step()
+            self._forget_step()
 
-    def forget_step(self) -> None:
+    def total_of(self, loss: Any) -> Any:
+        own = plain([torch.as_tensor(loss)])
+        return _operations.allreduce(own, self.reduction, None, self.process_set, list).wait()[0]
+
+    def _forget_step(self) -> None:
         self._passes = dict.fromkeys(self._passes, 0)
         for bucket in self._buckets:
             bucket.arrived, bucket.handle = 0, None
 
     def _send(self, bucket: _Bucket) -> None:
-        bucket.sent = [parameter for parameter in bucket.parameters if parameter.requires_grad]
+        bucket.sent = [p for p in bucket.parameters if p.requires_grad or self._passes[p]]
         gradients = self._gradients_of(bucket)
         bucket.norms = _norms_of(gradients)
         values, decompressed = compressed(self.compression, gradients)

@@ -4,7 +4,7 @@ import contextlib
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -64,6 +64,7 @@ def DistributedOptimizer(
 
 
 class _Distributed(torch.optim.Optimizer):
+    param_groups: list[dict[str, Any]]
     _buckets: Buckets | None = None
     _is_synchronized = False
     _skips_synchronize = False
@@ -93,24 +94,50 @@ class _Distributed(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         def closure_then_synchronize() -> Any:
             loss = closure and closure()
-            if not self._skips_synchronize:
-                self.synchronize()
-            return loss
-
-        if closure is None and not self._skips_synchronize:
-            if self._is_synchronized and not (self._buckets and self._buckets.is_in_step()):
-                warnings.warn(
-                    "step() reduces the gradients a second time; after synchronize(), call it"
-                    " within optimizer.skip_synchronize()",
-                    stacklevel=_caller.stack_level(),
-                )
+            if self._skips_synchronize or not self._buckets:
+                return loss
             self.synchronize()
+            # Its line search must take the same turns on all ranks.
+            return self._buckets.total_of(loss) if isinstance(self, torch.optim.LBFGS) else loss
+
+        if self._buckets and not self._skips_synchronize:
+            self._synchronize_for_step(self._buckets.is_in_step(), has_closure=closure is not None)
         loss = super().step(closure_then_synchronize) if closure else super().step()
         self._is_synchronized = False
         return loss
 
     # PyTorch would otherwise run the step's hooks a second time, around this one.
     vars(step)["hooked"] = True
+
+    def _synchronize_for_step(self, has_new_gradients: bool, *, has_closure: bool) -> None:
+        if has_new_gradients and hasattr(self, "found_inf"):
+            raise bad_value(
+                "GradScaler has seen only this rank's gradients; call optimizer.synchronize()"
+                " first, and scaler.step() within optimizer.skip_synchronize()"
+            )
+        if has_closure and not has_new_gradients:
+            return
+        if self._is_synchronized and not has_new_gradients:
+            warnings.warn(
+                "step() reduces the gradients a second time; after synchronize(), call it within"
+                " optimizer.skip_synchronize()",
+                stacklevel=_caller.stack_level(),
+            )
+        self.synchronize()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The groups stay the same objects: a scheduler may hold them, by the plain optimizer."""
+        groups = self.param_groups
+        super().load_state_dict(state_dict)
+        for group, loaded in zip(groups, self.param_groups, strict=True):
+            group.update(loaded)
+        self.param_groups = groups
+
+    def __reduce_ex__(self, _protocol: object) -> NoReturn:
+        raise TypeError(
+            "a DistributedOptimizer cannot be copied or pickled, since the copy would reduce"
+            " nothing; use its state_dict()"
+        )
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         if self._buckets and self._buckets.is_in_step():

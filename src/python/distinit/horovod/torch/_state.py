@@ -61,11 +61,5 @@ def broadcast_optimizer_state(
         )
     tensors = [leaf for leaf in _pytree.tree_leaves(state) if isinstance(leaf, torch.Tensor)]
     broadcast_parameters([tensor.cpu() for tensor in tensors], root_rank)
-    if is_root:
-        return
-    # A scheduler may hold the groups, through the optimizer that this one wraps.
-    groups = optimizer.param_groups
-    optimizer.load_state_dict(state)
-    for group, loaded in zip(groups, optimizer.param_groups, strict=True):
-        group.update(loaded)
-    optimizer.param_groups = groups
+    if not is_root:
+        optimizer.load_state_dict(state)

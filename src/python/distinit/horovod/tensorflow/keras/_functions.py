@@ -5,6 +5,7 @@ from typing import Any
 import keras
 
 import distinit.horovod.tensorflow as hvd
+from distinit import _log
 from distinit.horovod._basics import Average, missing
 from distinit.horovod._process_sets import ProcessSet, global_process_set
 from distinit.horovod.tensorflow._collectives import (
@@ -66,6 +67,11 @@ def load_model(
     model = keras.models.load_model(filepath, custom_objects=known)
     if getattr(model, "optimizer", None) is not None:
         DistributedOptimizer(model.optimizer, compression=compression)
+        if passes := model.optimizer.gradient_accumulation_steps:
+            _log.warn(
+                f"the loaded optimizer averages {passes} passes. If it was saved with"
+                " backward_passes_per_step, it added them; then raise the learning rate to match"
+            )
     return model
 
 
