@@ -46,7 +46,7 @@ function(add_sum_test name layout gpus)
 endfunction()
 
 add_sum_test(sum 1 4)
-add_sum_test(sum 3 4 DISTINIT_GPU_VISIBILITY=select)
+add_sum_test(sum 3 4 LONG DISTINIT_GPU_VISIBILITY=select)
 add_sum_test(sum-with-an-old-nccl 2+1 4 STAND_IN_NCCL_VERSION=22105)
 add_sum_test(sum-on-shared-gpus 3 2 DISTINIT_GPU_OVERFLOW=share)
 add_sum_test(sum-beside-a-cpu 2 1)

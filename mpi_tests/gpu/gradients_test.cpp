@@ -20,7 +20,7 @@ const std::vector<detail::GradientForm> model_forms{
 Bytes gradient_of(int step, int leaf, std::size_t index) {
   const auto [dtype, elements] = model_forms[index];
   return detail::with_summable(dtype, [&, count = elements]<class T>(T /*type*/) {
-    return made_up_values<T>(100 * step + index, leaf, count);
+    return made_up_values<T>(std::size_t{100} * step + index, leaf, count);
   });
 }
 
@@ -81,7 +81,7 @@ class MadeUpFramework {
     for (std::size_t index = 0; index < totals.size(); ++index) {
       const Bytes expected =
           detail::with_summable(model_forms[index].dtype, [&]<class T>(T /*type*/) {
-            return reference_reduction<T>(Op::sum, 100 * step + index, leaves_, 0,
+            return reference_reduction<T>(Op::sum, std::size_t{100} * step + index, leaves_, 0,
                                           model_forms[index].elements);
           });
       Bytes total(expected.size());

@@ -230,7 +230,7 @@ TEST_CASE("with the real CUDA libraries and no GPU, sums run on the CPU") {
   CHECK_THAT(outcome.err, !contains("distinit"));
 }
 
-TEST_CASE("gpu-check passes what works, and fails what does not") {
+TEST_CASE("gpu-check passes what works, and fails what does not", "[long]") {
   const ScratchFolder folder;
   const Words variables = stand_in_variables(folder) + Words{"STAND_IN_GPUS=1"};
   // The stand-in cannot run the kernel that draws.

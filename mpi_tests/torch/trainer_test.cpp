@@ -64,7 +64,7 @@ void check_failure(const Words& command, int status, const std::string& reason) 
   CHECK(occurrences(outcome.out, "weights") == 0);
 }
 
-TEST_CASE("a run repeats its fingerprint, and another seed changes it") {
+TEST_CASE("a run repeats its fingerprint, and another seed changes it", "[long]") {
   const Words flags{"--steps", "3", "--seed"};
   const std::string weights = weights_of(train_on("2", flags + Words{"0"}));
   CHECK(weights_of(train_on("2", flags + Words{"0", "--no-audit"})) == weights);
@@ -174,7 +174,7 @@ TEST_CASE("bad input on one rank ends every rank with one message") {
   check_failure(mpirun("2") + trainer_on(product_program("distinit-train")), 2, "is binary");
 }
 
-TEST_CASE("a save that passes ulimit -f leaves the old checkpoint whole") {
+TEST_CASE("a save that passes ulimit -f leaves the old checkpoint whole", "[long]") {
   const ScratchFolder folder;
   const std::string path = folder.write("model", "the old checkpoint");
   const Words saving = trainer_on_gpl() + Words{"--steps", "1", "--checkpoint", path};
@@ -198,11 +198,11 @@ TEST_CASE("a LibTorch without CUDA says so once") {
 
 // From here on, a machine that allows no namespaces skips the rest.
 
-TEST_CASE("hosts change nothing") {
+TEST_CASE("hosts change nothing", "[long]") {
   CHECK(distinct_results({"2", "2+1", "2+1"}, {"--steps", "3"}) == 1);
 }
 
-TEST_CASE("a full disk under the checkpoint fails every rank and keeps the old file") {
+TEST_CASE("a full disk under the checkpoint fails every rank and keeps the old file", "[long]") {
   skip_without_hosts();
   const ScratchFolder folder;
   const std::string script = R"(mount -t tmpfs -o size=256k small "$0" && echo old >"$0/model" &&

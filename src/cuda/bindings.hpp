@@ -12,8 +12,10 @@
 #define DISTINIT_TEXT_OF(name) #name
 /// A member that points to the function `name` in the member `library`. A header may define `name`
 /// as a macro for one of the function's versions, so it is expanded first.
+// NOLINTBEGIN(bugprone-macro-parentheses): it is the name in a declaration.
 #define DISTINIT_BOUND(name) \
   decltype(&::name) name = find_function<decltype(::name)>(library, DISTINIT_TEXT_OF(name))
+// NOLINTEND(bugprone-macro-parentheses)
 
 namespace distinit::detail::device {
 

@@ -30,6 +30,7 @@ class Running {
 
  private:
   /// NCCL or the driver may never return from this, and nothing can interrupt them.
+  // NOLINTNEXTLINE(bugprone-exception-escape): without the timer, ending is the safe way out.
   void abort(const std::string& cause) noexcept {
     std::vector<NcclHandle> handles;
     for (Communicator& communicator : communicators) {

@@ -15,9 +15,9 @@ struct Links {
   std::vector<std::shared_ptr<Link>> all;
 
   [[nodiscard]] std::shared_ptr<Link> find_idle(const Party& party) const {
-    std::vector<int> members;
+    std::vector<int> members(party.roster.size());
     for (int rank = 0; rank < party.roster.size(); ++rank)
-      members.push_back(party.roster.job_rank(rank));
+      members[rank] = party.roster.job_rank(rank);
     for (const std::shared_ptr<Link>& link : all) {
       const Communicator* const used = link->communicator();
       if (link.use_count() == 1 &&

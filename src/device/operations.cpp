@@ -135,10 +135,9 @@ class DeviceOperation final : public Detour {
       return link.prepare(
           [&](Scratch& scratch) { return plan_allreduce(team, {&segment, 1}, scratch); });
 
-    std::vector<std::size_t> bounds;
+    std::vector<std::size_t> bounds(ranks + 1, segment.elements);
     for (int owner = 0; owner < ranks; ++owner)
-      bounds.push_back(shard_of(segment.elements, call_.values.row, ranks, owner).first);
-    bounds.push_back(segment.elements);
+      bounds[owner] = shard_of(segment.elements, call_.values.row, ranks, owner).first;
     segment.total = result((bounds[rank + 1] - bounds[rank]) * size_of(dtype));
     return link.prepare(
         [&](Scratch& scratch) { return plan_reduce_scatter(team, segment, bounds, scratch); });

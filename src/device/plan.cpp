@@ -122,7 +122,7 @@ class PieceWriter {
                             &stage == &stages.back() ? &total : nullptr);
       tick += merge_ticks;
     }
-    for (auto stage = stages.rbegin(); stage != stages.rend(); ++stage) move_totals(*stage, tick++);
+    for (std::size_t left = stages.size(); left > 0; --left) move_totals(stages[left - 1], tick++);
   }
 
  private:
@@ -198,9 +198,8 @@ class ScatterWriter {
 
   /// `done` elements of the owner's shard come before this chunk, which starts at element `first`.
   void write(std::size_t tick, int owner, std::size_t first, std::size_t done, std::size_t length) {
-    std::vector<Partial> partials;
-    for (const Partial& partial : segment_.partials)
-      partials.push_back(partial.from(first, segment_.dtype));
+    std::vector<Partial> partials = segment_.partials;
+    for (Partial& partial : partials) partial = partial.from(first, segment_.dtype);
     const auto send_to = [&](int peer) {
       for (const Partial& partial : partials) writer_.send(tick, partial, length, peer);
     };

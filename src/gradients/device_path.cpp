@@ -123,6 +123,7 @@ class DevicePath final : public GradientPath {
       sum(all_segments());
     }
     std::vector<std::shared_ptr<void>> totals;
+    totals.reserve(forms_.size());
     for (std::size_t index = 0; index < forms_.size(); ++index)
       totals.emplace_back(totals_,
                           static_cast<std::byte*>(totals_.get()) + buckets_.total_offset(index));

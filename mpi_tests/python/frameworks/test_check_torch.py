@@ -35,6 +35,7 @@ def test_a_wrong_scale_is_named_and_steps_ends_the_runs(check):
         ("import torch", ["-I"], "could not be traced"),
     ],
 )
+@pytest.mark.slow
 def test_a_script_that_shows_nothing_is_never_identical(check, source, flags, cause):
     source = source if not flags else "print()"
     report = check(source=source, program=[sys.executable, *flags, "train.py"], status=2)

@@ -112,6 +112,7 @@ def train(workers):
     return [mapped, streamed]
 
 
+@pytest.mark.slow
 def test_a_loop_gives_one_model_on_any_layout_with_any_workers_and_across_a_resume(job):
     variables = {"PYTHONHASHSEED": 0}
     alone, shared = job(1, train, 0, variables=variables), job("2+1", train, 2, variables=variables)

@@ -93,6 +93,7 @@ def test_a_sharded_model_is_refused_with_a_remedy_that_works(job):
     assert job(2, rank).results == [[[True] * 4, True]] * 2
 
 
+@pytest.mark.slow
 def test_weights_at_odd_addresses_are_broadcast_and_hashed(job):
     def rank():
         import torch
@@ -162,6 +163,7 @@ def test_autograd_sees_every_write(dist):
         ("torch.set_float32_matmul_precision('high')", True, "high"),
     ],
 )
+@pytest.mark.slow
 def test_tf32_is_off_or_allowed_in_one_consistent_state(job, earlier, tf32, precision):
     def rank(earlier, options):
         import os

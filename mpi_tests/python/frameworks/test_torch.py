@@ -204,6 +204,7 @@ def test_tensors_are_read_rightly_or_refused(dist):
     assert filled[0].tolist() == filled[1].tolist()
 
 
+@pytest.mark.slow
 def test_torch_distributed_starts_from_the_context(job):
     def rank():
         import torch

@@ -1,0 +1,51 @@
+"""One small model under Trainer and under Lightning. The long tests try their features."""
+
+
+def train_with_both():
+    import lightning
+    import torch
+    import transformers
+
+    import distinit
+
+    distinit.init(seed=1, deterministic=True, seed_derivation="shared")
+    samples = [{"x": x, "labels": x.sum(0, True)} for x in torch.randn(22, 4)]
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            layers = torch.nn.Linear(4, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1)
+            self.net = torch.nn.Sequential(*layers)
+
+        def forward(self, x, labels):
+            return {"loss": (self.net(x) - labels).square().mean()}
+
+        def training_step(self, batch):
+            return self(**batch)
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    def under_trainer(micro_batches):
+        arguments = transformers.TrainingArguments(
+            "out", per_device_train_batch_size=2, save_strategy="no"
+        )
+        options = {"train_dataset": samples, "micro_batches": micro_batches}
+        distinit.transformers.Trainer(model := Model(), arguments, **options).train()
+        return model
+
+    def under_lightning(micro_batches):
+        strategy = distinit.lightning.Strategy(micro_batches)
+        trainer = lightning.Trainer(strategy=strategy, max_epochs=2, barebones=True)
+        trainer.fit(model := Model(), torch.utils.data.DataLoader(samples, 2, shuffle=True))
+        return model
+
+    ways = under_trainer, under_lightning
+    return [distinit.fingerprint(way(count).state_dict()) for way in ways for count in (5, 3)]
+
+
+def test_the_model_follows_the_micro_batches_and_not_the_ranks(job):
+    [alone] = job(1, train_with_both).results
+    assert job(2, train_with_both).results == [alone] * 2
+    assert len(set(alone)) == 4
