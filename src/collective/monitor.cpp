@@ -1,7 +1,6 @@
 #include "collective/monitor.hpp"
 
 #include <cmath>
-#include <cstring>
 #include <thread>
 
 #include "support/log.hpp"
@@ -16,7 +15,6 @@ using namespace std::chrono_literals;
 constexpr Seconds listening_time = 2s;
 constexpr Seconds time_for_stacks = 8s;
 constexpr Seconds time_between_warnings = 60s;
-constexpr std::size_t control_header_bytes = 1 + sizeof(std::uint64_t);
 
 Clock::time_point after(Clock::time_point start, Seconds delay) {
   return start + std::chrono::duration_cast<Clock::duration>(delay);
@@ -89,16 +87,8 @@ void Monitor::announce_unless_told(const Verdict& verdict) {
   announce(verdict);
 }
 
-void Monitor::drain() {
-  messages_.flush();
-  while (messages_.receive()) {
-  }
-}
-
 void Monitor::send(int peer, Kind kind, std::uint64_t number, std::string_view text) {
-  std::string bytes(control_header_bytes, static_cast<char>(kind));
-  std::memcpy(&bytes[1], &number, sizeof number);
-  messages_.send({peer, bytes.append(text)});
+  messages_.send({peer, static_cast<char>(kind), number, std::string(text)});
 }
 
 void Monitor::send_to_all(Kind kind, std::string_view text) {
@@ -110,10 +100,9 @@ void Monitor::send_to_all(Kind kind, std::string_view text) {
 std::optional<Verdict> Monitor::read_messages(const Wait* wait, Clock::time_point now) {
   messages_.flush();
   while (const auto message = messages_.receive()) {
-    const auto kind = static_cast<Kind>(message->bytes[0]);
-    std::uint64_t number = 0;
-    std::memcpy(&number, &message->bytes[1], sizeof number);
-    const std::string_view text = std::string_view(message->bytes).substr(control_header_bytes);
+    const auto kind = static_cast<Kind>(message->kind);
+    const std::uint64_t number = message->number;
+    const std::string_view text = message->text;
 
     switch (kind) {
       case Kind::verdict:

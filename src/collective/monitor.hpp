@@ -79,7 +79,7 @@ class Monitor {
   void announce_unless_told(const Verdict& verdict);
 
   /// Drops the messages that are left over from false alarms.
-  void drain();
+  void drain() { messages_.drain(); }
 
  private:
   /// Every release gives `verdict` this number.

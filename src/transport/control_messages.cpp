@@ -1,9 +1,21 @@
 #include "transport/control_messages.hpp"
 
+#include <algorithm>
+#include <cstring>
+
 namespace distinit::detail {
+namespace {
+
+/// The kind and the number, as in every release.
+constexpr std::size_t control_header_bytes = 1 + sizeof(std::uint64_t);
+
+}  // namespace
 
 void ControlMessages::send(const Message& message) {
-  Outgoing& sent = outgoing_.emplace_back(Outgoing{message.bytes.substr(0, longest)});
+  Outgoing& sent =
+      outgoing_.emplace_back(Outgoing{std::string(control_header_bytes, message.kind)});
+  std::memcpy(&sent.bytes[1], &message.number, sizeof message.number);
+  sent.bytes.append(message.text, 0, longest_text);
   MPI_Isend(sent.bytes.data(), static_cast<int>(sent.bytes.size()), MPI_BYTE, message.peer, tag_,
             comm_, &sent.request);
 }
@@ -15,10 +27,12 @@ std::optional<ControlMessages::Message> ControlMessages::receive() {
     return std::nullopt;
   int size = 0;
   MPI_Get_count(&status, MPI_BYTE, &size);
-  Message message{status.MPI_SOURCE, std::string(size, '\0')};
-  if (MPI_Recv(message.bytes.data(), size, MPI_BYTE, message.peer, tag_, comm_,
-               MPI_STATUS_IGNORE) != MPI_SUCCESS)
+  std::string bytes(std::max<std::size_t>(size, control_header_bytes), '\0');
+  if (MPI_Recv(bytes.data(), size, MPI_BYTE, status.MPI_SOURCE, tag_, comm_, MPI_STATUS_IGNORE) !=
+      MPI_SUCCESS)
     return std::nullopt;
+  Message message{status.MPI_SOURCE, bytes[0], 0, bytes.substr(control_header_bytes)};
+  std::memcpy(&message.number, &bytes[1], sizeof message.number);
   return message;
 }
 
@@ -28,6 +42,12 @@ bool ControlMessages::flush() {
     return MPI_Test(&sent.request, &is_done, MPI_STATUS_IGNORE) != MPI_SUCCESS || is_done != 0;
   });
   return outgoing_.empty();
+}
+
+void ControlMessages::drain() {
+  flush();
+  while (receive()) {
+  }
 }
 
 }  // namespace distinit::detail

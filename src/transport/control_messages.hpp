@@ -3,6 +3,7 @@
 #include <mpi.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <list>
 #include <optional>
 #include <string>
@@ -13,21 +14,26 @@ namespace distinit::detail {
 class ControlMessages {
  public:
   /// Short enough that MPI sends it eagerly, so that receiving cannot block on a dead sender.
-  static constexpr std::size_t longest = 3500;
+  static constexpr std::size_t longest_text = 3490;
 
+  /// The sender gives `kind` and `number` their meaning.
   struct Message {
     int peer;
-    std::string bytes;
+    char kind;
+    std::uint64_t number;
+    std::string text;
   };
 
   ControlMessages(MPI_Comm comm, int tag) : comm_(comm), tag_(tag) {}
 
-  /// Cuts it to the longest.
+  /// Cuts its text to the longest.
   void send(const Message& message);
   [[nodiscard]] std::optional<Message> receive();
 
   /// Returns whether all that were sent have left.
   bool flush();
+  /// Drops those that have come.
+  void drain();
 
  private:
   struct Outgoing {

@@ -1,7 +1,5 @@
 #include "watch/survey.hpp"
 
-#include <cstring>
-
 #include "transport/tags.hpp"
 
 namespace distinit::detail {
@@ -9,7 +7,6 @@ namespace {
 
 /// For the first word of an answer. Naming the frames of large libraries may then take longer.
 constexpr std::chrono::seconds time_to_answer{2};
-constexpr std::size_t survey_header_bytes = 1 + sizeof(std::uint32_t);
 
 }  // namespace
 
@@ -21,15 +18,12 @@ Survey::Survey(const Connection& connection, std::function<std::string(Question)
 
 bool Survey::serve() {
   while (const auto message = messages_.receive()) {
-    if (message->bytes.size() < survey_header_bytes) continue;
-    const auto part = static_cast<Part>(message->bytes[0]);
-    std::uint32_t number = 0;
-    std::memcpy(&number, &message->bytes[1], sizeof number);
-    const std::string_view text = std::string_view(message->bytes).substr(survey_header_bytes);
+    const auto& [peer, kind, number, text] = *message;
+    const auto part = static_cast<Part>(kind);
     if (part == Part::question && !text.empty()) {
-      reply(message->peer, number, static_cast<Question>(text[0]));
+      reply(peer, number, static_cast<Question>(text[0]));
     } else if (number == number_ && !begun_.empty()) {
-      take(message->peer, part, text);
+      take(peer, part, text);
     }
   }
   return !messages_.flush();
@@ -54,20 +48,12 @@ Survey::Answers Survey::ask(Question question, const std::function<bool()>& paus
   return std::exchange(complete_, {});
 }
 
-void Survey::drain() {
-  messages_.flush();
-  while (messages_.receive()) {
-  }
+void Survey::send(int peer, Part part, std::uint64_t number, std::string_view text) {
+  messages_.send({peer, static_cast<char>(part), number, std::string(text)});
 }
 
-void Survey::send(int peer, Part part, std::uint32_t number, std::string_view text) {
-  std::string bytes(survey_header_bytes, static_cast<char>(part));
-  std::memcpy(&bytes[1], &number, sizeof number);
-  messages_.send({peer, bytes.append(text)});
-}
-
-void Survey::reply(int peer, std::uint32_t number, Question question) {
-  constexpr std::size_t piece = ControlMessages::longest - survey_header_bytes;
+void Survey::reply(int peer, std::uint64_t number, Question question) {
+  constexpr std::size_t piece = ControlMessages::longest_text;
   if (question == Question::whereabouts) {
     send(peer, Part::more, number, "");
     messages_.flush();

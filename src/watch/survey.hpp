@@ -35,13 +35,13 @@ class Survey {
   [[nodiscard]] Answers ask(Question question, const std::function<bool()>& pause);
 
   /// Drops what has come.
-  void drain();
+  void drain() { messages_.drain(); }
 
  private:
   enum class Part : char { question, more, last };
 
-  void send(int peer, Part part, std::uint32_t number, std::string_view text);
-  void reply(int peer, std::uint32_t number, Question question);
+  void send(int peer, Part part, std::uint64_t number, std::string_view text);
+  void reply(int peer, std::uint64_t number, Question question);
   void take(int peer, Part part, std::string_view text);
 
   ControlMessages messages_;
@@ -50,7 +50,7 @@ class Survey {
   std::function<std::string(Question)> answer_;
 
   // Of this rank's latest question.
-  std::uint32_t number_ = 0;
+  std::uint64_t number_ = 0;
   Answers begun_;
   Answers complete_;
   int begun_count_ = 0;
