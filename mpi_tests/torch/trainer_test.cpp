@@ -109,18 +109,18 @@ TEST_CASE("--audit-every records those steps, and the last", "[long]") {
 TEST_CASE("a signal to one rank saves the step, and the resumed run has an unbroken one's bits",
           "[long]") {
   const ScratchFolder folder;
-  const Words flags{"--seed", "9", "--steps", "40", "--report-every", "1"};
+  const Words flags{"--seed", "9", "--steps", "100", "--report-every", "1"};
   // Rank 1 becomes the trainer, and a child of it watches rank 0's output.
   const Words signalling{"sh", "-c", R"(
-    if [ "${OMPI_COMM_WORLD_RANK-$PMI_RANK}" = 0 ]; then exec "$@" >"$0"; fi
+    if [ "${OMPI_COMM_WORLD_RANK-$PMI_RANK}" = 0 ]; then exec "$@" >"$0" 2>&1; fi
     (until grep -qs ^step "$0"; do sleep 0.1; done; kill -TERM $$) &
     exec "$@")",
                          folder.path("out")};
-  const Outcome first = finished(mpirun("2") + signalling + trainer_on_gpl() + flags +
-                                 Words{"--checkpoint", folder.path("saved")});
-  CHECK_THAT(first.err, contains("rank 1 (") && contains("got SIGTERM"));
-  CHECK_THAT(read_file(folder.path("out")),
-             contains("stopped after step") && !contains("\nweights"));
+  finished(mpirun("2") + signalling + trainer_on_gpl() + flags +
+           Words{"--checkpoint", folder.path("saved")});
+  const std::string output = read_file(folder.path("out"));
+  CHECK_THAT(output, contains("rank 1 (") && contains("got SIGTERM"));
+  CHECK_THAT(output, contains("stopped after step") && !contains("\nweights"));
   CHECK(weights_of(train_on("3", flags + Words{"--resume", folder.path("saved")})) ==
         weights_of(train_on("1", flags)));
 }

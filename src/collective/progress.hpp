@@ -92,6 +92,9 @@ class Progress {
   [[nodiscard]] std::optional<Verdict> fault() const;
   [[nodiscard]] bool has_failed() const { return has_failed_; }
 
+  /// For a rank that may be in no call: takes a fault that another has announced. Never blocks.
+  void look_for_fault();
+
   /// The program has ended, and gives its operations no more input. The caller holds the lock.
   [[nodiscard]] bool is_exiting() const { return is_exiting_; }
   [[nodiscard]] bool is_closed() const { return is_closed_; }

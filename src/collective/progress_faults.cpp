@@ -35,6 +35,12 @@ void Progress::set_fault(const Verdict& verdict, Queue* interrupted) {
   if (fault_handler_) fault_handler_(verdict);
 }
 
+void Progress::look_for_fault() {
+  const Lock lock(mutex_, std::try_to_lock);
+  if (!lock || !waiters_.empty() || has_failed_ || is_exiting_) return;
+  if (const auto verdict = monitor_.serve()) set_fault(*verdict);
+}
+
 void Progress::break_with(const Verdict& verdict) {
   set_fault(verdict);
   throw SharedError(verdict.kind, verdict.message, /*is_reporter=*/false);

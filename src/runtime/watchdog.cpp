@@ -11,6 +11,7 @@
 #include "runtime/pmix_store.hpp"
 #include "support/log.hpp"
 #include "support/text.hpp"
+#include "transport/mpi.hpp"
 
 namespace distinit::detail {
 namespace {
@@ -127,6 +128,7 @@ void Watchdog::watch() {
     // The first exit ends the job, so give the reporting rank time to finish.
     std::this_thread::sleep_for(3s);
   }
+  remove_mpi_segments();
   // MPI_Abort crashes or loses the status while MPI_Init is under way.
   _exit(1);
 }

@@ -71,7 +71,8 @@ int mpi_world_size() {
 void remove_mpi_segments() {
   const std::string maps = read_system_file("/proc/self/maps");
   for (const std::string_view line : split(maps, '\n')) {
-    for (const char* prefix : {" /dev/shm/vader_segment.", " /dev/shm/sm_segment."}) {
+    for (const char* prefix :
+         {" /dev/shm/vader_segment.", " /dev/shm/sm_segment.", " /dev/shm/mpich_shm_"}) {
       const std::size_t at = line.find(prefix);
       if (at != std::string_view::npos) unlink(std::string(line.substr(at + 1)).c_str());
     }

@@ -108,6 +108,9 @@ class Watcher final : public StackSource {
   }
 
   Survey::Answers ask(Question question) {
+    // MPICH crashes on a first message to a rank that has ended.
+    progress_.look_for_fault();
+    if (progress_.has_failed()) return Survey::Answers(roster_.size());
     return survey_.ask(question, [this] { return pause(busy_pause); });
   }
 
