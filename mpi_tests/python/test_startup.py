@@ -47,7 +47,8 @@ def test_the_typed_options_are_the_librarys(job):
 
         import distinit
 
-        dist = distinit.init(trace=Path("a b"), init_timeout=timedelta(minutes=2), seed=2**64 - 1)
+        without_default = {"trace": Path("a b"), "seed": 2**64 - 1, "stop_signals": "USR1"}
+        dist = distinit.init(init_timeout=timedelta(minutes=2), **without_default)
         assert list(dist.options) == list(distinit.Options.__annotations__)
         return dist.options
 

@@ -113,7 +113,7 @@ void require_ready(const ncclComm* comm) {
   const auto lock = lock_gpu();
   if (has_unloaded()) misuse("a call after CUDA has unloaded");
   if (comm == nullptr || comm->gone) misuse("a call on a communicator that is gone");
-  if (comm->state != ncclSuccess) misuse("a call on a communicator that is busy or has failed");
+  if (comm->state == ncclInProgress) misuse("a call on a communicator that is busy");
 }
 
 ncclResult_t defer(ncclComm& comm, std::function<ncclResult_t()> work) {
@@ -305,8 +305,10 @@ ncclResult_t ncclGroupEnd() {
   const Group work = std::exchange(group, {});
   if (!work.aborted.empty()) abort_together(work.aborted);
   if (work.comm == nullptr) return ncclSuccess;
+  const auto lock = lock_gpu();
+  // A transfer may fail just after a poll. NCCL then answers the next call with that error.
+  if (work.comm->state != ncclSuccess) return work.comm->state;
   const auto launch = [work] {
-    const auto lock = lock_gpu();
     ++counter("groups");
     ++work.comm->running;
     enqueue(stream_of(work.stream), "an NCCL group", work.uses,

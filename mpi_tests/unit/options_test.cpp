@@ -38,7 +38,8 @@ TEST_CASE("every option has its documented default") {
   const Options options = options_from({});
   CHECK(!options.seed);
   CHECK(!options.trace);
-  CHECK(option_texts(options).size() == option_table().size() - 2);
+  CHECK(!options.stop_signals);
+  CHECK(option_texts(options).size() == option_table().size() - 3);
   CHECK(options.deterministic == false);
   CHECK(options.gpus == "auto");
   CHECK(options.gpu_overflow == GpuOverflow::hide_rank);
