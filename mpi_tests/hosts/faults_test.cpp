@@ -74,7 +74,8 @@ bool launcher_names_rank(const FaultCase& test, const Outcome& job) {
   if (!is_open_mpi()) return occurrences(job.out, "BAD TERMINATION") > 0;
   const auto says = [&](const std::string& words) { return occurrences(job.err, words) > 0; };
   return says(fmt::format("process rank {} with PID", test.victim)) ||
-         says(fmt::format(",1],{}]\n  Exit code", test.victim));
+         says(fmt::format(",1],{}]\n  Exit code", test.victim)) ||
+         says(fmt::format("@1,{}]\n   Exit code", test.victim));
 }
 
 void check_case(const FaultCase& test, const Outcome& job) {
