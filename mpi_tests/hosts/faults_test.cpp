@@ -91,6 +91,8 @@ void check_case(const FaultCase& test, const Outcome& job) {
 
   const bool launcher_may_know = test.fault.starts_with("exit") || test.fault == "sigkill";
   if (launcher_may_know && launcher_names_rank(test, job)) return;
+  // Open MPI 5 aborts at a closed socket, past our error handler, and names the rank that saw it.
+  if (test.fault == "sigkill" && occurrences(job.err, "occurred in Socket closed") > 0) return;
   // Before MPI runs, ranks learn of each other's reports only through Open MPI's launcher.
   const std::size_t errors = occurrences(job.err, "distinit: error");
   REQUIRE((errors == 1 || (errors > 1 && is_before_start(test.fault) && !is_open_mpi())));
