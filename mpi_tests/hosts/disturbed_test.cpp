@@ -55,6 +55,13 @@ TEST_CASE("when every rank exits from a signal handler, the job ends with their 
                           !contains("timed out"));
 }
 
+TEST_CASE("a handler that exits while MPI runs ends the job, even if MPI never works again") {
+  const Outcome job = run_disturbed("1+1", {"exits-inside-mpi"});
+  INFO(job);
+  CHECK(job.status != 0);
+  CHECK_THAT(job.err, contains("rank 1 (") && contains("signal handler that interrupted MPI"));
+}
+
 TEST_CASE("an error of MPI is a system error on every rank, in MPI's own words") {
   const Outcome job = run_disturbed("1+1", {"mpi-fails"});
   INFO(job);

@@ -29,6 +29,7 @@ using Clock = std::chrono::steady_clock;
 std::function<int()> before_send;
 std::function<void()> instead_of_probe;
 thread_local int naps = 0;
+thread_local bool next_nap_awaits_signal = false;
 
 const Context& start(const distinit::Flags& flags) { return dist_init(flags, {.seed = 1}); }
 
@@ -121,12 +122,33 @@ void suspended(const distinit::Flags& flags) {
   show(fmt::format("sum={}", count_ranks(dist)));
 }
 
-void exits_in_handler(const distinit::Flags& flags) {
-  const Context& dist = start(flags);
+void exit_at_alarm() {
   // NOLINTNEXTLINE(bugprone-signal-handler): it is what programs do.
   std::signal(SIGALRM, [](int /*signal*/) { std::exit(0); });
+}
+
+/// The signal finds each rank asleep, and all but rank 1 in a barrier.
+void exits_in_handler(const distinit::Flags& flags) {
+  const Context& dist = start(flags);
+  exit_at_alarm();
   alarm(1);
+  next_nap_awaits_signal = true;
   if (dist.rank() == 1) std::this_thread::sleep_for(10min);
+  barrier(dist);
+}
+
+/// The signal finds rank 1 in MPI's own code, which then blocks as if it held a lock.
+void exits_inside_mpi(const distinit::Flags& flags) {
+  const Context& dist = start(flags);
+  exit_at_alarm();
+  if (dist.rank() == 1) {
+    before_send = pause;
+    MPI_Op raising{};
+    MPI_Op_create([](void*, void*, int*, MPI_Datatype*) { std::raise(SIGALRM); }, 1, &raising);
+    const int term = 0;
+    int total = 0;
+    MPI_Reduce_local(&term, &total, 1, MPI_INT, raising);
+  }
   barrier(dist);
 }
 
@@ -215,6 +237,7 @@ extern "C" int MPI_Iprobe(int peer, int tag, MPI_Comm comm, int* has_come, MPI_S
 
 extern "C" int nanosleep(const timespec* time, timespec* left) {
   ++naps;
+  if (std::exchange(next_nap_awaits_signal, false)) return pause();
   errno = clock_nanosleep(CLOCK_MONOTONIC, 0, time, left);
   return errno == 0 ? 0 : -1;
 }
@@ -223,10 +246,16 @@ extern "C" int nanosleep(const timespec* time, timespec* left) {
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): distinit reports it.
   const distinit::Flags flags(argc, argv);
   const std::map<std::string, void (*)(const distinit::Flags&)> scenarios{
-      {"threads", threads},     {"thread-during-data", thread_during_data},
-      {"forks", forks},         {"funneled", funneled},
-      {"suspended", suspended}, {"exits-in-handler", exits_in_handler},
-      {"mpi-fails", mpi_fails}, {"data-after-timeout", data_after_timeout},
-      {"busy-mpi", busy_mpi},   {"unequal-versions", unequal_versions}};
+      {"threads", threads},
+      {"thread-during-data", thread_during_data},
+      {"forks", forks},
+      {"funneled", funneled},
+      {"suspended", suspended},
+      {"exits-in-handler", exits_in_handler},
+      {"mpi-fails", mpi_fails},
+      {"data-after-timeout", data_after_timeout},
+      {"busy-mpi", busy_mpi},
+      {"unequal-versions", unequal_versions},
+      {"exits-inside-mpi", exits_inside_mpi}};
   scenarios.at(argc > 1 ? argv[1] : "")(flags);
 }

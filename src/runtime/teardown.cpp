@@ -11,6 +11,7 @@
 
 #include "runtime/startup.hpp"
 #include "support/fail.hpp"
+#include "support/helper_thread.hpp"
 #include "support/log.hpp"
 #include "transport/mpi.hpp"
 
@@ -23,16 +24,35 @@ using namespace std::chrono_literals;
 std::atomic<bool> has_joined = false;
 std::atomic<bool> has_begun_leaving = false;
 std::atomic<bool> has_left_together = false;
+std::atomic<bool> is_done_with_mpi = false;
 std::terminate_handler earlier_terminate_handler = nullptr;
 
 /// A forked child inherits the handlers below, and must leave the job alone.
 bool is_in_job() { return has_joined && !is_child_process(); }
+
+/// An MPI that a signal has interrupted often works on, so the rank still tries to end with the
+/// others. But it may also hold a lock, or never poll its sockets again.
+void limit_wait_for_interrupted_mpi(const std::string& reason) {
+  std::thread([reason] {
+    constexpr auto patience = 10s;
+    begin_helper_thread();
+    std::this_thread::sleep_for(patience);
+    if (is_done_with_mpi) return;
+    log(LogLevel::error,
+        fmt::format("{} in a signal handler that interrupted MPI, and the job has not ended within "
+                    "{} s; have the handler set a flag, or use stop_signals",
+                    reason, patience.count()));
+    remove_mpi_segments();
+    _exit(1);
+  }).detach();
+}
 
 /// Meets the other ranks for the last time. Returns false if that had happened before.
 bool leave_job(const ExitInfo& exit) {
   if (!is_in_job() || has_begun_leaving.exchange(true)) return false;
   // Whatever happens to the job now, this rank's output should be seen.
   std::fflush(nullptr);
+  if (has_signal_interrupted_mpi()) limit_wait_for_interrupted_mpi(exit.reason);
   const bool together = the_job().leave(exit);
   if (!together) {
     // The launcher kills all ranks when the first ends. Let the message reach it, and the other
@@ -48,6 +68,7 @@ bool leave_job(const ExitInfo& exit) {
 /// launcher stop the job.
 void finalize_own_mpi() {
   if (is_in_job() && has_left_together && the_job().started_mpi && is_mpi_running()) finalize_mpi();
+  is_done_with_mpi = has_begun_leaving.load();
 }
 
 void leave_at_exit(int status, void* /*unused*/) {
@@ -60,7 +81,7 @@ void on_process_exit(int status, void* /*unused*/) {
 }
 
 void on_mpi_finalize() {
-  leave_job({.reason = "called MPI_Finalize"});
+  if (leave_job({.reason = "called MPI_Finalize"})) is_done_with_mpi = true;
   if (is_in_job() && !has_left_together) _exit(1);
 }
 

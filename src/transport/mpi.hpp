@@ -22,6 +22,10 @@ void before_mpi_finalize(void (*hook)());
 [[nodiscard]] bool is_mpi_running();
 [[nodiscard]] int mpi_world_size();
 
+/// Whether this thread is in the handler of a signal that came during a call of MPI, ours or the
+/// program's.
+[[nodiscard]] bool has_signal_interrupted_mpi();
+
 /// For a job that ends without MPI_Finalize. Open MPI's launcher removes the job's files in
 /// /dev/shm, but not on a host that it cannot reach.
 void remove_mpi_segments();
