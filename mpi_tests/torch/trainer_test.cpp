@@ -94,7 +94,7 @@ TEST_CASE("--no-audit leaves an earlier trace alone") {
   CHECK(read_file(folder.path("trace.jsonl")) == "earlier");
 }
 
-TEST_CASE("--audit-every records those steps, and the last", "[long]") {
+TEST_CASE("--audit-every records those steps, the start and the last", "[long]") {
   const ScratchFolder folder;
   train_on("1", {"--steps", "5", "--audit-every", "2", "--trace", folder.path()});
   std::istringstream trace(read_file(folder.path("trace.jsonl")));
@@ -103,7 +103,7 @@ TEST_CASE("--audit-every records those steps, and the last", "[long]") {
     if (line.find("weight\"") != std::string::npos)
       audited.insert(static_cast<int>(number_after(line, "\"step\":")));
   }
-  CHECK(audited == std::set{2, 4, 5});
+  CHECK(audited == std::set{0, 2, 4, 5});
 }
 
 TEST_CASE("a signal to one rank saves the step, and the resumed run has an unbroken one's bits",
