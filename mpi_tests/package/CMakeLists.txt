@@ -9,8 +9,9 @@ function(distinit_add_package_test name)
             ${CMAKE_CURRENT_SOURCE_DIR}/${name}.sh)
 endfunction()
 
-# It compiles the whole library a second time.
+# These compile the whole library a second time.
 distinit_add_package_test(fetched LONG)
+distinit_add_package_test(file_by_file LONG)
 distinit_add_package_test(other_abi)
 distinit_add_package_test(other_mpi)
 distinit_add_test(

@@ -1,5 +1,7 @@
 #include "gradients/path.hpp"
 
+#include <fmt/format.h>
+
 #include <array>
 #include <list>
 #include <mutex>

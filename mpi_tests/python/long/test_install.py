@@ -44,8 +44,7 @@ def pip(run, scratch, python, *words):
         "CCACHE_BASEDIR": scratch,
         "TMPDIR": scratch,
         "CMAKE_BUILD_PARALLEL_LEVEL": 2,
-        "CMAKE_ARGS": "-DCMAKE_CXX_FLAGS_RELEASE=-O0 -DCMAKE_UNITY_BUILD=ON"
-        " -DDISTINIT_CUDA_ARCHITECTURES=80",
+        "CMAKE_ARGS": "-DCMAKE_CXX_FLAGS_RELEASE=-O0 -DDISTINIT_CUDA_ARCHITECTURES=80",
     }
     run([python, "-m", "pip", *words, "--no-build-isolation", "--no-index"], variables=variables)
 
