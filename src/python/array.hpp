@@ -1,7 +1,6 @@
 #pragma once
 
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
 
 #include <bit>
 #include <cstddef>

@@ -1,6 +1,3 @@
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-
 #include <distinit/audit.hpp>
 #include <distinit/fingerprint.hpp>
 

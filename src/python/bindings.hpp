@@ -2,6 +2,13 @@
 
 #include <mpi.h>
 #include <nanobind/nanobind.h>
+// Every file must see the same conversions. A missing one fails only when it is called.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 #include <unistd.h>
 
 // distinit._core. The Python beside it gives these calls their public form.

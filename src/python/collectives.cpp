@@ -1,8 +1,6 @@
 // The operations on arrays, and the sharing of one rank's error.
 
 #include <fmt/ranges.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
 
 #include <distinit/collectives.hpp>
 #include <distinit/sum.hpp>

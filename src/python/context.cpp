@@ -1,8 +1,6 @@
 // Start-up and the context.
 
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
+#include <fmt/format.h>
 
 #include <distinit/collectives.hpp>
 #include <distinit/context.hpp>

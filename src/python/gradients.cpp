@@ -1,11 +1,5 @@
 // What distinit.torch needs of the library.
 
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
-
 #include <distinit/detail/gradient_check.hpp>
 #include <distinit/detail/gradient_reducer.hpp>
 #include <functional>

@@ -1,8 +1,5 @@
 // The module itself, and what crosses between the languages: errors and the log.
 
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-
 #include <array>
 #include <distinit/context.hpp>
 

@@ -1,6 +1,3 @@
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
-
 #include <algorithm>
 #include <distinit/sampler.hpp>
 #include <numeric>

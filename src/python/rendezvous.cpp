@@ -2,10 +2,6 @@
 
 #include "runtime/rendezvous.hpp"
 
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-
 #include "python/bindings.hpp"
 
 namespace distinit::python {

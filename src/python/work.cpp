@@ -1,7 +1,5 @@
 #include "python/work.hpp"
 
-#include <nanobind/stl/vector.h>
-
 #include <algorithm>
 #include <list>
 #include <mutex>
