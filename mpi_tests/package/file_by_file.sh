@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Users compile each file by itself. The other tests use unity builds, which hide a missing include.
+# Users compile each file by itself. The dev preset is a unity build, which hides a missing include.
 # shellcheck source=mpi_tests/package/common.sh
 source "$(dirname "$0")/common.sh"
 

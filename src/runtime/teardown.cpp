@@ -24,7 +24,7 @@ using namespace std::chrono_literals;
 std::atomic<bool> has_joined = false;
 std::atomic<bool> has_begun_leaving = false;
 std::atomic<bool> has_left_together = false;
-std::atomic<bool> is_done_with_mpi = false;
+std::atomic<bool> waits_for_interrupted_mpi = false;
 std::terminate_handler earlier_terminate_handler = nullptr;
 
 /// A forked child inherits the handlers below, and must leave the job alone.
@@ -33,11 +33,12 @@ bool is_in_job() { return has_joined && !is_child_process(); }
 /// An MPI that a signal has interrupted often works on, so the rank still tries to end with the
 /// others. But it may also hold a lock, or never poll its sockets again.
 void limit_wait_for_interrupted_mpi(const std::string& reason) {
+  waits_for_interrupted_mpi = true;
   std::thread([reason] {
     constexpr auto patience = 10s;
     begin_helper_thread();
     std::this_thread::sleep_for(patience);
-    if (is_done_with_mpi) return;
+    if (!waits_for_interrupted_mpi) return;
     log(LogLevel::error,
         fmt::format("{} in a signal handler that interrupted MPI, and the job has not ended within "
                     "{} s; have the handler set a flag, or use stop_signals",
@@ -68,7 +69,7 @@ bool leave_job(const ExitInfo& exit) {
 /// launcher stop the job.
 void finalize_own_mpi() {
   if (is_in_job() && has_left_together && the_job().started_mpi && is_mpi_running()) finalize_mpi();
-  is_done_with_mpi = has_begun_leaving.load();
+  waits_for_interrupted_mpi = false;
 }
 
 void leave_at_exit(int status, void* /*unused*/) {
@@ -81,7 +82,7 @@ void on_process_exit(int status, void* /*unused*/) {
 }
 
 void on_mpi_finalize() {
-  if (leave_job({.reason = "called MPI_Finalize"})) is_done_with_mpi = true;
+  if (leave_job({.reason = "called MPI_Finalize"})) waits_for_interrupted_mpi = false;
   if (is_in_job() && !has_left_together) _exit(1);
 }
 
