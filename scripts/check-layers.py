@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 LIBRARY = (
-    "support options facts plan transport collective reduce device cuda random audit gradients"
-    " watch runtime"
+    "portable support options facts plan transport collective reduce device cuda random audit"
+    " gradients watch runtime"
 )
 LEVELS = {layer: level for level, layer in enumerate(LIBRARY.split(" "))}
 # The programs share the last level, so that none includes another.

@@ -42,6 +42,7 @@ target_link_libraries(distinit_torch INTERFACE distinit torch)
 distinit_install(distinit_torch)
 
 add_subdirectory(cuda)
+add_subdirectory(portable)
 if(DISTINIT_PROGRAMS)
   add_subdirectory(cli)
   add_subdirectory(bench)

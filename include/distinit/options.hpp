@@ -65,6 +65,8 @@ struct DISTINIT_STRING_ABI Options {
   std::optional<bool> tf32{};
   /// Signals that only make `should_stop` true, such as "TERM,USR1"; or "none".
   std::optional<std::string> stop_signals{};
+  /// The same bits from PyTorch, LibTorch, NumPy and libm on any x86-64 CPU with AVX2.
+  std::optional<bool> portable{};
 };
 
 /// Options as a user typed them. `dist_init()` checks the values, so that a bad one on one rank

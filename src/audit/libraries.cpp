@@ -32,6 +32,7 @@ constexpr auto known_libraries = std::to_array<KnownLibrary>({
     {"MKL", "libmkl_core."},
     {"MKL", "libmkl_rt."},
     {"oneDNN", "libdnnl."},
+    {"portable kernels", "libdistinit_portable."},
     {"libm", "libm.so"},
     {"libstdc++", "libstdc++."},
     {"CUDA driver", "libcuda.so"},

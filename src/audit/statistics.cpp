@@ -7,7 +7,7 @@
 
 #include "audit/elements.hpp"
 #include "audit/hasher.hpp"
-#include "support/portable.hpp"
+#include "support/vectorize.hpp"
 
 namespace distinit::detail {
 namespace {

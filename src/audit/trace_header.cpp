@@ -1,5 +1,7 @@
 #include "audit/trace_header.hpp"
 
+#include <fmt/ranges.h>
+
 #include <array>
 #include <map>
 #include <nlohmann/json.hpp>
@@ -8,6 +10,7 @@
 #include "audit/libraries.hpp"
 #include "audit/record.hpp"
 #include "collective/job.hpp"
+#include "facts/emulator.hpp"
 #include "facts/processor.hpp"
 #include "facts/thread_runtimes.hpp"
 #include "options/table.hpp"
@@ -32,6 +35,7 @@ constexpr auto variables_that_change_bits = std::to_array<const char*>({
     "NCCL_ALGO",
     "NCCL_NVLS_ENABLE",
     "NCCL_PROTO",
+    "NPY_DISABLE_CPU_FEATURES",
     "NVIDIA_TF32_OVERRIDE",
     "OMP_DYNAMIC",
     "OMP_NUM_THREADS",
@@ -89,7 +93,10 @@ std::string rank_setting(const Context& dist) {
   }
   setting["hardware"] = {{"cpu", processor_model()},
                          {"instruction_set", instruction_set()},
+                         {"cpu_kind", cpu_kind()},
                          {"gpus", gpus.empty() ? "none" : gpus}};
+  if (const auto emulator = emulator_command(); !emulator.empty())
+    setting["hardware"]["emulator"] = fmt::to_string(fmt::join(emulator, " "));
   setting["libraries"] = loaded_libraries();
   setting["libraries"]["distinit"] = version();
 

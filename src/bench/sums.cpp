@@ -5,7 +5,7 @@
 
 #include "bench/job_time.hpp"
 #include "support/fail.hpp"
-#include "support/portable.hpp"
+#include "support/vectorize.hpp"
 
 namespace distinit::bench {
 namespace {

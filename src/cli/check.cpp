@@ -51,6 +51,9 @@ class CheckCommand : public Command {
                      "with --torch)",
                      default_layouts),
          "LIST"},
+        {"--cpus", &cpus_,
+         "Run the first layout on CPUs that qemu-user emulates too, such as native,Haswell",
+         "LIST"},
         {"--torch", &torch_, "Trace an unchanged PyTorch script, and name the line at fault"},
         {"--steps", &steps_, "With --torch, end each run after so many optimizer steps", "N"},
         {"--tolerance", &tolerance_,
@@ -108,6 +111,7 @@ class CheckCommand : public Command {
     CheckRequest request{
         .invocation = invocation,
         .layouts = parse_layouts(layouts_.value_or(torch_ ? "1" : std::string(default_layouts))),
+        .cpus = cpus_.value_or("native"),
         .launcher = chosen_launcher(),
         .output = output_,
         .keep = keep_,
@@ -128,6 +132,7 @@ class CheckCommand : public Command {
   std::optional<std::int64_t> steps_;
   std::optional<std::string> tolerance_;
   std::optional<std::string> layouts_;
+  std::optional<std::string> cpus_;
   std::optional<std::string> hostfile_;
   std::optional<std::string> launcher_;
   std::optional<std::string> output_;

@@ -3,6 +3,7 @@
 #include <filesystem>
 
 #include "device/plugin.hpp"
+#include "facts/shared_library.hpp"
 #include "support/immortal.hpp"
 
 namespace distinit::detail::device {
@@ -10,12 +11,6 @@ namespace {
 
 /// With the whole version, since the interface may change in any release.
 constexpr std::string_view plugin_file = DISTINIT_CUDA_PLUGIN;
-
-std::filesystem::path own_folder() {
-  Dl_info own{};
-  dladdr(reinterpret_cast<const void*>(&own_folder), &own);
-  return std::filesystem::path(own.dli_fname).parent_path();
-}
 
 Plugin& load_plugin() {
   if (!built_with_cuda()) {

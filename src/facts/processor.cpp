@@ -6,8 +6,13 @@
 #include <sys/utsname.h>
 #include <unistd.h>
 
+#include <array>
 #include <cerrno>
 #include <set>
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 #include "facts/cgroup.hpp"
 #include "facts/files.hpp"
@@ -100,6 +105,29 @@ std::string instruction_set() {
   return system_names().machine;
 #endif
 }
+
+#ifdef __x86_64__
+std::string cpu_kind() {
+  // Not from /proc/cpuinfo, which an emulator leaves as it is.
+  const auto has = [](unsigned subleaf, std::size_t in_register, unsigned bit) {
+    std::array<unsigned, 4> found{};
+    __get_cpuid_count(7, subleaf, &found[0], &found[1], &found[2], &found[3]);
+    return (found[in_register] >> bit & 1U) != 0;
+  };
+  const char* const other_maker = __builtin_cpu_is("amd") ? "AMD " : "";
+  return fmt::format("{}{}{}{}{}, {} KiB L1, {} KiB L2",
+                     __builtin_cpu_is("intel") ? "Intel " : other_maker, instruction_set(),
+                     has(1, 0, 5) ? " BF16" : "", has(0, 3, 23) ? " FP16" : "",
+                     has(0, 3, 24) ? " AMX" : "", sysconf(_SC_LEVEL1_DCACHE_SIZE) / 1024,
+                     sysconf(_SC_LEVEL2_CACHE_SIZE) / 1024);
+}
+
+bool has_avx2_and_fma() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+#else
+std::string cpu_kind() { return fmt::format("{}, {}", instruction_set(), processor_model()); }
+
+bool has_avx2_and_fma() { return false; }
+#endif
 
 std::string host_name() { return system_names().nodename; }
 

@@ -24,6 +24,12 @@ namespace distinit::detail {
 /// The widest vector instructions, by which maths libraries pick their kernels: "x86-64 AVX2".
 [[nodiscard]] std::string instruction_set();
 
+/// All that maths libraries pick their kernels and block sizes by, such as
+/// "AMD x86-64 AVX-512 BF16, 48 KiB L1, 1024 KiB L2".
+[[nodiscard]] std::string cpu_kind();
+
+[[nodiscard]] bool has_avx2_and_fma();
+
 [[nodiscard]] std::string host_name();
 
 /// Equal in all containers of one running kernel. Empty if it cannot be read.

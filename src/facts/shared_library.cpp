@@ -36,4 +36,11 @@ std::vector<std::string> loaded_library_paths() {
   return paths;
 }
 
+std::filesystem::path own_folder() {
+  static const int anchor = 0;
+  Dl_info own{};
+  dladdr(&anchor, &own);
+  return std::filesystem::absolute(own.dli_fname).parent_path();
+}
+
 }  // namespace distinit::detail

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -46,5 +47,8 @@ class SharedLibrary {
 
 /// The paths of the libraries in this process, also those that Python loaded privately.
 [[nodiscard]] std::vector<std::string> loaded_library_paths();
+
+/// The folder of libdistinit, where its plug-ins are.
+[[nodiscard]] std::filesystem::path own_folder();
 
 }  // namespace distinit::detail

@@ -142,6 +142,8 @@ constexpr auto option_specs = std::to_array<OptionSpec>({
     {"stop_signals", field_of<&Options::stop_signals, StringGrammar<parse_signals>>, "",
      "none, or a list of TERM, USR1, USR2, INT, HUP, QUIT and XCPU",
      "The signals at which the job finishes its step and stops", job_wide},
+    {"portable", field_of<&Options::portable, SwitchGrammar>, "off", switch_values,
+     "The same bits on any x86-64 CPU with AVX2", job_wide},
 });
 
 }  // namespace

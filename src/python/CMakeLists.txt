@@ -32,7 +32,7 @@ set_target_properties(distinit_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPU
                                                  ${package} INSTALL_RPATH $ORIGIN/lib)
 
 set(carried "")
-foreach(target distinit distinit_cuda distinit_cli)
+foreach(target distinit distinit_cuda distinit_portable distinit_cli)
   if(TARGET ${target})
     list(APPEND carried ${target})
   endif()

@@ -1,39 +1,53 @@
 // Start-up and the context.
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <distinit/collectives.hpp>
 #include <distinit/context.hpp>
 
 #include "collective/job.hpp"
+#include "facts/emulator.hpp"
 #include "facts/gpus.hpp"
 #include "options/table.hpp"
 #include "python/work.hpp"
 #include "runtime/children.hpp"
+#include "runtime/portable.hpp"
 #include "runtime/startup.hpp"
 #include "runtime/stop_signals.hpp"
+#include "support/fail.hpp"
 #include "transport/mpi.hpp"
 #include "watch/capture.hpp"
 
 namespace distinit::python {
 namespace {
 
+std::string text_of(nb::handle bytes) {
+  const auto text = nb::cast<nb::bytes>(bytes);
+  return {text.c_str(), text.size()};
+}
+
+nb::dict dict_of(const detail::Environment& environment) {
+  nb::dict variables;
+  for (const auto& [name, value] : environment)
+    variables[nb::bytes(name.c_str())] = nb::bytes(value.data(), value.size());
+  return variables;
+}
+
 /// The values are bytes, since a path need not be UTF-8.
 detail::OptionSources sources_of(const nb::dict& options) {
   detail::OptionSources sources{.origin_of_flags = detail::Origin::code};
-  for (const auto [name, value] : options) {
-    const auto text = nb::cast<nb::bytes>(value);
-    sources.flags.set(nb::cast<std::string>(name), {text.c_str(), text.size()});
-  }
+  for (const auto [name, value] : options)
+    sources.flags.set(nb::cast<std::string>(name), text_of(value));
   return sources;
 }
 
-/// Whether this rank asks for it. Rank 0's value overrides it, but only once MPI runs.
-bool asks_for_determinism(const nb::dict& options) {
+/// Whether this rank turns a switch on. Rank 0's value overrides it, but only once MPI runs.
+bool asks_for(const std::string& name, const nb::dict& options) {
   detail::Findings findings;
   const auto settings =
       detail::read_settings(sources_of(options), detail::read_environment(), findings);
-  return detail::options_of(settings).deterministic == true;
+  return detail::find_option(name)->field.print(detail::options_of(settings)) == "on";
 }
 
 /// Runs Python's signal handlers during a long wait; seldom, since taking the GIL can be slow.
@@ -75,11 +89,26 @@ nb::dict planned_variables(const Context& dist) {
       detail::variables_for(dist.job().plan, dist.options(), {}, detail::Target::own_process);
   planned.emplace(detail::visible_devices_variable, "");
   planned.emplace(detail::parent_variable, "");
-  nb::dict variables;
-  for (const auto& [name, value] : detail::read_environment()) {
-    if (planned.contains(name)) variables[name.c_str()] = nb::bytes(value.data(), value.size());
-  }
-  return variables;
+  detail::Findings reported_already;
+  if (*dist.options().portable) planned.merge(detail::portable_variables({}, reported_already));
+  detail::Environment variables = detail::read_environment();
+  std::erase_if(variables, [&](const auto& entry) { return !planned.contains(entry.first); });
+  return dict_of(variables);
+}
+
+/// What `inherited` lacks for the option `portable`. Nothing if start-up is going to refuse it.
+nb::dict portable_variables(const nb::dict& inherited) {
+  detail::Environment environment;
+  for (const auto [name, value] : inherited) environment[text_of(name)] = text_of(value);
+  detail::Findings findings;
+  const detail::Environment variables = detail::portable_variables(environment, findings);
+  return findings.errors.empty() ? dict_of(variables) : nb::dict();
+}
+
+void make_process_portable() {
+  detail::Findings findings;
+  detail::make_process_portable(findings);
+  if (!findings.errors.empty()) detail::fail_input("{}", fmt::join(findings.errors, "; "));
 }
 
 nb::dict options_in_force(const Context& dist) {
@@ -140,7 +169,7 @@ void bind_classes(nb::module_& module) {
 
 void bind_context(nb::module_& module) {
   bind_classes(module);
-  module.def("asks_for_determinism", asks_for_determinism);
+  module.def("asks_for", asks_for);
   module.def("is_mpi_running", detail::is_mpi_running);
   module.def("has_mpi_started", detail::has_mpi_started);
   module.def("start", start, nb::arg("options"), nb::arg("defaults"), nb::arg("comm").none(),
@@ -150,6 +179,9 @@ void bind_context(nb::module_& module) {
   module.def("refuse_in_child", [](const std::string& call) { detail::refuse_in_child(call); });
   module.def("context_of", [](const Group& group) { return Context(group.job()); });
   module.def("planned_variables", planned_variables);
+  module.def("portable_variables", portable_variables);
+  module.def("make_process_portable", make_process_portable);
+  module.def("emulator_command", detail::emulator_command);
   module.def("read_python_frames_from", detail::read_python_frames_from);
   module.def(
       "should_stop",

@@ -5,7 +5,7 @@
 #include <distinit/op.hpp>
 #include <type_traits>
 
-#include "support/portable.hpp"
+#include "support/vectorize.hpp"
 
 // The arithmetic on one element of a reduction, shared by the CPU's loops and the GPU's kernels.
 

@@ -16,12 +16,22 @@
 namespace distinit::detail {
 namespace {
 
-constexpr std::array trait_names{"thread count", "CPU instruction set", "device"};
-using Traits = std::array<std::string, trait_names.size()>;
+struct Trait {
+  std::string_view name;
+  std::string_view remedy{};
+};
 
-Traits traits_of(const RankPlan& plan) {
+constexpr auto all_traits = std::to_array<Trait>({
+    {"thread count"},
+    {"the kind of CPU",
+     "; set the option portable (--portable, DISTINIT_PORTABLE=1), or use hosts of one kind"},
+    {"device"},
+});
+using Traits = std::array<std::string, all_traits.size()>;
+
+Traits traits_of(const RankPlan& plan, const Options& options) {
   const std::vector<Gpu>& gpus = plan.gpu.devices;
-  return {counted(plan.threads.intra_op, "intra-op thread"), instruction_set(),
+  return {counted(plan.threads.intra_op, "intra-op thread"), *options.portable ? "" : cpu_kind(),
           gpus.empty() ? "CPU" : "GPU " + in_quotes(gpus.front().name)};
 }
 
@@ -52,15 +62,15 @@ void log_folded(const std::vector<std::string>& by_rank, const Roster& roster) {
   }
 }
 
-void warn_of_differences(Channel& channel, const Traits& traits, Findings& findings) {
+void warn_of_differences(Channel& channel, const Traits& traits, std::string_view option,
+                         Findings& findings) {
   for (std::size_t trait = 0; trait < traits.size(); ++trait) {
     const std::vector<std::string> by_rank = channel.gather(traits[trait]);
     if (std::ranges::count(by_rank, traits[trait]) == std::ssize(by_rank)) continue;
-    findings.warnings.push_back(
-        fmt::format("deterministic is on, but ranks differ in {}, so the bits will depend on which "
-                    "rank computes a "
-                    "leaf\n  {}",
-                    trait_names[trait], channel.roster().fold(by_rank)));
+    findings.warnings.push_back(fmt::format(
+        "{} is on, but ranks differ in {}, so the bits will depend on which rank computes a "
+        "leaf{}\n  {}",
+        option, all_traits[trait].name, all_traits[trait].remedy, channel.roster().fold(by_rank)));
     log_verbatim(LogLevel::warn, findings.warnings.back());
   }
 }
@@ -84,13 +94,16 @@ void agree_on_warnings(Channel& channel, const Options& options, RankPlan& plan)
     }
   }
 
-  const Traits traits = *options.deterministic ? traits_of(plan) : Traits{};
+  const bool wants_same_bits = *options.deterministic || *options.portable;
+  const Traits traits = wants_same_bits ? traits_of(plan, options) : Traits{};
   Summary summary{hash_of(fmt::to_string(fmt::join(traits, "\n"))), for_rank_zero.size()};
   const auto collective = channel.enter(
       {.kind = "dist_init"}, std::as_writable_bytes(std::span(&summary, 1)), merge_summaries);
   if (summary.has_news == 0) return;
   log_folded(channel.gather(for_rank_zero), channel.roster());
-  if (*options.deterministic) warn_of_differences(channel, traits, plan.findings);
+  if (!wants_same_bits) return;
+  warn_of_differences(channel, traits, *options.deterministic ? "deterministic" : "portable",
+                      plan.findings);
 }
 
 }  // namespace distinit::detail

@@ -10,6 +10,7 @@
 #include "runtime/agreement.hpp"
 #include "runtime/devices.hpp"
 #include "runtime/exchange.hpp"
+#include "runtime/portable.hpp"
 #include "runtime/teardown.hpp"
 #include "runtime/watchdog.hpp"
 #include "support/entropy.hpp"
@@ -55,6 +56,12 @@ void broadcast_settings(RankFacts& facts, const Connection& connection, Findings
 void check_launcher(const LauncherFacts& launcher, Findings& findings) {
   if (auto conflict = launcher_conflict(launcher, mpi_world_size(), mpi_name()))
     findings.errors.push_back(*std::move(conflict));
+}
+
+void apply_portable(Target target, const Environment& environment, Findings& findings) {
+  if (target == Target::own_process) return make_process_portable(findings);
+  // They are exported later, but all ranks must learn of an error now.
+  static_cast<void>(portable_variables(environment, findings));
 }
 
 void bind_to_plan(Job& job, Findings& findings) {
@@ -126,6 +133,7 @@ void start_job(const StartRequest& request, Job& job) {
 
   job.plan = exchange_and_plan(job.facts, *job.connection);
   findings.add(job.plan.findings);
+  if (*job.options.portable) apply_portable(request.target, environment, findings);
   agree_on_errors(channel, findings, ErrorKind::input);
 
   watchdog.enter(Phase::apply);

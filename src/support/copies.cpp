@@ -10,7 +10,7 @@
 
 #include "support/avx2.hpp"
 #include "support/cache_line.hpp"
-#include "support/portable.hpp"
+#include "support/vectorize.hpp"
 
 namespace distinit::detail {
 namespace {

@@ -12,6 +12,7 @@
 #include <distinit/collectives.hpp>
 #include <distinit/context.hpp>
 #include <distinit/detail/gradient_check.hpp>
+#include <distinit/error.hpp>
 #include <distinit/log.hpp>
 #include <distinit/random.hpp>
 #include <distinit/sum.hpp>
@@ -141,7 +142,16 @@ inline void limit_allocator(const Gpu& gpu) {
       "compiled with CUDA's headers on its include path");
 }
 
+/// Start-up has redirected this call in every shared library, but cannot in a static one.
+inline void require_portable() {
+  if (!at::globalContext().userEnabledMkldnn()) return;
+  throw Error(
+      ErrorKind::input,
+      "portable cannot be honoured: LibTorch is part of the program; link its shared libraries");
+}
+
 inline void set_up(const Context& dist) {
+  if (dist.options().portable.value_or(false)) require_portable();
   set_thread_counts(dist);
   if (dist.options().deterministic.value_or(false)) set_deterministic_switches();
   if (!dist.options().tf32.value_or(true)) forbid_tf32();

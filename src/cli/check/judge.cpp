@@ -30,6 +30,12 @@ std::string failure_of_trace(const TraceSummary& trace, const Layout& layout) {
       trace.header.layout);
 }
 
+bool has_left_emulator(const Attempt& attempt, const Run& run) {
+  if (attempt.cpu.emulator.empty()) return false;
+  if (has_recorded(run)) return !run.trace->header.settings.contains("hardware.emulator");
+  return exists(attempt.files.steps() / "native");
+}
+
 /// Where only the output file differs, and the traces do not say why.
 Cause cause_in_output(Verdict verdict) {
   if (verdict == Verdict::does_not_repeat) {
@@ -58,6 +64,7 @@ Run Judge::judge(const Attempt& attempt) {
   Run run{.name = attempt.name,
           .verdict = Verdict::identical,
           .layout = attempt.layout.text(),
+          .cpu = attempt.cpu.name,
           .seconds = attempt.end.took.count()};
   run.has_earlier_job = exists(attempt.files.replaced_trace);
   if (!is_traced_) {
@@ -95,7 +102,8 @@ Run Judge::judge(const Attempt& attempt) {
   }
   run.verdict = verdict_for_difference(attempt);
   if (run.verdict == Verdict::differs) run.causes.clear();
-  if (run.verdict == Verdict::differs || steps_fail) return run;
+  if (run.verdict == Verdict::differs || run.verdict == Verdict::depends_on_cpu || steps_fail)
+    return run;
   if (reference_header_) run.causes = likely_causes(*reference_header_, run.trace->header, first);
   if (run.causes.empty()) run.causes.push_back(cause_in_output(run.verdict));
   return run;
@@ -126,6 +134,11 @@ void Judge::read_trace(const Attempt& attempt, Run& run) const try {
 std::string Judge::failure_of(const Attempt& attempt, const Run& run) const {
   if (std::string failure = failure_of_process(attempt); !failure.empty()) return failure;
   if (!run.failure.empty()) return run.failure;
+  if (has_left_emulator(attempt, run)) {
+    return "it left the emulator, and computed on the real CPU\nQEMU does not follow a program "
+           "into another that it starts. Name the program itself, without a shell script or a "
+           "wrapper such as env.";
+  }
   if (output_path_ && !attempt.wrote_output) {
     return fmt::format("it wrote nothing to {}{}", detail::in_quotes(*output_path_),
                        is_traced_ ? "\nA run that --steps ends never reaches its last lines." : "");
@@ -143,6 +156,7 @@ std::string Judge::failure_of(const Attempt& attempt, const Run& run) const {
 }
 
 Verdict Judge::verdict_for_difference(const Attempt& attempt) {
+  if (!attempt.cpu.emulator.empty()) return repeats_ ? Verdict::depends_on_cpu : Verdict::differs;
   if (attempt.layout.ranks_by_host == reference_->layout.ranks_by_host) {
     repeats_ = false;
     return Verdict::does_not_repeat;

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 
+#include "cli/check/cpus.hpp"
 #include "cli/check/files.hpp"
 #include "cli/check/layout.hpp"
 #include "cli/check/supervisor.hpp"
@@ -15,6 +16,7 @@ namespace distinit::cli {
 struct Attempt {
   std::string name{};
   Layout layout;
+  Cpu cpu{};
   RunFiles files;
   ChildEnd end{};
   bool simulated = false;

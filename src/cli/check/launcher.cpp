@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 
+#include "cli/program.hpp"
 #include "cli/report/escape.hpp"
 #include "support/fail.hpp"
 #include "support/safe_files.hpp"
@@ -144,23 +145,25 @@ ChildCommand Launcher::command(const Layout& layout, const CommandWords& program
   return {std::move(words), std::move(environment)};
 }
 
-ChildCommand Launcher::torch_command(const Layout& layout, const CommandWords& program,
+ChildCommand Launcher::torch_command(const Layout& layout, const CommandWords& emulator,
+                                     const CommandWords& program,
                                      const detail::Environment& variables,
                                      detail::Environment environment) const {
   if (pattern.empty() || has_program(pattern, mpi_launchers)) {
     CommandWords words{std::filesystem::read_symlink("/proc/self/exe"), "exec", "--torch", "--"};
     words.insert(words.end(), program.begin(), program.end());
-    return command(layout, words, variables, std::move(environment));
+    return command(layout, in_emulator(emulator, words, environment), variables, environment);
   }
   CommandWords words = filled_pattern(pattern, hosts, layout);
   // These two would take the word "python" for the script's name.
   constexpr auto run_scripts = std::to_array<std::string_view>({"torchrun", "accelerate"});
   if ((has_program(words, run_scripts) || mentions(words, "torch.distributed.")) &&
-      std::filesystem::path(program.front()).filename().string().starts_with("python") &&
+      (!emulator.empty() ||
+       std::filesystem::path(program.front()).filename().string().starts_with("python")) &&
       !mentions(words, "--no_python") && !mentions(words, "--no-python")) {
     words.emplace_back("--no_python");
   }
-  words.insert(words.end(), program.begin(), program.end());
+  std::ranges::move(in_emulator(emulator, program, environment), std::back_inserter(words));
   for (const auto& [name, value] : variables) environment[name] = value;
   return {std::move(words), std::move(environment)};
 }

@@ -34,8 +34,9 @@ struct Launcher {
                                      detail::Environment environment) const;
 
   /// The same for a script that expects torchrun's variables. MPI's launchers start it through
-  /// `distinit exec --torch`; any other sets them itself.
+  /// `distinit exec --torch`; any other sets them itself. Each rank runs in `emulator`, if any.
   [[nodiscard]] ChildCommand torch_command(const Layout& layout,
+                                           const std::vector<std::string>& emulator,
                                            const std::vector<std::string>& program,
                                            const detail::Environment& variables,
                                            detail::Environment environment) const;

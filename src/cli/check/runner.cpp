@@ -8,8 +8,10 @@
 #include "cli/check/judge.hpp"
 #include "cli/check/output_file.hpp"
 #include "cli/check/tracer.hpp"
+#include "cli/program.hpp"
 #include "cli/report/findings.hpp"
 #include "cli/report/notes.hpp"
+#include "options/values.hpp"
 #include "support/text.hpp"
 
 namespace distinit::cli {
@@ -63,7 +65,8 @@ class Runner {
         workspace_(request.keep,
                    /*for_other_hosts=*/!launcher_.hosts.empty() || !launcher_.pattern.empty()),
         helpers_(workspace_.path()),
-        variables_(variables_for_ranks(request.invocation.flags, environment_)) {
+        variables_(variables_for_ranks(request.invocation.flags, environment_)),
+        emulated_(emulated_cpus(request.cpus, supervisor_, helpers_.path() / "emulator.txt")) {
     if (request.output)
       show_progress(output_.emplace(*request.output, workspace_.path()).backup_notice());
     if (request.torch || request.output)
@@ -79,22 +82,29 @@ class Runner {
     Report report{.command = "check",
                   .program = request_.invocation.program,
                   .kept_in = request_.keep.value_or("")};
-    for (const Layout& layout : request_.layouts) {
+    const std::vector<Setting> settings = all_settings();
+    for (const auto& [layout, cpu] : settings) {
       const std::size_t number = report.runs.size() + 1;
+      const std::string on_cpu = cpu.emulator.empty() ? "" : " on " + cpu.name;
       const std::string name =
-          fmt::format("layout {}{}", layout.text(), number == 2 ? " again" : "");
+          fmt::format("layout {}{}", layout.text(), number == 2 ? " again" : on_cpu);
       if (number > 1 && report.runs.front().verdict != Verdict::identical) {
-        report.runs.push_back({.name = name, .layout = layout.text()});
+        report.runs.push_back({.name = name, .layout = layout.text(), .cpu = cpu.name});
         continue;
       }
-      show_progress(fmt::format("[{}/{}] {} ... ", number, request_.layouts.size(), name));
-      Attempt attempt = run(fmt::format("{}-layout-{:.40}", number, layout.text()), layout,
+      show_progress(fmt::format("[{}/{}] {} ... ", number, settings.size(), name));
+      Attempt attempt = run(fmt::format("{}-layout-{:.40}", number, layout.text()), {layout, cpu},
                             {.steps = request_.steps});
       attempt.name = name;
       Run& judged = report.runs.emplace_back(judge.judge(attempt));
       show_progress(fmt::format("{} ({:.1f} s)\n", result_of(report, judged), *judged.seconds));
-      if (judged.verdict == Verdict::does_not_repeat && judged.steps && judged.steps->window)
-        trace_origin(layout, judged);
+      const bool is_first_of_kind =
+          std::ranges::count(report.runs, judged.verdict, &Run::verdict) == 1;
+      const bool depends_on_cpu = judged.verdict == Verdict::depends_on_cpu;
+      if ((judged.verdict == Verdict::does_not_repeat || (depends_on_cpu && is_first_of_kind)) &&
+          judged.steps && judged.steps->window)
+        trace_origin({layout, cpu}, judged);
+      if (depends_on_cpu) judged.causes = {cause_in_cpu(has_portable(judged))};
     }
     if (output_) output_->restore();
     variables_.insert(environment_.begin(), environment_.end());
@@ -103,8 +113,29 @@ class Runner {
   }
 
  private:
-  Attempt run(const std::string& folder, const Layout& layout, const Recording& recording) {
+  struct Setting {
+    Layout layout;
+    Cpu cpu{};
+  };
+
+  [[nodiscard]] std::vector<Setting> all_settings() const {
+    std::vector<Setting> settings;
+    settings.reserve(request_.layouts.size() + emulated_.size());
+    for (const Layout& layout : request_.layouts) settings.push_back({layout});
+    for (const Cpu& cpu : emulated_) settings.push_back({request_.layouts.front(), cpu});
+    return settings;
+  }
+
+  [[nodiscard]] bool has_portable(const Run& run) const {
+    if (run.trace) return is_portable(run.trace->header);
+    const auto asked = detail::variable(variables_, "DISTINIT_PORTABLE");
+    return detail::parse_switch(asked.value_or("")) == true;
+  }
+
+  Attempt run(const std::string& folder, const Setting& setting, const Recording& recording) {
+    const auto& [layout, cpu] = setting;
     Attempt attempt{.layout = layout,
+                    .cpu = cpu,
                     .files = workspace_.prepare(folder),
                     .simulated = launcher_.simulates(layout)};
     if (attempt.simulated) write_on_hosts_script(launcher_.on_hosts_script);
@@ -116,22 +147,26 @@ class Runner {
       variables["DISTINIT_TRACE"] = attempt.files.folder;
     }
     attempt.end = supervisor_.run(
-        request_.torch ? launcher_.torch_command(layout, program, variables, environment_)
-                       : launcher_.command(layout, program, variables, environment_),
+        request_.torch
+            ? launcher_.torch_command(layout, cpu.emulator, program, variables, environment_)
+            : launcher_.command(layout, in_emulator(cpu.emulator, program, environment_), variables,
+                                environment_),
         attempt.files.log(), request_.timeout);
     attempt.wrote_output = output_ && output_->take(attempt.files.output());
     return attempt;
   }
 
   /// Runs twice more, as far as the first step that differs, and records its every operator.
-  void trace_origin(const Layout& layout, Run& judged) {
+  /// The first of the two is on the real CPU.
+  void trace_origin(const Setting& setting, Run& judged) {
     StepComparison& steps = *judged.steps;
     for (int round = 1; round <= origin_attempts; ++round) {
       show_progress(fmt::format("tracing step {} ... ", steps.window->step));
       std::vector<RunFiles> traces;
       for (const int filling : {0, 1}) {
         const Attempt attempt =
-            run(fmt::format("origin-{}{}", round, filling == 0 ? 'a' : 'b'), layout,
+            run(fmt::format("origin-{}{}", round, filling == 0 ? 'a' : 'b'),
+                filling == 0 ? Setting{setting.layout} : setting,
                 {.steps = steps.window->step + 1, .window = steps.window, .filling = filling});
         if (const std::string failure = failure_of_process(attempt); !failure.empty()) {
           show_progress("failed\n");
@@ -161,6 +196,7 @@ class Runner {
   std::optional<Tracer> tracer_;
   const detail::Environment environment_ = detail::read_environment();
   detail::Environment variables_;
+  const std::vector<Cpu> emulated_;
 };
 
 }  // namespace

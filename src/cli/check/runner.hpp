@@ -15,6 +15,7 @@ struct CheckRequest {
   Invocation invocation{};
   /// The first comes twice.
   std::vector<Layout> layouts{};
+  std::string cpus = "native";
   Launcher launcher{};
   std::optional<std::string> output{};
   std::optional<std::string> keep{};
@@ -24,7 +25,8 @@ struct CheckRequest {
   std::optional<std::int64_t> steps{};
 };
 
-/// Runs the program on each layout, and shows its progress. Throws `Interrupted` after Ctrl-C.
+/// Runs the program on each layout and CPU, and shows its progress. Throws `Interrupted` after
+/// Ctrl-C.
 [[nodiscard]] Report run_check(const CheckRequest& request);
 
 }  // namespace distinit::cli

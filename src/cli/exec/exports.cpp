@@ -10,6 +10,7 @@
 #include "options/table.hpp"
 #include "plan/variables.hpp"
 #include "plan/visible_devices.hpp"
+#include "runtime/portable.hpp"
 #include "support/text.hpp"
 
 namespace distinit::cli {
@@ -48,6 +49,7 @@ Environment exports_for(const detail::RankFacts& facts, const detail::RankPlan& 
                         const Environment& inherited, detail::Findings& findings) {
   const Options options = options_of(facts.settings);
   Environment variables = variables_for(plan, options, inherited, detail::Target::other_program);
+  if (*options.portable) variables.merge(portable_variables(inherited, findings));
   const auto set_default = [&](const char* name, const std::string& value) {
     const auto kept = detail::variable(inherited, name);
     if (!kept) variables[name] = value;

@@ -9,6 +9,8 @@
 #include <filesystem>
 #include <vector>
 
+#include "cli/program.hpp"
+#include "facts/emulator.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
 
@@ -28,29 +30,7 @@ std::set<int> open_descriptors() {
   return descriptors;
 }
 
-bool can_be_run(const std::filesystem::path& path) {
-  std::error_code ignored;
-  return is_regular_file(path, ignored) && access(path.c_str(), X_OK) == 0;
-}
-
 }  // namespace
-
-void require_program(const std::string& name, const detail::Environment& environment) {
-  if (name.find('/') != std::string::npos) {
-    if (can_be_run(name)) return;
-    detail::fail_input("cannot run {}: {}", detail::in_quotes(name),
-                       access(name.c_str(), F_OK) == 0
-                           ? "it is not an executable file; use chmod +x, or name its interpreter"
-                           : "there is no such file on this host");
-  }
-  const std::string path = detail::raw_variable(environment, "PATH").value_or("/bin:/usr/bin");
-  const auto has_it = [&](const std::filesystem::path& folder) {
-    return can_be_run(folder / name);
-  };
-  if (std::ranges::any_of(detail::split(path, ':'), has_it)) return;
-  detail::fail_input("cannot run {}: it is not on this host's PATH; give its whole path",
-                     detail::in_quotes(name));
-}
 
 ProcessState::ProcessState()
     : environment_(detail::read_environment()), descriptors_(open_descriptors()) {
@@ -73,12 +53,13 @@ void ProcessState::exec(std::span<const std::string> program, detail::Environmen
     assignments.push_back(fmt::format("{}={}", name, value));
   }
 
+  const auto words = in_emulator(detail::emulator_command(), program, variables);
   std::fflush(nullptr);
   for (const int descriptor : open_descriptors()) {
     if (!descriptors_.contains(descriptor)) fcntl(descriptor, F_SETFD, FD_CLOEXEC);
   }
   restore_signals();
-  execvpe(program[0].c_str(), detail::pointers_to(program).data(),
+  execvpe(words[0].c_str(), detail::pointers_to(words).data(),
           detail::pointers_to(assignments).data());
 
   const int code = errno;

@@ -10,9 +10,6 @@
 
 namespace distinit::cli {
 
-/// Throws unless `name` is a file that can be run, looked for as a shell would.
-void require_program(const std::string& name, const detail::Environment& environment);
-
 /// What a process passes on through exec(), as it was before MPI could change it.
 class ProcessState {
  public:

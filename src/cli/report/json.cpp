@@ -149,6 +149,7 @@ ReportJson run_json(const Run& run) {
   return {
       {"name", run.name},
       {"layout", run.layout},
+      {"cpu", run.cpu.empty() ? ReportJson() : ReportJson(run.cpu)},
       {"verdict", key_for(run.verdict)},
       {"seconds", or_null(run.seconds)},
       {"failure", run.failure.empty() ? ReportJson() : ReportJson(run.failure)},

@@ -21,6 +21,7 @@ const VerdictTraits& traits_of(Verdict verdict) {
       {"within tolerance", "within_tolerance", exit_ok},
       {"incomplete", "incomplete", exit_unusable},
       {"differs", "differs", exit_found_problem},
+      {"depends on the CPU", "depends_on_cpu", exit_found_problem},
       {"depends on the layout", "depends_on_layout", exit_found_problem},
       {"does not repeat", "does_not_repeat", exit_found_problem},
       {"failed to run", "failed_to_run", exit_unusable},

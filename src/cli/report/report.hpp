@@ -19,6 +19,7 @@ enum class Verdict {
   within_tolerance,
   incomplete,  ///< Two traces agree, but neither run finished.
   differs,
+  depends_on_cpu,
   depends_on_layout,
   does_not_repeat,
   failed_to_run,
@@ -57,6 +58,8 @@ struct Run {
   std::string name;
   Verdict verdict = Verdict::not_run;
   std::string layout{};
+  /// "native" or an emulated one, for `check`.
+  std::string cpu{};
   std::optional<double> seconds{};
   /// Why it failed to run, and the last that it printed.
   std::string failure{};
@@ -73,7 +76,7 @@ struct Run {
 
 /// Something that a verdict of "identical" does not cover.
 struct Note {
-  /// For scripts: "hash_seed", "several_jobs" or "same_file".
+  /// For scripts: "hash_seed", "several_jobs", "same_file" or "emulated_command".
   std::string_view kind;
   std::string text;
 };

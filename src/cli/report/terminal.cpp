@@ -46,7 +46,7 @@ std::string findings_as_lines(const std::vector<Finding>& findings) {
 /// layouts once the first does not repeat.
 bool is_redundant(const Report& report, const Run& run) {
   if (report.command == "check" && run.verdict == Verdict::differs) return true;
-  return run.verdict == Verdict::depends_on_layout &&
+  return (run.verdict == Verdict::depends_on_layout || run.verdict == Verdict::depends_on_cpu) &&
          std::any_of(report.runs.data(), &run, [&](const Run& earlier) {
            return brief_of(earlier) == brief_of(run) && earlier.causes == run.causes;
          });

@@ -22,7 +22,8 @@ constexpr auto topics = std::to_array<Topic>({
      "Maths libraries split their sums across threads: set `deterministic`, or give all runs one "
      "`intra_op_threads`."},
     {"hardware", "The hardware differs",
-     "Results are bitwise reproducible only on one kind of CPU or GPU."},
+     "Results are bitwise reproducible only on one kind of GPU, and on one kind of CPU unless "
+     "`portable` is set."},
     {"libraries", "The software differs", "Results are bitwise reproducible only with one build."},
     {"variables", "Variables differ", "Use the same values in all runs."},
     {"options", "Options differ", "Use the same values in all runs."},
@@ -30,17 +31,26 @@ constexpr auto topics = std::to_array<Topic>({
 
 /// The other options either cannot change bits, or are compared through their effects: the seed,
 /// threads and GPUs.
-constexpr auto options_that_change_bits =
-    std::to_array<std::string_view>({"deterministic", "seed_derivation", "gpu_memory_limit"});
+constexpr auto options_that_change_bits = std::to_array<std::string_view>(
+    {"deterministic", "seed_derivation", "gpu_memory_limit", "portable"});
+
+std::string setting_of(const TraceHeader& header, const std::string& key) {
+  const auto entry = header.settings.find(key);
+  if (entry != header.settings.end()) return entry->second;
+  return key == "options.portable" ? "off" : "unset";
+}
+
+bool hardware_can_change_bits(const std::string& key, const TraceHeader& one,
+                              const TraceHeader& other) {
+  if (key == "hardware.gpus") return true;
+  // Traces of version 0.1 have no cpu_kind, and an emulator is no cause beside the CPU that it is.
+  return key != "hardware.emulator" && one.settings.contains(key) && other.settings.contains(key) &&
+         !(is_portable(one) && is_portable(other));
+}
 
 bool can_change_bits(std::string_view kind, std::string_view name, bool threads_differ) {
   if (kind == "options") return std::ranges::count(options_that_change_bits, name) > 0;
   return !(threads_differ && name.ends_with("_NUM_THREADS"));
-}
-
-std::string setting_of(const TraceHeader& header, const std::string& key) {
-  const auto entry = header.settings.find(key);
-  return entry == header.settings.end() ? "unset" : entry->second;
 }
 
 std::vector<Cause> causes_in_headers(const TraceHeader& expected, const TraceHeader& found) {
@@ -57,6 +67,7 @@ std::vector<Cause> causes_in_headers(const TraceHeader& expected, const TraceHea
       if (!key.starts_with(prefix) || setting_of(expected, key) == setting_of(found, key)) continue;
       const std::string name = key.substr(prefix.size());
       if (!can_change_bits(kind, name, threads_differ)) continue;
+      if (kind == "hardware" && !hardware_can_change_bits(key, expected, found)) continue;
       changes.push_back(
           fmt::format("{} is {}, not {}", name, setting_of(found, key), setting_of(expected, key)));
     }
@@ -65,6 +76,11 @@ std::vector<Cause> causes_in_headers(const TraceHeader& expected, const TraceHea
         {std::string(kind), fmt::format("{}: {}. {}", finding, fmt::join(changes, "; "), remedy)});
   }
   return causes;
+}
+
+bool are_portable_on_two_cpus(const TraceHeader& expected, const TraceHeader& found) {
+  return is_portable(expected) && is_portable(found) &&
+         setting_of(expected, "hardware.cpu_kind") != setting_of(found, "hardware.cpu_kind");
 }
 
 Cause cause_in_program(const Difference& first, bool same_layout) {
@@ -139,7 +155,23 @@ std::vector<Cause> likely_causes(const TraceHeader& expected, const TraceHeader&
                     cause_in_program(*first, same_layout));
     }
   }
+  if (first && are_portable_on_two_cpus(expected, found)) causes.push_back(cause_in_cpu(true));
   return causes;
+}
+
+bool is_portable(const TraceHeader& header) {
+  return setting_of(header, "options.portable") == "on";
+}
+
+Cause cause_in_cpu(bool has_portable) {
+  if (has_portable) {
+    return {"hardware",
+            "Code that `portable` does not cover, and that differs between these CPUs: another "
+            "library, torch.compile, long double, or kernels of your own that ask the CPU."};
+  }
+  return {"hardware",
+          "Maths libraries choose their kernels by the kind of CPU. Set `portable`: in dist_init() "
+          "or init(), with distinit exec --portable, or with distinit check --portable."};
 }
 
 }  // namespace distinit::cli

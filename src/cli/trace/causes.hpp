@@ -23,4 +23,9 @@ struct Cause {
                                                const TraceHeader& found,
                                                const std::optional<Difference>& first);
 
+[[nodiscard]] bool is_portable(const TraceHeader& header);
+
+/// For runs that differ in nothing but the CPU.
+[[nodiscard]] Cause cause_in_cpu(bool has_portable);
+
 }  // namespace distinit::cli

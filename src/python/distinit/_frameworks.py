@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from distinit import _core, _imports, _log
+from distinit import _core, _imports, _log, _portable
 from distinit._collectives import on_every_rank
 from distinit._core import Context
 from distinit._errors import bad_input
@@ -33,6 +33,9 @@ def configure(dist: Context, *, seeds: bool) -> None:
     if dist.gpus:
         _suggest_nccl()
     tables = [_SET_UPS, _SEEDERS] if seeds else [_SET_UPS]
+    is_portable = dist.options["portable"] == "on"
+    if is_portable:
+        tables.insert(0, _portable.CHECKS)
 
     def set_up(name: str, module: ModuleType) -> None:
         for table in tables:
@@ -42,6 +45,8 @@ def configure(dist: Context, *, seeds: bool) -> None:
     hooks = {name: functools.partial(set_up, name) for table in tables[::-1] for name in table}
 
     def set_up_imported() -> None:
+        if is_portable:
+            _portable.require_in_time()
         for name in [name for name in hooks if sys.modules.get(name) is not None]:
             hooks.pop(name)(sys.modules[name])
 

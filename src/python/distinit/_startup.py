@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Literal, TypedDict
 
-from distinit import _core, _frameworks, _hash_seed, _log, _stacks
+from distinit import _core, _frameworks, _hash_seed, _log, _portable, _restart, _stacks
 from distinit._core import Context
 from distinit._errors import FailureReporter, bad_input, printable
 
@@ -41,6 +41,7 @@ class Options(TypedDict, total=False):
     log_level: Literal["debug", "info", "warn", "error", "off"] | None
     tf32: bool | None
     stop_signals: str | int | Sequence[str | int] | None
+    portable: bool | None
 
 
 _lock = threading.RLock()
@@ -55,11 +56,12 @@ def init(*, comm: "Intracomm | None" = None, **options: "Unpack[Options]") -> Co
     before or after. Only the first call does anything: later ones return the same context, with a
     warning if they ask for something else. A bad option on one rank raises on all.
 
-    Call it first: with `deterministic` it may restart the interpreter, to fix `PYTHONHASHSEED`.
+    Call it first: it may restart the interpreter, with `deterministic` to fix `PYTHONHASHSEED`, and
+    with `portable` if NumPy or PyTorch is imported already.
     `comm`, from mpi4py, limits the job to its ranks. A worker that imports the script again gets
     its parent's context, and starts no MPI.
     """
-    return _start(comm, options, minds_hash_seed=True)
+    return _start(comm, options, may_restart=True)
 
 
 def init_unless_done(options: Options) -> Context:
@@ -70,7 +72,7 @@ def init_unless_done(options: Options) -> Context:
     if _context is not None and _is_complete:
         return _context
     with _frameworks.generators_kept():
-        return _start(None, options, minds_hash_seed=False)
+        return _start(None, options, may_restart=False)
 
 
 def init_for_script(comm: "Intracomm | None" = None, **options: "Unpack[Options]") -> Context:
@@ -82,14 +84,14 @@ def init_for_script(comm: "Intracomm | None" = None, **options: "Unpack[Options]
         return _context
     # A seed that was drawn would be announced, though nothing uses it.
     defaults: Options = {"gpu_visibility": "select", "seed": 0, **options}
-    return _start(comm, {}, minds_hash_seed=False, seeds=False, defaults=defaults)
+    return _start(comm, {}, may_restart=False, seeds=False, defaults=defaults)
 
 
 def _start(
     comm: "Intracomm | None",
     options: Options,
     *,
-    minds_hash_seed: bool,
+    may_restart: bool,
     seeds: bool = True,
     defaults: Options | None = None,
 ) -> Context:
@@ -100,26 +102,34 @@ def _start(
         is_importing = _is_importing_for_a_worker()
         # Without a launcher, a worker that brings options is a job of its own, as in a sweep.
         is_worker = is_importing or (_has_parent() and (not texts or _core.would_pass_for_parent()))
-        may_restart = minds_hash_seed and _context is None and not is_worker
-        if may_restart and _core.asks_for_determinism(texts):
-            _hash_seed.restart_if_safe()
+        _portable.note_imports()
+        if not may_restart:
+            _restart.reason_not_restarted = "a framework has started distinit, within the script"
+        elif _context is None and not is_worker:
+            _restart.restart_if_safe(_variables_for_restart(texts))
         dist = _core.start(texts, _texts_of(defaults or {}), _handle_of(comm), is_worker)
         is_child = _core.is_child_process()
 
         if _context is None:
             _context = dist
             reporter.is_alone = is_child or (dist.size == 1 and comm is None)
-            for name, value in _core.planned_variables(dist).items():
-                os.environb[name.encode()] = value
+            os.environb.update(_core.planned_variables(dist))
             if not is_child:
                 _stacks.offer_python_frames()
-            if minds_hash_seed and dist.deterministic and not is_child:
+            if may_restart and dist.deterministic and not is_child:
                 _hash_seed.warn_if_random(dist)
         # A worker that is running its task has been seeded by its loader.
         if not _is_complete and (is_importing or not is_child):
             _frameworks.configure(_context, seeds=seeds)
             _is_complete = True
         return _context
+
+
+def _variables_for_restart(texts: dict[str, bytes]) -> dict[bytes, bytes]:
+    variables = _hash_seed.variables_for_restart() if _core.asks_for("deterministic", texts) else {}
+    return variables | (
+        _portable.variables_for_restart() if _core.asks_for("portable", texts) else {}
+    )
 
 
 def limit_of(dist: Context, option: str) -> float:

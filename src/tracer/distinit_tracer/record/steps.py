@@ -8,6 +8,7 @@ import time
 import traceback
 import weakref
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -75,6 +76,9 @@ class Steps:
         if self._process != os.getpid():
             self._process = os.getpid()
             self._log.add({"rank": rank, "process": log.process_name()})
+            # QEMU leaves this link as the kernel has it.
+            if not Path("/proc/thread-self/exe").readlink().name.startswith("qemu-"):
+                log.mark("native", b"")
             atexit.register(self._end, os.getpid())
         self._log.add(self._line)
         self._log.flush()

@@ -1,0 +1,24 @@
+#include "facts/emulator.hpp"
+
+#include <filesystem>
+
+#include "facts/files.hpp"
+#include "support/text.hpp"
+
+namespace distinit::detail {
+
+std::vector<std::string> emulator_command() {
+  // QEMU shows the program in /proc/self, but leaves /proc/thread-self as the kernel has it.
+  std::error_code ignored;
+  const auto executable = std::filesystem::read_symlink("/proc/thread-self/exe", ignored);
+  if (!executable.filename().string().starts_with("qemu-x86_64")) return {};
+  const std::string whole = read_system_file("/proc/thread-self/cmdline");
+  const std::string own = read_system_file("/proc/self/cmdline");
+  const auto words = split(whole, '\0');
+  std::vector<std::string> command{executable};
+  for (auto i = 1; i < std::ssize(words) - std::ssize(split(own, '\0')); ++i)
+    command.emplace_back(words[i]);
+  return command;
+}
+
+}  // namespace distinit::detail

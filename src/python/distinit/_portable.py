@@ -1,0 +1,66 @@
+"""In Python, the option `portable` must come before NumPy and PyTorch, and then checks them."""
+
+import sys
+from types import ModuleType
+
+from distinit import _core, _log, _restart
+from distinit._core import Context
+from distinit._errors import bad_input
+
+_imported_too_early: list[str] | None = None
+
+
+def note_imports() -> None:
+    """NumPy and PyTorch's MKL choose their kernels as they are imported."""
+    global _imported_too_early
+    if _imported_too_early is None:
+        _imported_too_early = [name for name in ("torch", "numpy") if sys.modules.get(name)]
+
+
+def variables_for_restart() -> dict[bytes, bytes]:
+    return _core.portable_variables(_restart.first_environment()) if _imported_too_early else {}
+
+
+def require_in_time() -> None:
+    """Refuses also on a CPU where it would do no harm, so that a script runs on all or none."""
+    if _imported_too_early and variables_for_restart():
+        raise bad_input(
+            f"portable comes too late: {_imported_too_early[0]} is imported already, and Python was"
+            f" not restarted, because {_restart.reason_not_restarted}. Call"
+            " distinit.init(portable=True) before that import, or start with: distinit exec"
+            " --mpi-program --portable -- python ..."
+        )
+
+
+def _check_numpy(_dist: Context, _numpy: ModuleType) -> None:
+    _core.make_process_portable()
+    modules = (sys.modules.get(f"numpy.{core}._multiarray_umath") for core in ("_core", "core"))
+    kernels = next(filter(None, modules))
+    names = (*kernels.__cpu_baseline__, *kernels.__cpu_dispatch__)
+    wider = (name for name in names if name.startswith(("AVX512", "AVX10", "X86_V4", "X86_V5")))
+    if used := [name for name in wider if kernels.__cpu_features__.get(name)]:
+        raise bad_input(
+            f"portable cannot be honoured: NumPy keeps to its kernels for {', '.join(used)}; leave"
+            " NPY_DISABLE_CPU_FEATURES as distinit sets it, and use a NumPy from PyPI"
+        )
+
+
+def _check_torch(_dist: Context, _torch: ModuleType) -> None:
+    _core.make_process_portable()
+
+
+def _warn_of(what: str) -> None:
+    _log.warn(
+        f"portable does not cover {what}, whose results on the CPU may depend on its kind; see"
+        " whether they do with: distinit check --cpus native,Haswell"
+    )
+
+
+CHECKS = {
+    "numpy": _check_numpy,
+    "torch": _check_torch,
+    "jax": lambda *_: _warn_of("JAX"),
+    "tensorflow": lambda *_: _warn_of("TensorFlow"),
+    # PyTorch imports this when it first generates code for the CPU.
+    "torch._inductor.codegen.cpp": lambda *_: _warn_of("torch.compile"),
+}
