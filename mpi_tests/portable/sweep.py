@@ -1,6 +1,6 @@
 """Prints a digest for each of PyTorch's and NumPy's operations, to compare between CPUs.
 
-sweep.py [PART...]    catalogue, elementwise, layers, optimizers, numpy; all by default
+sweep.py [PART...]    catalogue, elementwise, draws, layers, optimizers, numpy; all by default
 """
 
 import hashlib
@@ -38,16 +38,13 @@ def report(name, compute):
     np.random.seed(0)
     random.seed(0)
     digest = hashlib.sha256()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            for value in tree_leaves(compute()):
-                digest.update(bytes_of(value))
-            result = digest.hexdigest()[:16]
-        except (AssertionError, RuntimeError, TypeError):
-            result = "unsupported"
-    warned = any("portable" in str(warning.message) for warning in caught)
-    print(name.replace("torch.", ""), result, "warned" if warned else "", sep="\t", flush=True)
+    try:
+        for value in tree_leaves(compute()):
+            digest.update(bytes_of(value))
+        result = digest.hexdigest()[:16]
+    except (AssertionError, RuntimeError, TypeError):
+        result = "unsupported"
+    print(name.replace("torch.", ""), result, sep="\t", flush=True)
 
 
 def uniform(*shape, dtype=torch.float32):
@@ -120,6 +117,13 @@ def elementwise():
             report(f"elementwise {name} {dtype}", lambda f=function, x=x: with_gradients(f, x))
 
 
+def draws():
+    """MKL makes some of these itself, with a logarithm that rounds differently only rarely."""
+    for name, dtype in itertools.product(("normal", "exponential", "bernoulli"), FLOATS[:2]):
+        x = torch.empty(3_000_000, dtype=dtype)
+        report(f"draws {name} {dtype}", getattr(x, f"{name}_"))
+
+
 def convolutions():
     """oneDNN chooses kernels and blocks by the shape, and by the sizes of the caches."""
     draw = random.Random(1)
@@ -183,7 +187,7 @@ def layers():
     algebra = "cholesky det eig eigh inv matrix_exp pinv qr svd lu_factor"
     large = {name: getattr(torch.linalg, name) for name in algebra.split()}
     large |= {name: getattr(torch.fft, name) for name in ("fft", "rfft2")}
-    for (name, function), dtype, size in itertools.product(large.items(), FLOATS[:2], (64, 150)):
+    for (name, function), dtype, size in itertools.product(large.items(), FLOATS[:2], (7, 64, 150)):
         torch.manual_seed(0)
         x = uniform(size, size, dtype=dtype)
         x = x @ x.T / size + torch.eye(size, dtype=dtype)
@@ -193,7 +197,9 @@ def layers():
 def optimizers():
     def run(kind, dtype, settings):
         weights = [nn.Parameter(uniform(*shape, dtype=dtype)) for shape in ((67, 129), (33, 8))]
-        optimizer = kind(weights, lr=0.01, **settings)
+        # Without momentum, fused SGD has a masked load from null, on which QEMU faults.
+        momentum = {"momentum": 0.9} if kind in (torch.optim.SGD, torch.optim.RMSprop) else {}
+        optimizer = kind(weights, lr=0.01, **settings, **momentum)
 
         def closure():
             optimizer.zero_grad()
@@ -239,9 +245,10 @@ def numpy():
         report(f"numpy libm's {name}", lambda f=function: np.array([f(abs(v)) for v in values]))
 
 
-PARTS = {part.__name__: part for part in (catalogue, elementwise, layers, optimizers, numpy)}
+PARTS = {part.__name__: part for part in (catalogue, elementwise, draws, layers, optimizers, numpy)}
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
     for name in sys.argv[1:] or PARTS:
         PARTS[name]()

@@ -282,6 +282,25 @@ TEST_CASE("likely causes come from the two headers") {
   CHECK(causes[0].kind == kind);
 }
 
+TEST_CASE("the kind of CPU is a cause if both traces have it, and another one under portable") {
+  const auto causes_for = [](std::string_view portable, std::string_view other_kind) {
+    const auto header_with = [&](std::string_view kind) {
+      const std::string text = with_replaced(plain_trace(1), R"("trace":"x")", portable);
+      return reader_of(with_replaced(text, R"("cpu":)", std::string(kind) + R"("cpu":)"))
+          .summary()
+          .header;
+    };
+    return cli::likely_causes(
+        header_with(R"("cpu_kind":"AMD",)"), header_with(other_kind),
+        cli::Difference{record_at(0, "w"), record_at(0, "w"), Severity::rounding});
+  };
+  CHECK_THAT(causes_for(R"("portable":"off")", R"("cpu_kind":"Intel",)").at(0).text,
+             contains("cpu_kind is Intel, not AMD") && contains("`portable`"));
+  CHECK(causes_for(R"("portable":"off")", "").at(0).kind == "race");
+  CHECK_THAT(causes_for(R"("portable":"on")", R"("cpu_kind":"Intel",)").back().text,
+             contains("does not cover"));
+}
+
 TEST_CASE("another thread count is not blamed first for other inputs") {
   const std::string text = plain_trace(1);
   const auto likeliest = [&](const Record& expected, const Record& found) {

@@ -1,12 +1,8 @@
-// The functions of other libraries whose results depend on the CPU whatever their settings. With
-// the option `portable`, calls to them come here. docs/portable.md gives the evidence.
-
 #include <algorithm>
 #include <cmath>
 
 #include "portable/product.hpp"
-
-#define DISTINIT_REPLACEMENT extern "C" [[gnu::visibility("default")]]
+#include "portable/replacement.hpp"
 
 // NOLINTBEGIN(readability-identifier-naming): the names are those of MKL and BLAS.
 

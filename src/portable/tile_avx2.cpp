@@ -1,5 +1,7 @@
 #include <immintrin.h>
 
+#include <cstring>
+
 #include "portable/tile.hpp"
 
 namespace distinit::portable {
@@ -10,19 +12,19 @@ struct Avx2 {
   static constexpr Index width = 8;
   static constexpr Index max_vectors = 2;
 
-  static __m256i mask(Index count) {
-    return _mm256_cmpgt_epi32(_mm256_set1_epi32(static_cast<int>(count)),
-                              _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
-  }
   static Vector broadcast(float value) { return _mm256_set1_ps(value); }
   static Vector fma(Vector a, Vector b, Vector c) { return _mm256_fmadd_ps(a, b, c); }
   static Vector load(const float* from) { return _mm256_loadu_ps(from); }
+  // QEMU lets a masked load fault on the lanes that are masked out.
   static Vector load(const float* from, Index count) {
-    return count == width ? load(from) : _mm256_maskload_ps(from, mask(count));
+    if (count == width) return load(from);
+    Vector value{};
+    std::memcpy(&value, from, count * sizeof(float));
+    return value;
   }
   static void store(float* to, Index count, Vector value) {
     if (count == width) return _mm256_storeu_ps(to, value);
-    _mm256_maskstore_ps(to, mask(count), value);
+    std::memcpy(to, &value, count * sizeof(float));
   }
 };
 
