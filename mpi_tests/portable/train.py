@@ -1,4 +1,7 @@
-"""Trains a small transformer and a ResNet, and prints their fingerprints on each rank."""
+"""Trains a small transformer and a ResNet, and prints their fingerprints on each rank.
+
+train.py on|off    the option `portable`
+"""
 
 import sys
 
@@ -24,7 +27,9 @@ def resnet():
     return model, optimizer, lambda: torch.randn(2, 3, 40, 40)
 
 
-dist = distinit.init(seed=7, seed_derivation="shared", deterministic=True, gpus="none")
+dist = distinit.init(
+    seed=7, seed_derivation="shared", deterministic=True, portable=sys.argv[1], gpus="none"
+)
 for make in (transformer, resnet):
     model, optimizer, draw = make()
     distinit.torch.broadcast_parameters(dist, model)

@@ -69,9 +69,12 @@ class Trainer {
     return {first, first + samples_per_leaf};
   }
 
-  /// Cut by thread, as a maths library does it.
+  /// Cut by thread or by the CPU, as a maths library does it.
   [[nodiscard]] float prediction_for(const Floats& features) const {
     Floats partial(fault_ == "threads" ? dist_.intra_op_threads() : 1);
+#ifdef __x86_64__
+    if (fault_ == "cpu" && __builtin_cpu_is("intel")) partial.resize(2);
+#endif
     for (std::size_t i = 0; i < width; ++i)
       partial[i % partial.size()] += features[i] * weights_[i];
     return std::accumulate(partial.begin(), partial.end(), 0.0F);

@@ -53,12 +53,12 @@ def run_command(command, *, status=0, variables=None, **options):
     return Outcome(done.returncode, done.stdout, done.stderr, [])
 
 
-def launch_command(layout, *command, more=None, **options):
-    """A layout of None is no launcher. The launcher gets the variables `more`."""
+def launch_command(layout, *command, **options):
+    """A layout of None is no launcher."""
     launcher = [] if layout is None else [BUILD / "mpi_tests/bin/launch", str(layout)]
     # Simulated hosts have a network of their own.
     unset = dict.fromkeys(LOOPBACK if "+" in str(layout) else [])
-    return run_command([*launcher, *command], variables=unset | (more or {}), **options)
+    return run_command([*launcher, *command], variables=unset, **options)
 
 
 def pytest_sessionfinish(session):

@@ -45,16 +45,16 @@ def trainer(build):
 
 def test_a_transformer_and_a_resnet_have_one_fingerprint(launch):
     def fingerprints(cpus, portable):
-        program = mixed(cpus, sys.executable, TRAIN)
-        lines = launch(1, *program, more={"DISTINIT_PORTABLE": portable}).out.splitlines()
+        program = mixed(cpus, sys.executable, TRAIN, portable)
+        lines = launch(1, *program).out.splitlines()
         assert len(lines) == 2 * len(cpus)
         return set(lines)
 
-    expected = fingerprints(["native"], 1)
+    expected = fingerprints(["native"], "on")
     assert len(expected) == 2
     for cpus in (["Haswell"], ["EPYC-Rome"], CPUS):
-        assert fingerprints(cpus, 1) == expected, cpus
-    assert not fingerprints(["native"], 0) & fingerprints(["Haswell"], 0)
+        assert fingerprints(cpus, "on") == expected, cpus
+    assert not fingerprints(["native"], "off") & fingerprints(["Haswell"], "off")
 
 
 def test_the_trainer_has_one_fingerprint(launch, check_cpus, trainer):
@@ -69,10 +69,15 @@ def test_the_trainer_has_one_fingerprint(launch, check_cpus, trainer):
     assert weights.search(together.out)[0] == weights.search(launch(1, *program).out)[0]
 
 
-def test_without_the_option_check_and_diff_blame_the_cpu(run, build, check_cpus, trainer, tmp_path):
-    if os.environ.get("OPENBLAS_CORETYPE") and "avx512f" not in Path("/proc/cpuinfo").read_text():
-        pytest.skip("OPENBLAS_CORETYPE makes this CPU take the same kernels as the emulated ones")
-    report = check_cpus(",".join(CPUS), "--keep", tmp_path, "--", *trainer, status=1)
+def test_without_the_option_the_trainer_differs(check_cpus, trainer):
+    if os.environ.get("OPENBLAS_CORETYPE"):
+        pytest.skip("OPENBLAS_CORETYPE is set, so every CPU takes the same kernels anyway")
+    assert check_cpus(",".join(CPUS), "--", *trainer, status=1)["verdict"] == "depends_on_cpu"
+
+
+def test_check_and_diff_blame_the_cpu(run, build, check_cpus, tmp_path):
+    program = build / "mpi_tests/bin/planted_fault", "cpu"
+    report = check_cpus(",".join(CPUS), "--keep", tmp_path, "--", *program, status=1)
     assert report["verdict"] == "depends_on_cpu"
     assert "Set `portable`" in report["causes"][0]["text"]
 
@@ -92,7 +97,7 @@ def test_start_up_names_the_ranks_whose_cpus_differ_or_fall_short(launch, build)
     assert "ranks differ" not in launch(1, *mixed(["Haswell", "Broadwell"], *program)).err
 
     old = mixed(["Haswell", "IvyBridge"], *program)
-    error = launch(1, *old, more={"DISTINIT_PORTABLE": 1}, status=2).err
+    error = launch(1, "env", "DISTINIT_PORTABLE=1", *old, status=2).err
     assert re.search("rank 1 .*needs an x86-64 CPU with AVX2 and FMA, and this is Intel", error)
 
 
