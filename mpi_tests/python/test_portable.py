@@ -84,6 +84,52 @@ def test_an_openblas_that_was_loaded_before_is_switched(job):
     assert job(1, switched).results == [["Nehalem", "Haswell"]]
 
 
+def test_a_second_init_cannot_turn_it_on(dist):
+    import distinit
+
+    with pytest.raises(distinit.Error, match="portable comes too late"):
+        distinit.init(portable=True)
+
+
+def test_the_kernels_keep_to_their_matrix_and_to_a_small_stack(job):
+    def factorize():
+        import ctypes
+        import threading
+
+        import distinit
+
+        distinit.init(seed=1, gpus="none", portable=True)
+        import numpy as np
+
+        ctypes.CDLL("libopenblas.so.0", ctypes.RTLD_GLOBAL)
+        process = ctypes.CDLL(None)
+        # Column-major: a matrix of 2 by 2 in rows of 3. A conversion would change a signalling NaN.
+        matrix = np.array([4, 2, 0, 0, 10, 0], "float32")
+        matrix.view("uint32")[[2, 3, 5]] = 0x7F800001
+        product = np.zeros(1, "float32")
+        one, two, three, info = (ctypes.byref(ctypes.c_int(n)) for n in (1, 2, 3, 9))
+        unit, data = ctypes.byref(ctypes.c_float(1)), ctypes.c_void_p(matrix.ctypes.data)
+
+        def work():
+            process.spotrf_(b"L", two, data, three, info)
+            result = ctypes.c_void_p(product.ctypes.data)
+            process.sgemm_(b"N", b"N", one, one, two, unit, data, one, data, two, unit, result, one)
+
+        threading.stack_size(128 * 1024)
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
+        return [[*matrix[[0, 1, 4]].tolist(), product.item()], matrix.view("uint32")[2:4].tolist()]
+
+    assert job(1, factorize, flags=["-W", "error"]).results == [[[2, 1, 3, 5], [0x7F800001] * 2]]
+
+
+def test_check_gives_it_to_any_program(run, build, tmp_path):
+    command = [build / "bin/distinit", "check", "--portable", "--launcher", "env N={ranks}"]
+    script = 'test "$MKL_CBWR" = COMPATIBLE && echo "$LD_PRELOAD" >out'
+    run([*command, "--layouts", "1", "--output", "out", "--", "sh", "-c", script], cwd=tmp_path)
+
+
 def test_a_variable_that_defeats_it_stops_exec(run, build):
     command = [build / "bin/distinit", "exec", "--portable", "--", "echo", "ran"]
     outcome = run(command, status=2, variables={"MKL_CBWR": "AVX512"})

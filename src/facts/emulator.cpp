@@ -1,5 +1,6 @@
 #include "facts/emulator.hpp"
 
+#include <algorithm>
 #include <filesystem>
 
 #include "facts/files.hpp"
@@ -18,6 +19,8 @@ std::vector<std::string> emulator_command() {
   std::vector<std::string> command{executable};
   for (auto i = 1; i < std::ssize(words) - std::ssize(split(own, '\0')); ++i)
     command.emplace_back(words[i]);
+  // Without a model, it is the kernel that has started QEMU, and it will for the next program too.
+  if (std::ranges::count(command, "-cpu") == 0 || !exists(executable, ignored)) command.clear();
   return command;
 }
 

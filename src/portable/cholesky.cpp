@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <cstdlib>
 
 #include "portable/replacement.hpp"
@@ -11,7 +12,7 @@
 namespace {
 
 /// The last argument is Fortran's hidden length of `half`.
-using Factorize = void(const char* half, const int* n, double* a, const int* lda, int* info,
+using Factorize = void(const char* half, const void* n, double* a, const void* lda, void* info,
                        std::size_t);
 
 /// Python loads PyTorch privately, so its LAPACK is found only through the calling library.
@@ -24,18 +25,35 @@ Factorize* find_for_caller(const void* caller, const char* name) {
   return reinterpret_cast<Factorize*>(function);
 }
 
-/// `parts` is 2 for a complex matrix.
-void factorize_in_double(Factorize* factorize, int parts, const char* half, const int* n, float* a,
-                         const int* lda, int* info) {
-  const std::size_t count = *n < 1 ? 0 : (std::size_t{1} * *lda * (*n - 1) + *n) * parts;
-  auto* const wide = static_cast<double*>(std::malloc((count + 1) * sizeof(double)));
-  *info = -3;  // LAPACK's only way to fail: by blaming the matrix argument.
-  if (wide != nullptr && factorize != nullptr) {
-    for (std::size_t i = 0; i < count; ++i) wide[i] = a[i];
-    factorize(half, n, wide, lda, info, 1);
-    for (std::size_t i = 0; i < count; ++i) a[i] = static_cast<float>(wide[i]);
+/// Calls `visit(index in the caller's matrix, index in a dense one)` for the half that is used.
+/// The rest may belong to other threads. `parts` is 2 for a complex matrix.
+template <class Visit>
+void for_each_in_half(char half, std::size_t n, std::size_t lda, std::size_t parts, Visit visit) {
+  const bool is_upper = half == 'U' || half == 'u';
+  for (std::size_t j = 0; j < n; ++j) {
+    for (std::size_t i = (is_upper ? 0 : j) * parts; i < (is_upper ? j + 1 : n) * parts; ++i)
+      visit(j * lda * parts + i, j * n * parts + i);
+  }
+}
+
+/// Returns LAPACK's `info`, whose only way to fail is to blame an argument by its number.
+int factorize_in_double(Factorize* factorize, std::size_t parts, char half, int n, float* a,
+                        int lda) {
+  if (n <= 0) return n == 0 ? 0 : -2;
+  if (lda < n) return -4;
+  auto* const wide = static_cast<double*>(std::calloc(parts * n * n, sizeof(double)));
+  // Wide enough for a LAPACK with 64-bit integers too.
+  const std::int64_t order = n;
+  std::int64_t info = 0;
+  const bool is_ready = wide != nullptr && factorize != nullptr;
+  if (is_ready) {
+    for_each_in_half(half, n, lda, parts, [&](auto own, auto dense) { wide[dense] = a[own]; });
+    factorize(&half, &order, wide, &order, &info, 1);
+    for_each_in_half(half, n, lda, parts,
+                     [&](auto own, auto dense) { a[own] = static_cast<float>(wide[dense]); });
   }
   std::free(wide);
+  return is_ready ? static_cast<int>(info) : -3;
 }
 
 }  // namespace
@@ -43,13 +61,13 @@ void factorize_in_double(Factorize* factorize, int parts, const char* half, cons
 // NOLINTBEGIN(readability-identifier-naming): the names are LAPACK's.
 DISTINIT_REPLACEMENT void spotrf_(const char* half, const int* n, float* a, const int* lda,
                                   int* info) {
-  factorize_in_double(find_for_caller(__builtin_return_address(0), "dpotrf_"), 1, half, n, a, lda,
-                      info);
+  *info = factorize_in_double(find_for_caller(__builtin_return_address(0), "dpotrf_"), 1, *half, *n,
+                              a, *lda);
 }
 
 DISTINIT_REPLACEMENT void cpotrf_(const char* half, const int* n, float* a, const int* lda,
                                   int* info) {
-  factorize_in_double(find_for_caller(__builtin_return_address(0), "zpotrf_"), 2, half, n, a, lda,
-                      info);
+  *info = factorize_in_double(find_for_caller(__builtin_return_address(0), "zpotrf_"), 2, *half, *n,
+                              a, *lda);
 }
 // NOLINTEND(readability-identifier-naming)

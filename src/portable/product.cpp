@@ -4,7 +4,8 @@
 #include <xmmintrin.h>
 
 #include <algorithm>
-#include <array>
+#include <cstdio>
+#include <cstdlib>
 
 namespace distinit::portable {
 namespace {
@@ -51,27 +52,26 @@ void pack(MatrixView from, Index rows, Index columns, Index padded_rows, float* 
 }
 
 /// For a product of at most `block_depth`, whose first factor has at most `block_elements`.
-void multiply_block(const Product& block, const TileKernel& kernel) {
-  alignas(64) std::array<float, block_elements> packed_a;
-  alignas(64) std::array<float, block_columns * block_depth> packed_b;
+void multiply_block(const Product& block, const TileKernel& kernel, float* packed_a,
+                    float* packed_b) {
   const Index depth = block.depth;
   for (Index i = 0; i < block.rows; i += kernel.max_rows) {
     const Index rows = std::min(kernel.max_rows, block.rows - i);
     pack({block.a.at(i, 0), block.a.row_stride, block.a.column_stride}, rows, depth,
-         round_up(rows, kernel.vector_width), packed_a.data() + i * depth);
+         round_up(rows, kernel.vector_width), packed_a + i * depth);
   }
   for (Index first = 0; first < block.columns; first += block_columns) {
     const Index columns = std::min(block_columns, block.columns - first);
     MatrixView b{block.b.at(0, first), block.b.row_stride, block.b.column_stride};
     // Rows that lie far apart would evict each other from the cache.
     if (b.row_stride != 1) {
-      pack({b.data, 1, b.row_stride}, columns, depth, block_columns, packed_b.data());
-      b = {packed_b.data(), block_columns, 1};
+      pack({b.data, 1, b.row_stride}, columns, depth, block_columns, packed_b);
+      b = {packed_b, block_columns, 1};
     }
     for (Index j = 0; j < columns; j += tile_columns) {
       for (Index i = 0; i < block.rows; i += kernel.max_rows) {
         kernel.multiply({std::min(kernel.max_rows, block.rows - i),
-                         std::min(tile_columns, columns - j), depth, packed_a.data() + i * depth,
+                         std::min(tile_columns, columns - j), depth, packed_a + i * depth,
                          b.at(0, j), b.row_stride, b.column_stride,
                          block.c + (first + j) * block.c_column_stride + i, block.c_column_stride,
                          block.alpha, block.beta});
@@ -96,6 +96,13 @@ Product columns_of(Product product, Index first, Index count) {
 
 void multiply_serially(const Product& product) {
   const TileKernel& kernel = __builtin_cpu_supports("avx512f") ? avx512_kernel : avx2_kernel;
+  // Too large for the stack of a thread or a fiber that was made small.
+  auto* const packed = static_cast<float*>(
+      std::aligned_alloc(64, (block_elements + block_columns * block_depth) * sizeof(float)));
+  if (packed == nullptr) {
+    std::fputs("distinit: out of memory in a matrix product\n", stderr);
+    std::abort();
+  }
   const Index block_rows =
       block_elements / std::min(block_depth, product.depth) / kernel.max_rows * kernel.max_rows;
   for (Index i = 0; i < product.rows; i += block_rows) {
@@ -105,9 +112,10 @@ void multiply_serially(const Product& product) {
       block.a.data = block.a.at(0, k);
       block.b.data = block.b.at(k, 0);
       if (k > 0) block.beta = 1;
-      multiply_block(block, kernel);
+      multiply_block(block, kernel, packed, packed + block_elements);
     }
   }
+  std::free(packed);
 }
 
 /// The program's own runtime, whose threads the caller has already. All of them have GCC's entry.

@@ -39,6 +39,11 @@ void warn_of_other_options(const OptionSources& sources, const Options& in_force
     if (first_request.contains(name) && first_request.at(name).text == setting.text) continue;
     const auto holds = find_option(name)->field.print(in_force);
     if (holds == setting.text) continue;
+    if (name == "portable" && setting.text == "on") {
+      fail_input(
+          "portable comes too late, since dist_init() has run already without it; give it to the "
+          "first call, or set DISTINIT_PORTABLE=1");
+    }
     log(LogLevel::warn,
         fmt::format("dist_init() has run already, so {} stays {} and {} is ignored", name,
                     holds ? in_quotes(*holds) : "unset", in_quotes(setting.text)));

@@ -8,10 +8,12 @@
 #include "cli/check/judge.hpp"
 #include "cli/check/output_file.hpp"
 #include "cli/check/tracer.hpp"
+#include "cli/output.hpp"
 #include "cli/program.hpp"
 #include "cli/report/findings.hpp"
 #include "cli/report/notes.hpp"
 #include "options/values.hpp"
+#include "runtime/portable.hpp"
 #include "support/text.hpp"
 
 namespace distinit::cli {
@@ -19,6 +21,11 @@ namespace {
 
 /// A race may not show in every pair of runs, or may show first at another step.
 constexpr int origin_attempts = 3;
+
+bool asks_for_portable(const detail::Environment& variables) {
+  return detail::parse_switch(detail::variable(variables, "DISTINIT_PORTABLE").value_or("")) ==
+         true;
+}
 
 /// The library's options for the ranks: flags, else our own variables, else what suits a check.
 detail::Environment variables_for_ranks(const Flags& flags,
@@ -34,6 +41,13 @@ detail::Environment variables_for_ranks(const Flags& flags,
   }
   for (const auto& [name, value] : flags.entries()) {
     variables["DISTINIT_" + detail::upper_case(name)] = value;
+  }
+  // Nothing else would apply it to a program that knows nothing of distinit.
+  if (asks_for_portable(variables)) {
+    detail::Findings findings;
+    variables.merge(detail::portable_variables(environment, findings));
+    throw_or_warn(findings);
+    variables.merge(detail::portable_variables({}, findings));
   }
   return variables;
 }
@@ -104,7 +118,9 @@ class Runner {
       if ((judged.verdict == Verdict::does_not_repeat || (depends_on_cpu && is_first_of_kind)) &&
           judged.steps && judged.steps->window)
         trace_origin({layout, cpu}, judged);
-      if (depends_on_cpu) judged.causes = {cause_in_cpu(has_portable(judged))};
+      if (!depends_on_cpu) continue;
+      judged.causes = {cause_in_cpu(asks_for_portable(variables_) ||
+                                    (judged.trace && is_portable(judged.trace->header)))};
     }
     if (output_) output_->restore();
     variables_.insert(environment_.begin(), environment_.end());
@@ -124,12 +140,6 @@ class Runner {
     for (const Layout& layout : request_.layouts) settings.push_back({layout});
     for (const Cpu& cpu : emulated_) settings.push_back({request_.layouts.front(), cpu});
     return settings;
-  }
-
-  [[nodiscard]] bool has_portable(const Run& run) const {
-    if (run.trace) return is_portable(run.trace->header);
-    const auto asked = detail::variable(variables_, "DISTINIT_PORTABLE");
-    return detail::parse_switch(asked.value_or("")) == true;
   }
 
   Attempt run(const std::string& folder, const Setting& setting, const Recording& recording) {

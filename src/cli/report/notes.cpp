@@ -50,10 +50,7 @@ std::optional<std::uint32_t> pinned_hash_seed(const Report& report,
   return detail::parse_number<std::uint32_t>(seed);
 }
 
-bool may_have_left_emulator(const Run& run) {
-  const bool is_traced = run.steps || (run.trace && !run.trace->is_empty());
-  return !run.cpu.empty() && run.cpu != "native" && !is_traced;
-}
+bool is_emulated(const Run& run) { return !run.cpu.empty() && run.cpu != "native"; }
 
 }  // namespace
 
@@ -72,11 +69,11 @@ void add_notes(Report& report, const detail::Environment& environment) {
                             "A run started several audited jobs, and only the trace of its last "
                             "one was compared. Check each job by itself."});
   }
-  if (std::ranges::any_of(report.runs, may_have_left_emulator)) {
+  if (std::ranges::any_of(report.runs, is_emulated)) {
     report.notes.push_back(
         {"emulated_command",
-         "Only the command itself is emulated, and without a trace nothing shows "
-         "that it did the work. A program that it starts runs on the real CPU."});
+         "Only the command and its forks are emulated. A program that it starts, such as a worker "
+         "of the start methods spawn and forkserver, runs on the real CPU."});
   }
   std::error_code error;
   if (report.command == "diff" && equivalent(TraceReader::file_at(report.program[0]),

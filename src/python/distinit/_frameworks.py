@@ -46,7 +46,7 @@ def configure(dist: Context, *, seeds: bool) -> None:
 
     def set_up_imported() -> None:
         if is_portable:
-            _portable.require_in_time()
+            _portable.prepare()
         for name in [name for name in hooks if sys.modules.get(name) is not None]:
             hooks.pop(name)(sys.modules[name])
 

@@ -1,6 +1,7 @@
 """In Python, the option `portable` must come before NumPy and PyTorch, and then checks them."""
 
 import sys
+import warnings
 from types import ModuleType
 
 from distinit import _core, _log, _restart
@@ -21,8 +22,10 @@ def variables_for_restart() -> dict[bytes, bytes]:
     return _core.portable_variables(_restart.first_environment()) if _imported_too_early else {}
 
 
-def require_in_time() -> None:
-    """Refuses also on a CPU where it would do no harm, so that a script runs on all or none."""
+def prepare() -> None:
+    """Too late is an error also where it would do no harm, so a script runs on all CPUs or none."""
+    # The variable has the names of several versions, and each warns of those that it lacks.
+    warnings.filterwarnings("ignore", ".*NPY_DISABLE_CPU_FEATURES", ImportWarning)
     if _imported_too_early and variables_for_restart():
         raise bad_input(
             f"portable comes too late: {_imported_too_early[0]} is imported already, and Python was"
