@@ -40,7 +40,9 @@ TEST_CASE("layouts are ranks by host") {
 TEST_CASE("host files read alike, however they were saved") {
   for (const char* text : {"a\nb", "\uFEFFa slots=4\r\n\r\n# c\r\n b:2 # d\r\n", "a\na\nA\nb\n",
                            "a\rb\r", "a:2:mlx5_0:1\nb", "a\tslots = 2 max_slots=4\nb:2:ifhn=x"}) {
-    CHECK(cli::parse_hostfile(text, "f") == Words{"a", "b"});
+    Words names;
+    for (const cli::HostSlots& host : cli::parse_hostfile(text, "f")) names.push_back(host.name);
+    CHECK(names == Words{"a", "b"});
   }
   CHECK_THROWS_WITH(cli::parse_hostfile("# none\n", "f"), contains("names no host"));
   for (const char* bad : {"a\n-x", "a\nb;c", "a\nb c", "a\nb,c", "a\nnode[1-2]", "a\nb:x"}) {

@@ -1,21 +1,21 @@
 distinit_glob(sources *.cpp */*.cpp)
-list(FILTER sources EXCLUDE REGEX /cli/main.cpp$)
+list(FILTER sources EXCLUDE REGEX /cli/main[a-z_]*.cpp$)
 # Its functions take nlohmann's types, so the library does not export them.
 list(APPEND sources ../plan/json.cpp)
 
 # Apart from main(), so that unit tests can reach the subcommands' parts.
 add_library(distinit_commands STATIC ${sources})
 target_link_libraries(distinit_commands PUBLIC distinit distinit_internal CLI11::CLI11)
+set_target_properties(distinit_commands PROPERTIES POSITION_INDEPENDENT_CODE ON)
+set_source_files_properties(
+  launch/installation.cpp PROPERTIES COMPILE_DEFINITIONS
+                                     DISTINIT_BUILT_WITH_MPIRUN="${MPIEXEC_EXECUTABLE}")
 
-# `check` carries scripts/on-hosts within it, and knows which launcher fits the library's MPI.
+# `check` carries scripts/on-hosts within it.
 set(on_hosts ${PROJECT_SOURCE_DIR}/scripts/on-hosts)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${on_hosts})
 file(READ ${on_hosts} on_hosts_text)
 file(CONFIGURE OUTPUT on_hosts_text.inc CONTENT "R\"script(@on_hosts_text@)script\"\n" @ONLY)
-set_source_files_properties(
-  check/launcher.cpp
-  PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR}
-             COMPILE_DEFINITIONS DISTINIT_BUILT_WITH_MPIRUN="${MPIEXEC_EXECUTABLE}")
 
 # It carries the tracer too.
 set(tracer ${PROJECT_SOURCE_DIR}/src/tracer)
@@ -27,8 +27,7 @@ foreach(name IN LISTS tracer_files)
   string(APPEND tracer_entries "{\"${name}\", R\"python(${text})python\"},\n")
 endforeach()
 file(CONFIGURE OUTPUT tracer_files.inc CONTENT "@tracer_entries@" @ONLY)
-set_source_files_properties(check/tracer.cpp PROPERTIES INCLUDE_DIRECTORIES
-                                                        ${CMAKE_CURRENT_BINARY_DIR})
+target_include_directories(distinit_commands PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
 # `doctor` lists what the build supports.
 set(pmix "not found, so a start-up time-out cannot name the missing ranks")

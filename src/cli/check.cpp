@@ -1,10 +1,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <cmath>
 #include <cstdio>
-#include <fstream>
 
 #include "cli/check/runner.hpp"
 #include "cli/commands.hpp"
@@ -19,19 +17,6 @@ namespace {
 
 constexpr std::string_view default_layouts = "1,2,3";
 constexpr Seconds default_run_timeout{1800};
-
-std::vector<std::string> read_hostfile(const std::string& path) {
-  constexpr std::size_t largest = std::size_t{16} << 20U;
-  std::ifstream file(path, std::ios::binary);
-  std::string text(largest + 1, '\0');
-  file.read(text.data(), static_cast<std::streamsize>(text.size()));
-  if (!file.eof()) {
-    detail::fail_input("cannot read the host file {}: {}", detail::in_quotes(path),
-                       file ? "it is larger than 16 MiB" : detail::system_message(errno));
-  }
-  text.resize(static_cast<std::size_t>(file.gcount()));
-  return parse_hostfile(text, path);
-}
 
 double parse_tolerance(const std::string& text) {
   const auto value = detail::parse_number<double>(detail::trimmed(text));
@@ -99,11 +84,14 @@ class CheckCommand : public Command {
  private:
   [[nodiscard]] Launcher chosen_launcher() const {
     Launcher launcher{.mpirun = default_mpirun(detail::read_environment())};
-    if (hostfile_) launcher.hosts = read_hostfile(*hostfile_);
+    if (hostfile_) {
+      for (const HostSlots& host : read_hostfile(*hostfile_)) launcher.hosts.push_back(host.name);
+    }
     if (launcher_) launcher.pattern = split_command(*launcher_);
     if (launcher_ && launcher.pattern.empty()) {
       detail::fail_input("--launcher is empty; give a command such as 'srun -K -n {{ranks}}'");
     }
+    if (!launcher_) launcher.kind = kind_of_mpirun(launcher.mpirun);
     return launcher;
   }
 

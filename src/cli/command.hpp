@@ -16,7 +16,7 @@ inline constexpr int exit_found_problem = 1;
 inline constexpr int exit_unusable = 2;
 
 /// A flag such as "--json", or a required positional argument such as "A". Subcommands describe
-/// theirs as data, so that only main.cpp has to compile the parser.
+/// theirs as data, so that only command_line.cpp has to compile the parser.
 struct Argument {
   std::string name;
   std::variant<bool*, std::optional<std::string>*, std::optional<int>*,

@@ -8,6 +8,7 @@
 
 namespace distinit::cli {
 
+std::unique_ptr<Command> make_run_command();
 std::unique_ptr<Command> make_info_command();
 std::unique_ptr<Command> make_plan_command();
 std::unique_ptr<Command> make_doctor_command();
@@ -22,9 +23,16 @@ struct CommandEntry {
   bool takes_library_flags = false;
   /// Needs `-- PROGRAM ARGS...`.
   bool takes_program = false;
+  /// As with mpirun, the program may also follow the flags without `--`.
+  bool is_launcher = false;
 };
 
 inline constexpr auto commands = std::to_array<CommandEntry>({
+    {.name = "run",
+     .summary = "Start a script or a program on several ranks, through MPI's launcher",
+     .make = make_run_command,
+     .takes_program = true,
+     .is_launcher = true},
     {.name = "info",
      .summary = "Show what each rank gets: GPUs, seed, CPUs and threads",
      .make = make_info_command,

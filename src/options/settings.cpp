@@ -12,10 +12,10 @@
 namespace distinit::detail {
 namespace {
 
-/// The variables that `distinit exec` sets for its program, and a rank for its children. They are
-/// not options, but must not be reported as unknown.
+/// The variables that `distinit exec` sets for its program, and a rank for its children, and the
+/// wheel's choice of MPI. They are not options, but must not be reported as unknown.
 constexpr std::array exported_variables{"DISTINIT_MASTER_SEED", "DISTINIT_RANK_SEED",
-                                        "DISTINIT_EXEC", "DISTINIT_PARENT"};
+                                        "DISTINIT_EXEC", "DISTINIT_PARENT", "DISTINIT_LIBMPI"};
 
 std::size_t edit_distance(std::string_view a, std::string_view b) {
   std::vector<std::size_t> row(b.size() + 1);

@@ -15,14 +15,14 @@ namespace {
 using Factorize = void(const char* half, const void* n, double* a, const void* lda, void* info,
                        std::size_t);
 
-/// Python loads PyTorch privately, so its LAPACK is found only through the calling library.
+/// Python loads PyTorch privately, so its LAPACK is not in the global scope.
 Factorize* find_for_caller(const void* caller, const char* name) {
   Dl_info library{};
   dladdr(caller, &library);
   void* const handle = dlopen(library.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
   void* const function = dlsym(handle, name);
   if (handle != nullptr) dlclose(handle);
-  return reinterpret_cast<Factorize*>(function);
+  return reinterpret_cast<Factorize*>(function != nullptr ? function : dlsym(RTLD_DEFAULT, name));
 }
 
 /// Calls `visit(index in the caller's matrix, index in a dense one)` for the half that is used.

@@ -31,8 +31,14 @@ target_link_libraries(distinit_python PRIVATE distinit distinit_internal)
 set_target_properties(distinit_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY
                                                  ${package} INSTALL_RPATH $ORIGIN/lib)
 
+if(TARGET distinit_commands)
+  add_library(distinit_command MODULE ../cli/main_for_python.cpp)
+  target_link_libraries(distinit_command PRIVATE distinit_commands)
+  target_link_options(distinit_command PRIVATE LINKER:--exclude-libs,ALL)
+endif()
+
 set(carried "")
-foreach(target distinit distinit_cuda distinit_portable distinit_cli)
+foreach(target distinit distinit_cuda distinit_portable distinit_command)
   if(TARGET ${target})
     list(APPEND carried ${target})
   endif()
@@ -41,12 +47,12 @@ add_dependencies(distinit_python ${carried})
 
 if(SKBUILD)
   install(TARGETS distinit_python DESTINATION . COMPONENT python)
-  install(TARGETS ${carried} RUNTIME COMPONENT python LIBRARY COMPONENT python NAMELINK_SKIP)
+  install(TARGETS ${carried} LIBRARY DESTINATION lib COMPONENT python NAMELINK_SKIP)
   return()
 endif()
 
 file(MAKE_DIRECTORY ${package})
-file(CREATE_LINK ${PROJECT_BINARY_DIR}/bin ${package}/bin SYMBOLIC)
+file(CREATE_LINK ${PROJECT_BINARY_DIR}/lib ${package}/lib SYMBOLIC)
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/distinit_torch_hook ${package}_torch_hook SYMBOLIC)
 distinit_glob(entries distinit/*.py distinit/*.pyi distinit/py.typed distinit/torch
               distinit/transformers distinit/lightning distinit/horovod)

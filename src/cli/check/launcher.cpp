@@ -2,13 +2,11 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 
 #include "cli/program.hpp"
-#include "cli/report/escape.hpp"
 #include "support/fail.hpp"
 #include "support/safe_files.hpp"
 #include "support/text.hpp"
@@ -44,13 +42,11 @@ bool mentions(const CommandWords& pattern, std::string_view placeholder) {
   });
 }
 
-/// Such as "node0:2,node1:1".
-std::string host_list(const CommandWords& hosts, const Layout& layout) {
-  CommandWords entries;
-  for (int i = 0; i < layout.hosts() && i < std::ssize(hosts); ++i) {
-    entries.push_back(fmt::format("{}:{}", hosts[i], layout.ranks_by_host[i]));
-  }
-  return fmt::format("{}", fmt::join(entries, ","));
+std::vector<HostSlots> hosts_for(const CommandWords& hosts, const Layout& layout) {
+  std::vector<HostSlots> used;
+  for (int i = 0; i < layout.hosts() && i < std::ssize(hosts); ++i)
+    used.push_back({hosts[i], layout.ranks_by_host[i]});
+  return used;
 }
 
 std::string slot_list(const Layout& layout) {
@@ -62,7 +58,7 @@ CommandWords filled_pattern(CommandWords words, const CommandWords& hosts, const
       {{"{ranks}", std::to_string(layout.ranks())},
        {"{nodes}", std::to_string(layout.hosts())},
        {"{slots}", slot_list(layout)},
-       {"{hosts}", host_list(hosts, layout)}});
+       {"{hosts}", as_host_list(hosts_for(hosts, layout))}});
   for (std::string& word : words) {
     for (const auto& [placeholder, value] : values) {
       for (auto at = word.find(placeholder); at != std::string::npos;
@@ -72,15 +68,6 @@ CommandWords filled_pattern(CommandWords words, const CommandWords& hosts, const
     }
   }
   return words;
-}
-
-/// Launchers interpret arguments such as ":" and "--mca" in any position, and drop variables over
-/// ssh. Wrapping the program in `sh -c 'export ...; exec ...'` protects both from any launcher.
-CommandWords wrapped_in_shell(const CommandWords& program, const detail::Environment& variables) {
-  CommandWords exports{"export"};
-  for (const auto& [name, value] : variables) exports.push_back(fmt::format("{}={}", name, value));
-  return {"/bin/sh", "-c",
-          fmt::format("{}; exec {}", as_shell_words(exports), as_shell_words(program))};
 }
 
 }  // namespace
@@ -131,15 +118,12 @@ ChildCommand Launcher::command(const Layout& layout, const CommandWords& program
     words = {"bash", on_hosts_script, slot_list(layout)};
   } else {
     words = {mpirun, "-n", std::to_string(layout.ranks())};
-    const bool is_open_mpi = kind == Mpirun::open_mpi;
-    if (!hosts.empty())
-      words.insert(words.end(), {is_open_mpi ? "--host" : "-hosts", host_list(hosts, layout)});
+    std::ranges::move(flags_for_hosts(kind, hosts_for(hosts, layout)), std::back_inserter(words));
     // A layout may well have more ranks than a CI machine has cores.
-    if (is_open_mpi) words.insert(words.end(), {"--oversubscribe", "--bind-to", "none"});
+    if (kind == Mpirun::open_mpi)
+      words.insert(words.end(), {"--oversubscribe", "--bind-to", "none"});
   }
-  // Containers run CI as root, and whoever runs `check` has chosen to run the program.
-  environment.try_emplace("OMPI_ALLOW_RUN_AS_ROOT", "1");
-  environment.try_emplace("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1");
+  allow_root(environment);
   for (const auto& [name, value] : variables) environment[name] = value;
   std::ranges::move(wrapped_in_shell(program, variables), std::back_inserter(words));
   return {std::move(words), std::move(environment)};
@@ -150,9 +134,8 @@ ChildCommand Launcher::torch_command(const Layout& layout, const CommandWords& e
                                      const detail::Environment& variables,
                                      detail::Environment environment) const {
   if (pattern.empty() || has_program(pattern, mpi_launchers)) {
-    CommandWords words{std::filesystem::read_symlink("/proc/self/exe"), "exec", "--torch", "--"};
-    words.insert(words.end(), program.begin(), program.end());
-    return command(layout, in_emulator(emulator, words, environment), variables, environment);
+    return command(layout, in_emulator(emulator, with_torch_variables(program), environment),
+                   variables, environment);
   }
   CommandWords words = filled_pattern(pattern, hosts, layout);
   // These two would take the word "python" for the script's name.
@@ -166,12 +149,6 @@ ChildCommand Launcher::torch_command(const Layout& layout, const CommandWords& e
   std::ranges::move(in_emulator(emulator, program, environment), std::back_inserter(words));
   for (const auto& [name, value] : variables) environment[name] = value;
   return {std::move(words), std::move(environment)};
-}
-
-std::string default_mpirun(const detail::Environment& environment) {
-  const bool has_own = access(DISTINIT_BUILT_WITH_MPIRUN, X_OK) == 0;
-  return detail::variable(environment, "MPIRUN")
-      .value_or(has_own ? DISTINIT_BUILT_WITH_MPIRUN : "mpirun");
 }
 
 void write_on_hosts_script(const std::filesystem::path& path) {

@@ -7,10 +7,9 @@
 
 #include "cli/check/layout.hpp"
 #include "cli/check/supervisor.hpp"
+#include "cli/launch/mpirun.hpp"
 
 namespace distinit::cli {
-
-enum class Mpirun { open_mpi, hydra };
 
 /// How `check` starts a job.
 struct Launcher {
@@ -41,9 +40,6 @@ struct Launcher {
                                            const detail::Environment& variables,
                                            detail::Environment environment) const;
 };
-
-/// $MPIRUN, else the launcher of the MPI that distinit was built with, else `mpirun`.
-[[nodiscard]] std::string default_mpirun(const detail::Environment& environment);
 
 /// The program carries scripts/on-hosts within it, so that it works from any prefix.
 void write_on_hosts_script(const std::filesystem::path& path);

@@ -52,16 +52,6 @@ detail::Environment variables_for_ranks(const Flags& flags,
   return variables;
 }
 
-Mpirun kind_of_mpirun(const std::string& mpirun, Supervisor& supervisor,
-                      const Workspace& workspace) {
-  const std::filesystem::path log = workspace.path() / "launcher.txt";
-  supervisor.run({{mpirun, "--version"}, detail::read_environment()}, log, Seconds(60));
-  const std::string version = end_of_file(log, 4096);
-  const bool is_open_mpi =
-      version.find("Open MPI") != std::string::npos || version.find("OpenRTE") != std::string::npos;
-  return is_open_mpi ? Mpirun::open_mpi : Mpirun::hydra;
-}
-
 void show_progress(const std::string& text) { std::fputs(text.c_str(), stderr); }
 
 bool measures_gaps(const CheckRequest& request) {
@@ -85,10 +75,7 @@ class Runner {
       show_progress(output_.emplace(*request.output, workspace_.path()).backup_notice());
     if (request.torch || request.output)
       tracer_.emplace(helpers_.path(), supervisor_, request.tolerance, measures_gaps(request));
-    if (launcher_.pattern.empty()) {
-      launcher_.kind = kind_of_mpirun(launcher_.mpirun, supervisor_, helpers_);
-      launcher_.on_hosts_script = helpers_.path() / "on-hosts";
-    }
+    launcher_.on_hosts_script = helpers_.path() / "on-hosts";
   }
 
   Report run_all() {

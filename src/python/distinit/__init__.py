@@ -10,6 +10,8 @@ The context is the group of all ranks.
 import importlib
 from types import ModuleType
 
+# First, since it finds the extension module.
+from distinit import _mpi  # noqa: F401
 from distinit._audit import Audit, fingerprint
 from distinit._collectives import (
     allgather,

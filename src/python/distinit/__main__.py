@@ -1,20 +1,28 @@
-"""The `distinit` command, which the package carries as a program of its own."""
+"""The `distinit` command, which the package carries as a library."""
 
+import ctypes
 import os
 import signal
 import sys
 from pathlib import Path
-from typing import NoReturn
 
-from distinit import _core
+from distinit import _core, _mpi
 
 
-def main() -> NoReturn:
-    # Python ignores these two, and the programs that the command starts would inherit that.
+def main() -> None:
+    """Does not return."""
+    # Undo what Python has set, which the programs that the command starts would inherit.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    program = Path(_core.__file__).parent / "bin" / "distinit"
-    os.execv(program, [str(program), *sys.argv[1:]])
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    library = ctypes.CDLL(str(Path(_core.__file__).parent / "lib/libdistinit_command.so"))
+    words = [b"distinit", *map(os.fsencode, sys.argv[1:])]
+    argv = (ctypes.c_char_p * (len(words) + 1))(*words, None)
+    mpirun = _mpi.LOADED and _mpi.LOADED.launcher()
+    library.distinit_main(
+        len(words), argv, os.fsencode(sys.executable), os.fsencode(mpirun) if mpirun else None
+    )
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ from distinit_tracer.record import imports, log
 
 
 def start() -> None:
-    if not log.SETTINGS:
+    # The second is the command that starts the script.
+    if not log.SETTINGS or sys.orig_argv[1:3] == ["-m", "distinit"]:
         return
     # `check` compares the runs with this interpreter.
     log.mark("python", os.fsencode(sys.executable))

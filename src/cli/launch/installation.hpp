@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace distinit::cli {
+
+/// The programs that go with this copy of distinit.
+struct Installation {
+  /// The words that start the `distinit` command again.
+  std::vector<std::string> own_command;
+  std::string python;
+  /// The launcher of the MPI that distinit uses.
+  std::string mpirun;
+};
+
+/// That of a build from source, unless the Python package has changed it.
+[[nodiscard]] Installation& installation();
+
+}  // namespace distinit::cli

@@ -1,0 +1,16 @@
+// The Python package calls the command as a library, since only it knows which MPI to load.
+
+#include <cstdlib>
+
+#include "cli/command_line.hpp"
+#include "cli/launch/installation.hpp"
+
+/// `mpirun` is null if the package was built for one MPI.
+extern "C" [[noreturn]] void distinit_main(int argc, char** argv, const char* python,
+                                           const char* mpirun) {
+  distinit::cli::Installation& installation = distinit::cli::installation();
+  installation.python = python;
+  installation.own_command = {python, "-m", "distinit"};
+  if (mpirun != nullptr) installation.mpirun = mpirun;
+  std::exit(distinit::cli::run_command_line(argc, argv));
+}
