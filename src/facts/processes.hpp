@@ -2,6 +2,8 @@
 
 #include <sys/types.h>
 
+#include <filesystem>
+#include <set>
 #include <string>
 
 #include "facts/files.hpp"
@@ -15,6 +17,17 @@ namespace distinit::detail {
   const std::string text = read_system_file("/proc/" + std::to_string(process) + "/stat");
   const auto fields = split(std::string_view(text).substr(text.rfind(')') + 1), ' ');
   return fields.size() > 2 ? parse_number<pid_t>(fields[2]).value_or(0) : 0;
+}
+
+[[nodiscard]] inline std::set<pid_t> children_of_process(pid_t parent) {
+  std::set<pid_t> children;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry("/proc", error), end; !error && entry != end;
+       entry.increment(error)) {
+    const auto pid = parse_number<pid_t>(entry->path().filename().string());
+    if (pid && parent_of_process(*pid) == parent) children.insert(*pid);
+  }
+  return children;
 }
 
 }  // namespace distinit::detail

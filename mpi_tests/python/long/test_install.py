@@ -44,7 +44,9 @@ def pip(run, scratch, python, *words):
         "CCACHE_BASEDIR": scratch,
         "TMPDIR": scratch,
         "CMAKE_BUILD_PARALLEL_LEVEL": 2,
-        "CMAKE_ARGS": "-DCMAKE_CXX_FLAGS_RELEASE=-O0 -DDISTINIT_CUDA_ARCHITECTURES=80",
+        # File by file, which shows an include that is missing.
+        "CMAKE_ARGS": "-DCMAKE_CXX_FLAGS_RELEASE=-O0 -DDISTINIT_CUDA_ARCHITECTURES=80"
+        " -DCMAKE_UNITY_BUILD=OFF",
     }
     run([python, "-m", "pip", *words, "--no-build-isolation", "--no-index"], variables=variables)
 
@@ -70,8 +72,9 @@ def from_wheel(run, scratch, build):
     pip(run, scratch, sys.executable, "wheel", scratch / "repository", "--wheel-dir", scratch)
     [wheel] = scratch.glob("distinit-*.whl")
     names = zipfile.ZipFile(wheel).namelist()
-    assert {"distinit/py.typed", "distinit/_core.pyi", "distinit/bin/distinit"} <= set(names)
+    assert {"distinit/py.typed", "distinit/_core.pyi"} <= set(names)
     libraries = {f"distinit/lib/{path.name}" for path in build.glob("lib/libdistinit*.so.0.2")}
+    libraries |= {f"distinit/lib/libdistinit_{name}.so" for name in ("command", "portable")}
     assert {name for name in names if "/lib/" in name} == libraries
     return install(run, scratch, "from_wheel", wheel)
 

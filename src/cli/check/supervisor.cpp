@@ -22,17 +22,6 @@ using SteadyClock = std::chrono::steady_clock;
 /// How long a launcher gets to end its ranks, which on other hosts only it can do.
 constexpr Seconds shutdown_grace_period{10};
 
-std::set<pid_t> children_of_this_process() {
-  std::set<pid_t> children;
-  std::error_code error;
-  for (std::filesystem::directory_iterator entry("/proc", error), end; !error && entry != end;
-       entry.increment(error)) {
-    const auto pid = detail::parse_number<pid_t>(entry->path().filename().string());
-    if (pid && detail::parent_of_process(*pid) == getpid()) children.insert(*pid);
-  }
-  return children;
-}
-
 /// The first of these to happen; neither if the time ran out.
 struct ChildEvent {
   std::optional<int> status{};
@@ -54,7 +43,7 @@ ChildEvent wait_for_child(pid_t child, const sigset_t& watched, Seconds limit) {
 
 }  // namespace
 
-Supervisor::Supervisor() : inherited_children_(children_of_this_process()) {
+Supervisor::Supervisor() : inherited_children_(detail::children_of_process(getpid())) {
   // Launchers put ranks in sessions of their own. As a subreaper we inherit them when it dies.
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   std::signal(SIGCHLD, SIG_DFL);
@@ -124,7 +113,7 @@ void Supervisor::kill_descendants() const {
   // so we cannot kill an unrelated process.
   for (bool any = true; any;) {
     any = false;
-    for (const pid_t child : children_of_this_process()) {
+    for (const pid_t child : detail::children_of_process(getpid())) {
       if (inherited_children_.contains(child) || kill(child, SIGKILL) != 0) continue;
       waitpid(child, nullptr, 0);
       any = true;

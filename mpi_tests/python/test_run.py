@@ -1,0 +1,137 @@
+"""`distinit run`, as the Python package has it."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import ENVIRONMENT
+
+RUN = [sys.executable, "-m", "distinit", "run"]
+ON_HOSTS = Path(__file__).parents[2] / "scripts/on-hosts"
+
+JOB = """
+import distinit, os, sys
+dist = distinit.init(seed=1, gpus="none")
+seen = distinit.allgather_object(dist, [dist.host, os.environ.get("DISTINIT_BIND"), *sys.argv[1:]])
+if dist.rank == 0:
+    print(seen)
+"""
+
+
+def executable(path, text):
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return path
+
+
+@pytest.fixture
+def flags_for(run, build, tmp_path):
+    """What a launcher that calls itself `version` is given before the program, or the error."""
+
+    def ask(words, version="HYDRA", status=0, **variables):
+        mpirun = executable(
+            tmp_path / "mpirun", f'[ "$1" = --version ] && set {version}; printf "%s\\n" "$*"'
+        )
+        command = [build / "bin/distinit", "run", *words.split(), "true"]
+        outcome = run(command, variables={"MPIRUN": mpirun, **variables}, status=status)
+        return outcome.out.removesuffix(" /bin/sh -c exec true\n") or outcome.err
+
+    return ask
+
+
+def test_more_ranks_than_cores_get_the_arguments_and_the_environment(run, tmp_path):
+    (tmp_path / "job.py").write_text(JOB)
+    ranks, words = min(len(os.sched_getaffinity(0)) + 1, 9), ["-n", ":", "--mca", "a 'b", "$HOME"]
+    variables = {"DISTINIT_BIND": "none"}
+    out = run([*RUN, "-np", str(ranks), "job.py", *words], cwd=tmp_path, variables=variables).out
+    assert out == f"{[[os.uname().nodename, 'none', *words]] * ranks}\n"
+
+
+def test_the_exit_status_and_torchruns_variables_are_passed_on(run):
+    run([*RUN, "-n", "1", "sh", "-c", "exit 3"], status=3)
+    out = run([*RUN, "--standalone", "--nproc-per-node=2", "--torch", "printenv", "RANK"]).out
+    assert sorted(out.split()) == ["0", "1"]
+
+
+@pytest.mark.parametrize("name", ["USR1", "TERM"])
+def test_a_signal_reaches_each_rank_and_leaves_it_time(tmp_path, name):
+    handler = "sleep 1.5; mktemp got.XXXXXX; exit 0"
+    script = f"trap '{handler}' {name}; echo ready; while :; do sleep 0.1; done"
+    command = ["timeout", "--foreground", "60", *RUN, "-n", "2", "sh", "-c", script]
+    with subprocess.Popen(command, env=ENVIRONMENT, cwd=tmp_path, stdout=subprocess.PIPE) as job:
+        assert job.stdout.readline() + job.stdout.readline() == b"ready\nready\n"
+        launcher = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text()
+        os.kill(int(launcher), signal.Signals[f"SIG{name}"])
+        job.communicate()
+    assert job.returncode == 0
+    assert len(list(tmp_path.glob("got.*"))) == 2
+
+
+def test_a_host_file_places_the_ranks_and_the_environment_reaches_them(run, launch, tmp_path):
+    launch("1+1", "true")
+    (tmp_path / "job.py").write_text(JOB)
+    (tmp_path / "hosts").write_bytes(
+        b"\xef\xbb\xbfnode2 slots=1\r\n\r\n# down: node0\r\nnode1:8\r\n"
+    )
+    # It stands in for the launcher on the head of three hosts, whose ssh drops DISTINIT_*.
+    head = executable(
+        tmp_path / "head", '[ "$1" = --version ] && exit; shift 2; unset MPIRUN; exec "$@"'
+    )
+    if "HYDRA" in run([*RUN, "-n", "1", "env"]).out:
+        pytest.skip("Hydra would need to be told of the stand-in for ssh")
+    variables = {"MPIRUN": head, "DISTINIT_BIND": "none"}
+    variables |= dict.fromkeys(["OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include"])
+    command = [ON_HOSTS, "1,1,1", *RUN, "-n", "3", "--hostfile", "hosts", "job.py"]
+    out = run(command, cwd=tmp_path, variables=variables).out
+    assert out == f"{[[host, 'none'] for host in ('node2', 'node1', 'node1')]}\n"
+
+
+def test_each_spelling_becomes_the_launchers_flags(flags_for):
+    for words, flags in {
+        "--num-proc 2": "-n 2",
+        "--nproc_per_node 4": "-n 4",
+        "-H a:2,b:2": "-hosts a:2,b:2 -n 4",
+        "-np 3 -host a:2,b:2,c:2": "-hosts a:2,b:1 -n 3",
+        "-n 5 --hosts a,b": "-hosts a:3,b:2 -n 5",
+        "-H a,b,A": "-hosts a:2,b:1 -n 3",
+        "--nproc-per-node 3 -H a:1,b --": "-hosts a:3,b:3 -n 6",
+    }.items():
+        assert flags_for(words) == flags
+    assert flags_for("-n 9", "Open MPI") == "-n 9 --bind-to none --oversubscribe"
+    in_job = flags_for("--nproc-per-node 4", "Open MPI", SLURM_JOB_ID=1, MINE="secret")
+    assert in_job.startswith("-N 4 --bind-to none -x ")
+    assert "-x MINE " in in_job
+    assert "secret" not in in_job and "SLURM" not in in_job
+
+
+def test_any_hosts_get_exactly_the_ranks_that_were_asked_for(flags_for):
+    draw = random.Random(0)
+    for _ in range(15):
+        slots = {f"h{i}": draw.choice([None, 1, 2, 5]) for i in range(draw.randint(1, 4))}
+        ranks = draw.randint(1, 12 if None in slots.values() else sum(slots.values()))
+        hosts = ",".join(f"{name}:{count}" if count else name for name, count in slots.items())
+        _, given, _, total = flags_for(f"-n {ranks} -H {hosts}").split()
+        placed = {name: int(n) for name, n in (entry.split(":") for entry in given.split(","))}
+        assert sum(placed.values()) == int(total) == ranks
+        assert all(0 < count <= (slots[name] or ranks) for name, count in placed.items())
+
+
+def test_bad_input_is_refused_with_its_remedy(flags_for):
+    for words, message in {
+        "": "say how many ranks",
+        "-n 0": "-n cannot be 0",
+        "--nproc-per-node gpu": "cannot be 'gpu'; use a whole number",
+        "-n 5 -H a:2,b:2": "the hosts have 4 slots",
+        "-H a:x": "an entry of -H is 'a:x'",
+        "-H a:-1": "gives '-1' slots",
+        "-H a --hostfile b": "give one",
+        "--hostfile /nowhere": "No such file",
+        "-n 1 missing.py": "cannot run 'missing.py'",
+        "--nnodes 2": "--nnodes",
+    }.items():
+        assert message in flags_for(words, status=2)
+    assert "cannot find MPI's launcher '/nowhere'" in flags_for("-n 1", status=2, MPIRUN="/nowhere")
