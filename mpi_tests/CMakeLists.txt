@@ -48,7 +48,7 @@ distinit_add_tests(hosts)
 distinit_add_test(scripts/layers COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/scripts/layers_test.py)
 
 # These need more than the library, and register their own tests.
-foreach(folder torch gpu python package released fuzz)
+foreach(folder torch gpu python package released examples fuzz)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()

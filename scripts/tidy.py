@@ -19,6 +19,9 @@ from itertools import chain
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+SOURCE_FOLDERS = ("src", "mpi_tests", "docs/examples")
+# A unit includes its files, so clang-tidy takes them for headers.
+HEADER_FILTER = f"--header-filter=(include/distinit|{'|'.join(SOURCE_FOLDERS)})/"
 GCC_ONLY_FLAGS = ("-Wno-restrict", "-Wno-maybe-uninitialized")
 # Clang finds a deprecated call inside libstdc++ 12's stable_sort, and a renamed main() may lack its
 # return. GCC still checks our code for both.
@@ -34,6 +37,7 @@ KEPT_APART = re.compile(
     r'^#include <CLI/|^#define CATCH_CONFIG|^#include "cuda_driver.hpp"', re.MULTILINE
 )
 KINDS_OF_FOLDERS = {
+    "docs/examples": "programs",
     "src/bench": "programs",
     "src/cli": "programs",
     "src/trainer": "programs",
@@ -134,7 +138,15 @@ def check(unit: Unit, work: Path) -> bool:
     if inputs and stamp.exists() and stamp.read_text() == state.hexdigest():
         return True
 
-    command = ["clang-tidy-19", "--quiet", str(source), "--", *unit.flags, *CLANG_FLAGS]
+    command = [
+        "clang-tidy-19",
+        "--quiet",
+        HEADER_FILTER,
+        str(source),
+        "--",
+        *unit.flags,
+        *CLANG_FLAGS,
+    ]
     environment = {**HUGE_PAGES, **os.environ}
     result = subprocess.run(command, capture_output=True, text=True, check=False, env=environment)
     if result.returncode != 0:
@@ -154,7 +166,7 @@ def mirror_configs(folder: Path, work: Path) -> None:
 
 
 def main(build: Path, folders: list[Path]) -> int:
-    units = read_units(build, folders or [ROOT / "src", ROOT / "mpi_tests"])
+    units = read_units(build, folders or [ROOT / folder for folder in SOURCE_FOLDERS])
     work = build / "tidy"
     for unit in units:
         mirror_configs(unit.folder, work)
