@@ -115,6 +115,7 @@ class RandomStream:
         return self._stream.position
 
     def seek(self, position: int) -> None:
+        """Makes `position` the number of the next draw."""
         self._stream.position = _unsigned("a position", position)
 
     def fill(self, out: _Out, distribution: _Distribution[Any]) -> _Out:
@@ -191,6 +192,7 @@ class Sampler:
         return self._sampler.steps_per_epoch()
 
     def epoch_of(self, step: int) -> int:
+        """The epoch that `step` belongs to. Both count from 0."""
         return self._sampler.epoch_of(step)
 
     def batch_size(self, step: int) -> int:
@@ -202,6 +204,7 @@ class Sampler:
         return self._sampler.samples(step, leaf)
 
     def sample_at(self, epoch: int, position: int) -> int:
+        """The sample that comes at `position` in the order of `epoch`."""
         return self._sampler.sample_at(epoch, position)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -62,6 +62,7 @@ class TreeSum:
         self._my_leaves = leaves_of(dist, leaves)
 
     def my_leaves(self) -> range:
+        """The consecutive leaves that this rank computes. There may be none."""
         return self._my_leaves
 
     def add(self, leaf: int, values: Array | Sequence[Array | None]) -> None:

@@ -68,6 +68,7 @@ class GradientSum:
         self._tracker = _optimizers.tracker_of(dist, module)
 
     def my_leaves(self) -> range:
+        """The consecutive leaves that this rank computes. There may be none."""
         return self._my_leaves
 
     def leaves(self, step: int, *, stream: str | None = None) -> Iterator[int]:

@@ -33,7 +33,9 @@ class Step:
     """
 
     def __init__(self, group: Group, wish: Pass, share: Share, number: int) -> None:
+        """Not part of the public API."""
         self.epoch = wish.epoch
+        """The epoch that it belongs to, from 0."""
         self.number = number
         """Counts the loader's steps from 0, through all epochs."""
         self.size = share.size
