@@ -20,8 +20,6 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 SOURCE_FOLDERS = ("src", "mpi_tests", "docs/examples")
-# A unit includes its files, so clang-tidy takes them for headers.
-HEADER_FILTER = f"--header-filter=(include/distinit|{'|'.join(SOURCE_FOLDERS)})/"
 GCC_ONLY_FLAGS = ("-Wno-restrict", "-Wno-maybe-uninitialized")
 # Clang finds a deprecated call inside libstdc++ 12's stable_sort, and a renamed main() may lack its
 # return. GCC still checks our code for both.
@@ -138,15 +136,7 @@ def check(unit: Unit, work: Path) -> bool:
     if inputs and stamp.exists() and stamp.read_text() == state.hexdigest():
         return True
 
-    command = [
-        "clang-tidy-19",
-        "--quiet",
-        HEADER_FILTER,
-        str(source),
-        "--",
-        *unit.flags,
-        *CLANG_FLAGS,
-    ]
+    command = ["clang-tidy-19", "--quiet", str(source), "--", *unit.flags, *CLANG_FLAGS]
     environment = {**HUGE_PAGES, **os.environ}
     result = subprocess.run(command, capture_output=True, text=True, check=False, env=environment)
     if result.returncode != 0:

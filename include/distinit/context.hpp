@@ -17,6 +17,7 @@
 
 namespace distinit {
 
+/// A GPU that this rank was given.
 struct Gpu {
   /// "GPU-..." or "MIG-...". Without a working NVML, the inherited entry itself.
   std::string uuid;
@@ -39,7 +40,7 @@ class Context : public Group {
   /// Lets a group pass wherever a context is taken. `rank()`, `size()`, `comm()`, `split()` and the
   /// collectives are then the group's, and all else stays the job's. Throws if it is no group.
   Context(const Group& group);  // NOLINT(google-explicit-constructor)
-  /// Else `dist = dist.split(...)` would change what `dist_init()` returns.
+  /// A group cannot be assigned to a context, which would change what `dist_init()` returns.
   Context& operator=(const Group&) = delete;
 
   // Not just inherited, so that `&Context::rank` has the same type as `&Context::local_rank`.
@@ -77,7 +78,7 @@ class Context : public Group {
   [[nodiscard]] int intra_op_threads() const noexcept;
   [[nodiscard]] int inter_op_threads() const noexcept;
 
-  /// The options in force. Every field is set but `trace`, which may not be.
+  /// The options in force. Every field is set but `trace` and `stop_signals`, which may not be.
   [[nodiscard]] const Options& options() const noexcept;
   /// What start-up warned of on this rank.
   [[nodiscard]] DISTINIT_VECTOR_ABI const std::vector<std::string>& warnings() const noexcept;
@@ -92,7 +93,8 @@ class Context : public Group {
 
 /// Collective. Gives this rank its GPUs, seed and thread counts, and starts MPI unless it runs.
 /// Only the first call does anything: later ones return the same context, with a warning if they
-/// ask for something else. Safe from several threads. A bad option on one rank throws on all.
+/// ask for something else, or an error if that is `portable`. Safe from several threads. A bad
+/// option on one rank throws on all.
 DISTINIT_NO_DANGLING Context& dist_init(const Options& options = {});
 
 /// The same for the ranks of `comm`, in an MPI that is already running.

@@ -44,6 +44,7 @@ concept Summable = std::same_as<T, float> || std::same_as<T, double> || std::sam
 template <class T>
 concept Element = Summable<T> || std::integral<T> || std::same_as<T, std::byte>;
 
+/// The `DType` of a C++ type.
 template <Element T>
 [[nodiscard]] constexpr DType dtype_of() noexcept {
   if constexpr (std::same_as<T, bool>) {

@@ -21,6 +21,7 @@ struct Fingerprint {
   friend bool operator==(const Fingerprint&, const Fingerprint&) = default;
 };
 
+/// A hash of every byte. Does not communicate.
 [[nodiscard]] Fingerprint fingerprint(std::span<const std::byte> bytes);
 
 template <ElementRange Range>

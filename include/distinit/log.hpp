@@ -5,6 +5,7 @@
 
 namespace distinit {
 
+/// The severity of a message, and the lowest one that is logged.
 enum class LogLevel { debug, info, warn, error, off };
 
 using LogHandler = std::function<void(LogLevel level, std::string_view message)>;

@@ -30,6 +30,7 @@ enum class GpuVisibility {
   select,  ///< All stay visible, and the rank's own is made current.
 };
 
+/// With `cores`, each rank gets whole cores of its own, near its GPU.
 enum class Bind { none, cores };
 
 using Seconds = std::chrono::duration<double>;
@@ -43,19 +44,23 @@ struct DISTINIT_STRING_ABI Options {
   std::optional<bool> deterministic{};
   /// "auto", "none", "-1", indices or UUIDs such as "1,2", "free" or "free:0.5".
   std::optional<std::string> gpus{};
+  /// How many GPUs each rank gets.
   std::optional<int> gpus_per_rank{};
   std::optional<GpuOverflow> gpu_overflow{};
   std::optional<GpuVisibility> gpu_visibility{};
   /// "none", MiB such as "4096", a size such as "4GiB", or a share such as "50%".
   std::optional<std::string> gpu_memory_limit{};
+  /// Off makes TensorFlow and JAX take their GPU memory at the start.
   std::optional<bool> gpu_memory_growth{};
+  /// Off means one intra-op and one inter-op thread.
   std::optional<bool> allow_parallel_threads{};
   /// A count, or 0 for automatic.
   std::optional<int> intra_op_threads{};
   std::optional<int> inter_op_threads{};
   std::optional<Bind> bind{};
-  /// Zero is no limit.
+  /// The deadline for start-up. Zero is no limit.
   std::optional<Seconds> init_timeout{};
+  /// How long a collective waits for a rank. Zero is no limit.
   std::optional<Seconds> collective_timeout{};
   /// The folder, on rank 0's host, for the audit trace.
   std::optional<std::string> trace{};

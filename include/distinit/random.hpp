@@ -65,7 +65,9 @@ class RandomStream {
 
   /// The number of the next draw.
   [[nodiscard]] DISTINIT_HOST_DEVICE std::uint64_t position() const noexcept { return position_; }
+  /// Makes `position` the next draw, in constant time.
   DISTINIT_HOST_DEVICE void seek(std::uint64_t position) noexcept { position_ = position; }
+  /// Skips draws, in constant time.
   DISTINIT_HOST_DEVICE void discard(std::uint64_t draws) noexcept { position_ += draws; }
 
   /// What `fill` would write to element `ahead`, in constant time and without moving on.
@@ -79,6 +81,7 @@ class RandomStream {
 #endif
   }
 
+  /// One value of a distribution.
   template <class Map>
   [[nodiscard]] DISTINIT_HOST_DEVICE typename Map::Value draw(
       const detail::Distribution<Map>& distribution) noexcept {

@@ -33,6 +33,7 @@ class Sampler {
   Sampler(std::uint64_t master_seed, const SamplerOptions& options);
 
   [[nodiscard]] std::int64_t steps_per_epoch() const noexcept;
+  /// Steps and epochs count from 0.
   [[nodiscard]] std::int64_t epoch_of(std::int64_t step) const;
 
   /// How many samples all leaves of `step` hold together: what to divide their sum by.

@@ -44,6 +44,7 @@ class TreeSum {
   TreeSum& operator=(TreeSum&&) noexcept;
   ~TreeSum();
 
+  /// The leaves that this rank computes. There may be none.
   [[nodiscard]] LeafRange my_leaves() const noexcept;
 
   /// Takes the next of `my_leaves()`; `values` can be reused at once. Does not communicate. Throws,

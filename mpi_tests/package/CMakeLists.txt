@@ -10,6 +10,7 @@ function(distinit_add_package_test name)
 endfunction()
 
 # These compile the whole library a second time.
+distinit_add_package_test(demo LONG)
 distinit_add_package_test(fetched LONG)
 distinit_add_package_test(file_by_file LONG)
 distinit_add_package_test(other_abi)

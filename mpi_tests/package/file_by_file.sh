@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Users compile each file by itself. The dev preset is a unity build, which hides a missing include.
+# Without a preset, each file is compiled by itself. A unity build would hide a missing include.
 # shellcheck source=mpi_tests/package/common.sh
 source "$(dirname "$0")/common.sh"
 

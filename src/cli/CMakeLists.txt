@@ -7,6 +7,9 @@ list(APPEND sources ../plan/json.cpp)
 add_library(distinit_commands STATIC ${sources})
 target_link_libraries(distinit_commands PUBLIC distinit distinit_internal CLI11::CLI11)
 set_target_properties(distinit_commands PROPERTIES POSITION_INDEPENDENT_CODE ON)
+# More optimisation would only slow the build, and most of all that of CLI11's header.
+target_compile_options(distinit_commands PRIVATE $<$<CONFIG:Release>:-O1>)
+set_source_files_properties(command_line.cpp PROPERTIES COMPILE_OPTIONS -O0)
 set_source_files_properties(
   launch/installation.cpp PROPERTIES COMPILE_DEFINITIONS
                                      DISTINIT_BUILT_WITH_MPIRUN="${MPIEXEC_EXECUTABLE}")

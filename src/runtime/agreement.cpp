@@ -69,7 +69,7 @@ void warn_of_differences(Channel& channel, const Traits& traits, std::string_vie
     if (std::ranges::count(by_rank, traits[trait]) == std::ssize(by_rank)) continue;
     findings.warnings.push_back(fmt::format(
         "{} is on, but ranks differ in {}, so the bits will depend on which rank computes a "
-        "leaf{}\n  {}",
+        "micro-batch{}\n  {}",
         option, all_traits[trait].name, all_traits[trait].remedy, channel.roster().fold(by_rank)));
     log_verbatim(LogLevel::warn, findings.warnings.back());
   }

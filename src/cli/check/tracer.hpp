@@ -6,6 +6,7 @@
 
 #include "cli/check/files.hpp"
 #include "cli/check/supervisor.hpp"
+#include "cli/launch/installation.hpp"
 #include "cli/report/report.hpp"
 
 namespace distinit::cli {
@@ -48,7 +49,7 @@ class Tracer {
   std::optional<double> tolerance_;
   bool measures_;
   /// The script's own, once a run has shown it.
-  std::string python_ = "python3";
+  std::string python_ = installation().python;
 };
 
 }  // namespace distinit::cli

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Callable
 from types import ModuleType
 
 from distinit import _core, _log, _restart
@@ -59,7 +60,7 @@ def _warn_of(what: str) -> None:
     )
 
 
-CHECKS = {
+CHECKS: dict[str, Callable[[Context, ModuleType], None]] = {
     "numpy": _check_numpy,
     "torch": _check_torch,
     "jax": lambda *_: _warn_of("JAX"),
