@@ -39,9 +39,7 @@ Plugin& plugin() {
 }
 
 Nccl& nccl() {
-  // In the Python package, this library is site-packages/distinit/lib/libdistinit.so.
-  static Nccl& loaded = plugin().nccl(std::array<std::string, 2>{
-      suggested_nccl().load(), own_folder() / "../../nvidia/nccl/lib/libnccl.so.2"});
+  static Nccl& loaded = plugin().nccl(std::array{suggested_nccl().load()});
   return loaded;
 }
 

@@ -6,7 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
-from distinit import _core, _mpi
+from distinit import _core, _frameworks, _mpi
 
 
 def main() -> None:
@@ -19,10 +19,9 @@ def main() -> None:
     library = ctypes.CDLL(str(Path(_core.__file__).parent / "lib/libdistinit_command.so"))
     words = [b"distinit", *map(os.fsencode, sys.argv[1:])]
     argv = (ctypes.c_char_p * (len(words) + 1))(*words, None)
-    mpirun = _mpi.LOADED and _mpi.LOADED.launcher()
-    library.distinit_main(
-        len(words), argv, os.fsencode(sys.executable), os.fsencode(mpirun) if mpirun else None
-    )
+    mpirun = _mpi.LOADED and os.fsencode(_mpi.LOADED.launcher() or "mpiexec")
+    _frameworks.suggest_nccl()
+    library.distinit_main(len(words), argv, os.fsencode(sys.executable), mpirun)
 
 
 if __name__ == "__main__":

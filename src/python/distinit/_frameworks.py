@@ -31,7 +31,7 @@ def configure(dist: Context, *, seeds: bool) -> None:
     # TensorFlow reads this as it is imported.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", _TENSORFLOW_LEVELS[dist.options["log_level"]][1])
     if dist.gpus:
-        _suggest_nccl()
+        suggest_nccl()
     tables = [_SET_UPS, _SEEDERS] if seeds else [_SET_UPS]
     is_portable = dist.options["portable"] == "on"
     if is_portable:
@@ -58,7 +58,7 @@ def configure(dist: Context, *, seeds: bool) -> None:
     _imports.after_import(hooks, guard=generators_kept)
 
 
-def _suggest_nccl() -> None:
+def suggest_nccl() -> None:
     """PyTorch can be imported only after its own NCCL, so distinit must load that one."""
     spec = importlib.util.find_spec("nvidia")
     folders = (spec and spec.submodule_search_locations) or []
