@@ -51,9 +51,12 @@ def test_more_ranks_than_cores_get_the_arguments_and_the_environment(run, tmp_pa
     assert out == f"{[[os.uname().nodename, 'none', *words]] * ranks}\n"
 
 
-def test_the_exit_status_and_torchruns_variables_are_passed_on(run):
+def test_the_exit_status_and_torchruns_variables_are_passed_on(run, tmp_path):
     run([*RUN, "-n", "1", "sh", "-c", "exit 3"], status=3)
-    out = run([*RUN, "--standalone", "--nproc-per-node=2", "--torch", "printenv", "RANK"]).out
+    # A file of the user's must not take the place of a module that the command needs.
+    (tmp_path / "signal.py").write_text("raise SystemExit(9)")
+    command = [sys.executable, "-P", *RUN[1:], "--standalone", "--nproc-per-node=2", "--torch"]
+    out = run([*command, "printenv", "RANK"], cwd=tmp_path).out
     assert sorted(out.split()) == ["0", "1"]
 
 
@@ -97,6 +100,7 @@ def test_each_spelling_becomes_the_launchers_flags(flags_for):
         "-H a:2,b:2": "-hosts a:2,b:2 -n 4",
         "-np 3 -host a:2,b:2,c:2": "-hosts a:2,b:1 -n 3",
         "-n 5 --hosts a,b": "-hosts a:3,b:2 -n 5",
+        "-n 2 --nnodes=2 -H head:0,a": "-hosts a:2 -n 2",
         "-H a,b,A": "-hosts a:2,b:1 -n 3",
         "--nproc-per-node 3 -H a:1,b --": "-hosts a:3,b:3 -n 6",
     }.items():
@@ -131,7 +135,8 @@ def test_bad_input_is_refused_with_its_remedy(flags_for):
         "-H a --hostfile b": "give one",
         "--hostfile /nowhere": "No such file",
         "-n 1 missing.py": "cannot run 'missing.py'",
-        "--nnodes 2": "--nnodes",
+        "--nnodes 2": "name that many hosts",
+        "-H a:0": "no slots",
     }.items():
         assert message in flags_for(words, status=2)
     assert "cannot find MPI's launcher '/nowhere'" in flags_for("-n 1", status=2, MPIRUN="/nowhere")

@@ -46,7 +46,8 @@ void add_argument(CLI::App& parser, const Argument& argument) {
         if constexpr (std::is_same_v<Value, bool>) {
           parser.add_flag(argument.name, *target, argument.help);
         } else {
-          const auto store = [target, name = argument.name](const std::string& text) {
+          const auto store = [target, name = argument.name.substr(0, argument.name.find(','))](
+                                 const std::string& text) {
             *target = parsed<typename Value::value_type>(name, text);
           };
           parser.add_option_function<std::string>(argument.name, store, argument.help)

@@ -10,7 +10,10 @@ extern "C" [[noreturn]] void distinit_main(int argc, char** argv, const char* py
                                            const char* mpirun) {
   distinit::cli::Installation& installation = distinit::cli::installation();
   installation.python = python;
-  installation.own_command = {python, "-m", "distinit"};
+  // With -m, a file of the current folder could take the place of one of Python's modules.
+  installation.own_command = {python, "-c",
+                              "import sys; sys.path[:] = filter(None, sys.path); from "
+                              "distinit.__main__ import main; main()"};
   if (mpirun != nullptr) installation.mpirun = mpirun;
   std::exit(distinit::cli::run_command_line(argc, argv));
 }

@@ -44,6 +44,7 @@ class RunCommand : public Command {
          "LIST"},
         {"--hostfile", &hostfile_, "The same from a file, one host a line", "FILE"},
         {"--torch", &torch_, "Set torchrun's variables, for a script that does not use distinit"},
+        {"--nnodes", &host_count_, "As with torchrun; it must be the number of hosts", "N"},
         {"--standalone", &standalone_, "Does nothing; torchrun needs it on one machine"}};
   }
 
@@ -51,6 +52,12 @@ class RunCommand : public Command {
     if (hosts_ && hostfile_) detail::fail_input("-H and --hostfile both name the hosts; give one");
     if (hosts_) shape_.hosts = parse_host_list(*hosts_);
     if (hostfile_) shape_.hosts = read_hostfile(*hostfile_);
+    if (host_count_ && *host_count_ != std::max<std::ptrdiff_t>(1, std::ssize(shape_.hosts))) {
+      detail::fail_input(
+          "--nnodes cannot be {}; run this command once, and name that many hosts with -H or "
+          "--hostfile. Within a scheduler's job, leave it out",
+          *host_count_);
+    }
 
     const ProcessState state;
     detail::Environment environment = state.environment();
@@ -70,6 +77,8 @@ class RunCommand : public Command {
     words.insert(words.begin(), mpirun);
     std::ranges::move(wrapped_in_shell(program, {}), std::back_inserter(words));
     allow_root(environment);
+    // Hydra gives the ranks a pipe, in which Python would hold back its output.
+    if (kind == Mpirun::hydra) environment.try_emplace("PYTHONUNBUFFERED", "1");
     if (kind == Mpirun::open_mpi) fork_signal_relay();
     state.exec(words, environment);
   }
@@ -78,6 +87,7 @@ class RunCommand : public Command {
   JobShape shape_;
   std::optional<std::string> hosts_;
   std::optional<std::string> hostfile_;
+  std::optional<int> host_count_;
   bool torch_ = false;
   bool standalone_ = false;
 };

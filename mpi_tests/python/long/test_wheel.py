@@ -79,6 +79,9 @@ def test_it_runs_on_its_extra_and_under_the_systems_launcher(install, launch, bu
     assert run_in("distinit", "run", "-n", "3", EXAMPLE, "--seed", "7").out != alone
     run_in("distinit", "run", "-n", "2", "python", "-c", "raise SystemExit(3)", status=3)
 
+    shows_ignored = ["distinit", "exec", "--", "/bin/grep", "SigIgn", "/proc/self/status"]
+    assert int(run_in("/usr/bin/nohup", *shows_ignored).out.split()[1], 16) & 1
+
     python = ["env", "-u", "PYTHONPATH", env / "bin/python"]
     size, library = launch(3, *python, env.parent / "shows_mpi.py").out.split()
     assert size == "3" and not Path(library).is_relative_to(env)

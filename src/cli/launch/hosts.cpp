@@ -115,8 +115,8 @@ struct HostCollector {
     const auto [entry, is_new] =
         index_by_name.emplace(detail::lower_case(host.name), in_order.size());
     if (is_new) return in_order.push_back(host);
-    int& slots = in_order[entry->second].slots;
-    slots = std::min(max_job_ranks, std::max(1, slots) + std::max(1, host.slots));
+    auto& slots = in_order[entry->second].slots;
+    slots = std::min(max_job_ranks, slots.value_or(1) + host.slots.value_or(1));
   }
 };
 
@@ -168,7 +168,7 @@ std::vector<HostSlots> parse_host_list(std::string_view text) {
 std::string as_host_list(std::span<const HostSlots> hosts) {
   std::string list;
   for (const auto& [name, slots] : hosts)
-    list += fmt::format("{}{}:{}", list.empty() ? "" : ",", name, slots);
+    list += fmt::format("{}{}:{}", list.empty() ? "" : ",", name, *slots);
   return list;
 }
 

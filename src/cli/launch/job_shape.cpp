@@ -38,13 +38,19 @@ void check_count(std::string_view flag, std::optional<int> count) {
 std::vector<HostSlots> filled_hosts(const JobShape& shape) {
   std::vector<HostSlots> hosts = shape.hosts;
   std::int64_t slots = 0;
-  for (HostSlots& host : hosts) slots += host.slots = shape.ranks_per_host.value_or(host.slots);
-  for (auto open = std::ranges::count(hosts, 0, &HostSlots::slots); HostSlots & host : hosts) {
-    if (host.slots > 0) continue;
+  for (HostSlots& host : hosts) {
+    if (shape.ranks_per_host && host.slots != 0) host.slots = shape.ranks_per_host;
+    slots += host.slots.value_or(0);
+  }
+  auto open = std::ranges::count_if(hosts, [](const HostSlots& host) { return !host.slots; });
+  for (HostSlots& host : hosts) {
+    if (host.slots) continue;
     const std::int64_t rest = std::max<std::int64_t>(0, shape.ranks ? *shape.ranks - slots : open);
-    slots += host.slots = static_cast<int>((rest + open - 1) / open);
+    host.slots = static_cast<int>((rest + open - 1) / open);
+    slots += *host.slots;
     --open;
   }
+  if (slots == 0) detail::fail_input("the hosts have no slots; give them some, as in node1:4");
   if (shape.ranks > slots) {
     detail::fail_input("-n asks for {} ranks, but the hosts have {}; give them more, as in node1:4",
                        *shape.ranks, detail::counted(slots, "slot"));
@@ -53,7 +59,10 @@ std::vector<HostSlots> filled_hosts(const JobShape& shape) {
     detail::fail_input("the hosts have {} slots; give at most {} ranks with -n", slots,
                        max_job_ranks);
   int left = shape.ranks.value_or(max_job_ranks);
-  for (HostSlots& host : hosts) left -= host.slots = std::min(host.slots, left);
+  for (HostSlots& host : hosts) {
+    host.slots = std::min(*host.slots, left);
+    left -= *host.slots;
+  }
   std::erase_if(hosts, [](const HostSlots& host) { return host.slots == 0; });
   return hosts;
 }
@@ -72,7 +81,7 @@ std::vector<std::string> flags_for_job(const JobShape& shape, Mpirun kind,
     const std::vector<HostSlots> hosts = filled_hosts(shape);
     flags = flags_for_hosts(kind, hosts);
     ranks = 0;
-    for (const HostSlots& host : hosts) *ranks += host.slots;
+    for (const HostSlots& host : hosts) *ranks += *host.slots;
   } else if (is_local) {
     if (!ranks) ranks = shape.ranks_per_host;
     if (!ranks)

@@ -34,8 +34,9 @@ bool signal_local_ranks(pid_t launcher, int signal) {
       std::_Exit(WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status));
     siginfo_t info{};
     const int signal = sigwaitinfo(&watched, &info);
-    // What a terminal sends has reached the launcher too.
-    const bool is_from_terminal = info.si_code == SI_KERNEL && getpgid(launcher) == getpgrp();
+    // Ctrl-C has reached the launcher too, but a hang-up goes to the session's leader alone.
+    const bool is_from_terminal =
+        info.si_code == SI_KERNEL && signal != SIGHUP && getpgid(launcher) == getpgrp();
     if (signal < 0 || signal == SIGCHLD || is_from_terminal) continue;
     // The launcher passes on the user's two itself. Only it can end ranks that ignore the others.
     const bool is_for_ranks =

@@ -5,6 +5,7 @@ import ctypes
 import os
 import re
 import shutil
+import signal
 import site
 import sys
 import sysconfig
@@ -12,8 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-_PACKAGE = Path(__file__).parent
-_BUILDS = _PACKAGE / "_native"
+_BUILDS = Path(__file__).parent / "_native"
 
 # MPICH's ABI is also that of Intel MPI, MVAPICH and Cray's.
 _LIBRARIES = {
@@ -63,6 +63,10 @@ def _load() -> Library:
         ctypes.CDLL(str(library.path), ctypes.RTLD_GLOBAL)
     except OSError as error:
         raise ImportError(f"distinit cannot load {library.path}: {error}. {_INSTALL}") from None
+    # UCX takes SIGHUP as it is loaded, which would undo nohup. Python still knows what it was.
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        with contextlib.suppress(ValueError):
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
     sys.modules["distinit"].__path__.append(str(_BUILDS / library.abi))
     return library
 
@@ -107,8 +111,8 @@ def _search(abis: tuple[str, ...], is_launched: bool) -> Iterator[Library]:
         hydra_first = sorted(abis, key=lambda abi: (abi == "mpich") != ("hydra" in program.name))
         yield from within(*_folders_of(program.parent.parent), abis=tuple(hydra_first))
 
-    # Where pip puts the extras: in the environment, with --user, or with --target.
-    from_pip = [Path(base, "lib") for base in (sys.prefix, site.getuserbase(), _PACKAGE.parent)]
+    # Where pip puts the extras: in the environment, or with --user.
+    from_pip = [Path(base, "lib") for base in (sys.prefix, site.getuserbase())]
     yield from beside(_launcher_of_this_rank() if is_launched else None)
     yield from beside(shutil.which(os.environ.get("MPIRUN", "")))
     # A scheduler's launcher works best with the site's MPI.

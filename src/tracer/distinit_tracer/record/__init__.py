@@ -10,7 +10,7 @@ from distinit_tracer.record import imports, log
 
 def start() -> None:
     # The second is the command that starts the script.
-    if not log.SETTINGS or sys.orig_argv[1:3] == ["-m", "distinit"]:
+    if not log.SETTINGS or "distinit.__main__" in "".join(sys.orig_argv[2:3]):
         return
     # `check` compares the runs with this interpreter.
     log.mark("python", os.fsencode(sys.executable))
