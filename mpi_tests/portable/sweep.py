@@ -234,7 +234,8 @@ def numpy():
                 arguments = (x, x[::-1].copy())[: function.nin]
                 report(f"numpy {name} {dtype}", lambda f=function, a=arguments: f(*a))
         square = x[: 150 * 150].reshape(150, 150)
-        others = {name: getattr(np, name) for name in ("sum", "std", "sort", "argsort", "cov")}
+        # Not argsort: QEMU gets its gather instructions wrong.
+        others = {name: getattr(np, name) for name in ("sum", "std", "sort", "cov")}
         others |= {name: getattr(np.linalg, name) for name in ("eigh", "inv", "norm", "qr", "svd")}
         others |= {"matmul": lambda a: (a @ a, a @ a[0]), "fft": np.fft.fft2}
         others |= {"einsum": lambda a: np.einsum("ij,ij", a, a)}

@@ -54,7 +54,7 @@ std::string preload_with_kernels(const Environment& inherited, Findings& finding
                                           "without a blank or a colon in its path",
                                           in_quotes(path)));
   }
-  const std::string others = variable(inherited, "LD_PRELOAD").value_or("");
+  std::string others = variable(inherited, "LD_PRELOAD").value_or("");
   if (others.find(path) != std::string::npos) return others;
   return others.empty() ? path : fmt::format("{}:{}", others, path);
 }

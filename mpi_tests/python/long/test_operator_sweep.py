@@ -10,8 +10,6 @@ import pytest
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="portable is for x86-64")
 
 SWEEP = Path(__file__).parents[2] / "portable/sweep.py"
-# QEMU 7.2 gets a gather instruction of this kernel wrong: its result is not even sorted.
-EMULATOR_FAULTS = {"numpy argsort float32"}
 
 
 def test_no_operation_differs(run, build):
@@ -22,7 +20,7 @@ def test_no_operation_differs(run, build):
         return dict(line.split("\t") for line in lines)
 
     def differing(one, other):
-        return {name for name in other if one[name] != other[name]} - EMULATOR_FAULTS
+        return {name for name in other if one[name] != other[name]}
 
     with ThreadPoolExecutor(2) as pool:
         intel, amd, native = pool.map(sweep, ["Haswell", "EPYC-Rome", None], ["--portable"] * 3)
