@@ -131,7 +131,8 @@ void exit_at_alarm() {
 void exits_in_handler(const distinit::Flags& flags) {
   const Context& dist = start(flags);
   exit_at_alarm();
-  alarm(1);
+  // On a busy machine, a waiting rank may take over a second to fall asleep.
+  alarm(4);
   next_nap_awaits_signal = true;
   if (dist.rank() == 1) std::this_thread::sleep_for(10min);
   barrier(dist);
