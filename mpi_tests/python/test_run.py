@@ -52,7 +52,8 @@ def test_more_ranks_than_cores_get_the_arguments_and_the_environment(run, tmp_pa
 
 
 def test_the_exit_status_and_torchruns_variables_are_passed_on(run, tmp_path):
-    run([*RUN, "-n", "1", "sh", "-c", "exit 3"], status=3)
+    # Without ssh, as in many containers.
+    run([*RUN, "-n", "1", "/bin/sh", "-c", "exit 3"], status=3, variables={"PATH": tmp_path})
     # A file of the user's must not take the place of a module that the command needs.
     (tmp_path / "signal.py").write_text("raise SystemExit(9)")
     command = [sys.executable, "-P", *RUN[1:], "--standalone", "--nproc-per-node=2", "--torch"]

@@ -77,6 +77,9 @@ class RunCommand : public Command {
     words.insert(words.begin(), mpirun);
     std::ranges::move(wrapped_in_shell(program, {}), std::back_inserter(words));
     allow_root(environment);
+    // Open MPI 4 wants to find ssh even for a job on this machine alone.
+    if (shape_.hosts.empty() && find_program("ssh", environment).empty())
+      environment.try_emplace("OMPI_MCA_plm_rsh_agent", "/bin/false");
     // Hydra gives the ranks a pipe, in which Python would hold back its output.
     if (kind == Mpirun::hydra) environment.try_emplace("PYTHONUNBUFFERED", "1");
     if (kind == Mpirun::open_mpi) fork_signal_relay();
