@@ -77,6 +77,9 @@ def main(build: Path, variant: str, headers: Path) -> int:
         is_ours = output.startswith("src/") and output.endswith((".cpp.o", ".cxx.o"))
         if not is_ours or is_tied or "train_model" in output or "nanobind" in output:
             continue
+        # CMake builds these kernels only for x86-64.
+        if variant == "aarch64" and output.startswith("src/portable/"):
+            continue
         flags = words[: words.index("-o")]
         if variant == "aarch64":
             flags = [flag for flag in flags if flag not in X86_FLAGS]
