@@ -1,6 +1,7 @@
 #pragma once
 
 #include <sys/types.h>
+#include <sys/wait.h>
 
 #include <filesystem>
 #include <set>
@@ -28,6 +29,11 @@ namespace distinit::detail {
     if (pid && parent_of_process(*pid) == parent) children.insert(*pid);
   }
   return children;
+}
+
+/// What `waitpid` reports, as a shell would: 128 plus the number of a signal that ended the child.
+[[nodiscard]] inline int exit_status_of(int wait_status) {
+  return WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 128 + WTERMSIG(wait_status);
 }
 
 }  // namespace distinit::detail

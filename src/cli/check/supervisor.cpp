@@ -32,7 +32,7 @@ ChildEvent wait_for_child(pid_t child, const sigset_t& watched, Seconds limit) {
   const SteadyClock::time_point start = SteadyClock::now();
   for (;;) {
     if (int status = 0; waitpid(child, &status, WNOHANG) == child) {
-      return {.status = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status)};
+      return {.status = detail::exit_status_of(status)};
     }
     if (limit > Seconds::zero() && SteadyClock::now() - start >= limit) return {};
     constexpr timespec poll_interval{.tv_sec = 0, .tv_nsec = 100'000'000};

@@ -30,8 +30,7 @@ bool signal_local_ranks(pid_t launcher, int signal) {
 [[noreturn]] void relay_until_exit(pid_t launcher, const sigset_t& watched) {
   bool has_asked_ranks = false;
   for (int status = 0;;) {
-    if (waitpid(launcher, &status, WNOHANG) == launcher)
-      std::_Exit(WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status));
+    if (waitpid(launcher, &status, WNOHANG) == launcher) std::_Exit(detail::exit_status_of(status));
     siginfo_t info{};
     const int signal = sigwaitinfo(&watched, &info);
     // Ctrl-C has reached the launcher too, but a hang-up goes to the session's leader alone.

@@ -118,7 +118,7 @@ def _search(abis: tuple[str, ...], is_launched: bool) -> Iterator[Library]:
     # A scheduler's launcher works best with the site's MPI.
     if not is_launched:
         yield from within(*from_pip)
-    yield from beside(shutil.which("mpiexec") if not is_launched else None)
+        yield from beside(shutil.which("mpiexec"))
     yield from within(*map(Path, filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))))
     yield from beside(shutil.which("mpiexec"))
     yield from within(*from_pip, *_folders_of(Path("/usr/local")), *_folders_of(Path("/usr")))
