@@ -5,6 +5,7 @@ source "$(dirname "$0")/../package/common.sh"
 
 cp -r "$checkout/mpi_tests/released/0.1.0" release
 cp -r "$checkout/mpi_tests/released/0.1.0-addresses" addresses
+cp -r "$checkout/mpi_tests/released/0.2.0" adapters
 unset "${!DISTINIT_@}"
 
 # The files in FOLDER are exactly those of its SHA256SUMS.
@@ -49,7 +50,7 @@ expect_diff() {
 
 check_files() {
   local folder
-  for folder in release addresses; do
+  for folder in release addresses adapters; do
     is_unchanged $folder || fail "a release's files may never change; restore them"
   done
   echo >>release/plain.cpp
@@ -96,6 +97,16 @@ check_checkpoint() {
   cmp "$stored" again || fail "the checkpoint changed by being loaded and saved"
   launch 2 "${resume[@]}" --steps 3 | tail -n 1 >further
   [[ $(<further) == weights\ * && $(<further) != "$weights" ]] || fail "training did not go on"
+}
+
+check_resume() {
+  PYTHONHASHSEED=0 launch 2 "$1" adapters/resume.py adapters/stored | grep ^weights >printed
+  diff adapters/expected.txt printed || fail "what 0.2.0 stored resumes to other weights"
+  # A run that starts afresh ends with the same weights, but stores its second step.
+  local file
+  for file in loader.json checkpoint-2 lightning.ckpt; do
+    [[ ! -e stored/$file ]] || fail "$file was not resumed from"
+  done
 }
 
 "check_$1" "${@:2}"
