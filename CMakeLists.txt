@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(
   distinit
-  VERSION 0.2.0
+  VERSION 0.3.0
   DESCRIPTION "Start-up for MPI training jobs that give the same bits on any number of ranks"
   LANGUAGES C CXX)
 

@@ -1,5 +1,5 @@
 set(parts support options facts plan transport collective runtime random reduce audit gradients
-          device watch)
+          step device watch)
 list(TRANSFORM parts APPEND /*.cpp)
 distinit_glob(sources ${parts})
 

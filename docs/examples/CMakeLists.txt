@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(distinit_examples LANGUAGES CXX)
 
-find_package(distinit 0.2 REQUIRED OPTIONAL_COMPONENTS torch)
+find_package(distinit 0.3 REQUIRED OPTIONAL_COMPONENTS torch)
 
 add_executable(plain plain.cpp)
 target_link_libraries(plain PRIVATE distinit::distinit)

@@ -107,7 +107,7 @@ DISTINIT_NO_DANGLING Context& dist_init(const Flags& flags, const Options& defau
 /// it. Leaving `main` or calling `MPI_Finalize` does the same, so few programs need this call.
 void dist_finalize();
 
-/// The library's version, such as "0.2.0".
+/// The library's version, such as "0.3.0".
 [[nodiscard]] const char* version() noexcept;
 
 }  // namespace distinit

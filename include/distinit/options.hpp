@@ -72,6 +72,9 @@ struct DISTINIT_STRING_ABI Options {
   std::optional<std::string> stop_signals{};
   /// The same bits from PyTorch, LibTorch, NumPy and libm on any x86-64 CPU with AVX2.
   std::optional<bool> portable{};
+  /// A result that is known to be wrong, or to depend on the layout, is an error. Off makes it a
+  /// warning.
+  std::optional<bool> strict{};
 };
 
 /// Options as a user typed them. `dist_init()` checks the values, so that a bad one on one rank

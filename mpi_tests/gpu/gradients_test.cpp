@@ -1,12 +1,12 @@
 // The sum behind both GradientSums, on GPUs, with a made-up backward pass.
 
-#include <distinit/detail/gradient_reducer.hpp>
 #include <list>
 #include <numeric>
 #include <random>
 #include <thread>
 
 #include "gpu/gpu_job.hpp"
+#include "gradients/gradient_reducer.hpp"
 #include "reduce/summable.hpp"
 #include "support/catch.hpp"
 

@@ -3,6 +3,7 @@
 `values` needs none of PyTorch's own kernels, so it also runs on the stand-in GPUs.
 """
 
+import copy
 import io
 import sys
 
@@ -67,7 +68,7 @@ def gradients(dist, device, overlap):
     total = distinit.torch.GradientSum(dist, model, 5, unused="zeros", overlap=overlap)
     results = []
     for step in range(3):
-        for leaf in total.leaves(step):
+        for leaf in total.leaves(step, stream=""):
             # The last parameter is unused in odd leaves.
             used = list(model)[: -1 if leaf % 2 else None]
             sum(Drawn.apply(item, 10 * step + leaf) for item in used).backward()
@@ -79,6 +80,22 @@ def gradients(dist, device, overlap):
     return results
 
 
+def written_state(dist, device):
+    """Micro-batches write to buffers: in place, by assignment, and as BatchNorm does."""
+    model = torch.nn.BatchNorm1d(3, affine=False)
+    model.weight = torch.nn.Parameter(drawn(0, 3))
+    for name, dtype in (("in_place", torch.uint8), ("assigned", torch.float32)):
+        model.register_buffer(name, torch.zeros(7, dtype=dtype))
+    total = distinit.torch.GradientSum(dist, model.to(device), 5, overlap=True)
+    for step in range(3):
+        for leaf in total.leaves(step, stream=""):
+            for buffer in (model.in_place, model.running_mean, model.num_batches_tracked):
+                buffer.copy_(buffer.cpu() + leaf + 1)
+            model.assigned = (model.assigned.cpu() + drawn(10 * step + leaf, 7)).to(device)
+    assert model.in_place.cpu().tolist() == [3] * 7
+    return list(model.buffers())
+
+
 def values(dist):
     return compared_with_cpu(
         dist,
@@ -86,6 +103,7 @@ def values(dist):
             *collectives(dist, device),
             *gradients(dist, device, True),
             *gradients(dist, device, False),
+            *written_state(dist, device),
         ],
     )
 
@@ -96,7 +114,7 @@ def unasked(dist):
     def results(device):
         shared = drawn(dist.rank, 5).to(device)
         distinit.broadcast(dist, shared)
-        return [shared, *gradients(dist, device, True)]
+        return [shared, *gradients(dist, device, True), *written_state(dist, device)]
 
     return compared_with_cpu(dist, results)
 
@@ -133,8 +151,6 @@ def compared_with_cpu(dist, results):
     assert gpu.type == "cuda", "PyTorch has no working CUDA"
     if "--without-kernels" in sys.argv:
         torch.utils.deterministic.fill_uninitialized_memory = False
-        stack = torch.stack
-        torch.stack = lambda tensors: stack([tensor.cpu() for tensor in tensors])
     with torch.cuda.stream(torch.cuda.Stream(gpu)):
         on_gpu = results(gpu)
         assert all(tensor.device == gpu for tensor in on_gpu)
@@ -150,15 +166,25 @@ def compared_with_cpu(dist, results):
 
 
 def train(dist):
+    """A transformer with BatchNorm learns from an EMA teacher, which each micro-batch updates."""
     device = distinit.torch.device(dist)
     layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
-    model = torch.nn.TransformerEncoder(layer, 12, enable_nested_tensor=False).to(device)
+    encoder = torch.nn.TransformerEncoder(layer, 12, enable_nested_tensor=False)
+    student = torch.nn.Sequential(encoder, torch.nn.BatchNorm1d(16))
+    teacher = copy.deepcopy(student).requires_grad_(False)
+    model = torch.nn.ModuleList([student, teacher]).to(device)
+    model.register_buffer("center", torch.zeros(256, device=device))
     distinit.torch.broadcast_parameters(dist, model)
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = torch.optim.AdamW(student.parameters())
     total = distinit.torch.GradientSum(dist, model, 5, overlap=True)
     for step in range(4):
         for _ in total.leaves(step):
-            model(torch.randn(2, 16, 256, device=device)).square().mean().backward()
+            for old, new in zip(teacher.parameters(), student.parameters(), strict=True):
+                old.data.lerp_(new.data, 0.1)
+            inputs = torch.randn(2, 16, 256, device=device)
+            target = teacher(inputs) - model.center
+            model.center = model.center.lerp(target.mean((0, 1)), 0.1)
+            (student(inputs) - target).square().mean().backward()
         optimizer.step()
     return f"weights {distinit.fingerprint(model.state_dict())} on {device.type}"
 

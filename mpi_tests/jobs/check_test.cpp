@@ -63,6 +63,7 @@ TEST_CASE("a rank-dependent shuffle") {
   const auto report =
       report_in(check_planted("shuffle", {"--layouts", "1,2"}), 1, "depends_on_layout");
   check_first_difference(report, 0, "inputs", "gross", "rank_dependent");
+  CHECK_THAT(report["causes"].dump(), contains("draws the next batch inside a micro-batch"));
   CHECK(report["first_difference"]["leaf"] == 4);
   CHECK(report["first_difference"]["rank"] == 1);
 }

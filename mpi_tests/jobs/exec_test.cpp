@@ -40,9 +40,13 @@ TEST_CASE("exec keeps the user's values, apart from the device list") {
   CHECK(column(job, device_list) == "#2 #0");
 }
 
-TEST_CASE("a kept value that defeats an option is a warning") {
+TEST_CASE("a kept value that defeats an option is refused, or with strict off a warning") {
   const Words mode = GENERATE(Words{"exec"}, Words{"exec", "--mpi-program"});
-  const Words own{"MKL_NUM_THREADS=7", "NVIDIA_TF32_OVERRIDE=1", "TF_DETERMINISTIC_OPS=0",
+  const Words own{"MKL_NUM_THREADS=7",
+                  "NVIDIA_TF32_OVERRIDE=1",
+                  "TF_DETERMINISTIC_OPS=0",
+                  "FLASH_ATTENTION_DETERMINISTIC=0",
+                  "XLA_FLAGS=--xla_gpu_deterministic_ops=false",
                   "CUBLAS_WORKSPACE_CONFIG=:0:0",
                   "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"};
   const auto warnings = [&](const Words& flags, const Words& variables) {
@@ -51,7 +55,9 @@ TEST_CASE("a kept value that defeats an option is a warning") {
         "and is left unchanged, which defeats");
   };
   const Words options{"--deterministic", "--gpu-memory-limit", "50%"};
-  CHECK(warnings(options, own) == own.size());
+  CHECK(warnings(options + Words{"--strict=off"}, own) == own.size());
+  const Outcome refused = run_distinit({}, mode + options + Words{"--", "true"}, {own[2]}, 2);
+  CHECK_THAT(refused.err, contains("TF_DETERMINISTIC_OPS") && contains("strict=off"));
   CHECK(warnings({}, own) == 0);
   CHECK(warnings(options, {"MKL_NUM_THREADS=1", "CUBLAS_WORKSPACE_CONFIG=:16:8"}) == 0);
 }

@@ -51,6 +51,12 @@ def test_more_ranks_than_cores_get_the_arguments_and_the_environment(run, tmp_pa
     assert out == f"{[[os.uname().nodename, 'none', *words]] * ranks}\n"
 
 
+@pytest.mark.parametrize(("own", "seen"), [(None, "0\n"), (7, "7\n")])
+def test_the_hash_seed_is_fixed_unless_the_user_has_set_it(run, own, seen):
+    command = [*RUN, "-n", "1", "printenv", "PYTHONHASHSEED"]
+    assert run(command, variables={"PYTHONHASHSEED": own}).out == seen
+
+
 def test_the_exit_status_and_torchruns_variables_are_passed_on(run, tmp_path):
     # Without ssh, as in many containers.
     run([*RUN, "-n", "1", "/bin/sh", "-c", "exit 3"], status=3, variables={"PATH": tmp_path})

@@ -8,6 +8,7 @@ import pytest
 
 def get_stuck(ranks, timeout):
     import ctypes
+    import warnings
 
     import distinit
 
@@ -15,6 +16,7 @@ def get_stuck(ranks, timeout):
         # This holds the GIL.
         assert ctypes.PyDLL(None).sleep(7) == 0
 
+    warnings.filterwarnings("ignore")  # As many scripts do.
     dist = distinit.init(seed=1, collective_timeout=timeout)
     distinit.barrier(dist, name="before")
     if dist.rank in ranks:
@@ -30,11 +32,11 @@ def test_ranks_that_hold_the_gil_are_shown_with_their_function(job, layout):
         )
     frames = r"""\), most recent call last:
     File ".*script.py", line \d+, in <module>
-    File ".*script.py", line 13, in get_stuck
-    File ".*script.py", line 8, in load_batch
+    File ".*script.py", line 15, in get_stuck
+    File ".*script.py", line 9, in load_batch
 (    .*\n)*    \w*sleep \(libc"""
     assert re.search(r"rank 2 \(.*" + frames, one.err)
-    assert re.search(r"ranks 0-1 .*\n.*\n.*line 14, in get_stuck", one.err)
+    assert re.search(r"ranks 0-1 .*\n.*\n.*line 16, in get_stuck", one.err)
     assert one.err.count("has waited") == 1
     assert re.search(r"ranks 0-2 \(.*" + frames, every.err)
     assert every.err.count("no rank has entered a collective") == 1

@@ -1,13 +1,13 @@
 // The sum behind both GradientSums, with threads in place of autograd.
 
 #include <array>
-#include <distinit/detail/gradient_reducer.hpp>
 #include <distinit/distinit.hpp>
 #include <memory>
 #include <numeric>
 #include <random>
 #include <thread>
 
+#include "gradients/gradient_reducer.hpp"
 #include "reduce/summable.hpp"
 #include "support/catch.hpp"
 #include "support/job.hpp"

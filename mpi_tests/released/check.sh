@@ -29,6 +29,14 @@ expect_as_released() {
   done
 }
 
+# Makes the changes that the changelog of 0.3 asks for in these programs: they rely on zeros for an
+# unused parameter, and seed one leaf twice on purpose.
+upgrade_torch_programs() {
+  sed -i -e 's/leaves=sampler,/& unused="zeros",/' -e 's/seed_leaf(dist, 1, 2/&, stream=""/' \
+    release/with_torch.py
+  sed -i 's/seed_leaf(dist, 1, 2/seed_leaf_in_stream(dist, 1, 2, ""/' release/with_libtorch.cpp
+}
+
 # Installs this build, and builds the release's projects with these further arguments of cmake.
 build_against_install() {
   cmake --install "$BUILD" --prefix "$scratch/prefix" >/dev/null
@@ -75,6 +83,7 @@ check_plain() {
 }
 
 check_libtorch() {
+  upgrade_torch_programs
   build_against_install -DWITH_LIBTORCH=ON
   expect_library_from prefix release/built/with_libtorch
   expect_as_released release/expected/with_libtorch release/built/with_libtorch
@@ -84,6 +93,7 @@ check_numpy() { expect_as_released release/expected/with_numpy "$1" release/with
 
 # Without a hash seed each rank would restart, and import PyTorch twice.
 check_torch() {
+  upgrade_torch_programs
   PYTHONHASHSEED=0 expect_as_released release/expected/with_torch "$1" release/with_torch.py
 }
 

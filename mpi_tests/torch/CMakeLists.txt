@@ -12,6 +12,7 @@ add_dependencies(torch_check_test distinit-train distinit_cli)
 set(with_torch distinit_train_model distinit_train_torch)
 distinit_add_test_program(torch/library library_test.cpp LAYOUTS 1 2 3 4 7 2+1
                           LIBRARIES ${with_torch})
+target_sources(torch_library_test PRIVATE written_state_test.cpp)
 
 add_executable(torch_model_test model_test.cpp)
 target_link_libraries(torch_model_test PRIVATE distinit_test_main ${with_torch})

@@ -47,7 +47,7 @@ at::Tensor tree_total(std::span<const at::Tensor> leaves) {
 
 TEST_CASE("a leaf's draws depend on its step and number alone") {
   const auto mask_of = [](std::int64_t step, int leaf) {
-    torch::seed_leaf(torch_job(), step, leaf);
+    torch::seed_leaf_in_stream(torch_job(), step, leaf, "");
     return dropout_mask();
   };
   const at::Tensor mask = mask_of(3, 1);
@@ -78,9 +78,10 @@ TEST_CASE("gradients of every type and layout are the tree's sum of the leaves")
     return used ? wild_values(weights.sizes()).to(weights.scalar_type()) : at::Tensor();
   };
 
-  torch::GradientSum gradients(torch_job(), parameters, leaves, {.overlap = overlap});
+  torch::GradientSum gradients(torch_job(), parameters, leaves,
+                               {.unused = torch::Unused::zeros, .overlap = overlap});
   for (int step = 0; step < 2; ++step) {
-    gradients.compute(step, [&](int leaf) {
+    gradients.compute(step, "", [&](int leaf) {
       for (std::size_t i = 0; i < parameters.size(); ++i) {
         const at::Tensor factor = slope(i, leaf);
         if (factor.defined()) (parameters[i].tensor * factor).sum().backward();
@@ -89,7 +90,7 @@ TEST_CASE("gradients of every type and layout are the tree's sum of the leaves")
 
     std::vector<std::vector<at::Tensor>> expected(parameters.size());
     for (int leaf = 0; leaf < leaves; ++leaf) {
-      torch::seed_leaf(job(), step, leaf);
+      torch::seed_leaf_in_stream(job(), step, leaf, "");
       for (std::size_t i = 0; i < parameters.size(); ++i) {
         const at::Tensor factor = slope(i, leaf);
         const at::Tensor part = factor.defined() ? factor : at::zeros({2});
@@ -131,7 +132,7 @@ TEST_CASE("sparse gradients are summed, frozen parameters left alone, complex on
   const at::Tensor table = at::zeros({5, 2}).requires_grad_();
   const at::Tensor frozen = at::zeros({2});
   torch::GradientSum gradients(torch_job(), {{"table", table}, {"frozen", frozen}}, 3);
-  gradients.compute(0, [&](int leaf) {
+  gradients.compute(0, "", [&](int leaf) {
     const at::Tensor rows = at::arange(leaf + 1, at::kLong);
     (at::embedding(table, rows, -1, false, /*sparse=*/true) + frozen).sum().backward();
   });
@@ -147,11 +148,11 @@ TEST_CASE("the sum follows parameters that are frozen, unfrozen or converted bet
   const at::Tensor second = at::ones({2});
   torch::GradientSum gradients(torch_job(), {{"first", first}, {"second", second}}, 3);
   const auto backward = [&](int leaf) { ((first + second) * (leaf + 1)).sum().backward(); };
-  gradients.compute(0, backward);
+  gradients.compute(0, "", backward);
   first.requires_grad_(false);
   second.set_data(second.to(at::kDouble));
   second.requires_grad_();
-  gradients.compute(1, backward);
+  gradients.compute(1, "", backward);
   CHECK_FALSE(first.grad().defined());
   REQUIRE(second.grad().defined());
   CHECK(second.grad().equal(at::full({2}, 6, at::kDouble)));
@@ -160,14 +161,13 @@ TEST_CASE("the sum follows parameters that are frozen, unfrozen or converted bet
 TEST_CASE("unfreezing inside a leaf is an error on every rank") {
   const at::Tensor late = at::ones({2});
   torch::GradientSum gradients(torch_job(), {{"late", late}}, 1);
-  CHECK_THROWS_WITH(gradients.compute(0, [&](int) { late.requires_grad_().sum().backward(); }),
+  CHECK_THROWS_WITH(gradients.compute(0, "", [&](int) { late.requires_grad_().sum().backward(); }),
                     contains("'late' got a gradient, but was frozen"));
 }
 
 TEST_CASE("a step leaves the generator alone, and its passes can name their streams") {
   const at::Tensor unused = at::ones({1}).requires_grad_();
-  torch::GradientSum gradients(torch_job(), {{"unused", unused}}, job().size(),
-                               torch::Unused::none);
+  torch::GradientSum gradients(torch_job(), {{"unused", unused}}, job().size());
   const auto state = [] { return at::globalContext().defaultGenerator(at::kCPU).get_state(); };
   const at::Tensor before = state();
   std::vector<at::Tensor> masks;
@@ -175,6 +175,7 @@ TEST_CASE("a step leaves the generator alone, and its passes can name their stre
   gradients.compute(9, draw);
   gradients.compute(9, "", draw);
   gradients.compute(9, "other", draw);
+  CHECK_THROWS_WITH(gradients.compute(9, draw), contains("step 9 is seeded a second time"));
   CHECK(state().equal(before));
   CHECK(masks.at(0).equal(masks.at(1)));
   CHECK_FALSE(masks.at(0).equal(masks.at(2)));

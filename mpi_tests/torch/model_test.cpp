@@ -108,18 +108,29 @@ TEST_CASE("an inter-op count that was already set gives a warning with both", "[
   CHECK_FALSE(at::globalContext().deterministicAlgorithms());
 }
 
-TEST_CASE("the sum follows a module that grows, and names its running statistics once") {
+TEST_CASE("the sum follows a module that grows") {
+  torch::init(job_of_one());
   const auto model = std::make_shared<::torch::nn::Module>();
   torch::GradientSum gradients(job_of_one(), *model, 2);
   const auto layer = model->register_module("norm", ::torch::nn::BatchNorm1d(1));
-  std::string warnings;
-  set_log_handler([&](LogLevel /*level*/, std::string_view message) { warnings += message; });
   for (int step = 0; step < 2; ++step)
     gradients.compute(step, "test",
                       [&](int) { layer->forward(at::rand({3, 1})).sum().backward(); });
-  set_log_handler({});
   CHECK(layer->bias.grad().item<float>() == 6);
-  CHECK(occurrences(warnings, "'norm': running statistics") == 1);
+}
+
+TEST_CASE("a switch that undoes deterministic, or asks for TF32, is refused by name") {
+  torch::init(job_of_one());
+  torch::GradientSum gradients(job_of_one(), torch::NamedTensors(), 1);
+  const auto step = [&] { gradients.compute(0, "test", [](int /*leaf*/) {}); };
+  at::Context& switches = at::globalContext();
+  switches.setBenchmarkCuDNN(true);
+  CHECK_THROWS_WITH(step(), contains("setBenchmarkCuDNN"));
+  switches.setBenchmarkCuDNN(false);
+  switches.setFloat32MatmulPrecision("high");
+  CHECK_THROWS_WITH(step(), contains("tf32=on"));
+  switches.setFloat32MatmulPrecision("highest");
+  CHECK_NOTHROW(step());
 }
 
 TEST_CASE("two runs in one process give equal losses and weights") {

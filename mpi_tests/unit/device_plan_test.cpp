@@ -164,5 +164,21 @@ TEST_CASE("a buffer's hash shows a changed bit and swapped words, wherever the b
   CHECK(change_by([&] { std::swap_ranges(&values[0], &values[8], &values[8]); }) != 0);
 }
 
+TEST_CASE("equal bytes of any length have one hash at every alignment") {
+  const std::size_t length = GENERATE(1, 7, 16, 17, 70001);
+  const auto hash_at = [&](std::size_t offset, std::uint8_t last) {
+    std::vector<std::uint8_t> memory(length + 32, 0xFF);
+    const std::span bytes = std::span(memory).subspan(offset, length);
+    std::iota(bytes.begin(), bytes.end(), 0);
+    bytes.back() = last;
+    std::uint64_t sum = 0;
+    const std::array hashed{Hashed{address_of(bytes.data()), length, address_of(&sum)}};
+    launch(host_driver(), hashed, /*subtracts=*/false, nullptr);
+    return sum;
+  };
+  for (const std::size_t offset : {1, 2, 8}) CHECK(hash_at(offset, 5) == hash_at(0, 5));
+  CHECK(hash_at(1, 6) != hash_at(1, 5));
+}
+
 }  // namespace
 }  // namespace distinit::test

@@ -77,14 +77,16 @@ TEST_CASE("the first rule that applies gives the thread counts") {
 TEST_CASE("children get the planned counts, and the user's other variables are kept") {
   const auto ranks =
       made_up_ranks(1, made_up_gpus(1), {{"deterministic", "on"}, {"gpu_memory_limit", "256"}});
-  const Environment inherited{{"MKL_NUM_THREADS", "9"}, {"CUBLAS_WORKSPACE_CONFIG", ":16:8"}};
+  const Environment inherited{
+      {"MKL_NUM_THREADS", "9"}, {"CUBLAS_WORKSPACE_CONFIG", ":16:8"}, {"XLA_FLAGS", "--own"}};
   const Environment variables = variables_for(plan_machine(ranks)[0], options_of(ranks[0].settings),
                                               inherited, Target::own_process);
   CHECK(variables.at("MKL_NUM_THREADS") == "1");
   CHECK(variables.at("NVIDIA_TF32_OVERRIDE") == "0");
   CHECK(variables.at("TF_FORCE_GPU_ALLOW_GROWTH") == "true");
   CHECK(variables.at("XLA_PYTHON_CLIENT_MEM_FRACTION") == "0.250000");
-  CHECK(variables.at("XLA_FLAGS") == "--xla_gpu_deterministic_ops=true");
+  CHECK(variables.at("XLA_FLAGS") == "--own --xla_gpu_deterministic_ops=true");
+  CHECK(variables.at("FLASH_ATTENTION_DETERMINISTIC") == "1");
   CHECK(!variables.contains("CUBLAS_WORKSPACE_CONFIG"));
 }
 

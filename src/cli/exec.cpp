@@ -68,8 +68,8 @@ Environment prepare_without_mpi(const Invocation& invocation, const Environment&
   const detail::RankPlan plan =
       plan_without_mpi(facts, inherited, launcher_cpu_count(facts, inherited));
   findings.add(plan.findings);
-  warn_of_kept_variables(plan, options_of(facts.settings), inherited, detail::Target::other_program,
-                         findings);
+  check_kept_variables(plan, options_of(facts.settings), inherited, detail::Target::other_program,
+                       findings);
   if (findings.errors.empty() && binds_cores(facts)) bind_all_threads(plan.cpus, findings);
 
   Environment variables = option_exports(facts.settings);

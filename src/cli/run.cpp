@@ -64,6 +64,8 @@ class RunCommand : public Command {
     std::vector<std::string> program =
         command_of_rank(invocation.program, /*must_exist=*/shape_.hosts.empty(), environment);
     if (torch_) program = with_torch_variables(program);
+    // Otherwise Python orders sets of strings differently in each run, and on each rank.
+    if (!detail::variable(environment, "PYTHONHASHSEED")) environment["PYTHONHASHSEED"] = "0";
 
     const std::string mpirun = default_mpirun(environment);
     if (find_program(mpirun, environment).empty()) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "collective/micro_batch.hpp"
 #include "support/fail.hpp"
 #include "support/fork.hpp"
 #include "support/log.hpp"
@@ -76,6 +77,7 @@ Channel::Claim Channel::claim(std::string_view kind) {
         kind);
   }
   progress_->check_caller(kind);
+  check_collective_in_micro_batch(*this, kind);
   progress_->activity().note_caller();
   return claim;
 }

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "collective/micro_batch.hpp"
 #include "support/fail.hpp"
 #include "support/log.hpp"
 #include "support/mix.hpp"
@@ -80,6 +81,7 @@ void Job::connect(MPI_Comm parent) {
 }
 
 bool Job::leave(const ExitInfo& exit) noexcept {
+  leave_micro_batch();
   const Channel::Claim claim = world->try_claim();
   if (!claim || !progress->begin_exit()) {
     end_despite_other_thread(*progress, exit);

@@ -191,7 +191,7 @@ std::optional<Verdict> Monitor::conclude(const Wait& wait) {
         describe_stall(own, waited, probe.answers, *roster_) +
         (stacks_ != nullptr ? stacks_->describe(late)
                             : "\n  There are no stacks, since MPI runs without threads");
-    own.is_leaving ? warn_on_stderr(message) : log_verbatim(LogLevel::warn, message);
+    own.is_leaving ? warn_on_stderr(message) : log_alert(message);
     return std::nullopt;
   }
   Verdict verdict = diagnose_stall(own, waited, probe.answers, *roster_);

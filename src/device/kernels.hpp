@@ -260,7 +260,7 @@ DISTINIT_HOST_DEVICE inline void run_reduce_thread(const ReduceTable& table, uns
 // ---- Hashing
 
 /// The argument of one launch. A buffer's hash is a sum over its words, so that threads may add
-/// their shares in any order. It only has to show that a buffer has changed.
+/// their shares in any order. It does not depend on the buffer's address, and is never stored.
 struct HashTable {
   static constexpr int max_rows = 120;
   /// Of a thread in one round.
@@ -268,7 +268,6 @@ struct HashTable {
 
   struct Row {
     Address values;
-    /// Even.
     std::uint64_t bytes;
     /// The 64-bit number to which the hash is added, or from which it is taken.
     Address sum;
@@ -297,8 +296,13 @@ DISTINIT_HOST_DEVICE inline std::uint64_t run_hash_thread(const HashTable& table
       const Words words = *pointer_to<const Words>(row.values + at);
       hash += term(words.values[0], at) + term(words.values[1], at + 8);
     } else {
-      for (std::size_t part = at; part < at + sizeof(Words) && part < row.bytes; part += 2)
-        hash += term(*pointer_to<const std::uint16_t>(row.values + part), part);
+      for (std::size_t start = at; start < at + sizeof(Words) && start < row.bytes; start += 8) {
+        std::uint64_t word = 0;
+        for (std::size_t byte = 0; byte < 8 && start + byte < row.bytes; ++byte)
+          word |= std::uint64_t{*pointer_to<const std::uint8_t>(row.values + start + byte)}
+                  << (8 * byte);
+        hash += term(word, start);
+      }
     }
   }
   return table.subtracts ? 0 - hash : hash;

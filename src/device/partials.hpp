@@ -1,11 +1,11 @@
 #pragma once
 
 #include <cstddef>
-#include <distinit/detail/gradient_reducer.hpp>
 #include <span>
 #include <vector>
 
 #include "device/plan.hpp"
+#include "gradients/gradient_reducer.hpp"
 
 // Where the tensors of a sum over leaves lie in device memory. Pure.
 

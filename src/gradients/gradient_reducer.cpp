@@ -1,7 +1,8 @@
 // The turns of a step, and the choice between the host and GPUs.
 
+#include "gradients/gradient_reducer.hpp"
+
 #include <array>
-#include <distinit/detail/gradient_reducer.hpp>
 #include <mutex>
 #include <optional>
 

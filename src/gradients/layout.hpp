@@ -2,10 +2,10 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <distinit/detail/gradient_reducer.hpp>
 #include <span>
 #include <vector>
 
+#include "gradients/gradient_reducer.hpp"
 #include "reduce/reducer.hpp"
 
 namespace distinit::detail {

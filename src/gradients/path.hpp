@@ -1,12 +1,12 @@
 #pragma once
 
-#include <distinit/detail/gradient_reducer.hpp>
 #include <memory>
 #include <span>
 #include <string_view>
 #include <vector>
 
 #include "collective/channel.hpp"
+#include "gradients/gradient_reducer.hpp"
 #include "gradients/layout.hpp"
 
 namespace distinit::detail {

@@ -124,4 +124,9 @@ Options options_of(const Settings& settings) {
   return options;
 }
 
+std::string with_strict_hint(std::string_view message) {
+  return fmt::format("{}\n  To go on anyway, set the option strict=off, or DISTINIT_STRICT=off",
+                     message);
+}
+
 }  // namespace distinit::detail

@@ -42,4 +42,7 @@ struct OptionSources {
 /// The settings, and the default of every other option that has one.
 [[nodiscard]] Options options_of(const Settings& settings);
 
+/// The message of an error that `strict=off` would turn into a warning, with a line that says so.
+[[nodiscard]] std::string with_strict_hint(std::string_view message);
+
 }  // namespace distinit::detail

@@ -144,6 +144,8 @@ constexpr auto option_specs = std::to_array<OptionSpec>({
      "The signals at which the job finishes its step and stops", job_wide},
     {"portable", field_of<&Options::portable, SwitchGrammar>, "off", switch_values,
      "The same bits on any x86-64 CPU with AVX2", job_wide},
+    {"strict", field_of<&Options::strict, SwitchGrammar>, "on", switch_values,
+     "Refuse a result that is known to be wrong; off only warns", job_wide},
 });
 
 }  // namespace

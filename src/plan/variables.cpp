@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "options/settings.hpp"
 #include "options/values.hpp"
 #include "support/text.hpp"
 
@@ -13,6 +14,8 @@ namespace {
 constexpr std::array intra_op_variables{"OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS",
                                         "MKL_NUM_THREADS", "BLIS_NUM_THREADS",
                                         "TF_NUM_INTRAOP_THREADS"};
+
+constexpr std::string_view xla_deterministic_flag = "--xla_gpu_deterministic_ops";
 
 Environment thread_variables(const ThreadPlan& threads) {
   Environment variables{{"TF_NUM_INTEROP_THREADS", std::to_string(threads.inter_op)}};
@@ -74,34 +77,51 @@ Environment variables_for(const RankPlan& plan, const Options& options,
                           const Environment& inherited, Target target) {
   Environment variables = memory_variables(plan.gpu, options, inherited, target);
   if (*options.deterministic) {
-    variables.insert({{"CUBLAS_WORKSPACE_CONFIG", ":4096:8"}, {"TF_DETERMINISTIC_OPS", "1"}});
-    if (!plan.gpu.devices.empty())
-      variables.emplace("XLA_FLAGS", "--xla_gpu_deterministic_ops=true");
+    variables.insert({{"CUBLAS_WORKSPACE_CONFIG", ":4096:8"},
+                      {"FLASH_ATTENTION_DETERMINISTIC", "1"},
+                      {"TF_DETERMINISTIC_OPS", "1"}});
   }
   if (!*options.tf32) variables.emplace("NVIDIA_TF32_OVERRIDE", "0");
   if (target == Target::other_program) variables.merge(thread_variables(plan.threads));
   std::erase_if(variables,
                 [&](const auto& entry) { return variable(inherited, entry.first).has_value(); });
   if (target == Target::own_process) variables.merge(thread_variables(plan.threads));
+
+  const std::string xla_flags = variable(inherited, "XLA_FLAGS").value_or("");
+  if (*options.deterministic && !plan.gpu.devices.empty() &&
+      xla_flags.find(xla_deterministic_flag) == std::string::npos) {
+    variables["XLA_FLAGS"] = trimmed(fmt::format("{} {}=true", xla_flags, xla_deterministic_flag));
+  }
   return variables;
 }
 
-void warn_of_kept_variables(const RankPlan& plan, const Options& options,
-                            const Environment& inherited, Target target, Findings& findings) {
-  const auto require = [&](const char* name, std::string_view option, const auto& suits) {
+void check_kept_variables(const RankPlan& plan, const Options& options,
+                          const Environment& inherited, Target target, Findings& findings) {
+  const auto problem_with = [&](const char* name, std::string_view option, const auto& suits) {
     const auto value = variable(inherited, name);
-    if (!value || suits(*value)) return;
-    findings.warnings.push_back(
-        fmt::format("{} was set to {} and is left unchanged, which defeats {}; unset it", name,
-                    in_quotes(*value), option));
+    if (!value || suits(*value)) return std::string();
+    return fmt::format("{} was set to {} and is left unchanged, which defeats {}; unset it", name,
+                       in_quotes(*value), option);
+  };
+  const auto warn_unless = [&](const char* name, std::string_view option, const auto& suits) {
+    const std::string problem = problem_with(name, option, suits);
+    if (!problem.empty()) findings.warnings.push_back(problem);
+  };
+  const auto require = [&](const char* name, std::string_view option, const auto& suits) {
+    if (!*options.strict) return warn_unless(name, option, suits);
+    const std::string problem = problem_with(name, option, suits);
+    if (!problem.empty()) findings.errors.push_back(with_strict_hint(problem));
   };
   if (*options.deterministic) {
     require("CUBLAS_WORKSPACE_CONFIG", "deterministic",
             [](std::string_view value) { return value == ":4096:8" || value == ":16:8"; });
+    require("FLASH_ATTENTION_DETERMINISTIC", "deterministic",
+            [](std::string_view value) { return value == "1"; });
     require("TF_DETERMINISTIC_OPS", "deterministic",
             [](std::string_view value) { return parse_switch(value) == true; });
-    require("XLA_FLAGS", "deterministic", [&](std::string_view value) {
-      return plan.gpu.devices.empty() || value.find("deterministic_ops") != std::string_view::npos;
+    require("XLA_FLAGS", "deterministic", [](std::string_view value) {
+      return lower_case(value).find(fmt::format("{}=false", xla_deterministic_flag)) ==
+             std::string::npos;
     });
   }
   if (!*options.tf32) {
@@ -113,16 +133,16 @@ void warn_of_kept_variables(const RankPlan& plan, const Options& options,
   if (*options.deterministic || *options.intra_op_threads > 0 || !*options.allow_parallel_threads) {
     const std::string count = counted(plan.threads.intra_op, "thread");
     for (const char* name : intra_op_variables) {
-      require(name, fmt::format("the plan of {} ({})", count, plan.threads.reason),
-              [&](std::string_view value) {
-                return parse_number<int>(value) == plan.threads.intra_op;
-              });
+      warn_unless(name, fmt::format("the plan of {} ({})", count, plan.threads.reason),
+                  [&](std::string_view value) {
+                    return parse_number<int>(value) == plan.threads.intra_op;
+                  });
     }
   }
   if (!memory_fraction(plan.gpu, options)) return warn_of_lost_limit(plan.gpu, inherited, findings);
   for (const char* name : {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"}) {
-    require(name, "gpu_memory_limit unless it holds per_process_memory_fraction",
-            holds_memory_fraction);
+    warn_unless(name, "gpu_memory_limit unless it holds per_process_memory_fraction",
+                holds_memory_fraction);
   }
 }
 

@@ -52,7 +52,7 @@ void bind_collectives(nb::module_& module);
 void bind_rendezvous(nb::module_& module);
 void bind_random(nb::module_& module);
 void bind_sums(nb::module_& module);
-void bind_gradients(nb::module_& module);
+void bind_step(nb::module_& module);
 void bind_audit(nb::module_& module);
 
 }  // namespace distinit::python

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <distinit/context.hpp>
+#include <distinit/detail/strict.hpp>
 
 #include "python/bindings.hpp"
 #include "support/fail.hpp"
@@ -40,12 +41,15 @@ void raise_in_python(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
-/// Holds no Python object, since the library outlives the interpreter.
-void log_in_python(LogLevel level, std::string_view message) {
-  constexpr std::array logging_levels{10, 20, 30, 40, 50};
-  const nb::gil_scoped_acquire gil;
-  nb::module_::import_("distinit._log")
-      .attr("deliver")(logging_levels.at(static_cast<std::size_t>(level)), decoded(message));
+/// Calls that function of `distinit._log`. It holds no Python object, since the library outlives
+/// the interpreter.
+LogHandler handler_in_python(const char* function) {
+  return [function](LogLevel level, std::string_view message) {
+    constexpr std::array logging_levels{10, 20, 30, 40, 50};
+    const nb::gil_scoped_acquire gil;
+    nb::module_::import_("distinit._log")
+        .attr(function)(logging_levels.at(static_cast<std::size_t>(level)), decoded(message));
+  };
 }
 
 int report_uncaught(const std::string& message, ErrorKind kind, std::optional<bool> is_reporter) {
@@ -68,8 +72,17 @@ void bind_messages(nb::module_& module) {
   module.def("with_own_name", [](const std::string& text) { return detail::with_own_name(text); });
   module.def("notify", [](const std::string& text) { detail::log_notice(text); });
   module.def("warn", [](const std::string& text) { log(LogLevel::warn, text); });
+  module.def("alert",
+             [](const std::string& text) { detail::log_alert(detail::with_own_name(text)); });
+  module.def("refuse_if_strict", [](const Group& group, const std::string& topic,
+                                    const std::string& message, bool on_all_ranks) {
+    detail::refuse_if_strict(
+        group, topic, message,
+        on_all_ranks ? detail::FoundBy::all_ranks : detail::FoundBy::this_rank);
+  });
   module.def("route_log", [](bool to_python) {
-    set_log_handler(to_python ? LogHandler(log_in_python) : LogHandler());
+    set_log_handler(to_python ? handler_in_python("deliver") : LogHandler());
+    detail::set_alert_handler(to_python ? handler_in_python("write") : LogHandler());
   });
 }
 
@@ -89,6 +102,6 @@ NB_MODULE(_core, module) {
   bind_rendezvous(module);
   bind_random(module);
   bind_sums(module);
-  bind_gradients(module);
+  bind_step(module);
   bind_audit(module);
 }

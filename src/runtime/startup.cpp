@@ -134,6 +134,7 @@ void start_job(const StartRequest& request, Job& job) {
   job.plan = exchange_and_plan(job.facts, *job.connection);
   findings.add(job.plan.findings);
   if (*job.options.portable) apply_portable(request.target, environment, findings);
+  check_kept_variables(job.plan, job.options, environment, request.target, findings);
   agree_on_errors(channel, findings, ErrorKind::input);
 
   watchdog.enter(Phase::apply);
@@ -147,7 +148,6 @@ void start_job(const StartRequest& request, Job& job) {
        variables_for(job.plan, job.options, environment, request.target)) {
     write_variable(name, value);
   }
-  warn_of_kept_variables(job.plan, job.options, environment, request.target, findings);
 
   job.plan.findings = findings;
   agree_on_warnings(channel, job.options, job.plan);

@@ -91,7 +91,7 @@ bool should_stop(const Group& group, Label label) {
   auto& state = group.job().attachments.get<StopState>();
   if (group.rank() == 0 && !state.has_warned) {
     const std::string problem = stop_problem(group.job());
-    if (!problem.empty() && !state.has_warned.exchange(true)) log_verbatim(LogLevel::warn, problem);
+    if (!problem.empty() && !state.has_warned.exchange(true)) log_alert(problem);
   }
 
   // The least of these names the first rank that has a signal.

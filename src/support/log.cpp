@@ -18,6 +18,11 @@ detail::Guarded<LogHandler>& log_handler() {
   return detail::immortal<detail::Guarded<LogHandler>>();
 }
 
+detail::Guarded<LogHandler>& alert_handler() {
+  struct Alerts;
+  return detail::immortal<detail::Guarded<LogHandler>, Alerts>();
+}
+
 std::string_view tag_of(LogLevel level) {
   if (level == LogLevel::error) return "error: ";
   return level == LogLevel::warn ? "warning: " : "";
@@ -29,8 +34,9 @@ void write_to_stderr(LogLevel level, std::string_view message) {
   std::fwrite(line.data(), 1, line.size(), stderr);
 }
 
-void deliver(LogLevel level, std::string_view message) {
-  if (const LogHandler handler = log_handler().load()) {
+void deliver(LogLevel level, std::string_view message,
+             const LogHandler& handler = log_handler().load()) {
+  if (handler) {
     try {
       handler(level, message);
       return;
@@ -60,6 +66,14 @@ bool detail::has_log_handler() { return static_cast<bool>(log_handler().load());
 
 void detail::log_verbatim(LogLevel level, std::string_view message) {
   if (is_logged(level)) deliver(level, message);
+}
+
+void detail::set_alert_handler(LogHandler handler) { alert_handler().store(std::move(handler)); }
+
+void detail::log_alert(std::string_view message) {
+  if (!is_logged(LogLevel::warn)) return;
+  const LogHandler handler = alert_handler().load();
+  deliver(LogLevel::warn, message, handler ? handler : log_handler().load());
 }
 
 void detail::log_notice(std::string_view message) {

@@ -16,6 +16,11 @@ void log_verbatim(LogLevel level, std::string_view message);
 /// Passes by the handler, which may need what a stuck rank holds, or what `main` has destroyed.
 void warn_on_stderr(std::string_view message);
 
+/// A warning that the job is stuck or losing work. It goes to the handler of `set_alert_handler` if
+/// there is one. Python's usual handler would let a warning filter hide it.
+void log_alert(std::string_view message);
+void set_alert_handler(LogHandler handler);
+
 /// Logs at `info`, but passes the default level too.
 void log_notice(std::string_view message);
 

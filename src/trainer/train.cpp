@@ -76,7 +76,8 @@ class Training {
         sampler_(dist, {.samples = corpus.training.samples(),
                         .batch_size = settings.batch,
                         .leaves = settings.leaves}),
-        gradients_(dist, model, settings.leaves, {.overlap = true}),
+        gradients_(dist, model, settings.leaves,
+                   {.unused = distinit::torch::Unused::zeros, .overlap = true}),
         optimizer_(distinit::torch::parameters_of(model), settings.update_rule,
                    settings.learning_rate),
         state_{.recipe = recipe_of(settings, corpus, dist.master_seed()),
@@ -125,7 +126,8 @@ class Training {
     if (settings_.plain_sum) {
       compute_plain_sum(dist_, state_.weights, settings_.leaves, step, backward);
     } else {
-      gradients_.compute(step, backward);
+      // A second run in this process is meant to repeat the draws, hence the stream's name.
+      gradients_.compute(step, /*stream=*/"", backward);
     }
     const double norm = optimizer_.update(step);
     if (audit_ && (is_due(step, settings_.audit_every) || step == settings_.steps))

@@ -2,15 +2,14 @@
 
 #include <concepts>
 #include <cstdint>
-#include <distinit/detail/gradient_check.hpp>
-#include <distinit/log.hpp>
+#include <distinit/detail/step_driver.hpp>
 #include <distinit/sum.hpp>
 #include <distinit/torch/init.hpp>
-#include <distinit/torch/parameters.hpp>
+#include <distinit/torch/model_source.hpp>
+#include <distinit/torch/step_model.hpp>
 #include <distinit/torch/tensors.hpp>
-#include <functional>
+#include <memory>
 #include <optional>
-#include <string>
 #include <string_view>
 #include <utility>
 
@@ -22,50 +21,20 @@ enum class Unused {
   none,   ///< No gradient, as in plain LibTorch.
 };
 
-namespace detail {
-
-/// What a `GradientSum` sums.
-struct Model {
-  std::function<NamedTensors()> parameters;
-  /// The name of a layer that is training and keeps running statistics, or nothing.
-  std::function<std::string()> layer_with_statistics = [] { return std::string(); };
-};
-
-inline Model model_of(const NamedTensors& parameters) {
-  return {[parameters] { return parameters; }};
-}
-
-/// A module is read again at each step only if it can be kept alive: one that is held by value may
-/// be moved or destroyed.
-Model model_of(const Module auto& module) {
-  if constexpr (requires { module.weak_from_this().lock()->named_modules(); }) {
-    if (const auto held = module.weak_from_this().lock()) {
-      return {[held] { return parameters_of(*held); },
-              [held] {
-                for (const auto& layer : held->named_modules()) {
-                  if (layer.value()->is_training() &&
-                      layer.value()->named_buffers(/*recurse=*/false).contains("running_mean"))
-                    return layer.key().empty() ? layer.value()->name() : layer.key();
-                }
-                return std::string();
-              }};
-    }
-  }
-  return model_of(parameters_of(module));
-}
-
-}  // namespace detail
-
 /// Sums a model's gradients over a fixed number of leaves (micro-batches) in the tree of `TreeSum`,
 /// so that they have the same bits on any number of ranks. If every rank's parameters are on its
 /// GPU, the sum runs there.
+///
+/// A step computes what DDP would compute on `leaves` devices. Each leaf starts from the parameters
+/// and buffers as they were when the step began, and afterwards every rank has what leaf 0 wrote to
+/// them. The running statistics of BatchNorm and InstanceNorm take in all leaves, in order.
 ///
 /// It follows parameters that are frozen, unfrozen, converted or moved between steps. It also
 /// follows those that are added or replaced, in a module that a holder or `std::shared_ptr` owns.
 class GradientSum {
  public:
   struct Options {
-    /// If unset, they get zeros, with one warning.
+    /// What a parameter gets that no leaf has used. By default it gets no gradient.
     std::optional<Unused> unused{};
     /// Gradients travel between hosts or GPUs while the backward pass of a rank's last leaf is
     /// still running. The bits are the same.
@@ -73,30 +42,30 @@ class GradientSum {
   };
 
   /// Does not communicate. Throws if a parameter that requires a gradient is not of a
-  /// floating-point type of 16, 32 or 64 bits. Unused parameters get zeros, with one warning.
+  /// floating-point type of 16, 32 or 64 bits. Unused parameters get no gradient.
   GradientSum(const Group& group, const NamedTensors& parameters, int leaves, Label label = {})
-      : GradientSum(detail::model_of(parameters), group, leaves, Options(), label) {}
+      : GradientSum(detail::source_of(parameters), group, leaves, Options(), label) {}
 
   GradientSum(const Group& group, const Module auto& module, int leaves, Label label = {})
-      : GradientSum(detail::model_of(module), group, leaves, Options(), label) {}
+      : GradientSum(detail::source_of(module), group, leaves, Options(), label) {}
 
-  /// The same with a choice for unused parameters, and no warning.
+  /// The same with a choice for unused parameters.
   GradientSum(const Group& group, const NamedTensors& parameters, int leaves, Unused unused,
               Label label = {})
-      : GradientSum(detail::model_of(parameters), group, leaves, {.unused = unused}, label) {}
+      : GradientSum(detail::source_of(parameters), group, leaves, {.unused = unused}, label) {}
 
   GradientSum(const Group& group, const Module auto& module, int leaves, Unused unused,
               Label label = {})
-      : GradientSum(detail::model_of(module), group, leaves, {.unused = unused}, label) {}
+      : GradientSum(detail::source_of(module), group, leaves, {.unused = unused}, label) {}
 
   /// The same with options, such as `{.overlap = true}`.
   GradientSum(const Group& group, const NamedTensors& parameters, int leaves, Options options,
               Label label = {})
-      : GradientSum(detail::model_of(parameters), group, leaves, options, label) {}
+      : GradientSum(detail::source_of(parameters), group, leaves, options, label) {}
 
   GradientSum(const Group& group, const Module auto& module, int leaves, Options options,
               Label label = {})
-      : GradientSum(detail::model_of(module), group, leaves, options, label) {}
+      : GradientSum(detail::source_of(module), group, leaves, options, label) {}
 
   [[nodiscard]] LeafRange my_leaves() const noexcept { return my_leaves_; }
 
@@ -104,6 +73,7 @@ class GradientSum {
   /// `backward(leaf)`; and sets every `grad()` to the sum over all leaves, until the next call.
   /// A leaf that gives a parameter no gradient counts as zeros. Nothing is divided: for a mean,
   /// divide each leaf's loss by the count over all leaves. The generators end as they began.
+  /// Throws if `step` has been computed before, since its draws would repeat.
   void compute(std::int64_t step, std::invocable<int> auto&& backward) {
     run(step, std::nullopt, backward);
   }
@@ -115,62 +85,46 @@ class GradientSum {
   }
 
  private:
-  GradientSum(detail::Model model, const Group& group, int leaves, Options options, Label label)
+  GradientSum(detail::ModelSource source, const Group& group, int leaves, Options options,
+              Label label)
       : group_(group),
         dist_(group.job()),
         my_leaves_(leaves_of(group, leaves)),
-        model_(std::move(model)),
-        parameters_(group, leaves, options.overlap, label),
-        check_(group, leaves,
-               options.unused ? std::optional(options.unused == Unused::zeros) : std::nullopt,
-               label) {
-    parameters_.read(model_.parameters());
-    parameters_.drop_gradients_of_frozen();
-  }
+        model_(std::make_unique<detail::TorchModel>(dist_, std::move(source))),
+        driver_(distinit::detail::make_step_driver(
+            group, *model_,
+            {.micro_batches = leaves,
+             .overlap = options.overlap,
+             .unused_get_zeros = options.unused == Unused::zeros},
+            label)) {}
 
   void run(std::int64_t step, std::optional<std::string_view> stream, auto& backward) {
-    warn_of_layers();
-    detail::before_collective(group_, [&] { parameters_.read(model_.parameters()); });
-    parameters_.choose_place();
-    detail::before_collective(group_, [&] { parameters_.prepare(); });
-    parameters_.begin();
+    distinit::detail::StepRequest request{.step = step};
+    if (!stream) request.draws = {.index = step};
     try {
-      // Else later draws would go on from this rank's last leaf.
-      const detail::GeneratorsKept kept(dist_);
-      for (const int leaf : my_leaves_) {
-        detail::before_collective(group_, [&] { parameters_.begin_leaf(leaf); });
-        seed_leaf_in_stream(dist_, step, leaf, stream.value_or(""));
-        backward(leaf);
-        detail::before_collective(group_, [&] { parameters_.end_leaf(leaf); });
+      detail::before_collective(group_, [&] { driver_->begin_step(request); });
+      {
+        // Else later draws would go on from this rank's last leaf.
+        const detail::GeneratorsKept kept(dist_);
+        for (const int leaf : my_leaves_) {
+          seed_leaf_in_stream(dist_, step, leaf, stream.value_or(""));
+          detail::before_collective(group_, [&] { driver_->begin_micro_batch(leaf); });
+          backward(leaf);
+          detail::before_collective(group_, [&] { driver_->end_micro_batch(leaf); });
+        }
       }
+      detail::before_collective(group_, [&] { driver_->finish(""); });
     } catch (...) {
-      parameters_.abandon();
+      driver_->abandon();
       throw;
     }
-    distinit::detail::StepReport report{
-        .step = step, .names_stream = stream.has_value(), .has_worked = !my_leaves_.empty()};
-    parameters_.describe(model_.parameters(), /*with_values=*/group_.size() > 1, report);
-    parameters_.finish(check_.settle(report));
-  }
-
-  void warn_of_layers() {
-    if (group_.rank() != 0 || has_warned_of_layers_) return;
-    const std::string layer = model_.layer_with_statistics();
-    if (layer.empty()) return;
-    has_warned_of_layers_ = true;
-    log(LogLevel::warn,
-        "the bits will depend on the number of ranks: '" + layer +
-            "': running statistics see only this rank's leaves; use GroupNorm, "
-            "LayerNorm or track_running_stats(false), or freeze the layer with eval()");
   }
 
   Group group_;
   Context dist_;
   LeafRange my_leaves_;
-  detail::Model model_;
-  detail::Parameters parameters_;
-  distinit::detail::GradientCheck check_;
-  bool has_warned_of_layers_ = false;
+  std::unique_ptr<detail::TorchModel> model_;
+  std::unique_ptr<distinit::detail::StepDriver> driver_;
 };
 
 }  // namespace distinit::torch

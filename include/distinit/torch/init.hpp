@@ -11,7 +11,8 @@
 #include <cstdint>
 #include <distinit/collectives.hpp>
 #include <distinit/context.hpp>
-#include <distinit/detail/gradient_check.hpp>
+#include <distinit/detail/step_driver.hpp>
+#include <distinit/detail/strict.hpp>
 #include <distinit/error.hpp>
 #include <distinit/log.hpp>
 #include <distinit/random.hpp>
@@ -118,7 +119,39 @@ inline void set_deterministic_switches() {
   switches.setBenchmarkCuDNN(false);
 }
 
-inline void forbid_tf32() {
+/// Refuses a switch that the program has set against `deterministic`.
+inline void require_deterministic_switches(const Context& dist) {
+  const at::Context& switches = at::globalContext();
+  std::string_view problem;
+  if (!switches.deterministicCuDNN()) problem = "setDeterministicCuDNN is false";
+  if (switches.benchmarkCuDNN()) problem = "setBenchmarkCuDNN is true";
+  if (!switches.deterministicAlgorithms() || switches.deterministicAlgorithmsWarnOnly())
+    problem = "setDeterministicAlgorithms is false, or only warns";
+  if (problem.empty()) return;
+  distinit::detail::refuse_if_strict(
+      dist, "deterministic switches",
+      c10::str("deterministic is on, but LibTorch's ", problem,
+               ", so the results would not repeat; call distinit::torch::init() first, and leave "
+               "that switch alone"));
+}
+
+/// Refuses a request for TF32 that the option `tf32` would override.
+inline void require_no_tf32_request(const Context& dist) {
+  if (at::globalContext().float32MatmulPrecision() == at::Float32MatmulPrecision::HIGHEST) return;
+  distinit::detail::refuse_if_strict(
+      dist, "tf32",
+      "the program has asked LibTorch for TensorFloat-32, but the option tf32 is off; set tf32=on, "
+      "or DISTINIT_TF32=on, which repeats exactly too");
+}
+
+/// For each step.
+inline void require_switches_as_set_up(const Context& dist) {
+  if (dist.options().deterministic.value_or(false)) require_deterministic_switches(dist);
+  if (!dist.options().tf32.value_or(true)) require_no_tf32_request(dist);
+}
+
+inline void forbid_tf32(const Context& dist) {
+  require_no_tf32_request(dist);
   // Unlike cuBLAS's own switch, this reaches oneDNN too.
   at::globalContext().setFloat32MatmulPrecision("highest");
   at::globalContext().setAllowTF32CuDNN(false);
@@ -154,7 +187,7 @@ inline void set_up(const Context& dist) {
   if (dist.options().portable.value_or(false)) require_portable();
   set_thread_counts(dist);
   if (dist.options().deterministic.value_or(false)) set_deterministic_switches();
-  if (!dist.options().tf32.value_or(true)) forbid_tf32();
+  if (!dist.options().tf32.value_or(true)) forbid_tf32(dist);
   if (runs_on_gpu(dist)) {
     for (const Gpu& gpu : dist.gpus()) limit_allocator(gpu);
     c10::impl::getDeviceGuardImpl(at::kCUDA)->setDevice(device_of(dist.gpus().front()));
@@ -191,10 +224,11 @@ inline at::Device init(const Context& dist) {
 }
 
 /// Makes LibTorch's next draws, such as dropout masks, a function of the master seed, `step` and
-/// `leaf`, whichever rank computes the leaf. Does not communicate.
+/// `leaf`, whichever rank computes the leaf. Does not communicate. Throws if that leaf was just
+/// seeded, since its draws would repeat.
 inline void seed_leaf(const Context& dist, std::int64_t step, int leaf) {
+  distinit::detail::note_seeding(dist, step, leaf);
   detail::seed_for_leaf(dist, step, leaf, "");
-  distinit::detail::note_seeding(dist, step, leaf, leaf);
 }
 
 /// The same for one of several passes of a step, whose draws differ by the name of their `stream`.

@@ -84,7 +84,7 @@ def test_a_removed_parameter_does_not_keep_its_last_gradient(dist):
     [
         (lambda model: model[0].requires_grad_(), "'0.weight' got a gradient, but was frozen"),
         (lambda model: model.append(torch.nn.Linear(1, 1)), "'2.weight' was added"),
-        (lambda model: model.double(), "'1.weight' was added, removed or converted"),
+        (lambda model: model.double(), "'1.weight' was converted"),
     ],
 )
 def test_a_change_inside_the_loop_is_an_error(dist, change, message):
@@ -122,7 +122,7 @@ def test_no_weight_moves_after_a_loop_that_did_not_end(dist, recwarn, loop):
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
     before = distinit.fingerprint(model.state_dict())
     gradients = distinit.torch.GradientSum(dist, model, 2)
-    loop(gradients.leaves(5), lambda: model(torch.ones(2)).sum().backward())
+    loop(gradients.leaves(5, stream="test"), lambda: model(torch.ones(2)).sum().backward())
     with pytest.raises(distinit.Error, match=r"SGD.step\(\) .* step 5 .* do not break"):
         optimizer.step()
     assert distinit.fingerprint(model.state_dict()) == before
@@ -135,7 +135,7 @@ def test_no_weight_moves_after_a_loop_that_did_not_end(dist, recwarn, loop):
 
 def test_a_held_loop_that_is_left_in_the_same_function_is_an_error(dist):
     model = two_layers()
-    leaves = distinit.torch.GradientSum(dist, model, 2).leaves(0)
+    leaves = distinit.torch.GradientSum(dist, model, 2).leaves(0, stream="test")
     for _ in zip(range(2), leaves, strict=False):
         model(torch.ones(2)).sum().backward()
     with pytest.raises(distinit.Error, match="before the gradients of step 0 were summed"):
@@ -144,7 +144,7 @@ def test_a_held_loop_that_is_left_in_the_same_function_is_an_error(dist):
 
 def test_a_loop_that_is_left_gives_no_gradient_to_a_manual_update(dist):
     model = two_layers()
-    for _ in distinit.torch.GradientSum(dist, model, 2).leaves(0):
+    for _ in distinit.torch.GradientSum(dist, model, 2).leaves(0, stream="test"):
         model(torch.ones(2)).sum().backward()
         break
     assert model[1].bias.grad is None
@@ -160,9 +160,7 @@ def test_a_leaf_may_run_an_optimizer_on_other_tensors(dist):
 
 
 @pytest.mark.parametrize("unused", [None, "zeros", "none"])
-def test_an_unused_parameter_gets_zeros_and_one_warning_unless_the_user_chose(
-    dist, recwarn, unused
-):
+def test_an_unused_parameter_gets_no_gradient_unless_the_user_asks_for_zeros(dist, recwarn, unused):
     model = torch.nn.ModuleDict({"body": two_layers(), "head": torch.nn.Linear(1, 1, bias=False)})
     optimizer = torch.optim.AdamW(model.parameters())
     before = model.head.weight.item()
@@ -170,49 +168,30 @@ def test_an_unused_parameter_gets_zeros_and_one_warning_unless_the_user_chose(
     for step in range(3):
         run_step(gradients, model.body, step)
         optimizer.step()
-    assert (model.head.weight.item() == before) == (unused == "none")
-    named = ["'head.weight'" in text and 'unused="none"' in text for text in our_warnings(recwarn)]
-    assert named == ([] if unused else [True])
+    assert (model.head.weight.item() == before) == (unused != "zeros")
+    assert our_warnings(recwarn) == []
 
 
-def test_a_layer_that_starts_training_later_is_named(dist, recwarn):
+def test_a_layer_that_starts_training_later_is_refused_then(dist):
     model = torch.nn.Sequential(torch.nn.SyncBatchNorm(2)).eval()
-    gradients = distinit.torch.GradientSum(dist, model, 1)
-    for step in range(3):
-        list(gradients.leaves(step, stream="test"))
-        assert len(our_warnings(recwarn)) == (step > 0)
-        model.train()
+    gradients = distinit.torch.GradientSum(dist, model, 2)
+    list(gradients.leaves(0, stream="test"))
+    model.train()
+    with pytest.raises(distinit.Error, match=r"'0' \(SyncBatchNorm\)"):
+        list(gradients.leaves(1, stream="test"))
 
 
-def test_passes_draw_alike_with_one_warning_unless_they_name_their_streams(job):
-    def rank():
-        import warnings
+def test_a_second_pass_of_a_step_must_name_its_stream(dist):
+    sums = [distinit.torch.GradientSum(dist, torch.nn.Linear(1, 1), 1) for _ in range(3)]
 
-        import torch
+    def distinct_draws(step, streams):
+        passes = zip(sums, streams, strict=True)
+        return len({torch.rand(1).item() for own, name in passes for _ in own.leaves(step, **name)})
 
-        import distinit
-
-        dist = distinit.init(seed=1)
-        sums = [distinit.torch.GradientSum(dist, torch.nn.Linear(1, 1), 1) for _ in range(3)]
-
-        def passes(step, streams):
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                draws = [
-                    torch.rand(1).item()
-                    for gradients, stream in zip(sums, streams, strict=True)
-                    for _ in gradients.leaves(step, **stream)
-                ]
-            return [len(set(draws)), [str(item.message) for item in caught]]
-
-        named = passes(0, [{}, {"stream": "fake"}, {"stream": "generator"}])
-        on_purpose = passes(1, [{}, {"stream": ""}, {"stream": ""}])
-        return [named, on_purpose, passes(2, [{}] * 3), passes(3, [{}] * 3)]
-
-    [[named, on_purpose, first, second]] = job(None, rank).results
-    assert [named, on_purpose, second] == [[3, []], [1, []], [1, []]]
-    assert first[0] == 1
-    assert ["step 2 is seeded a second time" in text for text in first[1]] == [True]
+    assert distinct_draws(70, [{}, {"stream": "fake"}, {"stream": "generator"}]) == 3
+    assert distinct_draws(71, [{}, {"stream": ""}, {"stream": ""}]) == 1
+    with pytest.raises(distinit.Error, match="step 72 is seeded a second time"):
+        distinct_draws(72, [{}] * 3)
 
 
 def train_with_random_changes(seeds):
@@ -273,7 +252,7 @@ def train_with_random_changes(seeds):
         try:
             results.append(train(seed))
         except distinit.Error as error:
-            assert "differs between ranks" in str(error)
+            assert "hold different values" in str(error)
             results.append("error")
     return results
 
@@ -291,8 +270,6 @@ def test_a_model_that_changes_at_random_gives_the_one_rank_result_or_an_error(jo
 
 
 def make_mistakes():
-    import warnings
-
     import torch
 
     import distinit
@@ -310,7 +287,7 @@ def make_mistakes():
         try:
             for step in range(1 if skips and dist.rank == 1 else 0, 2):
                 before = distinit.fingerprint(model.state_dict())
-                for leaf in gradients.leaves(step):
+                for leaf in gradients.leaves(step, stream=""):
                     (model(torch.ones(2)).sum() + sum(more_parameters) * leaf).backward()
                 idle.step()
                 optimizer.step()
@@ -325,13 +302,11 @@ def make_mistakes():
         layer.weight.data[0] = 0
         model.append(layer)
 
-    with warnings.catch_warnings(record=True) as caught:
-        train("one rank freezes", lambda model: model[0].requires_grad_(dist.rank == 0))
-        train("a new layer", add_layer)
-        train("outside", more_parameters=[torch.tensor(1.0, requires_grad=True)])
-        train("a skipped step", skips=True)
-        train("no broadcast", broadcasts=False)
-    results["warnings"] = [str(item.message) for item in caught]
+    train("one rank freezes", lambda model: model[0].requires_grad_(dist.rank == 0))
+    train("a new layer", add_layer)
+    train("outside", more_parameters=[torch.tensor(1.0, requires_grad=True)])
+    train("a skipped step", skips=True)
+    train("no broadcast", broadcasts=False)
 
     data = torch.utils.data.TensorDataset(torch.arange(50))
     own, _ = torch.utils.data.random_split(data, [40, 10])
@@ -369,18 +344,15 @@ def make_mistakes():
 
 def test_mistakes_that_would_part_the_ranks_are_errors_on_all(job):
     first, second = job(2, make_mistakes).results
-    warned = first.pop("warnings")
-    assert second.pop("warnings") == []
     assert first == second
     assert "'0.weight' is torch.float32 [2, 2] and frozen" in first["one rank freezes"]
-    assert "'2.weight' differs between ranks at step 1" in first["a new layer"]
+    assert "at step 1" in first["a new layer"] and "'2.weight' differs" in first["a new layer"]
     assert "outside the GradientSum's module" in first["outside"]
     assert "step 0 of a module" in first["a skipped step"]
     assert "Subset that differs" in first["subset"]
     assert first["afterwards"] == 2
-    assert "no broadcast" not in first
+    assert "at step 0" in first["no broadcast"] and "'0.weight' differs" in first["no broadcast"]
     assert "same subset" not in first
-    assert any("'0.weight' differs between ranks at step 0" in text for text in warned)
 
 
 def train_with_a_scaler():

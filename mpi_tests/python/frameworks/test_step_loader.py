@@ -124,9 +124,6 @@ def test_a_loop_gives_one_model_on_any_layout_with_any_workers_and_across_a_resu
 
 def test_data_that_differs_between_ranks_is_named(job):
     def rank():
-        import itertools
-        import warnings
-
         import pytest
         import torch
         from torch.utils.data import DataLoader
@@ -144,18 +141,12 @@ def test_data_that_differs_between_ranks_is_named(job):
             (DataLoader(Sharded()), "do not shard it yourself"),
             (DataLoader(range(8), shuffle=True, generator=by_rank), "alike on all ranks"),
             (DataLoader(torch.utils.data.random_split(range(80), [40, 40])[0]), "Subset"),
+            (DataLoader(torch.rand(8)), "load different values"),
         ]:
             with pytest.raises(distinit.Error, match=message):
                 list(distinit.torch.StepLoader(dist, loader, 4))
-        counter = itertools.count()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            list(distinit.torch.StepLoader(dist, DataLoader(torch.rand(8)), 4))
-            stateful = DataLoader(range(8), collate_fn=lambda _: next(counter))
-            list(distinit.torch.StepLoader(dist, stateful, 4))
-        return ["load different values" in str(item.message) for item in caught]
 
-    assert job(2, rank).results == [[True, True], []]
+    job(2, rank)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -228,14 +219,13 @@ def test_a_saved_state_of_version_1_goes_on_with_the_same_samples_and_draws(dist
     assert not our_warnings(recwarn)
 
 
-def test_a_resume_that_would_go_wrong_is_named(dist, recwarn):
+def test_a_resume_that_would_go_wrong_is_refused(dist):
     state = json.loads(STATE)
-    for size, micro_batches in [(3, 2), (2, 3)]:
+    for size, micro_batches, message in [(3, 2, "other samples"), (2, 3, "micro_batches=2, not 3")]:
         steps = StepLoader(dist, DataLoader(range(8), size, True), micro_batches)
-        steps.load_state_dict(state)
-        list(steps)
-    other_samples, other_count = our_warnings(recwarn)
-    assert "other samples" in other_samples and "micro_batches=2, not 3" in other_count
+        with pytest.raises(distinit.Error, match=message):
+            steps.load_state_dict(state)
+            list(steps)
     for bad, message in [
         (state | {"version": 2}, "upgrade"),
         (state | {"step": "1"}, "state_dict"),
@@ -288,12 +278,25 @@ def test_running_statistics_are_those_of_plain_pytorch(dist, recwarn, layer):
     assert not our_warnings(recwarn)
 
 
-def test_any_other_buffer_that_a_leaf_changes_is_named(dist, recwarn):
-    model = torch.nn.ModuleDict({"codebook": torch.nn.Module()})
-    model.codebook.register_buffer("usage", torch.zeros(1))
-    model.codebook.register_buffer("cache", torch.zeros(1), persistent=False)
-    gradients = GradientSum(dist, model, 1)
-    for step, name in enumerate(["cache", "usage", "usage"]):
-        for _ in gradients.leaves(step, stream="test"):
-            getattr(model.codebook, name).add_(1)
-        assert ["'codebook'" in text for text in our_warnings(recwarn)] == [True] * (step > 0)
+@pytest.mark.parametrize("shape", [(120, 120), (300,)], ids=["many objects", "a long list"])
+def test_a_generator_is_reseeded_wherever_the_data_set_holds_it(dist, shape):
+    class Part(torch.utils.data.Dataset):
+        pass
+
+    class Data(Part):
+        def __init__(self, own_seed):
+            self.parts = np.frompyfunc(lambda _: Part(), 1, 1)(np.empty(shape)).tolist()
+            self.last().noise = random.Random(own_seed)
+
+        def last(self):
+            return self.parts[-1][-1] if len(shape) == 2 else self.parts[-1]
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return self.last().noise.random()
+
+    first, second = (epoch_of(StepLoader(dist, DataLoader(Data(seed)), 2)) for seed in (1, 2))
+    assert first == second
+    assert first[0][0] != first[0][1]

@@ -158,8 +158,7 @@ def test_autograd_sees_every_write(dist):
 @pytest.mark.parametrize(
     ("earlier", "tf32", "precision"),
     [
-        ("torch.set_float32_matmul_precision('high')", None, "highest"),
-        ("torch.backends.fp32_precision = 'tf32'", None, "highest"),
+        ("pass", None, "highest"),
         ("torch.set_float32_matmul_precision('high')", True, "high"),
     ],
 )
@@ -184,3 +183,20 @@ def test_tf32_is_off_or_allowed_in_one_consistent_state(job, earlier, tf32, prec
         None, rank, earlier, {"tf32": True} if tf32 else {}, variables={"PYTHONHASHSEED": 0}
     )
     assert outcome.results == [[precision, [bool(tf32)] * 5]]
+
+
+@pytest.mark.parametrize(
+    "earlier",
+    ["torch.set_float32_matmul_precision('high')", "torch.backends.fp32_precision = 'tf32'"],
+)
+@pytest.mark.slow
+def test_a_request_for_tf32_before_init_is_refused_under_deterministic(job, earlier):
+    def rank(earlier):
+        import torch  # noqa: F401
+
+        import distinit
+
+        exec(earlier)
+        distinit.init(seed=1, deterministic=True)
+
+    assert "tf32=True" in job(None, rank, earlier, variables={"PYTHONHASHSEED": 0}, status=None).err

@@ -142,25 +142,6 @@ def test_the_sum_is_that_of_plain_accumulation(dist):
     assert all(map(torch.equal, expected, (parameter.grad for parameter in model.parameters())))
 
 
-@pytest.mark.parametrize(
-    ("layer", "message"),
-    [
-        (torch.nn.BatchNorm1d(2), None),
-        (torch.nn.InstanceNorm1d(2, track_running_stats=True), None),
-        (torch.nn.SyncBatchNorm(2), "at the same time"),
-        (torch.nn.Embedding(2, 2, max_norm=1), "max_norm"),
-        (torch.nn.utils.parametrizations.spectral_norm(torch.nn.Linear(2, 2)), "spectral"),
-        (torch.nn.BatchNorm1d(2).eval(), None),
-        (torch.nn.BatchNorm1d(2, track_running_stats=False), None),
-    ],
-)
-def test_layers_that_break_the_promise_are_named_once(dist, recwarn, layer, message):
-    gradients = distinit.torch.GradientSum(dist, torch.nn.ModuleDict({"odd": layer}), 1)
-    assert [list(gradients.leaves(step, stream="")) for step in range(2)] == [[0], [0]]
-    texts = [str(item.message) for item in recwarn if item.category is distinit.DistinitWarning]
-    assert [message in text and "'odd" in text for text in texts] == ([True] if message else [])
-
-
 def compile_for_two_shapes(dynamic):
     import torch
 
@@ -175,8 +156,8 @@ def compile_for_two_shapes(dynamic):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [None, False])
-def test_a_model_that_is_compiled_again_for_a_second_shape_is_named(job, dynamic):
-    outcome = job(1, compile_for_two_shapes, dynamic)
+def test_a_model_that_is_compiled_again_for_a_second_shape_is_refused(job, dynamic):
+    outcome = job(1, compile_for_two_shapes, dynamic, status=None if dynamic is None else 0)
     assert ("has met a second shape" in outcome.err) == (dynamic is None)
 
 

@@ -73,7 +73,7 @@ def from_wheel(run, scratch, build):
     [wheel] = scratch.glob("distinit-*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {"distinit/py.typed", "distinit/_core.pyi"} <= set(names)
-    libraries = {f"distinit/lib/{path.name}" for path in build.glob("lib/libdistinit*.so.0.2")}
+    libraries = {f"distinit/lib/{path.name}" for path in build.glob("lib/libdistinit*.so.0.3")}
     libraries |= {f"distinit/lib/libdistinit_{name}.so" for name in ("command", "portable")}
     assert {name for name in names if "/lib/" in name} == libraries
     return install(run, scratch, "from_wheel", wheel)

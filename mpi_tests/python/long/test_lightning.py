@@ -7,7 +7,6 @@ import pytest
 
 def run_all(folder, resumed, workers):
     """With `resumed`, the folder of another job, it also goes on from that one's checkpoints."""
-    import warnings
     from pathlib import Path
 
     import lightning
@@ -164,9 +163,8 @@ def run_all(folder, resumed, workers):
         assert again[0] == results["stream"][0]
         again = outcome(trainer_of(plugins=half()), checkpoint=f"{resumed}/float16/step=5.ckpt")
         assert again[0] == results["float16"][0]
-        with warnings.catch_warnings(record=True) as caught:
+        with pytest.raises(distinit.Error, match="'listed' differs"):
             trainer_of().test(Model(), held_out, verbose=False)
-        assert any("'listed' differs" in str(item.message) for item in caught) == (dist.rank == 0)
     else:
         stock = {"strategy": "auto", "accumulate_grad_batches": 5}
         results["stock"] = outcome(trainer_of(**stock), noise=0)
@@ -193,7 +191,11 @@ def run_all(folder, resumed, workers):
     refused("manual", trainer=trainer_of(gradient_clip_val=None), automatic_optimization=False)
     refused("changing the batch", on_train_batch_start=lambda _, batch, __: batch[0].mul_(2).dim())
     full = DataLoader(samples, 2)
-    refused("all_gather inside", full, training_step=lambda self, batch: self.all_gather(batch))
+    refused(
+        "all_gather was called inside",
+        full,
+        training_step=lambda self, batch: self.all_gather(batch),
+    )
     return results
 
 

@@ -149,7 +149,7 @@ def run_all(folder, resumed, workers):
         with pytest.raises(distinit.Error, match=message):
             trainer_of("refused", gpt, **arguments)
     trainer.compute_loss_func = lambda *_, **__: torch.distributed.barrier()
-    with pytest.raises(distinit.Error, match="barrier inside a micro-batch"):
+    with pytest.raises(distinit.Error, match="barrier was called inside a micro-batch"):
         trainer.evaluate()
     trainer.args.deepspeed = "config.json"
     with pytest.raises(distinit.Error, match="DeepSpeed is not supported"):

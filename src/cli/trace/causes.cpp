@@ -122,7 +122,9 @@ Cause cause_in_program(const Difference& first, bool same_layout) {
   }
   return {"rank_dependent",
           "The data order, a random draw or a divisor depends on the rank or on the number of "
-          "ranks. Derive them from the master seed, the step and the leaf."};
+          "ranks. Derive them from the master seed, the step and the leaf. A common case is "
+          "a loop that draws the next batch inside a micro-batch, as nanoGPT does; draw each batch "
+          "in the micro-batch that uses it."};
 }
 
 /// Threads, CPUs and libraries change the rounding. In a sum that cancels to noise that can look

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from distinit import _core, _imports, _log, _portable
+from distinit import _core, _imports, _log, _portable, _strict
 from distinit._collectives import on_every_rank
 from distinit._core import Context
 from distinit._errors import bad_input
@@ -98,6 +98,7 @@ def _set_up_torch(dist: Context, torch: ModuleType) -> None:
         torch.backends.cudnn.deterministic = True
         torch.backends.cudnn.benchmark = False
     if dist.options["tf32"] == "off":
+        require_no_tf32_request(dist, torch, has_forbidden_it=False)
         _forbid_tf32(torch)
     # Even asking for CUDA starts the driver, which a process that is forked later cannot use.
     # Device 0 is current anyway, and a worker must never start it.
@@ -111,6 +112,28 @@ def _set_up_torch(dist: Context, torch: ModuleType) -> None:
                 whole = torch.cuda.get_device_properties(gpu.ordinal).total_memory
                 share = min(gpu.memory_limit_bytes / whole, 1.0)
                 torch.cuda.set_per_process_memory_fraction(share, gpu.ordinal)
+
+
+def asks_for_tf32(torch: ModuleType, *, has_forbidden_it: bool = False) -> bool:
+    """cuDNN's switch is on by default, so it counts only after it has been turned off."""
+    backends = torch.backends
+    if not hasattr(backends, "fp32_precision"):
+        return bool(torch.get_float32_matmul_precision() != "highest")
+    switches = [backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv]
+    if has_forbidden_it:
+        switches += [backends.cudnn.conv, backends.cudnn.rnn]
+    return any(switch.fp32_precision not in ("none", "ieee") for switch in switches)
+
+
+def require_no_tf32_request(dist: Context, torch: ModuleType, *, has_forbidden_it: bool) -> None:
+    """For a job whose option `tf32` is off, and would override the request."""
+    if asks_for_tf32(torch, has_forbidden_it=has_forbidden_it):
+        _strict.refuse(
+            dist,
+            "the program has asked PyTorch for TensorFloat-32, as set_float32_matmul_precision and"
+            " allow_tf32 do, but distinit's option tf32 is off, as by default under deterministic;"
+            " pass tf32=True to distinit.init(), or set DISTINIT_TF32=on. TF32 repeats exactly too",
+        )
 
 
 def _forbid_tf32(torch: ModuleType) -> None:

@@ -1,10 +1,11 @@
 """Python orders sets of strings by a seed that it draws or reads only when it starts."""
 
+import functools
 import sys
 
-from distinit import _log, _restart
+from distinit import _log, _restart, _strict
 from distinit._collectives import broadcast_object
-from distinit._core import Context
+from distinit._core import Context, Group
 
 _VARIABLE = b"PYTHONHASHSEED"
 
@@ -20,14 +21,30 @@ def warn_if_random(dist: Context) -> None:
     rank_zero_warns = broadcast_object(dist, is_random, name="distinit.init")
     if not is_random or (rank_zero_warns and dist.rank != 0):
         return
-    _log.warn(
+    _log.warn(_describe_problem())
+
+
+def restart_if_random() -> None:
+    """For the import of an adapter, which starts distinit too late in the script to restart it."""
+    _restart.restart_if_safe(variables_for_restart())
+
+
+def require_fixed(group: Group) -> None:
+    """For a training step under `deterministic`. Does not communicate."""
+    if _is_random():
+        _strict.refuse(group, _describe_problem())
+
+
+def _describe_problem() -> str:
+    return (
         "PYTHONHASHSEED was not set when Python started, so sets of strings differ in order between"
         " runs and ranks. Python was not restarted, because"
         f" {_reason_to_stay_random() or _restart.reason_not_restarted}. Set PYTHONHASHSEED=0, or"
-        " start with: distinit exec --mpi-program -- python ..."
+        " start with distinit run, or with: distinit exec --mpi-program -- python ..."
     )
 
 
+@functools.cache
 def _is_random() -> bool:
     if not sys.flags.hash_randomization:
         return False

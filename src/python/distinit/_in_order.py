@@ -38,7 +38,7 @@ class InOrder:
                     oldest.conclude()
                 except Error as error:
                     if oldest is not last:
-                        _core.warn(f"an operation that nobody has waited for has failed: {error}")
+                        _core.alert(f"an operation that nobody has waited for has failed: {error}")
 
 
 class OrderedWork(Generic[_Result]):

@@ -26,10 +26,8 @@ def start() -> None:
 
 def deliver(level: int, message: str) -> None:
     """The library calls this for each message, from any thread."""
-    if _logger.hasHandlers():
-        _logger.log(level, "%s", message)
-    elif level != logging.WARNING:
-        sys.stderr.write(f"distinit: {'error: ' if level > logging.WARNING else ''}{message}\n")
+    if _logger.hasHandlers() or level != logging.WARNING:
+        write(level, message)
     if level != logging.WARNING:
         return
     deferred = _deferred.get(threading.get_ident())
@@ -37,6 +35,15 @@ def deliver(level: int, message: str) -> None:
         _warn(message)
     else:
         deferred.append(message)
+
+
+def write(level: int, message: str) -> None:
+    """To the log, or else to stderr. Reports of a stall come here, where no filter hides them."""
+    if _logger.hasHandlers():
+        _logger.log(level, "%s", message)
+    else:
+        tag = {logging.WARNING: "warning: ", logging.ERROR: "error: "}.get(level, "")
+        sys.stderr.write(f"distinit: {tag}{message}\n")
 
 
 @contextlib.contextmanager

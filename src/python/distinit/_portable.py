@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable
 from types import ModuleType
 
-from distinit import _core, _log, _restart
+from distinit import _core, _log, _restart, _strict
 from distinit._core import Context
 from distinit._errors import bad_input
 
@@ -53,8 +53,8 @@ def _check_torch(_dist: Context, _torch: ModuleType) -> None:
     _core.make_process_portable()
 
 
-def _warn_of(what: str) -> None:
-    _log.warn(
+def _not_covered(what: str) -> str:
+    return (
         f"portable does not cover {what}, whose results on the CPU may depend on its kind; see"
         " whether they do with: distinit check --cpus native,Haswell"
     )
@@ -63,8 +63,11 @@ def _warn_of(what: str) -> None:
 CHECKS: dict[str, Callable[[Context, ModuleType], None]] = {
     "numpy": _check_numpy,
     "torch": _check_torch,
-    "jax": lambda *_: _warn_of("JAX"),
-    "tensorflow": lambda *_: _warn_of("TensorFlow"),
+    # Other packages import these without computing anything with them.
+    "jax": lambda *_: _log.warn(_not_covered("JAX")),
+    "tensorflow": lambda *_: _log.warn(_not_covered("TensorFlow")),
     # PyTorch imports this when it first generates code for the CPU.
-    "torch._inductor.codegen.cpp": lambda *_: _warn_of("torch.compile"),
+    "torch._inductor.codegen.cpp": lambda dist, _: _strict.refuse(
+        dist, _not_covered("torch.compile")
+    ),
 }

@@ -10,7 +10,7 @@ from distinit._errors import is_interactive
 
 _RUNNERS = ("unittest", "pdb", "cProfile", "profile")
 
-reason_not_restarted = "MPI is running"
+reason_not_restarted = "distinit had started already"
 
 
 def restart_if_safe(variables: dict[bytes, bytes]) -> None:

@@ -42,6 +42,7 @@ class Options(TypedDict, total=False):
     tf32: bool | None
     stop_signals: str | int | Sequence[str | int] | None
     portable: bool | None
+    strict: bool | None
 
 
 _lock = threading.RLock()
@@ -75,6 +76,18 @@ def init_unless_done(options: Options) -> Context:
         return _start(None, options, may_restart=False)
 
 
+def prepare_for_adapter() -> None:
+    """When an adapter is imported, which is near the top of a script. It may restart Python."""
+    is_worker = _has_parent() or _is_importing_for_a_worker()
+    if _context is None and not is_worker and _wants_same_bits():
+        _hash_seed.restart_if_random()
+
+
+def _wants_same_bits() -> bool:
+    """The adapters turn `deterministic` on, unless its variable says otherwise."""
+    return not os.environ.get("DISTINIT_DETERMINISTIC") or _core.asks_for("deterministic", {})
+
+
 def init_for_script(comm: "Intracomm | None" = None, **options: "Unpack[Options]") -> Context:
     """The same for a script that was written for Horovod or torchrun.
 
@@ -103,9 +116,7 @@ def _start(
         # Without a launcher, a worker that brings options is a job of its own, as in a sweep.
         is_worker = is_importing or (_has_parent() and (not texts or _core.would_pass_for_parent()))
         _portable.note_imports()
-        if not may_restart:
-            _restart.reason_not_restarted = "a framework has started distinit, within the script"
-        elif _context is None and not is_worker:
+        if may_restart and _context is None and not is_worker:
             _restart.restart_if_safe(_variables_for_restart(texts))
         dist = _core.start(texts, _texts_of(defaults or {}), _handle_of(comm), is_worker)
         is_child = _core.is_child_process()

@@ -62,11 +62,11 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def require_values(tensor: Tensor, role: str) -> None:
-    if problem := _problem_with(tensor):
+    if problem := problem_with(tensor):
         raise bad_input(f"cannot use {role}: {problem}")
 
 
-def _problem_with(tensor: Tensor) -> str | None:
+def problem_with(tensor: Tensor) -> str | None:
     torch = sys.modules["torch"]
     if torch.nn.parameter.is_lazy(tensor):
         return "it is uninitialized; run the lazy module once first"

@@ -125,7 +125,7 @@ class Negotiator:
             except Error as error:
                 # The fault's message lacks these names. The first rank may be its cause.
                 if self.group.rank < 2:
-                    _core.warn(f"it had submitted {_listed(own)}")
+                    _core.alert(f"it had submitted {_listed(own)}")
                 for title in own.keys() & self._pending.keys():
                     self._take(title).settle(error)
             except BaseException:
@@ -194,7 +194,7 @@ class Negotiator:
             self._fail(title, submitted, Error(f"timed out: {problem}", ErrorKind.timeout))
         elif self._own_rank() == min(submitted) and title not in self._warned:
             self._warned.add(title)
-            _core.warn(problem)
+            _core.alert(problem)
 
     def _fail(self, title: str, submitted: dict[int, _Request], error: Error) -> None:
         if self._own_rank() in submitted:

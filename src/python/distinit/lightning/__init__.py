@@ -3,6 +3,11 @@
 trainer = lightning.Trainer(strategy=distinit.lightning.Strategy(micro_batches=8))
 """
 
-from distinit.lightning._strategy import Strategy
+from distinit._startup import prepare_for_adapter
+
+# First, since a restart would repeat the slow imports.
+prepare_for_adapter()
+
+from distinit.lightning._strategy import Strategy  # noqa: E402
 
 __all__ = ["Strategy"]

@@ -5,6 +5,8 @@ from typing import Any
 
 from lightning.pytorch.loops.evaluation_loop import RestartStage
 
+from distinit._patching import require_attributes
+from distinit.torch import _manifest
 from distinit.torch._loader import StepLoader, require_state
 
 _KEY = "distinit"
@@ -28,7 +30,8 @@ class Resumption:
         # A scheduler may still be waiting for one of them.
         metrics = trainer._logger_connector._callback_metrics
         on_host = {name: value.detach().cpu() for name, value in metrics.items()}
-        return {**checkpoint, _KEY: {**self.steps.state_dict(), "metrics": on_host}}
+        additions = {"metrics": on_host, _manifest.KEY: _manifest.manifest_of(self.steps)}
+        return {**checkpoint, _KEY: {**self.steps.state_dict(), **additions}}
 
     def read(self, checkpoint: dict[str, Any]) -> None:
         self._saved = checkpoint.get(_KEY)
@@ -43,7 +46,10 @@ class Resumption:
         saved, place, self._saved, self._place = self._saved, self._place, None, None
         if saved is None or place is None or self.steps is None:
             return
+        _manifest.require_same_settings(self.steps._group, saved, self.steps)
         self.steps.load_state_dict(saved)
+        require_attributes(trainer.fit_loop, "_restarting")
+        require_attributes(trainer.fit_loop.epoch_loop.val_loop, "_restart_stage")
         trainer._logger_connector._callback_metrics.update(saved.get("metrics", {}))
         warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before")
         # With this flag, the resumed epoch would not step a ReduceLROnPlateau.

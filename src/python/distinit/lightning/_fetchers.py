@@ -12,11 +12,12 @@ from lightning.pytorch.loops.fetchers import _DataFetcher, _DataLoaderIterDataFe
 from lightning.pytorch.loops.utilities import _select_data_fetcher
 from lightning.pytorch.trainer.states import RunningStage
 
-from distinit._patching import replaced
+from distinit._patching import replaced, require_attributes
 from distinit.lightning._metrics import Record
 from distinit.torch._loader import Step, StepLoader
+from distinit.torch._micro_batch import evaluating
 from distinit.torch._reading import batch_count
-from distinit.torch._training import gather, micro_batch, unsupported
+from distinit.torch._training import gather, unsupported
 
 
 class Loader:
@@ -48,6 +49,7 @@ def install(strategy_type: type) -> None:
         return (_TrainingFetcher if stage == RunningStage.TRAINING else _EvaluationFetcher)(trainer)
 
     for loop in (fit_loop, evaluation_loop, prediction_loop):
+        require_attributes(loop, "_select_data_fetcher")
         loop._select_data_fetcher = select
 
 
@@ -139,7 +141,13 @@ class _EvaluationFetcher(_Fetcher):
         metrics, records = self._trainer.strategy._metrics, []
         for leaf, batch in step._by_leaf():
             if step._position(leaf) < limit:
-                with _uncounted(loop), micro_batch(), metrics.recording(loop, None) as record:
+                with (
+                    _uncounted(loop),
+                    evaluating(self._trainer.strategy._dist),
+                    metrics.recording(
+                        loop, None, is_shared=step._group is self._trainer.strategy._dist
+                    ) as record,
+                ):
                     yield batch, step._position(leaf), index
                 records.append(record.to_cpu())
         everyones = gather(step._group, records, "evaluation")
@@ -169,9 +177,7 @@ class _EvaluationFetcher(_Fetcher):
 
 def _uncounted(loop: Any) -> contextlib.AbstractContextManager[None]:
     """Counters that follow one rank's share would tie a checkpoint to the layout."""
-    return replaced(
-        loop,
-        batch_progress=copy.deepcopy(loop.batch_progress),
-        _seen_batches_per_dataloader=defaultdict(int),
-        _logged_outputs=[],
-    )
+    blanks = {"batch_progress": copy.deepcopy(loop.batch_progress)}
+    if not loop.trainer.predicting:
+        blanks.update(_seen_batches_per_dataloader=defaultdict(int), _logged_outputs=[])
+    return replaced(loop, **blanks)

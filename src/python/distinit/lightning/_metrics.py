@@ -19,8 +19,9 @@ from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 from torchmetrics.wrappers import MinMaxMetric, Running
 
+from distinit import _strict
+from distinit._core import Context
 from distinit._patching import replaced
-from distinit.lightning._collectives import Collectives
 
 _MERGEABLE = (dim_zero_sum, dim_zero_max, dim_zero_min, dim_zero_cat)
 _WITH_HISTORY = (MinMaxMetric, Running)
@@ -44,6 +45,10 @@ class Record:
     # By the metric's name in the module: its number of updates, and the state that they made.
     updates: dict[str, tuple[int, dict[str, Any]]] = field(default_factory=dict)
     resets: list[str] = field(default_factory=list)
+    # Whether the micro-batch has set `trainer.should_stop`.
+    stops: bool = False
+    # What is wrong with it. All ranks refuse these together.
+    problems: list[str] = field(default_factory=list)
 
     def to_cpu(self) -> "Record":
         record: Record = move_data_to_device(self, torch.device("cpu"))
@@ -51,26 +56,53 @@ class Record:
 
 
 class Metrics:
-    def __init__(self, module: Any, collectives: Collectives) -> None:
+    def __init__(self, dist: Context, module: Any) -> None:
         self._module = module
-        self._collectives = collectives
+        self._dist = dist
         self._counts: dict[str, int] = {}
         # Kept until they are used, since a state may be large and belong to another stage.
         self._blanks: dict[tuple[str, int], dict[str, Any]] = {}
 
     @contextlib.contextmanager
-    def recording(self, loop: Any, batch: Any) -> Iterator[Record]:
-        """Around a micro-batch. `self.log` reaches no logger, and each metric starts afresh."""
-        record = Record()
+    def recording(self, loop: Any, batch: Any, *, is_shared: bool) -> Iterator[Record]:
+        """Around a micro-batch. `self.log` reaches no logger, and each metric starts afresh.
+
+        `is_shared` is false if every rank runs this batch.
+        """
+        record, trainer = Record(), self._module.trainer
         with contextlib.ExitStack() as stack:
+            stack.enter_context(replaced(trainer, should_stop=trainer.should_stop))
             if getattr(loop, "_results", None) is not None:
                 stack.enter_context(replaced(loop, _results=_Recorder(record, batch)))
             metrics = self._all()
+            unmergeable = {}
             for name, metric in metrics.items():
                 stack.enter_context(replaced(metric, distributed_available_fn=_never))
-                if self._can_merge(name, metrics):
+                if not _can_merge(name, metrics):
+                    unmergeable[name] = metric._update_count
+                elif metric._defaults:
                     stack.enter_context(self._afresh(name, metric, record))
             yield record
+            record.stops = bool(trainer.should_stop)
+        for name, count in unmergeable.items():
+            if metrics[name]._update_count == count:
+                continue
+            if not is_shared:
+                # Every rank has the whole state.
+                metrics[name].distributed_available_fn = _never
+            elif not isinstance(metrics.get(name.rpartition(".")[0]), _WITH_HISTORY):
+                record.problems.append(
+                    f"the metric {name!r} ({type(metrics[name]).__name__}) has a state that cannot"
+                    " be merged across ranks, so its value would depend on their number; use"
+                    " another metric, or for evaluation pass shard_evaluation=False"
+                )
+        if is_shared and not trainer.training:
+            record.problems += [
+                f"{name!r} is logged with rank_zero_only in an evaluation step, so it would cover"
+                " only rank 0's share of the batches; log it on all ranks"
+                for (_, name), calls in record.logged.items()
+                if calls[0].options["rank_zero_only"]
+            ]
 
     def note_counts(self) -> None:
         self._counts = {name: metric._update_count for name, metric in self._all().items()}
@@ -79,9 +111,10 @@ class Metrics:
         """Names a metric that has been updated since `note_counts`, unless by an evaluation."""
         for name, metric in self._all().items():
             if metric._update_count > self._counts.get(name, metric._update_count):
-                self._collectives.warn(
+                _strict.refuse(
+                    self._dist,
                     f"the metric {name!r} is updated in a hook that sees only some of the"
-                    " micro-batches; update it in training_step or validation_step"
+                    " micro-batches; update it in training_step or validation_step",
                 )
 
     def apply(self, records: list[Record], results: Any) -> None:
@@ -92,6 +125,9 @@ class Metrics:
             # Otherwise a rank that was idle would keep its result, while the others sum theirs.
             metric._computed = None
         for record in records:
+            for problem in record.problems:
+                _strict.refuse_together(self._dist, problem)
+            self._module.trainer.should_stop |= record.stops
             for name in record.resets:
                 metrics[name].reset()
             for name, (count, state) in record.updates.items():
@@ -99,14 +135,11 @@ class Metrics:
                 self._counts.pop(name, None)
             for key, own in record.logged.items():
                 for turn, call in enumerate(own):
-                    calls[key, turn].append(call)
+                    # DDP would keep the value of its rank 0, which micro-batch 0 stands for.
+                    if record is records[0] or not call.options["rank_zero_only"]:
+                        calls[key, turn].append(call)
         for ((hook, name), _), alike in calls.items():
             options, value = alike[0].options, _combined(alike)
-            if options["rank_zero_only"]:
-                self._collectives.warn(
-                    f"{name!r} is logged with rank_zero_only in a step, and may cover only rank 0's"
-                    " micro-batches; log it on all ranks"
-                )
             if alike[0].is_metric:
                 metric = self._module.get_submodule(options["metric_attribute"])
                 metric._forward_cache, value = value, metric
@@ -146,22 +179,6 @@ class Metrics:
             elif all(state[key] is blank[key] for key in blank):
                 self._blanks[name, id(metric)] = blank
 
-    def _can_merge(self, name: str, metrics: dict[str, Metric]) -> bool:
-        """Any other is left to join the ranks itself, as it does under DDP."""
-        metric, owner = metrics[name], metrics.get(name.rpartition(".")[0])
-        if isinstance(owner, _WITH_HISTORY):
-            return False
-        can_merge = not isinstance(metric, _WITH_HISTORY) and all(
-            reduce in _MERGEABLE or isinstance(metric._defaults[key], list)
-            for key, reduce in metric._reductions.items()
-        )
-        if not can_merge:
-            self._collectives.warn(
-                f"the metric {name!r} ({type(metric).__name__}) has a state that does not add up,"
-                " so its value depends on the number of ranks"
-            )
-        return can_merge and bool(metric._defaults)
-
 
 class _Recorder(_ResultCollection):
     """Holds no result, so Lightning finds nothing to report."""
@@ -185,6 +202,16 @@ class _Recorder(_ResultCollection):
         value = value.detach().clone() if isinstance(value, torch.Tensor) else None
         calls = self._record.logged.setdefault((hook, name), [])
         calls.append(_Logged(value, size, is_metric, options))
+
+
+def _can_merge(name: str, metrics: dict[str, Metric]) -> bool:
+    metric, owner = metrics[name], metrics.get(name.rpartition(".")[0])
+    if isinstance(metric, _WITH_HISTORY) or isinstance(owner, _WITH_HISTORY):
+        return False
+    return all(
+        reduce in _MERGEABLE or isinstance(metric._defaults[key], list)
+        for key, reduce in metric._reductions.items()
+    )
 
 
 def _combined(calls: list[_Logged]) -> Any:

@@ -60,7 +60,7 @@ class TrainingStep:
             self._metrics.check_batch_hooks()
 
         def compute(leaf: int, batch: Any) -> tuple[torch.Tensor | None, tuple[Record, Any]]:
-            with self._metrics.recording(loop, batch) as record:
+            with self._metrics.recording(loop, batch, is_shared=True) as record:
                 # A short step is not scaled up, as under accumulate_grad_batches.
                 output = ClosureResult.from_training_step_output(training_step(batch))
                 if output.closure_loss is not None and not trainer.fit_loop._skip_backward:

@@ -11,15 +11,17 @@ from typing import Any
 import torch
 from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from distinit._collectives import allgather_object, broadcast_object
 from distinit._core import Group
-from distinit._patching import replaced
+from distinit._patching import replaced, require_attributes
 from distinit._stopping import signals_caught, signals_of
 from distinit.lightning import _fetchers
 from distinit.lightning._checkpoints import Resumption
 from distinit.lightning._collectives import Collectives
 from distinit.lightning._environment import Environment
+from distinit.lightning._metric_check import metrics_compared
 from distinit.lightning._metrics import Metrics
 from distinit.lightning._preemption import Preemption
 from distinit.lightning._step import TrainingStep, has_batch_hooks
@@ -28,11 +30,13 @@ from distinit.torch._rank import device
 from distinit.torch._state import broadcast_parameters
 from distinit.torch._training import (
     Training,
-    require_outside_micro_batch,
+    announce,
     seed_epoch,
     start,
     unsupported,
 )
+
+require_attributes(DDPStrategy, "_configure_launcher", "_setup_model", "setup_distributed")
 
 
 class Strategy(DDPStrategy):
@@ -93,6 +97,7 @@ class Strategy(DDPStrategy):
     def setup_distributed(self) -> None:
         trainer = self.lightning_module.trainer
         self._refuse_unsupported(trainer)
+        require_attributes(trainer._accelerator_connector, "use_distributed_sampler")
         trainer._accelerator_connector.use_distributed_sampler = False
         seed = int(os.environ.get("PL_GLOBAL_SEED", self._dist.master_seed))
         self._resumption.begin(broadcast_object(self._dist, seed, name="seed"))
@@ -104,9 +109,13 @@ class Strategy(DDPStrategy):
             # Lightning's would replace ours, and in the end reset every signal's.
             connector = trainer._signal_connector
             self._patches.enter_context(replaced(connector, register_signal_handlers=lambda: None))
+        self._patches.enter_context(
+            replaced(loop.epoch_loop, _broadcast_sigterm_tensor=self._share_sigterm)
+        )
+        self._patches.enter_context(metrics_compared(self._dist, trainer))
         if trainer.state.fn == "fit":
             self._patches.enter_context(signals_caught(self._dist))
-        self._metrics = Metrics(self.lightning_module, self._collectives)
+        self._metrics = Metrics(self._dist, self.lightning_module)
 
     def setup(self, trainer: Any) -> None:
         super(DDPStrategy, self).setup(trainer)
@@ -114,6 +123,12 @@ class Strategy(DDPStrategy):
             self._training = Training(self._dist, self.lightning_module, self.micro_batches)
         else:
             broadcast_parameters(self._dist, self.lightning_module)
+
+    def _share_sigterm(self) -> None:
+        """Lightning's own broadcast would wait on Gloo, where nobody names a rank that is late."""
+        trainer = self.lightning_module.trainer
+        if signals_of(self._dist) == "none" and self.broadcast(trainer.received_sigterm):
+            raise SIGTERMException
 
     def _setup_model(self, model: torch.nn.Module) -> torch.nn.Module:
         return model
@@ -208,18 +223,11 @@ class Strategy(DDPStrategy):
     def on_train_start(self) -> None:
         trainer = self.lightning_module.trainer
         self._resumption.on_train_start(trainer)
+        if self._resumption.steps is not None:
+            announce(self._dist, self._resumption.steps)
         preemption = Preemption(self._dist)
         trainer.callbacks.append(preemption)
         self._patches.callback(trainer.callbacks.remove, preemption)
-
-    def on_train_end(self) -> None:
-        self._compare_metrics()
-
-    def on_validation_end(self) -> None:
-        self._compare_metrics()
-
-    def on_test_end(self) -> None:
-        self._compare_metrics()
 
     def on_predict_end(self) -> None:
         """`predict` returns all ranks' predictions. Writers have had this rank's alone."""
@@ -233,9 +241,6 @@ class Strategy(DDPStrategy):
         self._step = None
         self._patches.close()
         super().teardown()
-
-    def _compare_metrics(self) -> None:
-        self._collectives.compare(self.lightning_module.trainer._logger_connector._callback_metrics)
 
     # Checkpoints
 
@@ -262,7 +267,7 @@ class Strategy(DDPStrategy):
         return self._collectives.reduce(self._sharers(), tensor, reduce_op)
 
     def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> Any:
-        require_outside_micro_batch("all_gather")
+        self._collectives.check_call("all_gather")
         if sync_grads or not _is_world(group):
             return super().all_gather(tensor, group, sync_grads)
         trainer = self.lightning_module.trainer

@@ -44,21 +44,12 @@ def _create(request: Any, _options: object) -> "Backend":
     return Backend(_core.subgroup(dist, ranks, f"torch/{request.group_id}"), request)
 
 
-class Backend(BackendBase):
-    def __init__(self, group: Group, request: Any) -> None:
-        super().__init__(group.rank, group.size)
+class Collectives:
+    """The operations of a PyTorch back end, on one of distinit's groups."""
+
+    def __init__(self, group: Group) -> None:
         self._group = group
-        self._options = BackendBase.Options(NAME, timeout=request.timeout)
-        self._options.global_ranks_in_group = request.global_ranks_in_group
-        self._options.group_name = request.group_id
         self._collectives = WorkQueue()
-
-    @property
-    def options(self) -> Any:
-        return self._options
-
-    def getBackendName(self) -> str:
-        return NAME
 
     def barrier(self, _options: object = None) -> BackendWork:
         return self._start([], barrier_async, [()])
@@ -146,3 +137,19 @@ class Backend(BackendBase):
         return WorkQueue().start(
             lambda: [operation(self._group, tensor, peer, name) for tensor in tensors], tensors
         )
+
+
+class Backend(Collectives, BackendBase):
+    def __init__(self, group: Group, request: Any) -> None:
+        BackendBase.__init__(self, group.rank, group.size)
+        Collectives.__init__(self, group)
+        self._options = BackendBase.Options(NAME, timeout=request.timeout)
+        self._options.global_ranks_in_group = request.global_ranks_in_group
+        self._options.group_name = request.group_id
+
+    @property
+    def options(self) -> Any:
+        return self._options
+
+    def getBackendName(self) -> str:
+        return NAME

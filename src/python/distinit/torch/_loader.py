@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from distinit import _core, _log
+from distinit import _core, _log, _strict
 from distinit._collectives import allgather_object
 from distinit._core import Group
 from distinit._errors import bad_input
@@ -14,8 +14,17 @@ from distinit._random import master_seed_of
 from distinit._sums import leaves_of
 from distinit.torch import _subsets
 from distinit.torch._digest import digest_of
+from distinit.torch._driver import StepRequest
 from distinit.torch._rank import all_generators_kept, seed_all_generators
-from distinit.torch._reading import IndexedReader, Pass, Share, Spare, StreamReader, batch_count
+from distinit.torch._reading import (
+    REPEAT,
+    IndexedReader,
+    Pass,
+    Share,
+    Spare,
+    StreamReader,
+    batch_count,
+)
 
 _STATE_VERSION = 1
 _MOST_MICRO_BATCHES = 2**20
@@ -60,6 +69,16 @@ class Step:
                 self._seed(leaf, "")
                 yield leaf, batch
 
+    def _request(self, stream: str | None) -> StepRequest:
+        # The draws follow from the seed and the position in the epoch, whatever the step's number.
+        draws = f"{self._pass.seed}/{self.epoch}", self._share.index
+        return StepRequest(
+            self.number,
+            draws=draws if stream is None else None,
+            is_full=self.size == self._pass.micro_batches,
+            seed=lambda leaf: self._seed(leaf, stream or ""),
+        )
+
     def _position(self, leaf: int) -> int:
         return self._pass.position(self._share.index, leaf)
 
@@ -88,8 +107,8 @@ class StepLoader:
         self._reader: IndexedReader | StreamReader
         if isinstance(loader.dataset, IterableDataset):
             self._reader = StreamReader(loader)
-            if loader.num_workers > 1:
-                self._warn(
+            if loader.num_workers > 1 and dist.rank == 0:
+                _log.warn(
                     f"one worker reads an IterableDataset, not {loader.num_workers}, so that the"
                     " order of its samples is fixed; set num_workers=1, and move slow work into the"
                     " collate function, which runs only for a rank's own micro-batches"
@@ -98,7 +117,8 @@ class StepLoader:
             self._reader = IndexedReader(loader, -(-self.micro_batches // dist.size))
         _subsets.defer_comparison(loader.dataset)
 
-        self._has_probed = dist.size == 1
+        # Without strict, a single rank does not pay for a second load.
+        self._has_probed = dist.size == 1 and not _strict.is_strict(dist)
         self._spare: Spare = "never"
         self._number = 0
         # Where the next pass starts, and where a resumed run would: an epoch and a step in it.
@@ -136,15 +156,17 @@ class StepLoader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next pass goes on from that position and with that seed, on any number of ranks."""
         require_state(state)
+        if state["micro_batches"] != self.micro_batches:
+            _strict.refuse(
+                self._group,
+                f"the checkpoint was made with micro_batches={state['micro_batches']}, not"
+                f" {self.micro_batches}, so the resumed run would repeat or skip samples; keep the"
+                " count, whatever the number of ranks",
+            )
         self._seed, self._number = state["seed"], state["number"]
         self._seek(state["epoch"], state["step"])
         if state["micro_batches"] == self.micro_batches:
             self._last_digest = state["digest"]
-        else:
-            self._warn(
-                f"the checkpoint was made with micro_batches={state['micro_batches']}, not"
-                f" {self.micro_batches}, so the resumed run repeats or skips samples"
-            )
 
     def __iter__(self) -> Iterator[Step]:
         # A loop that was written for DDP tells the sampler.
@@ -152,7 +174,7 @@ class StepLoader:
             self.set_epoch(max(self.epoch, sampler.epoch))
         epoch, first_step = self._start
         self._start = epoch + 1, 0
-        wants = (not self._has_probed, self._spare)
+        wants = (not self._has_probed, self._spare, self._group.size == 1)
         wish = Pass(self._seed, epoch, first_step, self.micro_batches, self._my_leaves, *wants)
         return self._steps(wish)
 
@@ -166,7 +188,7 @@ class StepLoader:
             summary = f"step {share.index} of epoch {wish.epoch}{end}, with samples {share.digest}"
             _core.require_same_value(self._group, summary, "StepLoader", _ORDERS_DIFFER)
             if not self._has_probed:
-                self._probe(share.batches[0])
+                self._probe(share)
             self._reached = (wish.epoch + 1, 0) if share.is_last else (wish.epoch, share.index + 1)
             self._last_digest = share.digest
             self._number += 1
@@ -179,27 +201,33 @@ class StepLoader:
 
     def _check_resumed(self, index: int, before: Share | None) -> None:
         if before is None or self._last_digest not in ("", before.digest):
-            self._warn(
-                f"step {index} now has other samples than when the checkpoint was made, so"
-                " the resumed run repeats or skips samples; keep the data set, its order and the"
-                " batch size"
+            _strict.refuse(
+                self._group,
+                f"step {index} now has other samples than when the checkpoint was made, so the"
+                " resumed run would repeat or skip samples; keep the data set, its order and the"
+                " batch size",
             )
 
-    def _probe(self, batch: Any) -> None:
-        """All ranks load one micro-batch alike, unless their data or their draws differ."""
+    def _probe(self, share: Share) -> None:
+        """Compares loads of one micro-batch: one on each rank, or two on a single rank."""
         self._has_probed = True
-        digests = allgather_object(self._group, digest_of(batch), name="StepLoader")
-        if other := next((rank for rank, value in enumerate(digests) if value != digests[0]), 0):
-            self._warn(
-                f"the bits will depend on the number of ranks: ranks 0 and {other} load different"
-                " values for the same samples; build, shuffle and split the data set with one seed"
-                " on all ranks, keep no state from one sample for the next, and draw from the"
-                " generators of PyTorch, NumPy or random"
-            )
-
-    def _warn(self, message: str) -> None:
-        if self._group.rank == 0:
-            _log.warn(message)
+        own = digest_of(share.batches[0])
+        if self._group.size == 1:
+            if digest_of(share.batches.pop(REPEAT, share.batches[0])) == own:
+                return
+            finding = "two loads of the first micro-batch gave different values"
+        else:
+            digests = allgather_object(self._group, own, name="StepLoader")
+            other = next((rank for rank, value in enumerate(digests) if value != digests[0]), None)
+            if other is None:
+                return
+            finding = f"ranks 0 and {other} load different values for the same samples"
+        _strict.refuse_together(
+            self._group,
+            f"{finding}, so the result would depend on the run and on the number of ranks; build,"
+            " shuffle and split the data set with one seed on all ranks, keep no state from one"
+            " sample for the next, and draw from the generators of PyTorch, NumPy or random",
+        )
 
 
 def require_micro_batches(count: Any) -> None:

@@ -19,6 +19,14 @@ from distinit._errors import bad_input
 
 _REMEDY = "run the loop over leaves() to its end: do not break out of it or zip it"
 
+# A frame's id, its code, and the instruction at which its `for` loop took an item.
+Loop = tuple[int, CodeType, int]
+
+
+def loop_of(frame: FrameType) -> Loop:
+    """It does not hold the frame itself, which would keep the loop from being closed."""
+    return id(frame), frame.f_code, frame.f_lasti
+
 
 class StepTracker:
     """Tracks whether one module's gradients have been summed."""
@@ -30,7 +38,8 @@ class StepTracker:
         # The parameters outside the module whose gradients were compared since the last sum.
         self.compared: set[int] | None = None
         self._has_warned = False
-        self._loop: tuple[int, CodeType, int] | None = None
+        self._is_in_leaf = False
+        self._loop: Loop | None = None
         self._updated: dict[int, tuple[torch.Tensor, str]] = {}
 
     def begin(self, group: Group, step: int) -> None:
@@ -41,9 +50,9 @@ class StepTracker:
             self._has_warned = True
             _log.warn(f"the gradients of step {skipped} were never summed; {_REMEDY}")
 
-    def begin_leaf(self, caller: FrameType) -> None:
-        # Not the frame itself, which would keep the loop from being closed.
-        self._loop = id(caller), caller.f_code, caller.f_lasti
+    def begin_leaf(self, loop: Loop | None) -> None:
+        """Without a `loop`, the caller will say when the leaf ends or is left."""
+        self._is_in_leaf, self._loop = True, loop
 
     def end_leaf(self) -> None:
         updated = self._updated
@@ -55,7 +64,7 @@ class StepTracker:
             )
 
     def forget_leaf(self) -> None:
-        self._loop, self._updated = None, {}
+        self._is_in_leaf, self._loop, self._updated = False, None, {}
 
     def end(self) -> None:
         self.open_step, self.compared = None, set()
@@ -64,7 +73,7 @@ class StepTracker:
         """A leaf may take steps of its own and undo them, as in meta-learning."""
         if self.open_step is None:
             return
-        if self._loop is None or not _is_in_body(*self._loop):
+        if not self._is_in_leaf or (self._loop and not _is_in_body(*self._loop)):
             raise bad_input(
                 f"{type(optimizer).__name__}.step() was called before the gradients of step"
                 f" {self.open_step} were summed; {_REMEDY}"

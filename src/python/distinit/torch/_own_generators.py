@@ -1,11 +1,12 @@
-"""Generators that a data set, sampler or collator holds, whose state follows what it has loaded."""
+"""Generators that a data set, sampler or layer holds, whose state follows what it has done."""
 
 import contextlib
 import functools
+import itertools
 import random
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -14,8 +15,7 @@ import torch
 
 from distinit._random import RandomStream
 
-# The search must not wander through the samples themselves.
-_MOST_OBJECTS = 10_000
+# A longer container probably holds the samples themselves, and is searched with less effort.
 _LONGEST_CONTAINER = 256
 _LIBRARIES = (str(Path(random.__file__).parent), str(Path(__file__).parents[1]))
 _METHODS = ("__getitem__", "__getitems__", "__iter__", "__call__", "forward")
@@ -23,19 +23,44 @@ _METHODS = ("__getitem__", "__getitems__", "__iter__", "__call__", "forward")
 
 def generators_in(owner: object) -> dict[str, Any]:
     """By their path through attributes, containers, closures and the globals that code names."""
-    found, seen = {}, {id(owner)}
-    waiting = deque([("", owner)])
-    while waiting:
-        path, value = waiting.popleft()
-        if _is_generator(value):
-            found[path] = value
-            continue
-        for name, part in _parts_of(value):
+    # The objects are kept, so that no id is used twice.
+    found, seen = {}, {id(owner): owner}
+    waiting: deque[tuple[str, Any]] = deque([("", owner)])
+    # These come last. A generator's seed follows from the first path that leads to it.
+    long_containers: deque[tuple[str, Any]] = deque()
+    while waiting or long_containers:
+        if waiting:
+            path, value = waiting.popleft()
+            if _is_generator(value):
+                found[path] = value
+                continue
+            if isinstance(value, (dict, list, tuple)) and len(value) > _LONGEST_CONTAINER:
+                long_containers.append((path, value))
+                continue
+            parts = _parts_of(value)
+        else:
+            path, value = long_containers.popleft()
+            parts = _active_items_of(value)
+        for name, part in parts:
             is_plain = isinstance(part, (int, float, str, bytes, torch.Tensor))
-            if not is_plain and id(part) not in seen and len(seen) < _MOST_OBJECTS:
-                seen.add(id(part))
+            if not is_plain and id(part) not in seen:
+                seen[id(part)] = part
                 waiting.append((f"{path}/{name}", part))
     return found
+
+
+def generators_of_layers(layers: Mapping[str, torch.nn.Module]) -> dict[str, Any]:
+    """Those that are attributes of a model's layers. This is quick enough for every step."""
+    attributes = itertools.chain.from_iterable(vars(layer).values() for layer in layers.values())
+    kinds = _generator_types()
+    if not any(issubclass(kind, kinds) for kind in set(map(type, attributes))):
+        return {}
+    return {
+        f"{path}/{name}": value
+        for path, layer in layers.items()
+        for name, value in vars(layer).items()
+        if _is_generator(value)
+    }
 
 
 @contextlib.contextmanager
@@ -70,18 +95,30 @@ def reseed(generators: dict[str, Any], stream: RandomStream) -> None:
 
 
 def _is_generator(value: object) -> bool:
+    return isinstance(value, _generator_types()) and not isinstance(value, random.SystemRandom)
+
+
+def _generator_types() -> tuple[type, ...]:
     kinds = [torch.Generator, random.Random]
     if numpy_random := sys.modules.get("numpy.random"):
         kinds += [numpy_random.Generator, numpy_random.RandomState]
-    return isinstance(value, tuple(kinds)) and not isinstance(value, random.SystemRandom)
+    return tuple(kinds)
+
+
+def _active_items_of(container: Any) -> Iterator[tuple[object, object]]:
+    """The generators, data sets and transforms in a container, as in a long `ConcatDataset`."""
+    items = dict.values(container) if isinstance(container, dict) else container
+    active = (*_generator_types(), torch.utils.data.Dataset, Callable)
+    # A list of samples has few types, and none of these, so one quick pass rules it out.
+    if any(issubclass(kind, active) for kind in set(map(type, items))):
+        yield from (part for part in _parts_of(container) if isinstance(part[1], active))
 
 
 def _parts_of(value: Any) -> Iterator[tuple[object, object]]:
     if isinstance(value, (dict, list, tuple)):
-        if len(value) <= _LONGEST_CONTAINER:
-            for index, key in enumerate(value):
-                part = dict.get(value, key) if isinstance(value, dict) else key
-                yield key if isinstance(key, str) else index, part
+        for index, key in enumerate(value):
+            part = dict.get(value, key) if isinstance(value, dict) else key
+            yield key if isinstance(key, str) else index, part
     elif isinstance(value, functools.partial):
         yield from enumerate((value.func, value.args, value.keywords))
     elif isinstance(value, FunctionType):

@@ -28,12 +28,13 @@ def device(dist: Context) -> torch.device:
 def seed_leaf(dist: Context, step: int, leaf: int, *, stream: str | None = None) -> None:
     """Fixes the next draws of PyTorch, `random` and NumPy by the master seed, `step` and `leaf`.
 
-    If a step has several passes, give each a `stream`, so that their draws differ.
+    A leaf that was just seeded is an error, since it would repeat its draws. So if a step has
+    several passes, give each a `stream`.
     """
     seed_generators(dist, step, leaf, stream or "")
-    if stream is None and step < 2**63 and leaf < 2**31:
+    if stream is None and step < 2**63 and leaf < 2**31 - 1:
         with _log.warnings_deferred():
-            _core.note_seeding(dist, step, leaf, leaf)
+            _core.note_seeding(dist, step, leaf)
 
 
 def seed_generators(dist: Context, step: int, leaf: int, stream: str) -> None:

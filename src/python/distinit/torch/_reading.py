@@ -21,10 +21,14 @@ from distinit._stopping import worker_shield
 from distinit.torch._digest import digest_of
 from distinit.torch._own_generators import generators_in, kept, reseed
 from distinit.torch._rank import load_numpy_generator, seed_cpu_generator, seed_python_generators
+from distinit.torch._stream_probe import independent_copy
 
 # Reseeding for each of a sampler's batches would cost more than drawing them. The value is part of
 # the order of a sampler that draws as it goes.
 _BATCHES_PER_SEEDING = 256
+
+# On a single rank, the key in `Share.batches` of a second load of micro-batch 0.
+REPEAT = -1
 
 Spare = Literal["never", "when idle", "always"]
 
@@ -41,6 +45,7 @@ class Pass:
     # When it wants leaf 0 besides its own: in the first step, and in those that `spare` names.
     wants_probe: bool
     spare: Spare
+    is_alone: bool
 
     def position(self, step: int, leaf: int) -> int:
         """Among the epoch's micro-batches."""
@@ -48,6 +53,10 @@ class Pass:
 
     def is_probe(self, step: int) -> bool:
         return self.wants_probe and step == self.first_step
+
+    def wants_repeat(self, step: int) -> bool:
+        """A rank that loads every micro-batch has no other rank's load to compare with."""
+        return self.is_probe(step) and self.is_alone
 
     def stream(self, purpose: str, position: int) -> RandomStream:
         return RandomStream(self.seed, purpose).for_leaf(self.epoch, position)
@@ -95,7 +104,8 @@ class IndexedReader:
             _set_epoch(owner, wish.epoch)
         draws = functools.partial(wish.stream, self._purpose)
         order = _seeded(self._order, generators_in(self._order), draws, _BATCHES_PER_SEEDING)
-        ahead, shares = itertools.tee(_dealt(order, wish, digests_all=True))
+        dealt = _dealt(order, wish, digests_all=True)
+        ahead, shares = itertools.tee(_with_repeat(share, wish) for share in dealt)
         # An idle step gets an empty job, or prefetching would search the whole epoch for one.
         self._jobs.items = itertools.chain.from_iterable(
             [(wish, share.index, *item) for item in share.batches.items()] or [None]
@@ -115,12 +125,21 @@ class StreamReader:
         self._loader = loader
 
     def shares(self, wish: Pass) -> Iterator[Share]:
-        workers = min(self._loader.num_workers, 1)
         _set_epoch(self._loader.dataset, wish.epoch)
+        stream = _Stream(self._loader, wish)
+        # A resumed run compares the stream with its checkpoint instead.
+        twin = independent_copy(stream) if wish.wants_repeat(0) else None
+        repeat = None if twin is None else next(self._read(twin), None)
+        for share in self._read(stream):
+            if repeat:
+                share.batches[REPEAT], repeat = repeat.batches[0], None
+            yield share
+
+    def _read(self, stream: "_Stream") -> Iterator[Share]:
         for fields in _loader_like(
             self._loader,
-            _Stream(self._loader, wish),
-            num_workers=workers,
+            stream,
+            num_workers=min(self._loader.num_workers, 1),
             prefetch_factor=self._loader.prefetch_factor,
         ):
             yield Share(**fields)
@@ -172,8 +191,8 @@ class _Loads(Dataset):
                 _set_epoch(self.dataset, wish.epoch)
             self._epoch, self._reseeding = wish.epoch, _Reseeding((self.dataset, self._collate))
         # State that the search has missed makes a second load differ from rank 0's first.
-        for _ in range(1 + (wish.is_probe(step) and leaf not in wish.my_leaves)):
-            stream = wish.stream("loading", wish.position(step, leaf))
+        for _ in range(1 + (wish.is_probe(step) and leaf == 0 and 0 not in wish.my_leaves)):
+            stream = wish.stream("loading", wish.position(step, 0 if leaf == REPEAT else leaf))
             batch = self._reseeding(lambda: self._collate(self._samples(indices)), stream)
         return batch
 
@@ -248,6 +267,12 @@ def _dealt(order: Iterator[Any], wish: Pass, *, digests_all: bool) -> Iterator[S
         yield share
 
 
+def _with_repeat(share: Share, wish: Pass) -> Share:
+    if wish.wants_repeat(share.index):
+        share.batches[REPEAT] = share.batches[0]
+    return share
+
+
 def _seeded(
     items: Iterable[Any],
     generators: dict[str, Any],
@@ -297,6 +322,12 @@ def batch_count(loader: DataLoader) -> int:
     if isinstance(loader.dataset, IterableDataset):
         return len(loader)
     return len(_unsharded(loader.sampler if loader.batch_sampler is None else loader.batch_sampler))
+
+
+def batch_size_of(loader: DataLoader) -> int | None:
+    """None if the loader does not say, as when its data set forms the batches."""
+    size = getattr(loader.batch_sampler, "batch_size", None)
+    return size if isinstance(size, int) else None
 
 
 def _set_epoch(owner: object, epoch: int) -> None:

@@ -1,46 +1,40 @@
 """What the adapters of Trainer and Lightning share."""
 
 import atexit
-import contextlib
-import functools
 import os
-import sys
-from collections.abc import Callable, Iterator, Mapping
+import pickle
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
 
-from distinit import _core, _log, _startup
+from distinit import _core, _frameworks, _startup, _strict
 from distinit._audit import Audit
 from distinit._collectives import allgather_object
 from distinit._core import Context, Group
 from distinit._errors import Error, bad_input
 from distinit._frameworks import generators_kept
-from distinit._patching import replaced
 from distinit._random import RandomStream
+from distinit._sharing import errors_shared
 from distinit.torch._digest import digest_of
-from distinit.torch._gradients import GradientSum
-from distinit.torch._loader import Step
+from distinit.torch._driver import Driver
+from distinit.torch._loader import Step, StepLoader
 from distinit.torch._process_group import init_process_group
 from distinit.torch._rank import device, seed_all_generators
+from distinit.torch._reading import batch_size_of
 from distinit.torch._state import audit_module, broadcast_parameters
 
 _Result = TypeVar("_Result")
 
-_COLLECTIVES = [
-    name
-    for name in dir(torch.distributed)
-    if name.startswith(("all_", "barrier", "broadcast", "gather", "reduce", "scatter"))
-    and name != "reduce_op"
-]
-_is_in_micro_batch = False
 
-
-def start(seed: int | None) -> Context:
+def start(seed: int | None, *, wants_tf32: bool = False) -> Context:
     """Collective. Starts distinit and `torch.distributed`, unless the script has."""
     options: _startup.Options = {"seed": seed, "seed_derivation": "shared"}
     if not os.environ.get("DISTINIT_DETERMINISTIC"):
         options["deterministic"] = True
+    # TF32 repeats exactly, so the script may have it.
+    if (wants_tf32 or _frameworks.asks_for_tf32(torch)) and not os.environ.get("DISTINIT_TF32"):
+        options["tf32"] = True
     was_deterministic = torch.are_deterministic_algorithms_enabled()
     dist = _startup.init_unless_done(options)
     if torch.are_deterministic_algorithms_enabled() and not was_deterministic:
@@ -66,33 +60,16 @@ def unsupported(feature: str, reason: str) -> Error:
     return bad_input(f"{feature} is not supported: {reason}")
 
 
-@contextlib.contextmanager
-def micro_batch() -> Iterator[None]:
-    """Within it, a collective of `torch.distributed` is an error rather than a hang."""
-    with (
-        replaced(sys.modules[__name__], _is_in_micro_batch=True),
-        replaced(torch.distributed, **_guarded_collectives()),
-    ):
-        yield
-
-
-def require_outside_micro_batch(call: str) -> None:
-    # A framework's handler may save a checkpoint before the micro-batch has been unwound.
-    if _is_in_micro_batch and sys.exc_info()[1] is None:
-        raise unsupported(
-            f"{call} inside a micro-batch",
-            "ranks run different numbers of them; call it in a callback or another hook",
-        )
-
-
-@functools.cache
-def _guarded_collectives() -> dict[str, Callable[..., Any]]:
-    def guard(name: str, collective: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        require_outside_micro_batch(f"torch.distributed.{name}")
-        return collective(*arguments, **options)
-
-    stock = vars(torch.distributed)
-    return {name: functools.partial(guard, name, stock[name]) for name in _COLLECTIVES}
+def announce(dist: Context, steps: StepLoader) -> None:
+    """Lets the user see that distinit is active, and what it has made of the script's settings."""
+    if dist.rank != 0:
+        return
+    count, size = steps.micro_batches, batch_size_of(steps.loader)
+    batch = f"{count * size} ({count} x {size})" if size else f"of {count} of the loader's batches"
+    _core.notify(
+        f"training on {dist.size} rank{'s' * (dist.size > 1)}: {count}"
+        f" micro-batch{'es' * (count > 1)} a step, global batch {batch}, seed {steps._seed}"
+    )
 
 
 def gather(group: Group, results: list[_Result], name: str) -> list[_Result]:
@@ -104,13 +81,12 @@ class Training:
     """One model's optimizer steps. Making one is collective, and copies rank 0's model."""
 
     def __init__(self, dist: Context, module: torch.nn.Module, micro_batches: int) -> None:
-        _warn_unless_repeatable(dist)
+        with errors_shared(dist):
+            _require_repeatable(dist)
         broadcast_parameters(dist, module)
         self._dist = dist
         self._module = module
-        self._gradients = GradientSum(
-            dist, module, micro_batches, name="training", unused="none", overlap=True
-        )
+        self._driver = Driver(dist, module, micro_batches, "training", overlap=True)
         self._audit = Audit(dist) if "trace" in dist.options else None
 
     def run(
@@ -124,20 +100,31 @@ class Training:
         Leaves the gradients summed, and returns the losses and the rest from all micro-batches.
         """
         step.number = number
-        leaves, own = iter(step._batches), []
+        driver, own = self._driver, {}
+        driver.optimizers.begin(self._dist, number)
         # Optimizers such as L-BFGS run a step several times, and want the same draws.
-        for batch in self._gradients.micro_batches(step, stream=""):
-            leaf = next(leaves)
+        with driver.step(step._request(stream="")):
+            for leaf in driver.my_leaves:
+                if leaf not in step._batches:
+                    driver.skip(leaf)
+                    continue
+                if self._audit is not None:
+                    self._audit.record(
+                        number, "batch", leaf, {"digest": digest_of(step._batches[leaf])}
+                    )
+                with driver.micro_batch(leaf):
+                    own[leaf] = compute(leaf, step._batches[leaf])
+            with errors_shared(self._dist):
+                # Only now, since reading a loss waits for its GPU.
+                results = [
+                    (0.0 if loss is None else loss.item(), rest) for loss, rest in own.values()
+                ]
+                message = pickle.dumps(results)
             if self._audit is not None:
-                self._audit.record(number, "batch", leaf, {"digest": digest_of(batch)})
-            with micro_batch():
-                own.append(compute(leaf, batch))
-        # Only now, since reading a loss waits for its GPU.
-        results = [(0.0 if loss is None else loss.item(), rest) for loss, rest in own]
-        if self._audit is not None:
-            for leaf, (loss, _) in zip(step._batches, results, strict=True):
-                self._audit.record(number, "loss", leaf, torch.tensor(loss))
-        results = gather(self._dist, results, "losses")
+                for leaf, (loss, _) in zip(own, results, strict=True):
+                    self._audit.record(number, "loss", leaf, torch.tensor(loss))
+            messages = driver.finish(message)
+        results = [result for message in messages for result in pickle.loads(message)]
         return [loss for loss, _ in results], [rest for _, rest in results]
 
     def audit(self, number: int) -> None:
@@ -156,19 +143,18 @@ def seed_epoch(dist: Context, seed: int, epoch: int, purpose: str = "epoch") -> 
     seed_all_generators(dist, RandomStream(seed, purpose).for_seed(epoch))
 
 
-@functools.cache
-def _warn_unless_repeatable(dist: Context) -> None:
+def _require_repeatable(dist: Context) -> None:
     options: Mapping[str, str] = dist.options
     has_fixed_threads = (
         options["intra_op_threads"] != "auto" or options["allow_parallel_threads"] == "off"
     )
-    if dist.rank != 0 or dist.deterministic:
+    if dist.deterministic or (device(dist).type == "cpu" and has_fixed_threads):
         return
-    if device(dist).type != "cpu" or not has_fixed_threads:
-        _log.warn(
-            "the bits may depend on the layout, through the thread count or the GPU's kernels;"
-            " pass deterministic=True to distinit.init()"
-        )
+    _strict.refuse(
+        dist,
+        "deterministic is off, so the bits would depend on the layout, through the thread count or"
+        " the GPU's kernels; pass deterministic=True to distinit.init()",
+    )
 
 
 def _end_process_group() -> None:

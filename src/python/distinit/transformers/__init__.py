@@ -5,8 +5,13 @@
 From this import on, `TrainingArguments` take their rank and device from distinit.
 """
 
-from distinit.transformers._accelerate import take_over_device_setup
-from distinit.transformers._trainer import Trainer
+from distinit._startup import prepare_for_adapter
+
+# First, since a restart would repeat the slow imports.
+prepare_for_adapter()
+
+from distinit.transformers._accelerate import take_over_device_setup  # noqa: E402
+from distinit.transformers._trainer import Trainer  # noqa: E402
 
 take_over_device_setup()
 

@@ -8,22 +8,23 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from accelerate.data_loader import DataLoaderAdapter
 from accelerate.state import AcceleratorState, PartialState
-from accelerate.utils import DistributedType, parse_flag_from_env
+from accelerate.utils import DistributedType, operations, parse_flag_from_env
 from transformers import TrainingArguments
 
 from distinit._core import Context
-from distinit._patching import replaced
+from distinit._patching import replaced, require_attributes
 from distinit.torch._rank import device
-from distinit.torch._training import start
+from distinit.torch._training import start, unsupported
 
 
 def take_over_device_setup() -> None:
     """`TrainingArguments` would otherwise take GPU 0, or start Gloo, before a Trainer exists."""
+    require_attributes(TrainingArguments, "_setup_devices")
     stock = TrainingArguments._setup_devices.func
 
     def set_up(args: TrainingArguments) -> torch.device:
@@ -39,7 +40,9 @@ def take_over_device_setup() -> None:
 
 def join_job(args: TrainingArguments) -> Context:
     """Collective, the first time."""
-    dist = start(args.seed)
+    # Transformers turns TF32 on for a compiled model.
+    wants_tf32 = args.torch_compile if args.tf32 is None else args.tf32
+    dist = start(args.seed, wants_tf32=bool(wants_tf32))
     on_cpu = args.use_cpu or parse_flag_from_env("ACCELERATE_USE_CPU")
     place = torch.device("cpu") if on_cpu else device(dist)
     AcceleratorState._reset_state(reset_partial_state=True)
@@ -78,6 +81,22 @@ def seen_as_only_rank() -> Iterator[None]:
     """For code that makes a loader, which must then shard nothing."""
     with seen_as_job_of(1), replaced(PartialState(), process_index=0, local_process_index=0):
         yield
+
+
+def without_collectives() -> contextlib.AbstractContextManager[None]:
+    """Around the user's code for one micro-batch, where Accelerate believes itself alone.
+
+    Each of Accelerate's collectives first asks for its state, however it was imported.
+    """
+    return replaced(operations, PartialState=_refuse_collective)
+
+
+def _refuse_collective() -> NoReturn:
+    raise unsupported(
+        "a collective of Accelerate inside a micro-batch, such as accelerator.gather,",
+        "it would cover this rank's micro-batches alone. Compute metrics in compute_metrics. For a"
+        " loss over all micro-batches, call torch.distributed.all_gather, with one rank for each",
+    )
 
 
 def _set_size(size: int) -> None:

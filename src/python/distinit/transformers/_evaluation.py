@@ -10,8 +10,10 @@ from transformers.trainer_pt_utils import find_batch_size
 
 from distinit._patching import replaced
 from distinit.torch._loader import StepLoader
+from distinit.torch._micro_batch import evaluating
 from distinit.torch._reading import batch_count
-from distinit.torch._training import gather, micro_batch
+from distinit.torch._training import gather
+from distinit.transformers._accelerate import without_collectives
 
 # A loss, logits and labels.
 Prediction = tuple[Any, Any, Any]
@@ -51,7 +53,7 @@ class SharedEvaluation:
         length = length or find_batch_size(batch) or args.eval_batch_size
         # Trainer's loop wants the inputs for their number alone, unless the metrics ask for them.
         inputs = batch if "inputs" in args.include_for_metrics else {"": torch.empty(length, 0)}
-        with micro_batch():
+        with evaluating(self._steps._group), without_collectives():
             batch = send_to_device(batch, args.device)
             loss, logits, labels = trainer.prediction_step(trainer.model, batch, **self._options)
             # Before they travel, since this is how users make them small.

@@ -9,16 +9,22 @@ from typing import Any
 import torch
 import transformers
 from accelerate.utils import send_to_device
-from transformers.trainer_utils import has_length
 
-from distinit import _log, _stopping
+from distinit import _stopping
 from distinit._core import Context
 from distinit._errors import bad_input
 from distinit._frameworks import generators_kept
-from distinit._patching import replaced
+from distinit._patching import replaced, require_attributes
+from distinit.torch import _manifest
 from distinit.torch._loader import Step, StepLoader, require_state
-from distinit.torch._training import Training, gather, seed_between_micro_batches, seed_epoch
-from distinit.transformers._accelerate import plain_loader
+from distinit.torch._training import (
+    Training,
+    announce,
+    gather,
+    seed_between_micro_batches,
+    seed_epoch,
+)
+from distinit.transformers._accelerate import plain_loader, without_collectives
 
 _STATE_FILE = "distinit_state.json"
 
@@ -34,6 +40,7 @@ class Loop:
     def __init__(self, trainer: transformers.Trainer, dist: Context, resumed: str | None) -> None:
         self._trainer = trainer
         self._dist = dist
+        require_attributes(trainer, "_track_num_input_tokens", "_init_training_state")
         # These may be a subclass's, and each still sees one micro-batch.
         self._get_batch_samples = trainer.get_batch_samples
         self._training_step = trainer.training_step
@@ -79,7 +86,7 @@ class Loop:
         return iter(self._steps)
 
     def save(self, folder: str) -> None:
-        state = self._steps.state_dict()
+        state = {**self._steps.state_dict(), _manifest.KEY: _manifest.manifest_of(self._steps)}
         if self._trainer.control.should_epoch_stop:
             state.update(epoch=self._steps.epoch, step=0)
         Path(folder, _STATE_FILE).write_text(json.dumps(state, indent=2) + "\n")
@@ -88,13 +95,9 @@ class Loop:
         """Trainer's own division is wrong for a stream, and after an epoch that was cut short."""
         epoch, step = self._init_state(*arguments)
         if self._saved is not None:
+            _manifest.require_same_settings(self._dist, self._saved, self._steps)
             self._steps.load_state_dict(self._saved)
             epoch, step = self._saved["epoch"], self._saved["step"]
-        elif step > 0 and not has_length(self) and self._dist.rank == 0:
-            _log.warn(
-                f"the checkpoint has no {_STATE_FILE}, so the stream is taken to be in its first"
-                " epoch still; otherwise the resumed run repeats or skips samples"
-            )
         place = epoch, 0 if self._trainer.args.ignore_data_skip else step
         self._steps._seek(*place)
         return place
@@ -104,6 +107,7 @@ class Loop:
         if event == "on_train_begin":
             self._training = Training(self._dist, trainer.model, trainer.micro_batches)
             trainer.callback_handler.train_dataloader = self._loader
+            announce(self._dist, self._steps)
         elif event == "on_epoch_begin":
             seed_epoch(self._dist, self._seed, self._steps.epoch)
         with accumulating(trainer):
@@ -146,7 +150,8 @@ class Loop:
 
         def compute(leaf: int, batch: Any) -> tuple[torch.Tensor, tuple[Any, ...]]:
             batch = send_to_device(batch, trainer.args.device)
-            loss = self._training_step(model, batch, tokens)
+            with without_collectives():
+                loss = self._training_step(model, batch, tokens)
             with replaced(state, num_input_tokens_seen=0):
                 self._count_tokens(batch)
                 work = float(self._count_operations(batch)), state.num_input_tokens_seen

@@ -10,7 +10,7 @@ from accelerate.utils import parse_flag_from_env
 
 from distinit._collectives import broadcast_object
 from distinit._errors import bad_input
-from distinit._patching import replaced
+from distinit._patching import replaced, require_attributes
 from distinit.torch._loader import StepLoader, require_micro_batches
 from distinit.torch._state import broadcast_parameters
 from distinit.torch._training import unsupported
@@ -24,6 +24,18 @@ from distinit.transformers._evaluation import SharedEvaluation
 from distinit.transformers._loop import Loop, accumulating
 
 _SHARDS = "it splits the model or the optimizer by the number of ranks"
+
+# Our Trainer overrides these, which has no effect once Transformers stops calling them.
+require_attributes(
+    transformers.Trainer,
+    "_inner_training_loop",
+    "_load_best_model",
+    "_load_rng_state",
+    "_save_checkpoint",
+    "_save_rng_state",
+    "create_accelerator_and_postprocess",
+    "get_total_train_batch_size",
+)
 
 
 class Trainer(transformers.Trainer):

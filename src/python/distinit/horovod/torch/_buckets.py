@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from distinit import _core, _log
+from distinit._audit import fingerprint
 from distinit.horovod import _operations
 from distinit.horovod._basics import Max
 from distinit.horovod._compression import compressed
@@ -28,9 +29,9 @@ class _Bucket:
     title: str
     arrived: int = 0
     handle: Handle[list[Tensor]] | None = None
-    # The parameters whose gradients were sent, and the norms that those had.
+    # The parameters whose gradients were sent, and a record of the values that those had.
     sent: list[Tensor] = field(default_factory=list)
-    norms: Tensor | None = None
+    record: list[Any] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -107,12 +108,12 @@ class Buckets:
     def _forget_step(self) -> None:
         self._passes = dict.fromkeys(self._passes, 0)
         for bucket in self._buckets:
-            bucket.arrived, bucket.handle = 0, None
+            bucket.arrived, bucket.handle, bucket.record = 0, None, []
 
     def _send(self, bucket: _Bucket) -> None:
         bucket.sent = [p for p in bucket.parameters if p.requires_grad or self._passes[p]]
         gradients = self._gradients_of(bucket)
-        bucket.norms = _norms_of(gradients)
+        bucket.record = [_record_of(gradient) for gradient in gradients]
         values, decompressed = compressed(self.compression, gradients)
         bucket.handle = _operations.allreduce(
             values, self.reduction, bucket.title, self.process_set, decompressed
@@ -120,7 +121,7 @@ class Buckets:
 
     def _has_changed(self, bucket: _Bucket) -> bool:
         """A version counter would miss writes through `data`, and those of some fused kernels."""
-        return not torch.equal(_norms_of(self._gradients_of(bucket)), bucket.norms)
+        return not all(map(_matches, self._gradients_of(bucket), bucket.record))
 
     def _send_again(self, bucket: _Bucket) -> None:
         if not self._has_warned and self.process_set.rank() == 0:
@@ -170,9 +171,13 @@ def _divided(parameters: Iterable[Tensor]) -> Iterator[list[Tensor]]:
         yield members
 
 
-def _norms_of(gradients: list[Tensor]) -> Tensor:
-    """As bits, so that NaN equals NaN."""
-    if not gradients:
-        return torch.empty(0)
-    norms = torch._foreach_norm(gradients)
-    return torch.stack([norm.to(norms[0].device) for norm in norms]).double().view(torch.int64)
+def _record_of(gradient: Tensor) -> Any:
+    """A fingerprint would make the backward pass wait for a GPU, so there it is a copy."""
+    return gradient.clone() if gradient.is_cuda else fingerprint(gradient)
+
+
+def _matches(gradient: Tensor, record: Any) -> bool:
+    if not gradient.is_cuda:
+        return bool(fingerprint(gradient) == record)
+    # As bytes, so that NaN equals NaN.
+    return bool(torch.equal(*(part.reshape(-1).view(torch.uint8) for part in (gradient, record))))

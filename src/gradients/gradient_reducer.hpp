@@ -10,8 +10,6 @@
 #include <string_view>
 #include <vector>
 
-// The sum behind LibTorch's and PyTorch's GradientSum. Not part of the public API.
-
 namespace distinit::detail {
 
 struct GradientForm {

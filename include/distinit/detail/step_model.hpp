@@ -1,0 +1,124 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <distinit/dtype.hpp>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+// What the step driver needs of a framework's model. Not part of the public API.
+
+namespace distinit::detail {
+
+/// One parameter or buffer. A tensor that has several names is listed once.
+struct TensorInfo {
+  /// Stays the same for as long as the model holds the same tensor object.
+  std::uint64_t id = 0;
+  std::string name;
+  /// The framework's name for the element type, such as "torch.float32".
+  std::string type;
+  /// Unset if `DType` lacks the element type.
+  std::optional<DType> dtype{};
+  std::vector<std::int64_t> shape{};
+  /// The size of its values. It is 0 if they cannot be read, as for a sparse or meta tensor.
+  std::size_t bytes = 0;
+  bool is_on_gpu = false;
+  bool is_parameter = false;
+  bool is_trainable = false;
+  /// Counts the writes to a tensor whose values cannot be read. It is 0 for any other tensor.
+  std::uint64_t version = 0;
+  /// Changes whenever a frozen parameter gets a gradient. It is 0 if the tensor has no gradient.
+  std::uint64_t gradient_version = 0;
+};
+
+/// A BatchNorm or InstanceNorm layer that keeps running statistics.
+struct NormalizationLayer {
+  /// The indices of its buffers in the table.
+  std::size_t mean = 0;
+  std::size_t variance = 0;
+  std::size_t batch_count = 0;
+  /// Unset for the plain average of all batches.
+  std::optional<double> momentum{};
+};
+
+/// A model's parameters and buffers at one moment.
+struct TensorTable {
+  std::vector<TensorInfo> tensors{};
+  std::vector<NormalizationLayer> normalization_layers{};
+  /// The number of threads that the framework uses inside one operation.
+  int threads = 1;
+  /// Why the framework cannot work on the rank's GPU; empty if it can.
+  std::string gpu_problem{};
+};
+
+/// Positions in the most recent `TensorTable`.
+using TensorIndices = std::span<const std::size_t>;
+
+/// The dense values of one tensor.
+struct TensorAddress {
+  /// Null if the tensor's memory has been freed.
+  void* data = nullptr;
+  bool is_on_gpu = false;
+};
+
+/// The hooks through which a `StepDriver` reads and changes a model. LibTorch and Python each
+/// implement them. They make no decisions and do not communicate.
+class StepModel {
+ public:
+  /// Takes a position among the hooked parameters, their dense gradient, and the current stream.
+  using GradientHook = std::function<void(std::size_t position, const void* values, void* stream)>;
+
+  virtual ~StepModel() = default;
+
+  /// Lists the model as it is now. The other members refer to the most recent table.
+  [[nodiscard]] virtual TensorTable read_table() = 0;
+  /// The same, but the other members keep referring to the earlier table.
+  [[nodiscard]] virtual TensorTable peek_table() = 0;
+  /// Refuses the framework's settings if they would make the step depend on the layout.
+  virtual void check_settings() = 0;
+
+  /// Whether values and gradients stay on the rank's GPU from now on, or come in host memory.
+  virtual void use_gpu(bool uses_gpu) = 0;
+  /// The calling thread's current stream, if the GPU is used.
+  [[nodiscard]] virtual void* stream() = 0;
+  /// Memory on the GPU. The totals lie in the latest memory that was allocated `for_sum`.
+  [[nodiscard]] virtual std::shared_ptr<void> allocate(std::size_t bytes, bool for_sum) = 0;
+
+  /// The values in the memory that these tensors had when the table was read. A tensor that is not
+  /// dense, or not in a place that the driver can reach, is copied. The addresses last until
+  /// `return_values`.
+  [[nodiscard]] virtual std::vector<TensorAddress> borrow_values(TensorIndices tensors) = 0;
+  /// If the driver has written to the borrowed values, any copies go back into their tensors.
+  virtual void return_values(bool were_written) = 0;
+
+  /// Undoes what a micro-batch has assigned, as opposed to written in place, and returns a
+  /// description of it, which is empty if there was nothing. `written` are the tensors that it has
+  /// written in place. With `keeps_values`, the new values are kept for `redo_assignments`.
+  [[nodiscard]] virtual std::string undo_assignments(TensorIndices written, bool keeps_values) = 0;
+  /// Makes the assignments of a description from any rank. Returns the names of the tensors that
+  /// got new memory, whose values the driver then fills in.
+  [[nodiscard]] virtual std::vector<std::string> redo_assignments(std::string_view description) = 0;
+
+  /// For each normalization layer, how often it has run in training mode without raising its batch
+  /// count, since the previous call. InstanceNorm does not count its batches.
+  [[nodiscard]] virtual std::vector<std::int64_t> take_uncounted_calls() = 0;
+
+  /// Calls `hook` whenever autograd has added to one of these gradients, until `take_gradients` or
+  /// `drop_gradients`. The hook may be called from autograd's threads.
+  virtual void hook_gradients(TensorIndices parameters, GradientHook hook) = 0;
+  /// Takes the dense gradients away from their parameters. A parameter without one gives no value.
+  /// They last until the next micro-batch's are taken, or the gradients are set or dropped.
+  [[nodiscard]] virtual std::vector<std::optional<const void*>> take_gradients(
+      TensorIndices parameters) = 0;
+  /// Gives each of these parameters its total, in its own type and shape.
+  virtual void set_gradients(TensorIndices parameters,
+                             std::span<const std::shared_ptr<void>> totals) = 0;
+  virtual void drop_gradients(TensorIndices parameters) = 0;
+};
+
+}  // namespace distinit::detail

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <distinit/group.hpp>
+#include <string_view>
+
+// Not part of the public API.
+
+namespace distinit::detail {
+
+/// Which ranks have found a problem.
+enum class FoundBy { this_rank, all_ranks };
+
+/// For a result that is known to be wrong, or to depend on the layout. Throws `message` on the
+/// ranks that have found the problem, without communicating. With `strict=off` it warns instead,
+/// once for each `topic`.
+void refuse_if_strict(const Group& group, std::string_view topic, std::string_view message,
+                      FoundBy found_by = FoundBy::this_rank);
+
+}  // namespace distinit::detail

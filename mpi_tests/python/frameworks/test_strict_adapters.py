@@ -1,0 +1,275 @@
+"""Under Trainer and Lightning, a step and what it logs are right, or they are refused."""
+
+import pytest
+
+
+def try_each_case(folder):
+    """For each case: its result or its error. It sets no hash seed, and filters warnings."""
+    # isort: off
+    import distinit.lightning
+    import distinit.transformers
+
+    # isort: on
+    import copy
+    import itertools
+    import json
+    import os
+    import warnings
+    from pathlib import Path
+
+    import lightning
+    import torch
+    import torchmetrics
+    import transformers
+    from accelerate.utils import gather
+    from torch import nn
+    from torch.utils.data import DataLoader
+
+    warnings.filterwarnings("ignore")
+    lightning.seed_everything(5)
+    torch.set_float32_matmul_precision("high")
+    distinit.lightning.Strategy(4)
+    dist = distinit.init()
+    samples = [{"x": x, "number": number} for number, x in enumerate(torch.randn(32, 4))]
+
+    class Distil(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.student = nn.Linear(4, 2)
+            self.teacher = copy.deepcopy(self.student).requires_grad_(False)
+            self.mean, self.pearson = torchmetrics.MeanMetric(), torchmetrics.PearsonCorrCoef()
+            self.seen = []
+
+        def forward(self, x, number):
+            for old, new in zip(self.teacher.parameters(), self.student.parameters(), strict=True):
+                old.data = old.data * 0.9 + new.data * 0.1 if self.training else old.data
+            return {"loss": (self.student(x) - self.teacher(x.flip(1))).square().mean()}
+
+        def training_step(self, batch):
+            self.in_training(batch)
+            return self(**batch)
+
+        def validation_step(self, batch):
+            self.seen.append(batch["x"].sum())
+            self.in_validation(batch)
+
+        def in_training(self, batch):
+            pass
+
+        in_validation = in_training
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.student.parameters(), 0.5)
+
+    def fit(*, count=4, size=2, shard=True, options=None, path=None, **methods):
+        model = type("Changed", (Distil,), methods)()
+        trainer = lightning.Trainer(
+            strategy=distinit.lightning.Strategy(count, shard_evaluation=shard),
+            **{"max_epochs": 1, "enable_checkpointing": False} | (options or {}),
+            logger=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            num_sanity_val_steps=0,
+        )
+        trainer.fit(model, DataLoader(samples, size), DataLoader(samples, 4), ckpt_path=path)
+        trainer.save_checkpoint(f"{folder}/last.ckpt")
+        metrics = {name: value.item() for name, value in trainer.callback_metrics.items()}
+        return [distinit.fingerprint(model.state_dict()), trainer.global_step, metrics]
+
+    def train(*, count=4, size=2, resume=None, **methods):
+        arguments = transformers.TrainingArguments(
+            f"{folder}/out", per_device_train_batch_size=size, save_strategy="epoch", seed=7
+        )
+        kind = type("Changed", (distinit.transformers.Trainer,), methods)
+        kind(model := Distil(), arguments, train_dataset=samples, micro_batches=count).train(resume)
+        return distinit.fingerprint(model.state_dict())
+
+    def stop_at(sample):
+        def look(self, batch):
+            self.trainer.should_stop |= sample in batch["number"]
+
+        return look
+
+    def at_validation_end(work):
+        return fit(on_validation_epoch_end=work)
+
+    def with_loss(extra):
+        def compute_loss(self, model, inputs, **_):
+            loss = model(**inputs)["loss"]
+            extra(self, loss.detach())
+            return loss
+
+        return train(compute_loss=compute_loss)
+
+    def update_pearson(self, batch):
+        self.pearson.update(batch["x"][:, 0], batch["x"][:, 1])
+        self.log("pearson", self.pearson)
+
+    def log_on_rank_zero(self, batch):
+        if self.trainer.is_global_zero:
+            self.log("first", batch["number"][0].float(), rank_zero_only=True)
+
+    def gather_keys(self, batch):
+        numbers = self.all_gather(batch["number"].float(), sync_grads=True)
+        self.log("gathered", float(numbers.numel()))
+
+    def with_other_switches():
+        try:
+            fit(options={"benchmark": True})
+        finally:
+            torch.backends.cudnn.benchmark = False
+
+    def without_a_private_name():
+        name = "_track_num_input_tokens"
+        stock = vars(transformers.Trainer)[name]
+        delattr(transformers.Trainer, name)
+        try:
+            train()
+        finally:
+            setattr(transformers.Trainer, name, stock)
+
+    class Spy(lightning.pytorch.callbacks.EarlyStopping):
+        def on_train_epoch_end(self, *_):
+            raise AssertionError("early stopping has read a value that differs between ranks")
+
+    def resume_lightning():
+        fit(size=4)
+        fit(size=2, path=f"{folder}/last.ckpt", options={"max_epochs": 2})
+
+    def resume_trainer():
+        train(size=4)
+        state = json.loads(Path(folder, "out/checkpoint-2/distinit_state.json").read_text())
+        assert state["step"] == 0, "between two epochs, the samples do not show the size"
+        train(size=2, resume=f"{folder}/out/checkpoint-2")
+
+    ticks = itertools.count(dist.rank)
+    cases = {
+        "teacher under Lightning": fit,
+        "teacher under Trainer": train,
+        "stop in training": lambda: fit(in_training=stop_at(13)),
+        "stop in validation": lambda: fit(in_validation=stop_at(5), options={"max_epochs": 3}),
+        "rank_zero_only in training": lambda: fit(in_training=log_on_rank_zero),
+        "unmergeable, not shared": lambda: fit(in_validation=update_pearson, shard=False),
+        "order of a set": lambda: list({"a", "b", "c", "d", "e", "f", "g"}),
+        "variables": lambda: [
+            os.environ.get("FLASH_ATTENTION_DETERMINISTIC"),
+            torch.get_float32_matmul_precision(),
+            os.environ.get("NVIDIA_TF32_OVERRIDE"),
+        ],
+        "a time": lambda: fit(
+            on_train_epoch_end=lambda self: self.log("time", next(ticks), rank_zero_only=True)
+        ),
+        "all_gather, one micro-batch a rank": lambda: fit(count=dist.size, in_training=gather_keys),
+        "all_gather": lambda: fit(in_training=gather_keys),
+        "accelerator.gather": lambda: with_loss(lambda self, loss: self.accelerator.gather(loss)),
+        "Accelerate's gather": lambda: with_loss(lambda _, loss: gather(loss)),
+        "benchmark": with_other_switches,
+        "unmergeable": lambda: fit(in_validation=update_pearson),
+        "rank_zero_only in validation": lambda: fit(in_validation=log_on_rank_zero),
+        "metric in a hook": lambda: fit(on_train_batch_end=lambda self, *_: self.mean.update(1)),
+        "other batch size under Lightning": resume_lightning,
+        "other batch size under Trainer": resume_trainer,
+        "a private name is gone": without_a_private_name,
+        "own share": lambda: at_validation_end(lambda self: self.log("own", sum(self.seen))),
+        "averaged shares": lambda: at_validation_end(
+            lambda self: self.log("own", sum(self.seen), sync_dist=True)
+        ),
+        "summed shares": lambda: at_validation_end(
+            lambda self: self.log("own", sum(self.seen), sync_dist=True, reduce_fx="sum")
+        ),
+        "gathered shares": lambda: at_validation_end(
+            lambda self: self.all_gather(torch.stack(self.seen))
+        ),
+    }
+    if dist.size > 1:
+        cases["monitored share"] = lambda: fit(
+            on_train_epoch_end=lambda self: self.log("own", float(dist.rank)),
+            options={"callbacks": [Spy("own", strict=False, patience=9)]},
+        )
+    results = {}
+    for name, case in cases.items():
+        try:
+            results[name] = case()
+        except Exception as error:
+            results[name] = f"{type(error).__name__}: {error}"
+    return results
+
+
+@pytest.fixture(scope="module")
+def outcomes(job, tmp_path_factory):
+    return {
+        ranks: job(ranks, try_each_case, str(tmp_path_factory.mktemp("cases")), timeout=600)
+        for ranks in (1, 2)
+    }
+
+
+def on_all_ranks(outcomes, case):
+    return [results[case] for outcome in outcomes.values() for results in outcome.results]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "teacher under Lightning",
+        "teacher under Trainer",
+        "stop in training",
+        "stop in validation",
+        "rank_zero_only in training",
+        "unmergeable, not shared",
+        "order of a set",
+    ],
+)
+def test_the_result_is_the_same_on_any_layout(outcomes, case):
+    first, *others = on_all_ranks(outcomes, case)
+    assert "Error" not in str(first)
+    assert others == [first] * 2
+
+
+def test_the_results_are_the_right_ones(outcomes):
+    results = outcomes[2].results[0]
+    whole, stopped = results["teacher under Lightning"], results["stop in training"]
+    assert (whole[1], stopped[1], results["stop in validation"][1]) == (4, 2, 4)
+    assert stopped[0] != whole[0]
+    assert results["rank_zero_only in training"][2] == {"first": 24}
+    assert results["all_gather, one micro-batch a rank"][2] == {"gathered": 4}
+    assert results["a time"][2] == {"time": 0}
+
+
+def test_flash_attention_is_deterministic_and_tf32_is_honoured(outcomes):
+    assert on_all_ranks(outcomes, "variables") == [["1", "high", None]] * 3
+
+
+@pytest.mark.parametrize(
+    ("case", "fact"),
+    [
+        ("all_gather", "Start 4 ranks"),
+        ("accelerator.gather", "accelerator.gather"),
+        ("Accelerate's gather", "accelerator.gather"),
+        ("benchmark", "cudnn.benchmark"),
+        ("unmergeable", "'pearson' (PearsonCorrCoef)"),
+        ("rank_zero_only in validation", "'first' is logged with rank_zero_only"),
+        ("metric in a hook", "'mean' is updated in a hook"),
+        ("other batch size under Lightning", "batch_size of 4"),
+        ("other batch size under Trainer", "batch_size of 4"),
+        ("a private name is gone", "transformers 5.27"),
+    ],
+)
+def test_a_mistake_is_refused_on_any_layout(outcomes, case, fact):
+    for result in on_all_ranks(outcomes, case):
+        assert str(result).startswith("Error: ") and fact in result, result
+
+
+@pytest.mark.parametrize(
+    "case", ["own share", "averaged shares", "summed shares", "gathered shares", "monitored share"]
+)
+def test_a_value_from_one_ranks_share_is_refused(outcomes, case):
+    for results in outcomes[2].results:
+        assert str(results[case]).startswith("Error: ") and "shard_evaluation" in results[case]
+    assert "Error" not in str(outcomes[1].results[0].get(case))
+
+
+def test_rank_zero_says_once_what_it_trains_with(outcomes):
+    lines = [line for line in outcomes[2].err.splitlines() if "distinit: training on" in line]
+    start = "distinit: training on 2 ranks: 4 micro-batches a step, global batch 8 (4 x 2), seed"
+    assert lines[:2] == [f"{start} 5", f"{start} 7"]

@@ -1,0 +1,98 @@
+#include "collective/micro_batch.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <set>
+#include <thread>
+
+#include "collective/job.hpp"
+#include "collective/strict.hpp"
+#include "support/fail.hpp"
+#include "support/immortal.hpp"
+
+namespace distinit::detail {
+namespace {
+
+/// Lets a collective outside any micro-batch skip the lock.
+std::atomic<int> live_scopes = 0;
+
+}  // namespace
+
+struct MicroBatchScope::State {
+  State(Group group, std::string reason) : sharers(std::move(group)), refusal(std::move(reason)) {
+    ++live_scopes;
+  }
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
+  ~State() { --live_scopes; }
+
+  Group sharers;
+  std::string refusal;
+  std::thread::id thread = std::this_thread::get_id();
+};
+
+namespace {
+
+using ScopeState = MicroBatchScope::State;
+using CurrentScope = Guarded<std::weak_ptr<const ScopeState>>;
+
+std::shared_ptr<const ScopeState> current_scope() {
+  return live_scopes == 0 ? nullptr : immortal<CurrentScope>().load().lock();
+}
+
+std::vector<int> job_ranks_of(const Channel& channel) {
+  std::vector<int> ranks(channel.size());
+  for (int rank = 0; rank < channel.size(); ++rank) ranks[rank] = channel.roster().job_rank(rank);
+  return ranks;
+}
+
+/// Whether these ranks of the job hold a sharer besides this rank. Tensor parallelism, for one,
+/// uses other ranks.
+bool has_other_sharer(const ScopeState& scope, std::span<const int> ranks) {
+  std::set<int> others(ranks.begin(), ranks.end());
+  others.erase(scope.sharers.job().ranks.rank);
+  return std::ranges::any_of(job_ranks_of(channel_of(scope.sharers)),
+                             [&](int sharer) { return others.contains(sharer); });
+}
+
+void require_allowed(const ScopeState& scope, std::string_view kind) {
+  if (scope.refusal.empty()) return;
+  try {
+    refuse_if_strict(scope.sharers, "a collective in a micro-batch",
+                     fmt::format("{} was called inside a micro-batch. {}", kind, scope.refusal));
+  } catch (const Error& error) {
+    throw RefusedCall(error.what());
+  }
+}
+
+}  // namespace
+
+MicroBatchScope::MicroBatchScope(const Group& sharers, std::string refusal)
+    : state_(std::make_shared<State>(sharers, std::move(refusal))) {
+  immortal<CurrentScope>().store(state_);
+}
+
+void leave_micro_batch() { immortal<CurrentScope>().store({}); }
+
+bool is_in_micro_batch() { return current_scope() != nullptr; }
+
+void check_collective_in_micro_batch(const Channel& channel, std::string_view kind) {
+  const auto scope = current_scope();
+  if (!scope || scope->thread != std::this_thread::get_id()) return;
+  if (&channel == scope->sharers.channel().get() || has_other_sharer(*scope, job_ranks_of(channel)))
+    require_allowed(*scope, kind);
+}
+
+bool check_collective_in_micro_batch(std::span<const int> ranks, std::string_view kind,
+                                     bool is_in_backward) {
+  const auto scope = current_scope();
+  if (!scope || (scope->thread != std::this_thread::get_id() && !is_in_backward)) return false;
+  // A job of one rank must refuse what a larger job would.
+  const bool is_whole_job = scope->sharers.channel() == scope->sharers.job().world &&
+                            std::ssize(ranks) == scope->sharers.size();
+  if (!is_whole_job && !has_other_sharer(*scope, ranks)) return false;
+  require_allowed(*scope, kind);
+  return true;
+}
+
+}  // namespace distinit::detail

@@ -1,0 +1,229 @@
+"""Undoes and redoes what a micro-batch assigns to a model, as opposed to what it writes in place.
+
+It may give a tensor new memory (`weight.data = ...`), put another tensor into a layer
+(`self.center = ...`), or freeze a parameter. A layer whose tensors it changes often keeps plain
+attributes in step with them, such as a queue's position or a cache's length. Those attributes go
+with the tensors, since the layer would otherwise be left half undone.
+"""
+
+import io
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distinit._errors import bad_input, printable
+from distinit.torch._counters import Counters
+from distinit.torch._snapshot import Snapshot
+
+_KINDS = _PARAMETERS, _BUFFERS, _ATTRIBUTES = "_parameters", "_buffers", "__dict__"
+_FIXED_IF_TRAINED = ("dtype", "shape", "device")
+# What stands for an entry that a layer does not have.
+_ABSENT: Any = object()
+
+# A change is one of these:
+#   ("memory", name of the tensor, form)
+#   ("requires_grad", name of the tensor, value)
+#   ("tensor", path of the layer, kind of dictionary, key, form, is persistent)
+#   ("value", path of the layer, kind of dictionary, key, value, is on a GPU, is persistent)
+#   ("removed", path of the layer, kind of dictionary, key)
+# A form is a type, a shape, strides and whether the tensor is on a GPU.
+# The driver sends the values.
+_Change = tuple[Any, ...]
+
+
+class Assignments:
+    """Of one step. `snapshot` is the model as the step began, and `gpu` the rank's device."""
+
+    def __init__(self, snapshot: Snapshot, gpu: torch.device, counters: Counters) -> None:
+        self._snapshot = snapshot
+        self._gpu = gpu
+        self._counters = counters
+        # For each layer that has tensors or places for them, copies of its three dictionaries.
+        self._saved = {
+            path: {kind: dict(getattr(layer, kind)) for kind in _KINDS}
+            for path, layer in snapshot.layers.items()
+            if layer._parameters or layer._buffers
+        }
+        self._dictionaries = [
+            getattr(layer, kind)
+            for path, layer in snapshot.layers.items()
+            for kind in (_KINDS if path in self._saved else (_PARAMETERS, _BUFFERS))
+        ]
+        self._entries = list(self._current_entries())
+        self._requires_grad = [tensor.requires_grad for tensor in snapshot.tensors]
+        self._readable = [
+            index for index, memory in enumerate(snapshot.memories) if memory is not None
+        ]
+        # The values that this rank's first micro-batch has assigned, by the name of their tensor.
+        self._kept: dict[str, Tensor] = {}
+        self._keeps_values = False
+
+    def undo(self, written: Sequence[int], keeps_values: bool) -> bytes:
+        """`written` are the indices of the tensors that were written in place."""
+        self._keeps_values = keeps_values
+        changed = {id(self._snapshot.tensors[index]) for index in written}
+        changes = [*self._undo_memories(changed), *self._undo_requires_grad()]
+        entries = list(self._current_entries())
+        is_same = len(entries) == len(self._entries) and all(
+            map(operator.is_, entries, self._entries)
+        )
+        if changed or not is_same:
+            for path, layer in self._snapshot.layers.items():
+                changes += self._undo_layer(path, layer, changed)
+            self._entries = list(self._current_entries())
+        if not changes:
+            return b""
+        # Unlike pickle, this keeps every kind of tensor, and loading it runs no code.
+        torch.save(changes, description := io.BytesIO())
+        return description.getvalue()
+
+    def redo(self, description: bytes) -> list[str]:
+        """Returns the names of the tensors whose values the driver must fill in."""
+        snapshot, renewed = self._snapshot, []
+        by_name = {snapshot.name_of(index): tensor for index, tensor in enumerate(snapshot.tensors)}
+        for action, place, *details in torch.load(io.BytesIO(description), weights_only=True):
+            owner = (by_name if action in ("memory", "requires_grad") else snapshot.layers).get(
+                place
+            )
+            if owner is None:
+                raise bad_input(
+                    f"micro-batch 0 has assigned to {place!r}, which this rank's module lacks; add"
+                    " it on all ranks"
+                )
+            if action == "memory":
+                owner.data = self._new_tensor(place, *details)
+                renewed.append(place)
+            elif action == "requires_grad":
+                owner.requires_grad_(*details)
+            elif action == "removed":
+                getattr(owner, details[0]).pop(details[1], None)
+            elif action == "tensor":
+                kind, key, form, is_persistent = details
+                renewed.append(_name_in(place, key))
+                _put(owner, kind, key, self._new_tensor(renewed[-1], form), is_persistent)
+            else:
+                kind, key, value, is_on_gpu, is_persistent = details
+                _put(owner, kind, key, value.to(self._gpu) if is_on_gpu else value, is_persistent)
+        return renewed
+
+    def _current_entries(self) -> Iterator[object]:
+        return itertools.chain.from_iterable(entries.values() for entries in self._dictionaries)
+
+    def _undo_memories(self, changed: set[int]) -> Iterator[_Change]:
+        tensors, memories = self._snapshot.tensors, self._snapshot.memories
+        for index in [at for at in self._readable if not tensors[at].is_set_to(memories[at])]:
+            tensor, memory = tensors[index], memories[index]
+            assert memory is not None
+            # A gradient of another form would not fit the sum, so the driver must refuse that.
+            fits = all(getattr(tensor, part) == getattr(memory, part) for part in _FIXED_IF_TRAINED)
+            if fits or not self._requires_grad[index]:
+                name = self._snapshot.name_of(index)
+                yield "memory", name, self._keep(name, tensor)
+                tensor.data = memory
+                changed.add(id(tensor))
+
+    def _undo_requires_grad(self) -> Iterator[_Change]:
+        for index, tensor in enumerate(self._snapshot.tensors):
+            was_trainable = self._requires_grad[index]
+            if tensor.requires_grad != was_trainable and tensor.is_leaf:
+                yield "requires_grad", self._snapshot.name_of(index), not was_trainable
+                tensor.requires_grad_(was_trainable)
+
+    def _undo_layer(self, path: str, layer: torch.nn.Module, changed: set[int]) -> list[_Change]:
+        saved = self._saved.get(path, {})
+        changes, has_changed_tensor = [], False
+        for kind in (_PARAMETERS, _BUFFERS):
+            before, now = saved.get(kind, {}), getattr(layer, kind)
+            has_changed_tensor |= not changed.isdisjoint(map(id, before.values()))
+            for key in _differing_keys(before, now):
+                # A trained parameter that comes or goes is left for the driver to refuse.
+                if kind == _BUFFERS or not (
+                    _is_trained(before.get(key)) or _is_trained(now.get(key))
+                ):
+                    changes.append(self._undo_entry(path, layer, kind, key, before))
+        if not saved:
+            return changes
+        before, now = saved[_ATTRIBUTES], vars(layer)
+        if not (changes or has_changed_tensor):
+            self._counters.note_moves(path, before, now)
+            # The next micro-batch on this rank starts from these.
+            saved[_ATTRIBUTES] = dict(now)
+        else:
+            self._counters.note_change(path)
+            changes += [
+                self._undo_entry(path, layer, _ATTRIBUTES, key, before)
+                for key in _differing_keys(before, now)
+                if _is_plain_attribute(before.get(key)) and _is_plain_attribute(now.get(key))
+            ]
+        return changes
+
+    def _undo_entry(
+        self, path: str, layer: torch.nn.Module, kind: str, key: str, before: dict[str, Any]
+    ) -> _Change:
+        entries = getattr(layer, kind)
+        value = entries.get(key, _ABSENT)
+        if key in before:
+            entries[key] = before[key]
+        else:
+            del entries[key]
+        if value is _ABSENT:
+            # The order decides that of `buffers()`, and so of any sum over them.
+            entries.update({name: entries.pop(name) for name in before if name in entries})
+            return "removed", path, kind, key
+        is_persistent = key not in layer._non_persistent_buffers_set
+        if not isinstance(value, Tensor):
+            return "value", path, kind, key, value, False, is_persistent
+        if kind != _ATTRIBUTES and value.layout == torch.strided and not value.is_quantized:
+            return "tensor", path, kind, key, self._keep(_name_in(path, key), value), is_persistent
+        return "value", path, kind, key, value.detach().cpu().clone(), value.is_cuda, is_persistent
+
+    def _keep(self, name: str, tensor: Tensor) -> tuple[Any, ...]:
+        """Returns the tensor's form. The copy shares no memory, as on the ranks that receive it."""
+        if self._keeps_values:
+            self._kept[name] = tensor.detach().clone()
+        return _form_of(tensor)
+
+    def _new_tensor(self, name: str, form: tuple[Any, ...]) -> Tensor:
+        kept = self._kept.pop(name, None)
+        if kept is not None and _form_of(kept) == form:
+            return kept
+        dtype, shape, strides, is_on_gpu = form
+        place = self._gpu if is_on_gpu else "cpu"
+        return torch.empty_strided(shape, strides, dtype=dtype, device=place)
+
+
+def _put(layer: torch.nn.Module, kind: str, key: str, value: Any, is_persistent: bool) -> None:
+    if kind == _PARAMETERS and value is not None:
+        value = torch.nn.Parameter(value, requires_grad=False)
+    if kind == _BUFFERS and not is_persistent:
+        layer._non_persistent_buffers_set.add(key)
+    getattr(layer, kind)[key] = value
+
+
+def _differing_keys(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [key for key in before | now if before.get(key, _ABSENT) is not now.get(key, _ABSENT)]
+
+
+def _form_of(tensor: Tensor) -> tuple[Any, ...]:
+    """The strides are those of a dense copy."""
+    strides = torch.empty_like(tensor, device="meta").stride()
+    return tensor.dtype, tuple(tensor.shape), strides, tensor.is_cuda
+
+
+def _name_in(path: str, key: str) -> str:
+    return printable(f"{path}.{key}" if path else key)
+
+
+def _is_trained(parameter: Tensor | None) -> bool:
+    return parameter is not None and parameter.requires_grad
+
+
+def _is_plain_attribute(value: object) -> bool:
+    """A tensor that is part of a graph is no state: each forward pass computes it again."""
+    if isinstance(value, Tensor):
+        return type(value) is Tensor and not value.requires_grad
+    return value is None or type(value) in (bool, int, float, str)

@@ -1,0 +1,85 @@
+"""Refuses a step under settings that are known to make its bits depend on the layout or the run."""
+
+import sys
+from collections.abc import Mapping
+
+import torch
+
+from distinit import _core, _frameworks, _hash_seed, _strict
+from distinit._core import Group
+
+
+def require_same_bits_possible(
+    group: Group, layers: Mapping[str, torch.nn.Module], micro_batches: int
+) -> None:
+    """Does not communicate. `layers` are the model's, by their paths."""
+    dist = _core.context_of(group)
+    if dist.deterministic:
+        _require_deterministic_switches(group)
+        _hash_seed.require_fixed(group)
+    if dist.options["tf32"] == "off":
+        _frameworks.require_no_tf32_request(dist, torch, has_forbidden_it=True)
+    _require_static_shapes(group)
+    for path, layer in layers.items():
+        if isinstance(layer, (torch.nn.parallel.DistributedDataParallel, torch.nn.SyncBatchNorm)):
+            _require_fitting_layer(group, path, layer, micro_batches)
+
+
+def _require_deterministic_switches(group: Group) -> None:
+    for is_undone, switch in (
+        (
+            not torch.are_deterministic_algorithms_enabled(),
+            "torch.use_deterministic_algorithms(False)",
+        ),
+        (
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+            "torch.use_deterministic_algorithms(True, warn_only=True)",
+        ),
+        (torch.backends.cudnn.benchmark, "torch.backends.cudnn.benchmark = True"),
+        (not torch.backends.cudnn.deterministic, "torch.backends.cudnn.deterministic = False"),
+    ):
+        if is_undone:
+            _strict.refuse(
+                group,
+                f"deterministic is on, but the program has set {switch}, so the results would not"
+                " repeat; leave that switch alone. Lightning's Trainer sets such switches if it is"
+                " given benchmark= or deterministic=",
+            )
+
+
+def _require_static_shapes(group: Group) -> None:
+    """Dynamo notes each size that it has seen change, and makes it dynamic."""
+    notes = sys.modules.get("torch._dynamo.pgo")
+    if any(
+        isinstance(entry.size, tuple) and not all(isinstance(size, int) for size in entry.size)
+        for code in (getattr(notes, "_CODE_STATE", None) or {}).values()
+        for entry in code.automatic_dynamic.values()
+    ):
+        _strict.refuse(
+            group,
+            "torch.compile has met a second shape, and now picks its kernels by the shapes that"
+            " this rank has seen, so the bits would depend on the number of ranks; pad to one"
+            " shape, or pass dynamic=False",
+        )
+
+
+def _require_fitting_layer(
+    group: Group, path: str, layer: torch.nn.Module, micro_batches: int
+) -> None:
+    """The collectives of these two layers cannot be seen: DDP makes them in C++, and SyncBatchNorm
+    leaves them out on one rank.
+    """
+    title = f"{path or 'the model'!r} ({type(layer).__name__})"
+    if not isinstance(layer, torch.nn.SyncBatchNorm):
+        _strict.refuse(
+            group,
+            f"{title} averages the gradients in an order of its own; pass the module that it wraps",
+        )
+    elif layer.training and micro_batches != group.size:
+        _strict.refuse(
+            group,
+            f"{title} normalises over the micro-batches that run at the same time, so every rank"
+            f" must have exactly one. Start {micro_batches} ranks and not {group.size}, which may"
+            " share GPUs with gpu_overflow=share, or use plain BatchNorm",
+            topic="SyncBatchNorm",
+        )

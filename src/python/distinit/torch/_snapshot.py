@@ -1,0 +1,104 @@
+"""A module's parameters and buffers at one moment, and the table that describes them."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _NormBase
+
+from distinit import _tensors
+from distinit._errors import printable
+
+
+class Snapshot:
+    """`rows` and `layer_rows` have the fields of the library's `TensorTable`."""
+
+    def __init__(self, module: torch.nn.Module, gpu: torch.device) -> None:
+        """`gpu` is the rank's device."""
+        self.layers: dict[str, torch.nn.Module] = dict(module.named_modules())
+        self.tensors: list[Tensor] = []
+        self.rows: list[tuple[Any, ...]] = []
+        # By index, whether a tensor's values lie in plain memory.
+        self._is_readable: list[bool] = []
+        self._index_of: dict[int, int] = {}
+        self._gpu = gpu if gpu.type == "cuda" else None
+        for is_parameter, kind in ((True, "_parameters"), (False, "_buffers")):
+            for path, layer in self.layers.items():
+                for name, tensor in vars(layer)[kind].items():
+                    if tensor is not None and id(tensor) not in self._index_of:
+                        self._add(f"{path}.{name}" if path else name, tensor, is_parameter)
+
+        self.normalization_layers: list[torch.nn.Module] = []
+        self.layer_rows: list[tuple[Any, ...]] = []
+        for layer in self.layers.values():
+            # SyncBatchNorm gives all micro-batches one update, so micro-batch 0's is the right one.
+            if isinstance(layer, _NormBase) and not isinstance(layer, torch.nn.SyncBatchNorm):
+                self._add_normalization_layer(layer)
+
+    def name_of(self, index: int) -> str:
+        return str(self.rows[index][1])
+
+    @functools.cached_property
+    def memories(self) -> list[Tensor | None]:
+        """By index, each tensor's memory, which stays here if the tensor is given another."""
+        return [
+            tensor.data if is_readable else None
+            for tensor, is_readable in zip(self.tensors, self._is_readable, strict=True)
+        ]
+
+    def _add(self, name: str, tensor: Tensor, is_parameter: bool) -> None:
+        is_trainable = is_parameter and tensor.requires_grad
+        is_readable = _is_readable(tensor)
+        shape, version, gradient_version = (), 0, 0
+        if is_readable:
+            shape = tensor.shape
+        elif is_trainable:
+            _tensors.require_values(tensor, f"parameter {name!r}")
+            shape = tensor.shape
+        elif not (torch.nn.parameter.is_lazy(tensor) or tensor.is_inference()):
+            version = tensor._version
+        if is_parameter and not is_trainable and tensor.is_leaf and tensor.grad is not None:
+            gradient_version = id(tensor.grad) + tensor.grad._version
+
+        self._index_of[id(tensor)] = len(self.tensors)
+        self.tensors.append(tensor)
+        self._is_readable.append(is_readable)
+        self.rows.append(
+            (
+                id(tensor),
+                printable(name),
+                _name_of_type(tensor.dtype),
+                shape,
+                tensor.nbytes if is_readable else 0,
+                self._gpu is not None and tensor.device == self._gpu,
+                is_parameter,
+                is_trainable,
+                version,
+                gradient_version,
+            )
+        )
+
+    def _add_normalization_layer(self, layer: torch.nn.Module) -> None:
+        names = ("running_mean", "running_var", "num_batches_tracked")
+        indices = [self._index_of.get(id(layer._buffers.get(name))) for name in names]
+        has_values = all(index is not None and self._is_readable[index] for index in indices)
+        if layer.track_running_stats and has_values:
+            self.normalization_layers.append(layer)
+            momentum = None if layer.momentum is None else float(layer.momentum)
+            self.layer_rows.append((*indices, momentum))
+
+
+@functools.cache
+def _name_of_type(dtype: torch.dtype) -> str:
+    return str(dtype)
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    # The first test is a quick form of the second, for the usual tensor.
+    is_usual = (
+        _tensors.is_plain(tensor)
+        and not (tensor.is_nested or tensor.is_quantized)
+        and tensor.storage_offset() == 0
+    )
+    return is_usual or (_tensors.problem_with(tensor) is None and tensor.layout == torch.strided)

@@ -1,0 +1,239 @@
+// The step driver, for distinit.torch.
+
+#include <distinit/detail/step_driver.hpp>
+#include <functional>
+
+#include "collective/micro_batch.hpp"
+#include "collective/same_value.hpp"
+#include "python/array.hpp"
+
+namespace distinit::python {
+namespace {
+
+using detail::TensorIndices;
+
+/// The fields of a `TensorInfo`, without its `dtype`.
+using TensorRow = std::tuple<std::uint64_t, std::string, std::string, std::vector<std::int64_t>,
+                             std::size_t, bool, bool, bool, std::uint64_t, std::uint64_t>;
+using LayerRow = std::tuple<std::size_t, std::size_t, std::size_t, std::optional<double>>;
+using TableRows = std::tuple<std::vector<TensorRow>, std::vector<LayerRow>, int, std::string>;
+
+/// Of a type such as "torch.float32".
+std::optional<DType> dtype_of_torch(std::string_view type) {
+  type.remove_prefix(type.find('.') + 1);
+  for (int number = 0; number <= static_cast<int>(DType::float64); ++number) {
+    if (name_of(static_cast<DType>(number)) == type) return static_cast<DType>(number);
+  }
+  return std::nullopt;
+}
+
+detail::TensorTable table_of(TableRows rows) {
+  auto& [tensors, layers, threads, gpu_problem] = rows;
+  detail::TensorTable table{.threads = threads, .gpu_problem = std::move(gpu_problem)};
+  table.tensors.reserve(tensors.size());
+  for (auto& [id, name, type, shape, bytes, is_on_gpu, is_parameter, is_trainable, version,
+              gradient_version] : tensors) {
+    const std::optional<DType> dtype = dtype_of_torch(type);
+    table.tensors.push_back({id, std::move(name), std::move(type), dtype, std::move(shape), bytes,
+                             is_on_gpu, is_parameter, is_trainable, version, gradient_version});
+  }
+  for (const auto& [mean, variance, batch_count, momentum] : layers)
+    table.normalization_layers.push_back({mean, variance, batch_count, momentum});
+  return table;
+}
+
+std::vector<std::size_t> list_of(TensorIndices indices) { return {indices.begin(), indices.end()}; }
+
+std::string string_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+/// Passes each of the driver's calls on to a `distinit.torch._model.Model`. The driver runs without
+/// the GIL, so each call takes it.
+class PythonModel final : public detail::StepModel {
+ public:
+  explicit PythonModel(nb::object model) : model_(std::move(model)) {}
+
+  detail::TensorTable read_table() override {
+    table_ = table_of(call<TableRows>("read_table"));
+    return table_;
+  }
+
+  detail::TensorTable peek_table() override { return table_of(call<TableRows>("peek_table")); }
+
+  void check_settings() override { call<void>("check_settings"); }
+
+  void use_gpu(bool uses_gpu) override {
+    uses_gpu_ = uses_gpu;
+    call<void>("use_gpu", uses_gpu);
+  }
+
+  void* stream() override {
+    return uses_gpu_ ? handle_of(call<std::uintptr_t>("stream")) : nullptr;
+  }
+
+  std::shared_ptr<void> allocate(std::size_t bytes, bool for_sum) override {
+    // It takes the GIL itself when it lets go of the tensor.
+    const auto array =
+        std::make_shared<nb::ndarray<>>(call<nb::ndarray<>>("allocate", bytes, for_sum));
+    return {array, array->data()};
+  }
+
+  std::vector<detail::TensorAddress> borrow_values(TensorIndices tensors) override {
+    const auto addresses = call<std::vector<std::uintptr_t>>("borrow_values", list_of(tensors));
+    std::vector<detail::TensorAddress> values(tensors.size());
+    for (std::size_t position = 0; position < tensors.size(); ++position) {
+      values[position] = {std::bit_cast<void*>(addresses.at(position)),
+                          uses_gpu_ && table_.tensors[tensors[position]].is_on_gpu};
+    }
+    return values;
+  }
+
+  void return_values(bool were_written) override { call<void>("return_values", were_written); }
+
+  std::string undo_assignments(TensorIndices written, bool keeps_values) override {
+    const nb::gil_scoped_acquire gil;
+    return string_of(call<nb::bytes>("undo_assignments", list_of(written), keeps_values));
+  }
+
+  std::vector<std::string> redo_assignments(std::string_view description) override {
+    const nb::gil_scoped_acquire gil;
+    return call<std::vector<std::string>>("redo_assignments",
+                                          nb::bytes(description.data(), description.size()));
+  }
+
+  std::vector<std::int64_t> take_uncounted_calls() override {
+    return call<std::vector<std::int64_t>>("take_uncounted_calls");
+  }
+
+  void hook_gradients(TensorIndices parameters, GradientHook hook) override {
+    const nb::gil_scoped_acquire gil;
+    const auto offer = [hook = std::move(hook)](std::size_t position, std::uintptr_t values,
+                                                std::uintptr_t stream) {
+      hook(position, std::bit_cast<const void*>(values), handle_of(stream));
+    };
+    call<void>("hook_gradients", list_of(parameters), nb::cpp_function(offer, WithoutGil()));
+  }
+
+  std::vector<std::optional<const void*>> take_gradients(TensorIndices parameters) override {
+    std::vector<std::optional<const void*>> gradients(parameters.size());
+    const auto addresses =
+        call<std::vector<std::optional<std::uintptr_t>>>("take_gradients", list_of(parameters));
+    for (std::size_t position = 0; position < gradients.size(); ++position) {
+      if (const std::optional<std::uintptr_t> address = addresses.at(position))
+        gradients[position] = std::bit_cast<const void*>(*address);
+    }
+    return gradients;
+  }
+
+  /// Python gets tensors, or on a GPU their addresses.
+  void set_gradients(TensorIndices parameters,
+                     std::span<const std::shared_ptr<void>> totals) override {
+    const nb::gil_scoped_acquire gil;
+    nb::list tensors;
+    for (std::size_t position = 0; position < totals.size(); ++position) {
+      const detail::TensorInfo& info = table_.tensors[parameters[position]];
+      const std::vector<std::size_t> shape(info.shape.begin(), info.shape.end());
+      tensors.append(uses_gpu_ ? nb::cast(std::bit_cast<std::uintptr_t>(totals[position].get()))
+                               : array_over(totals[position], shape,
+                                            dlpack_float(info.dtype.value_or(DType::float32)),
+                                            /*as_tensor=*/true));
+    }
+    call<void>("set_gradients", list_of(parameters), tensors);
+  }
+
+  void drop_gradients(TensorIndices parameters) override {
+    call<void>("drop_gradients", list_of(parameters));
+  }
+
+ private:
+  template <class Result>
+  Result call(const char* method, const auto&... arguments) {
+    const nb::gil_scoped_acquire gil;
+    const nb::object result = model_.attr(method)(arguments...);
+    if constexpr (!std::is_void_v<Result>) return nb::cast<Result>(result);
+  }
+
+  nb::object model_;
+  detail::TensorTable table_;
+  bool uses_gpu_ = false;
+};
+
+/// A driver, with the model that it refers to.
+struct DriverWithModel {
+  DriverWithModel(const Group& group, nb::object python_model, int micro_batches, bool overlap,
+                  bool unused_get_zeros, const std::string& name)
+      : model(std::move(python_model)),
+        driver(detail::make_step_driver(group, model, {micro_batches, overlap, unused_get_zeros},
+                                        name)) {}
+
+  PythonModel model;
+  std::unique_ptr<detail::StepDriver> driver;
+};
+
+template <auto Member, class... Arguments>
+void call_driver(DriverWithModel& self, Arguments... arguments) {
+  std::invoke(Member, *self.driver, arguments...);
+}
+
+void begin_step(DriverWithModel& self, std::int64_t step,
+                const std::optional<std::pair<std::string, std::int64_t>>& draws, bool is_full) {
+  detail::StepRequest request{.step = step, .is_full = is_full};
+  if (draws) request.draws = {draws->first, draws->second};
+  self.driver->begin_step(request);
+}
+
+nb::list finish_step(DriverWithModel& self, const nb::bytes& results) {
+  const std::string own = string_of(results);
+  std::vector<std::string> all;
+  {
+    const GilReleased released;
+    all = self.driver->finish(own);
+  }
+  nb::list list;
+  for (const std::string& bytes : all) list.append(nb::bytes(bytes.data(), bytes.size()));
+  return list;
+}
+
+/// Python cannot say when an object is destroyed, so its scope has `close`.
+struct ClosableScope {
+  ClosableScope(const Group& sharers, const std::string& refusal)
+      : scope(std::in_place, sharers, refusal) {}
+
+  std::optional<detail::MicroBatchScope> scope;
+};
+
+void bind_micro_batch_scope(nb::module_& module) {
+  nb::class_<ClosableScope>(module, "MicroBatchScope")
+      .def(nb::init<const Group&, const std::string&>())
+      .def("close", [](ClosableScope& self) { self.scope.reset(); });
+  module.def("is_in_micro_batch", detail::is_in_micro_batch);
+  module.def("leave_micro_batch", detail::leave_micro_batch);
+  module.def("check_collective_in_micro_batch",
+             [](const std::vector<int>& ranks, const std::string& kind, bool is_in_backward) {
+               return detail::check_collective_in_micro_batch(ranks, kind, is_in_backward);
+             });
+}
+
+}  // namespace
+
+void bind_step(nb::module_& module) {
+  using detail::StepDriver;
+  nb::class_<DriverWithModel>(module, "StepDriver")
+      .def(nb::init<const Group&, nb::object, int, bool, bool, const std::string&>())
+      .def("connect", call_driver<&StepDriver::connect>, WithoutGil())
+      .def("begin_step", begin_step, nb::arg("step"), nb::arg("draws").none(), nb::arg("is_full"),
+           WithoutGil())
+      .def("begin_micro_batch", call_driver<&StepDriver::begin_micro_batch, int>, WithoutGil())
+      .def("end_micro_batch", call_driver<&StepDriver::end_micro_batch, int>, WithoutGil())
+      .def("skip_micro_batch", call_driver<&StepDriver::skip_micro_batch, int>, WithoutGil())
+      .def("finish", finish_step)
+      .def("abandon", call_driver<&StepDriver::abandon>, WithoutGil());
+  bind_micro_batch_scope(module);
+  module.def("note_seeding", detail::note_seeding, WithoutGil());
+  module.def(
+      "require_same_value",
+      [](const Group& group, const std::string& value, const std::string& name,
+         const std::string& problem) { detail::require_same_value(group, value, name, problem); },
+      WithoutGil());
+}
+
+}  // namespace distinit::python

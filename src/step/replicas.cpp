@@ -1,0 +1,185 @@
+#include "step/replicas.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <distinit/collectives.hpp>
+#include <distinit/sum.hpp>
+#include <limits>
+#include <unordered_map>
+
+#include "collective/job.hpp"
+#include "collective/strict.hpp"
+#include "facts/processor.hpp"
+#include "support/mix.hpp"
+#include "support/text.hpp"
+
+namespace distinit::detail {
+namespace {
+
+using TableEntry = StepTable::Entry;
+
+/// What ranks compare of one tensor.
+struct TensorSummary {
+  std::uint64_t key = 0;
+  std::uint64_t form = 0;
+  std::uint64_t values = 0;
+  /// Unless it is 0, the ranks' messages have a part for this tensor, so all ranks must have it.
+  std::uint64_t role = 0;
+};
+
+std::vector<TensorSummary> summaries_of(const StepTable& table,
+                                        std::span<const std::uint64_t> value_hashes) {
+  std::vector<TensorSummary> summaries;
+  summaries.reserve(table.size());
+  for (const TableEntry& entry : table.entries()) {
+    std::uint64_t form = hash_of(entry.type);
+    for (const std::int64_t extent : entry.shape) form = mixed(form + extent + 1);
+    const unsigned role = (entry.is_summed ? 1U : 0U) | (entry.is_trainable ? 2U : 0U) |
+                          (entry.is_running_statistic ? 4U : 0U);
+    summaries.push_back({entry.key, form, value_hashes[summaries.size()], role});
+  }
+  return summaries;
+}
+
+bool flushes_subnormals() {
+  const volatile float smallest = std::numeric_limits<float>::denorm_min();
+  return smallest + smallest == 0;
+}
+
+/// A collective. Returns the ranks' texts as a list for a message, which is empty if all texts are.
+std::string list_by_rank(const Group& group, std::string_view own) {
+  Channel& channel = channel_of(group);
+  const auto collective = channel.enter({.kind = "the comparison of the ranks' models"});
+  std::string list = channel.roster().fold(channel.gather(own));
+  channel.broadcast(list, 0);
+  return list;
+}
+
+/// Collective. Throws on all ranks unless they sum the same parameters in the same order.
+void require_same_roles(const Group& group, const StepTable& table,
+                        std::span<const TensorSummary> summaries, std::int64_t step) {
+  std::vector<std::size_t> indices;
+  for (std::size_t index = 0; index < summaries.size(); ++index) {
+    if (summaries[index].role != 0) indices.push_back(index);
+  }
+  std::vector<std::uint64_t> own(indices.size());
+  std::ranges::transform(indices, own.begin(), [&](std::size_t index) {
+    return mixed(mixed(summaries[index].key + summaries[index].role) + summaries[index].form);
+  });
+  const std::vector reference =
+      allgather(group, std::span(own).first(group.rank() == 0 ? own.size() : 0), "modules");
+  std::size_t first = SIZE_MAX;
+  if (own != reference) first = std::ranges::mismatch(own, reference).in1 - own.begin();
+  allreduce(group, std::span(&first, 1), Op::min, "modules");
+  if (first == SIZE_MAX) return;
+
+  std::string side = "there is no further trained parameter";
+  if (first < indices.size()) {
+    const TableEntry& entry = table[indices[first]];
+    side = fmt::format("{} is {} and {}", entry.title(), entry.form(),
+                       entry.is_trainable ? "requires a gradient" : "frozen");
+  }
+  channel_of(group).fail_with_sides(
+      ErrorKind::mismatch,
+      fmt::format("the ranks' modules differ at step {}; make each change on all ranks", step),
+      side);
+}
+
+}  // namespace
+
+std::uint64_t replica_hash(const StepTable& table, std::span<const std::uint64_t> value_hashes) {
+  std::uint64_t hash = 0;
+  for (const TensorSummary& summary : summaries_of(table, value_hashes)) {
+    for (const std::uint64_t part : {summary.key, summary.form, summary.values, summary.role})
+      hash = mixed(hash + part + 1);
+  }
+  return hash;
+}
+
+void compare_replicas(const Group& group, const StepTable& table,
+                      std::span<const std::uint64_t> value_hashes, std::int64_t step) {
+  const std::vector<TensorSummary> own = summaries_of(table, value_hashes);
+  require_same_roles(group, table, own, step);
+
+  std::unordered_map<std::uint64_t, TensorSummary> reference;
+  for (const TensorSummary& summary :
+       allgather(group, std::span(own).first(group.rank() == 0 ? own.size() : 0), "modules"))
+    reference[summary.key] = summary;
+  const auto differing = std::ranges::find_if(own, [&](const TensorSummary& summary) {
+    const auto theirs = reference.find(summary.key);
+    return theirs != reference.end() && theirs->second.form == summary.form &&
+           theirs->second.values != summary.values;
+  });
+  const std::string list = list_by_rank(
+      group, differing == own.end()
+                 ? ""
+                 : fmt::format("{} differs from rank {}'s", table[differing - own.begin()].title(),
+                               channel_of(group).roster().job_rank(0)));
+  if (list.empty()) return;
+  refuse_if_strict(
+      group, ErrorKind::divergence, "replicas",
+      fmt::format("the ranks hold different values at step {}. Call broadcast_parameters after "
+                  "making or changing the module, and update it between steps, alike on all "
+                  "ranks\n  {}",
+                  step, list),
+      FoundBy::all_ranks);
+}
+
+std::string describe_hardware(const Group& group, const StepTable& table, int threads) {
+  const Job& job = group.job();
+  if (!*job.options.deterministic && !*job.options.portable) return "";
+  static const std::string cpu = cpu_kind();
+  const std::vector<Gpu>& gpus = job.plan.gpu.devices;
+  const bool uses_gpu =
+      !gpus.empty() && std::ranges::any_of(table.entries(), &TableEntry::is_on_gpu);
+  return fmt::format("{}; {}; {}{}", counted(threads, "intra-op thread"),
+                     *job.options.portable ? "portable CPU kernels" : cpu,
+                     uses_gpu ? "GPU " + in_quotes(gpus.front().name) : "no GPU",
+                     flushes_subnormals() ? "; subnormals flushed to zero" : "");
+}
+
+void refuse_unlike_hardware(const Group& group, const std::string& own_hardware) {
+  refuse_if_strict(
+      group, ErrorKind::mismatch, "hardware",
+      fmt::format("the ranks differ in thread count or hardware, so the bits would depend on which "
+                  "rank computes a micro-batch. Give all ranks one thread count and one kind of "
+                  "GPU. For CPUs of several kinds, set the option portable\n  {}",
+                  list_by_rank(group, own_hardware)),
+      FoundBy::all_ranks);
+}
+
+void copy_from_rank_zero(const Group& group, const StepTable& table, TensorValues& values,
+                         std::span<const std::uint64_t> keys) {
+  if (group.size() == 1 || keys.empty()) return;
+  std::unordered_map<std::uint64_t, std::size_t> index_of;
+  for (std::size_t index = 0; index < table.size(); ++index) index_of[table[index].key] = index;
+  // A tensor that micro-batch 0 has removed is gone on all ranks.
+  std::vector<std::size_t> tensors;
+  for (const std::uint64_t key : keys) {
+    if (const auto found = index_of.find(key); found != index_of.end())
+      tensors.push_back(found->second);
+  }
+
+  // The largest of a word and of its complement match only if all ranks have the same word.
+  std::vector<std::uint64_t> extremes;
+  for (const std::uint64_t hash : values.hashes_of(tensors))
+    extremes.insert(extremes.end(), {hash, ~hash});
+  allreduce(group, extremes, Op::max, "tensors that micro-batches wrote");
+  std::vector<std::size_t> differing;
+  std::string label = "what micro-batch 0 wrote to";
+  for (std::size_t position = 0; position < tensors.size(); ++position) {
+    if (extremes[2 * position] == ~extremes[2 * position + 1]) continue;
+    differing.push_back(tensors[position]);
+    if (differing.size() <= 3) label += " " + in_quotes(table[tensors[position]].name);
+  }
+  if (differing.empty()) return;
+
+  std::vector<std::byte> bytes = group.rank() == 0
+                                     ? values.read_packed(differing)
+                                     : std::vector<std::byte>(values.packed_size(differing));
+  broadcast(group, bytes, 0, label);
+  if (group.rank() != 0) values.write_packed(differing, bytes);
+}
+
+}  // namespace distinit::detail

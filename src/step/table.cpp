@@ -1,0 +1,118 @@
+#include "step/table.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <functional>
+#include <numeric>
+#include <unordered_map>
+
+#include "support/fail.hpp"
+#include "support/mix.hpp"
+#include "support/text.hpp"
+
+namespace distinit::detail {
+namespace {
+
+std::string title_of(const TensorInfo& tensor) {
+  return fmt::format("{} {}", tensor.is_parameter ? "parameter" : "buffer", in_quotes(tensor.name));
+}
+
+bool has_summable_type(const TensorInfo& tensor) {
+  return tensor.dtype == DType::float16 || tensor.dtype == DType::bfloat16 ||
+         tensor.dtype == DType::float32 || tensor.dtype == DType::float64;
+}
+
+bool has_same_form(const TensorInfo& one, const TensorInfo& other) {
+  return one.type == other.type && one.shape == other.shape;
+}
+
+std::string cannot_undo(const TensorInfo& tensor, std::string_view change, std::int64_t step) {
+  return fmt::format(
+      "{} was {} during step {}, which cannot be undone; change the module between steps, outside "
+      "the loop over micro-batches",
+      title_of(tensor), change, step);
+}
+
+}  // namespace
+
+std::string StepTable::Entry::title() const { return title_of(*this); }
+
+std::string StepTable::Entry::form() const {
+  return fmt::format("{} [{}]", type, fmt::join(shape, ", "));
+}
+
+void StepTable::update(TensorTable table) {
+  std::unordered_map<std::uint64_t, const Entry*> earlier;
+  for (const Entry& entry : entries_) earlier[entry.id] = &entry;
+
+  std::vector<Entry> entries;
+  entries.reserve(table.tensors.size());
+  summed_.clear();
+  for (TensorInfo& tensor : table.tensors) {
+    Entry& entry = entries.emplace_back(Entry{std::move(tensor)});
+    entry.key = hash_of(entry.name);
+    entry.is_summed = entry.is_trainable;
+    if (const auto found = earlier.find(entry.id); found != earlier.end()) {
+      entry.is_summed |= found->second->is_summed && has_summable_type(entry);
+      entry.is_new = found->second->is_new;
+    }
+    if (entry.is_summed && !has_summable_type(entry)) {
+      summed_.clear();
+      fail_input(
+          "cannot sum the gradient of {}, which is {}; use a floating-point type of 16, 32 or 64 "
+          "bits",
+          in_quotes(entry.name), entry.type);
+    }
+    if (entry.is_summed) summed_.push_back(entries.size() - 1);
+  }
+  entries_ = std::move(entries);
+  normalization_layers_ = std::move(table.normalization_layers);
+  for (const NormalizationLayer& layer : normalization_layers_) {
+    for (const std::size_t index : {layer.mean, layer.variance, layer.batch_count})
+      entries_[index].is_running_statistic = true;
+  }
+}
+
+void StepTable::mark_all_as_old() {
+  for (Entry& entry : entries_) entry.is_new = false;
+}
+
+std::vector<GradientForm> StepTable::gradient_forms() const {
+  std::vector<GradientForm> forms;
+  forms.reserve(summed_.size());
+  for (const std::size_t index : summed_) {
+    const Entry& entry = entries_[index];
+    const std::size_t elements =
+        std::accumulate(entry.shape.begin(), entry.shape.end(), std::size_t{1}, std::multiplies());
+    forms.push_back({entry.dtype.value_or(DType::float32), elements});
+  }
+  return forms;
+}
+
+std::string StepTable::lasting_change(const TensorTable& now, std::int64_t step) const {
+  std::unordered_map<std::uint64_t, const Entry*> missing;
+  for (const Entry& entry : entries_) missing[entry.id] = &entry;
+
+  for (const TensorInfo& tensor : now.tensors) {
+    const auto found = missing.extract(tensor.id);
+    if (!found) return cannot_undo(tensor, "added or replaced", step);
+    const Entry& entry = *found.mapped();
+    if (!has_same_form(entry, tensor)) return cannot_undo(tensor, "converted or resized", step);
+    if (entry.version != tensor.version)
+      return cannot_undo(tensor, "written without having plain memory", step);
+    if (!entry.is_summed && tensor.gradient_version != 0 &&
+        tensor.gradient_version != entry.gradient_version) {
+      return fmt::format(
+          "{} got a gradient, but was frozen when step {} began; unfreeze it before the loop over "
+          "micro-batches",
+          entry.title(), step);
+    }
+  }
+  for (const Entry& entry : entries_) {
+    if (missing.contains(entry.id)) return cannot_undo(entry, "removed", step);
+  }
+  return "";
+}
+
+}  // namespace distinit::detail

@@ -1,0 +1,98 @@
+#include "step/used_draws.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <distinit/detail/strict.hpp>
+#include <mutex>
+#include <set>
+
+#include "collective/job.hpp"
+
+namespace distinit::detail {
+namespace {
+
+/// The micro-batches that this rank has seeded of the step that it seeded last.
+class LatestSeeding {
+ public:
+  static LatestSeeding& of(const Group& group) {
+    return group.job().attachments.get<LatestSeeding>();
+  }
+
+  /// Whether a micro-batch from `first` up to `end` has been seeded.
+  [[nodiscard]] bool has(const DrawPosition& draws, int first, int end) {
+    const std::scoped_lock lock(mutex_);
+    const auto next = single_.lower_bound(first);
+    return is_at(draws) && (first < from_zero_ || (next != single_.end() && *next < end));
+  }
+
+  void add_step(const DrawPosition& draws, int micro_batches) {
+    const std::scoped_lock lock(mutex_);
+    move_to(draws);
+    from_zero_ = std::max(from_zero_, micro_batches);
+  }
+
+  void add_micro_batch(const DrawPosition& draws, int micro_batch) {
+    const std::scoped_lock lock(mutex_);
+    move_to(draws);
+    single_.insert(micro_batch);
+  }
+
+ private:
+  [[nodiscard]] bool is_at(const DrawPosition& draws) const {
+    return draws.index == draws_.index && draws.sequence == draws_.sequence;
+  }
+
+  void move_to(const DrawPosition& draws) {
+    if (is_at(draws)) return;
+    draws_ = draws;
+    from_zero_ = 0;
+    single_.clear();
+  }
+
+  std::mutex mutex_;
+  DrawPosition draws_;
+  /// The micro-batches below this number, and those in the set.
+  int from_zero_ = 0;
+  std::set<int> single_;
+};
+
+void refuse_repeated_draws(const Group& group, std::int64_t step) {
+  refuse_if_strict(
+      group, "repeated draws",
+      fmt::format("step {} is seeded a second time, so it would repeat its random draws, such as "
+                  "dropout masks. Count steps through all epochs, and give each pass of a step its "
+                  "own stream=. To repeat the draws on purpose, pass stream=\"\"",
+                  step));
+}
+
+}  // namespace
+
+void UsedDraws::require_unused(const DrawPosition& draws, std::int64_t step) const {
+  bool is_used = LatestSeeding::of(group_).has(draws, 0, micro_batches_);
+  if (const auto runs = runs_.find(draws.sequence); runs != runs_.end()) {
+    const auto after = runs->second.upper_bound(draws.index);
+    is_used |= after != runs->second.begin() && std::prev(after)->second >= draws.index;
+  }
+  if (is_used) refuse_repeated_draws(group_, step);
+}
+
+void UsedDraws::note(const DrawPosition& draws) {
+  LatestSeeding::of(group_).add_step(draws, micro_batches_);
+  auto& runs = runs_[draws.sequence];
+  const auto after = runs.upper_bound(draws.index);
+  if (after != runs.begin() && std::prev(after)->second >= draws.index - 1) {
+    std::prev(after)->second = std::max(std::prev(after)->second, draws.index);
+  } else {
+    runs[draws.index] = draws.index;
+  }
+}
+
+void note_seeding(const Group& group, std::int64_t step, int micro_batch) {
+  const DrawPosition draws{.index = step};
+  LatestSeeding& latest = LatestSeeding::of(group);
+  if (latest.has(draws, micro_batch, micro_batch + 1)) refuse_repeated_draws(group, step);
+  latest.add_micro_batch(draws, micro_batch);
+}
+
+}  // namespace distinit::detail
