@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "device/plan.hpp"
-#include "gradients/gradient_reducer.hpp"
+#include "reduce/gradient_form.hpp"
 
 // Where the tensors of a sum over leaves lie in device memory. Pure.
 

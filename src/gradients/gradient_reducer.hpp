@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstddef>
-#include <distinit/dtype.hpp>
 #include <distinit/group.hpp>
 #include <distinit/label.hpp>
 #include <functional>
@@ -10,14 +9,9 @@
 #include <string_view>
 #include <vector>
 
+#include "reduce/gradient_form.hpp"
+
 namespace distinit::detail {
-
-struct GradientForm {
-  DType dtype = DType::float32;
-  std::size_t elements = 0;
-
-  friend bool operator==(const GradientForm&, const GradientForm&) = default;
-};
 
 /// Sums lists of gradients in the tree of `TreeSum`. A step calls the members in their order here,
 /// and `abandon` if it is left before its end.

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "gradients/gradient_reducer.hpp"
+#include "reduce/gradient_form.hpp"
 #include "reduce/reducer.hpp"
 
 namespace distinit::detail {

@@ -50,7 +50,7 @@ std::string string_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.siz
 /// the GIL, so each call takes it.
 class PythonModel final : public detail::StepModel {
  public:
-  explicit PythonModel(nb::object model) : model_(std::move(model)) {}
+  explicit PythonModel(nb::handle model) : model_(model) {}
 
   detail::TensorTable read_table() override {
     table_ = table_of(call<TableRows>("read_table"));
@@ -58,6 +58,8 @@ class PythonModel final : public detail::StepModel {
   }
 
   detail::TensorTable peek_table() override { return table_of(call<TableRows>("peek_table")); }
+
+  void release_memories() override { call<void>("release_memories"); }
 
   void check_settings() override { call<void>("check_settings"); }
 
@@ -89,9 +91,11 @@ class PythonModel final : public detail::StepModel {
 
   void return_values(bool were_written) override { call<void>("return_values", were_written); }
 
-  std::string undo_assignments(TensorIndices written, bool keeps_values) override {
+  detail::UndoneAssignments undo_assignments(TensorIndices written, bool keeps_values) override {
     const nb::gil_scoped_acquire gil;
-    return string_of(call<nb::bytes>("undo_assignments", list_of(written), keeps_values));
+    const auto [description, tensors] = call<std::pair<nb::bytes, std::vector<std::size_t>>>(
+        "undo_assignments", list_of(written), keeps_values);
+    return {string_of(description), tensors};
   }
 
   std::vector<std::string> redo_assignments(std::string_view description) override {
@@ -100,8 +104,12 @@ class PythonModel final : public detail::StepModel {
                                           nb::bytes(description.data(), description.size()));
   }
 
-  std::vector<std::int64_t> take_uncounted_calls() override {
-    return call<std::vector<std::int64_t>>("take_uncounted_calls");
+  std::vector<detail::LayerActivity> take_layer_activity() override {
+    std::vector<detail::LayerActivity> activity;
+    for (const auto& [is_training, calls] :
+         call<std::vector<std::pair<bool, std::int64_t>>>("take_layer_activity"))
+      activity.push_back({is_training, calls});
+    return activity;
   }
 
   void hook_gradients(TensorIndices parameters, GradientHook hook) override {
@@ -148,20 +156,21 @@ class PythonModel final : public detail::StepModel {
   template <class Result>
   Result call(const char* method, const auto&... arguments) {
     const nb::gil_scoped_acquire gil;
-    const nb::object result = model_.attr(method)(arguments...);
+    const nb::object result = model_().attr(method)(arguments...);
     if constexpr (!std::is_void_v<Result>) return nb::cast<Result>(result);
   }
 
-  nb::object model_;
+  /// Python owns the model. Its garbage collector could not see a cycle that went through here.
+  nb::weakref model_;
   detail::TensorTable table_;
   bool uses_gpu_ = false;
 };
 
 /// A driver, with the model that it refers to.
 struct DriverWithModel {
-  DriverWithModel(const Group& group, nb::object python_model, int micro_batches, bool overlap,
+  DriverWithModel(const Group& group, nb::handle python_model, int micro_batches, bool overlap,
                   bool unused_get_zeros, const std::string& name)
-      : model(std::move(python_model)),
+      : model(python_model),
         driver(detail::make_step_driver(group, model, {micro_batches, overlap, unused_get_zeros},
                                         name)) {}
 
@@ -218,7 +227,7 @@ void bind_micro_batch_scope(nb::module_& module) {
 void bind_step(nb::module_& module) {
   using detail::StepDriver;
   nb::class_<DriverWithModel>(module, "StepDriver")
-      .def(nb::init<const Group&, nb::object, int, bool, bool, const std::string&>())
+      .def(nb::init<const Group&, nb::handle, int, bool, bool, const std::string&>())
       .def("connect", call_driver<&StepDriver::connect>, WithoutGil())
       .def("begin_step", begin_step, nb::arg("step"), nb::arg("draws").none(), nb::arg("is_full"),
            WithoutGil())

@@ -4,11 +4,29 @@
 #include <cstdint>
 #include <cstring>
 #include <numeric>
+#include <set>
 
 #include "audit/elements.hpp"
 
 namespace distinit::detail {
 namespace {
+
+/// In place of a count of calls: the program has written the statistics itself.
+constexpr std::int64_t overwritten = -1;
+
+/// "a.b" for "a.b.weight".
+std::string_view owner_of(std::string_view name) {
+  const std::size_t dot = name.rfind('.');
+  return dot == std::string_view::npos ? "" : name.substr(0, dot);
+}
+
+/// Adds the layer of a tensor, and all layers above it.
+void add_owners(std::string_view name, std::set<std::string_view>& layers) {
+  do {
+    name = owner_of(name);
+    layers.insert(name);
+  } while (!name.empty());
+}
 
 /// How much of each micro-batch's update is left once the later micro-batches have run.
 /// `calls` says how often each one called the layer, which had seen `batches` batches before.
@@ -16,11 +34,6 @@ std::vector<double> weights_of(const NormalizationLayer& layer, std::int64_t bat
                                std::span<const std::int64_t> calls) {
   std::vector<double> weights(calls.size());
   const std::int64_t all_calls = std::accumulate(calls.begin(), calls.end(), std::int64_t{0});
-  if (std::ranges::count(calls, 0) == std::ssize(calls)) {
-    // The layer has not run in training mode, so any change is a write like that to other buffers.
-    weights.front() = 1;
-    return weights;
-  }
   double weight = 1;
   for (std::size_t record = calls.size(); record-- > 0;) {
     if (layer.momentum) {
@@ -62,14 +75,26 @@ void RunningStatistics::begin_step() {
   tensors_.clear();
   for (const NormalizationLayer& layer : table_.normalization_layers())
     tensors_.insert(tensors_.end(), {layer.mean, layer.variance, layer.batch_count});
+  offsets_.assign(1, 0);
+  for (const std::size_t tensor : tensors_)
+    offsets_.push_back(offsets_.back() + table_[tensor].bytes);
   at_start_ = values_.read_packed(tensors_);
   records_.clear();
 }
 
-void RunningStatistics::end_micro_batch() {
+void RunningStatistics::end_micro_batch(TensorIndices changed) {
   if (tensors_.empty()) return;
   const std::vector<std::byte> values = values_.read_packed(tensors_);
-  const std::vector<std::int64_t> calls = model_.take_uncounted_calls();
+  const std::vector<LayerActivity> activity = model_.take_layer_activity();
+  const std::vector<bool> has_changed_parameters = layers_among_changed_parameters(changed);
+  std::vector<std::int64_t> calls(activity.size());
+  for (std::size_t layer = 0; layer < calls.size(); ++layer) {
+    const std::int64_t counted =
+        batch_count(layer, values.data()) - batch_count(layer, at_start_.data());
+    const bool is_overwritten = has_changed_parameters[layer] || counted < 0 ||
+                                (counted > 0 && !activity[layer].is_training);
+    calls[layer] = is_overwritten ? overwritten : counted + activity[layer].uncounted_calls;
+  }
   for (const std::span part : {std::as_bytes(std::span(values)), std::as_bytes(std::span(calls))})
     records_.append(reinterpret_cast<const char*>(part.data()), part.size());
   if (values != at_start_) restore();
@@ -89,36 +114,61 @@ void RunningStatistics::apply(std::string_view records) {
   };
 
   std::vector<std::byte> result = at_start_;
-  std::size_t offset = 0;
-  const auto update_next = [&](std::size_t tensor, std::span<const double> weights) {
-    const std::span values = std::span(result).subspan(offset, table_[tensor].bytes);
-    with_element_type(table_[tensor].dtype.value_or(DType::uint8), [&]<class T>(T /*type*/) {
-      add_updates<T>(values, places_at(offset), weights);
+  const auto update = [&](std::size_t position, std::span<const double> weights) {
+    const StepTable::Entry& entry = table_[tensors_[position]];
+    with_element_type(entry.dtype.value_or(DType::uint8), [&]<class T>(T /*type*/) {
+      add_updates<T>(std::span(result).subspan(offsets_[position], entry.bytes),
+                     places_at(offsets_[position]), weights);
     });
-    offset += values.size();
   };
-  const std::vector<const std::byte*> uncounted = places_at(at_start_.size());
-  for (std::size_t index = 0; index < layers.size(); ++index) {
-    const NormalizationLayer& layer = layers[index];
-    const auto count_at = [&](const std::byte* place) {
-      return with_element_type(
-          table_[layer.batch_count].dtype.value_or(DType::uint8),
-          [&]<class T>(T /*type*/) { return static_cast<std::int64_t>(element_at<T>(place, 0)); });
-    };
-    const std::size_t count_offset =
-        offset + table_[layer.mean].bytes + table_[layer.variance].bytes;
-    const std::int64_t batches = count_at(at_start_.data() + count_offset);
+  for (std::size_t layer = 0; layer < layers.size(); ++layer) {
     std::vector<std::int64_t> calls;
-    for (const std::byte* const place : places_at(count_offset)) {
-      calls.push_back(count_at(place) - batches +
-                      element_at<std::int64_t>(uncounted[calls.size()], index));
+    for (const std::byte* const place : places_at(at_start_.size()))
+      calls.push_back(element_at<std::int64_t>(place, layer));
+    const std::size_t mean = 3 * layer;
+    if (std::ranges::min(calls) == overwritten || std::ranges::max(calls) == 0) {
+      std::copy_n(places_at(offsets_[mean]).front(), offsets_[mean + 3] - offsets_[mean],
+                  result.data() + offsets_[mean]);
+      continue;
     }
-    const std::vector<double> weights = weights_of(layer, batches, calls);
-    update_next(layer.mean, weights);
-    update_next(layer.variance, weights);
-    update_next(layer.batch_count, std::vector(calls.size(), 1.0));
+    const std::vector<double> weights =
+        weights_of(layers[layer], batch_count(layer, at_start_.data()), calls);
+    update(mean, weights);
+    update(mean + 1, weights);
+    update(mean + 2, std::vector(calls.size(), 1.0));
   }
   if (result != at_start_) values_.write_packed(tensors_, result);
+}
+
+/// For each layer, whether one of its parameters has changed. A layer without parameters goes by
+/// the nearest layer above it that has some.
+std::vector<bool> RunningStatistics::layers_among_changed_parameters(TensorIndices changed) const {
+  const std::vector<NormalizationLayer>& layers = table_.normalization_layers();
+  std::vector<bool> has_changed(layers.size());
+  std::set<std::string_view> with_changed;
+  for (const std::size_t index : changed) {
+    if (table_[index].is_parameter) add_owners(table_[index].name, with_changed);
+  }
+  if (with_changed.empty()) return has_changed;
+
+  std::set<std::string_view> with_parameters;
+  for (const StepTable::Entry& entry : table_.entries()) {
+    if (entry.is_parameter) add_owners(entry.name, with_parameters);
+  }
+  for (std::size_t layer = 0; layer < layers.size(); ++layer) {
+    std::string_view path = owner_of(table_[layers[layer].mean].name);
+    while (!with_parameters.contains(path)) path = owner_of(path);
+    has_changed[layer] = with_changed.contains(path);
+  }
+  return has_changed;
+}
+
+std::int64_t RunningStatistics::batch_count(std::size_t layer, const std::byte* values) const {
+  const std::size_t position = 3 * layer + 2;
+  return with_element_type(
+      table_[tensors_[position]].dtype.value_or(DType::uint8), [&]<class T>(T /*type*/) {
+        return static_cast<std::int64_t>(element_at<T>(values + offsets_[position], 0));
+      });
 }
 
 }  // namespace distinit::detail

@@ -59,6 +59,7 @@ class Driver final : public StepDriver {
       if (table_[index].is_parameter && !table_[index].is_summed) frozen.push_back(index);
     }
     model_.drop_gradients(frozen);
+    model_.release_memories();
   }
 
   void connect() override { values_.use_gpu(reducer_->choose_gpus(gpu_problem())); }
@@ -88,10 +89,11 @@ class Driver final : public StepDriver {
   void begin_micro_batch(int index) override {
     const StepRequest& request = open_request();
     if (reducer_->begin_leaf(index)) {
-      model_.hook_gradients(table_.summed(),
-                            [this](std::size_t position, const void* values, void* stream) {
-                              reducer_->offer(position, values, stream);
-                            });
+      model_.hook_gradients(
+          table_.summed(),
+          [reducer = reducer_](std::size_t position, const void* values, void* stream) {
+            reducer->offer(position, values, stream);
+          });
     }
     micro_batch_.emplace(group_,
                          collective_refusal(options_.micro_batches, group_.size(), request));
@@ -108,8 +110,7 @@ class Driver final : public StepDriver {
     }
     // The gradients go first, so that they can travel meanwhile.
     reducer_->end_leaf(index, gradients, model_.stream());
-    writes_.end_micro_batch(index);
-    statistics_.end_micro_batch();
+    statistics_.end_micro_batch(writes_.end_micro_batch(index));
     has_worked_ = true;
   }
 
@@ -128,6 +129,7 @@ class Driver final : public StepDriver {
     apply_changes(reports);
     if (request.draws) used_draws_.note(*request.draws);
     table_.mark_all_as_old();
+    model_.release_memories();
 
     std::vector<std::string> all_results(reports.size());
     std::ranges::transform(reports, all_results.begin(),
@@ -140,9 +142,11 @@ class Driver final : public StepDriver {
     leave_step();
     // One micro-batch's gradients must not be mistaken for the sum.
     model_.drop_gradients(table_.summed());
-    if (!was_open) return;
-    writes_.abandon();
-    statistics_.restore();
+    if (was_open) {
+      writes_.abandon();
+      statistics_.restore();
+    }
+    model_.release_memories();
   }
 
  private:
@@ -254,7 +258,8 @@ class Driver final : public StepDriver {
   int threads_ = 1;
   std::string framework_gpu_problem_;
 
-  std::unique_ptr<GradientReducer> reducer_;
+  /// Shared with the hooks, which a loop that was never closed may leave on the parameters.
+  std::shared_ptr<GradientReducer> reducer_;
   TensorValues values_;
   WriteTracker writes_;
   RunningStatistics statistics_;

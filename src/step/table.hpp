@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "gradients/gradient_reducer.hpp"
+#include "reduce/gradient_form.hpp"
 
 namespace distinit::detail {
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <distinit/sum.hpp>
 #include <tuple>
+#include <utility>
 
 namespace distinit::detail {
 namespace {
@@ -25,7 +26,8 @@ WriteTracker::WriteTracker(const Group& group, int micro_batches, StepModel& mod
       first_own_(*leaves_of(group, micro_batches).begin()),
       has_several_own_(leaves_of(group, micro_batches).size() > 1),
       any_rank_has_several_(micro_batches > group.size()),
-      has_replicas_(group.size() > 1) {}
+      rank_(group.rank()),
+      ranks_(group.size()) {}
 
 void WriteTracker::begin_step() {
   const std::vector<bool> is_permanent = choose_permanent();
@@ -46,18 +48,20 @@ void WriteTracker::begin_step() {
 
   take_hashes(tracked_);
   // If no rank has a second micro-batch, a write needs no undoing. It only has to be the same on
-  // all ranks, which one hash at the end shows.
-  if (any_rank_has_several_) take_hashes(untracked_);
+  // all ranks, which the hashes at the end show.
+  own_share_ = any_rank_has_several_ ? own_share_of_untracked() : std::vector<std::size_t>();
+  take_hashes(own_share_);
   copy_start_values(copied, is_permanent);
 }
 
-void WriteTracker::end_micro_batch(int index) {
+std::vector<std::size_t> WriteTracker::end_micro_batch(int index) {
   const std::vector<std::size_t> written = changed_among(tracked_);
   for (const std::size_t tensor : written) is_written_[tensor] = true;
   const bool is_first = index == first_own_;
-  std::string assignments = model_.undo_assignments(written, /*keeps_values=*/is_first);
+  auto [assignments, changed] = model_.undo_assignments(written, /*keeps_values=*/is_first);
   if (index == 0) assignments_ = std::move(assignments);
-  if (!has_several_own_) return;
+  changed.insert(changed.end(), written.begin(), written.end());
+  if (!has_several_own_) return changed;
 
   if (is_first) {
     written_by_first_ = written;
@@ -68,20 +72,21 @@ void WriteTracker::end_micro_batch(int index) {
     values_.read(written, places_of(written, &Copies::after_first_micro_batch));
   }
   values_.write(written, places_of(written, &Copies::at_start));
+  return changed;
 }
 
 std::string WriteTracker::end_micro_batches(std::int64_t step) {
-  if (!any_rank_has_several_) {
-    if (has_replicas_) take_hashes(untracked_);
-    return "";
-  }
-  const std::vector<std::size_t> written = changed_among(untracked_);
-  if (written.empty()) return "";
+  if (ranks_ == 1 && !any_rank_has_several_) return "";
+  const std::vector<std::uint64_t> at_start = hashes_;
+  take_hashes(untracked_);
+  const auto written = std::ranges::find_if(
+      own_share_, [&](std::size_t index) { return hashes_[index] != at_start[index]; });
+  if (written == own_share_.end()) return "";
   return fmt::format(
       "{} was written inside a micro-batch of step {}, which cannot be undone: distinit keeps no "
       "copy of a large tensor that did not change in its first step. Write it between steps, on "
       "all ranks",
-      table_[written.front()].title(), step);
+      table_[*written].title(), step);
 }
 
 std::vector<std::uint64_t> WriteTracker::written_keys() const {
@@ -130,6 +135,25 @@ std::vector<bool> WriteTracker::choose_permanent() const {
     is_permanent[index] = true;
   }
   return is_permanent;
+}
+
+/// The ranks compare their hashes at the end of a step. So one of them is enough to know a tensor's
+/// hash at the start.
+std::vector<std::size_t> WriteTracker::own_share_of_untracked() const {
+  std::vector<std::size_t> share;
+  // Only the summed parameters are sure to be the same list on all ranks.
+  const std::size_t bytes_of_a_rank = values_.packed_size(table_.summed()) / ranks_ + 1;
+  std::size_t bytes_before = 0;
+  for (const std::size_t index : untracked_) {
+    const StepTable::Entry& entry = table_[index];
+    std::size_t owner = entry.key % ranks_;
+    if (entry.is_summed) {
+      owner = (bytes_before + entry.bytes / 2) / bytes_of_a_rank;
+      bytes_before += entry.bytes;
+    }
+    if (std::cmp_equal(owner, rank_)) share.push_back(index);
+  }
+  return share;
 }
 
 /// Drops all other copies.

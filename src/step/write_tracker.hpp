@@ -32,12 +32,13 @@ class WriteTracker {
 
   void begin_step();
   /// Returns the model to its state at the start of the step. If this rank has no other
-  /// micro-batch, values that were written in place stay.
-  void end_micro_batch(int index);
+  /// micro-batch, values that were written in place stay. Returns the tensors that it changed.
+  [[nodiscard]] std::vector<std::size_t> end_micro_batch(int index);
   /// After this rank's last micro-batch. Returns why the step cannot be finished, or nothing.
   [[nodiscard]] std::string end_micro_batches(std::int64_t step);
 
-  /// By index in the table: a hash of the values that the step began with.
+  /// By index in the table: a hash for the ranks to compare. It is of the values that a tracked
+  /// tensor began the step with, and that any other ended it with.
   [[nodiscard]] const std::vector<std::uint64_t>& hashes() const { return hashes_; }
   /// The keys of the tensors that this rank's micro-batches have written in place.
   [[nodiscard]] std::vector<std::uint64_t> written_keys() const;
@@ -58,6 +59,7 @@ class WriteTracker {
   };
 
   [[nodiscard]] std::vector<bool> choose_permanent() const;
+  [[nodiscard]] std::vector<std::size_t> own_share_of_untracked() const;
   void copy_start_values(TensorIndices tensors, const std::vector<bool>& is_permanent);
   void take_hashes(TensorIndices tensors);
   [[nodiscard]] std::vector<std::size_t> changed_among(TensorIndices tensors);
@@ -70,7 +72,8 @@ class WriteTracker {
   int first_own_;
   bool has_several_own_;
   bool any_rank_has_several_;
-  bool has_replicas_;
+  int rank_;
+  int ranks_;
 
   /// By key. They last from step to step, so that a tensor which stays the same is copied once.
   std::unordered_map<std::uint64_t, Copies> copies_;
@@ -79,6 +82,8 @@ class WriteTracker {
   // Of the current step.
   std::vector<std::size_t> tracked_;
   std::vector<std::size_t> untracked_;
+  /// The untracked tensors whose hashes this rank took at the start.
+  std::vector<std::size_t> own_share_;
   std::vector<std::uint64_t> hashes_;
   std::vector<bool> is_written_;
   std::vector<std::size_t> written_by_first_;

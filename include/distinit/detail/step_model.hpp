@@ -66,6 +66,21 @@ struct TensorAddress {
   bool is_on_gpu = false;
 };
 
+/// What a micro-batch has assigned.
+struct UndoneAssignments {
+  /// In the framework's own format. It is empty if there was nothing.
+  std::string description{};
+  /// The indices of the tensors that were replaced, or given new memory.
+  std::vector<std::size_t> tensors{};
+};
+
+/// What a normalization layer has done in a micro-batch.
+struct LayerActivity {
+  bool is_training = false;
+  /// How often it has run in training mode without raising its batch count, as InstanceNorm does.
+  std::int64_t uncounted_calls = 0;
+};
+
 /// The hooks through which a `StepDriver` reads and changes a model. LibTorch and Python each
 /// implement them. They make no decisions and do not communicate.
 class StepModel {
@@ -79,6 +94,9 @@ class StepModel {
   [[nodiscard]] virtual TensorTable read_table() = 0;
   /// The same, but the other members keep referring to the earlier table.
   [[nodiscard]] virtual TensorTable peek_table() = 0;
+  /// Between steps. Lets go of the memory that the tensors had when the table was read, since the
+  /// program may now move the model.
+  virtual void release_memories() = 0;
   /// Refuses the framework's settings if they would make the step depend on the layout.
   virtual void check_settings() = 0;
 
@@ -96,17 +114,16 @@ class StepModel {
   /// If the driver has written to the borrowed values, any copies go back into their tensors.
   virtual void return_values(bool were_written) = 0;
 
-  /// Undoes what a micro-batch has assigned, as opposed to written in place, and returns a
-  /// description of it, which is empty if there was nothing. `written` are the tensors that it has
-  /// written in place. With `keeps_values`, the new values are kept for `redo_assignments`.
-  [[nodiscard]] virtual std::string undo_assignments(TensorIndices written, bool keeps_values) = 0;
+  /// Undoes what a micro-batch has assigned. `written` are the tensors that it has written in place
+  /// instead. With `keeps_values`, the new values are kept for `redo_assignments`.
+  [[nodiscard]] virtual UndoneAssignments undo_assignments(TensorIndices written,
+                                                           bool keeps_values) = 0;
   /// Makes the assignments of a description from any rank. Returns the names of the tensors that
   /// got new memory, whose values the driver then fills in.
   [[nodiscard]] virtual std::vector<std::string> redo_assignments(std::string_view description) = 0;
 
-  /// For each normalization layer, how often it has run in training mode without raising its batch
-  /// count, since the previous call. InstanceNorm does not count its batches.
-  [[nodiscard]] virtual std::vector<std::int64_t> take_uncounted_calls() = 0;
+  /// For each normalization layer, at the end of a micro-batch.
+  [[nodiscard]] virtual std::vector<LayerActivity> take_layer_activity() = 0;
 
   /// Calls `hook` whenever autograd has added to one of these gradients, until `take_gradients` or
   /// `drop_gradients`. The hook may be called from autograd's threads.

@@ -27,8 +27,10 @@ namespace distinit::torch::detail {
 /// has new memory, and then that memory's type, shape and strides.
 class Assignments {
  public:
-  [[nodiscard]] std::string undo(const ModelSnapshot& snapshot, bool keeps_values) {
+  [[nodiscard]] distinit::detail::UndoneAssignments undo(const ModelSnapshot& snapshot,
+                                                         bool keeps_values) {
     if (keeps_values) kept_.clear();
+    std::vector<std::size_t> assigned;
     std::ostringstream description;
     description.imbue(std::locale::classic());
     for (std::size_t index = 0; index < snapshot.tensors.size(); ++index) {
@@ -48,10 +50,13 @@ class Assignments {
       for (const std::int64_t stride : dense.strides()) description << ' ' << stride;
       description << '\n';
       if (has_new_memory && keeps_values) kept_[info.name] = tensor.variable_data().clone();
-      if (has_new_memory) tensor.set_data(memory);
+      if (has_new_memory) {
+        tensor.set_data(memory);
+        assigned.push_back(index);
+      }
       if (info.is_parameter) tensor.requires_grad_(info.is_trainable);
     }
-    return description.str();
+    return {description.str(), assigned};
   }
 
   [[nodiscard]] std::vector<std::string> redo(const ModelSnapshot& snapshot,

@@ -12,6 +12,7 @@
 #include <memory>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 // Not part of the public API.
@@ -42,8 +43,8 @@ class ModelSnapshot {
   /// The same memory, which these keep if `set_data` gives a tensor another. Each is undefined if
   /// the tensor's values cannot be read.
   std::vector<at::Tensor> memories;
-  /// By index among the normalization layers. Null for a layer that counts its batches.
-  Layers uncounted_layers;
+  /// Those of the table, each with whether it counts its batches.
+  std::vector<std::pair<Layers::value_type, bool>> normalization_layers;
 
  private:
   void add(const NamedTensor& item, bool is_parameter, at::Device gpu) {
@@ -85,7 +86,7 @@ class ModelSnapshot {
       indices.push_back(found->second);
     }
     table.normalization_layers.push_back({indices[0], indices[1], indices[2], buffers->momentum});
-    uncounted_layers.push_back(buffers->counts_batches ? nullptr : layer);
+    normalization_layers.emplace_back(layer, buffers->counts_batches);
   }
 
   std::unordered_map<const c10::TensorImpl*, std::size_t> index_of_;

@@ -44,6 +44,8 @@ class TorchModel final : public distinit::detail::StepModel {
 
   TensorTable peek_table() override { return ModelSnapshot(source_(), own_device_).table; }
 
+  void release_memories() override { snapshot_.memories.clear(); }
+
   void check_settings() override { require_switches_as_set_up(dist_); }
 
   void use_gpu(bool uses_gpu) override { place_ = uses_gpu ? own_device_ : at::kCPU; }
@@ -85,7 +87,8 @@ class TorchModel final : public distinit::detail::StepModel {
     }
   }
 
-  std::string undo_assignments(TensorIndices /*written*/, bool keeps_values) override {
+  distinit::detail::UndoneAssignments undo_assignments(TensorIndices /*written*/,
+                                                       bool keeps_values) override {
     return assignments_.undo(snapshot_, keeps_values);
   }
 
@@ -94,11 +97,12 @@ class TorchModel final : public distinit::detail::StepModel {
   }
 
   /// LibTorch has no hook for a layer's calls, so a micro-batch counts as one.
-  std::vector<std::int64_t> take_uncounted_calls() override {
-    std::vector<std::int64_t> calls(snapshot_.uncounted_layers.size());
-    std::ranges::transform(snapshot_.uncounted_layers, calls.begin(),
-                           [](const auto& layer) { return layer && layer->is_training() ? 1 : 0; });
-    return calls;
+  std::vector<distinit::detail::LayerActivity> take_layer_activity() override {
+    std::vector<distinit::detail::LayerActivity> activity;
+    activity.reserve(snapshot_.normalization_layers.size());
+    for (const auto& [layer, counts_batches] : snapshot_.normalization_layers)
+      activity.push_back({layer->is_training(), layer->is_training() && !counts_batches ? 1 : 0});
+    return activity;
   }
 
   void hook_gradients(TensorIndices parameters, GradientHook hook) override {

@@ -12,6 +12,8 @@ def make_each_mistake():
     import warnings
 
     import torch
+    import torch.distributed as c10d
+    import torch.distributed._functional_collectives as functional
     from torch import nn
     from torch.distributed import all_reduce
     from torch.utils.data import DataLoader
@@ -63,6 +65,11 @@ def make_each_mistake():
         model = nn.Linear(2, 2)
         model.register_buffer("scale", torch.tensor(dist.rank))
         train(model)
+
+    def late_write_to_a_large_weight(name):
+        model, calls = nn.Sequential(nn.Linear(900, 900), nn.Linear(900, 900)), itertools.count()
+        first_step = 4 // dist.size
+        train(model, body=lambda: model.get_parameter(name).data.add_(next(calls) >= first_step))
 
     def caches_of_their_own():
         model = nn.Linear(2, 2)
@@ -120,6 +127,9 @@ def make_each_mistake():
         "DDP": lambda: train(nn.parallel.DistributedDataParallel(nn.Linear(2, 2))),
         "SyncBatchNorm": lambda: train(nn.SyncBatchNorm(2)),
         "PyTorch's collective": lambda: train(body=lambda: all_reduce(torch.ones(1))),
+        "a functional collective": lambda: train(
+            body=lambda: functional.all_reduce(torch.ones(1), "sum", c10d.group.WORLD).tolist()
+        ),
         "our collective": lambda: train(body=lambda: distinit.exact_sum(dist, 1)),
         "data with state": lambda: load(DataLoader(range(8), collate_fn=lambda _: next(counter))),
         "data differs": lambda: load(DataLoader(torch.arange(8) + dist.rank)),
@@ -135,6 +145,8 @@ def make_each_mistake():
     if dist.options.get("strict") != "off":
         mistakes["a stream does not repeat"] = lambda: load(DataLoader(Unseeded()))
         mistakes["a collective in a short step"] = short_step
+        mistakes["a late write"] = lambda: late_write_to_a_large_weight("0.weight")
+        mistakes["a late write at the end"] = lambda: late_write_to_a_large_weight("1.weight")
     results = {}
     for name, mistake in mistakes.items():
         try:
@@ -157,11 +169,14 @@ ON_ANY_LAYOUT = {
     "DDP": ["DistributedDataParallel", "pass the module that it wraps"],
     "SyncBatchNorm": ["SyncBatchNorm", "Start 4 ranks"],
     "PyTorch's collective": ["allreduce", "Start 4 ranks", "gpu_overflow=share"],
+    "a functional collective": ["functional", "Start 4 ranks"],
     "our collective": ["exact_sum", "Start 4 ranks"],
     "data with state": ["different values"],
     "other count": ["micro_batches=4, not 2"],
     "other batch size": ["other samples"],
     "a stream does not repeat": ["different"],
+    "a late write": ["'0.weight'", "cannot be undone"],
+    "a late write at the end": ["'1.weight'", "cannot be undone"],
 }
 ON_SEVERAL_RANKS = {
     "a later value of a weight differs": ["rank 1", "'weight'", "broadcast_parameters"],

@@ -40,6 +40,8 @@ def try_each_case(folder):
             self.teacher = copy.deepcopy(self.student).requires_grad_(False)
             self.mean, self.pearson = torchmetrics.MeanMetric(), torchmetrics.PearsonCorrCoef()
             self.seen = []
+            self.student.register_buffer("longest", torch.zeros(()), persistent=False)
+            self.student.register_buffer("observed", torch.zeros(()))
 
         def forward(self, x, number):
             for old, new in zip(self.teacher.parameters(), self.student.parameters(), strict=True):
@@ -110,6 +112,16 @@ def try_each_case(folder):
         if self.trainer.is_global_zero:
             self.log("first", batch["number"][0].float(), rank_zero_only=True)
 
+    def grow_a_cache(self, batch):
+        self.student.longest = self.student.longest.maximum(batch["x"].max())
+        self.log("longest", self.student.longest)
+
+    def evaluate_with_an_observer():
+        model = Distil()
+        model.register_forward_hook(lambda *_: model.student.observed.add_(1).dim() or None)
+        arguments = transformers.TrainingArguments(f"{folder}/out")
+        distinit.transformers.Trainer(model, arguments).evaluate(samples)
+
     def gather_keys(self, batch):
         numbers = self.all_gather(batch["number"].float(), sync_grads=True)
         self.log("gathered", float(numbers.numel()))
@@ -151,6 +163,11 @@ def try_each_case(folder):
         "stop in validation": lambda: fit(in_validation=stop_at(5), options={"max_epochs": 3}),
         "rank_zero_only in training": lambda: fit(in_training=log_on_rank_zero),
         "unmergeable, not shared": lambda: fit(in_validation=update_pearson, shard=False),
+        "a cache in validation": lambda: fit(in_validation=grow_a_cache, options={"max_epochs": 2}),
+        "an observer under Lightning": lambda: fit(
+            in_validation=lambda self, _: self.student.observed.add_(1)
+        ),
+        "an observer under Trainer": evaluate_with_an_observer,
         "order of a set": lambda: list({"a", "b", "c", "d", "e", "f", "g"}),
         "variables": lambda: [
             os.environ.get("FLASH_ATTENTION_DETERMINISTIC"),
@@ -217,6 +234,7 @@ def on_all_ranks(outcomes, case):
         "stop in validation",
         "rank_zero_only in training",
         "unmergeable, not shared",
+        "a cache in validation",
         "order of a set",
     ],
 )
@@ -246,6 +264,8 @@ def test_flash_attention_is_deterministic_and_tf32_is_honoured(outcomes):
         ("all_gather", "Start 4 ranks"),
         ("accelerator.gather", "accelerator.gather"),
         ("Accelerate's gather", "accelerator.gather"),
+        ("an observer under Lightning", "buffer 'student.observed'"),
+        ("an observer under Trainer", "buffer 'student.observed'"),
         ("benchmark", "cudnn.benchmark"),
         ("unmergeable", "'pearson' (PearsonCorrCoef)"),
         ("rank_zero_only in validation", "'first' is logged with rank_zero_only"),

@@ -153,6 +153,14 @@ def compile_for_two_shapes(dynamic):
     for leaf in gradients.leaves(0):
         compiled(torch.ones(2 + leaf, 2)).sum().backward()
 
+    # An optimizer may compile a function for its parameters' shapes, alike on all ranks.
+    update = torch.compile(lambda values: values.sin(), backend="eager")
+    for step in (1, 2):
+        for tensor in (torch.ones(2, 3), torch.ones(4, 5)):
+            update(tensor)
+        for leaf in gradients.leaves(step):
+            compiled(torch.ones(2 + leaf, 2)).sum().backward()
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [None, False])

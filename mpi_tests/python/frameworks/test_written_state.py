@@ -1,7 +1,11 @@
 """Micro-batches that write to the model. A step computes what DDP would on one device for each."""
 
+import gc
+import weakref
+
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import distinit
 import distinit.torch
@@ -103,6 +107,24 @@ def train_models_that_write(seeds):
                 self.register_buffer("frequencies", torch.ones(3) / length, persistent=False)
             return values * self.frequencies
 
+    class Codebook(nn.Module):
+        """Its flag, its counter and its cache's key lie above the tensors that they go with."""
+
+        def __init__(self):
+            super().__init__()
+            self.book, self.cache = nn.Linear(3, 3), nn.Module()
+            self.cache.register_buffer("ramp", None, persistent=False)
+            self.is_initialized, self.calls, self.shape = False, 0, None
+
+        def forward(self, values):
+            if not self.is_initialized:
+                self.book.weight.data.copy_(values[:3])
+            self.is_initialized, self.calls = True, self.calls + 1
+            self.book.bias.data += self.calls
+            if self.shape != values.shape:
+                self.shape, self.cache.ramp = values.shape, torch.rand_like(values)
+            return self.book(values) * self.cache.ramp
+
     def loss_of(model, step):
         values = torch.randn(4, 3)
         for layer in model:
@@ -176,6 +198,7 @@ def train_models_that_write(seeds):
             nn.Embedding(50, 3, max_norm=0.5), lambda x: (x * 99).long() % 50
         ),
         "observer": lambda: Stock(torch.ao.quantization.FakeQuantize()),
+        "codebook": lambda: Stock(Codebook()),
         "dynamic rope": lambda: Stock(DynamicRope()),
     }.items():
         results[name] = three_ways(lambda make=make: [make()], 5)
@@ -359,6 +382,60 @@ def test_a_layers_own_generator_follows_the_micro_batch(dist):
     assert draws(1, 0) == draws(2, 0)
     assert len({*draws(1, 0), *draws(1, 1)}) == 4
     assert model.noise.initial_seed() == 1
+
+
+@pytest.mark.parametrize("teacher_trains", [False, True])
+@pytest.mark.parametrize("affine", [False, True])
+def test_a_teacher_that_copies_its_students_statistics_gets_micro_batch_zeros(
+    dist, teacher_trains, affine
+):
+    student = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2, affine=affine))
+    teacher = torch.optim.swa_utils.AveragedModel(student).train(teacher_trains)
+    gradients = distinit.torch.GradientSum(dist, torch.nn.ModuleList([student, teacher]), 8)
+    optimizer = torch.optim.SGD(student.parameters(), 0.1)
+    for step in range(6):
+        for leaf in gradients.leaves(step, stream=""):
+            teacher.update_parameters(student)
+            inputs = torch.randn(4, 2)
+            (student(inputs) - teacher(inputs.flip(1)).detach()).square().mean().backward()
+            if leaf == 0:
+                expected = distinit.fingerprint(teacher.state_dict())
+        assert step == 0 or distinit.fingerprint(teacher.state_dict()) == expected
+        optimizer.step()
+    assert student[1].num_batches_tracked == 48
+
+
+def test_a_plain_tensor_that_is_written_beside_a_buffer_is_refused(dist):
+    model = torch.nn.Linear(1, 1)
+    model.register_buffer("queue", torch.zeros(9))
+    model.position = torch.zeros((), dtype=torch.long)
+
+    def enqueue(_step):
+        model.queue[model.position] = 1
+        model.position += 1
+
+    with pytest.raises(distinit.Error, match=r"'position' .* register_buffer"):
+        run_steps(dist, model, 1, enqueue)
+
+
+def test_a_module_that_holds_its_own_sum_is_collected(dist):
+    model = torch.nn.Linear(1, 1)
+    model.gradients = distinit.torch.GradientSum(dist, model, 1)
+    list(model.gradients.leaves(0, stream=""))
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
+
+
+def test_between_steps_no_old_memory_of_the_model_is_held(dist):
+    model = torch.nn.Linear(2, 2)
+    gradients = distinit.torch.GradientSum(dist, model, 2)
+    list(gradients.leaves(0, stream=""))
+    memory = StorageWeakRef(model.weight.untyped_storage())
+    assert not memory.expired()
+    model.double()
+    assert memory.expired()
 
 
 def test_a_step_that_is_left_leaves_no_trace_in_the_buffers(dist):

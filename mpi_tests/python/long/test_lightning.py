@@ -174,7 +174,7 @@ def run_all(folder, resumed, workers):
         results["seed"] = outcome(trainer_of())
 
     model, trainer = Model(), trainer_of()
-    model.on_predict_start = model.train
+    model.on_predict_start = model.net[2].train
     first, second = (trainer.predict(model, held_out) for _ in range(2))
     assert first != second
     assert (stopped.is_global_zero, stopped.world_size) == (dist.rank == 0, dist.size)

@@ -14,6 +14,7 @@ from lightning.pytorch.trainer.states import RunningStage
 
 from distinit._patching import replaced, require_attributes
 from distinit.lightning._metrics import Record
+from distinit.torch._evaluation_buffers import EvaluationBuffers
 from distinit.torch._loader import Step, StepLoader
 from distinit.torch._micro_batch import evaluating
 from distinit.torch._reading import batch_count
@@ -126,6 +127,7 @@ class _EvaluationFetcher(_Fetcher):
         if trainer.sanity_checking:
             # A step may ask for estimated_stepping_batches, and loading is collective.
             trainer.fit_loop.setup_data()
+        self._buffers = EvaluationBuffers(trainer.lightning_module)
         for index, (loader, limit) in enumerate(zip(loaders, loop.max_batches, strict=True)):
             if index > 0 and not trainer.predicting:
                 loop._store_dataloader_outputs()
@@ -139,16 +141,17 @@ class _EvaluationFetcher(_Fetcher):
         self, loop: Any, step: Step, index: int, limit: float
     ) -> Iterator[tuple[Any, int, int]]:
         metrics, records = self._trainer.strategy._metrics, []
+        is_shared = step._group is self._trainer.strategy._dist
         for leaf, batch in step._by_leaf():
             if step._position(leaf) < limit:
                 with (
                     _uncounted(loop),
                     evaluating(self._trainer.strategy._dist),
-                    metrics.recording(
-                        loop, None, is_shared=step._group is self._trainer.strategy._dist
-                    ) as record,
+                    metrics.recording(loop, None, is_shared=is_shared) as record,
                 ):
                     yield batch, step._position(leaf), index
+                if is_shared:
+                    record.problems += self._buffers.undo_writes()
                 records.append(record.to_cpu())
         everyones = gather(step._group, records, "evaluation")
         for position, record in zip(itertools.count(step._position(0)), everyones):

@@ -2,8 +2,9 @@
 
 It may give a tensor new memory (`weight.data = ...`), put another tensor into a layer
 (`self.center = ...`), or freeze a parameter. A layer whose tensors it changes often keeps plain
-attributes in step with them, such as a queue's position or a cache's length. Those attributes go
-with the tensors, since the layer would otherwise be left half undone.
+attributes in step with them, such as a queue's position or a flag that says they are initialized.
+So may the layers above it. Those attributes go with the tensors, since the model would otherwise be
+left half undone.
 """
 
 import io
@@ -20,6 +21,7 @@ from distinit.torch._counters import Counters
 from distinit.torch._snapshot import Snapshot
 
 _KINDS = _PARAMETERS, _BUFFERS, _ATTRIBUTES = "_parameters", "_buffers", "__dict__"
+_PLAIN_TYPES = (type(None), bool, int, float, str, torch.Size, torch.dtype, torch.device)
 _FIXED_IF_TRAINED = ("dtype", "shape", "device")
 # What stands for an entry that a layer does not have.
 _ABSENT: Any = object()
@@ -42,18 +44,16 @@ class Assignments:
         self._snapshot = snapshot
         self._gpu = gpu
         self._counters = counters
-        # For each layer that has tensors or places for them, copies of its three dictionaries.
+        # For each layer, copies of its three dictionaries.
         self._saved = {
             path: {kind: dict(getattr(layer, kind)) for kind in _KINDS}
             for path, layer in snapshot.layers.items()
-            if layer._parameters or layer._buffers
         }
         self._dictionaries = [
-            getattr(layer, kind)
-            for path, layer in snapshot.layers.items()
-            for kind in (_KINDS if path in self._saved else (_PARAMETERS, _BUFFERS))
+            getattr(layer, kind) for layer in snapshot.layers.values() for kind in _KINDS
         ]
         self._entries = list(self._current_entries())
+        counters.begin_step(snapshot.layers)
         self._requires_grad = [tensor.requires_grad for tensor in snapshot.tensors]
         self._readable = [
             index for index, memory in enumerate(snapshot.memories) if memory is not None
@@ -62,24 +62,38 @@ class Assignments:
         self._kept: dict[str, Tensor] = {}
         self._keeps_values = False
 
-    def undo(self, written: Sequence[int], keeps_values: bool) -> bytes:
-        """`written` are the indices of the tensors that were written in place."""
+    def undo(self, written: Sequence[int], keeps_values: bool) -> tuple[bytes, list[int]]:
+        """`written` are the indices of the tensors that were written in place.
+
+        Returns the description, and the indices of the tensors that were assigned.
+        """
         self._keeps_values = keeps_values
-        changed = {id(self._snapshot.tensors[index]) for index in written}
-        changes = [*self._undo_memories(changed), *self._undo_requires_grad()]
+        tensors = self._snapshot.tensors
+        in_place, assigned = {id(tensors[index]) for index in written}, set[int]()
+        changes = [*self._undo_memories(assigned), *self._undo_requires_grad()]
         entries = list(self._current_entries())
         is_same = len(entries) == len(self._entries) and all(
             map(operator.is_, entries, self._entries)
         )
-        if changed or not is_same:
+        changed_layers: set[str] = set()
+        if in_place or assigned or not is_same:
             for path, layer in self._snapshot.layers.items():
-                changes += self._undo_layer(path, layer, changed)
+                own = self._undo_tensors(path, layer, assigned)
+                held = (*layer._parameters.values(), *layer._buffers.values())
+                if own or any(id(tensor) in in_place or id(tensor) in assigned for tensor in held):
+                    changed_layers.update(_with_ancestors(path))
+                changes += own
+            for path, layer in self._snapshot.layers.items():
+                changes += self._undo_attributes(path, layer, path in changed_layers)
             self._entries = list(self._current_entries())
+        self._counters.end_micro_batch(changed_layers)
         if not changes:
-            return b""
+            return b"", []
         # Unlike pickle, this keeps every kind of tensor, and loading it runs no code.
         torch.save(changes, description := io.BytesIO())
-        return description.getvalue()
+        return description.getvalue(), [
+            at for at, item in enumerate(tensors) if id(item) in assigned
+        ]
 
     def redo(self, description: bytes) -> list[str]:
         """Returns the names of the tensors whose values the driver must fill in."""
@@ -110,10 +124,15 @@ class Assignments:
                 _put(owner, kind, key, value.to(self._gpu) if is_on_gpu else value, is_persistent)
         return renewed
 
+    def release(self) -> None:
+        """Lets go of the tensors that it has saved."""
+        self._saved, self._entries, self._kept = {}, [], {}
+        self._counters.release()
+
     def _current_entries(self) -> Iterator[object]:
         return itertools.chain.from_iterable(entries.values() for entries in self._dictionaries)
 
-    def _undo_memories(self, changed: set[int]) -> Iterator[_Change]:
+    def _undo_memories(self, assigned: set[int]) -> Iterator[_Change]:
         tensors, memories = self._snapshot.tensors, self._snapshot.memories
         for index in [at for at in self._readable if not tensors[at].is_set_to(memories[at])]:
             tensor, memory = tensors[index], memories[index]
@@ -124,7 +143,7 @@ class Assignments:
                 name = self._snapshot.name_of(index)
                 yield "memory", name, self._keep(name, tensor)
                 tensor.data = memory
-                changed.add(id(tensor))
+                assigned.add(id(tensor))
 
     def _undo_requires_grad(self) -> Iterator[_Change]:
         for index, tensor in enumerate(self._snapshot.tensors):
@@ -133,33 +152,34 @@ class Assignments:
                 yield "requires_grad", self._snapshot.name_of(index), not was_trainable
                 tensor.requires_grad_(was_trainable)
 
-    def _undo_layer(self, path: str, layer: torch.nn.Module, changed: set[int]) -> list[_Change]:
-        saved = self._saved.get(path, {})
-        changes, has_changed_tensor = [], False
+    def _undo_tensors(self, path: str, layer: torch.nn.Module, assigned: set[int]) -> list[_Change]:
+        changes = []
         for kind in (_PARAMETERS, _BUFFERS):
-            before, now = saved.get(kind, {}), getattr(layer, kind)
-            has_changed_tensor |= not changed.isdisjoint(map(id, before.values()))
-            for key in _differing_keys(before, now):
+            before, now = self._saved[path][kind], getattr(layer, kind)
+            for key in differing_keys(before, now):
                 # A trained parameter that comes or goes is left for the driver to refuse.
                 if kind == _BUFFERS or not (
                     _is_trained(before.get(key)) or _is_trained(now.get(key))
                 ):
+                    assigned.add(id(before.get(key)))
                     changes.append(self._undo_entry(path, layer, kind, key, before))
-        if not saved:
-            return changes
-        before, now = saved[_ATTRIBUTES], vars(layer)
-        if not (changes or has_changed_tensor):
+        return changes
+
+    def _undo_attributes(
+        self, path: str, layer: torch.nn.Module, has_changed: bool
+    ) -> list[_Change]:
+        """`has_changed` says whether a tensor of the layer, or of one below it, has changed."""
+        before, now = self._saved[path][_ATTRIBUTES], vars(layer)
+        if not has_changed:
             self._counters.note_moves(path, before, now)
             # The next micro-batch on this rank starts from these.
-            saved[_ATTRIBUTES] = dict(now)
-        else:
-            self._counters.note_change(path)
-            changes += [
-                self._undo_entry(path, layer, _ATTRIBUTES, key, before)
-                for key in _differing_keys(before, now)
-                if _is_plain_attribute(before.get(key)) and _is_plain_attribute(now.get(key))
-            ]
-        return changes
+            self._saved[path][_ATTRIBUTES] = dict(now)
+            return []
+        return [
+            self._undo_entry(path, layer, _ATTRIBUTES, key, before)
+            for key in differing_keys(before, now)
+            if is_plain_attribute(before.get(key)) and is_plain_attribute(now.get(key))
+        ]
 
     def _undo_entry(
         self, path: str, layer: torch.nn.Module, kind: str, key: str, before: dict[str, Any]
@@ -204,7 +224,7 @@ def _put(layer: torch.nn.Module, kind: str, key: str, value: Any, is_persistent:
     getattr(layer, kind)[key] = value
 
 
-def _differing_keys(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def differing_keys(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     return [key for key in before | now if before.get(key, _ABSENT) is not now.get(key, _ABSENT)]
 
 
@@ -212,6 +232,11 @@ def _form_of(tensor: Tensor) -> tuple[Any, ...]:
     """The strides are those of a dense copy."""
     strides = torch.empty_like(tensor, device="meta").stride()
     return tensor.dtype, tuple(tensor.shape), strides, tensor.is_cuda
+
+
+def _with_ancestors(path: str) -> list[str]:
+    parts = path.split(".")
+    return [".".join(parts[:count]) for count in range(len(parts) + 1)]
 
 
 def _name_in(path: str, key: str) -> str:
@@ -222,8 +247,10 @@ def _is_trained(parameter: Tensor | None) -> bool:
     return parameter is not None and parameter.requires_grad
 
 
-def _is_plain_attribute(value: object) -> bool:
+def is_plain_attribute(value: Any) -> bool:
     """A tensor that is part of a graph is no state: each forward pass computes it again."""
     if isinstance(value, Tensor):
         return type(value) is Tensor and not value.requires_grad
-    return value is None or type(value) in (bool, int, float, str)
+    if type(value) in (tuple, torch.Size):
+        return all(type(item) in _PLAIN_TYPES for item in value)
+    return type(value) in _PLAIN_TYPES

@@ -96,9 +96,13 @@ class Driver:
             self._core.begin_micro_batch(leaf)
         self.optimizers.begin_leaf(loop)
         self._has_worked = True
+        before = _micro_batch.Activity.so_far()
         yield
-        _core.leave_micro_batch()
         with errors_shared(self.group):
+            try:
+                before.check_since(self.group)
+            finally:
+                _core.leave_micro_batch()
             self.optimizers.end_leaf()
             self._core.end_micro_batch(leaf)
 

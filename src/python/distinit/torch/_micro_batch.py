@@ -1,14 +1,16 @@
 """Collectives of `torch.distributed` inside a micro-batch.
 
 The library refuses them, unless every rank has exactly one micro-batch. Then they run on distinit's
-collectives, whose order of additions is fixed, and which name a rank that is late. Every function
-of `torch.distributed` ends in a method of `ProcessGroup`, however it was imported, so those methods
-are wrapped. Outside a micro-batch they are unchanged.
+collectives, whose order of additions is fixed, and which name a rank that is late. The usual
+functions of `torch.distributed` end in a method of `ProcessGroup`, however they were imported, so
+those methods are wrapped. Outside a micro-batch they are unchanged. Functional and compiled
+collectives start in C++, and are noticed afterwards by the default group's count of operations.
 """
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ import torch.distributed
 from distinit import _core, _log
 from distinit._core import Context, Group
 from distinit._errors import bad_input
+from distinit.torch import _compilation
 from distinit.torch._backend import Collectives
 
 # The methods of `ProcessGroup`, and those of `Collectives` that do the same.
@@ -54,7 +57,37 @@ def evaluating(group: Group) -> Iterator[None]:
         " another hook"
     )
     with contextlib.closing(_core.MicroBatchScope(group, refusal)):
+        before = Activity.so_far()
         yield
+        before.check_since(group)
+
+
+@dataclass(frozen=True)
+class Activity:
+    """Counts what PyTorch does out of distinit's sight."""
+
+    collectives: int
+    compiled_graphs: int
+
+    @classmethod
+    def so_far(cls) -> "Activity":
+        return cls(_collectives_so_far(), _compilation.graphs_so_far())
+
+    def check_since(self, group: Group) -> None:
+        """At the end of a micro-batch that began with these counts, and that `group` shares."""
+        now = self.so_far()
+        if now.collectives > self.collectives:
+            check_collective(_core.context_of(group), "a functional or compiled collective")
+        if now.compiled_graphs > self.compiled_graphs:
+            _compilation.require_static_shapes(group)
+
+
+def _collectives_so_far() -> int:
+    """On the default group. The back end "distinit" keeps no count, and checks each call itself."""
+    c10d = torch.distributed
+    if c10d.is_available() and c10d.is_initialized() and c10d.get_backend() in ("gloo", "nccl"):
+        return int(c10d.group.WORLD._get_sequence_number_for_group())
+    return 0
 
 
 def check_collective(dist: Context, call: str) -> None:

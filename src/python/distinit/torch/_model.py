@@ -66,6 +66,10 @@ class Model:
         """By their paths, as the step began."""
         return self._snapshot.layers
 
+    def release_memories(self) -> None:
+        self._snapshot.memories.clear()
+        self._assignments.release()
+
     def check_settings(self) -> None:
         require_same_bits_possible(self._group, self.layers, self._leaves)
         self._counters.refuse_any_change()
@@ -116,7 +120,7 @@ class Model:
             self._staged.append((memory, dense))
         return int(dense.data_ptr())
 
-    def undo_assignments(self, written: list[int], keeps_values: bool) -> bytes:
+    def undo_assignments(self, written: list[int], keeps_values: bool) -> tuple[bytes, list[int]]:
         return self._assignments.undo(written, keeps_values)
 
     def redo_assignments(self, description: bytes) -> list[str]:
@@ -136,9 +140,10 @@ class Model:
                     undo.callback(hook.remove)
             yield
 
-    def take_uncounted_calls(self) -> list[int]:
+    def take_layer_activity(self) -> list[tuple[bool, int]]:
         calls, self._uncounted_calls = self._uncounted_calls, [0] * len(self._uncounted_calls)
-        return calls
+        layers = self._snapshot.normalization_layers
+        return [(bool(layer.training), count) for layer, count in zip(layers, calls, strict=True)]
 
     def _count(self, index: int, layer: torch.nn.Module, _inputs: Any) -> None:
         self._uncounted_calls[index] += layer.training

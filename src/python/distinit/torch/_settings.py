@@ -1,6 +1,5 @@
 """Refuses a step under settings that are known to make its bits depend on the layout or the run."""
 
-import sys
 from collections.abc import Mapping
 
 import torch
@@ -19,7 +18,6 @@ def require_same_bits_possible(
         _hash_seed.require_fixed(group)
     if dist.options["tf32"] == "off":
         _frameworks.require_no_tf32_request(dist, torch, has_forbidden_it=True)
-    _require_static_shapes(group)
     for path, layer in layers.items():
         if isinstance(layer, (torch.nn.parallel.DistributedDataParallel, torch.nn.SyncBatchNorm)):
             _require_fitting_layer(group, path, layer, micro_batches)
@@ -45,22 +43,6 @@ def _require_deterministic_switches(group: Group) -> None:
                 " repeat; leave that switch alone. Lightning's Trainer sets such switches if it is"
                 " given benchmark= or deterministic=",
             )
-
-
-def _require_static_shapes(group: Group) -> None:
-    """Dynamo notes each size that it has seen change, and makes it dynamic."""
-    notes = sys.modules.get("torch._dynamo.pgo")
-    if any(
-        isinstance(entry.size, tuple) and not all(isinstance(size, int) for size in entry.size)
-        for code in (getattr(notes, "_CODE_STATE", None) or {}).values()
-        for entry in code.automatic_dynamic.values()
-    ):
-        _strict.refuse(
-            group,
-            "torch.compile has met a second shape, and now picks its kernels by the shapes that"
-            " this rank has seen, so the bits would depend on the number of ranks; pad to one"
-            " shape, or pass dynamic=False",
-        )
 
 
 def _require_fitting_layer(

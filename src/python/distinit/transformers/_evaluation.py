@@ -8,7 +8,9 @@ from accelerate.state import GradientState
 from accelerate.utils import send_to_device
 from transformers.trainer_pt_utils import find_batch_size
 
+from distinit import _strict
 from distinit._patching import replaced
+from distinit.torch._evaluation_buffers import EvaluationBuffers
 from distinit.torch._loader import StepLoader
 from distinit.torch._micro_batch import evaluating
 from distinit.torch._reading import batch_count
@@ -37,12 +39,18 @@ class SharedEvaluation:
 
     def __iter__(self) -> Iterator[Any]:
         is_batched = self._steps.loader.batch_sampler is not None
+        buffers = EvaluationBuffers(self._trainer.model)
         GradientState()._add_dataloader(self)
         try:
             for step in self._steps:
                 lengths = step._share.lengths if is_batched else {}
-                own = [self._run(batch, lengths.get(leaf)) for leaf, batch in step._by_leaf()]
-                for leaf, result in enumerate(gather(step._group, own, "evaluation")):
+                own = [
+                    (self._run(batch, lengths.get(leaf)), buffers.undo_writes())
+                    for leaf, batch in step._by_leaf()
+                ]
+                for leaf, (result, problems) in enumerate(gather(step._group, own, "evaluation")):
+                    for problem in problems:
+                        _strict.refuse_together(step._group, problem, topic="evaluation writes")
                     self.end_of_dataloader = step.is_last and leaf == step.size - 1
                     yield from self._replay(*send_to_device(result, self._trainer.args.device))
         finally:
