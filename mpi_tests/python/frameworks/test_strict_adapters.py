@@ -195,6 +195,9 @@ def try_each_case(folder):
         "summed shares": lambda: at_validation_end(
             lambda self: self.log("own", sum(self.seen), sync_dist=True, reduce_fx="sum")
         ),
+        "a summed total": lambda: at_validation_end(
+            lambda self: self.log("total", 5.0, sync_dist=True, reduce_fx="sum")
+        ),
         "gathered shares": lambda: at_validation_end(
             lambda self: self.all_gather(torch.stack(self.seen))
         ),
@@ -281,7 +284,15 @@ def test_a_mistake_is_refused_on_any_layout(outcomes, case, fact):
 
 
 @pytest.mark.parametrize(
-    "case", ["own share", "averaged shares", "summed shares", "gathered shares", "monitored share"]
+    "case",
+    [
+        "own share",
+        "averaged shares",
+        "summed shares",
+        "a summed total",
+        "gathered shares",
+        "monitored share",
+    ],
 )
 def test_a_value_from_one_ranks_share_is_refused(outcomes, case):
     for results in outcomes[2].results:

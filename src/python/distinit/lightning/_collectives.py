@@ -76,7 +76,9 @@ class Collectives:
         if is_mean and _are_equal(values):
             return values[0]
         # Inside a micro-batch, the ranks stand for the micro-batches, whose number is fixed.
-        if not _core.is_in_micro_batch() and (is_mean or (name == "sum" and _may_round(values))):
+        if not _core.is_in_micro_batch() and (
+            is_mean or (name == "sum" and not _are_counts(values))
+        ):
             verb = "averaged" if is_mean else "summed"
             _strict.refuse_together(
                 group,
@@ -92,9 +94,15 @@ def _stacked(group: Group, tensor: torch.Tensor) -> torch.Tensor:
     return allgather(group, tensor.detach()[None], name="Lightning")
 
 
-def _may_round(values: torch.Tensor) -> bool:
-    """Counts add up exactly, however they are split."""
-    return len(values) > 1 and values.is_floating_point() and bool((values.frac() != 0).any())
+def _are_counts(values: torch.Tensor) -> bool:
+    """Whether they surely add up to one total on any layout.
+
+    Whole numbers add exactly. But equal ones may be a total already, which a sum would multiply.
+    Logged values are floats, while integers are Lightning's own, such as the lengths of loaders.
+    """
+    if len(values) == 1 or not values.is_floating_point() or not values.any():
+        return True
+    return not values.frac().any() and not _are_equal(values)
 
 
 def _are_equal(values: torch.Tensor) -> bool:

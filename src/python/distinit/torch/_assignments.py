@@ -155,7 +155,7 @@ class Assignments:
     def _undo_tensors(self, path: str, layer: torch.nn.Module, assigned: set[int]) -> list[_Change]:
         changes = []
         for kind in (_PARAMETERS, _BUFFERS):
-            before, now = self._saved[path][kind], getattr(layer, kind)
+            before, now = self._saved[path][kind], dict(getattr(layer, kind))
             for key in differing_keys(before, now):
                 # A trained parameter that comes or goes is left for the driver to refuse.
                 if kind == _BUFFERS or not (
@@ -185,7 +185,7 @@ class Assignments:
         self, path: str, layer: torch.nn.Module, kind: str, key: str, before: dict[str, Any]
     ) -> _Change:
         entries = getattr(layer, kind)
-        value = entries.get(key, _ABSENT)
+        value = dict(entries).get(key, _ABSENT)
         if key in before:
             entries[key] = before[key]
         else:
@@ -225,6 +225,8 @@ def _put(layer: torch.nn.Module, kind: str, key: str, value: Any, is_persistent:
 
 
 def differing_keys(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    # A TorchScript module has only a stand-in for a dictionary.
+    now = dict(now)
     return [key for key in before | now if before.get(key, _ABSENT) is not now.get(key, _ABSENT)]
 
 

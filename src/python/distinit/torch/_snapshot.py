@@ -25,7 +25,7 @@ class Snapshot:
         self._gpu = gpu if gpu.type == "cuda" else None
         for is_parameter, kind in ((True, "_parameters"), (False, "_buffers")):
             for path, layer in self.layers.items():
-                for name, tensor in vars(layer)[kind].items():
+                for name, tensor in getattr(layer, kind).items():
                     if tensor is not None and id(tensor) not in self._index_of:
                         self._add(f"{path}.{name}" if path else name, tensor, is_parameter)
 

@@ -26,9 +26,17 @@ from distinit.torch._state import audit_module, broadcast_parameters
 
 _Result = TypeVar("_Result")
 
+# PyTorch compares its version with a string as a version, and not as text.
+_OLDEST_PYTORCH = "2.11"
+
 
 def start(seed: int | None, *, wants_tf32: bool = False) -> Context:
     """Collective. Starts distinit and `torch.distributed`, unless the script has."""
+    if torch.__version__ < _OLDEST_PYTORCH:
+        raise bad_input(
+            f"distinit's adapters cannot run on PyTorch {torch.__version__}; install"
+            f" {_OLDEST_PYTORCH} or newer"
+        )
     options: _startup.Options = {"seed": seed, "seed_derivation": "shared"}
     if not os.environ.get("DISTINIT_DETERMINISTIC"):
         options["deterministic"] = True
