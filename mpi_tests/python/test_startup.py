@@ -165,6 +165,15 @@ def test_python_is_not_restarted_in_another_folder(run, tmp_path, folder, is_fil
     assert ("changed folder" in outcome.err) == (folder == "/")
 
 
+def test_python_is_restarted_beside_an_imported_pytest_and_not_under_a_running_one(job, tmp_path):
+    assert job(None, order_of_a_set, "import pytest").results[0][0] == "0"
+    test = tmp_path / "test_inner.py"
+    test.write_text("import distinit\ndef test_start(): distinit.init(seed=1, deterministic=True)")
+    outcome = job(None, order_of_a_set, f"import pytest; pytest.main([{str(test)!r}])")
+    assert outcome.results[0][0] is None
+    assert "under a test runner" in outcome.out
+
+
 def test_a_bad_argument_is_not_called_a_flag(run):
     source = "import distinit; distinit.init(seed='abc')"
     assert "'abc' (from the program)" in run([sys.executable, "-c", source], status=None).err

@@ -405,6 +405,21 @@ def test_a_teacher_that_copies_its_students_statistics_gets_micro_batch_zeros(
     assert student[1].num_batches_tracked == 48
 
 
+def test_a_flag_is_undone_with_the_freezing_that_it_records(dist):
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1))
+    model.is_frozen = False
+
+    def freeze_once(_step):
+        if not model.is_frozen:
+            model[0].requires_grad_(False)
+            model.is_frozen = True
+        model(torch.ones(1)).backward()
+
+    run_steps(dist, model, 1, freeze_once)
+    assert (model.is_frozen, model[0].bias.requires_grad, model[0].bias.grad) == (True, False, None)
+    assert model[1].bias.grad == 2
+
+
 def test_a_plain_tensor_that_is_written_beside_a_buffer_is_refused(dist):
     model = torch.nn.Linear(1, 1)
     model.register_buffer("queue", torch.zeros(9))

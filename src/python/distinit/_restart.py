@@ -65,7 +65,15 @@ def _main_module_name() -> str:
 
 def _is_under_a_runner() -> bool:
     runner = _main_module_name().partition(".")[0]
-    return runner in _RUNNERS or "_pytest" in sys.modules or sys.gettrace() is not None
+    return runner in _RUNNERS or _is_pytest_running() or sys.gettrace() is not None
+
+
+def _is_pytest_running() -> bool:
+    """Importing it is not enough. As it starts, it sets a variable and hooks all imports."""
+    variable = b"PYTEST_VERSION"
+    has_set_variable = variable in os.environb and variable not in first_environment()
+    hooks = (type(finder).__module__ for finder in sys.meta_path)
+    return has_set_variable or any(name.startswith("_pytest.") for name in hooks)
 
 
 def _has_children() -> bool:

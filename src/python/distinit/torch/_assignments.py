@@ -69,18 +69,20 @@ class Assignments:
         """
         self._keeps_values = keeps_values
         tensors = self._snapshot.tensors
-        in_place, assigned = {id(tensors[index]) for index in written}, set[int]()
-        changes = [*self._undo_memories(assigned), *self._undo_requires_grad()]
+        # The ids of the tensors that were assigned, and of those that changed in another way.
+        assigned: set[int] = set()
+        others = {id(tensors[index]) for index in written}
+        changes = [*self._undo_memories(assigned), *self._undo_requires_grad(others)]
         entries = list(self._current_entries())
         is_same = len(entries) == len(self._entries) and all(
             map(operator.is_, entries, self._entries)
         )
         changed_layers: set[str] = set()
-        if in_place or assigned or not is_same:
+        if others or assigned or not is_same:
             for path, layer in self._snapshot.layers.items():
                 own = self._undo_tensors(path, layer, assigned)
                 held = (*layer._parameters.values(), *layer._buffers.values())
-                if own or any(id(tensor) in in_place or id(tensor) in assigned for tensor in held):
+                if own or any(id(tensor) in others or id(tensor) in assigned for tensor in held):
                     changed_layers.update(_with_ancestors(path))
                 changes += own
             for path, layer in self._snapshot.layers.items():
@@ -91,18 +93,16 @@ class Assignments:
             return b"", []
         # Unlike pickle, this keeps every kind of tensor, and loading it runs no code.
         torch.save(changes, description := io.BytesIO())
-        return description.getvalue(), [
-            at for at, item in enumerate(tensors) if id(item) in assigned
-        ]
+        indices = [index for index, tensor in enumerate(tensors) if id(tensor) in assigned]
+        return description.getvalue(), indices
 
     def redo(self, description: bytes) -> list[str]:
         """Returns the names of the tensors whose values the driver must fill in."""
         snapshot, renewed = self._snapshot, []
         by_name = {snapshot.name_of(index): tensor for index, tensor in enumerate(snapshot.tensors)}
         for action, place, *details in torch.load(io.BytesIO(description), weights_only=True):
-            owner = (by_name if action in ("memory", "requires_grad") else snapshot.layers).get(
-                place
-            )
+            owners = by_name if action in ("memory", "requires_grad") else snapshot.layers
+            owner = owners.get(place)
             if owner is None:
                 raise bad_input(
                     f"micro-batch 0 has assigned to {place!r}, which this rank's module lacks; add"
@@ -145,12 +145,13 @@ class Assignments:
                 tensor.data = memory
                 assigned.add(id(tensor))
 
-    def _undo_requires_grad(self) -> Iterator[_Change]:
+    def _undo_requires_grad(self, switched: set[int]) -> Iterator[_Change]:
         for index, tensor in enumerate(self._snapshot.tensors):
             was_trainable = self._requires_grad[index]
             if tensor.requires_grad != was_trainable and tensor.is_leaf:
                 yield "requires_grad", self._snapshot.name_of(index), not was_trainable
                 tensor.requires_grad_(was_trainable)
+                switched.add(id(tensor))
 
     def _undo_tensors(self, path: str, layer: torch.nn.Module, assigned: set[int]) -> list[_Change]:
         changes = []
