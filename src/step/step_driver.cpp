@@ -88,6 +88,8 @@ class Driver final : public StepDriver {
 
   void begin_micro_batch(int index) override {
     const StepRequest& request = open_request();
+    // This frees the previous micro-batch's gradients, before the next backward pass makes its own.
+    model_.drop_gradients({});
     if (reducer_->begin_leaf(index)) {
       model_.hook_gradients(
           table_.summed(),

@@ -453,6 +453,15 @@ def test_between_steps_no_old_memory_of_the_model_is_held(dist):
     assert memory.expired()
 
 
+def test_a_micro_batchs_gradients_are_freed_before_the_next_one_runs(dist):
+    model, memories = torch.nn.Linear(2, 2), []
+    for _ in distinit.torch.GradientSum(dist, model, 3).leaves(0, stream=""):
+        assert all(memory.expired() for memory in memories)
+        model(torch.ones(2)).sum().backward()
+        memories.append(StorageWeakRef(model.weight.grad.untyped_storage()))
+        assert not memories[-1].expired()
+
+
 def test_a_step_that_is_left_leaves_no_trace_in_the_buffers(dist):
     model = torch.nn.BatchNorm1d(2)
     model.register_buffer("seen", torch.zeros(()))
