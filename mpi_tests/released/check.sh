@@ -97,6 +97,9 @@ check_torch() {
   PYTHONHASHSEED=0 expect_as_released release/expected/with_torch "$1" release/with_torch.py
 }
 
+# Prints what follows the header of a safetensors file, whose first 8 bytes are its length.
+tensors_in() { tail -c "+$(($(od -An -N8 -tu8 "$1") + 9))" "$1"; }
+
 # LibTorch's kernels differ among processors, so only the stored step has known bits.
 check_checkpoint() {
   gunzip release/checkpoint.safetensors.gz
@@ -104,7 +107,8 @@ check_checkpoint() {
   local resume=("$BUILD/bin/distinit-train" --data release/text.txt --gpus none --resume "$stored")
   weights=$(launch 1 "${resume[@]}" --steps 2 --checkpoint again | tail -n 1)
   [[ $weights == "$(<release/expected/checkpoint.txt)" ]] || fail "the checkpoint gave '$weights'"
-  cmp "$stored" again || fail "the checkpoint changed by being loaded and saved"
+  # The header has gained the manifest.
+  cmp <(tensors_in "$stored") <(tensors_in again) || fail "the checkpoint changed by being loaded and saved"
   launch 2 "${resume[@]}" --steps 3 | tail -n 1 >further
   [[ $(<further) == weights\ * && $(<further) != "$weights" ]] || fail "training did not go on"
 }

@@ -14,6 +14,7 @@
 //   STAND_IN_NAMES          list of models: "Stand-in GPU"
 //   STAND_IN_FREE_MIB       list of free memory: all of it
 //   STAND_IN_TOTAL_MIB      list of sizes, as NVML reports them: 16384
+//   STAND_IN_SM_COUNTS      list of numbers of streaming multiprocessors: 108
 //   STAND_IN_COMPUTE_MODES  list of NVML's compute modes: 0
 //   STAND_IN_MIG_SLICES     list of numbers of MIG devices: 0
 //   STAND_IN_BLOCKED        list of 1 for GPUs that a cgroup hides: 0

@@ -116,8 +116,9 @@ TEST_CASE("a signal to one rank saves the step, and the resumed run has an unbro
     (until grep -qs ^step "$0"; do sleep 0.1; done; kill -TERM $$) &
     exec "$@")",
                          folder.path("out")};
-  finished(mpirun("2") + signalling + trainer_on_gpl() + flags +
-           Words{"--checkpoint", folder.path("saved")});
+  const Outcome stopped = run(mpirun("2") + signalling + trainer_on_gpl() + flags +
+                              Words{"--checkpoint", folder.path("saved")});
+  CHECK(stopped.status == 75);
   const std::string output = read_file(folder.path("out"));
   CHECK_THAT(output, contains("rank 1 (") && contains("got SIGTERM"));
   CHECK_THAT(output, contains("stopped after step") && !contains("\nweights"));
@@ -152,6 +153,8 @@ TEST_CASE("a checkpoint serves only the run that it fits") {
   check_failure(mpirun("2") + trainer_on(license("GPL-2")) + Words{"--resume", path, "--seed", "8"},
                 2, "--seed 9 (not 8)");
   check_failure(on_one + Words{license("BSD"), "--resume", path}, 2, "has other --data");
+  check_failure(on_one + Words{"--resume", path, "--intra-op-threads", "2"}, 2,
+                "intra_op_threads was '1' and is now '2'");
   check_failure(on_one + Words{"--resume", path, "--steps", "1"}, 2, "at step 2, past --steps 1");
   check_failure(on_one + Words{"--resume", folder.write("cut", read_file(path).substr(0, 99'999))},
                 2, "is truncated");

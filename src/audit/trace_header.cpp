@@ -5,12 +5,14 @@
 #include <array>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <vector>
 
 #include "audit/libraries.hpp"
 #include "audit/record.hpp"
 #include "collective/job.hpp"
 #include "facts/emulator.hpp"
+#include "facts/kernel_variables.hpp"
 #include "facts/processor.hpp"
 #include "facts/thread_runtimes.hpp"
 #include "options/table.hpp"
@@ -22,32 +24,22 @@ namespace {
 
 using HeaderJson = nlohmann::ordered_json;
 
-// Never the whole environment: traces get attached to bug reports, and environments hold secrets.
-constexpr auto variables_that_change_bits = std::to_array<const char*>({
-    "ATEN_CPU_CAPABILITY",
+// A trace holds these and the `kernel_variables`, and never the whole environment. Traces get
+// attached to bug reports, and environments hold secrets.
+constexpr auto other_variables_that_change_bits = std::to_array<const char*>({
     "BLIS_NUM_THREADS",
-    "CUBLAS_WORKSPACE_CONFIG",
-    "DNNL_MAX_CPU_ISA",
-    "MKL_CBWR",
     "MKL_DYNAMIC",
-    "MKL_ENABLE_INSTRUCTIONS",
     "MKL_NUM_THREADS",
     "NCCL_ALGO",
     "NCCL_NVLS_ENABLE",
     "NCCL_PROTO",
-    "NPY_DISABLE_CPU_FEATURES",
-    "NVIDIA_TF32_OVERRIDE",
     "OMP_DYNAMIC",
     "OMP_NUM_THREADS",
     "OMP_SCHEDULE",
-    "ONEDNN_DEFAULT_FPMATH_MODE",
-    "ONEDNN_MAX_CPU_ISA",
-    "OPENBLAS_CORETYPE",
     "OPENBLAS_NUM_THREADS",
     "PYTHONHASHSEED",
     "TF_DETERMINISTIC_OPS",
     "TF_ENABLE_ONEDNN_OPTS",
-    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
     "XLA_FLAGS",
 });
 
@@ -102,7 +94,9 @@ std::string rank_setting(const Context& dist) {
 
   setting["variables"] = HeaderJson::object();
   const Environment environment = read_environment();
-  for (const char* name : variables_that_change_bits) {
+  std::set<std::string> names(kernel_variables.begin(), kernel_variables.end());
+  names.insert(other_variables_that_change_bits.begin(), other_variables_that_change_bits.end());
+  for (const std::string& name : names) {
     if (const auto value = variable(environment, name)) setting["variables"][name] = *value;
   }
   return one_line(setting);

@@ -64,6 +64,17 @@ std::optional<std::string> cuda_start_problem() {
   return problem_of(driver, driver.call("cuInit", 0U));
 }
 
+std::optional<int> cuda_multiprocessor_count(int ordinal) {
+  constexpr int multiprocessor_count_attribute = 16;
+  const SharedLibrary driver = SharedLibrary::if_loaded(cuda_driver_name);
+  int device = 0;
+  int count = 0;
+  int status = driver.call("cuDeviceGet", &device, ordinal);
+  if (status == cuda_success)
+    status = driver.call("cuDeviceGetAttribute", &count, multiprocessor_count_attribute, device);
+  return status == cuda_success ? std::optional(count) : std::nullopt;
+}
+
 std::optional<std::string> make_cuda_device_current(int ordinal) {
   const SharedLibrary driver = SharedLibrary::load(cuda_driver_name);
   int device = 0;

@@ -19,6 +19,9 @@ namespace distinit::detail {
 /// Why CUDA does not start, if it does not.
 [[nodiscard]] std::optional<std::string> cuda_start_problem();
 
+/// The number of streaming multiprocessors of a device, once CUDA runs.
+[[nodiscard]] std::optional<int> cuda_multiprocessor_count(int ordinal);
+
 /// Makes the device's primary context current on this thread, or returns what went wrong.
 [[nodiscard]] std::optional<std::string> make_cuda_device_current(int ordinal);
 

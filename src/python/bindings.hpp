@@ -3,6 +3,7 @@
 #include <mpi.h>
 #include <nanobind/nanobind.h>
 // Every file must see the same conversions. A missing one fails only when it is called.
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>

@@ -9,6 +9,7 @@
 #include "collective/job.hpp"
 #include "facts/emulator.hpp"
 #include "facts/gpus.hpp"
+#include "facts/launcher.hpp"
 #include "options/table.hpp"
 #include "python/work.hpp"
 #include "runtime/children.hpp"
@@ -178,6 +179,9 @@ void bind_context(nb::module_& module) {
   module.def("is_child_process", detail::is_child_process);
   module.def("refuse_in_child", [](const std::string& call) { detail::refuse_in_child(call); });
   module.def("context_of", [](const Group& group) { return Context(group.job()); });
+  module.def("has_launcher",
+             [] { return !detail::detect_launcher(detail::read_environment()).name.empty(); });
+  module.attr("UNFINISHED_STATUS") = detail::unfinished_status;
   module.def("planned_variables", planned_variables);
   module.def("portable_variables", portable_variables);
   module.def("make_process_portable", make_process_portable);

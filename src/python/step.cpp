@@ -6,6 +6,7 @@
 #include "collective/micro_batch.hpp"
 #include "collective/same_value.hpp"
 #include "python/array.hpp"
+#include "step/manifest.hpp"
 
 namespace distinit::python {
 namespace {
@@ -237,6 +238,8 @@ void bind_step(nb::module_& module) {
       .def("finish", finish_step)
       .def("abandon", call_driver<&StepDriver::abandon>, WithoutGil());
   bind_micro_batch_scope(module);
+  module.def("manifest_of_job", detail::manifest_of_job);
+  module.def("require_same_settings", detail::require_same_settings, WithoutGil());
   module.def("note_seeding", detail::note_seeding, WithoutGil());
   module.def(
       "require_same_value",

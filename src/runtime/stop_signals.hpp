@@ -7,6 +7,9 @@
 
 namespace distinit::detail {
 
+/// The exit status of a job that has saved at a signal and is not finished. It is `EX_TEMPFAIL`.
+inline constexpr int unfinished_status = 75;
+
 /// While it lives, the signals of a `stop_signals` list only make `should_stop` true.
 class StopSignals {
  public:

@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "runtime/startup.hpp"
+#include "runtime/stop_signals.hpp"
 #include "support/fail.hpp"
 #include "support/helper_thread.hpp"
 #include "support/log.hpp"
@@ -73,7 +74,8 @@ void finalize_own_mpi() {
 }
 
 void leave_at_exit(int status, void* /*unused*/) {
-  leave_job({.reason = fmt::format("exited with status {}", status), .is_clean = status == 0});
+  leave_job({.reason = fmt::format("exited with status {}", status),
+             .is_clean = status == 0 || status == unfinished_status});
 }
 
 void on_process_exit(int status, void* /*unused*/) {

@@ -5,12 +5,10 @@
 #include <algorithm>
 #include <distinit/collectives.hpp>
 #include <distinit/sum.hpp>
-#include <limits>
 #include <unordered_map>
 
 #include "collective/job.hpp"
 #include "collective/strict.hpp"
-#include "facts/processor.hpp"
 #include "support/mix.hpp"
 #include "support/text.hpp"
 
@@ -40,11 +38,6 @@ std::vector<TensorSummary> summaries_of(const StepTable& table,
     summaries.push_back({entry.key, form, value_hashes[summaries.size()], role});
   }
   return summaries;
-}
-
-bool flushes_subnormals() {
-  const volatile float smallest = std::numeric_limits<float>::denorm_min();
-  return smallest + smallest == 0;
 }
 
 /// A collective. Returns the ranks' texts as a list for a message, which is empty if all texts are.
@@ -124,19 +117,6 @@ void compare_replicas(const Group& group, const StepTable& table,
                   "ranks\n  {}",
                   step, list),
       FoundBy::all_ranks);
-}
-
-std::string describe_hardware(const Group& group, const StepTable& table, int threads) {
-  const Job& job = group.job();
-  if (!*job.options.deterministic && !*job.options.portable) return "";
-  static const std::string cpu = cpu_kind();
-  const std::vector<Gpu>& gpus = job.plan.gpu.devices;
-  const bool uses_gpu =
-      !gpus.empty() && std::ranges::any_of(table.entries(), &TableEntry::is_on_gpu);
-  return fmt::format("{}; {}; {}{}", counted(threads, "intra-op thread"),
-                     *job.options.portable ? "portable CPU kernels" : cpu,
-                     uses_gpu ? "GPU " + in_quotes(gpus.front().name) : "no GPU",
-                     flushes_subnormals() ? "; subnormals flushed to zero" : "");
 }
 
 void refuse_unlike_hardware(const Group& group, const std::string& own_hardware) {

@@ -22,12 +22,7 @@ namespace distinit::detail {
 void compare_replicas(const Group& group, const StepTable& table,
                       std::span<const std::uint64_t> value_hashes, std::int64_t step);
 
-/// All that decides which kernels a rank runs, such as "1 intra-op thread, AMD x86-64 AVX2, no
-/// GPU". It is empty unless the job has asked for the same bits.
-[[nodiscard]] std::string describe_hardware(const Group& group, const StepTable& table,
-                                            int threads);
-
-/// Collective, for ranks whose `describe_hardware` differs. Refuses the step on all ranks.
+/// Collective, for ranks whose `RankHardware` differs. Refuses the step on all ranks.
 void refuse_unlike_hardware(const Group& group, const std::string& own_hardware);
 
 /// Collective. Gives the tensors with these keys rank 0's values. Only those that differ travel.

@@ -8,6 +8,7 @@
 #include "collective/channel.hpp"
 #include "collective/micro_batch.hpp"
 #include "gradients/gradient_reducer.hpp"
+#include "step/hardware.hpp"
 #include "step/replicas.hpp"
 #include "step/report.hpp"
 #include "step/running_statistics.hpp"
@@ -178,12 +179,18 @@ class Driver final : public StepDriver {
     return are_on_gpu ? "" : "its parameters are not all on distinit.torch.device()";
   }
 
+  [[nodiscard]] std::string describe_hardware() const {
+    const std::optional<RankHardware> hardware = hardware_of(
+        group_, threads_, std::ranges::any_of(table_.entries(), &StepTable::Entry::is_on_gpu));
+    return hardware ? hardware->describe() : "";
+  }
+
   /// The step's one exchange besides the sum. All ranks throw if the step would be wrong.
   std::vector<StepReport> exchange_and_check(std::int64_t step, std::string_view results) {
     model_.check_settings();
     std::string failure = table_.lasting_change(model_.peek_table(), step);
     if (failure.empty()) failure = writes_.end_micro_batches(step);
-    const std::string hardware = describe_hardware(group_, table_, threads_);
+    const std::string hardware = describe_hardware();
     StepReport own{.replica_hash = replica_hash(table_, writes_.hashes()),
                    .hardware_hash = hash_of(hardware),
                    .has_worked = has_worked_,

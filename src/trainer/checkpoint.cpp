@@ -18,6 +18,8 @@ namespace {
 
 constexpr const char* version_key = "distinit-train";
 constexpr const char* format_version = "1";
+/// The manifest's entries are in the file's metadata, with this before their names.
+constexpr std::string_view manifest_prefix = "manifest.";
 
 std::optional<at::ScalarType> float_type(const std::string& dtype) {
   if (dtype == "F32") return at::kFloat;
@@ -39,6 +41,15 @@ class StoredTensors {
   /// Empty if there is no such key.
   [[nodiscard]] std::string metadata_value(const std::string& key) const {
     return header_.metadata.contains(key) ? header_.metadata.at(key) : "";
+  }
+
+  /// Empty for a checkpoint of release 0.2 or older.
+  [[nodiscard]] distinit::detail::Manifest manifest() const {
+    distinit::detail::Manifest manifest;
+    for (const auto& [key, value] : header_.metadata) {
+      if (key.starts_with(manifest_prefix)) manifest[key.substr(manifest_prefix.size())] = value;
+    }
+    return manifest;
   }
 
   /// Fills `target`, or says why not.
@@ -95,6 +106,9 @@ void save_checkpoint(const std::string& path, const RunState& state, std::int64_
                    {"step", std::to_string(step)},
                    {"vocabulary", state.vocabulary},
                    {"checksum", checksum(tensors.views(), step)}});
+  distinit::detail::Manifest manifest = state.manifest;
+  manifest["weights"] = distinit::torch::fingerprint(state.weights).hex();
+  for (const auto& [name, value] : manifest) metadata[std::string(manifest_prefix) + name] = value;
   const std::string header = safetensors::encode_header(metadata, tensors.views());
 
   ReplacementFile file(path);
@@ -103,7 +117,8 @@ void save_checkpoint(const std::string& path, const RunState& state, std::int64_
   file.commit();
 }
 
-std::int64_t load_checkpoint(const std::string& path, const RunState& state) {
+std::int64_t load_checkpoint(const distinit::Group& group, const std::string& path,
+                             const RunState& state) {
   StoredTensors stored(path);
   const std::string version = stored.metadata_value(version_key);
   if (version.empty()) {
@@ -114,6 +129,8 @@ std::int64_t load_checkpoint(const std::string& path, const RunState& state) {
                 "; use a newer one");
   }
   require_same(state.recipe, stored.header().metadata, "the checkpoint '" + path + "'");
+  if (const distinit::detail::Manifest saved = stored.manifest(); !saved.empty())
+    distinit::detail::require_same_settings(group, saved, state.manifest, path);
 
   for (const distinit::torch::NamedTensor& target : state.tensors()) {
     if (const auto mismatch = stored.load(target)) {

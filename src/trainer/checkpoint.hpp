@@ -5,6 +5,7 @@
 #include <string>
 
 #include "recipe.hpp"
+#include "step/manifest.hpp"
 
 // Nothing here communicates: rank 0 calls these, and only its host needs the files.
 
@@ -13,6 +14,7 @@ namespace trainer {
 /// All of a run but its step. There is no generator to save: every draw follows from the seed.
 struct RunState {
   Recipe recipe;
+  distinit::detail::Manifest manifest;
   std::string vocabulary;
   distinit::torch::NamedTensors weights;
   distinit::torch::NamedTensors optimizer;
@@ -24,8 +26,9 @@ struct RunState {
 void save_checkpoint(const std::string& path, const RunState& state, std::int64_t step);
 
 /// Fills the tensors of `state` and returns the checkpoint's step. Throws if the file is damaged,
-/// foreign, or of another recipe.
-[[nodiscard]] std::int64_t load_checkpoint(const std::string& path, const RunState& state);
+/// foreign, or was made with another recipe or other settings.
+[[nodiscard]] std::int64_t load_checkpoint(const distinit::Group& group, const std::string& path,
+                                           const RunState& state);
 
 /// Fills the weights for which a safetensors file has floats of that name and shape, and lists the
 /// others on stderr. Throws if the file is damaged or none fits.

@@ -8,6 +8,7 @@
 
 #include "recipe.hpp"
 #include "refuse.hpp"
+#include "runtime/stop_signals.hpp"
 #include "settings.hpp"
 #include "train.hpp"
 
@@ -58,7 +59,8 @@ int main(int argc, char** argv) {
 
     const trainer::Result result = trainer::train(dist, line.settings);
     distinit::on_rank_zero(dist, [&] { print_result(result, line.settings); });
-    return 0;
+    if (!result.stopped_after) return 0;
+    return line.settings.checkpoint.empty() ? 1 : distinit::detail::unfinished_status;
   } catch (const std::exception& error) {
     return distinit::report_failure(error);
   }

@@ -5,6 +5,8 @@
 
 #include "train.hpp"
 
+#include <torch/version.h>
+
 #include <cmath>
 #include <distinit/torch.hpp>
 #include <map>
@@ -28,6 +30,16 @@ constexpr int validation_leaves = 16;
 
 distinit::Error bad_input(const auto&... parts) {
   return {distinit::ErrorKind::input, c10::str(parts...)};
+}
+
+/// What affects the bits besides the recipe, which has the seed and the shape of a batch.
+distinit::detail::Manifest manifest_of(const distinit::Context& dist, const Settings& settings,
+                                       const Bert& model) {
+  distinit::detail::Manifest manifest = distinit::detail::manifest_of_job(
+      dist, at::get_num_threads(), model.parameters().front().is_cuda());
+  manifest["libtorch"] = TORCH_VERSION;
+  manifest["--sum"] = settings.plain_sum ? "plain" : "tree";
+  return manifest;
 }
 
 /// The leaves that this rank has of one batch.
@@ -81,6 +93,7 @@ class Training {
         optimizer_(distinit::torch::parameters_of(model), settings.update_rule,
                    settings.learning_rate),
         state_{.recipe = recipe_of(settings, corpus, dist.master_seed()),
+               .manifest = manifest_of(dist, settings, model),
                .vocabulary = corpus.vocabulary_text(),
                .weights = distinit::torch::parameters_of(model),
                .optimizer = optimizer_.state()} {
@@ -93,7 +106,7 @@ class Training {
     std::int64_t done = 0;
     distinit::on_rank_zero(dist_, [&] {
       if (!settings_.init_from.empty()) load_fitting_weights(settings_.init_from, state_);
-      if (!settings_.resume.empty()) done = load_checkpoint(settings_.resume, state_);
+      if (!settings_.resume.empty()) done = load_checkpoint(dist_, settings_.resume, state_);
       if (done > settings_.steps) {
         throw bad_input("the checkpoint '", settings_.resume, "' is at step ", done,
                         ", past --steps ", settings_.steps, "; raise --steps");

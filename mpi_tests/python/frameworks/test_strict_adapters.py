@@ -273,8 +273,8 @@ def test_flash_attention_is_deterministic_and_tf32_is_honoured(outcomes):
         ("unmergeable", "'pearson' (PearsonCorrCoef)"),
         ("rank_zero_only in validation", "'first' is logged with rank_zero_only"),
         ("metric in a hook", "'mean' is updated in a hook"),
-        ("other batch size under Lightning", "batch_size of 4"),
-        ("other batch size under Trainer", "batch_size of 4"),
+        ("other batch size under Lightning", "batch_size was '4'"),
+        ("other batch size under Trainer", "batch_size was '4'"),
         ("a private name is gone", "transformers 5.27"),
     ],
 )

@@ -89,7 +89,7 @@ def test_a_signalled_run_ends_with_the_bits_of_an_undisturbed_one(job, tmp_path,
     [undisturbed] = job(1, train, framework, str(tmp_path), None, None).results
     # Within an epoch, and at its last step.
     for step in (2, 3):
-        stopped = job(2, train, framework, str(tmp_path), step, None)
+        stopped = job(2, train, framework, str(tmp_path), step, None, status=75)
         assert stopped.results == []
         assert "Traceback" not in stopped.err
         [checkpoint] = re.findall(r"unfinished; go on with .*='(.*)'\)", stopped.err)
@@ -97,3 +97,43 @@ def test_a_signalled_run_ends_with_the_bits_of_an_undisturbed_one(job, tmp_path,
             job(3, train, framework, str(tmp_path), None, checkpoint).results == [undisturbed] * 3
         )
     assert job(2, train, framework, str(tmp_path), 7, None).results == [undisturbed] * 2
+
+
+def test_a_requeued_slurm_job_resumes_the_checkpoint_that_it_saved(job, tmp_path):
+    arguments = train, "lightning", str(tmp_path)
+    [undisturbed] = job(1, *arguments, None, None).results
+    job(2, *arguments, 2, None, variables={"SLURM_JOB_ID": 7}, status=75)
+    # A run that started afresh would get the signal again.
+    requeued = job(2, *arguments, 2, None, variables={"SLURM_JOB_ID": 7, "SLURM_RESTART_COUNT": 1})
+    assert requeued.results == [undisturbed] * 2
+
+
+def test_lightnings_own_answer_to_sigterm_is_a_failing_status(job, tmp_path):
+    variables = {"DISTINIT_STOP_SIGNALS": "none"}
+    stopped = job(1, end_at_sigterm, str(tmp_path), variables=variables, status=143)
+    assert stopped.results == []
+
+
+def end_at_sigterm(folder):
+    import signal
+
+    import lightning
+    import torch
+
+    import distinit.lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(1, 1)
+
+        def training_step(self, batch):
+            signal.raise_signal(signal.SIGTERM)
+            return self.layer(batch).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    strategy = distinit.lightning.Strategy(1)
+    trainer = lightning.Trainer(strategy=strategy, max_epochs=2, default_root_dir=folder)
+    trainer.fit(Module(), torch.utils.data.DataLoader(torch.ones(4, 1)))

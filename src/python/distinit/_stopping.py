@@ -51,4 +51,4 @@ def exit_after_saving(dist: Context, advice: str) -> NoReturn:
     barrier(dist, name="the last checkpoint")
     if dist.rank == 0:
         _core.notify(f"the training is unfinished; go on with {advice}")
-    raise SystemExit(0)
+    raise SystemExit(_core.UNFINISHED_STATUS)

@@ -60,6 +60,8 @@ class Metrics:
         self._module = module
         self._dist = dist
         self._counts: dict[str, int] = {}
+        # The names of the metrics that an evaluation step has updated.
+        self.of_evaluation: set[str] = set()
         # Kept until they are used, since a state may be large and belong to another stage.
         self._blanks: dict[tuple[str, int], dict[str, Any]] = {}
 
@@ -74,7 +76,7 @@ class Metrics:
             stack.enter_context(replaced(trainer, should_stop=trainer.should_stop))
             if getattr(loop, "_results", None) is not None:
                 stack.enter_context(replaced(loop, _results=_Recorder(record, batch)))
-            metrics = self._all()
+            metrics = self.by_name()
             unmergeable = {}
             for name, metric in metrics.items():
                 stack.enter_context(replaced(metric, distributed_available_fn=_never))
@@ -105,11 +107,11 @@ class Metrics:
             ]
 
     def note_counts(self) -> None:
-        self._counts = {name: metric._update_count for name, metric in self._all().items()}
+        self._counts = {name: metric._update_count for name, metric in self.by_name().items()}
 
     def check_batch_hooks(self) -> None:
         """Names a metric that has been updated since `note_counts`, unless by an evaluation."""
-        for name, metric in self._all().items():
+        for name, metric in self.by_name().items():
             if metric._update_count > self._counts.get(name, metric._update_count):
                 _strict.refuse(
                     self._dist,
@@ -120,7 +122,7 @@ class Metrics:
     def apply(self, records: list[Record], results: Any) -> None:
         """As if the records' micro-batches had been one batch."""
         records = move_data_to_device(records, self._module.device)
-        metrics, calls = self._all(), defaultdict(list)
+        metrics, calls = self.by_name(), defaultdict(list)
         for metric in metrics.values():
             # Otherwise a rank that was idle would keep its result, while the others sum theirs.
             metric._computed = None
@@ -133,6 +135,8 @@ class Metrics:
             for name, (count, state) in record.updates.items():
                 _merge(metrics[name], count, state)
                 self._counts.pop(name, None)
+                if not self._module.trainer.training:
+                    self.of_evaluation.add(name)
             for key, own in record.logged.items():
                 for turn, call in enumerate(own):
                     # DDP would keep the value of its rank 0, which micro-batch 0 stands for.
@@ -148,7 +152,16 @@ class Metrics:
             synced = {"sync_dist": True, "sync_dist_fn": _Sync.no_op}
             results.log(hook, name, value, **options, **synced, batch_size=size)
 
-    def _all(self) -> dict[str, Metric]:
+    @staticmethod
+    def is_merged(metric: Metric) -> bool:
+        """Whether every rank has the metric's whole state, so that it must not synchronize."""
+        return metric.distributed_available_fn is _never
+
+    @staticmethod
+    def mark_merged(metric: Metric) -> None:
+        metric.distributed_available_fn = _never
+
+    def by_name(self) -> dict[str, Metric]:
         """The module's, and those that callbacks hold."""
         layers = dict(self._module.named_modules())
         for index, callback in enumerate(self._module.trainer.callbacks):

@@ -1,18 +1,53 @@
 """Saves and exits at a signal."""
 
+import itertools
+import os
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback
 
 from distinit import _stopping
+from distinit._collectives import broadcast_object
 from distinit._core import Context
+from distinit._whole_files import whole_file
+
+# Counts the script's calls of `fit`, with all its trainers.
+_fits = itertools.count(1)
+
+
+class Requeue:
+    """Leads a Slurm job that is requeued to the checkpoint that it saved before, and to no other.
+
+    A small file beside the checkpoint has its path. The file's name has the job and the `fit`.
+    """
+
+    def __init__(self, dist: Context) -> None:
+        self._dist = dist
+        self._pointer: Path | None = None
+
+    def begin_fit(self, trainer: Any) -> str | None:
+        """Collective. Returns the checkpoint that this call has saved in the job's earlier life."""
+        job, fit = os.environ.get("SLURM_JOB_ID", ""), next(_fits)
+        self._pointer, path = None, None
+        if job.isdecimal() and self._dist.rank == 0 and "://" not in trainer.default_root_dir:
+            self._pointer = Path(trainer.default_root_dir, f"distinit_job_{job}_fit_{fit}.txt")
+            if os.environ.get("SLURM_RESTART_COUNT", "0") != "0" and self._pointer.exists():
+                path = os.fsdecode(self._pointer.read_bytes())
+        return broadcast_object(self._dist, path, name="the checkpoint of a requeued job")
+
+    def point_to(self, checkpoint: str) -> None:
+        if self._pointer is not None:
+            with whole_file(self._pointer) as written:
+                written.write_bytes(os.fsencode(checkpoint))
 
 
 class Preemption(Callback):
     """It saves where `ModelCheckpoint` does, from where a run can go on exactly."""
 
-    def __init__(self, dist: Context) -> None:
+    def __init__(self, dist: Context, requeue: Requeue) -> None:
         self._dist = dist
+        self._requeue = requeue
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         if not _stopping.should_stop(self._dist) or _is_last_step(trainer):
@@ -21,6 +56,7 @@ class Preemption(Callback):
         own = trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
         path = trainer.strategy.broadcast(own)
         trainer.save_checkpoint(path)
+        self._requeue.point_to(path)
         _stopping.exit_after_saving(self._dist, f"fit(..., ckpt_path={path!r})")
 
 

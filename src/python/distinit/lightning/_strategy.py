@@ -4,12 +4,15 @@ import contextlib
 import functools
 import itertools
 import os
+import signal
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
+from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.plugins.io.wrapper import _WrappingCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
@@ -17,13 +20,14 @@ from distinit._collectives import allgather_object, broadcast_object
 from distinit._core import Group
 from distinit._patching import replaced, require_attributes
 from distinit._stopping import signals_caught, signals_of
-from distinit.lightning import _fetchers
+from distinit.lightning import _connectors, _fetchers
 from distinit.lightning._checkpoints import Resumption
 from distinit.lightning._collectives import Collectives
 from distinit.lightning._environment import Environment
+from distinit.lightning._files import WholeFileIO
 from distinit.lightning._metric_check import metrics_compared
 from distinit.lightning._metrics import Metrics
-from distinit.lightning._preemption import Preemption
+from distinit.lightning._preemption import Preemption, Requeue
 from distinit.lightning._step import TrainingStep, has_batch_hooks
 from distinit.torch._loader import Step, StepLoader, require_micro_batches
 from distinit.torch._rank import device
@@ -57,10 +61,12 @@ class Strategy(DDPStrategy):
         self._shard_evaluation = shard_evaluation
         self._collectives = Collectives(dist)
         self._resumption = Resumption()
+        self._requeue = Requeue(dist)
         self._step: TrainingStep | None = None
         self._calls: Counter[str] = Counter()
         self._is_loading_training = False
         self._patches = contextlib.ExitStack()
+        _connectors.install(Strategy)
         _fetchers.install(Strategy)
 
     # The devices and the ranks are distinit's, whatever `devices` and `num_nodes` say.
@@ -120,6 +126,8 @@ class Strategy(DDPStrategy):
     def setup(self, trainer: Any) -> None:
         super(DDPStrategy, self).setup(trainer)
         if trainer.state.fn == "fit":
+            self._resumption.note_model_as_built(self.lightning_module)
+            self._resumption.restore_model_state(trainer)
             self._training = Training(self._dist, self.lightning_module, self.micro_batches)
         else:
             broadcast_parameters(self._dist, self.lightning_module)
@@ -222,10 +230,10 @@ class Strategy(DDPStrategy):
 
     def on_train_start(self) -> None:
         trainer = self.lightning_module.trainer
-        self._resumption.on_train_start(trainer)
+        self._resumption.on_train_start(trainer, self._metrics)
         if self._resumption.steps is not None:
             announce(self._dist, self._resumption.steps)
-        preemption = Preemption(self._dist)
+        preemption = Preemption(self._dist, self._requeue)
         trainer.callbacks.append(preemption)
         self._patches.callback(trainer.callbacks.remove, preemption)
 
@@ -237,6 +245,12 @@ class Strategy(DDPStrategy):
             rounds = range(len(shares[0]))
             own[:] = itertools.chain(*(share[i : i + 1] for i in rounds for share in shares))
 
+    def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)
+        if isinstance(exception, SIGTERMException):
+            # It would end the unfinished job with status 0.
+            exception.code = 128 + signal.SIGTERM
+
     def teardown(self) -> None:
         self._step = None
         self._patches.close()
@@ -244,14 +258,41 @@ class Strategy(DDPStrategy):
 
     # Checkpoints
 
+    @property
+    def checkpoint_io(self) -> CheckpointIO:
+        if self._checkpoint_io is None:
+            self._checkpoint_io: CheckpointIO | None = WholeFileIO()
+        elif isinstance(self._checkpoint_io, _WrappingCheckpointIO):
+            # A wrapper keeps the one that the user has given it.
+            self._checkpoint_io.checkpoint_io = WholeFileIO()
+        return self._checkpoint_io
+
+    @checkpoint_io.setter
+    def checkpoint_io(self, io: CheckpointIO) -> None:
+        self._checkpoint_io = io
+
     def save_checkpoint(self, checkpoint: dict[str, Any], *arguments: Any, **options: Any) -> None:
-        checkpoint = self._resumption.with_state(checkpoint, self.lightning_module._trainer)
+        # A trainer that has not run yet has nothing to add.
+        if self.is_global_zero and self._calls:
+            trainer = self.lightning_module.trainer
+            checkpoint = self._resumption.with_state(checkpoint, trainer, self._metrics)
         super().save_checkpoint(checkpoint, *arguments, **options)
 
-    def load_checkpoint(self, *arguments: Any, **options: Any) -> dict[str, Any]:
-        checkpoint: dict[str, Any] = super().load_checkpoint(*arguments, **options)
-        self._resumption.read(checkpoint)
+    def load_checkpoint(
+        self, checkpoint_path: Any, *arguments: Any, **options: Any
+    ) -> dict[str, Any]:
+        checkpoint: dict[str, Any] = super().load_checkpoint(checkpoint_path, *arguments, **options)
+        self._resumption.read(checkpoint, str(checkpoint_path))
         return checkpoint
+
+    def load_model_state_dict(self, *arguments: Any, **options: Any) -> None:
+        module = self.lightning_module
+        if self.precision_plugin.precision == "64-true":
+            # Lightning would convert it later, after the saved weights were rounded to float32.
+            self.precision_plugin.convert_module(module)
+        if module.trainer.state.fn == "fit":
+            self._resumption.note_model_as_built(module)
+        super().load_model_state_dict(*arguments, **options)
 
     # Collectives. A group of the user's own stays with torch.distributed.
 

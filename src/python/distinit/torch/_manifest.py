@@ -1,37 +1,75 @@
-"""The settings that a checkpoint was made with, and that a resumed run must keep."""
+"""The settings that a checkpoint was made with, and that a resumed run must keep.
 
+The library knows the job's settings and compares manifests. This adds the training's.
+"""
+
+import importlib.metadata
+import os
 from collections.abc import Mapping
 from typing import Any
 
-from distinit import _strict
-from distinit._core import Group
-from distinit._errors import bad_input
+import torch
+
+from distinit import _core, _log
+from distinit._audit import fingerprint
+from distinit._collectives import on_rank_zero
+from distinit._errors import bad_input, printable
 from distinit.torch._loader import StepLoader
 from distinit.torch._reading import batch_size_of
+from distinit.torch._weights import fingerprints_of
 
-KEY = "manifest"
-_VERSION = 1
-
-
-def manifest_of(steps: StepLoader) -> dict[str, Any]:
-    return {"version": _VERSION, "batch_size": batch_size_of(steps.loader)}
+# The keys that an adapter adds to the loader's state in a checkpoint.
+MANIFEST, FINGERPRINTS = "manifest", "fingerprints"
 
 
-def require_same_settings(group: Group, saved: Mapping[str, Any], steps: StepLoader) -> None:
-    """`saved` is what an adapter has added to a checkpoint. Those of 0.2 have no manifest."""
-    manifest = saved.get(KEY)
-    if manifest is None:
-        return
-    if not isinstance(manifest, Mapping) or manifest.get("version") != _VERSION:
-        raise bad_input(
-            f"the checkpoint has the manifest {manifest!r:.200}, and this release reads version"
-            f" {_VERSION}; upgrade distinit"
-        )
-    before, now = manifest.get("batch_size"), batch_size_of(steps.loader)
-    if before != now:
-        _strict.refuse(
-            group,
-            f"the checkpoint was made with a batch_size of {before} for each micro-batch, and this"
-            f" run has {now}; keep the size. To split a global batch, divide it by micro_batches"
-            " and not by the number of ranks",
-        )
+def settings_of(
+    steps: StepLoader, module: torch.nn.Module, framework: str, options: Mapping[str, object]
+) -> dict[str, str]:
+    """`framework` is the name of its package, and `options` are those of its that affect bits."""
+    is_on_gpu = any(parameter.is_cuda for parameter in module.parameters())
+    job = _core.manifest_of_job(steps._group, torch.get_num_threads(), is_on_gpu)
+    training = {
+        "seed": steps._seed,
+        "micro_batches": steps.micro_batches,
+        "batch_size": batch_size_of(steps.loader),
+        "torch": torch.__version__,
+        framework: importlib.metadata.version(framework),
+        "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "unset"),
+    }
+    return _as_text({**job, **training, **options})
+
+
+def describe_checkpoint(settings: Mapping[str, str], module: torch.nn.Module) -> dict[str, Any]:
+    """The manifest, and a fingerprint of each of the model's tensors."""
+    fingerprints = fingerprints_of(module)
+    weights = fingerprint(list(fingerprints.values()))
+    return {MANIFEST: {**settings, "weights": weights}, FINGERPRINTS: fingerprints}
+
+
+def require_same_settings(
+    steps: StepLoader, saved: Mapping[str, Any], settings: Mapping[str, str], checkpoint: str
+) -> None:
+    """Collective. `saved` is what an adapter has added to the checkpoint at that path."""
+
+    def compare() -> None:
+        # The checkpoints of release 0.2 have no manifest.
+        if MANIFEST in saved:
+            manifest = _as_text(saved[MANIFEST])
+            with _log.warnings_deferred():
+                _core.require_same_settings(steps._group, manifest, settings, printable(checkpoint))
+
+    on_rank_zero(steps._group, compare, name="the check of the checkpoint's manifest")
+
+
+def require_readable(saved: Mapping[str, Any], checkpoint: str, *other_keys: str) -> None:
+    """Each of our keys, and of the adapter's `other_keys`, holds a dictionary if it is there."""
+    for key in (MANIFEST, FINGERPRINTS, *other_keys):
+        if not isinstance(saved.get(key, {}), Mapping):
+            raise bad_input(
+                f"the checkpoint {checkpoint!r} is damaged: its {key!r} is {saved[key]!r:.100};"
+                " resume from another checkpoint"
+            )
+
+
+def _as_text(entries: Mapping[str, object]) -> dict[str, str]:
+    return {printable(str(name)): printable(str(value)) for name, value in entries.items()}

@@ -1,7 +1,7 @@
 """Trainer's own loop runs, and takes each of our steps for one batch."""
 
 import contextlib
-import json
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,9 @@ from accelerate.utils import send_to_device
 
 from distinit import _stopping
 from distinit._core import Context
-from distinit._errors import bad_input
 from distinit._frameworks import generators_kept
 from distinit._patching import replaced, require_attributes
-from distinit.torch import _manifest
-from distinit.torch._loader import Step, StepLoader, require_state
+from distinit.torch._loader import Step, StepLoader
 from distinit.torch._training import (
     Training,
     announce,
@@ -24,57 +22,104 @@ from distinit.torch._training import (
     seed_between_micro_batches,
     seed_epoch,
 )
-from distinit.transformers._accelerate import plain_loader, without_collectives
-
-_STATE_FILE = "distinit_state.json"
-
-
-def accumulating(trainer: Any) -> contextlib.AbstractContextManager[None]:
-    """The user's code sees the arguments of one device that computes every micro-batch."""
-    return replaced(trainer.args, gradient_accumulation_steps=trainer.micro_batches)
+from distinit.torch._unsaved_state import Baseline
+from distinit.transformers._accelerate import plain_loader, seen_as_job_of, without_collectives
+from distinit.transformers._checkpoints import Checkpoints
+from distinit.transformers._loading import Resumed
+from distinit.transformers._saving import removals_made_whole
 
 
 class Loop:
-    """One call of `train()`. It is also the `DataLoader` that Trainer iterates over."""
+    """One call of `train()`. It is also the `DataLoader` that Trainer iterates over.
 
-    def __init__(self, trainer: transformers.Trainer, dist: Context, resumed: str | None) -> None:
+    It replaces some of the Trainer's methods for the duration of the call. A checkpoint that was
+    saved before its epoch had ended resumes into that epoch, even if no step of it is left. So the
+    epoch's last logs, evaluation and callbacks run as they would have.
+    """
+
+    def __init__(
+        self,
+        trainer: transformers.Trainer,
+        dist: Context,
+        baseline: Baseline,
+        resumed: Resumed | None,
+    ) -> None:
         self._trainer = trainer
         self._dist = dist
-        require_attributes(trainer, "_track_num_input_tokens", "_init_training_state")
+        require_attributes(
+            trainer,
+            "_finalize_training",
+            "_get_output_dir",
+            "_init_training_state",
+            "_load_rng_state",
+            "_maybe_log_save_evaluate",
+            "_save_checkpoint",
+            "_track_num_input_tokens",
+        )
         # These may be a subclass's, and each still sees one micro-batch.
         self._get_batch_samples = trainer.get_batch_samples
         self._training_step = trainer.training_step
         self._count_operations = trainer.floating_point_ops
         self._count_tokens = trainer._track_num_input_tokens
         self._init_state = trainer._init_training_state
-        self._call_event = trainer.callback_handler.call_event
+        self._log_save_evaluate = trainer._maybe_log_save_evaluate
+        self._save_stock_files = trainer._save_checkpoint
+        self._load_generators = trainer._load_rng_state
+        self._finalize = trainer._finalize_training
+        self._given_arguments = {
+            "gradient_accumulation_steps": trainer.micro_batches,
+            "eval_on_start": trainer.args.eval_on_start,
+        }
 
-        self._saved = _read_state(Path(resumed, _STATE_FILE)) if resumed else None
-        self._seed = self._saved["seed"] if self._saved else trainer.args.seed
+        self._resumed = resumed
+        self._seed = resumed.state.get("seed", trainer.args.seed) if resumed else trainer.args.seed
         # The sampler takes its seed from PyTorch's generator, which an earlier step has reseeded.
-        with accumulating(trainer), generators_kept():
+        with self._arguments_as_given(), generators_kept():
             transformers.set_seed(self._seed)
             self._loader = trainer.get_train_dataloader()
         loader = plain_loader(self._loader)
         self._steps = StepLoader(dist, loader, trainer.micro_batches, seed=self._seed)
         self.dataset = loader.dataset
-        self._is_stopping = False
+        self._checkpoints = Checkpoints(trainer, self._steps, baseline, resumed)
+
+        # The last of the events that a resumed run sees a second time.
+        self._last_repeated_event: str | None = None
+        # Whether the resumed run is in an epoch of which only the end is left.
+        self._only_ends_epoch = False
+        self._is_finished = False
+        # The step of the last checkpoint, and whether this run has saved it with the optimizer.
+        self._last_save = (-1, False)
+        # The last step's gradient norm, which may still be on the GPU, and its learning rate.
+        self._last_step: tuple[Any, Any] = (None, None)
+
+    @property
+    def seed(self) -> int:
+        """A resumed run keeps the checkpoint's."""
+        return int(self._seed)
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
+        trainer = self._trainer
+        evaluates_first = trainer.args.eval_on_start and self._resumed is None
         with (
             _stopping.signals_caught(self._dist),
-            replaced(self._trainer.args, gradient_accumulation_steps=1),
-            replaced(self._trainer.callback_handler, call_event=self._on_event),
+            removals_made_whole(),
+            replaced(trainer.args, gradient_accumulation_steps=1, eval_on_start=evaluates_first),
+            replaced(trainer.callback_handler, call_event=self._on_event),
             replaced(
-                self._trainer,
+                trainer,
                 get_train_dataloader=lambda: self,
                 get_resumed_dataloader=lambda *_: self,
-                _init_training_state=self._resume,
+                _init_training_state=self._find_start,
                 get_batch_samples=self._next_step,
                 training_step=self._run_step,
                 floating_point_ops=lambda _: 0,
                 _track_num_input_tokens=lambda _: None,
+                _maybe_log_save_evaluate=self._after_step_or_epoch,
+                _save_checkpoint=self._save,
+                # Every step seeds the generators anew.
+                _load_rng_state=lambda _: None,
+                _finalize_training=self._finish,
             ),
         ):
             yield
@@ -83,49 +128,120 @@ class Loop:
         return len(self._steps)
 
     def __iter__(self) -> Iterator[Step]:
-        return iter(self._steps)
+        return iter(() if self._only_ends_epoch else self._steps)
 
-    def save(self, folder: str) -> None:
-        state = {**self._steps.state_dict(), _manifest.KEY: _manifest.manifest_of(self._steps)}
-        if self._trainer.control.should_epoch_stop:
-            state.update(epoch=self._steps.epoch, step=0)
-        Path(folder, _STATE_FILE).write_text(json.dumps(state, indent=2) + "\n")
+    def _arguments_as_given(self) -> contextlib.AbstractContextManager[None]:
+        """The user's code sees the arguments of one device that computes every micro-batch."""
+        return replaced(self._trainer.args, **self._given_arguments)
 
-    def _resume(self, *arguments: Any) -> tuple[int, int]:
-        """Trainer's own division is wrong for a stream, and after an epoch that was cut short."""
+    # Starting and resuming
+
+    def _find_start(self, *arguments: Any) -> tuple[int, int]:
+        """Returns the first epoch, and the number of its steps that are done.
+
+        Trainer's own division is wrong for a stream, and after an epoch that was cut short.
+        """
         epoch, step = self._init_state(*arguments)
-        if self._saved is not None:
-            _manifest.require_same_settings(self._dist, self._saved, self._steps)
-            self._steps.load_state_dict(self._saved)
-            epoch, step = self._saved["epoch"], self._saved["step"]
-        place = epoch, 0 if self._trainer.args.ignore_data_skip else step
-        self._steps._seek(*place)
-        return place
+        if self._resumed is None:
+            return 0, 0
+        trainer, checkpoints, saved = self._trainer, self._checkpoints, self._resumed.state
+        checkpoints.load_position()
+        epoch, step = saved.get("epoch", epoch), saved.get("step", step)
+        self._is_finished = checkpoints.is_finished()
+        if trainer.state.global_step not in checkpoints.progress.unscheduled_steps:
+            self._last_save = trainer.state.global_step, False
+        open_epoch = checkpoints.progress.open_epoch
+        if trainer.args.ignore_data_skip:
+            if step > 0:
+                checkpoints.refuse_repeated_samples()
+            step, open_epoch = 0, None
+        self._steps._seek(epoch, step)
+
+        if open_epoch is not None:
+            self._only_ends_epoch = self._is_finished or open_epoch[0] < epoch
+            epoch, step = open_epoch
+        elif self._is_finished:
+            epoch, step = trainer.state.num_train_epochs, 0
+        self._last_repeated_event = "on_epoch_begin" if step > 0 else "on_train_begin"
+        return epoch, step
 
     def _on_event(self, event: str, *arguments: Any, **options: Any) -> Any:
-        trainer = self._trainer
+        trainer, checkpoints = self._trainer, self._checkpoints
         if event == "on_train_begin":
+            if self._resumed is not None:
+                checkpoints.restore_state()
             self._training = Training(self._dist, trainer.model, trainer.micro_batches)
             trainer.callback_handler.train_dataloader = self._loader
+            checkpoints.progress.restore_losses(trainer)
             announce(self._dist, self._steps)
         elif event == "on_epoch_begin":
             seed_epoch(self._dist, self._seed, self._steps.epoch)
-        with accumulating(trainer):
-            control = self._call_event(event, *arguments, **options)
+        elif event == "on_epoch_end":
+            checkpoints.progress.open_epoch = None
+            if self._only_ends_epoch:
+                self._return_to_saved_moment()
+        with self._arguments_as_given(), seen_as_job_of(self._dist.size):
+            control = checkpoints.callbacks.call(event, *arguments, **options)
         if event == "on_optimizer_step":
             self._training.audit(trainer.state.global_step)
-        elif event == "on_step_end" and _stopping.should_stop(self._dist):
-            # A resumed run would skip what ends an epoch, so that comes first, and one more step.
-            is_epochs_last = control.should_epoch_stop or self._steps.state_dict()["step"] == 0
-            self._is_stopping = not (is_epochs_last or control.should_training_stop)
-            control.should_save = True
-            trainer.args.save_only_model = False
-        elif event == "on_save" and self._is_stopping:
-            folder = Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}")
-            _stopping.exit_after_saving(
-                self._dist, f"train(resume_from_checkpoint={str(folder)!r})"
-            )
+        elif event == self._last_repeated_event:
+            self._last_repeated_event = None
+            checkpoints.restore_state()
+            checkpoints.verify_weights()
+            control.should_training_stop |= self._is_finished
         return control
+
+    def _return_to_saved_moment(self) -> None:
+        """Gives the end of the epoch the generators and flags that its last step had left."""
+        assert self._resumed is not None
+        self._only_ends_epoch = False
+        self._load_generators(str(self._resumed.folder))
+        control = self._trainer.control
+        control.should_log = control.should_evaluate = control.should_save = False
+
+    def _finish(self, *arguments: Any, **options: Any) -> Any:
+        if self._last_repeated_event is not None:
+            # No epoch has begun, since the script now asks for fewer than the checkpoint has had.
+            self._checkpoints.verify_weights()
+        finalize = functools.partial(self._finalize, *arguments, **options)
+        return self._checkpoints.progress.finish(self._trainer, finalize)
+
+    # Saving
+
+    def _after_step_or_epoch(
+        self, loss: Any, grad_norm: Any, model: Any, trial: Any, *arguments: Any, **options: Any
+    ) -> None:
+        """Logs, evaluates and saves as the arguments say. After a signal, it saves and exits."""
+        trainer, progress = self._trainer, self._checkpoints.progress
+        if options.get("learning_rate") is None:
+            # The epoch's last step ran before the resume.
+            grad_norm, options["learning_rate"] = progress.grad_norm, progress.learning_rate
+        self._last_step = grad_norm, options["learning_rate"]
+        self._log_save_evaluate(loss, grad_norm, model, trial, *arguments, **options)
+        if not _stopping.should_stop(self._dist) or trainer.control.should_training_stop:
+            return
+        step = trainer.state.global_step
+        if self._last_save != (step, True):
+            with replaced(trainer.args, save_only_model=False):
+                self._save(model, trial, is_scheduled=self._last_save[0] == step)
+            trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+        advice = f"train(resume_from_checkpoint={str(self._folder_of_step(trial))!r})"
+        _stopping.exit_after_saving(self._dist, advice)
+
+    def _save(self, model: Any, trial: Any, *, is_scheduled: bool = True) -> None:
+        trainer, progress = self._trainer, self._checkpoints.progress
+        step = trainer.state.global_step
+        progress.note_save(step, *self._last_step, is_scheduled=is_scheduled)
+        with seen_as_job_of(1), self._arguments_as_given():
+            save_stock_files = functools.partial(self._save_stock_files, model, trial)
+            self._checkpoints.save(self._folder_of_step(trial), save_stock_files)
+        self._last_save = step, not trainer.args.save_only_model
+
+    def _folder_of_step(self, trial: Any) -> Path:
+        trainer = self._trainer
+        return Path(trainer._get_output_dir(trial=trial), f"checkpoint-{trainer.state.global_step}")
+
+    # A step
 
     def _next_step(
         self, steps: Iterator[Step], _count: int, device: torch.device
@@ -134,6 +250,7 @@ class Loop:
         step = next(steps, None)
         if step is None:
             return [], None
+        self._checkpoints.progress.open_epoch = [step.epoch, step._share.index + 1]
         own = []
         for leaf, batch in step._by_leaf():
             [step._batches[leaf]], count = self._get_batch_samples(iter([batch]), 1, device)
@@ -168,24 +285,10 @@ class Loop:
         if callable(getattr(trainer.optimizer, "train", None)):
             trainer.optimizer.train()
         trainer.current_gradient_accumulation_steps = step.size
-        with accumulating(trainer):
+        with self._arguments_as_given():
             losses, results = self._training.run(step, state.global_step, compute)
         for operations, seen, flags in results:
             trainer.current_flos += operations
             state.num_input_tokens_seen += seen
             vars(trainer.control).update(dict.fromkeys(flags, True))
         return torch.tensor(sum(losses), device=trainer.args.device)
-
-
-def _read_state(file: Path) -> Any:
-    """The stock Trainer's checkpoints have no such file."""
-    if not file.exists():
-        return None
-    try:
-        state = json.loads(file.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise bad_input(
-            f"{file} is damaged ({error}); delete it to resume by the step number alone"
-        ) from error
-    require_state(state)
-    return state

@@ -1,14 +1,15 @@
 """The class that users see."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import transformers
 from accelerate.utils import parse_flag_from_env
 
-from distinit._collectives import broadcast_object
+from distinit._core import Context
 from distinit._errors import bad_input
 from distinit._patching import replaced, require_attributes
 from distinit.torch._loader import StepLoader, require_micro_batches
@@ -21,7 +22,8 @@ from distinit.transformers._accelerate import (
     seen_as_only_rank,
 )
 from distinit.transformers._evaluation import SharedEvaluation
-from distinit.transformers._loop import Loop, accumulating
+from distinit.transformers._loading import Loading
+from distinit.transformers._loop import Loop
 
 _SHARDS = "it splits the model or the optimizer by the number of ranks"
 
@@ -29,10 +31,6 @@ _SHARDS = "it splits the model or the optimizer by the number of ranks"
 require_attributes(
     transformers.Trainer,
     "_inner_training_loop",
-    "_load_best_model",
-    "_load_rng_state",
-    "_save_checkpoint",
-    "_save_rng_state",
     "create_accelerator_and_postprocess",
     "get_total_train_batch_size",
 )
@@ -43,30 +41,29 @@ class Trainer(transformers.Trainer):
 
     A step is `micro_batches` batches of `per_device_train_batch_size`, which the ranks share. The
     default is `gradient_accumulation_steps`, which then counts the batches of all ranks together.
+    The other arguments are those of `transformers.Trainer`, or of the other class that it is
+    combined with.
     """
 
-    def __init__(
-        self,
-        model: Any = None,
-        args: transformers.TrainingArguments | None = None,
-        *arguments: Any,
-        micro_batches: int | None = None,
-        **options: Any,
-    ) -> None:
-        args = args or transformers.TrainingArguments(output_dir="tmp_trainer")
-        self._dist = join_job(args)
-        _refuse_unsupported(args, model)
-        with seen_as_job_of(1):
-            super().__init__(model, args, *arguments, **options)
-        self._given_micro_batches = micro_batches
-        self._calls = itertools.count()
-        self.micro_batches = _micro_batches_of(args, micro_batches)
-        self._loop: Loop | None = None
-        self._persistent_steps: dict[object, StepLoader] = {}
+    def __init__(self, *arguments: Any, micro_batches: int | None = None, **options: Any) -> None:
+        # Subclasses are free to use any other name.
+        self._distinit = _Adapter(self)
+        with self._distinit.construction:
+            super().__init__(*arguments, **options)
+        self._distinit.choose_micro_batches(micro_batches)
         # Evaluation may come first, and a new head's weights may not have been seeded.
-        broadcast_parameters(self._dist, self.model)
+        broadcast_parameters(self._distinit.dist, self.model)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Not part of the public API."""
+        super().__init_subclass__(**options)
+        first = next(base for base in cls.__mro__ if "__init__" in vars(base))
+        if not issubclass(first, Trainer):
+            # Another Trainer comes before this one among the bases.
+            cls.__init__ = _taking_micro_batches(vars(first)["__init__"])  # type: ignore[method-assign]
 
     def create_accelerator_and_postprocess(self) -> None:
+        self._distinit.join_job()
         super().create_accelerator_and_postprocess()
         # Subclasses make loaders of their own, and none of them must be sharded.
         accelerator = self.accelerator
@@ -75,12 +72,18 @@ class Trainer(transformers.Trainer):
     def get_total_train_batch_size(self, args: transformers.TrainingArguments) -> int:
         return int(self._train_batch_size * self.micro_batches)
 
+    def train(self, *arguments: Any, **options: Any) -> Any:
+        adapter, handler = self._distinit, self.callback_handler
+        begin = functools.partial(adapter.require_own_loop, handler.on_train_begin)
+        with adapter.loading.in_place(), replaced(handler, on_train_begin=begin):
+            return super().train(*arguments, **options)
+
     def evaluate(self, *arguments: Any, **options: Any) -> Any:
-        with self._alone():
+        with self._distinit.alone():
             return super().evaluate(*arguments, **options)
 
     def predict(self, *arguments: Any, **options: Any) -> Any:
-        with self._alone():
+        with self._distinit.alone():
             return super().predict(*arguments, **options)
 
     def evaluation_loop(
@@ -93,11 +96,9 @@ class Trainer(transformers.Trainer):
     ) -> Any:
         if prediction_loss_only is None:
             prediction_loss_only = self.args.prediction_loss_only
-        steps = self._steps_of(dataloader)
-        # Within a training, random masks are the same each time. Separate calls draw anew.
-        steps.set_epoch(0 if self.is_in_train else next(self._calls))
+        steps = self._distinit.evaluation_steps(dataloader)
         options = {"prediction_loss_only": prediction_loss_only, "ignore_keys": ignore_keys}
-        with self._alone():
+        with self._distinit.alone():
             output = super().evaluation_loop(
                 SharedEvaluation(self, steps, **options),
                 description,
@@ -107,56 +108,94 @@ class Trainer(transformers.Trainer):
         self.callback_handler.eval_dataloader = dataloader
         return output
 
+    def _inner_training_loop(self, *arguments: Any, **options: Any) -> Any:
+        with self._distinit.own_loop(options["resume_from_checkpoint"]):
+            return super()._inner_training_loop(*arguments, **options)
+
+
+class _Adapter:
+    """All that distinit keeps for one Trainer."""
+
+    dist: Context
+    loading: Loading
+
+    def __init__(self, trainer: Trainer) -> None:
+        # What lasts until the end of the Trainer's constructor.
+        self.construction = contextlib.ExitStack()
+        self._trainer = trainer
+        self._given_micro_batches: int | None = None
+        self._loop: Loop | None = None
+        self._evaluations = itertools.count()
+        self._persistent_steps: dict[tuple[object, int], StepLoader] = {}
+
+    def join_job(self) -> None:
+        """From within the constructor, as soon as the Trainer has its arguments."""
+        if hasattr(self, "dist"):
+            return
+        trainer = self._trainer
+        self.dist = join_job(trainer.args)
+        self.loading = Loading(trainer, self.dist)
+        _refuse_unsupported(trainer.args, trainer.model)
+        self.construction.enter_context(seen_as_job_of(1))
+
+    def choose_micro_batches(self, given: int | None) -> None:
+        self._given_micro_batches = given
+        self._trainer.micro_batches = _micro_batches_of(self._trainer.args, given)
+
     @contextlib.contextmanager
-    def _alone(self) -> Iterator[None]:
+    def alone(self) -> Iterator[None]:
         """Trainer's code, a subclass's too, sees a job of one. Callbacks see the real one."""
+        trainer, handler = self._trainer, self._trainer.callback_handler
         getters = ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader")
-        unsharded = {name: seen_as_only_rank()(getattr(self, name)) for name in getters}
-        handler = self.callback_handler
+        unsharded = {name: seen_as_only_rank()(getattr(trainer, name)) for name in getters}
         with (
             seen_as_job_of(1),
-            replaced(self, **unsharded),
-            replaced(handler, call_event=seen_as_job_of(self._dist.size)(handler.call_event)),
+            replaced(trainer, **unsharded),
+            replaced(handler, call_event=seen_as_job_of(self.dist.size)(handler.call_event)),
         ):
             yield
 
-    def _steps_of(self, dataloader: Any) -> StepLoader:
+    @contextlib.contextmanager
+    def own_loop(self, checkpoint: str | None) -> Iterator[None]:
+        trainer = self._trainer
+        _refuse_unsupported(trainer.args, trainer.model)
+        self.choose_micro_batches(self._given_micro_batches)
+        with self.alone():
+            loop = Loop(trainer, self.dist, self.loading.baseline(), self.loading.open(checkpoint))
+            with loop.in_place(), replaced(self, _loop=loop):
+                yield
+
+    def require_own_loop(self, begin: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        if self._loop is None:
+            raise unsupported(
+                f"the training loop of {type(self._trainer).__name__}",
+                "it replaces _inner_training_loop and never calls distinit's; call super() there,"
+                " or put distinit's Trainer first among the bases",
+            )
+        return begin(*arguments, **options)
+
+    def evaluation_steps(self, dataloader: Any) -> StepLoader:
         loader = plain_loader(dataloader)
-        steps = self._persistent_steps.get(loader)
+        seed = self._trainer.args.seed if self._loop is None else self._loop.seed
+        steps = self._persistent_steps.get((loader, seed))
         if steps is None:
-            steps = StepLoader(self._dist, loader, self._dist.size, seed=self.args.seed)
+            steps = StepLoader(self.dist, loader, self.dist.size, seed=seed)
             if loader.persistent_workers:
-                self._persistent_steps[loader] = steps
+                self._persistent_steps[loader, seed] = steps
+        # Within a training, random masks are the same each time. Separate calls draw anew.
+        steps.set_epoch(0 if self._trainer.is_in_train else next(self._evaluations))
         return steps
 
-    def _inner_training_loop(self, *arguments: Any, **options: Any) -> Any:
-        _refuse_unsupported(self.args, self.model)
-        self.micro_batches = _micro_batches_of(self.args, self._given_micro_batches)
-        with self._alone():
-            loop = Loop(self, self._dist, options["resume_from_checkpoint"])
-            with loop.in_place(), replaced(self, _loop=loop):
-                return super()._inner_training_loop(*arguments, **options)
 
-    def _load_best_model(self) -> None:
-        super()._load_best_model()
-        # Hosts may not share the disk that rank 0 saved to.
-        broadcast_parameters(self._dist, self.model)
+def _taking_micro_batches(construct: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(construct)
+    def construct_and_choose(
+        self: Trainer, *arguments: Any, micro_batches: int | None = None, **options: Any
+    ) -> None:
+        construct(self, *arguments, **options)
+        self._distinit.choose_micro_batches(micro_batches)
 
-    def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
-        with seen_as_job_of(1), accumulating(self):
-            super()._save_checkpoint(*arguments, **options)
-        # The others look for the folder before rank 0 has made it.
-        best = broadcast_object(self._dist, self.state.best_model_checkpoint, name="checkpoint")
-        self.state.best_model_checkpoint = best
-
-    def _save_rng_state(self, output_dir: str) -> None:
-        if self.args.should_save:
-            super()._save_rng_state(output_dir)
-            if self._loop is not None:
-                self._loop.save(output_dir)
-
-    def _load_rng_state(self, checkpoint: str | None) -> None:
-        """Every step seeds the generators anew."""
+    return construct_and_choose
 
 
 def _micro_batches_of(args: transformers.TrainingArguments, given: int | None) -> int:

@@ -1,0 +1,209 @@
+"""Lightning saves on one rank, and resumes on two as if it had never stopped."""
+
+import pytest
+
+
+def save_or_resume(root):
+    import os
+    import signal
+    from unittest import mock
+
+    import lightning
+    import torch
+    import torchmetrics
+    from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+
+    import distinit
+    import distinit.lightning
+
+    dist = distinit.init(seed=1, deterministic=True, seed_derivation="shared")
+    samples = torch.randn(24, 4, generator=torch.Generator().manual_seed(1))
+    os.chdir(root)
+
+    class Module(lightning.LightningModule):
+        """Its learning rate follows the totals of each epoch, so they reach the weights."""
+
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(4, 1)
+            self.register_buffer("center", torch.zeros(4), persistent=False)
+            self.temperature = 1.0
+            self.logged, self.by_hand = torchmetrics.MeanMetric(), torchmetrics.SumMetric()
+            self.validated, self.best = torchmetrics.MeanMetric(), torchmetrics.MinMetric()
+
+        def loss(self, x):
+            return (self.layer(x - self.center) / self.temperature - x.sum(1, True)).square().mean()
+
+        def training_step(self, x):
+            loss = self.loss(torch.dropout(x, 0.2, True))
+            self.center.lerp_(x.mean(0), 0.1)
+            self.logged(loss)
+            self.by_hand(loss)
+            self.log("mean", loss, on_epoch=True)
+            self.log("largest", loss, on_step=False, on_epoch=True, reduce_fx=max)
+            self.log("logged", self.logged, on_step=False, on_epoch=True)
+            return loss
+
+        def validation_step(self, x):
+            self.validated(self.loss(x))
+            self.log("validated", self.validated)
+
+        def on_validation_epoch_end(self):
+            self.best(self.validated.compute())
+
+        def on_train_epoch_end(self):
+            values = self.trainer.callback_metrics
+            totals = [values[name] for name in ("mean_epoch", "largest", "logged", "validated")]
+            total = sum(totals) + self.by_hand.compute() + self.best.compute()
+            self.by_hand.reset()
+            self.temperature = 1 + 1 / total.item()
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), 0.05)
+
+    def fit(name, path=None, *, make=Module, callbacks=list, saving=None, seed=0, **options):
+        torch.manual_seed(seed)
+        saving = saving or {"every_n_train_steps": 1}
+        saver = ModelCheckpoint(name, "{step}", save_top_k=-1, **saving)
+        trainer = lightning.Trainer(
+            strategy=distinit.lightning.Strategy(3),
+            callbacks=[*callbacks(), saver],
+            default_root_dir=name,
+            **{"max_epochs": 3, "logger": False, "num_sanity_val_steps": 0, **options},
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+        training = torch.utils.data.DataLoader(samples[:18], 2, shuffle=True)
+        validation = torch.utils.data.DataLoader(samples[18:], 2)
+        trainer.fit(module := make(), training, validation, ckpt_path=path)
+        started_from = trainer.ckpt_path and os.path.basename(trainer.ckpt_path)
+        return [distinit.fingerprint(module.state_dict()), trainer.global_step], started_from
+
+    def stopping():
+        return [EarlyStopping("validated", min_delta=99, patience=1)]
+
+    after_validation = {"save_on_train_epoch_end": False}
+    # An epoch has three steps. Each run is resumed from the listed ones.
+    runs = {
+        "steps": ((1, 3, 5), {}),
+        "validations": ((3, 6), {"saving": after_validation}),
+        "validations within epochs": (
+            (2, 5),
+            {"saving": after_validation, "val_check_interval": 2},
+        ),
+        "epochs": ((3, 6), {"saving": {"save_on_train_epoch_end": True}}),
+        "early stopping": ((3, 6), {"saving": {"every_n_epochs": 1}, "callbacks": stopping}),
+        "float64": ((2,), {"precision": "64-true"}),
+    }
+
+    class Reinitialising(Module):
+        def on_train_start(self):
+            torch.nn.init.zeros_(self.layer.bias)
+
+    class Signalled(Module):
+        def on_train_batch_start(self, *_):
+            if self.global_step == 1:
+                signal.raise_signal(signal.SIGUSR1)
+
+    def preempted():
+        try:
+            with mock.patch.dict(os.environ, SLURM_JOB_ID="7"):
+                fit("slurm", make=Signalled)
+        except SystemExit as stop:
+            return stop.code
+
+    def under_slurm(job, restarts):
+        slurm = {"SLURM_NTASKS": "2", "SLURM_JOB_NAME": "train", "SLURM_NTASKS_PER_NODE": "2"}
+        with mock.patch.dict(os.environ, slurm, SLURM_JOB_ID=job, SLURM_RESTART_COUNT=restarts):
+            return fit("slurm")
+
+    def is_written_in_place():
+        """Whether a save has opened the file that it replaces, which a kill would then tear."""
+        import sys
+
+        opened = []
+        sys.addaudithook(lambda event, details: event == "open" and opened.append(str(details[0])))
+        # A rename from the temporary folder fails like this if that is on another disk.
+        with mock.patch("shutil.os.rename", side_effect=OSError(18, "cross-device link")):
+            fit("whole", max_steps=1, limit_val_batches=3, val_check_interval=1)
+        return os.path.abspath("whole/step=1.ckpt") in opened, os.listdir("whole")
+
+    if dist.size == 1:
+        cases = {
+            name: lambda n=name, o=options: fit(n, **o)[0] for name, (_, options) in runs.items()
+        }
+        cases |= {
+            "another seed": lambda: fit("another seed", seed=1)[0],
+            "in place": is_written_in_place,
+            "devices": lambda: fit("devices", devices=4),
+            # It comes last, since a job that has had a signal stops at every later step.
+            "preempted": preempted,
+        }
+    else:
+        cases = {
+            name: lambda n=name, s=steps, o=options: [
+                fit(f"{n} from {step}", f"{n}/step={step}.ckpt", **o)[0] for step in s
+            ]
+            for name, (steps, options) in runs.items()
+        }
+        cases |= {
+            "devices": lambda: fit("devices", devices=[0, 1, 2, 3], num_nodes=2)[0],
+            "clipping": lambda: fit("refused", "steps/step=3.ckpt", gradient_clip_val=0.5),
+            "hook": lambda: fit("refused", "steps/step=3.ckpt", make=Reinitialising),
+            "another job": lambda: under_slurm("8", "1"),
+            "first start": lambda: under_slurm("7", "0"),
+        }
+    results = {}
+    for name, case in cases.items():
+        try:
+            results[name] = case()
+        except Exception as error:
+            results[name] = f"{type(error).__name__}: {error}"
+    return results
+
+
+@pytest.fixture(scope="module")
+def results(job, tmp_path_factory):
+    root = str(tmp_path_factory.mktemp("runs"))
+    [unbroken] = job(None, save_or_resume, root, timeout=600).results
+    return unbroken, *job(2, save_or_resume, root, timeout=600).results
+
+
+@pytest.mark.parametrize(
+    "run",
+    ["steps", "validations", "validations within epochs", "epochs", "early stopping", "float64"],
+)
+def test_a_resumed_run_has_the_weights_of_an_unbroken_one(results, run):
+    unbroken, *ranks = results
+    for resumed in ranks:
+        assert isinstance(resumed[run], list), resumed[run]
+        assert resumed[run] == [unbroken[run]] * len(resumed[run])
+
+
+def test_the_runs_differ_where_they_should(results):
+    unbroken = results[0]
+    assert unbroken["another seed"] != unbroken["steps"]
+    assert (unbroken["early stopping"][1], unbroken["steps"][1]) == (6, 9)
+
+
+def test_a_checkpoint_is_never_written_in_place(results):
+    assert results[0]["in place"] == [False, ["step=1.ckpt"]]
+
+
+def test_a_signal_gives_status_75_and_no_other_job_resumes_its_checkpoint(results):
+    assert results[0]["preempted"] == 75
+    assert results[1]["another job"] == results[1]["first start"] == [results[0]["steps"], None]
+
+
+def test_devices_are_ignored_under_a_launcher_and_refused_without_one(results):
+    assert results[1]["devices"] == results[0]["steps"]
+    assert "distinit run -n 4" in results[0]["devices"]
+
+
+@pytest.mark.parametrize(
+    ("case", "fact"),
+    [("clipping", "gradient_clip_val was 'None' and is now '0.5'"), ("hook", "'layer.bias'")],
+)
+def test_a_resume_that_would_give_other_bits_is_refused_on_all_ranks(results, case, fact):
+    for resumed in results[1:]:
+        assert str(resumed[case]).startswith("Error: ") and fact in resumed[case], resumed[case]

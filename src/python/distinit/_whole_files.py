@@ -1,0 +1,137 @@
+"""Writes and removes files and folders so that a kill at any moment leaves each whole or absent.
+
+Everything is written in a scratch folder beside its destination, flushed to the disk, and then
+renamed. The names of the scratch folders start with an underscore, so that neither a framework's
+search for checkpoints nor its upload finds them.
+"""
+
+import contextlib
+import errno
+import os
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+# What a scratch folder holds: something that is not whole, or a folder that is being replaced.
+_PARTIAL, _REPLACED = "_distinit-partial-", "_distinit-replaced-"
+
+
+@contextlib.contextmanager
+def whole_file(destination: Path) -> Iterator[Path]:
+    """Yields the path to write. The file replaces `destination` if the block ends normally."""
+    # Other jobs may be writing other files here, so only this file's remains are removed.
+    prefix = f"{_PARTIAL}{zlib.crc32(os.fsencode(destination.name)):08x}-"
+    for remains in destination.parent.glob(f"{prefix}*"):
+        shutil.rmtree(remains, ignore_errors=True)
+    with _scratch_folder(destination.parent, prefix) as scratch:
+        written = scratch / destination.name
+        yield written
+        _flush(written)
+        written.replace(destination)
+        _flush(destination.parent)
+
+
+class StagedFolder:
+    """A folder that is written at `path`, and becomes `destination` in one step."""
+
+    def __init__(self, scratch: Path, destination: Path) -> None:
+        self.path = scratch / destination.name
+        self.destination = destination
+
+    def commit(self) -> None:
+        """If there is an older folder, those of its entries that the new one lacks are kept."""
+        for entry in [*self.path.rglob("*"), self.path]:
+            if not entry.is_symlink():
+                _flush(entry)
+        parent, replaced = self.destination.parent, []
+        # On a shared disk, another host may be committing the same folder.
+        while not _try_to_rename(self.path, self.destination):
+            replaced.append(Path(tempfile.mkdtemp(prefix=_REPLACED, dir=parent)))
+            with contextlib.suppress(FileNotFoundError):
+                self.destination.rename(replaced[-1] / self.destination.name)
+        _flush(parent)
+        for scratch in replaced:
+            _finish_replacement(scratch)
+
+
+@contextlib.contextmanager
+def staged_folder(destination: Path) -> Iterator[StagedFolder]:
+    """What the block writes without committing it is added to `destination` at the block's end."""
+    with _scratch_folder(destination.parent) as scratch:
+        staged = StagedFolder(scratch, destination)
+        yield staged
+        if staged.path.is_dir():
+            _move_missing_entries(staged.path, destination)
+            shutil.rmtree(staged.path)
+        # The writer may have put files beside the folder that it was given.
+        for entry in scratch.iterdir():
+            if entry.is_dir():
+                shutil.copytree(entry, destination.parent / entry.name, dirs_exist_ok=True)
+            else:
+                entry.replace(destination.parent / entry.name)
+
+
+def remove_whole(folder: str | os.PathLike[str], *, ignore_errors: bool = False) -> None:
+    """Like `shutil.rmtree`, but the folder is gone before the first of its files is."""
+    path = Path(folder)
+    ignored = (OSError,) if ignore_errors else ()
+    with contextlib.suppress(*ignored), _scratch_folder(path.parent) as scratch:
+        path.rename(scratch / path.name)
+
+
+def recover(parent: Path) -> None:
+    """Cleans up after a job that was killed as it wrote in `parent`. No job may be writing now."""
+    for scratch in parent.glob(f"{_REPLACED}*"):
+        _finish_replacement(scratch)
+    for scratch in parent.glob(f"{_PARTIAL}*"):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _scratch_folder(parent: Path, prefix: str = _PARTIAL) -> Iterator[Path]:
+    parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory("", prefix, parent, ignore_cleanup_errors=True) as scratch:
+        yield Path(scratch)
+
+
+def _finish_replacement(scratch: Path) -> None:
+    """Puts the old folder back if the new one never arrived."""
+    # Another host may be doing the same.
+    with contextlib.suppress(FileNotFoundError):
+        for old in scratch.iterdir():
+            destination = scratch.parent / old.name
+            if not _try_to_rename(old, destination):
+                _move_missing_entries(old, destination)
+        remove_whole(scratch)
+
+
+def _move_missing_entries(source: Path, destination: Path) -> None:
+    destination.mkdir(exist_ok=True)
+    for entry in source.iterdir():
+        if not os.path.lexists(destination / entry.name):
+            entry.rename(destination / entry.name)
+
+
+def _try_to_rename(folder: Path, destination: Path) -> bool:
+    """Returns false if a folder with entries is in the way."""
+    try:
+        folder.rename(destination)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        return False
+    return True
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some file systems cannot flush a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,26 @@
+"""Writes Lightning's checkpoints so that each is whole or absent."""
+
+from pathlib import Path
+from typing import Any
+
+import fsspec
+import torch
+from fsspec.implementations.local import LocalFileSystem
+from lightning.pytorch.plugins import TorchCheckpointIO
+
+from distinit._whole_files import whole_file
+
+
+class WholeFileIO(TorchCheckpointIO):
+    """Lightning writes to the temporary folder, and then copies that file over the old one."""
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
+    ) -> None:
+        file_system, local_path = fsspec.url_to_fs(str(path))
+        # An object store shows an upload only when it is complete.
+        if storage_options is not None or not isinstance(file_system, LocalFileSystem):
+            super().save_checkpoint(checkpoint, path, storage_options)
+            return
+        with whole_file(Path(local_path)) as written, written.open("wb") as file:
+            torch.save(checkpoint, file)

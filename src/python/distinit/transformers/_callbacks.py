@@ -1,0 +1,92 @@
+"""Calls the user's callbacks, and brings their state through a checkpoint.
+
+A callback declares its state by deriving from `ExportableState`, as `EarlyStoppingCallback` does.
+Trainer saves that state, but by default never restores it.
+"""
+
+import copy
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from transformers import Trainer
+from transformers.trainer_callback import ExportableState
+
+
+class Callbacks:
+    """Those of one call of `train()`."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        # The arguments that the script has given each stateful callback.
+        self._given = {key: copy.deepcopy(_arguments_of(own)) for key, own in self._stateful()}
+        # The stateful callback that has stopped the training.
+        self._stopped_by: str | None = None
+
+    def call(self, event: str, args: Any, state: Any, control: Any, **options: Any) -> Any:
+        """Does what the handler's `call_event` does, and notes which callback stops the run."""
+        handler = self._trainer.callback_handler
+        single = copy.copy(handler)
+        for callback in handler.callbacks:
+            single.callbacks, was_stopping = [callback], control.should_training_stop
+            control = type(handler).call_event(single, event, args, state, control, **options)
+            if control.should_training_stop and not was_stopping:
+                keys = (key for key, own in self._stateful() if own is callback)
+                self._stopped_by = next(keys, None)
+        return control
+
+    def state_dict(self) -> dict[str, Any]:
+        is_stopping = self._trainer.control.should_training_stop
+        return {"given": self._given, "stopped_by": self._stopped_by if is_stopping else None}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        """`saved` is a `state_dict()`. The callbacks' own states are in the `TrainerState`."""
+        states = self._trainer.state.stateful_callbacks
+        stateful = list(self._stateful())
+        for key, callback in stateful:
+            name = type(callback).__name__
+            # Trainer cannot save a callback that the resumed script has added.
+            history = states.setdefault(name, callback.state())
+            # For several callbacks of one class, Trainer appends their states at each save.
+            peers = [own for own, other in stateful if type(other).__name__ == name]
+            newest = history[-len(peers) :] if isinstance(history, list) else [history]
+            state = dict(zip(peers, newest, strict=False)).get(key, {})
+            values = dict(state.get("attributes", {}))
+            if self._is_unchanged(key, saved):
+                # An argument that training has changed is state as well.
+                given = saved["given"][key]
+                values |= {
+                    argument: value
+                    for argument, value in state.get("args", {}).items()
+                    if value != given.get(argument) and hasattr(callback, argument)
+                }
+            for attribute, value in values.items():
+                setattr(callback, attribute, copy.deepcopy(value))
+
+    def lasting_stop(self, saved: dict[str, Any]) -> str | None:
+        """The callback that had stopped the saved run, if this script has it too and unchanged.
+
+        A callback without a state may be a time limit, after which the user means to go on.
+        """
+        key = saved.get("stopped_by")
+        self._stopped_by = key if key and self._is_unchanged(key, saved) else None
+        return self._stopped_by
+
+    def _is_unchanged(self, key: str, saved: dict[str, Any]) -> bool:
+        if key not in self._given or key not in saved.get("given", {}):
+            return False
+        return bool(json.loads(json.dumps(self._given[key])) == saved["given"][key])
+
+    def _stateful(self) -> Iterator[tuple[str, Any]]:
+        """With keys such as "EarlyStoppingCallback" and "EarlyStoppingCallback 2"."""
+        counts: dict[str, int] = defaultdict(int)
+        for callback in self._trainer.callback_handler.callbacks:
+            if isinstance(callback, ExportableState):
+                name = type(callback).__name__
+                counts[name] += 1
+                yield name if counts[name] == 1 else f"{name} {counts[name]}", callback
+
+
+def _arguments_of(callback: Any) -> dict[str, Any]:
+    return dict(callback.state().get("args", {}))

@@ -1,0 +1,149 @@
+"""Saves Trainer's checkpoints, and resumes from one as if the run had never stopped."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer
+
+from distinit import _core, _strict
+from distinit._collectives import broadcast_object
+from distinit._patching import replaced
+from distinit.torch import _manifest, _unsaved_state, _weights
+from distinit.torch._loader import StepLoader
+from distinit.transformers import _folders
+from distinit.transformers._callbacks import Callbacks
+from distinit.transformers._loading import Resumed
+from distinit.transformers._progress import Progress
+from distinit.transformers._saving import written_whole
+
+# The arguments that affect the bits. The learning rate and its like are in the optimizer's state.
+# A run may be extended, so max_steps and num_train_epochs are not among them.
+_ARGUMENTS = (
+    "bf16",
+    "data_seed",
+    "dataloader_drop_last",
+    "fp16",
+    "label_smoothing_factor",
+    "lr_scheduler_kwargs",
+    "lr_scheduler_type",
+    "max_grad_norm",
+    "neftune_noise_alpha",
+    "optim",
+    "optim_args",
+    "torch_compile",
+    "torch_compile_backend",
+    "torch_compile_mode",
+    "train_sampling_strategy",
+    "use_liger_kernel",
+    "warmup_steps",
+)
+
+
+class Checkpoints:
+    """Of one call of `train()`. All methods are collective."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        steps: StepLoader,
+        baseline: _unsaved_state.Baseline,
+        resumed: Resumed | None,
+    ) -> None:
+        self.progress = Progress()
+        self.callbacks = Callbacks(trainer)
+        self._trainer = trainer
+        self._steps = steps
+        self._group = steps._group
+        self._baseline = baseline
+        self._resumed = resumed
+
+    def save(self, folder: Path, save_stock_files: Callable[[], None]) -> None:
+        trainer, state = self._trainer, self._trainer.state
+        best = state.best_model_checkpoint
+
+        def add_files(staged: Path) -> None:
+            # Trainer takes the best step's folder if there is one. The new folder is not there
+            # yet, and one that a signal has caused must not change which model is the best.
+            if state.best_global_step in self.progress.unscheduled_steps:
+                state.best_model_checkpoint = best
+            elif state.best_global_step == state.global_step:
+                state.best_model_checkpoint = str(folder)
+            _folders.write_additions(staged, self._state_dict(), self._baseline)
+
+        # Every rank has the same generators, and the stock method writes on all ranks.
+        save_generators = trainer._save_rng_state if trainer.args.should_save else lambda _: None
+        with (
+            replaced(trainer, _save_rng_state=save_generators),
+            written_whole(trainer, folder, add_files),
+        ):
+            save_stock_files()
+            self._share_best_checkpoint()
+
+    def load_position(self) -> None:
+        """After Trainer has read its own state, and before it has made the optimizer."""
+        assert self._resumed is not None
+        saved, folder = self._resumed.state, self._resumed.folder
+        if saved:
+            _manifest.require_same_settings(self._steps, saved, self._settings(), str(folder))
+            self._steps.load_state_dict(saved)
+        self.progress = Progress.from_state(saved.get("progress"), self._trainer.state.global_step)
+        self._share_best_checkpoint()
+
+    def restore_state(self) -> None:
+        """Of the callbacks and the model, once the optimizer has been made for the model as built.
+
+        A second call undoes what the hooks that a resume repeats have done to that state.
+        """
+        assert self._resumed is not None
+        self.callbacks.restore(self.progress.callbacks)
+        unsaved = _folders.read_unsaved_state(self._resumed.folder, self._resumed.state)
+        _unsaved_state.restore(self._trainer.model, unsaved, self._trainer.args.device)
+
+    def verify_weights(self) -> None:
+        assert self._resumed is not None
+        saved = self._resumed.state.get(_manifest.FINGERPRINTS)
+        _weights.require_loaded(self._group, self._trainer.model, saved, str(self._resumed.folder))
+
+    def is_finished(self) -> bool:
+        """Whether the saved run had taken its last step."""
+        state = self._trainer.state
+        stopped_by = self.callbacks.lasting_stop(self.progress.callbacks)
+        if stopped_by and self._group.rank == 0:
+            _core.notify(
+                f"{stopped_by} stopped this training at step {state.global_step}; to train on,"
+                " change its arguments or remove it"
+            )
+        return stopped_by is not None or state.global_step >= state.max_steps
+
+    def refuse_repeated_samples(self) -> None:
+        _strict.refuse_together(
+            self._group,
+            "with ignore_data_skip, the resumed run would repeat the samples of the epoch's first"
+            " steps; leave it off, since distinit skips them without loading them",
+        )
+
+    def _state_dict(self) -> dict[str, Any]:
+        trainer, position = self._trainer, self._steps.state_dict()
+        if trainer.control.should_epoch_stop:
+            position.update(epoch=self._steps.epoch, step=0)
+        self.progress.read_losses(trainer)
+        self.progress.callbacks = self.callbacks.state_dict()
+        description = _manifest.describe_checkpoint(self._settings(), trainer.model)
+        return {**position, "progress": dataclasses.asdict(self.progress), **description}
+
+    def _settings(self) -> dict[str, str]:
+        trainer = self._trainer
+        values = {name: getattr(trainer.args, name) for name in _ARGUMENTS}
+        options = {name: getattr(value, "value", value) for name, value in values.items()}
+        config = getattr(trainer.model, "config", None)
+        for kernel in ("attn_implementation", "experts_implementation"):
+            options[kernel] = getattr(config, f"_{kernel}", None)
+        return _manifest.settings_of(self._steps, trainer.model, "transformers", options)
+
+    def _share_best_checkpoint(self) -> None:
+        """Hosts may not share the disk that rank 0 saves to."""
+        state = self._trainer.state
+        best = broadcast_object(self._group, state.best_model_checkpoint, name="checkpoint")
+        state.best_model_checkpoint = best

@@ -1,0 +1,127 @@
+"""The folder of one of Trainer's checkpoints, and the two files that distinit adds to it."""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy
+import safetensors.torch
+import torch
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
+from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
+
+from distinit import _log, _strict
+from distinit._audit import fingerprint
+from distinit._core import Group
+from distinit._errors import bad_input
+from distinit.torch import _manifest
+from distinit.torch._loader import require_state
+from distinit.torch._unsaved_state import Baseline
+from distinit.torch._weights import fingerprint_of
+from distinit.transformers._renamed_weights import weight_files_in
+
+_STATE_FILE = "distinit_state.json"
+_UNSAVED_STATE_FILE = "distinit_model_state.pt"
+
+
+def write_additions(folder: Path, state: dict[str, Any], baseline: Baseline) -> None:
+    """After Trainer has written its files. `state` has the manifest and the fingerprints."""
+    fingerprints = state[_manifest.FINGERPRINTS]
+    is_saved = _saved_tensors_in(folder, baseline.module, fingerprints)
+    if unsaved := baseline.unsaved_state(fingerprints, is_saved):
+        torch.save(unsaved, folder / _UNSAVED_STATE_FILE)
+    # PyTorch loads a damaged file without a word. The weights are verified in the model instead.
+    files = {file.name: _fingerprint_of_file(file) for file in sorted(folder.glob("*.pt"))}
+    (folder / _STATE_FILE).write_text(json.dumps({**state, "files": files}, indent=2) + "\n")
+
+
+def read_state(folder: Path) -> dict[str, Any]:
+    """It is empty for a checkpoint of the stock Trainer."""
+    file = folder / _STATE_FILE
+    if not file.exists():
+        return {}
+    try:
+        state: dict[str, Any] = json.loads(file.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise bad_input(
+            f"{file} is damaged ({error}); resume from another checkpoint, or delete that file to"
+            " resume by the step number alone"
+        ) from error
+    require_state(state)
+    _manifest.require_readable(state, str(folder), "files", "progress")
+    return state
+
+
+def read_unsaved_state(folder: Path, state: dict[str, Any]) -> dict[str, Any]:
+    file = folder / _UNSAVED_STATE_FILE
+    is_there = file.name in state.get("files", ()) and file.is_file()
+    return dict(torch.load(file, weights_only=True)) if is_there else {}
+
+
+def require_resumable(group: Group, folder: Path) -> None:
+    """Refuses a folder whose files are not those that were saved. Does not communicate."""
+    if not _is_whole(folder):
+        raise bad_input(
+            f"{str(folder)!r} is not a whole checkpoint, since it has no readable"
+            f" {TRAINER_STATE_NAME}; resume from another one. resume_from_checkpoint=True finds the"
+            " newest that is whole"
+        )
+    state = read_state(folder)
+    for name, expected in state.get("files", {}).items():
+        file = folder / name
+        if not file.is_file() or _fingerprint_of_file(file) != expected:
+            problem = "has changed since it was saved" if file.is_file() else "is missing"
+            _strict.refuse(group, f"{str(file)!r} {problem}; resume from another checkpoint")
+    names = state["files"] if "files" in state else [file.name for file in folder.iterdir()]
+    if not {OPTIMIZER_NAME, SCHEDULER_NAME} <= set(names):
+        _strict.refuse(
+            group,
+            f"{str(folder)!r} does not have the state of the optimizer and the scheduler, so both"
+            " would start afresh; resume from a checkpoint that was saved without save_only_model",
+        )
+
+
+def newest_whole_checkpoint(parent: Path) -> str | None:
+    """The stock Trainer writes in place, so the newest of its folders may be torn."""
+    steps = {
+        int(match[1]): folder
+        for folder in parent.glob("checkpoint-*")
+        if (match := re.fullmatch(r"checkpoint-([0-9]+)", folder.name)) and folder.is_dir()
+    }
+    for _, folder in sorted(steps.items(), reverse=True):
+        if _is_whole(folder):
+            return str(folder)
+        _log.warn(f"{str(folder)!r} was not written to its end, so the resume passes over it")
+    return None
+
+
+def _is_whole(folder: Path) -> bool:
+    """Trainer writes this file last."""
+    try:
+        json.loads((folder / TRAINER_STATE_NAME).read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return False
+    return True
+
+
+def _saved_tensors_in(
+    folder: Path, model: torch.nn.Module, fingerprints: dict[str, str]
+) -> Callable[[str], bool]:
+    adapters = list(folder.rglob(ADAPTER_SAFE_WEIGHTS_NAME))
+    if adapters and not weight_files_in(folder):
+        # PEFT saves tensors under other names, so they are recognised by their values.
+        saved = {
+            fingerprint_of(tensor)
+            for file in adapters
+            for tensor in safetensors.torch.load_file(file).values()
+        }
+        return lambda name: fingerprints[name] in saved
+    left_out = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    return lambda name: name not in left_out
+
+
+def _fingerprint_of_file(file: Path) -> str:
+    # An empty file cannot be mapped.
+    return fingerprint(numpy.memmap(file, mode="r") if file.stat().st_size else b"")

@@ -1,0 +1,148 @@
+"""Finds the checkpoint to resume from, and loads weights from it or from the best one."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import transformers.trainer
+
+from distinit import _strict, _whole_files
+from distinit._collectives import broadcast_object, on_every_rank
+from distinit._core import Context
+from distinit._patching import replaced, require_attributes
+from distinit.torch import _manifest, _unsaved_state, _weights
+from distinit.torch._state import broadcast_parameters
+from distinit.transformers import _folders
+from distinit.transformers._renamed_weights import read_converted_weights
+
+require_attributes(
+    transformers.Trainer, "_issue_warnings_after_load", "_load_best_model", "_load_from_checkpoint"
+)
+
+
+@dataclasses.dataclass
+class Resumed:
+    """The checkpoint that a call of `train()` starts from."""
+
+    folder: Path
+    # What distinit has added to it.
+    state: dict[str, Any]
+
+
+class Loading:
+    """Of one Trainer. All methods but `baseline` are collective."""
+
+    def __init__(self, trainer: transformers.Trainer, dist: Context) -> None:
+        self._trainer = trainer
+        self._dist = dist
+        self._baseline: _unsaved_state.Baseline | None = None
+        self._resumed: Resumed | None = None
+
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Around a call of `train()`."""
+        trainer, self._resumed = self._trainer, None
+        on_every_rank(self._dist, self._recover, name="the recovery of checkpoints")
+        with (
+            replaced(transformers.trainer, get_last_checkpoint=self._find_newest),
+            replaced(
+                trainer,
+                _load_from_checkpoint=functools.partial(
+                    self._resume, trainer._load_from_checkpoint
+                ),
+                _load_best_model=functools.partial(self._load_best, trainer._load_best_model),
+            ),
+        ):
+            yield
+
+    def baseline(self) -> _unsaved_state.Baseline:
+        """The model before its first training. With `model_init`, each call makes a new one."""
+        if self._baseline is None or self._baseline.module is not self._trainer.model:
+            self._baseline = _unsaved_state.Baseline(self._trainer.model)
+        return self._baseline
+
+    def open(self, checkpoint: str | None) -> Resumed | None:
+        """Refuses a folder that is torn or damaged on any host."""
+        if checkpoint is None:
+            return None
+        folder = Path(checkpoint)
+
+        def check_files() -> None:
+            if self._dist.local_rank == 0:
+                _folders.require_resumable(self._dist, folder)
+
+        if self._resumed is None or self._resumed.folder != folder:
+            on_every_rank(self._dist, check_files, name="the check of the checkpoint's files")
+            self._resumed = Resumed(folder, _folders.read_state(folder))
+        return self._resumed
+
+    def _recover(self) -> None:
+        if self._trainer.args.should_save:
+            _whole_files.recover(Path(self._trainer.args.output_dir))
+
+    def _find_newest(self, parent: str) -> str | None:
+        """Rank 0's choice counts, since another host's disk may lag or hold an older run."""
+        own = _folders.newest_whole_checkpoint(Path(parent)) if self._dist.rank == 0 else None
+        return broadcast_object(self._dist, own, name="the newest checkpoint")
+
+    def _resume(
+        self, load: Callable[..., None], checkpoint: str, *rest: Any, **options: Any
+    ) -> None:
+        resumed = self.open(checkpoint)
+        assert resumed is not None
+        self.baseline()
+        self._load_weights(
+            resumed.folder, resumed.state, functools.partial(load, checkpoint, *rest, **options)
+        )
+
+    def _load_best(self, load: Callable[[], None]) -> None:
+        """Only rank 0 is sure to have the folder, so the others take its model."""
+        trainer, dist = self._trainer, self._dist
+        folder = Path(trainer.state.best_model_checkpoint)
+        state = _folders.read_state(folder) if dist.rank == 0 else {}
+        self._load_weights(folder, state, load)
+        unsaved = broadcast_object(dist, _folders.read_unsaved_state(folder, state), name="model")
+        _unsaved_state.restore(trainer.model, unsaved, trainer.args.device)
+        saved = state.get(_manifest.FINGERPRINTS)
+        # A cache may have grown since the best step.
+        caches = _weights.unsaved_buffer_names(trainer.model)
+        _weights.require_loaded(dist, trainer.model, saved, str(folder), ignored=caches)
+        broadcast_parameters(dist, trainer.model)
+
+    def _load_weights(self, folder: Path, state: dict[str, Any], load: Callable[[], None]) -> None:
+        """`load` is Trainer's method, or a subclass's, which may load further files."""
+        trainer = self._trainer
+        model, warn = trainer.model, trainer._issue_warnings_after_load
+
+        def check_and_warn(result: Any) -> None:
+            if _manifest.FINGERPRINTS not in state:
+                self._refuse_unknown_names(folder, result)
+            warn(result)
+
+        converted = read_converted_weights(model, folder)
+        if converted is None:
+            with replaced(trainer, _issue_warnings_after_load=check_and_warn):
+                load()
+            return
+        result = model.load_state_dict(converted, strict=False)
+        with (
+            replaced(model, load_state_dict=lambda *_, **__: result),
+            replaced(trainer, _issue_warnings_after_load=lambda _: check_and_warn(result)),
+        ):
+            load()
+
+    def _refuse_unknown_names(self, folder: Path, result: Any) -> None:
+        """For a checkpoint without fingerprints, this is all that can be verified."""
+        parameters = self._trainer.model.named_parameters()
+        trained = {name for name, parameter in parameters if parameter.requires_grad}
+        missing = [name for name in result.missing_keys if name in trained]
+        if missing and result.unexpected_keys:
+            _strict.refuse(
+                self._dist,
+                f"{str(folder)!r} has no values for {len(missing)} of the model's parameters, such"
+                f" as {missing[0]!r}, and has others that the model lacks, such as"
+                f" {result.unexpected_keys[0]!r}; build the model as the first run did",
+            )

@@ -1,0 +1,63 @@
+"""Lets Trainer write a checkpoint in a scratch folder, which becomes the real one in one step."""
+
+import contextlib
+import functools
+import shutil
+import types
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import transformers.trainer
+import transformers.trainer_utils
+
+from distinit import _whole_files
+from distinit._patching import replaced
+
+# Trainer's methods that write into a checkpoint. Their first argument is its folder.
+_WRITERS = ("save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
+
+
+@contextlib.contextmanager
+def removals_made_whole() -> Iterator[None]:
+    """Trainer deletes an old checkpoint file by file, so a kill would leave a torn one."""
+    careful = types.SimpleNamespace(**vars(shutil) | {"rmtree": _whole_files.remove_whole})
+    with (
+        replaced(transformers.trainer, shutil=careful),
+        replaced(transformers.trainer_utils, shutil=careful),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def written_whole(trainer: Any, folder: Path, add_files: Callable[[Path], None]) -> Iterator[None]:
+    """Around Trainer's `_save_checkpoint`, on every rank.
+
+    Trainer writes its state last, and then uploads the folder and deletes older ones. So that write
+    is the moment to call `add_files` with the scratch folder, and to commit.
+    """
+    with _whole_files.staged_folder(folder) as staged, contextlib.ExitStack() as redirections:
+
+        def redirected(write: Callable[..., None]) -> Callable[..., None]:
+            @functools.wraps(write)
+            def write_staged(output_dir: Any = None, *arguments: Any, **options: Any) -> None:
+                is_checkpoint = output_dir is not None and Path(output_dir) == folder
+                write(str(staged.path) if is_checkpoint else output_dir, *arguments, **options)
+
+            return write_staged
+
+        def save_state_and_commit(json_path: str) -> None:
+            file = Path(json_path)
+            if file.parent != folder:
+                type(trainer.state).save_to_json(trainer.state, json_path)
+                return
+            redirections.close()
+            staged.path.mkdir(exist_ok=True)
+            add_files(staged.path)
+            trainer.state.save_to_json(str(staged.path / file.name))
+            staged.commit()
+
+        writers = {name: redirected(getattr(trainer, name)) for name in _WRITERS}
+        redirections.enter_context(replaced(trainer, **writers))
+        redirections.enter_context(replaced(trainer.state, save_to_json=save_state_and_commit))
+        yield
