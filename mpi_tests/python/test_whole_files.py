@@ -53,7 +53,8 @@ def replace_file(folder):
     with _whole_files.whole_file(folder / "weights") as file, file.open("w") as stream:
         stream.write("ne")
         stream.flush()
-        os.listdir(folder)
+        # A moment to be killed at.
+        list(folder.iterdir())
         stream.write("w")
 
 
@@ -64,7 +65,7 @@ def outcomes_of(work, parent):
         was_killed = is_killed(work, folder, operation)
         _whole_files.recover(folder.parent)
         _whole_files.recover(folder)
-        assert set(os.listdir(folder.parent)) <= {"checkpoint"}
+        assert set(folder.parent.iterdir()) <= {folder}
         outcomes.append(content_of(folder))
         if not was_killed:
             return [outcome for outcome, _ in itertools.groupby(outcomes)]
@@ -89,7 +90,7 @@ def test_a_kill_tears_what_is_written_in_place(tmp_path):
 def test_the_next_save_of_a_file_removes_what_a_killed_one_has_left(tmp_path):
     fill(tmp_path, OLD)
     operation = 0
-    while len(os.listdir(tmp_path)) == len(OLD):
+    while len(list(tmp_path.iterdir())) == len(OLD):
         assert is_killed(replace_file, tmp_path, operation := operation + 1)
     replace_file(tmp_path)
     assert content_of(tmp_path) == OLD | {"weights": "new"}

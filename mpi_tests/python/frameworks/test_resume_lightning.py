@@ -6,6 +6,8 @@ import pytest
 def save_or_resume(root):
     import os
     import signal
+    import sys
+    from pathlib import Path
     from unittest import mock
 
     import lightning
@@ -76,7 +78,7 @@ def save_or_resume(root):
         training = torch.utils.data.DataLoader(samples[:18], 2, shuffle=True)
         validation = torch.utils.data.DataLoader(samples[18:], 2)
         trainer.fit(module := make(), training, validation, ckpt_path=path)
-        started_from = trainer.ckpt_path and os.path.basename(trainer.ckpt_path)
+        started_from = trainer.ckpt_path and Path(trainer.ckpt_path).name
         return [distinit.fingerprint(module.state_dict()), trainer.global_step], started_from
 
     def stopping():
@@ -119,14 +121,13 @@ def save_or_resume(root):
 
     def is_written_in_place():
         """Whether a save has opened the file that it replaces, which a kill would then tear."""
-        import sys
-
         opened = []
         sys.addaudithook(lambda event, details: event == "open" and opened.append(str(details[0])))
         # A rename from the temporary folder fails like this if that is on another disk.
         with mock.patch("shutil.os.rename", side_effect=OSError(18, "cross-device link")):
             fit("whole", max_steps=1, limit_val_batches=3, val_check_interval=1)
-        return os.path.abspath("whole/step=1.ckpt") in opened, os.listdir("whole")
+        [file] = Path("whole").absolute().iterdir()
+        return str(file) in opened, file.name
 
     if dist.size == 1:
         cases = {
@@ -187,7 +188,7 @@ def test_the_runs_differ_where_they_should(results):
 
 
 def test_a_checkpoint_is_never_written_in_place(results):
-    assert results[0]["in place"] == [False, ["step=1.ckpt"]]
+    assert results[0]["in place"] == [False, "step=1.ckpt"]
 
 
 def test_a_signal_gives_status_75_and_no_other_job_resumes_its_checkpoint(results):

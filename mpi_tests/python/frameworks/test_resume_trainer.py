@@ -124,6 +124,9 @@ def save_or_resume(root):
         "LoRA": ((2,), {"make": with_lora, "max_steps": 4, "remove_unused_columns": False}),
     }
 
+    def names_in(folder):
+        return sorted(entry.name for entry in Path(folder).iterdir())
+
     class Age(transformers.TrainerCallback):
         def on_evaluate(self, _args, state, _control, metrics, **_):
             metrics["eval_age"] = state.global_step
@@ -149,7 +152,7 @@ def save_or_resume(root):
         try:
             train("preempted", **options)
         except SystemExit as stop:
-            return stop.code, unbroken, sorted(os.listdir("preempted"))
+            return stop.code, unbroken, names_in("preempted")
 
     def after_a_failed_save():
         def fail_in_the_save(_):
@@ -158,11 +161,22 @@ def save_or_resume(root):
         try:
             train("failed", callbacks=lambda: [At(3, fail_in_the_save)], logging_steps=2)
         except ZeroDivisionError:
-            left = sorted(os.listdir("failed"))
+            left = names_in("failed")
         # As the stock Trainer leaves one.
         shutil.copytree("failed/checkpoint-2", "failed/checkpoint-3", dirs_exist_ok=True)
         Path("failed/checkpoint-3/trainer_state.json").write_text('{"epoch')
         return left, train("failed", True, logging_steps=2)
+
+    def stored_fingerprints():
+        def make():
+            model = Net()
+            model.register_buffer("known", torch.arange(6.0).reshape(3, 2).T, persistent=False)
+            return model
+
+        train("known", make=make, max_steps=1, save_only_model=True)
+        state = json.loads(Path("known/checkpoint-1/distinit_state.json").read_text())
+        by_the_manual = [b"torch.float32 [2, 3]", torch.tensor([0.0, 2, 4, 1, 3, 5])]
+        return state["fingerprints"]["known"], distinit.fingerprint(by_the_manual)
 
     def after_a_time_limit():
         stop = At(4, lambda control: setattr(control, "should_training_stop", True))
@@ -218,6 +232,7 @@ def save_or_resume(root):
             "another seed": lambda: train("another seed", seed=1, save_strategy="no"),
             "only the model": lambda: train("only the model", max_steps=1, save_only_model=True),
             "failed save": after_a_failed_save,
+            "stored fingerprints": stored_fingerprints,
         }
     else:
         cases = {
@@ -317,6 +332,10 @@ def test_a_failed_save_leaves_nothing_and_a_torn_folder_is_passed_over(results):
 
 def test_a_run_goes_on_after_a_callback_without_state_has_stopped_it(results):
     assert results[1]["time limit"] == results[0]["logs"]["weights"]
+
+
+def test_the_stored_fingerprint_of_a_tensor_never_changes(results):
+    assert results[0]["stored fingerprints"] == ["26e976c7b366deb38ffb8e17185bed20"] * 2
 
 
 def test_another_trainer_combines_with_ours_in_either_order(results):

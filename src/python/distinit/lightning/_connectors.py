@@ -13,13 +13,13 @@ from distinit._patching import replaced, require_attributes
 
 
 @functools.cache
-def install(strategy_type: type) -> None:
+def install(strategy_type: type[Any]) -> None:
     """Trainers with other strategies are left as they are."""
     _ignore_devices(strategy_type)
     _ignore_stale_checkpoints(strategy_type)
 
 
-def _ignore_devices(strategy_type: type) -> None:
+def _ignore_devices(strategy_type: type[Any]) -> None:
     """Lightning would look for all `devices` among the GPUs that one rank sees."""
     require_attributes(_AcceleratorConnector, "_check_device_config_and_set_final_flags")
     stock = _AcceleratorConnector._check_device_config_and_set_final_flags
@@ -48,7 +48,7 @@ def _count_of(devices: Any) -> int:
     return max(devices, 1) if isinstance(devices, int) else len(devices)
 
 
-def _ignore_stale_checkpoints(strategy_type: type) -> None:
+def _ignore_stale_checkpoints(strategy_type: type[Any]) -> None:
     """Under Slurm, Lightning would load any `hpc_ckpt` that an earlier job has left behind."""
     connector_type = checkpoint_connector._CheckpointConnector
     require_attributes(connector_type, "_parse_ckpt_path")

@@ -58,7 +58,7 @@ class Progress:
         trainer._tr_loss.fill_(self.unlogged_loss)
 
     def finish(self, trainer: Trainer, finalize: Callable[[], Any]) -> Any:
-        """Runs Trainer's last part, whose `train_loss` would cover only the steps since a resume."""
+        """Runs Trainer's last part. Its `train_loss` would leave out the steps before a resume."""
         self.read_losses(trainer)
         steps = trainer.state.global_step - self.first_step
         mean = (self.logged_loss + self.unlogged_loss) / max(steps, 1)
