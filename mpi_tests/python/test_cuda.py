@@ -113,3 +113,23 @@ def test_gpus_give_the_bits_of_the_host(job, build, gpus):
     )
     assert on_gpus == on_host == [on_host[0]] * 3
     assert len(set(on_host[0])) == 8
+
+
+def gpu_in_the_manifest():
+    import distinit
+
+    dist = distinit.init(seed=1, deterministic=True)
+    return distinit._core.manifest_of_job(dist, 1, True)["gpu"]
+
+
+def test_the_manifest_tells_gpus_apart_by_their_multiprocessors(job, build):
+    stand_ins = build / "mpi_tests/stand_ins"
+    if not (stand_ins / "cuda/libcudart.so").exists():
+        pytest.skip("this build has no CUDA")
+    variables = {
+        "LD_LIBRARY_PATH": f"{stand_ins}/nvml:{stand_ins}/cuda",
+        "STAND_IN_GPUS": 2,
+        "STAND_IN_SM_COUNTS": "132,114",
+    }
+    kinds = job(2, gpu_in_the_manifest, variables=variables).results
+    assert kinds == [f"GPU 'Stand-in GPU' with {count} SMs" for count in (132, 114)]

@@ -21,6 +21,8 @@ def kill_and_resume(framework, count):
     import distinit.lightning
     import distinit.transformers
 
+    # Only the first job would write those files, and it counts the operations.
+    sys.dont_write_bytecode = True
     rows = torch.randint(16, (18, 5), generator=torch.Generator().manual_seed(1))
     samples = [{"input_ids": row, "labels": row} for row in rows]
 
