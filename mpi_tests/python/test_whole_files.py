@@ -63,8 +63,9 @@ def outcomes_of(work, parent):
     for operation in itertools.count():
         fill(folder := parent / str(operation) / "checkpoint", OLD)
         was_killed = is_killed(work, folder, operation)
-        _whole_files.recover(folder.parent)
-        _whole_files.recover(folder)
+        _whole_files.finish_replacements(folder.parent)
+        _whole_files.remove_partial_writes(folder.parent)
+        _whole_files.remove_partial_writes(folder)
         assert set(folder.parent.iterdir()) <= {folder}
         outcomes.append(content_of(folder))
         if not was_killed:
@@ -97,8 +98,10 @@ def test_the_next_save_of_a_file_removes_what_a_killed_one_has_left(tmp_path):
 
 
 def test_what_is_written_beside_a_staged_folder_or_without_a_commit_is_kept(tmp_path):
+    fill(tmp_path / "checkpoint", {"rank 1": "an older run's", "weights": "rank 0's"})
     with _whole_files.staged_folder(tmp_path / "checkpoint") as staged:
-        fill(staged.path, {"rank 1": "state"})
+        fill(staged.path, {"rank 1": "state", "weights": "rank 1's"})
+        staged.committed = {"weights"}
         fill(staged.path.parent / "projector", {"step 1": "weights"})
-    assert content_of(tmp_path / "checkpoint") == {"rank 1": "state"}
+    assert content_of(tmp_path / "checkpoint") == {"rank 1": "state", "weights": "rank 0's"}
     assert content_of(tmp_path / "projector") == {"step 1": "weights"}

@@ -7,13 +7,19 @@ def save_or_resume(root):
     import os
     import signal
     import sys
+    import time
     from pathlib import Path
     from unittest import mock
 
     import lightning
     import torch
     import torchmetrics
-    from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+    from lightning.pytorch.callbacks import (
+        EarlyStopping,
+        ModelCheckpoint,
+        StochasticWeightAveraging,
+    )
+    from lightning.pytorch.plugins import AsyncCheckpointIO
 
     import distinit
     import distinit.lightning
@@ -27,17 +33,17 @@ def save_or_resume(root):
 
         def __init__(self):
             super().__init__()
-            self.layer = torch.nn.Linear(4, 1)
+            self.layer, self.noise = torch.nn.Linear(4, 1), torch.nn.Dropout(0.2)
             self.register_buffer("center", torch.zeros(4), persistent=False)
             self.temperature = 1.0
             self.logged, self.by_hand = torchmetrics.MeanMetric(), torchmetrics.SumMetric()
-            self.validated, self.best = torchmetrics.MeanMetric(), torchmetrics.MinMetric()
+            self.validated = torchmetrics.MeanMetric()
 
         def loss(self, x):
             return (self.layer(x - self.center) / self.temperature - x.sum(1, True)).square().mean()
 
         def training_step(self, x):
-            loss = self.loss(torch.dropout(x, 0.2, True))
+            loss = self.loss(self.noise(x))
             self.center.lerp_(x.mean(0), 0.1)
             self.logged(loss)
             self.by_hand(loss)
@@ -46,17 +52,27 @@ def save_or_resume(root):
             self.log("logged", self.logged, on_step=False, on_epoch=True)
             return loss
 
+        def on_train_epoch_start(self):
+            if self.current_epoch == 1:
+                self.noise.eval()
+
+        def on_before_optimizer_step(self, _optimizer):
+            norm = self.layer.weight.grad.norm()
+            self.log("norm", norm, on_step=False, on_epoch=True, batch_size=1)
+
+        def on_train_batch_end(self, *_):
+            self.center *= 0.9
+
         def validation_step(self, x):
             self.validated(self.loss(x))
             self.log("validated", self.validated)
 
-        def on_validation_epoch_end(self):
-            self.best(self.validated.compute())
-
         def on_train_epoch_end(self):
             values = self.trainer.callback_metrics
-            totals = [values[name] for name in ("mean_epoch", "largest", "logged", "validated")]
-            total = sum(totals) + self.by_hand.compute() + self.best.compute()
+            totals = [
+                values[name] for name in ("mean_epoch", "largest", "logged", "norm", "validated")
+            ]
+            total = sum(totals) + self.by_hand.compute()
             self.by_hand.reset()
             self.temperature = 1 + 1 / total.item()
 
@@ -88,6 +104,7 @@ def save_or_resume(root):
     # An epoch has three steps. Each run is resumed from the listed ones.
     runs = {
         "steps": ((1, 3, 5), {}),
+        "averaging": ((5,), {"callbacks": lambda: [StochasticWeightAveraging(0.01, 2)]}),
         "validations": ((3, 6), {"saving": after_validation}),
         "validations within epochs": (
             (2, 5),
@@ -106,6 +123,45 @@ def save_or_resume(root):
         def on_train_batch_start(self, *_):
             if self.global_step == 1:
                 signal.raise_signal(signal.SIGUSR1)
+
+    class Clocked(Module):
+        def on_train_start(self):
+            self.started = time.time()
+
+        def on_train_end(self):
+            starts.append(self.started)
+
+    starts = []
+
+    def with_a_clock():
+        fit("clock", make=Clocked, max_epochs=1)
+        fit("clock", "clock/step=2.ckpt", make=Clocked, max_epochs=1)
+        return starts
+
+    class Scored(Module):
+        def on_train_epoch_end(self):
+            self.log("score", [3.0, 1.0, 2.0][self.current_epoch])
+
+    def best_of_two_savers(path=None):
+        name, best = f"two savers {dist.size}", ModelCheckpoint("best", monitor="score")
+        periodic = ModelCheckpoint(name, "{step}", save_top_k=-1)
+        savers = {"callbacks": lambda: [periodic, best], "saving": {"every_n_train_steps": 99}}
+        fit("unused", path, make=Scored, **savers)
+        return best.best_model_score.item()
+
+    def whole_files_at_each_write():
+        stock, counts = torch.save, []
+
+        def save_late(*arguments, **options):
+            time.sleep(0.2)
+            counts.append(len(list(Path("async").glob("*.ckpt"))))
+            stock(*arguments, **options)
+
+        newest = ModelCheckpoint("async", every_n_train_steps=1)
+        options = {"callbacks": lambda: [newest], "saving": {"every_n_train_steps": 99}}
+        with mock.patch("torch.save", save_late):
+            fit("unused", plugins=[AsyncCheckpointIO()], max_epochs=1, **options)
+        return counts
 
     def preempted():
         try:
@@ -135,6 +191,9 @@ def save_or_resume(root):
         }
         cases |= {
             "another seed": lambda: fit("another seed", seed=1)[0],
+            "clock": with_a_clock,
+            "two savers": best_of_two_savers,
+            "async": whole_files_at_each_write,
             "in place": is_written_in_place,
             "devices": lambda: fit("devices", devices=4),
             # It comes last, since a job that has had a signal stops at every later step.
@@ -149,6 +208,8 @@ def save_or_resume(root):
         }
         cases |= {
             "devices": lambda: fit("devices", devices=[0, 1, 2, 3], num_nodes=2)[0],
+            "two savers": lambda: best_of_two_savers("two savers 1/step=6.ckpt"),
+            "signal": lambda: fit("slurm", "hpc")[0],
             "clipping": lambda: fit("refused", "steps/step=3.ckpt", gradient_clip_val=0.5),
             "hook": lambda: fit("refused", "steps/step=3.ckpt", make=Reinitialising),
             "another job": lambda: under_slurm("8", "1"),
@@ -172,7 +233,15 @@ def results(job, tmp_path_factory):
 
 @pytest.mark.parametrize(
     "run",
-    ["steps", "validations", "validations within epochs", "epochs", "early stopping", "float64"],
+    [
+        "steps",
+        "averaging",
+        "validations",
+        "validations within epochs",
+        "epochs",
+        "early stopping",
+        "float64",
+    ],
 )
 def test_a_resumed_run_has_the_weights_of_an_unbroken_one(results, run):
     unbroken, *ranks = results
@@ -191,8 +260,22 @@ def test_a_checkpoint_is_never_written_in_place(results):
     assert results[0]["in place"] == [False, "step=1.ckpt"]
 
 
+def test_an_old_checkpoint_stays_until_the_next_is_written_in_the_background(results):
+    assert results[0]["async"] == [0, 1, 1]
+
+
+def test_a_periodic_checkpoint_knows_the_best_model_of_its_own_epoch(results):
+    assert results[0]["two savers"] == results[1]["two savers"] == 1
+
+
+def test_what_a_hook_sets_at_the_start_of_a_resumed_run_is_not_overwritten(results):
+    first, resumed = results[0]["clock"]
+    assert resumed != first
+
+
 def test_a_signal_gives_status_75_and_no_other_job_resumes_its_checkpoint(results):
     assert results[0]["preempted"] == 75
+    assert results[1]["signal"] == results[0]["steps"]
     assert results[1]["another job"] == results[1]["first start"] == [results[0]["steps"], None]
 
 

@@ -25,7 +25,7 @@ def save_or_resume(root):
     os.chdir(root)
 
     class Net(torch.nn.Module):
-        """It has three kinds of state that are not in its `state_dict`."""
+        """It has four kinds of state that are not in its `state_dict`."""
 
         def __init__(self):
             super().__init__()
@@ -33,9 +33,12 @@ def save_or_resume(root):
             self.norm = torch.nn.BatchNorm1d(5)
             self.register_buffer("queue", torch.zeros(3, 4), persistent=False)
             self.position, self.temperature = 0, 1.0
+            self.length, self.table = 0, None
 
         def forward(self, input_ids, labels):
-            hidden = self.norm(self.embedding(input_ids)) + self.queue.sum(0)
+            if self.length < 4:
+                self.length, self.table = 4, torch.arange(4.0)
+            hidden = self.norm(self.embedding(input_ids)) + self.queue.sum(0) + self.table
             if self.training:
                 self.queue[self.position] = hidden.detach().mean((0, 1)) / 8
                 self.position = (self.position + 1) % 3
@@ -55,17 +58,20 @@ def save_or_resume(root):
 
     class Schedule(transformers.TrainerCallback, ExportableState):
         def __init__(self):
-            self.epochs = 0
+            self.epochs, self.draws = 0, {}
 
         def state(self):
-            return {"args": {}, "attributes": {"epochs": self.epochs}}
+            return {"args": {}, "attributes": {"epochs": self.epochs, "draws": self.draws}}
 
-        def on_epoch_begin(self, *_, model, **__):
+        def on_epoch_begin(self, *_, model, optimizer, **__):
+            optimizer.param_groups[0]["weight_decay"] += 0.1
+            model.head.weight.data *= 0.9
             self.epochs += 1
             model.temperature *= 0.9
 
         def on_epoch_end(self, *_, model, **__):
-            model.temperature += random.random() / self.epochs
+            self.draws[self.epochs] = random.random()
+            model.temperature += self.draws[1] / self.epochs
             model.embedding.requires_grad_(self.epochs % 2 == 0)
 
     class At(transformers.TrainerCallback):
@@ -215,6 +221,22 @@ def save_or_resume(root):
         def __init__(self, model, args, train_dataset, eval_dataset, callbacks):
             super().__init__(model, args, None, train_dataset, eval_dataset, callbacks=callbacks)
 
+    class SavesByItself(Trainer):
+        def _save_checkpoint(self, _model, _trial):
+            folder = f"{self.args.output_dir}/checkpoint-{self.state.global_step}"
+            self.save_model(folder)
+            if self.args.should_save:
+                torch.save(self.optimizer.state_dict(), f"{folder}/optimizer.pt")
+                torch.save(self.lr_scheduler.state_dict(), f"{folder}/scheduler.pt")
+                self.state.save_to_json(f"{folder}/trainer_state.json")
+
+    class SavesRounded(Trainer):
+        def _save(self, output_dir=None, state_dict=None):
+            rounded = {name: value.half() for name, value in self.model.state_dict().items()}
+            super()._save(output_dir, rounded)
+
+    runs["saved by a subclass"] = (2,), {"kind": SavesByItself, "max_steps": 4}
+
     def combined(*bases):
         kind = type("Combined", bases, {})
         teacher = ["a teacher"] if WithTeacher in bases else []
@@ -231,6 +253,7 @@ def save_or_resume(root):
         cases |= {
             "another seed": lambda: train("another seed", seed=1, save_strategy="no"),
             "only the model": lambda: train("only the model", max_steps=1, save_only_model=True),
+            "rounded": lambda: train("rounded", kind=SavesRounded, max_steps=2, **youngest_is_best),
             "failed save": after_a_failed_save,
             "stored fingerprints": stored_fingerprints,
         }
@@ -295,6 +318,7 @@ def results(job, tmp_path_factory):
         "early stopping",
         "renamed weights",
         "LoRA",
+        "saved by a subclass",
     ],
 )
 def test_a_resumed_run_has_the_weights_and_logs_of_an_unbroken_one(results, run):
@@ -316,6 +340,10 @@ def test_the_best_model_is_loaded_although_its_tensors_were_renamed(results):
     after_one_step, after_three = results[1]["best"]
     assert after_three == after_one_step
     assert after_three[0] == "checkpoint-1"
+
+
+def test_the_best_model_is_loaded_as_a_subclass_has_saved_it(results):
+    assert results[0]["rounded"]["best"] == "checkpoint-1"
 
 
 def test_a_signal_gives_status_75_and_its_checkpoint_never_becomes_the_best(results):
@@ -352,7 +380,7 @@ def test_another_trainer_combines_with_ours_in_either_order(results):
         ("skipping", "ignore_data_skip"),
         ("no optimizer", "save_only_model"),
         ("base model", "embedding.weight"),
-        ("weights", "1 of the model's 9 tensors differ"),
+        ("weights", "model.safetensors' has changed"),
         ("optimizer", "optimizer.pt' has changed"),
     ],
 )

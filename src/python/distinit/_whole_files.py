@@ -39,12 +39,15 @@ class StagedFolder:
     def __init__(self, scratch: Path, destination: Path) -> None:
         self.path = scratch / destination.name
         self.destination = destination
+        # The names of the entries that a commit has put there, on this rank or on another.
+        self.committed: set[str] = set()
 
     def commit(self) -> None:
         """If there is an older folder, those of its entries that the new one lacks are kept."""
         for entry in [*self.path.rglob("*"), self.path]:
             if not entry.is_symlink():
                 _flush(entry)
+        self.committed = {entry.name for entry in self.path.iterdir()}
         parent, replaced = self.destination.parent, []
         # On a shared disk, another host may be committing the same folder.
         while not _try_to_rename(self.path, self.destination):
@@ -63,14 +66,14 @@ def staged_folder(destination: Path) -> Iterator[StagedFolder]:
         staged = StagedFolder(scratch, destination)
         yield staged
         if staged.path.is_dir():
-            _move_missing_entries(staged.path, destination)
+            destination.mkdir(exist_ok=True)
+            for entry in staged.path.iterdir():
+                if entry.name not in staged.committed:
+                    _move_into(destination, entry)
             shutil.rmtree(staged.path)
         # The writer may have put files beside the folder that it was given.
         for entry in scratch.iterdir():
-            if entry.is_dir():
-                shutil.copytree(entry, destination.parent / entry.name, dirs_exist_ok=True)
-            else:
-                entry.replace(destination.parent / entry.name)
+            _move_into(destination.parent, entry)
 
 
 def remove_whole(folder: str | os.PathLike[str], *, ignore_errors: bool = False) -> None:
@@ -81,10 +84,14 @@ def remove_whole(folder: str | os.PathLike[str], *, ignore_errors: bool = False)
         path.rename(scratch / path.name)
 
 
-def recover(parent: Path) -> None:
-    """Cleans up after a job that was killed as it wrote in `parent`. No job may be writing now."""
+def finish_replacements(parent: Path) -> None:
+    """A job that is killed as it replaces a folder in `parent` leaves the old one set aside."""
     for scratch in parent.glob(f"{_REPLACED}*"):
         _finish_replacement(scratch)
+
+
+def remove_partial_writes(parent: Path) -> None:
+    """Those that a killed job has left in `parent`. No job may be writing there now."""
     for scratch in parent.glob(f"{_PARTIAL}*"):
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -107,8 +114,14 @@ def _finish_replacement(scratch: Path) -> None:
         remove_whole(scratch)
 
 
+def _move_into(folder: Path, entry: Path) -> None:
+    if entry.is_dir() and not entry.is_symlink():
+        shutil.copytree(entry, folder / entry.name, dirs_exist_ok=True)
+    else:
+        entry.replace(folder / entry.name)
+
+
 def _move_missing_entries(source: Path, destination: Path) -> None:
-    destination.mkdir(exist_ok=True)
     for entry in source.iterdir():
         if not os.path.lexists(destination / entry.name):
             entry.rename(destination / entry.name)

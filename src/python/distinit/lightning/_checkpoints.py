@@ -1,14 +1,12 @@
 """What a checkpoint needs beyond Lightning's own, for a run to go on as if it had not stopped."""
 
-import warnings
 from typing import Any
 
 import torch
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
-from lightning.pytorch.loops.evaluation_loop import RestartStage
 
 from distinit import _core
-from distinit._patching import require_attributes
+from distinit.lightning import _loop_position
 from distinit.lightning._epoch_totals import restore_totals, totals_of
 from distinit.lightning._metrics import Metrics
 from distinit.torch import _manifest, _unsaved_state, _weights
@@ -23,7 +21,7 @@ _ARGUMENTS = ("gradient_clip_algorithm", "gradient_clip_val", "limit_train_batch
 class Resumption:
     """Adds distinit's part to each checkpoint, and reads it when `fit` resumes from one.
 
-    Lightning calls the methods from `begin` to `on_train_start` in the order of their definitions.
+    Lightning calls the methods from `begin` to `on_step` in the order of their definitions.
     """
 
     def __init__(self) -> None:
@@ -34,7 +32,7 @@ class Resumption:
         self._saved: dict[str, Any] | None = None
         self._path = ""
         # Where in Lightning's loops the checkpoint that was read had been saved.
-        self._place: str | None = None
+        self._place: _loop_position.Place | None = None
 
     def begin(self, seed: int) -> None:
         """At each call of `fit`, `validate`, `test` or `predict`."""
@@ -47,40 +45,51 @@ class Resumption:
             _manifest.require_readable(self._saved, path, "model_state", "totals")
             self.seed = self._saved["seed"]
             if counters := checkpoint.get("loops", {}).get("fit_loop"):
-                self._place = _correct(counters)
+                self._place = _loop_position.correct_counters(counters)
 
     def note_model_as_built(self, module: torch.nn.Module) -> None:
         """Before the model's first `fit` loads a checkpoint into it, or trains it."""
         if self._baseline is None or self._baseline.module is not module:
             self._baseline = _unsaved_state.Baseline(module)
 
-    def restore_model_state(self, trainer: Any) -> None:
+    def restore_tensors(self, trainer: Any) -> None:
         """Once the optimizer has been made for the model as it was built."""
         state = (self._saved or {}).get("model_state", {})
-        _unsaved_state.restore(trainer.lightning_module, state, trainer.strategy.root_device)
+        _unsaved_state.restore_tensors(
+            trainer.lightning_module, state, trainer.strategy.root_device
+        )
 
     def on_train_start(self, trainer: Any, metrics: Metrics) -> None:
         """Collective. The user's hooks have run, and may have changed the model a second time."""
-        self.restore_model_state(trainer)
+        if self._baseline is not None:
+            self._baseline.note_attributes()
         saved, place, self._saved, self._place = self._saved, self._place, None, None
         if saved is None or place is None or self.steps is None:
             return
-        has_epoch_ended = place in ("ending an epoch", "between epochs")
+        module, group = trainer.lightning_module, self.steps._group
         self.steps.load_state_dict(saved)
         settings = _settings_of(trainer, self.steps)
-        if has_epoch_ended and trainer.reload_dataloaders_every_n_epochs:
+        if place.has_epoch_ended and trainer.reload_dataloaders_every_n_epochs:
             # The next epoch's loader may well have another size than the last one's.
             del settings["batch_size"]
         _manifest.require_same_settings(self.steps, saved, settings, self._path)
-        fingerprints = saved.get(_manifest.FINGERPRINTS)
-        _weights.require_loaded(
-            self.steps._group, trainer.lightning_module, fingerprints, self._path
-        )
+        _unsaved_state.restore(module, saved.get("model_state", {}), trainer.strategy.root_device)
+        _weights.require_loaded(group, module, saved.get(_manifest.FINGERPRINTS), self._path)
 
+        if (in_eval_mode := saved.get("layers_in_eval_mode")) is not None:
+            for path, layer in module.named_modules():
+                layer.training = path not in in_eval_mode
         if "totals" in saved:
-            restore_totals(trainer, metrics, saved["totals"], has_epoch_ended=has_epoch_ended)
+            restore_totals(trainer, metrics, saved["totals"], has_epoch_ended=place.has_epoch_ended)
+        trainer._logger_connector._callback_metrics.update(saved.get("metrics", {}))
         _stop_again(trainer, saved.get("stopped_by", []))
-        _finish_what_was_pending(trainer, saved, place)
+        if not place.has_epoch_ended:
+            _loop_position.resume_weight_averaging(group, trainer)
+        _loop_position.finish_what_was_pending(trainer, place)
+
+    def on_step(self) -> None:
+        """A tuner loads a checkpoint in the middle of a `fit`, and no `on_train_start` follows."""
+        self._saved = self._place = None
 
     def with_state(
         self, checkpoint: dict[str, Any], trainer: Any, metrics: Metrics
@@ -106,15 +115,29 @@ class Resumption:
         if "optimizer_states" in checkpoint and self._baseline.module is module:
             fingerprints = description[_manifest.FINGERPRINTS]
             state["model_state"] = self._baseline.unsaved_state(fingerprints, lambda _: True)
+            state["layers_in_eval_mode"] = _layers_in_eval_mode(trainer)
+            if trainer.state.stage is None:
+                # After `fit`, the script may have frozen the model for inference.
+                state["model_state"].pop("requires_grad", None)
             state["totals"] = totals_of(trainer, metrics)
             state["stopped_by"] = _early_stops(trainer) if trainer.should_stop else []
         return {**checkpoint, _KEY: state}
 
 
 def _settings_of(trainer: Any, steps: StepLoader) -> dict[str, str]:
-    values = {name: getattr(trainer, name) for name in _ARGUMENTS}
-    options = {name: getattr(value, "value", value) for name, value in values.items()}
+    options = {name: getattr(trainer, name) for name in _ARGUMENTS}
     return _manifest.settings_of(steps, trainer.lightning_module, "lightning", options)
+
+
+def _layers_in_eval_mode(trainer: Any) -> list[str] | None:
+    """As the next training step will find them. It is None if that is not known."""
+    if trainer.state.fn != "fit" or trainer.state.stage is None:
+        return None
+    modes = {path: layer.training for path, layer in trainer.lightning_module.named_modules()}
+    if trainer.validating:
+        modes = trainer.fit_loop.epoch_loop.val_loop._module_mode.mode
+    # A hook may have switched the whole model for a moment, to generate or to export.
+    return [path for path, trains in modes.items() if not trains] if modes.get("") else None
 
 
 def _early_stops(trainer: Any) -> list[str]:
@@ -134,47 +157,3 @@ def _stop_again(trainer: Any, stopped_by: list[str]) -> None:
                 f"{lasting[0]} stopped this training at step {trainer.global_step}; to train on,"
                 " remove that callback"
             )
-
-
-def _finish_what_was_pending(trainer: Any, saved: dict[str, Any], place: str) -> None:
-    """Lets Lightning's loops do what they still had to do when the checkpoint was saved."""
-    require_attributes(trainer.fit_loop, "_restarting")
-    require_attributes(trainer.fit_loop.epoch_loop.val_loop, "_restart_stage")
-    trainer._logger_connector._callback_metrics.update(saved.get("metrics", {}))
-    warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before")
-    # With this flag, the resumed epoch would not step a ReduceLROnPlateau.
-    trainer.fit_loop._restarting = False
-
-    loop = trainer.fit_loop.epoch_loop
-    if place in ("ending an epoch", "between epochs"):
-        loop.restarting = False
-    if place == "ending an epoch":
-        loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
-    elif place == "ending a step" and loop._should_check_val_fx(trainer.fit_loop._data_fetcher):
-        loop.val_loop.restarting = False
-        loop.val_loop._restart_stage = RestartStage.RESTARTED_MID_EVALUATION
-    elif place == "ending a step":
-        loop._batches_that_stepped += 1
-
-
-def _correct(counters: dict[str, Any]) -> str:
-    """Returns where the checkpoint was saved.
-
-    Lightning counts an epoch that `max_steps` cut short as finished. And with `max_steps`, or after
-    an epoch's last batch, it resumes the next epoch at the old batch number.
-    """
-    epochs, batches = counters["epoch_progress"], counters["epoch_loop.batch_progress"]
-    begun, completed = epochs["current"]["started"], epochs["total"]["completed"]
-    if batches["total"]["completed"] < batches["total"]["processed"]:
-        for tracker in (batches["total"], batches["current"]):
-            tracker["completed"] = tracker["processed"]
-        return "ending a step"
-    if epochs["current"]["processed"] < begun:
-        return "between steps"
-    if batches["is_last_batch"] or batches["current"]["ready"] == 0:
-        for tracker in epochs.values():
-            tracker.update(dict.fromkeys(tracker, begun))
-        return "ending an epoch" if completed < begun else "between epochs"
-    for tracker in epochs.values():
-        tracker.update(processed=begun - 1, completed=begun - 1)
-    return "between steps"

@@ -1,12 +1,13 @@
 """Writes Lightning's checkpoints so that each is whole or absent."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import fsspec
 import torch
 from fsspec.implementations.local import LocalFileSystem
-from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 
 from distinit._whole_files import whole_file
 
@@ -24,3 +25,17 @@ class WholeFileIO(TorchCheckpointIO):
             return
         with whole_file(Path(local_path)) as written, written.open("wb") as file:
             torch.save(checkpoint, file)
+
+
+def after_pending_saves(io: CheckpointIO, remove: Callable[[], None]) -> None:
+    """An old checkpoint must stay until the one that is written in the background is whole."""
+    if not isinstance(io, AsyncCheckpointIO) or io._executor is None:
+        remove()
+        return
+
+    def remove_unless_a_save_failed() -> None:
+        if io._error is None:
+            remove()
+
+    # It has one thread, so it keeps the order.
+    io._executor.submit(remove_unless_a_save_failed)

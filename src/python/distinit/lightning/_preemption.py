@@ -5,8 +5,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback
-
 from distinit import _stopping
 from distinit._collectives import broadcast_object
 from distinit._core import Context
@@ -42,22 +40,18 @@ class Requeue:
                 written.write_bytes(os.fsencode(checkpoint))
 
 
-class Preemption(Callback):
-    """It saves where `ModelCheckpoint` does, from where a run can go on exactly."""
-
-    def __init__(self, dist: Context, requeue: Requeue) -> None:
-        self._dist = dist
-        self._requeue = requeue
-
-    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-        if not _stopping.should_stop(self._dist) or _is_last_step(trainer):
-            return
-        # Rank 0's folder counts, since hosts may not share one.
-        own = trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
-        path = trainer.strategy.broadcast(own)
-        trainer.save_checkpoint(path)
-        self._requeue.point_to(path)
-        _stopping.exit_after_saving(self._dist, f"fit(..., ckpt_path={path!r})")
+def stop_if_signalled(dist: Context, trainer: Any, requeue: Requeue) -> None:
+    """Collective, at the end of a step."""
+    if not _stopping.should_stop(dist) or _is_last_step(trainer):
+        return
+    # Rank 0's folder counts, since hosts may not share one.
+    own = trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
+    path = trainer.strategy.broadcast(own)
+    trainer.save_checkpoint(path)
+    requeue.point_to(path)
+    # The resumed run will not give the loggers this step's values.
+    trainer._logger_connector.update_train_step_metrics()
+    _stopping.exit_after_saving(dist, f"fit(..., ckpt_path={path!r})")
 
 
 def _is_last_step(trainer: Any) -> bool:

@@ -24,10 +24,11 @@ from distinit.lightning import _connectors, _fetchers
 from distinit.lightning._checkpoints import Resumption
 from distinit.lightning._collectives import Collectives
 from distinit.lightning._environment import Environment
-from distinit.lightning._files import WholeFileIO
+from distinit.lightning._files import WholeFileIO, after_pending_saves
 from distinit.lightning._metric_check import metrics_compared
 from distinit.lightning._metrics import Metrics
-from distinit.lightning._preemption import Preemption, Requeue
+from distinit.lightning._preemption import Requeue, stop_if_signalled
+from distinit.lightning._save_order import saves_come_last
 from distinit.lightning._step import TrainingStep, has_batch_hooks
 from distinit.torch._loader import Step, StepLoader, require_micro_batches
 from distinit.torch._rank import device
@@ -121,13 +122,15 @@ class Strategy(DDPStrategy):
         self._patches.enter_context(metrics_compared(self._dist, trainer))
         if trainer.state.fn == "fit":
             self._patches.enter_context(signals_caught(self._dist))
+            stop = functools.partial(stop_if_signalled, self._dist, trainer, self._requeue)
+            self._patches.enter_context(saves_come_last(trainer, stop))
         self._metrics = Metrics(self._dist, self.lightning_module)
 
     def setup(self, trainer: Any) -> None:
         super(DDPStrategy, self).setup(trainer)
         if trainer.state.fn == "fit":
             self._resumption.note_model_as_built(self.lightning_module)
-            self._resumption.restore_model_state(trainer)
+            self._resumption.restore_tensors(trainer)
             self._training = Training(self._dist, self.lightning_module, self.micro_batches)
         else:
             broadcast_parameters(self._dist, self.lightning_module)
@@ -199,6 +202,7 @@ class Strategy(DDPStrategy):
 
     def _begin_step(self, step: Step) -> Any:
         """Returns the batch that Lightning moves to the device and shows to its hooks."""
+        self._resumption.on_step()
         self._step = TrainingStep(self.lightning_module, step, self._training, self._metrics)
         return self._step.first_batch()
 
@@ -233,9 +237,6 @@ class Strategy(DDPStrategy):
         self._resumption.on_train_start(trainer, self._metrics)
         if self._resumption.steps is not None:
             announce(self._dist, self._resumption.steps)
-        preemption = Preemption(self._dist, self._requeue)
-        trainer.callbacks.append(preemption)
-        self._patches.callback(trainer.callbacks.remove, preemption)
 
     def on_predict_end(self) -> None:
         """`predict` returns all ranks' predictions. Writers have had this rank's alone."""
@@ -277,6 +278,10 @@ class Strategy(DDPStrategy):
             trainer = self.lightning_module.trainer
             checkpoint = self._resumption.with_state(checkpoint, trainer, self._metrics)
         super().save_checkpoint(checkpoint, *arguments, **options)
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        remove = functools.partial(super().remove_checkpoint, filepath)
+        after_pending_saves(self.checkpoint_io, remove)
 
     def load_checkpoint(
         self, checkpoint_path: Any, *arguments: Any, **options: Any

@@ -6,6 +6,7 @@ The library knows the job's settings and compares manifests. This adds the train
 import importlib.metadata
 import os
 from collections.abc import Mapping
+from enum import Enum
 from typing import Any
 
 import torch
@@ -36,7 +37,10 @@ def settings_of(
         framework: importlib.metadata.version(framework),
         "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "unset"),
     }
-    return _as_text({**job, **training, **options})
+    values = {
+        name: value.value if isinstance(value, Enum) else value for name, value in options.items()
+    }
+    return _as_text({**job, **training, **values})
 
 
 def describe_checkpoint(settings: Mapping[str, str], module: torch.nn.Module) -> dict[str, Any]:

@@ -6,10 +6,11 @@ by comparing the model with what it was when the training began. What has not ch
 since the resumed script builds it again.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from distinit.torch._weights import fingerprints_of, tensors_of, unsaved_buffer_names
 
@@ -21,7 +22,14 @@ class Baseline:
         self.module = module
         self._fingerprints = fingerprints_of(module)
         self._requires_grad = _requires_grad_of(module)
-        self._attributes = {path: _numbers_of(layer) for path, layer in module.named_modules()}
+        self._numbers: dict[str, dict[str, float]] | None = None
+
+    def note_attributes(self) -> None:
+        """After the hooks that start a training. What they set, such as a clock, is no state."""
+        if self._numbers is None:
+            self._numbers = {
+                path: _numbers_of(layer) for path, layer in self.module.named_modules()
+            }
 
     def unsaved_state(
         self, fingerprints: Mapping[str, str], is_saved: Callable[[str], bool]
@@ -34,9 +42,10 @@ class Baseline:
         tensors, unsaved_buffers = tensors_of(self.module), unsaved_buffer_names(self.module)
         changed = [name for name in tensors if fingerprints[name] != self._fingerprints.get(name)]
         changed_buffers = dict(self.module.named_buffers()).keys() & changed
+        buffer_owners = {name.rpartition(".")[0] for name in changed_buffers}
         state = {
             "tensors": {
-                name: tensors[name].detach().to("cpu", copy=True)
+                name: _copy_on_host(tensors[name])
                 for name in changed
                 if name in unsaved_buffers or not is_saved(name)
             },
@@ -45,43 +54,68 @@ class Baseline:
                 for name, value in _requires_grad_of(self.module).items()
                 if value != self._requires_grad.get(name, value)
             },
-            "attributes": self._changed_attributes(
-                {name.rpartition(".")[0] for name in changed_buffers}
-            ),
+            "attributes": dict(self._changed_numbers(buffer_owners)),
+            "tensor_attributes": dict(self._tensor_attributes(buffer_owners)),
         }
         return {part: values for part, values in state.items() if values}
 
-    def _changed_attributes(self, layers_with_changed_buffers: set[str]) -> dict[str, float]:
+    def _changed_numbers(self, buffer_owners: set[str]) -> Iterator[tuple[str, float]]:
         """A whole number or a flag often describes a cache or a hook, which cannot be saved. So it
         counts as state only beside a buffer that has changed, as the position in a queue does.
         """
-        return {
-            f"{path}.{name}": value
-            for path, layer in self.module.named_modules()
-            for name, value in _numbers_of(layer).items()
-            if value != self._attributes.get(path, {}).get(name)
-            and (type(value) is float or path in layers_with_changed_buffers)
-        }
+        if self._numbers is None:
+            return
+        for path, layer in self.module.named_modules():
+            for name, value in _numbers_of(layer).items():
+                before = self._numbers.get(path, {}).get(name)
+                if value != before and (type(value) is float or path in buffer_owners):
+                    yield f"{path}.{name}", value
+
+    def _tensor_attributes(self, buffer_owners: set[str]) -> Iterator[tuple[str, Any]]:
+        """Each is a tensor or a tuple of them, which the numbers beside it may describe.
+
+        The value says whether it is a tuple, and for each tensor whether it is on a GPU.
+        """
+        for path in sorted(buffer_owners):
+            for name, value in vars(self.module.get_submodule(path)).items():
+                items = value if type(value) is tuple else (value,)
+                if items and all(type(item) is Tensor and not item.requires_grad for item in items):
+                    copies = [(_copy_on_host(item), item.is_cuda) for item in items]
+                    yield f"{path}.{name}", (items is value, copies)
 
 
-def restore(module: torch.nn.Module, state: Mapping[str, Any], device: torch.device) -> None:
-    """`device` is for a buffer that the model does not have yet.
+def restore_tensors(module: torch.nn.Module, state: Mapping[str, Any], gpu: torch.device) -> None:
+    """The parameters and buffers. `gpu` is the rank's device."""
+    for layer, name, value in _entries(module, state, "tensors"):
+        _restore_tensor(layer, name, value, gpu)
+    for layer, name, value in _entries(module, state, "requires_grad"):
+        if (parameter := getattr(layer, name, None)) is not None:
+            parameter.requires_grad_(value)
 
-    What has no layer in this model is left out. The check of the loaded weights then names it.
-    """
+
+def restore(module: torch.nn.Module, state: Mapping[str, Any], gpu: torch.device) -> None:
+    """The attributes too. A `Baseline` must have noted them first."""
+    restore_tensors(module, state, gpu)
+    for layer, name, value in _entries(module, state, "attributes"):
+        setattr(layer, name, value)
+    for layer, name, (is_tuple, copies) in _entries(module, state, "tensor_attributes"):
+        items = tuple(item.to(gpu if is_on_gpu else "cpu", copy=True) for item, is_on_gpu in copies)
+        setattr(layer, name, items if is_tuple else items[0])
+
+
+def _entries(
+    module: torch.nn.Module, state: Mapping[str, Any], part: str
+) -> Iterator[tuple[torch.nn.Module, str, Any]]:
+    """What has no layer in this model is left out. The check of the loaded weights names it."""
     layers = dict(module.named_modules())
-    for part, values in state.items():
-        for full_name, value in values.items():
-            path, _, name = full_name.rpartition(".")
-            layer = layers.get(path)
-            if layer is None:
-                continue
-            if part == "attributes":
-                setattr(layer, name, value)
-            elif part == "tensors":
-                _restore_tensor(layer, name, value, device)
-            elif (parameter := getattr(layer, name, None)) is not None:
-                parameter.requires_grad_(value)
+    for full_name, value in state.get(part, {}).items():
+        path, _, name = full_name.rpartition(".")
+        if path in layers:
+            yield layers[path], name, value
+
+
+def _copy_on_host(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)
 
 
 def _restore_tensor(

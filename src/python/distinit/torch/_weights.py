@@ -1,6 +1,6 @@
 """Fingerprints of a model's tensors, by which a resume verifies what the framework has loaded."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -47,11 +47,12 @@ def require_loaded(
     saved: Mapping[str, str] | None,
     checkpoint: str,
     *,
-    ignored: Set[str] = frozenset(),
+    is_excused: Callable[[str, str | None], bool] = lambda _name, _fingerprint: False,
 ) -> None:
     """Collective. Refuses to go on unless rank 0's model has the tensors that were saved.
 
     `saved` are rank 0's `fingerprints_of` from the time of the save, if the checkpoint has them.
+    `is_excused` may let a tensor differ, given its name and its fingerprint now.
     """
 
     def compare() -> None:
@@ -59,8 +60,12 @@ def require_loaded(
             return
         current = fingerprints_of(module)
         # A cache that the model has made since then is no part of the checkpoint.
-        names = (saved.keys() | (current.keys() - unsaved_buffer_names(module))) - ignored
-        wrong = sorted(name for name in names if saved.get(name) != current.get(name))
+        names = saved.keys() | (current.keys() - unsaved_buffer_names(module))
+        wrong = [
+            name
+            for name in sorted(names)
+            if saved.get(name) != current.get(name) and not is_excused(name, current.get(name))
+        ]
         if not wrong:
             return
         shown = ", ".join(map(repr, wrong[:_MOST_NAMES_SHOWN]))

@@ -38,31 +38,33 @@ class Callbacks:
 
     def state_dict(self) -> dict[str, Any]:
         is_stopping = self._trainer.control.should_training_stop
-        return {"given": self._given, "stopped_by": self._stopped_by if is_stopping else None}
+        return {
+            "given": self._given,
+            "states": {key: _to_json(callback.state()) for key, callback in self._stateful()},
+            "stopped_by": self._stopped_by if is_stopping else None,
+        }
 
     def restore(self, saved: dict[str, Any]) -> None:
-        """`saved` is a `state_dict()`. The callbacks' own states are in the `TrainerState`."""
-        states = self._trainer.state.stateful_callbacks
-        stateful = list(self._stateful())
-        for key, callback in stateful:
-            name = type(callback).__name__
+        """`saved` is a `state_dict()`, or is empty for a checkpoint that has only Trainer's."""
+        stock_states = self._trainer.state.stateful_callbacks
+        for key, callback in self._stateful():
             # Trainer cannot save a callback that the resumed script has added.
-            history = states.setdefault(name, callback.state())
-            # For several callbacks of one class, Trainer appends their states at each save.
-            peers = [own for own, other in stateful if type(other).__name__ == name]
-            newest = history[-len(peers) :] if isinstance(history, list) else [history]
-            state = dict(zip(peers, newest, strict=False)).get(key, {})
+            stock_state = stock_states.setdefault(type(callback).__name__, callback.state())
+            if "states" in saved:
+                state = _from_json(saved["states"].get(key)) or {}
+            else:
+                # Trainer mixes the states of several callbacks of one class in a list.
+                state = stock_state if isinstance(stock_state, dict) else {}
             values = dict(state.get("attributes", {}))
             if self._is_unchanged(key, saved):
                 # An argument that training has changed is state as well.
-                given = saved["given"][key]
                 values |= {
-                    argument: value
-                    for argument, value in state.get("args", {}).items()
-                    if value != given.get(argument) and hasattr(callback, argument)
+                    name: value
+                    for name, value in state.get("args", {}).items()
+                    if value != self._given[key].get(name) and hasattr(callback, name)
                 }
-            for attribute, value in values.items():
-                setattr(callback, attribute, copy.deepcopy(value))
+            for name, value in values.items():
+                _assign(callback, name, value)
 
     def lasting_stop(self, saved: dict[str, Any]) -> str | None:
         """The callback that had stopped the saved run, if this script has it too and unchanged.
@@ -90,3 +92,30 @@ class Callbacks:
 
 def _arguments_of(callback: Any) -> dict[str, Any]:
     return dict(callback.state().get("args", {}))
+
+
+def _assign(callback: Any, name: str, value: Any) -> None:
+    own = getattr(callback, name, None)
+    if isinstance(own, dict) and isinstance(value, dict):
+        # It may be a `defaultdict` or a `Counter`, and must stay one.
+        value, entries = copy.copy(own), value
+        value.clear()
+        value.update(entries)
+    setattr(callback, name, value)
+
+
+def _to_json(value: Any) -> Any:
+    """Plain JSON would turn tuples into lists, and the keys of a dictionary into text."""
+    if isinstance(value, dict):
+        return {"dict": [[_to_json(key), _to_json(item)] for key, item in value.items()]}
+    if isinstance(value, tuple):
+        return {"tuple": _to_json(list(value))}
+    return [_to_json(item) for item in value] if isinstance(value, list) else value
+
+
+def _from_json(value: Any) -> Any:
+    if isinstance(value, dict) and "dict" in value:
+        return {_from_json(key): _from_json(item) for key, item in value["dict"]}
+    if isinstance(value, dict):
+        return tuple(_from_json(value["tuple"]))
+    return [_from_json(item) for item in value] if isinstance(value, list) else value

@@ -1,14 +1,17 @@
 """Saves Trainer's checkpoints, and resumes from one as if the run had never stopped."""
 
+import contextlib
+import copy
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from transformers import Trainer
 
-from distinit import _core, _strict
-from distinit._collectives import broadcast_object
+from distinit import _core, _strict, _whole_files
+from distinit._collectives import broadcast_object, on_every_rank
 from distinit._patching import replaced
 from distinit.torch import _manifest, _unsaved_state, _weights
 from distinit.torch._loader import StepLoader
@@ -16,7 +19,7 @@ from distinit.transformers import _folders
 from distinit.transformers._callbacks import Callbacks
 from distinit.transformers._loading import Resumed
 from distinit.transformers._progress import Progress
-from distinit.transformers._saving import written_whole
+from distinit.transformers._saving import save_whole
 
 # The arguments that affect the bits. The learning rate and its like are in the optimizer's state.
 # A run may be extended, so max_steps and num_train_epochs are not among them.
@@ -58,10 +61,15 @@ class Checkpoints:
         self._group = steps._group
         self._baseline = baseline
         self._resumed = resumed
+        self._has_saved = False
 
     def save(self, folder: Path, save_stock_files: Callable[[], None]) -> None:
         trainer, state = self._trainer, self._trainer.state
         best = state.best_model_checkpoint
+        if not self._has_saved:
+            self._has_saved = True
+            clean_up = functools.partial(_whole_files.remove_partial_writes, folder.parent)
+            on_every_rank(self._group, clean_up, name="the removal of partial checkpoints")
 
         def add_files(staged: Path) -> None:
             # Trainer takes the best step's folder if there is one. The new folder is not there
@@ -74,12 +82,9 @@ class Checkpoints:
 
         # Every rank has the same generators, and the stock method writes on all ranks.
         save_generators = trainer._save_rng_state if trainer.args.should_save else lambda _: None
-        with (
-            replaced(trainer, _save_rng_state=save_generators),
-            written_whole(trainer, folder, add_files),
-        ):
-            save_stock_files()
-            self._share_best_checkpoint()
+        with replaced(trainer, _save_rng_state=save_generators):
+            save_whole(self._group, trainer, folder, save_stock_files, add_files)
+        self._share_best_checkpoint()
 
     def load_position(self) -> None:
         """After Trainer has read its own state, and before it has made the optimizer."""
@@ -91,20 +96,59 @@ class Checkpoints:
         self.progress = Progress.from_state(saved.get("progress"), self._trainer.state.global_step)
         self._share_best_checkpoint()
 
-    def restore_state(self) -> None:
-        """Of the callbacks and the model, once the optimizer has been made for the model as built.
+    def before_training(self) -> None:
+        """Once the optimizer has been made for the model as it was built."""
+        trainer = self._trainer
+        self.progress.restore_losses(trainer)
+        if self._resumed is not None:
+            self.callbacks.restore(self.progress.callbacks)
+            _unsaved_state.restore_tensors(trainer.model, self._unsaved, trainer.args.device)
 
-        A second call undoes what the hooks that a resume repeats have done to that state.
+    def after_start_hooks(self) -> None:
+        """`on_train_begin` may have reset some state, or changed the weights."""
+        self._baseline.note_attributes()
+        if self._resumed is not None:
+            self._restore_state()
+            self._verify_weights(self._resumed)
+
+    @contextlib.contextmanager
+    def changes_undone(self) -> Iterator[None]:
+        """Around an event that the saved run had seen already, and the resumed run sees again.
+
+        Callbacks may need the call, but the checkpoint already has its effect on the training.
         """
         assert self._resumed is not None
-        self.callbacks.restore(self.progress.callbacks)
-        unsaved = _folders.read_unsaved_state(self._resumed.folder, self._resumed.state)
-        _unsaved_state.restore(self._trainer.model, unsaved, self._trainer.args.device)
+        trainer, groups = self._trainer, self._trainer.optimizer.param_groups
+        settings = [
+            {key: copy.deepcopy(value) for key, value in group.items() if key != "params"}
+            for group in groups
+        ]
+        fingerprints = _weights.fingerprints_of(trainer.model)
+        yield
+        if _manifest.FINGERPRINTS not in self._resumed.state:
+            # Such a checkpoint has too little to restore, so the event's effect stays.
+            return
+        for group, saved in zip(groups, settings, strict=False):
+            group.update(saved)
+        own_change = _weights.fingerprints_of(trainer.model) != fingerprints
+        if has_changed := broadcast_object(self._group, own_change, name="on_epoch_begin"):
+            trainer._load_from_checkpoint(str(self._resumed.folder))
+        self._restore_state()
+        if has_changed:
+            self._verify_weights(self._resumed)
 
-    def verify_weights(self) -> None:
+    @functools.cached_property
+    def _unsaved(self) -> dict[str, Any]:
         assert self._resumed is not None
-        saved = self._resumed.state.get(_manifest.FINGERPRINTS)
-        _weights.require_loaded(self._group, self._trainer.model, saved, str(self._resumed.folder))
+        return _folders.read_unsaved_state(self._resumed.folder, self._resumed.state)
+
+    def _restore_state(self) -> None:
+        self.callbacks.restore(self.progress.callbacks)
+        _unsaved_state.restore(self._trainer.model, self._unsaved, self._trainer.args.device)
+
+    def _verify_weights(self, resumed: Resumed) -> None:
+        saved = resumed.state.get(_manifest.FINGERPRINTS)
+        _weights.require_loaded(self._group, self._trainer.model, saved, str(resumed.folder))
 
     def is_finished(self) -> bool:
         """Whether the saved run had taken its last step."""
@@ -135,8 +179,10 @@ class Checkpoints:
 
     def _settings(self) -> dict[str, str]:
         trainer = self._trainer
-        values = {name: getattr(trainer.args, name) for name in _ARGUMENTS}
-        options = {name: getattr(value, "value", value) for name, value in values.items()}
+        options = {name: getattr(trainer.args, name) for name in _ARGUMENTS}
+        if trainer.args.metric_for_best_model is not None:
+            # It changes how that metric is rounded, and so which model counts as the best.
+            options["per_device_eval_batch_size"] = trainer.args.per_device_eval_batch_size
         config = getattr(trainer.model, "config", None)
         for kernel in ("attn_implementation", "experts_implementation"):
             options[kernel] = getattr(config, f"_{kernel}", None)

@@ -32,8 +32,9 @@ def write_additions(folder: Path, state: dict[str, Any], baseline: Baseline) -> 
     is_saved = _saved_tensors_in(folder, baseline.module, fingerprints)
     if unsaved := baseline.unsaved_state(fingerprints, is_saved):
         torch.save(unsaved, folder / _UNSAVED_STATE_FILE)
-    # PyTorch loads a damaged file without a word. The weights are verified in the model instead.
-    files = {file.name: _fingerprint_of_file(file) for file in sorted(folder.glob("*.pt"))}
+    # PyTorch and safetensors load a damaged file without a word.
+    with_tensors = sorted([*folder.glob("*.pt"), *folder.glob("*.safetensors")])
+    files = {file.name: _fingerprint_of_file(file) for file in with_tensors}
     (folder / _STATE_FILE).write_text(json.dumps({**state, "files": files}, indent=2) + "\n")
 
 
@@ -69,11 +70,7 @@ def require_resumable(group: Group, folder: Path) -> None:
             " newest that is whole"
         )
     state = read_state(folder)
-    for name, expected in state.get("files", {}).items():
-        file = folder / name
-        if not file.is_file() or _fingerprint_of_file(file) != expected:
-            problem = "has changed since it was saved" if file.is_file() else "is missing"
-            _strict.refuse(group, f"{str(file)!r} {problem}; resume from another checkpoint")
+    require_intact(group, folder, state)
     names = state["files"] if "files" in state else [file.name for file in folder.iterdir()]
     if not {OPTIMIZER_NAME, SCHEDULER_NAME} <= set(names):
         _strict.refuse(
@@ -81,6 +78,17 @@ def require_resumable(group: Group, folder: Path) -> None:
             f"{str(folder)!r} does not have the state of the optimizer and the scheduler, so both"
             " would start afresh; resume from a checkpoint that was saved without save_only_model",
         )
+
+
+def require_intact(group: Group, folder: Path, state: dict[str, Any], suffix: str = "") -> None:
+    """Refuses a saved file with that suffix that is missing or has changed."""
+    for name, expected in state.get("files", {}).items():
+        file = folder / name
+        if name.endswith(suffix) and not (
+            file.is_file() and _fingerprint_of_file(file) == expected
+        ):
+            problem = "has changed since it was saved" if file.is_file() else "is missing"
+            _strict.refuse(group, f"{str(file)!r} {problem}; use another checkpoint")
 
 
 def newest_whole_checkpoint(parent: Path) -> str | None:
@@ -117,7 +125,9 @@ def _saved_tensors_in(
             for file in adapters
             for tensor in safetensors.torch.load_file(file).values()
         }
-        return lambda name: fingerprints[name] in saved
+        # Buffers such as counters often have equal values.
+        parameters = dict(model.named_parameters())
+        return lambda name: name in parameters and fingerprints[name] in saved
     left_out = getattr(model, "_keys_to_ignore_on_save", None) or ()
     return lambda name: name not in left_out
 

@@ -10,7 +10,7 @@ from typing import Any
 import transformers.trainer
 
 from distinit import _strict, _whole_files
-from distinit._collectives import broadcast_object, on_every_rank
+from distinit._collectives import broadcast_object, on_every_rank, on_rank_zero
 from distinit._core import Context
 from distinit._patching import replaced, require_attributes
 from distinit.torch import _manifest, _unsaved_state, _weights
@@ -81,7 +81,7 @@ class Loading:
 
     def _recover(self) -> None:
         if self._trainer.args.should_save:
-            _whole_files.recover(Path(self._trainer.args.output_dir))
+            _whole_files.finish_replacements(Path(self._trainer.args.output_dir))
 
     def _find_newest(self, parent: str) -> str | None:
         """Rank 0's choice counts, since another host's disk may lag or hold an older run."""
@@ -93,6 +93,7 @@ class Loading:
     ) -> None:
         resumed = self.open(checkpoint)
         assert resumed is not None
+        # It must be taken before the weights are loaded.
         self.baseline()
         self._load_weights(
             resumed.folder, resumed.state, functools.partial(load, checkpoint, *rest, **options)
@@ -103,13 +104,20 @@ class Loading:
         trainer, dist = self._trainer, self._dist
         folder = Path(trainer.state.best_model_checkpoint)
         state = _folders.read_state(folder) if dist.rank == 0 else {}
+        on_rank_zero(dist, lambda: _folders.require_intact(dist, folder, state, ".safetensors"))
+        before = _weights.fingerprints_of(trainer.model) if state else {}
         self._load_weights(folder, state, load)
         unsaved = broadcast_object(dist, _folders.read_unsaved_state(folder, state), name="model")
         _unsaved_state.restore(trainer.model, unsaved, trainer.args.device)
-        saved = state.get(_manifest.FINGERPRINTS)
-        # A cache may have grown since the best step.
         caches = _weights.unsaved_buffer_names(trainer.model)
-        _weights.require_loaded(dist, trainer.model, saved, str(folder), ignored=caches)
+
+        def is_excused(name: str, fingerprint: str | None) -> bool:
+            # A cache may have grown since the best step. And a subclass may have saved other values
+            # on purpose, such as rounded ones. The fault to find is a tensor that was not loaded.
+            return name in caches or fingerprint != before.get(name)
+
+        saved = state.get(_manifest.FINGERPRINTS)
+        _weights.require_loaded(dist, trainer.model, saved, str(folder), is_excused=is_excused)
         broadcast_parameters(dist, trainer.model)
 
     def _load_weights(self, folder: Path, state: dict[str, Any], load: Callable[[], None]) -> None:
@@ -128,6 +136,7 @@ class Loading:
                 load()
             return
         result = model.load_state_dict(converted, strict=False)
+        # Trainer would now load the tensors again, unconverted, wherever a name happens to fit.
         with (
             replaced(model, load_state_dict=lambda *_, **__: result),
             replaced(trainer, _issue_warnings_after_load=lambda _: check_and_warn(result)),

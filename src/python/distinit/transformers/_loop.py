@@ -63,7 +63,6 @@ class Loop:
         self._count_tokens = trainer._track_num_input_tokens
         self._init_state = trainer._init_training_state
         self._log_save_evaluate = trainer._maybe_log_save_evaluate
-        self._save_stock_files = trainer._save_checkpoint
         self._load_generators = trainer._load_rng_state
         self._finalize = trainer._finalize_training
         self._given_arguments = {
@@ -82,8 +81,8 @@ class Loop:
         self.dataset = loader.dataset
         self._checkpoints = Checkpoints(trainer, self._steps, baseline, resumed)
 
-        # The last of the events that a resumed run sees a second time.
-        self._last_repeated_event: str | None = None
+        # Whether the resumed run has yet to call `on_epoch_begin` for an epoch that had begun.
+        self._repeats_epoch_begin = False
         # Whether the resumed run is in an epoch of which only the end is left.
         self._only_ends_epoch = False
         self._is_finished = False
@@ -162,32 +161,31 @@ class Loop:
             epoch, step = open_epoch
         elif self._is_finished:
             epoch, step = trainer.state.num_train_epochs, 0
-        self._last_repeated_event = "on_epoch_begin" if step > 0 else "on_train_begin"
+        self._repeats_epoch_begin = step > 0
         return epoch, step
 
     def _on_event(self, event: str, *arguments: Any, **options: Any) -> Any:
         trainer, checkpoints = self._trainer, self._checkpoints
+        repeated: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if event == "on_train_begin":
-            if self._resumed is not None:
-                checkpoints.restore_state()
+            checkpoints.before_training()
             self._training = Training(self._dist, trainer.model, trainer.micro_batches)
             trainer.callback_handler.train_dataloader = self._loader
-            checkpoints.progress.restore_losses(trainer)
             announce(self._dist, self._steps)
         elif event == "on_epoch_begin":
             seed_epoch(self._dist, self._seed, self._steps.epoch)
+            if self._repeats_epoch_begin:
+                self._repeats_epoch_begin, repeated = False, checkpoints.changes_undone()
         elif event == "on_epoch_end":
             checkpoints.progress.open_epoch = None
             if self._only_ends_epoch:
                 self._return_to_saved_moment()
-        with self._arguments_as_given(), seen_as_job_of(self._dist.size):
+        with repeated, self._arguments_as_given(), seen_as_job_of(self._dist.size):
             control = checkpoints.callbacks.call(event, *arguments, **options)
         if event == "on_optimizer_step":
             self._training.audit(trainer.state.global_step)
-        elif event == self._last_repeated_event:
-            self._last_repeated_event = None
-            checkpoints.restore_state()
-            checkpoints.verify_weights()
+        elif event == "on_train_begin":
+            checkpoints.after_start_hooks()
             control.should_training_stop |= self._is_finished
         return control
 
@@ -200,9 +198,6 @@ class Loop:
         control.should_log = control.should_evaluate = control.should_save = False
 
     def _finish(self, *arguments: Any, **options: Any) -> Any:
-        if self._last_repeated_event is not None:
-            # No epoch has begun, since the script now asks for fewer than the checkpoint has had.
-            self._checkpoints.verify_weights()
         finalize = functools.partial(self._finalize, *arguments, **options)
         return self._checkpoints.progress.finish(self._trainer, finalize)
 
@@ -233,8 +228,10 @@ class Loop:
         step = trainer.state.global_step
         progress.note_save(step, *self._last_step, is_scheduled=is_scheduled)
         with seen_as_job_of(1), self._arguments_as_given():
-            save_stock_files = functools.partial(self._save_stock_files, model, trial)
-            self._checkpoints.save(self._folder_of_step(trial), save_stock_files)
+            self._checkpoints.save(
+                self._folder_of_step(trial),
+                lambda: type(trainer)._save_checkpoint(trainer, model, trial),
+            )
         self._last_save = step, not trainer.args.save_only_model
 
     def _folder_of_step(self, trial: Any) -> Path:

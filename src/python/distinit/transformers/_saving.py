@@ -12,7 +12,11 @@ import transformers.trainer
 import transformers.trainer_utils
 
 from distinit import _whole_files
+from distinit._collectives import broadcast_object
+from distinit._core import Group
 from distinit._patching import replaced
+
+AddFiles = Callable[[Path], None]
 
 # Trainer's methods that write into a checkpoint. Their first argument is its folder.
 _WRITERS = ("save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
@@ -29,12 +33,35 @@ def removals_made_whole() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def written_whole(trainer: Any, folder: Path, add_files: Callable[[Path], None]) -> Iterator[None]:
-    """Around Trainer's `_save_checkpoint`, on every rank.
+def save_whole(
+    group: Group, trainer: Any, folder: Path, save: Callable[[], None], add_files: AddFiles
+) -> None:
+    """Collective. `save` calls the Trainer's `_save_checkpoint`, which may be a subclass's.
 
-    Trainer writes its state last, and then uploads the folder and deletes older ones. So that write
-    is the moment to call `add_files` with the scratch folder, and to commit.
+    Only the stock method is staged, since a subclass writes to paths that it has computed itself.
+    `add_files` gets the folder with Trainer's files, on the ranks that save.
+    """
+    stock, was_staged = transformers.Trainer._save_checkpoint, False
+
+    def save_staged(*arguments: Any, **options: Any) -> None:
+        nonlocal was_staged
+        was_staged = True
+        with _written_whole(group, trainer, folder, add_files):
+            stock(*arguments, **options)
+
+    transformers.Trainer._save_checkpoint = save_staged
+    try:
+        save()
+    finally:
+        transformers.Trainer._save_checkpoint = stock
+    if not was_staged and trainer.args.should_save and folder.is_dir():
+        add_files(folder)
+
+
+@contextlib.contextmanager
+def _written_whole(group: Group, trainer: Any, folder: Path, add_files: AddFiles) -> Iterator[None]:
+    """Trainer writes its state last, and then uploads the folder and deletes older ones. So that
+    write is the moment to add our files and to commit.
     """
     with _whole_files.staged_folder(folder) as staged, contextlib.ExitStack() as redirections:
 
@@ -61,3 +88,5 @@ def written_whole(trainer: Any, folder: Path, add_files: Callable[[Path], None])
         redirections.enter_context(replaced(trainer, **writers))
         redirections.enter_context(replaced(trainer.state, save_to_json=save_state_and_commit))
         yield
+        # A subclass may have written on the other ranks too. Their files join the committed ones.
+        staged.committed = broadcast_object(group, staged.committed, name="checkpoint")
