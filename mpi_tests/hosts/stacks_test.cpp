@@ -70,7 +70,7 @@ TEST_CASE("ranks that have finished, and those that cannot be seen, are named so
 
   for (const auto& [job, words] : std::vector<std::pair<Outcome, Words>>{
            {last.get(), {"exited with status 0, and has waited 2 s for rank 0", "wait_for_disk()"}},
-           {blocking.get(), {"its thread takes no signal"}},
+           {blocking.get(), {"handles or blocks SIGURG"}},
            {threaded.get(), {"thread::join()", "made its last call", "wait_for_disk()"}}}) {
     INFO(job);
     check_one_warning(job);

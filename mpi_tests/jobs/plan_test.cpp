@@ -46,6 +46,19 @@ Threads  ranks 0-1: its share of 2 cores
 )");
 }
 
+TEST_CASE("plan warns of a rank that gets only the efficiency cores of a saved machine") {
+  const auto [name, value, warnings] = GENERATE(table<std::string, std::string, int>(
+      {{"CoreType", "IntelAtom", 1}, {"LinuxCapacity", "400", 1}, {"LinuxCapacity", "1000", 0}}));
+  const std::string kind = fmt::format(
+      "<cpukind cpuset=\"0xc\">\n<info name=\"{}\" value=\"{}\"/>\n</cpukind>\n</topology>", name,
+      value);
+  const ScratchFolder folder;
+  const std::string xml = MachineShape{1, 4, 1, 2}.xml();
+  const std::string path = folder.write("hybrid.xml", with_replaced(xml, "</topology>", kind));
+  const Outcome plan = run_distinit({}, {"plan", "--topology", path, "--bind", "cores"});
+  CHECK(occurrences(plan.out + plan.err, "CPUs 2-3 are efficiency cores") == warnings);
+}
+
 TEST_CASE("plan says of this machine and of a saved job what the job itself says") {
   const Words options{"--json", "--seed=7", "--bind=cores", "--gpus=2,0"};
   const Outcome job = run_distinit(mpirun("3"), Words{"info"} + options);

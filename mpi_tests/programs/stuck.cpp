@@ -31,7 +31,7 @@ void hold_up(std::string_view how) {
     pthread_sigmask(SIG_BLOCK, &all, nullptr);
   }
   if (how == "stopped") std::raise(SIGSTOP);
-  if (how == "spinning") return search_in_vain();
+  if (how == "spinning" || how == "blocking") return search_in_vain();
   wait_for_disk();
 }
 

@@ -5,6 +5,7 @@ import random
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -114,7 +115,7 @@ def test_each_spelling_becomes_the_launchers_flags(flags_for):
         assert flags_for(words) == flags
     assert flags_for("-n 9", "Open MPI") == "-n 9 --bind-to none --oversubscribe"
     in_job = flags_for("--nproc-per-node 4", "Open MPI", SLURM_JOB_ID=1, MINE="secret")
-    assert in_job.startswith("-N 4 --bind-to none -x ")
+    assert in_job.startswith("--map-by ppr:4:node:OVERSUBSCRIBE --bind-to none -x ")
     assert "-x MINE " in in_job
     assert "secret" not in in_job and "SLURM" not in in_job
 
@@ -147,3 +148,121 @@ def test_bad_input_is_refused_with_its_remedy(flags_for):
     }.items():
         assert message in flags_for(words, status=2)
     assert "cannot find MPI's launcher '/nowhere'" in flags_for("-n 1", status=2, MPIRUN="/nowhere")
+
+
+def test_slots_count_as_they_do_for_mpirun(flags_for, tmp_path):
+    hosts = tmp_path / "hosts"
+    for text, words, flags in [
+        ("a max_slots=3", "", "-hosts a:3 -n 3"),
+        ("a slots=2 max-slots=4\nb cpu_max=1", "", "-hosts a:2,b:1 -n 3"),
+        ("a slots=auto\nb:auto", "-n 5", "-hosts a:3,b:2 -n 5"),
+    ]:
+        hosts.write_text(text)
+        assert flags_for(f"--hostfile {hosts} {words}") == flags
+    for text, words, message in [
+        ("a max_slots=3", "--nproc-per-node 4", "max_slots=3"),
+        ("a slots=auto", "", "-n or --nproc-per-node"),
+        ("a slot=3", "-n 0", "'slot=', which is ignored"),
+    ]:
+        hosts.write_text(text)
+        assert message in flags_for(f"--hostfile {hosts} {words}", status=2)
+
+
+def test_ranks_per_node_may_outnumber_the_tasks_of_a_slurm_job(run):
+    job = {"SLURM_JOB_ID": 1, "SLURM_JOBID": 1, "SLURM_NODELIST": os.uname().nodename}
+    job |= {"SLURM_TASKS_PER_NODE": 1, "SLURM_JOB_CPUS_PER_NODE": 8, "SLURM_CPUS_PER_TASK": 8}
+    # There is no srun here.
+    job |= {"OMPI_MCA_plm": "rsh", "PRTE_MCA_plm": "ssh", "HYDRA_LAUNCHER": "fork"}
+    assert run([*RUN, "--nproc-per-node", "2", "echo", "rank"], variables=job).out == "rank\n" * 2
+
+
+def start_two_shells(script, **options):
+    """Returns `distinit run` when both of its ranks are ready."""
+    command = [*RUN, "-n", "2", "sh", "-c", f"{script}; echo ready; while :; do sleep 0.1; done"]
+    job = subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.PIPE, **options)
+    assert job.stdout.readline() + job.stdout.readline() == b"ready\nready\n"
+    return job
+
+
+def status_of(job):
+    try:
+        job.communicate(timeout=60)
+    finally:
+        job.kill()
+    return job.returncode
+
+
+@pytest.mark.parametrize("name", ["TERM", pytest.param("USR1", marks=pytest.mark.slow)])
+def test_a_job_that_a_signal_has_stopped_does_not_pass_for_finished(name):
+    saving, dying = start_two_shells(f"trap 'exit 75' {name}"), start_two_shells("true")
+    for job in (saving, dying):
+        job.send_signal(signal.Signals[f"SIG{name}"])
+    assert status_of(saving) == 75
+    assert status_of(dying) not in (0, 75)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("words", ["run -n 1 true", "check -- true"])
+def test_a_launcher_that_does_not_tell_its_version_is_ended(run, tmp_path, words):
+    stuck = executable(tmp_path / "stuck", "sleep 100 & echo $! >pid; wait")
+    command = [*RUN[:-1], *words.split()]
+    outcome = run(command, cwd=tmp_path, variables={"MPIRUN": stuck}, status=2, timeout=60)
+    assert "did not answer --version" in outcome.err
+    assert not Path("/proc", (tmp_path / "pid").read_text().strip()).exists()
+
+
+@pytest.fixture
+def isolated(run):
+    """The words that run a command in namespaces which end with it, or after a minute."""
+    if "HYDRA" in run([*RUN, "-n", "1", "env"]).out:
+        pytest.skip("these are faults of Open MPI's launcher")
+    words = ["unshare", "--map-root-user", "--pid", "--fork", "--mount-proc"]
+    if subprocess.run([*words, "true"], check=False).returncode != 0:
+        pytest.skip("namespaces are not allowed")
+    return [*words, "timeout", "--signal=KILL", "60"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [("send", "(init_timeout) in MPI_Init"), ("MPI_Finalize", "MPI_Finalize has not returned")],
+)
+def test_a_rank_that_stops_inside_mpi_ends_the_job(run, isolated, tmp_path, function, message):
+    source = f"#include <signal.h>\nint {function}() {{ return raise(SIGSTOP); }}\n"
+    run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", "stop.so"], input=source, cwd=tmp_path)
+    # The other ranks connect to the launcher after this one.
+    rank = executable(
+        tmp_path / "rank",
+        'if [ $OMPI_COMM_WORLD_RANK = 1 ]; then export LD_PRELOAD=./stop.so; else sleep 1; fi\n'
+        'exec "$@"',
+    )
+    script = "import distinit; distinit.init(seed=1, init_timeout=8, collective_timeout=5)"
+    command = [*isolated, *RUN, "-n", "3", rank, sys.executable, "-c", script]
+    assert message in run(command, cwd=tmp_path, variables={"TMPDIR": tmp_path}, status=1).err
+
+
+@pytest.mark.slow
+def test_a_job_ends_when_its_temporary_folder_is_full(run, isolated, tmp_path):
+    mount = 'mount -t tmpfs -o size=64k tmpfs "$TMPDIR" && exec "$@"'
+    script = "import distinit; distinit.init(seed=1, init_timeout=3)"
+    command = [*isolated, "sh", "-c", mount, "sh", *RUN, "-n", "2", sys.executable, "-c", script]
+    assert run(command, variables={"TMPDIR": tmp_path}, status=None).status < 124
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("isolated")
+def test_a_launcher_that_does_not_end_the_job_at_a_signal_is_killed():
+    job = start_two_shells("trap '' TERM", stderr=subprocess.PIPE)
+    os.kill(int(Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text()), signal.SIGSTOP)
+    job.send_signal(signal.SIGTERM)
+    job.send_signal(signal.SIGQUIT)
+    assert status_of(job) == 1
+
+
+@pytest.mark.slow
+def test_a_launcher_that_waits_for_a_slow_reader_is_not_taken_for_stuck():
+    command = [*RUN, "-n", "1", "head", "-c", "100000", "/dev/zero"]
+    with subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.PIPE) as job:
+        time.sleep(15)
+        assert len(job.communicate(timeout=60)[0]) == 100000
+    assert job.returncode == 0

@@ -42,6 +42,35 @@ def test_ranks_that_hold_the_gil_are_shown_with_their_function(job, layout):
     assert every.err.count("no rank has entered a collective") == 1
 
 
+def block_in_system_calls():
+    import ctypes
+    import subprocess
+
+    import distinit
+
+    def write_to_slow_reader():
+        options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+        child = subprocess.Popen("sleep 1; wc -c", shell=True, **options)
+        child.stdin.write(bytes(1 << 20))
+        child.stdin.close()
+        return int(child.stdout.read())
+
+    def wait_in_poll():
+        return ctypes.CDLL(None).poll(None, 0, 1000)
+
+    dist = distinit.init(seed=1, collective_timeout=0.2)
+    received = write_to_slow_reader()
+    distinit.barrier(dist)
+    return received, wait_in_poll()
+
+
+def test_a_look_at_a_stack_does_not_cut_a_system_call_short(job):
+    outcome = job(1, block_in_system_calls)
+    assert outcome.results == [[1 << 20, 0]]
+    assert re.search(r"in write_to_slow_reader\n    \w*write \(libc", outcome.err)
+    assert re.search(r"in wait_in_poll\n(    .*\n)*    \w*poll \(libc", outcome.err)
+
+
 def keep_busy():
     import time
 

@@ -67,9 +67,11 @@ TEST_CASE("host file settings that cannot reach the launcher are refused by name
 
 TEST_CASE("a host's other settings are named as ignored, and its slots are not") {
   const ScratchFolder folder;
-  const std::string hosts = folder.write("hosts", "a slots=2 max-slots=4\nb:2:ifhn=b-ib\n");
-  const Outcome outcome = run_check({"--hostfile", hosts, "--layouts", "1+1+1", "--", "true"});
-  CHECK(occurrences(outcome.err, "warning") == 1);
+  const std::string hosts =
+      folder.write("hosts", "a slots=2 max-slots=4\nb:2:ifhn=b-ib\nc slots=auto\nd slot=3\n");
+  const Outcome outcome = run_check({"--hostfile", hosts, "--layouts", "1+1+1+1+1", "--", "true"});
+  CHECK(occurrences(outcome.err, "warning") == 2);
+  CHECK_THAT(outcome.err, contains("'slot=', which is ignored") && contains("host file names 4"));
   CHECK_THAT(outcome.err, contains("line 2") && contains("'ifhn=', which is ignored"));
 }
 

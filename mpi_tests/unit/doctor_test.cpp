@@ -57,6 +57,13 @@ TEST_CASE_METHOD(MadeUpCluster, "doctor finds one-core binding once, also when d
         "share -> Use mpirun --bind-to none\n");
 }
 
+TEST_CASE_METHOD(MadeUpCluster, "doctor finds that Open MPI drops a UCX without threads") {
+  surveys[2].ucx_lacks_threads = true;
+  CHECK_THAT(findings(), contains("ucx-without-threads on 1") && contains("--enable-mt"));
+  surveys[2].variables["OMPI_MCA_pml"] = "cm";
+  CHECK(findings().empty());
+}
+
 TEST_CASE_METHOD(MadeUpCluster, "doctor finds a quota and a small /dev/shm") {
   ranks[0].cpu.quotas = ranks[1].cpu.quotas = {{"job", 2.5}};
   surveys[2].free_shm_bytes = 64U << 20U;

@@ -5,7 +5,7 @@
 #include "cli/exec/process_state.hpp"
 #include "cli/launch/installation.hpp"
 #include "cli/launch/job_shape.hpp"
-#include "cli/launch/signal_relay.hpp"
+#include "cli/launch/launcher_parent.hpp"
 #include "cli/program.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
@@ -84,7 +84,7 @@ class RunCommand : public Command {
       environment.try_emplace("OMPI_MCA_plm_rsh_agent", "/bin/false");
     // Hydra gives the ranks a pipe, in which Python would hold back its output.
     if (kind == Mpirun::hydra) environment.try_emplace("PYTHONUNBUFFERED", "1");
-    if (kind == Mpirun::open_mpi) fork_signal_relay();
+    if (kind == Mpirun::open_mpi) fork_launcher_parent();
     state.exec(words, environment);
   }
 

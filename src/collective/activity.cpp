@@ -45,6 +45,7 @@ void Activity::note_wait(Clock::duration time, std::uint64_t id) {
 void Activity::note_caller() {
   thread_local const pid_t own = gettid();
   caller_.store(own, relaxed);
+  caller_handle_.store(pthread_self(), relaxed);
 }
 
 std::vector<std::string> Activity::last_calls() const {

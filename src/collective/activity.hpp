@@ -1,5 +1,6 @@
 #pragma once
 
+#include <pthread.h>
 #include <sys/types.h>
 
 #include <array>
@@ -15,6 +16,12 @@
 namespace distinit::detail {
 
 struct Queue;
+
+/// A thread as Linux knows it, and as Python does.
+struct ThreadId {
+  pid_t in_kernel = 0;
+  pthread_t handle = 0;
+};
 
 /// How long a rank has waited in distinit's calls during some period.
 struct Waits {
@@ -43,8 +50,10 @@ class Activity {
 
   /// Changes whenever one of the first three is called.
   [[nodiscard]] std::uint64_t polls() const { return polls_.load(relaxed); }
-  /// The thread that last made a collective call, or 0.
-  [[nodiscard]] pid_t caller() const { return caller_.load(relaxed); }
+  /// The thread that last made a collective call, or zeros.
+  [[nodiscard]] ThreadId caller() const {
+    return {caller_.load(relaxed), caller_handle_.load(relaxed)};
+  }
   /// Oldest first.
   [[nodiscard]] std::vector<std::string> last_calls() const;
   /// Since it was last taken.
@@ -62,6 +71,7 @@ class Activity {
 
   std::atomic<std::uint64_t> polls_ = 0;
   std::atomic<pid_t> caller_ = 0;
+  std::atomic<pthread_t> caller_handle_ = 0;
   std::atomic<int> share_ = 1;
 
   mutable std::mutex mutex_;

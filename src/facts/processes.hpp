@@ -12,12 +12,29 @@
 
 namespace distinit::detail {
 
-/// 0 if the process has none, or is gone.
-[[nodiscard]] inline pid_t parent_of_process(pid_t process) {
+/// All zero for a process that is gone.
+struct ProcessStatus {
+  pid_t parent = 0;
+  /// As by Ctrl-Z or a debugger.
+  bool is_stopped = false;
+  /// All its threads have ended, and its parent has not collected its status yet.
+  bool is_zombie = false;
+};
+
+[[nodiscard]] inline ProcessStatus status_of_process(pid_t process) {
   // "PID (NAME) STATE PARENT ...", where the name may hold anything.
+  constexpr std::size_t thread_count = 18;
   const std::string text = read_system_file("/proc/" + std::to_string(process) + "/stat");
   const auto fields = split(std::string_view(text).substr(text.rfind(')') + 1), ' ');
-  return fields.size() > 2 ? parse_number<pid_t>(fields[2]).value_or(0) : 0;
+  if (fields.size() <= thread_count) return {};
+  return {.parent = parse_number<pid_t>(fields[2]).value_or(0),
+          .is_stopped = fields[1] == "T" || fields[1] == "t",
+          .is_zombie = fields[1] == "Z" && fields[thread_count] == "1"};
+}
+
+/// 0 if the process has none, or is gone.
+[[nodiscard]] inline pid_t parent_of_process(pid_t process) {
+  return status_of_process(process).parent;
 }
 
 [[nodiscard]] inline std::set<pid_t> children_of_process(pid_t parent) {

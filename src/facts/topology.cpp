@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <map>
 #include <memory>
+#include <span>
 
 #include "facts/files.hpp"
 #include "support/text.hpp"
@@ -14,6 +15,7 @@ namespace distinit::detail {
 namespace {
 
 using Hwloc = std::unique_ptr<hwloc_topology, decltype(&hwloc_topology_destroy)>;
+using Bitmap = std::unique_ptr<hwloc_bitmap_s, decltype(&hwloc_bitmap_free)>;
 
 Hwloc new_hwloc() {
   hwloc_topology_t handle = nullptr;
@@ -69,8 +71,47 @@ std::map<std::string, hwloc_obj_t> nvidia_gpus_in(const Hwloc& hwloc) {
   return gpus;
 }
 
+std::vector<int> cpus_in(hwloc_const_bitmap_t set) {
+  std::vector<int> cpus;
+  for (int cpu = 0; cpu <= hwloc_bitmap_last(set); ++cpu) {
+    if (hwloc_bitmap_isset(set, cpu) != 0) cpus.push_back(cpu);
+  }
+  return cpus;
+}
+
+/// The fastest core has a capacity of 1024, and cores of one kind differ a little by their clocks.
+bool is_low_capacity(int capacity) { return capacity < 1024 * 3 / 4; }
+
+[[maybe_unused]] bool marks_efficiency_core(const hwloc_info_s& info) {
+  const std::string_view name = info.name;
+  const std::string_view value = info.value;
+  if (name == "CoreType") return value == "IntelAtom";
+  const auto capacity = parse_number<int>(value);
+  return name == "LinuxCapacity" && capacity && is_low_capacity(*capacity);
+}
+
+/// hwloc's own ranking would not do: it also tells apart cores that differ only in their top clock.
+std::vector<int> efficiency_cpus_in([[maybe_unused]] const Hwloc& hwloc) {
+  std::vector<int> cpus;
+#if HWLOC_API_VERSION >= 0x20400
+  const Bitmap set(hwloc_bitmap_alloc(), hwloc_bitmap_free);
+  for (int kind = 0; set && kind < hwloc_cpukinds_get_nr(hwloc.get(), 0); ++kind) {
+    unsigned count = 0;
+    hwloc_info_s* infos = nullptr;
+    hwloc_cpukinds_get_info(hwloc.get(), kind, set.get(), nullptr, &count, &infos, 0);
+    if (std::ranges::none_of(std::span(infos, count), marks_efficiency_core)) continue;
+    // A file may give a set without an end.
+    hwloc_bitmap_and(set.get(), set.get(), hwloc_topology_get_complete_cpuset(hwloc.get()));
+    std::ranges::copy(cpus_in(set.get()), std::back_inserter(cpus));
+  }
+#endif
+  std::ranges::sort(cpus);
+  return cpus;
+}
+
 Topology topology_in(const Hwloc& hwloc) {
   Topology topology{.numa_nodes = numa_nodes_in(hwloc)};
+  topology.efficiency_cpus = efficiency_cpus_in(hwloc);
   for (const auto& [bus_id, device] : nvidia_gpus_in(hwloc)) {
     hwloc_const_cpuset_t near = hwloc_get_non_io_ancestor_obj(hwloc.get(), device)->cpuset;
     GpuSlot& slot = topology.gpus.emplace_back(GpuSlot{bus_id});
@@ -108,15 +149,10 @@ GpuDevice saved_gpu(const std::string& bus_id, hwloc_obj_t device, std::size_t i
 
 /// From a file that holds a list such as "0-3,8".
 std::vector<int> cpus_listed_in(const std::string& path) {
-  const std::unique_ptr<hwloc_bitmap_s, decltype(&hwloc_bitmap_free)> set(hwloc_bitmap_alloc(),
-                                                                          hwloc_bitmap_free);
+  const Bitmap set(hwloc_bitmap_alloc(), hwloc_bitmap_free);
   const std::string list(trimmed(read_system_file(path)));
-  std::vector<int> cpus;
-  if (!set || hwloc_bitmap_list_sscanf(set.get(), list.c_str()) != 0) return cpus;
-  for (int cpu = 0; cpu <= hwloc_bitmap_last(set.get()); ++cpu) {
-    if (hwloc_bitmap_isset(set.get(), cpu) != 0) cpus.push_back(cpu);
-  }
-  return cpus;
+  if (!set || hwloc_bitmap_list_sscanf(set.get(), list.c_str()) != 0) return {};
+  return cpus_in(set.get());
 }
 
 }  // namespace
@@ -142,6 +178,7 @@ Topology read_topology(const Environment& environment) {
     return {.problem = "hwloc cannot read " + source};
   }
   Topology topology = topology_in(hwloc);
+  // Older versions of hwloc learn the kinds of cores only from the x86 back end.
   if (hwloc_topology_is_thissystem(hwloc.get()) != 0)
     topology.efficiency_cpus = read_efficiency_cpus();
   return topology;
@@ -152,14 +189,12 @@ std::vector<int> read_efficiency_cpus(const std::string& root) {
   std::vector<int> cpus = cpus_listed_in(root + "/sys/devices/cpu_atom/cpus");
   if (!cpus.empty()) return cpus;
 
-  // The fastest core has 1024, and cores of one kind differ a little by their clocks.
-  constexpr int full_capacity = 1024;
   const std::string folder = root + "/sys/devices/system/cpu";
   for (const int cpu : cpus_listed_in(folder + "/online")) {
     const auto capacity = parse_number<int>(
         trimmed(read_system_file(fmt::format("{}/cpu{}/cpu_capacity", folder, cpu))));
     if (!capacity) return {};
-    if (*capacity < full_capacity * 3 / 4) cpus.push_back(cpu);
+    if (is_low_capacity(*capacity)) cpus.push_back(cpu);
   }
   return cpus;
 }

@@ -55,5 +55,6 @@ void bind_random(nb::module_& module);
 void bind_sums(nb::module_& module);
 void bind_step(nb::module_& module);
 void bind_audit(nb::module_& module);
+void bind_stacks(nb::module_& module);
 
 }  // namespace distinit::python

@@ -18,7 +18,6 @@
 #include "runtime/stop_signals.hpp"
 #include "support/fail.hpp"
 #include "transport/mpi.hpp"
-#include "watch/capture.hpp"
 
 namespace distinit::python {
 namespace {
@@ -186,7 +185,6 @@ void bind_context(nb::module_& module) {
   module.def("portable_variables", portable_variables);
   module.def("make_process_portable", make_process_portable);
   module.def("emulator_command", detail::emulator_command);
-  module.def("read_python_frames_from", detail::read_python_frames_from);
   module.def(
       "should_stop",
       [](const Group& group, const std::string& name) { return should_stop(group, name); },

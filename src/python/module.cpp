@@ -104,4 +104,5 @@ NB_MODULE(_core, module) {
   bind_sums(module);
   bind_step(module);
   bind_audit(module);
+  bind_stacks(module);
 }

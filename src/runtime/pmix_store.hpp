@@ -5,7 +5,8 @@
 #include <vector>
 
 // The launcher's PMIx name service, which works while MPI_Init is stuck. Open MPI's launchers have
-// one; under the others, nothing is published and nothing is found. No call blocks for long.
+// one; under the others, nothing is published and nothing is found. A call may block for ever
+// if MPI_Init is stuck in connecting to the launcher.
 
 namespace distinit::detail {
 

@@ -3,12 +3,14 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <exception>
 #include <thread>
 
+#include "runtime/deadline.hpp"
 #include "runtime/startup.hpp"
 #include "runtime/stop_signals.hpp"
 #include "support/fail.hpp"
@@ -40,12 +42,10 @@ void limit_wait_for_interrupted_mpi(const std::string& reason) {
     begin_helper_thread();
     std::this_thread::sleep_for(patience);
     if (!waits_for_interrupted_mpi) return;
-    log(LogLevel::error,
+    end_stuck_process(with_own_name(
         fmt::format("{} in a signal handler that interrupted MPI, and the job has not ended within "
                     "{} s; have the handler set a flag, or use stop_signals",
-                    reason, patience.count()));
-    remove_mpi_segments();
-    _exit(1);
+                    reason, patience.count())));
   }).detach();
 }
 
@@ -66,10 +66,24 @@ bool leave_job(const ExitInfo& exit) {
   return true;
 }
 
+/// MPI_Finalize waits for the launcher, and for every rank once more.
+void finalize_mpi_within(Seconds timeout) {
+  const DeadlineThread thread([timeout](DeadlineThread& deadline) {
+    const Seconds limit = std::max<Seconds>(timeout, 10s);
+    if (timeout == 0s || !deadline.sleep_until(limit)) return;
+    end_stuck_process(with_own_name(fmt::format(
+        "MPI_Finalize has not returned after {:g} s. Another rank or the launcher is stopped or "
+        "stuck; if it is only slow to exit, raise collective_timeout",
+        limit.count())));
+  });
+  finalize_mpi();
+}
+
 /// After a fault MPI_Finalize would wait for the missing rank for ever. Ending without it makes the
 /// launcher stop the job.
 void finalize_own_mpi() {
-  if (is_in_job() && has_left_together && the_job().started_mpi && is_mpi_running()) finalize_mpi();
+  if (is_in_job() && has_left_together && the_job().started_mpi && is_mpi_running())
+    finalize_mpi_within(*the_job().options.collective_timeout);
   waits_for_interrupted_mpi = false;
 }
 

@@ -2,16 +2,14 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <set>
 
 #include "facts/network.hpp"
 #include "runtime/pmix_store.hpp"
-#include "support/log.hpp"
+#include "support/helper_thread.hpp"
 #include "support/text.hpp"
-#include "transport/mpi.hpp"
 
 namespace distinit::detail {
 namespace {
@@ -21,6 +19,8 @@ using namespace std::chrono_literals;
 /// A rank that has waited this long publishes its arrival. Waiting for its own deadline would not
 /// do: ranks start at different times, and may have different deadlines.
 constexpr Seconds publish_after = 2s;
+/// A call of PMIx waits for a lock, which a stuck MPI_Init may hold for ever.
+constexpr Seconds time_for_pmix = 3s;
 constexpr const char* reported_key = "distinit.reported";
 
 std::string presence_key(int rank) { return fmt::format("distinit.here.{}", rank); }
@@ -81,6 +81,13 @@ std::string likely_causes(const Arrivals& arrivals) {
   return causes;
 }
 
+/// Returns whether this rank is the first to report the time-out.
+bool claim_report() {
+  if (!pmix_lookup({reported_key}).empty()) return false;
+  static_cast<void>(pmix_publish(reported_key, "yes"));
+  return true;
+}
+
 std::string_view describe(Phase phase) {
   if (phase == Phase::gpu_driver) return "while listing the GPUs";
   if (phase == Phase::mpi_init) return "in MPI_Init";
@@ -92,54 +99,49 @@ std::string_view describe(Phase phase) {
 
 Watchdog::Watchdog(Seconds timeout, const RankFacts& facts, Phase phase)
     : timeout_(timeout), launcher_(facts.launcher), host_(facts.host), phase_(phase) {
-  if (timeout > 0s) thread_ = std::thread([this] { watch(); });
+  if (timeout > 0s) thread_.emplace([this](DeadlineThread& deadline) { watch(deadline); });
 }
 
-Watchdog::~Watchdog() {
-  {
-    const std::scoped_lock lock(mutex_);
-    is_over_ = true;
-  }
-  woken_.notify_one();
-  if (thread_.joinable()) thread_.join();
-}
-
-void Watchdog::watch() {
+void Watchdog::watch(DeadlineThread& deadline) const {
   const int rank = launcher_.rank.value_or(0);
-  Seconds now = std::min(publish_after, timeout_ / 2);
-  for (bool has_published = false; !has_published && now < timeout_; now += 250ms) {
-    if (!sleep_until(now)) return;
-    has_published =
-        pmix_publish(presence_key(rank), fmt::to_string(fmt::join(network_addresses(), ",")));
-  }
+  const Seconds end = std::max<Seconds>(timeout_, publish_after + 1s) + 2 * report_delay(rank);
+  if (!publish_arrival(deadline) || !deadline.sleep_until(end)) return;
 
-  const Seconds deadline = std::max<Seconds>(timeout_, publish_after + 1s) + 2 * report_delay(rank);
-  if (!sleep_until(deadline)) return;
-  if (pmix_lookup({reported_key}).empty()) {
-    static_cast<void>(pmix_publish(reported_key, "yes"));
-    const std::string causes =
-        phase_ == Phase::gpu_driver
-            ? "the driver does not answer. Try nvidia-smi on this host, or set gpus=none"
-            : likely_causes(look_up_arrivals(launcher_));
-    log_verbatim(LogLevel::error,
-                 fmt::format("start-up timed out after {:g} s {}: {}. (Seen from rank {} on {}.)",
-                             timeout_.count(), describe(phase_), causes, rank, host_));
-  } else {
-    // The first exit ends the job, so give the reporting rank time to finish.
-    std::this_thread::sleep_for(3s);
+  if (const std::optional<std::string> causes = find_causes()) {
+    end_stuck_process(fmt::format(
+        "start-up timed out after {:g} s (init_timeout) {}: {}. (Seen from rank {} on {}.)",
+        timeout_.count(), describe(phase_), *causes, rank, host_));
   }
-  remove_mpi_segments();
-  // MPI_Abort crashes or loses the status while MPI_Init is under way.
-  _exit(1);
+  // The first exit ends the job, so give the reporting rank time to finish.
+  std::this_thread::sleep_for(3s);
+  end_stuck_process("");
 }
 
-bool Watchdog::sleep_until(Seconds since_start) {
-  std::unique_lock lock(mutex_);
-  const auto time = start_ + std::chrono::duration_cast<Clock::duration>(since_start);
-  for (Clock::time_point now = clock_.now(); !is_over_ && now < time; now = clock_.now()) {
-    woken_.wait_for(lock, std::min<Clock::duration>(time - now, RunningClock::longest_step / 2));
+bool Watchdog::publish_arrival(DeadlineThread& deadline) const {
+  std::future<bool> attempt;
+  for (Seconds now = std::min(publish_after, timeout_ / 2); now < timeout_; now += 250ms) {
+    if (!deadline.sleep_until(now)) return false;
+    if (attempt.valid() && attempt.wait_for(0s) != std::future_status::ready) continue;
+    if (attempt.valid() && attempt.get()) break;
+    attempt = start_detached([key = presence_key(launcher_.rank.value_or(0))] {
+      return pmix_publish(key, fmt::to_string(fmt::join(network_addresses(), ",")));
+    });
   }
-  return !is_over_;
+  return true;
+}
+
+std::optional<std::string> Watchdog::find_causes() const {
+  if (phase_ == Phase::gpu_driver)
+    return "the driver does not answer. Try nvidia-smi on this host, or set gpus=none";
+  std::future is_reporter = start_detached(claim_report);
+  if (is_reporter.wait_for(time_for_pmix) == std::future_status::ready) {
+    if (!is_reporter.get()) return std::nullopt;
+    std::future causes = start_detached(
+        [launcher = launcher_] { return likely_causes(look_up_arrivals(launcher)); });
+    if (causes.wait_for(time_for_pmix) == std::future_status::ready) return causes.get();
+  }
+  return "the launcher does not answer. Probably a rank was stopped while it connected to the "
+         "launcher, or the disk that holds TMPDIR is full";
 }
 
 }  // namespace distinit::detail

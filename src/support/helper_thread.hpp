@@ -19,6 +19,19 @@ inline void begin_helper_thread() {
   pthread_setname_np(pthread_self(), "distinit");
 }
 
+/// Starts a call that may never return, such as one that needs a lock of a stuck thread. The caller
+/// can give up on the future, so `call` must own whatever it uses.
+template <class Call>
+[[nodiscard]] auto start_detached(Call call) {
+  std::packaged_task<decltype(call())()> task(std::move(call));
+  auto result = task.get_future();
+  std::thread([task = std::move(task)]() mutable {
+    begin_helper_thread();
+    task();
+  }).detach();
+  return result;
+}
+
 /// Makes calls for a library that keeps its state by thread. It serves one caller at a time, and is
 /// never destroyed: that state must last as long as the library does.
 class ProxyThread {

@@ -1,23 +1,24 @@
 #include "watch/capture.hpp"
 
-#include <dlfcn.h>
-#include <execinfo.h>
 #include <fmt/format.h>
-#include <sched.h>
-#include <sys/syscall.h>
-#include <sys/wait.h>
+#include <sys/uio.h>
+#include <sys/utsname.h>
 #include <ucontext.h>
 #include <unistd.h>
 
 #include <array>
 #include <atomic>
+#include <bit>
 #include <cerrno>
+#include <csignal>
+#include <ctime>
+#include <optional>
+#include <span>
 #include <sstream>
 #include <thread>
 
 #include "facts/files.hpp"
 #include "support/clock.hpp"
-#include "support/immortal.hpp"
 #include "support/text.hpp"
 
 namespace distinit::detail {
@@ -25,163 +26,194 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto time_to_take_signal = 1s;
-/// The handler's, and the kernel's way back.
-constexpr int frames_of_handler = 2;
+constexpr auto time_to_capture = 1s;
+constexpr std::size_t most_stack_bytes = std::size_t{1} << 20U;
+/// It is ignored by default, so one that comes late does no harm.
+constexpr int capture_signal = SIGURG;
 
-/// Python's record of its frames is not valid while a thread enters the interpreter's loop.
-constexpr std::uintptr_t entry_bytes = 512;
-constexpr int most_tries = 4;
+// Older kernels raise the signal of a CPU timer in the clock's interrupt, which may come during a
+// system call. Newer ones have POSIX_CPU_TIMERS_TASK_WORK.
+#if defined(__x86_64__)
+constexpr std::pair first_kernel_with_safe_timers{5, 10};
+/// A function may keep data this far below the stack pointer.
+constexpr std::uint64_t red_zone_bytes = 128;
 
-/// The system call in which a thread sleeps, as /proc shows it.
-struct SystemCall {
-  long number = -1;
-  std::uint64_t next_instruction = 0;
-};
+std::uint64_t stack_pointer_in(const mcontext_t& context) { return context.gregs[REG_RSP]; }
 
-struct PythonFrames {
-  int pipe = -1;
-  void (*write)(int signal) = nullptr;
-  std::uintptr_t loop = 0;
-};
-
-/// Between the caller and the handler, which may still run after the caller has given up.
-struct Handover {
-  /// Whoever sets it to 0 owns the rest, until `depth` is set.
-  std::atomic<pid_t> thread = 0;
-  SystemCall interrupted;
-  PythonFrames python;
-  std::array<void*, 256> frames{};
-  std::atomic<int> depth = 0;
-
-  [[nodiscard]] std::uintptr_t address(int frame) const {
-    return reinterpret_cast<std::uintptr_t>(frames.at(frame));
+Capture registers_in(const mcontext_t& context) {
+  Capture capture{.program_counter = static_cast<std::uint64_t>(context.gregs[REG_RIP])};
+  for (int number = 0;
+       const int index : {REG_RAX, REG_RDX, REG_RCX, REG_RBX, REG_RSI, REG_RDI, REG_RBP, REG_RSP,
+                          REG_R8, REG_R9, REG_R10, REG_R11, REG_R12, REG_R13, REG_R14, REG_R15}) {
+    capture.registers[number++] = context.gregs[index];
   }
-  [[nodiscard]] bool is_entering_python() const {
-    return address(frames_of_handler) - python.loop < entry_bytes;
-  }
-};
+  return capture;
+}
+#else
+constexpr std::pair first_kernel_with_safe_timers{5, 16};
+constexpr std::uint64_t red_zone_bytes = 0;
 
-Handover handover;
+std::uint64_t stack_pointer_in(const mcontext_t& context) { return context.sp; }
+
+Capture registers_in(const mcontext_t& context) {
+  Capture capture{.program_counter = context.pc,
+                  .registers = {{stack_pointer_register, context.sp}}};
+  for (int number = 0; const std::uint64_t value : context.regs)
+    capture.registers[number++] = value;
+  return capture;
+}
+#endif
 
 std::string thread_file(pid_t thread, std::string_view name) {
   return read_system_file(fmt::format("/proc/self/task/{}/{}", thread, name));
 }
 
-SystemCall system_call_of(pid_t thread) {
-  std::istringstream fields(thread_file(thread, "syscall"));
-  SystemCall call;
-  if (!(fields >> call.number >> std::hex)) return {};
-  for (std::uint64_t field = 0; fields >> field;) call.next_instruction = field;
-  return call;
+/// Returns the number of bytes copied. The kernel stops at the end of the stack, where `memcpy`
+/// would crash.
+std::size_t copy_stack(std::uint64_t address, std::span<std::byte> copy) {
+  const iovec to{copy.data(), copy.size()};
+  const iovec from{std::bit_cast<void*>(address), copy.size()};
+  return std::max<ssize_t>(0, process_vm_readv(getpid(), &to, 1, &from, 1, 0));
 }
 
-/// After any handler, sleep() ends early whatever SA_RESTART says, and a healthy program does not
-/// expect that. So a call is made again, if that makes it end at the time when it would have.
-void restart([[maybe_unused]] const SystemCall& call, [[maybe_unused]] ucontext_t& context) {
-#if defined(__x86_64__)
-  constexpr int instruction_bytes = 2;
-  greg_t* const registers = context.uc_mcontext.gregs;
-  const bool keeps_its_end =
-      call.number == SYS_clock_nanosleep
-          ? (registers[REG_RSI] & TIMER_ABSTIME) != 0 || registers[REG_RDX] == registers[REG_R10]
-          : call.number == SYS_pause || call.number == SYS_pselect6 || call.number == SYS_select;
-  if (keeps_its_end && registers[REG_RAX] == -EINTR &&
-      static_cast<std::uint64_t>(registers[REG_RIP]) == call.next_instruction) {
-    registers[REG_RAX] = call.number;
-    registers[REG_RIP] -= instruction_bytes;
-  }
-#endif
-}
-
-/// faulthandler may crash on a thread that was interrupted at a bad moment. So it runs in a process
-/// that shares our memory, while this thread waits, and whose end sends no signal.
-void write_python_frames() {
-  alignas(64) static std::array<std::byte, std::size_t{256} << 10U> stack;
-  const auto write = [](void* /*argument*/) {
-    for (const int crash : {SIGSEGV, SIGBUS}) std::signal(crash, [](int /*signal*/) { _exit(1); });
-    handover.python.write(capture_signal);
-    return 0;
+/// Nothing if the thread runs, or has moved on during the copy.
+std::optional<Capture> capture_if_asleep(pid_t thread) {
+  // "running", or the system call and its arguments, the stack pointer and the program counter.
+  const std::string state = thread_file(thread, "syscall");
+  const std::vector<std::string_view> fields = split(state, ' ');
+  if (fields.size() < 3) return std::nullopt;
+  const auto from_end = [&](int place) {
+    return std::stoull(std::string(fields.end()[-place]), nullptr, 16);
   };
-  const pid_t child = clone(write, std::to_address(stack.end()), CLONE_VM | CLONE_VFORK, nullptr);
-  if (child > 0) waitpid(child, nullptr, __WCLONE);
+  Capture capture{.program_counter = from_end(1),
+                  .registers = {{stack_pointer_register, from_end(2)}},
+                  .stack = std::vector<std::byte>(most_stack_bytes),
+                  .stack_address = from_end(2) - red_zone_bytes};
+  capture.stack.resize(copy_stack(capture.stack_address, capture.stack));
+  if (thread_file(thread, "syscall") != state) return std::nullopt;
+  return capture;
 }
 
-void on_capture_signal(int /*signal*/, siginfo_t* /*info*/, void* context) {
-  pid_t own = gettid();
-  if (!handover.thread.compare_exchange_strong(own, 0)) return;
+/// What the signal handler leaves for the watcher. The handler may still run after the watcher has
+/// given up, so this is static.
+struct Sample {
+  enum class State { unwanted, wanted, being_taken, taken };
+  std::atomic<State> state = State::unwanted;
+  mcontext_t context{};
+  std::size_t stack_bytes = 0;
+  std::array<std::byte, most_stack_bytes> stack{};
+};
+
+Sample latest_sample;
+
+void take_sample(int /*signal*/, siginfo_t* info, void* context) {
+  Sample& sample = latest_sample;
+  auto expected = Sample::State::wanted;
+  if (info->si_code != SI_TIMER ||
+      !sample.state.compare_exchange_strong(expected, Sample::State::being_taken)) {
+    return;
+  }
   const int error = errno;
-  const int depth = backtrace(handover.frames.data(), static_cast<int>(handover.frames.size()));
-  if (handover.python.pipe >= 0 && !handover.is_entering_python()) write_python_frames();
-  restart(handover.interrupted, *static_cast<ucontext_t*>(context));
+  sample.context = static_cast<const ucontext_t*>(context)->uc_mcontext;
+  sample.stack_bytes = copy_stack(stack_pointer_in(sample.context) - red_zone_bytes, sample.stack);
   errno = error;
-  handover.depth = depth;
+  sample.state = Sample::State::taken;
 }
 
-std::string read_all(int pipe) {
-  std::string text;
-  std::array<char, 4096> piece{};
-  for (ssize_t bytes = 0; pipe >= 0 && (bytes = read(pipe, piece.data(), piece.size())) > 0;)
-    text.append(piece.data(), bytes);
-  return text;
+/// While it exists, `thread` takes one sample of itself when it has next run for a moment.
+class SampleTimer {
+ public:
+  explicit SampleTimer(pid_t thread) {
+    struct sigaction ours{};
+    ours.sa_sigaction = take_sample;
+    ours.sa_flags = SA_SIGINFO | SA_RESTART;
+    sigaction(capture_signal, &ours, &earlier_);
+    latest_sample.state = Sample::State::wanted;
+
+    sigevent event{};
+    event.sigev_notify = SIGEV_THREAD_ID;
+    event.sigev_signo = capture_signal;
+    event._sigev_un._tid = thread;
+    // As pthread_getcpuclockid() computes it, which would crash on a thread that has ended.
+    const auto cpu_clock = static_cast<clockid_t>((~static_cast<unsigned>(thread) << 3U) | 6U);
+    const itimerspec once{.it_interval = {}, .it_value = {.tv_sec = 0, .tv_nsec = 100'000}};
+    if (timer_t timer = nullptr; timer_create(cpu_clock, &event, &timer) == 0) {
+      timer_ = timer;
+      timer_settime(timer, 0, &once, nullptr);
+    }
+  }
+  SampleTimer(const SampleTimer&) = delete;
+  SampleTimer& operator=(const SampleTimer&) = delete;
+
+  ~SampleTimer() {
+    if (timer_) timer_delete(*timer_);
+    auto expected = Sample::State::wanted;
+    latest_sample.state.compare_exchange_strong(expected, Sample::State::unwanted);
+    // The program may have installed a handler of its own meanwhile.
+    struct sigaction current{};
+    sigaction(capture_signal, nullptr, &current);
+    if (current.sa_sigaction == take_sample) sigaction(capture_signal, &earlier_, nullptr);
+  }
+
+ private:
+  struct sigaction earlier_{};
+  std::optional<timer_t> timer_;
+};
+
+Capture capture_from(const Sample& sample) {
+  Capture capture = registers_in(sample.context);
+  capture.stack_address = stack_pointer_in(sample.context) - red_zone_bytes;
+  capture.stack.assign(sample.stack.begin(), sample.stack.begin() + sample.stack_bytes);
+  return capture;
 }
 
-/// Returns whether the handler has run to its end.
-bool interrupt(pid_t thread) {
-  struct sigaction ours{};
-  ours.sa_sigaction = on_capture_signal;
-  ours.sa_flags = SA_SIGINFO | SA_RESTART;
-  struct sigaction earlier{};
-  sigaction(capture_signal, &ours, &earlier);
-  handover.interrupted = system_call_of(thread);
-  handover.depth = -1;
-  handover.thread = thread;
+std::pair<int, int> kernel_version() {
+  utsname system{};
+  uname(&system);
+  std::pair version{0, 0};
+  char dot = 0;
+  std::istringstream(system.release) >> version.first >> dot >> version.second;
+  return version;
+}
 
-  syscall(SYS_tgkill, getpid(), thread, capture_signal);
-  for (const auto end = Clock::now() + time_to_take_signal;
-       handover.depth < 0 && Clock::now() < end;)
-    std::this_thread::sleep_for(1ms);
-  const bool was_taken = handover.thread.exchange(0) == 0;
-  if (!was_taken) handover.depth = 0;
-  sigaction(capture_signal, &earlier, nullptr);
-  return was_taken && handover.depth >= 0;
+bool blocks_capture_signal(pid_t thread) {
+  constexpr std::string_view key = "SigBlk:";
+  const std::string status = thread_file(thread, "status");
+  const std::size_t at = status.find(key);
+  return at == std::string::npos ||
+         ((std::stoull(status.substr(at + key.size()), nullptr, 16) >> (capture_signal - 1U)) &
+          1U) != 0;
+}
+
+/// Empty if a timer can interrupt the thread without harm.
+std::string why_timer_is_unsafe(pid_t thread) {
+  if (kernel_version() < first_kernel_with_safe_timers) {
+    return fmt::format("Linux before {}.{} cannot interrupt it safely",
+                       first_kernel_with_safe_timers.first, first_kernel_with_safe_timers.second);
+  }
+  struct sigaction current{};
+  sigaction(capture_signal, nullptr, &current);
+  if (current.sa_handler != SIG_DFL || blocks_capture_signal(thread))
+    return "it handles or blocks SIGURG";
+  if (latest_sample.state == Sample::State::being_taken) return "an earlier capture has not ended";
+  return "";
 }
 
 }  // namespace
 
 Capture capture_thread(pid_t thread) {
   if (thread_file(thread, "stat").empty()) return {.problem = "its thread has ended"};
-  if (handover.depth < 0) return {.problem = "its thread is stuck in an earlier look at it"};
-  handover.python = immortal<Guarded<PythonFrames>>().load();
-  static_cast<void>(read_all(handover.python.pipe));
-
-  bool is_done = interrupt(thread);
-  for (int tries = 1; is_done && handover.is_entering_python() && tries < most_tries; ++tries)
-    is_done = interrupt(thread);
-  if (!is_done) {
-    return {
-        .problem = fmt::format(
-            "its thread takes no signal: it blocks SIGURG, or waits for a disk or a driver. The "
-            "kernel has it in {}",
-            in_quotes(trimmed(thread_file(thread, "wchan"))))};
+  const std::string no_timer_reason = why_timer_is_unsafe(thread);
+  std::optional<SampleTimer> timer;
+  for (const auto end = Clock::now() + time_to_capture; Clock::now() < end;) {
+    if (std::optional<Capture> capture = capture_if_asleep(thread)) return *std::move(capture);
+    if (!timer && no_timer_reason.empty()) timer.emplace(thread);
+    std::this_thread::sleep_for(1ms);
+    if (timer && latest_sample.state == Sample::State::taken) return capture_from(latest_sample);
   }
-  Capture capture{.python = read_all(handover.python.pipe)};
-  for (int frame = frames_of_handler; frame < handover.depth; ++frame) {
-    // The outer ones are return addresses, which may be past the end of their function.
-    capture.addresses.push_back(handover.address(frame) - (frame > frames_of_handler ? 1 : 0));
-  }
-  return capture;
-}
-
-void prepare_captures() { backtrace(handover.frames.data(), 1); }
-
-void read_python_frames_from(int pipe) {
-  // It is kept, since some frameworks reset every signal's handler.
-  struct sigaction current{};
-  sigaction(capture_signal, nullptr, &current);
-  const void* const loop = dlsym(RTLD_DEFAULT, "_PyEval_EvalFrameDefault");
-  immortal<Guarded<PythonFrames>>().store(
-      {pipe, current.sa_handler, reinterpret_cast<std::uintptr_t>(loop)});
+  return {.problem = fmt::format(
+              "no C++ frames: its thread is running, and {}",
+              no_timer_reason.empty() ? "has not left the kernel for a second" : no_timer_reason)};
 }
 
 }  // namespace distinit::detail

@@ -2,36 +2,41 @@
 
 #include <sys/types.h>
 
-#include <csignal>
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
-// Interrupts a thread of this process for a moment, to see where it is.
+// Copies the registers and the stack of another thread of this process, without changing what that
+// thread does.
+//
+// A signal cuts a blocking system call short, and so does a debugger. So a thread that sleeps is
+// only read, through /proc. A thread that runs gets a signal from a timer on its own CPU time.
+// Linux raises that signal as the thread returns to user mode, so it cannot meet a system call.
 
 namespace distinit::detail {
 
-/// It is ignored by default, so one that comes late does no harm. Our handler is installed only
-/// during a capture.
-inline constexpr int capture_signal = SIGURG;
+// Registers have the numbers that DWARF gives them.
+#if defined(__x86_64__)
+inline constexpr int frame_pointer_register = 6;
+inline constexpr int stack_pointer_register = 7;
+#else
+inline constexpr int frame_pointer_register = 29;
+inline constexpr int stack_pointer_register = 31;
+#endif
 
 struct Capture {
-  /// Addresses within the instructions that are running, innermost first.
-  std::vector<std::uintptr_t> addresses{};
-  /// What Python's faulthandler has written.
-  std::string python{};
-  /// Why there is neither.
+  std::uint64_t program_counter = 0;
+  /// Linux shows only the stack pointer of a thread that sleeps.
+  std::map<int, std::uint64_t> registers{};
+  /// The memory from `stack_address` upwards.
+  std::vector<std::byte> stack{};
+  std::uint64_t stack_address = 0;
+  /// Why nothing was captured.
   std::string problem{};
 };
 
-/// Loads the unwinder, which a signal handler must not do.
-void prepare_captures();
-
 /// For one caller at a time.
 [[nodiscard]] Capture capture_thread(pid_t thread);
-
-/// Says that Python's faulthandler handles `capture_signal`, and writes to the pipe that this end
-/// reads. It must not block. -1 takes that back.
-void read_python_frames_from(int pipe);
 
 }  // namespace distinit::detail

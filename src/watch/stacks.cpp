@@ -91,6 +91,12 @@ std::string describe_histories(std::span<const std::optional<Whereabouts>> all,
 
 }  // namespace
 
+std::string_view python_frames_of(pthread_t thread, std::string_view all_threads) {
+  const std::size_t start = all_threads.find(fmt::format("Thread 0x{:016x} ", thread));
+  if (start == std::string_view::npos) return "";
+  return all_threads.substr(start, all_threads.find("\n\n", start) - start);
+}
+
 Lines describe_stack(std::span<const Frame> frames, std::string_view python, bool is_waiting) {
   Lines lines = python_lines(python);
   const std::span own = own_frames(frames, !lines.empty(), is_waiting);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <pthread.h>
+
 #include <optional>
 #include <span>
 #include <string>
@@ -12,6 +14,9 @@
 // Stacks in words, with the most recent call last, as Python prints them.
 
 namespace distinit::detail {
+
+/// The part for one thread of what faulthandler has written for all; empty if it has none.
+[[nodiscard]] std::string_view python_frames_of(pthread_t thread, std::string_view all_threads);
 
 /// `frames` are innermost first, and `python` is what faulthandler has written. A thread that
 /// `is_waiting` in distinit is shown only up to its call, since it is somewhere else each moment.

@@ -9,9 +9,10 @@
 #include <filesystem>
 #include <future>
 #include <memory>
-#include <thread>
 
 #include "facts/shared_library.hpp"
+#include "support/helper_thread.hpp"
+#include "watch/unwind.hpp"
 
 namespace distinit::detail {
 namespace {
@@ -31,6 +32,10 @@ class DebugTables {
   DebugTables& operator=(const DebugTables&) = delete;
   ~DebugTables() {
     if (session_ != nullptr) library_.find<void(void*)>("dwfl_end")(session_);
+  }
+
+  [[nodiscard]] std::vector<std::uint64_t> addresses_in(const Capture& capture) const {
+    return unwind(capture, library_, session_);
   }
 
   [[nodiscard]] const char* function_at(std::uint64_t address) const {
@@ -79,10 +84,10 @@ std::string demangled(std::string symbol) {
   return name ? name.get() : symbol;
 }
 
-std::vector<Frame> name_frames(const std::vector<std::uintptr_t>& addresses) {
+std::vector<Frame> name_frames(const Capture& capture) {
   const DebugTables tables;
   std::vector<Frame> frames;
-  for (const std::uintptr_t address : addresses) {
+  for (const std::uint64_t address : tables.addresses_in(capture)) {
     Dl_info exported{};
     dladdr(std::bit_cast<const void*>(address), &exported);
     const char* symbol = tables.function_at(address);
@@ -96,10 +101,8 @@ std::vector<Frame> name_frames(const std::vector<std::uintptr_t>& addresses) {
 
 }  // namespace
 
-std::vector<Frame> frames_at(std::vector<std::uintptr_t> addresses, Clock::time_point deadline) {
-  std::packaged_task naming(name_frames);
-  std::future frames = naming.get_future();
-  std::thread(std::move(naming), std::move(addresses)).detach();
+std::vector<Frame> frames_of(const Capture& capture, Clock::time_point deadline) {
+  std::future frames = start_detached([capture] { return name_frames(capture); });
   if (frames.wait_until(deadline) == std::future_status::ready) return frames.get();
   return {{"C++ frames that could not be named in time", "it may be loading a library"}};
 }

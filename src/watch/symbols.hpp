@@ -1,10 +1,10 @@
 #pragma once
 
-#include <cstdint>
 #include <string>
 #include <vector>
 
 #include "support/clock.hpp"
+#include "watch/capture.hpp"
 
 namespace distinit::detail {
 
@@ -17,9 +17,8 @@ struct Frame {
   std::string source{};
 };
 
-/// Names addresses of this process. Without elfutils' libdw, only exported functions have names.
+/// The frames of a captured thread, innermost first. Without elfutils' libdw there is only one.
 /// It gives up at `deadline`: a thread that is stuck in loading a library holds the loader's lock.
-[[nodiscard]] std::vector<Frame> frames_at(std::vector<std::uintptr_t> addresses,
-                                           Clock::time_point deadline);
+[[nodiscard]] std::vector<Frame> frames_of(const Capture& capture, Clock::time_point deadline);
 
 }  // namespace distinit::detail

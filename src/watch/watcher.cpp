@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <condition_variable>
 #include <cstring>
 #include <thread>
@@ -32,6 +33,8 @@ constexpr Clock::duration longest_period = 5min;
 constexpr int ranks_that_ask = 2;
 constexpr auto delay_of_second = 5s;
 
+std::atomic<std::string (*)()> python_frame_reader = nullptr;
+
 template <class T>
 std::string bytes_of(const T& value) {
   return {reinterpret_cast<const char*>(&value), sizeof value};
@@ -54,7 +57,6 @@ class Watcher final : public StackSource {
         timeout_(std::chrono::duration_cast<Clock::duration>(*job.options.collective_timeout)),
         survey_(*job.connection, [this](Question question) { return answer(question); }) {
     job.teardown_steps.emplace_back([this](bool /*together*/) { stop(); });
-    prepare_captures();
     progress_.set_stack_source(this);
     thread_ = std::thread(&Watcher::run, this);
   }
@@ -125,18 +127,25 @@ class Watcher final : public StackSource {
   [[nodiscard]] std::vector<std::string> own_stacks() const {
     const Activity& activity = progress_.activity();
     const Clock::time_point deadline = Clock::now() + Survey::longest_time - 2s;
-    const auto stack_of = [&](pid_t thread) {
-      const Capture capture = capture_thread(thread);
-      if (!capture.problem.empty()) return std::vector{capture.problem};
+    const auto read_python_frames = python_frame_reader.load();
+    const std::string python = read_python_frames != nullptr ? read_python_frames() : "";
+    const auto stack_of = [&](ThreadId thread) {
+      const Capture capture = capture_thread(thread.in_kernel);
       const std::uint64_t polls = activity.polls();
       for (const auto end = Clock::now() + time_to_poll;
            activity.polls() == polls && Clock::now() < end;)
         std::this_thread::sleep_for(busy_pause);
-      return describe_stack(frames_at(capture.addresses, deadline), capture.python,
-                            activity.polls() != polls);
+      const bool is_waiting = activity.polls() != polls;
+      const bool is_captured = capture.problem.empty();
+      std::vector<std::string> lines =
+          describe_stack(is_captured ? frames_of(capture, deadline) : std::vector<Frame>{},
+                         python_frames_of(thread.handle, python), is_waiting);
+      if (!is_captured) lines.push_back(capture.problem);
+      return lines;
     };
     std::vector<std::string> lines = stack_of(first_thread_);
-    if (const pid_t caller = activity.caller(); caller != 0 && caller != first_thread_) {
+    if (const ThreadId caller = activity.caller();
+        caller.in_kernel != 0 && caller.in_kernel != first_thread_.in_kernel) {
       lines.emplace_back("and the thread that made its last call:");
       for (const std::string& line : stack_of(caller)) lines.push_back("  " + line);
     }
@@ -204,7 +213,7 @@ class Watcher final : public StackSource {
   const int rank_;
   const Clock::duration timeout_;
   /// The one that called dist_init().
-  const pid_t first_thread_ = gettid();
+  const ThreadId first_thread_{gettid(), pthread_self()};
 
   // The thread's own.
   Survey survey_;
@@ -229,6 +238,8 @@ class Watcher final : public StackSource {
 };
 
 }  // namespace
+
+void set_python_frame_reader(std::string (*reader)()) { python_frame_reader = reader; }
 
 void start_watcher(Job& job) {
   // Such a process is often a notebook, which is idle most of the time.

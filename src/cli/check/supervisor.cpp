@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <optional>
+#include <thread>
 
 #include "facts/processes.hpp"
 #include "support/fail.hpp"
@@ -56,7 +57,10 @@ Supervisor::Supervisor() : inherited_children_(detail::children_of_process(getpi
   sigprocmask(SIG_BLOCK, &watched_, &earlier_mask_);
 }
 
-Supervisor::~Supervisor() { sigprocmask(SIG_SETMASK, &earlier_mask_, nullptr); }
+Supervisor::~Supervisor() {
+  prctl(PR_SET_CHILD_SUBREAPER, 0);
+  sigprocmask(SIG_SETMASK, &earlier_mask_, nullptr);
+}
 
 ChildEnd Supervisor::run(const ChildCommand& command, const std::filesystem::path& log,
                          Seconds limit) {
@@ -111,13 +115,16 @@ pid_t Supervisor::start(ChildCommand command, const std::filesystem::path& log) 
 void Supervisor::kill_descendants() const {
   // When a child dies, its children are reparented to us. A child keeps its PID until we reap it,
   // so we cannot kill an unrelated process.
-  for (bool any = true; any;) {
+  // One that waits for a dead disk or driver cannot be killed, and is left behind.
+  const SteadyClock::time_point start = SteadyClock::now();
+  for (bool any = true; any && SteadyClock::now() - start < shutdown_grace_period;) {
     any = false;
     for (const pid_t child : detail::children_of_process(getpid())) {
       if (inherited_children_.contains(child) || kill(child, SIGKILL) != 0) continue;
-      waitpid(child, nullptr, 0);
+      waitpid(child, nullptr, WNOHANG);
       any = true;
     }
+    if (any) std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
 }
 

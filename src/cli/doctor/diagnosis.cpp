@@ -270,6 +270,20 @@ void check_host_name(const RankView& view, DiagnosisList& diagnoses) {
                             detail::gloo_interface_variable));
 }
 
+void check_ucx(const RankView& view, DiagnosisList& diagnoses) {
+  // Other MPIs do not change their transport, and one that the user has named does not either.
+  const std::string transport = view.variable("OMPI_MCA_pml");
+  if (!view.survey.ucx_lacks_threads || !uses_open_mpi(view.survey).value_or(false) ||
+      (!transport.empty() && !transport.starts_with('^')) || transport == "^ucx") {
+    return;
+  }
+  diagnoses.add(view.facts.rank, "ucx-without-threads", note,
+                "UCX was built without support for threads, and distinit starts MPI with "
+                "MPI_THREAD_MULTIPLE. So Open MPI does not use UCX, and may fall back to TCP",
+                "Use a UCX that was configured with --enable-mt, or call MPI_Init_thread with "
+                "MPI_THREAD_SERIALIZED before dist_init()");
+}
+
 /// Containers of one machine are separate hosts to MPI, and each plans with all the cores it sees.
 void check_common_cores(const JobSurvey& job_survey, DiagnosisList& diagnoses) {
   const Placement& job = job_survey.placement;
@@ -352,6 +366,7 @@ std::vector<Diagnosis> diagnose(const JobSurvey& job_survey) {
     if (facts.rank != view.local_ranks.front()) continue;
     check_host_resources(view, job, diagnoses);
     check_interfaces(view, hosts, diagnoses);
+    check_ucx(view, diagnoses);
     if (hosts.size() > 1) check_host_name(view, diagnoses);
   }
   check_common_cores(job_survey, diagnoses);

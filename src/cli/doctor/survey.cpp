@@ -22,7 +22,7 @@ namespace distinit::cli {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Survey, traits, variables, addresses, named, boot_id,
                                    free_shm_bytes, lacks_shared_memory, has_fabric,
-                                   mpi_init_seconds)
+                                   ucx_lacks_threads, mpi_init_seconds)
 
 namespace {
 
@@ -53,6 +53,18 @@ bool has_fabric_device() {
                              });
 }
 
+/// False if there is no UCX, or one that is too old to tell.
+bool is_ucx_without_threads() {
+  constexpr int multiple_threads = 2;
+  // As ucp_lib_attr_t.
+  struct {
+    std::uint64_t wanted_fields = 1;
+    int max_thread_level = multiple_threads;
+  } attributes;
+  return detail::SharedLibrary::load("libucp.so.0").call("ucp_lib_query", &attributes) == 0 &&
+         attributes.max_thread_level < multiple_threads;
+}
+
 Survey survey_own_rank(const Context& dist) {
   Survey survey{.traits = {{"distinit version", version()},
                            {"MPI version", detail::mpi_name()},
@@ -64,6 +76,7 @@ Survey survey_own_rank(const Context& dist) {
                     dist.local_size() > 1 && detail::channel_of(dist).host_memory() == nullptr,
                 .has_fabric = has_fabric_device(),
                 .mpi_init_seconds = dist.job().mpi_init_time.count()};
+  survey.ucx_lacks_threads = survey.has_fabric && is_ucx_without_threads();
   if (dist.node_count() > 1) survey.named = detail::own_name_addresses();
   if (!dist.gpus().empty()) {
     survey.traits.insert({{"GPU model", dist.gpus().front().name},

@@ -27,6 +27,8 @@ struct Survey {
   bool lacks_shared_memory = false;
   /// InfiniBand, RoCE, EFA or Slingshot.
   bool has_fabric = false;
+  /// UCX was built without support for threads. Only asked on a host with a fabric.
+  bool ucx_lacks_threads = false;
   double mpi_init_seconds = 0;
 };
 

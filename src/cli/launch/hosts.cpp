@@ -4,7 +4,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
 #include <distinit/log.hpp>
 #include <fstream>
@@ -32,6 +31,29 @@ bool is_ipv6_address(std::string_view word) {
          inet_pton(AF_INET6, std::string(word.substr(0, word.find('%'))).c_str(), &address) == 1;
 }
 
+bool is_auto(std::string_view slots) { return slots == "*" || detail::lower_case(slots) == "auto"; }
+
+/// Open MPI has three words for slots.
+bool names_slots(std::string_view name) {
+  return name == "slots=" || name == "count=" || name == "cpu=";
+}
+
+/// Such as "max_slots=" or "cpu-max=".
+bool names_max_slots(std::string name) {
+  std::ranges::replace(name, '-', '_');
+  if (name.starts_with("max_")) return names_slots(name.substr(4));
+  return name.ends_with("_max=") && names_slots(name.substr(0, name.size() - 5) + "=");
+}
+
+int slot_count(std::string_view text, const std::string& place) {
+  const int count = detail::parse_number<int>(text).value_or(-1);
+  if (count < 0 || count > max_job_ranks) {
+    detail::fail_input("{} gives {} slots; give a count up to {}", place, detail::in_quotes(text),
+                       max_job_ranks);
+  }
+  return count;
+}
+
 /// A name with its "=" and its value, or a bare word.
 using HostSetting = std::pair<std::string, std::string_view>;
 
@@ -50,7 +72,7 @@ std::optional<std::vector<HostSetting>> settings_after_host(std::string_view res
   const bool may_be_count = rest.starts_with(':');
   for (bool is_first = true; skip(" \t:"), !rest.empty(); is_first = false) {
     const std::string_view name = take_word(" \t:=");
-    if (is_first && may_be_count && detail::parse_number<int>(name)) {
+    if (is_first && may_be_count && (detail::parse_number<int>(name) || is_auto(name))) {
       settings.emplace_back("slots=", name);
       continue;
     }
@@ -68,7 +90,6 @@ std::optional<std::vector<HostSetting>> settings_after_host(std::string_view res
 /// `place` says where the line is. Only the name and the slots reach the launcher, so whatever else
 /// a line says about its host must not be dropped silently.
 HostSlots host_in_line(std::string_view line, const std::string& place) {
-  constexpr auto about_slots = std::to_array<std::string_view>({"slot", "count", "cpu"});
   const std::string_view first_word = line.substr(0, line.find_first_of(" \t"));
   if (is_ipv6_address(first_word.substr(0, first_word.find('=')))) {
     detail::fail_input(
@@ -84,26 +105,24 @@ HostSlots host_in_line(std::string_view line, const std::string& place) {
   }
   HostSlots found{std::string(host)};
   for (const auto& [name, value] : *settings) {
-    if (name == "slots=" || name == "count=" || name == "cpu=") {
-      found.slots = detail::parse_number<int>(value).value_or(-1);
-      if (found.slots < 0 || found.slots > max_job_ranks)
-        detail::fail_input("{} gives {} slots; give a count up to {}", place,
-                           detail::in_quotes(value), max_job_ranks);
-    }
-    if (name == "port=" || name.starts_with("user")) {
+    if (names_slots(name)) {
+      found.has_auto_slots = is_auto(value);
+      found.slots = is_auto(value) ? std::nullopt : std::optional(slot_count(value, place));
+    } else if (names_max_slots(name)) {
+      found.max_slots = slot_count(value, place);
+    } else if (name == "port=" || name.starts_with("user")) {
       detail::fail_input(
           "{} sets {}, which distinit cannot pass on to the launcher; set {} for {} in "
-          "~/.ssh/config "
-          "instead",
+          "~/.ssh/config instead",
           place, detail::in_quotes(name), name == "port=" ? "Port" : "User", host);
-    }
-    if (std::ranges::none_of(about_slots,
-                             [&](auto word) { return name.find(word) != std::string::npos; })) {
+    } else {
       log(LogLevel::warn,
-          fmt::format("{} sets {}, which is ignored; only the host's name and slots are passed on",
+          fmt::format("{} sets {}, which is ignored; only the host's name, slots= and max_slots= "
+                      "are read",
                       place, detail::in_quotes(name)));
     }
   }
+  if (!found.slots) found.slots = found.max_slots;
   return found;
 }
 
@@ -115,8 +134,13 @@ struct HostCollector {
     const auto [entry, is_new] =
         index_by_name.emplace(detail::lower_case(host.name), in_order.size());
     if (is_new) return in_order.push_back(host);
-    auto& slots = in_order[entry->second].slots;
-    slots = std::min(max_job_ranks, slots.value_or(1) + host.slots.value_or(1));
+    HostSlots& all = in_order[entry->second];
+    all.has_auto_slots = all.has_auto_slots || host.has_auto_slots;
+    all.slots = std::min(max_job_ranks, all.slots.value_or(1) + host.slots.value_or(1));
+    if (all.has_auto_slots) all.slots.reset();
+    all.max_slots = all.max_slots && host.max_slots
+                        ? std::optional(std::min(max_job_ranks, *all.max_slots + *host.max_slots))
+                        : std::nullopt;
   }
 };
 
@@ -167,8 +191,8 @@ std::vector<HostSlots> parse_host_list(std::string_view text) {
 
 std::string as_host_list(std::span<const HostSlots> hosts) {
   std::string list;
-  for (const auto& [name, slots] : hosts)
-    list += fmt::format("{}{}:{}", list.empty() ? "" : ",", name, *slots);
+  for (const HostSlots& host : hosts)
+    list += fmt::format("{}{}:{}", list.empty() ? "" : ",", host.name, *host.slots);
   return list;
 }
 

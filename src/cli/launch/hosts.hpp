@@ -13,6 +13,11 @@ namespace distinit::cli {
 struct HostSlots {
   std::string name;
   std::optional<int> slots{};
+  /// The most ranks that it may get.
+  std::optional<int> max_slots{};
+  /// Its line says `slots=auto`, which stands for its number of cores. Only the launcher knows
+  /// that.
+  bool has_auto_slots = false;
 };
 
 inline constexpr int max_job_ranks = 1'000'000;

@@ -1,5 +1,7 @@
 #include "cli/launch/job_shape.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 #include <cstdint>
@@ -40,6 +42,12 @@ std::vector<HostSlots> filled_hosts(const JobShape& shape) {
   std::int64_t slots = 0;
   for (HostSlots& host : hosts) {
     if (shape.ranks_per_host && host.slots != 0) host.slots = shape.ranks_per_host;
+    if (host.has_auto_slots && !host.slots && !shape.ranks) {
+      detail::fail_input(
+          "{} has slots=auto, but distinit cannot count its cores from here; give the number of "
+          "ranks with -n or --nproc-per-node",
+          host.name);
+    }
     slots += host.slots.value_or(0);
   }
   auto open = std::ranges::count_if(hosts, [](const HostSlots& host) { return !host.slots; });
@@ -62,6 +70,11 @@ std::vector<HostSlots> filled_hosts(const JobShape& shape) {
   for (HostSlots& host : hosts) {
     host.slots = std::min(*host.slots, left);
     left -= *host.slots;
+    if (host.max_slots && host.slots > host.max_slots) {
+      detail::fail_input(
+          "{} would get {} ranks, but has max_slots={}; ask for fewer, or raise that", host.name,
+          *host.slots, *host.max_slots);
+    }
   }
   std::erase_if(hosts, [](const HostSlots& host) { return host.slots == 0; });
   return hosts;
@@ -92,8 +105,11 @@ std::vector<std::string> flags_for_job(const JobShape& shape, Mpirun kind,
           "with -H",
           *ranks, *shape.ranks_per_host);
     }
+  } else if (shape.ranks_per_host && is_open_mpi) {
+    // A job that was written for torchrun has one task, and so one slot, on each host.
+    flags = {"--map-by", fmt::format("ppr:{}:node:OVERSUBSCRIBE", *shape.ranks_per_host)};
   } else if (shape.ranks_per_host) {
-    flags = {is_open_mpi ? "-N" : "-ppn", std::to_string(*shape.ranks_per_host)};
+    flags = {"-ppn", std::to_string(*shape.ranks_per_host)};
   }
   if (ranks) flags.insert(flags.end(), {"-n", std::to_string(*ranks)});
   // Hydra passes on the environment, allows more ranks than cores, and binds none.

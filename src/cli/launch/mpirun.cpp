@@ -1,26 +1,54 @@
 #include "cli/launch/mpirun.hpp"
 
 #include <fmt/format.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
-#include <array>
-#include <cstdio>
+#include <csignal>
 
+#include "cli/check/supervisor.hpp"
 #include "cli/launch/installation.hpp"
 #include "cli/report/escape.hpp"
+#include "facts/files.hpp"
+#include "support/fail.hpp"
+#include "support/text.hpp"
 
 namespace distinit::cli {
+namespace {
+
+constexpr Seconds time_to_tell_version{15};
+
+std::string version_of(const std::string& mpirun) {
+  // It is in memory, since TMPDIR may be full.
+  const int descriptor = memfd_create("launcher-version", MFD_CLOEXEC);
+  const std::string output = fmt::format("/proc/self/fd/{}", descriptor);
+  ChildEnd end;
+  try {
+    end = Supervisor().run({{mpirun, "--version"}, detail::read_environment()}, output,
+                           time_to_tell_version);
+  } catch (const Interrupted& interruption) {
+    std::signal(interruption.signal, SIG_DFL);
+    std::raise(interruption.signal);
+  }
+  std::string version = detail::read_system_file(output);
+  close(descriptor);
+  if (end.timed_out) {
+    detail::fail_input(
+        "MPI's launcher {} did not answer --version within {:g} s; try that command yourself, or "
+        "name another launcher in MPIRUN",
+        detail::in_quotes(mpirun), time_to_tell_version.count());
+  }
+  return version;
+}
+
+}  // namespace
 
 std::string default_mpirun(const detail::Environment& environment) {
   return detail::variable(environment, "MPIRUN").value_or(installation().mpirun);
 }
 
 Mpirun kind_of_mpirun(const std::string& mpirun) {
-  const std::string command = as_shell_words(std::array{mpirun}) + " --version 2>&1 </dev/null";
-  std::string version(4096, '\0');
-  if (std::FILE* const pipe = popen(command.c_str(), "r")) {
-    version.resize(std::fread(version.data(), 1, version.size(), pipe));
-    pclose(pipe);
-  }
+  const std::string version = version_of(mpirun);
   const bool is_open_mpi =
       version.find("Open MPI") != std::string::npos || version.find("OpenRTE") != std::string::npos;
   return is_open_mpi ? Mpirun::open_mpi : Mpirun::hydra;

@@ -16,7 +16,7 @@ enum class Mpirun { open_mpi, hydra };
 /// $MPIRUN, else the launcher of the MPI that distinit uses.
 [[nodiscard]] std::string default_mpirun(const detail::Environment& environment);
 
-/// Asks it for its version.
+/// Asks it for its version. Throws an input error if it does not answer.
 [[nodiscard]] Mpirun kind_of_mpirun(const std::string& mpirun);
 
 /// Nothing if there are no `hosts`.

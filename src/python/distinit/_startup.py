@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Literal, TypedDict
 
-from distinit import _core, _frameworks, _hash_seed, _log, _portable, _restart, _stacks
+from distinit import _core, _frameworks, _hash_seed, _log, _portable, _restart
 from distinit._core import Context
 from distinit._errors import FailureReporter, bad_input, printable
 
@@ -126,7 +126,7 @@ def _start(
             reporter.is_alone = is_child or (dist.size == 1 and comm is None)
             os.environb.update(_core.planned_variables(dist))
             if not is_child:
-                _stacks.offer_python_frames()
+                _core.offer_python_frames()
             if may_restart and dist.deterministic and not is_child:
                 _hash_seed.warn_if_random(dist)
         # A worker that is running its task has been seeded by its loader.

@@ -1,0 +1,124 @@
+// Gives the watcher the Python frames of all threads, without a signal and without running Python.
+//
+// Frames must stand still while they are read. They do so while we hold the GIL. If we cannot get
+// it, another thread holds it in native code, and they stand still too. Python's faulthandler reads
+// them in both cases, since it needs no GIL.
+
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <future>
+#include <mutex>
+
+#include "facts/files.hpp"
+#include "python/bindings.hpp"
+#include "support/fork.hpp"
+#include "support/helper_thread.hpp"
+#include "support/immortal.hpp"
+#include "watch/watcher.hpp"
+
+namespace distinit::python {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto time_to_get_gil = 250ms;
+constexpr unsigned seconds_to_write_frames = 1;
+/// faulthandler files its settings under a signal's number. Linux does not use this one.
+constexpr int faulthandler_key = SIGSTKFLT;
+
+class FrameReader {
+ public:
+  /// Needs the GIL. It leaves the process's signal handlers as they were.
+  void open() {
+    output_ = memfd_create("distinit-frames", MFD_CLOEXEC);
+    if (output_ < 0) return;
+    struct sigaction earlier{};
+    sigaction(faulthandler_key, nullptr, &earlier);
+    nb::module_::import_("faulthandler").attr("register")(faulthandler_key, output_);
+    struct sigaction registered{};
+    sigaction(faulthandler_key, &earlier, &registered);
+    const std::scoped_lock lock(mutex_);
+    write_frames_ = registered.sa_handler;
+  }
+
+  /// Must be called without the GIL, before the interpreter ends.
+  void close() {
+    // A forked child has none of the threads that this would wait for.
+    if (detail::is_child_process()) return;
+    const std::scoped_lock lock(mutex_);
+    write_frames_ = nullptr;
+    if (gil_holder_.valid()) gil_holder_.wait();
+  }
+
+  /// What faulthandler writes.
+  std::string read() {
+    const std::scoped_lock lock(mutex_);
+    if (write_frames_ == nullptr || ftruncate(output_, 0) != 0) return "";
+    lseek(output_, 0, SEEK_SET);
+    // The GIL is given back when this is destroyed.
+    std::promise<void> is_written;
+    hold_gil_until(is_written.get_future());
+    write_frames_in_child();
+    return detail::read_system_file("/proc/self/fd/" + std::to_string(output_));
+  }
+
+ private:
+  /// A request for the GIL has no time limit, so another thread makes it.
+  void hold_gil_until(std::future<void> end) {
+    if (gil_holder_.valid() && gil_holder_.wait_for(time_to_get_gil) != std::future_status::ready)
+      return;
+    std::promise<void> has_gil;
+    const std::future<void> acquired = has_gil.get_future();
+    gil_holder_ =
+        detail::start_detached([has_gil = std::move(has_gil), end = std::move(end)]() mutable {
+          const nb::gil_scoped_acquire gil;
+          has_gil.set_value();
+          end.wait();
+        });
+    acquired.wait_for(time_to_get_gil);
+  }
+
+  /// A thread that holds the GIL may return to Python at any moment, and faulthandler may then
+  /// crash. So it runs in a process that shares our memory, and whose end sends us no signal.
+  void write_frames_in_child() {
+    alignas(64) static std::array<std::byte, std::size_t{256} << 10U> stack;
+    const auto write = [](void* self) {
+      sigset_t fatal;
+      sigemptyset(&fatal);
+      for (const int signal : {SIGSEGV, SIGBUS, SIGALRM}) {
+        std::signal(signal, [](int /*signal*/) { _exit(1); });
+        sigaddset(&fatal, signal);
+      }
+      sigprocmask(SIG_UNBLOCK, &fatal, nullptr);
+      alarm(seconds_to_write_frames);
+      static_cast<FrameReader*>(self)->write_frames_(faulthandler_key);
+      return 0;
+    };
+    const pid_t child =
+        clone(write, std::to_address(stack.end()), CLONE_VM | CLONE_FILES | CLONE_VFORK, this);
+    if (child > 0) waitpid(child, nullptr, __WCLONE);
+  }
+
+  std::mutex mutex_;
+  int output_ = -1;
+  void (*write_frames_)(int signal) = nullptr;
+  std::future<void> gil_holder_;
+};
+
+void offer_python_frames() {
+  detail::immortal<FrameReader>().open();
+  nb::module_::import_("atexit").attr("register")(
+      nb::cpp_function([] { detail::immortal<FrameReader>().close(); }, WithoutGil()));
+  detail::set_python_frame_reader([] { return detail::immortal<FrameReader>().read(); });
+}
+
+}  // namespace
+
+void bind_stacks(nb::module_& module) { module.def("offer_python_frames", offer_python_frames); }
+
+}  // namespace distinit::python
