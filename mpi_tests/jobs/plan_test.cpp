@@ -47,7 +47,7 @@ Threads  ranks 0-1: its share of 2 cores
 }
 
 TEST_CASE("plan warns of a rank that gets only the efficiency cores of a saved machine") {
-  const auto [name, value, warnings] = GENERATE(table<std::string, std::string, int>(
+  const auto [name, value, warnings] = GENERATE(table<std::string, std::string, std::size_t>(
       {{"CoreType", "IntelAtom", 1}, {"LinuxCapacity", "400", 1}, {"LinuxCapacity", "1000", 0}}));
   const std::string kind = fmt::format(
       "<cpukind cpuset=\"0xc\">\n<info name=\"{}\" value=\"{}\"/>\n</cpukind>\n</topology>", name,

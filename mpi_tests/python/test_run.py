@@ -233,7 +233,7 @@ def test_a_rank_that_stops_inside_mpi_ends_the_job(run, isolated, tmp_path, func
     # The other ranks connect to the launcher after this one.
     rank = executable(
         tmp_path / "rank",
-        'if [ $OMPI_COMM_WORLD_RANK = 1 ]; then export LD_PRELOAD=./stop.so; else sleep 1; fi\n'
+        "if [ $OMPI_COMM_WORLD_RANK = 1 ]; then export LD_PRELOAD=./stop.so; else sleep 1; fi\n"
         'exec "$@"',
     )
     script = "import distinit; distinit.init(seed=1, init_timeout=8, collective_timeout=5)"
