@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "collective/progress.hpp"
+#include "collective/waiting_hook.hpp"
 #include "support/fail.hpp"
 #include "support/log.hpp"
 
@@ -208,6 +209,7 @@ Monitor::Wait Progress::start_waiting(const Queue& queue, Clock::time_point star
 
 void Progress::watch(const Queue& queue, Monitor::Wait& wait, Clock::time_point now) {
   activity_.note_poll();
+  if (const auto hook = waiting_hook.load()) hook();
   // MPI may fail because a peer has died. The probe names that peer, which MPI's text does not.
   if (queue.transfers.error() != MPI_SUCCESS) monitor_.give_up_by(wait, now);
   // A rank's exit is itself a collective of the world, so there it shows as a mismatch.

@@ -5,7 +5,6 @@
 // them in both cases, since it needs no GIL.
 
 #include <sched.h>
-#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -14,11 +13,11 @@
 #include <future>
 #include <mutex>
 
-#include "facts/files.hpp"
 #include "python/bindings.hpp"
 #include "support/fork.hpp"
 #include "support/helper_thread.hpp"
 #include "support/immortal.hpp"
+#include "support/pipe.hpp"
 #include "watch/watcher.hpp"
 
 namespace distinit::python {
@@ -35,11 +34,10 @@ class FrameReader {
  public:
   /// Needs the GIL. It leaves the process's signal handlers as they were.
   void open() {
-    output_ = memfd_create("distinit-frames", MFD_CLOEXEC);
-    if (output_ < 0) return;
+    if (output_.writing_end() < 0) return;
     struct sigaction earlier{};
     sigaction(faulthandler_key, nullptr, &earlier);
-    nb::module_::import_("faulthandler").attr("register")(faulthandler_key, output_);
+    nb::module_::import_("faulthandler").attr("register")(faulthandler_key, output_.writing_end());
     struct sigaction registered{};
     sigaction(faulthandler_key, &earlier, &registered);
     const std::scoped_lock lock(mutex_);
@@ -58,13 +56,12 @@ class FrameReader {
   /// What faulthandler writes.
   std::string read() {
     const std::scoped_lock lock(mutex_);
-    if (write_frames_ == nullptr || ftruncate(output_, 0) != 0) return "";
-    lseek(output_, 0, SEEK_SET);
+    if (write_frames_ == nullptr) return "";
     // The GIL is given back when this is destroyed.
     std::promise<void> is_written;
     hold_gil_until(is_written.get_future());
     write_frames_in_child();
-    return detail::read_system_file("/proc/self/fd/" + std::to_string(output_));
+    return output_.drain();
   }
 
  private:
@@ -105,7 +102,7 @@ class FrameReader {
   }
 
   std::mutex mutex_;
-  int output_ = -1;
+  detail::Pipe output_;
   void (*write_frames_)(int signal) = nullptr;
   std::future<void> gil_holder_;
 };

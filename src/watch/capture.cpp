@@ -17,8 +17,10 @@
 #include <sstream>
 #include <thread>
 
+#include "collective/waiting_hook.hpp"
 #include "facts/files.hpp"
 #include "support/clock.hpp"
+#include "support/immortal.hpp"
 #include "support/text.hpp"
 
 namespace distinit::detail {
@@ -94,41 +96,67 @@ std::optional<Capture> capture_if_asleep(pid_t thread) {
   return capture;
 }
 
-/// What the signal handler leaves for the watcher. The handler may still run after the watcher has
+/// What a running thread leaves for the watcher. It may still be writing after the watcher has
 /// given up, so this is static.
 struct Sample {
-  enum class State { unwanted, wanted, being_taken, taken };
-  std::atomic<State> state = State::unwanted;
+  /// Whoever changes it from its own id to 0 takes the sample.
+  std::atomic<pid_t> wanted_thread = 0;
+  std::atomic<bool> is_complete = true;
   mcontext_t context{};
   std::size_t stack_bytes = 0;
   std::array<std::byte, most_stack_bytes> stack{};
 };
 
-Sample latest_sample;
+Sample& latest_sample() { return immortal<Sample>(); }
 
-void take_sample(int /*signal*/, siginfo_t* info, void* context) {
-  Sample& sample = latest_sample;
-  auto expected = Sample::State::wanted;
-  if (info->si_code != SI_TIMER ||
-      !sample.state.compare_exchange_strong(expected, Sample::State::being_taken)) {
-    return;
-  }
+/// It is safe in a signal handler.
+void take_sample_if_wanted(const ucontext_t& context) {
+  Sample& sample = latest_sample();
+  pid_t own = gettid();
+  if (!sample.wanted_thread.compare_exchange_strong(own, 0)) return;
   const int error = errno;
-  sample.context = static_cast<const ucontext_t*>(context)->uc_mcontext;
+  sample.context = context.uc_mcontext;
   sample.stack_bytes = copy_stack(stack_pointer_in(sample.context) - red_zone_bytes, sample.stack);
   errno = error;
-  sample.state = Sample::State::taken;
+  sample.is_complete = true;
 }
 
-/// While it exists, `thread` takes one sample of itself when it has next run for a moment.
+void on_timer(int /*signal*/, siginfo_t* /*info*/, void* context) {
+  take_sample_if_wanted(*static_cast<const ucontext_t*>(context));
+}
+
+void on_waiting() {
+  ucontext_t context{};
+  getcontext(&context);
+  take_sample_if_wanted(context);
+}
+
+/// While it exists, `thread` takes a sample of itself if it waits in distinit. Such a thread yields
+/// its CPU all the time, so that on a crowded host a timer would seldom find it running.
+class SampleRequest {
+ public:
+  explicit SampleRequest(pid_t thread) {
+    latest_sample().is_complete = false;
+    latest_sample().wanted_thread = thread;
+    waiting_hook = on_waiting;
+  }
+  SampleRequest(const SampleRequest&) = delete;
+  SampleRequest& operator=(const SampleRequest&) = delete;
+
+  ~SampleRequest() {
+    waiting_hook = nullptr;
+    if (latest_sample().wanted_thread.exchange(0) != 0) latest_sample().is_complete = true;
+  }
+};
+
+/// While it exists, `thread` takes the requested sample when it has next run for a moment.
 class SampleTimer {
  public:
   explicit SampleTimer(pid_t thread) {
     struct sigaction ours{};
-    ours.sa_sigaction = take_sample;
+    ours.sa_sigaction = on_timer;
     ours.sa_flags = SA_SIGINFO | SA_RESTART;
     sigaction(capture_signal, &ours, &earlier_);
-    latest_sample.state = Sample::State::wanted;
 
     sigevent event{};
     event.sigev_notify = SIGEV_THREAD_ID;
@@ -147,12 +175,10 @@ class SampleTimer {
 
   ~SampleTimer() {
     if (timer_) timer_delete(*timer_);
-    auto expected = Sample::State::wanted;
-    latest_sample.state.compare_exchange_strong(expected, Sample::State::unwanted);
     // The program may have installed a handler of its own meanwhile.
     struct sigaction current{};
     sigaction(capture_signal, nullptr, &current);
-    if (current.sa_sigaction == take_sample) sigaction(capture_signal, &earlier_, nullptr);
+    if (current.sa_sigaction == on_timer) sigaction(capture_signal, &earlier_, nullptr);
   }
 
  private:
@@ -195,7 +221,6 @@ std::string why_timer_is_unsafe(pid_t thread) {
   sigaction(capture_signal, nullptr, &current);
   if (current.sa_handler != SIG_DFL || blocks_capture_signal(thread))
     return "it handles or blocks SIGURG";
-  if (latest_sample.state == Sample::State::being_taken) return "an earlier capture has not ended";
   return "";
 }
 
@@ -204,16 +229,20 @@ std::string why_timer_is_unsafe(pid_t thread) {
 Capture capture_thread(pid_t thread) {
   if (thread_file(thread, "stat").empty()) return {.problem = "its thread has ended"};
   const std::string no_timer_reason = why_timer_is_unsafe(thread);
+  std::optional<SampleRequest> request;
   std::optional<SampleTimer> timer;
   for (const auto end = Clock::now() + time_to_capture; Clock::now() < end;) {
     if (std::optional<Capture> capture = capture_if_asleep(thread)) return *std::move(capture);
+    if (!request && !latest_sample().is_complete) break;
+    if (!request) request.emplace(thread);
     if (!timer && no_timer_reason.empty()) timer.emplace(thread);
     std::this_thread::sleep_for(1ms);
-    if (timer && latest_sample.state == Sample::State::taken) return capture_from(latest_sample);
+    if (latest_sample().is_complete) return capture_from(latest_sample());
   }
-  return {.problem = fmt::format(
-              "no C++ frames: its thread is running, and {}",
-              no_timer_reason.empty() ? "has not left the kernel for a second" : no_timer_reason)};
+  return {.problem = fmt::format("no C++ frames: its thread is running, and {}",
+                                 no_timer_reason.empty()
+                                     ? "is busy in the kernel or gets too little CPU time"
+                                     : no_timer_reason)};
 }
 
 }  // namespace distinit::detail

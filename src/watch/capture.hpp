@@ -12,7 +12,8 @@
 //
 // A signal cuts a blocking system call short, and so does a debugger. So a thread that sleeps is
 // only read, through /proc. A thread that runs gets a signal from a timer on its own CPU time.
-// Linux raises that signal as the thread returns to user mode, so it cannot meet a system call.
+// Linux raises that signal as the thread returns to user mode, so it cannot meet a system call. A
+// thread that waits in distinit needs no signal, since it can be asked.
 
 namespace distinit::detail {
 

@@ -1,16 +1,14 @@
 #include "cli/launch/mpirun.hpp"
 
 #include <fmt/format.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include <csignal>
 
 #include "cli/check/supervisor.hpp"
 #include "cli/launch/installation.hpp"
 #include "cli/report/escape.hpp"
-#include "facts/files.hpp"
 #include "support/fail.hpp"
+#include "support/pipe.hpp"
 #include "support/text.hpp"
 
 namespace distinit::cli {
@@ -19,9 +17,8 @@ namespace {
 constexpr Seconds time_to_tell_version{15};
 
 std::string version_of(const std::string& mpirun) {
-  // It is in memory, since TMPDIR may be full.
-  const int descriptor = memfd_create("launcher-version", MFD_CLOEXEC);
-  const std::string output = fmt::format("/proc/self/fd/{}", descriptor);
+  const detail::Pipe pipe;
+  const std::string output = fmt::format("/proc/self/fd/{}", pipe.writing_end());
   ChildEnd end;
   try {
     end = Supervisor().run({{mpirun, "--version"}, detail::read_environment()}, output,
@@ -30,15 +27,13 @@ std::string version_of(const std::string& mpirun) {
     std::signal(interruption.signal, SIG_DFL);
     std::raise(interruption.signal);
   }
-  std::string version = detail::read_system_file(output);
-  close(descriptor);
   if (end.timed_out) {
     detail::fail_input(
         "MPI's launcher {} did not answer --version within {:g} s; try that command yourself, or "
         "name another launcher in MPIRUN",
         detail::in_quotes(mpirun), time_to_tell_version.count());
   }
-  return version;
+  return pipe.drain();
 }
 
 }  // namespace

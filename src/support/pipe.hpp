@@ -1,0 +1,40 @@
+#pragma once
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <array>
+#include <string>
+
+namespace distinit::detail {
+
+/// Collects the short output of another process. Neither end ever blocks, and it needs no disk.
+class Pipe {
+ public:
+  Pipe() {
+    constexpr int capacity = 1 << 20;
+    if (pipe2(ends_.data(), O_NONBLOCK | O_CLOEXEC) == 0) fcntl(ends_[1], F_SETPIPE_SZ, capacity);
+  }
+  Pipe(const Pipe&) = delete;
+  Pipe& operator=(const Pipe&) = delete;
+  ~Pipe() {
+    for (const int end : ends_) close(end);
+  }
+
+  /// -1 if the process is out of file descriptors.
+  [[nodiscard]] int writing_end() const { return ends_[1]; }
+
+  /// Takes out what has been written so far.
+  [[nodiscard]] std::string drain() const {
+    std::string text;
+    std::array<char, 4096> piece{};
+    for (ssize_t bytes = 0; (bytes = read(ends_[0], piece.data(), piece.size())) > 0;)
+      text.append(piece.data(), bytes);
+    return text;
+  }
+
+ private:
+  std::array<int, 2> ends_{-1, -1};
+};
+
+}  // namespace distinit::detail
