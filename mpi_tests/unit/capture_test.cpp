@@ -38,17 +38,20 @@ int interrupted_calls(const std::function<void(pid_t)>& look) {
   return interrupted;
 }
 
+void capture(pid_t thread) { static_cast<void>(detail::capture_thread(thread)); }
+
+void send_signals(pid_t thread) {
+  for (int i = 0; i < 100; ++i) {
+    tgkill(getpid(), thread, SIGUSR1);
+    usleep(10);
+  }
+}
+
 TEST_CASE("a capture never interrupts a system call, as a plain signal does") {
-  CHECK(interrupted_calls(
-            [](pid_t thread) { static_cast<void>(detail::capture_thread(thread)); }) == 0);
+  CHECK(interrupted_calls(capture) == 0);
 
   std::signal(SIGUSR1, [](int /*signal*/) {});
-  CHECK(interrupted_calls([](pid_t thread) {
-          for (int i = 0; i < 100; ++i) {
-            tgkill(getpid(), thread, SIGUSR1);
-            usleep(10);
-          }
-        }) > 0);
+  CHECK(interrupted_calls(send_signals) > 0);
   std::signal(SIGUSR1, SIG_DFL);
 }
 

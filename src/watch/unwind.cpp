@@ -42,7 +42,7 @@ class Unwinder {
   /// which is unknown for a thread that sleeps. Its frame is then taken to be the first place on
   /// the stack from which the callers can be followed to the end.
   Addresses run() {
-    const Addresses certain = walk();
+    Addresses certain = walk();
     if (registers_.contains(frame_pointer_register) || is_complete(certain)) return certain;
     constexpr int most_guesses = 100;
     std::uint64_t frame = std::max(registers_[stack_pointer_register], highest_read_ + word_bytes);
