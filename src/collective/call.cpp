@@ -28,11 +28,17 @@ std::string Call::describe() const {
   if (!label.name().empty()) text += ' ' + in_quotes(label.name());
   if (dtype)
     text += fmt::format(" of {}{}", elements ? fmt::format("{} ", *elements) : "", name_of(*dtype));
-  if (!arguments.empty())
-    text += fmt::format(", {}{}", arguments, label.site().line() > 0 ? "," : "");
-  if (label.site().line() > 0)
-    text += fmt::format(" at {}:{}", file_of(label), label.site().line());
+  const std::string site = label.site().line() > 0
+                               ? fmt::format("{}:{}", file_of(label), label.site().line())
+                               : std::string(script_site);
+  if (!arguments.empty()) text += fmt::format(", {}{}", arguments, site.empty() ? "" : ",");
+  if (!site.empty()) text += " at " + site;
   return text;
+}
+
+std::string& script_site_of_thread() {
+  thread_local std::string site;
+  return site;
 }
 
 void StoredCall::assign(const Call& call) {
@@ -41,6 +47,7 @@ void StoredCall::assign(const Call& call) {
   call_.label = label_.get();
   call_.kind = kind_.assign(call.kind);
   call_.arguments = arguments_.assign(call.arguments);
+  call_.script_site = script_site_.assign(call.script_site);
   call_.failure = failure_.assign(call.failure);
 }
 

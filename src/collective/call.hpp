@@ -25,6 +25,8 @@ struct Call {
   /// If some ranks make another call, this one returns with its payload as it was, and theirs goes
   /// on waiting.
   bool is_optional = false;
+  /// Where a script has made the call, such as "train.py:12". It is shown, and never compared.
+  std::string_view script_site{};
 
   /// Why this rank cannot go on with the call. If any rank gives a reason, every rank throws.
   std::string_view failure{};
@@ -35,6 +37,10 @@ struct Call {
   /// Such as "allreduce_sum of 1024 float32 at train.cpp:40".
   [[nodiscard]] std::string describe() const;
 };
+
+/// The `script_site` of the asynchronous operations that this thread starts. A label cannot carry
+/// it, since only the compiler can make a `std::source_location`.
+[[nodiscard]] std::string& script_site_of_thread();
 
 /// A call that outlives its caller's texts. Assigning allocates only for longer ones.
 class StoredCall {
@@ -49,7 +55,7 @@ class StoredCall {
  private:
   Call call_;
   StoredLabel label_;
-  std::string kind_, arguments_, failure_;
+  std::string kind_, arguments_, script_site_, failure_;
 };
 
 }  // namespace distinit::detail

@@ -42,6 +42,7 @@ void Progress::check_caller(std::string_view kind) const {
 
 void Progress::set_timeout(Seconds timeout) {
   const Lock lock(mutex_);
+  timeout_ = timeout;
   limits_ = {.warning = 60s};
   if (timeout > 0s) limits_ = {.warning = std::min<Seconds>(60s, timeout / 2), .deadline = timeout};
 }

@@ -63,6 +63,8 @@ class Progress {
 
   /// Zero is no deadline. Until this is called, waits neither warn nor end.
   void set_timeout(Seconds timeout);
+  /// Takes no lock.
+  [[nodiscard]] Seconds timeout() const { return timeout_; }
   /// `check` is called now and then during a long wait. If it throws, the job cannot go on.
   void set_interrupt_check(std::function<void()> check);
 
@@ -163,6 +165,7 @@ class Progress {
   std::recursive_mutex mutex_;
   Activity activity_;
   Monitor monitor_;
+  std::atomic<Seconds> timeout_{};
   Monitor::Limits limits_;
   Monitor::Limits usual_limits_;
   std::function<void()> interrupt_check_;

@@ -87,8 +87,9 @@ struct Queue {
 
 /// What a `Work` owns.
 struct Operation {
-  Operation(std::shared_ptr<Channel> owner, Queue& own_queue, const Call& own_call)
+  Operation(std::shared_ptr<Channel> owner, Queue& own_queue, Call own_call)
       : channel(std::move(owner)), queue(&own_queue) {
+    own_call.script_site = script_site_of_thread();
     call.assign(own_call);
   }
 

@@ -216,6 +216,8 @@ void bind_collectives(nb::module_& module) {
   module.def("share_failure", share_failure, WithoutGil());
   module.def("fail_collective", fail_collective, WithoutGil());
   module.def("fail_collective_async", fail_collective_async);
+  module.def("set_script_site",
+             [](std::string_view site) { detail::script_site_of_thread() = site; });
 }
 
 }  // namespace distinit::python

@@ -119,6 +119,12 @@ nb::dict options_in_force(const Context& dist) {
   return options;
 }
 
+void set_collective_timeout(const Context& dist, double seconds) {
+  dist.job().options.collective_timeout = Seconds(seconds);
+  const GilReleased released;
+  detail::channel_of(dist).progress().set_timeout(Seconds(seconds));
+}
+
 template <auto Accessor>
 nb::object comm_of(const Context& dist) {
   detail::refuse_in_child("Context.comm");
@@ -181,6 +187,7 @@ void bind_context(nb::module_& module) {
   module.def("has_launcher",
              [] { return !detail::detect_launcher(detail::read_environment()).name.empty(); });
   module.attr("UNFINISHED_STATUS") = detail::unfinished_status;
+  module.def("set_collective_timeout", set_collective_timeout);
   module.def("planned_variables", planned_variables);
   module.def("portable_variables", portable_variables);
   module.def("make_process_portable", make_process_portable);

@@ -1,12 +1,14 @@
 #include "python/work.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <list>
 #include <mutex>
 
 #include "collective/host_result.hpp"
 #include "collective/queue.hpp"
 #include "device/gpu.hpp"
+#include "python/backlog.hpp"
 #include "support/buffer.hpp"
 #include "support/fork.hpp"
 #include "support/immortal.hpp"
@@ -19,6 +21,8 @@ bool has_finished(const Work& work) {
   return work.operation() == nullptr || work.operation()->is_done;
 }
 
+std::atomic<std::uint64_t> works_made = 0;
+
 }  // namespace
 
 struct PendingWork::State {
@@ -27,6 +31,7 @@ struct PendingWork::State {
     return work.operation() == nullptr || (has_finished(work) && !detail::buffers_are_kept());
   }
 
+  std::uint64_t number = works_made++;
   std::list<Array> arrays;
   detail::Buffer zeros;
   /// The progress thread may allocate these two, so they hold nothing of Python's.
@@ -45,7 +50,7 @@ namespace {
 struct Dropped {
   /// Nothing that may take the GIL runs while this is held.
   std::mutex mutex;
-  std::list<std::unique_ptr<PendingWork::State>> states;
+  Backlog<const detail::Queue*, std::unique_ptr<PendingWork::State>> states;
 };
 
 }  // namespace
@@ -69,7 +74,8 @@ PendingWork::~PendingWork() {
   }
   auto& dropped = detail::immortal<Dropped>();
   const std::scoped_lock lock(dropped.mutex);
-  dropped.states.push_back(std::move(state_));
+  const State& state = *state_;
+  dropped.states.add(state.work.operation()->queue, state.number, std::move(state_));
 }
 
 const Array& PendingWork::keep(Array array) {
@@ -147,12 +153,9 @@ void PendingWork::free_finished() {
   if (detail::is_child_process()) return;
   auto& dropped = detail::immortal<Dropped>();
   // It is declared first, so that it is destroyed after the mutex is released.
-  std::list<std::unique_ptr<State>> finished;
+  std::vector<std::unique_ptr<State>> finished;
   const std::scoped_lock lock(dropped.mutex);
-  for (auto next = dropped.states.begin(); next != dropped.states.end();) {
-    const auto state = next++;
-    if ((*state)->can_be_freed()) finished.splice(finished.end(), dropped.states, state);
-  }
+  finished = dropped.states.take_finished([](const auto& state) { return state->can_be_freed(); });
 }
 
 void log_errors_of_dropped() {
@@ -161,9 +164,9 @@ void log_errors_of_dropped() {
   // Destroying these logs their errors, after the mutex is released.
   std::vector<Work> finished;
   const std::scoped_lock lock(dropped.mutex);
-  for (const auto& state : dropped.states) {
+  dropped.states.for_each([&](const auto& state) {
     if (has_finished(state->work)) finished.push_back(std::move(state->work));
-  }
+  });
 }
 
 void bind_work(nb::module_& module) {

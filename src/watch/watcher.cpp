@@ -54,7 +54,6 @@ class Watcher final : public StackSource {
       : progress_(*job.progress),
         roster_(job.connection->roster()),
         rank_(job.connection->world().rank),
-        timeout_(std::chrono::duration_cast<Clock::duration>(*job.options.collective_timeout)),
         survey_(*job.connection, [this](Question question) { return answer(question); }) {
     job.teardown_steps.emplace_back([this](bool /*together*/) { stop(); });
     progress_.set_stack_source(this);
@@ -83,6 +82,7 @@ class Watcher final : public StackSource {
     for (bool is_busy = false; pause(is_busy ? busy_pause : idle_pause);) {
       is_busy = survey_.serve();
       meet_request();
+      timeout_ = std::chrono::duration_cast<Clock::duration>(progress_.timeout());
       if (rank_ < ranks_that_ask && timeout_ > 0s) look_for_idle_job();
       if (rank_ == 0 && roster_.size() > 1) look_for_stragglers();
     }
@@ -211,7 +211,7 @@ class Watcher final : public StackSource {
   Progress& progress_;
   const Roster& roster_;
   const int rank_;
-  const Clock::duration timeout_;
+  Clock::duration timeout_{};
   /// The one that called dist_init().
   const ThreadId first_thread_{gettid(), pthread_self()};
 

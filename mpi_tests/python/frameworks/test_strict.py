@@ -7,6 +7,8 @@ FIXED_HASH_SEED = {"PYTHONHASHSEED": 0}
 
 def make_each_mistake():
     """For each mistake: its error, or "trained". Like many scripts, it filters warnings out."""
+    import concurrent.futures
+    import functools
     import itertools
     import random
     import warnings
@@ -98,6 +100,18 @@ def make_each_mistake():
         if message := distinit.broadcast_object(dist, message):
             raise distinit.Error(message)
 
+    def reduce_functionally(group):
+        train(body=lambda: functional.all_reduce(torch.ones(1), "sum", group).tolist())
+
+    def reduce_on_another_thread():
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            reduce = functools.partial(all_reduce, torch.ones(1), group=c10d.new_group())
+            train(body=lambda: pool.submit(reduce).result(), leaves=2 * dist.size)
+
+    def sparse_adam():
+        model = nn.Embedding(2, 2, sparse=True)
+        train(model, between=torch.optim.SparseAdam(model.parameters()).step)
+
     class Unseeded(torch.utils.data.IterableDataset):
         def __iter__(self):
             return (random.Random().random() for _ in range(8))
@@ -127,14 +141,14 @@ def make_each_mistake():
         "DDP": lambda: train(nn.parallel.DistributedDataParallel(nn.Linear(2, 2))),
         "SyncBatchNorm": lambda: train(nn.SyncBatchNorm(2)),
         "PyTorch's collective": lambda: train(body=lambda: all_reduce(torch.ones(1))),
-        "a functional collective": lambda: train(
-            body=lambda: functional.all_reduce(torch.ones(1), "sum", c10d.group.WORLD).tolist()
-        ),
+        "a functional collective": lambda: reduce_functionally(c10d.group.WORLD),
+        "the same in a new group": lambda: reduce_functionally(c10d.new_group()),
         "our collective": lambda: train(body=lambda: distinit.exact_sum(dist, 1)),
         "data with state": lambda: load(DataLoader(range(8), collate_fn=lambda _: next(counter))),
         "data differs": lambda: load(DataLoader(torch.arange(8) + dist.rank)),
         "other count": lambda: load(DataLoader(range(16)), 2, load(DataLoader(range(16)))),
         "other batch size": lambda: load(DataLoader(range(16), 2), 4, load(DataLoader(range(16)))),
+        "healthy: another thread's collective": reduce_on_another_thread,
         "healthy: caches": caches_of_their_own,
         "healthy: a new loader in each epoch": lambda: loader_again(1),
         "healthy: a stream that can be read once": lambda: load(DataLoader(OneShot())),
@@ -143,6 +157,7 @@ def make_each_mistake():
         ),
     }
     if dist.options.get("strict") != "off":
+        mistakes["SparseAdam"] = sparse_adam
         mistakes["a stream does not repeat"] = lambda: load(DataLoader(Unseeded()))
         mistakes["a collective in a short step"] = short_step
         mistakes["a late write"] = lambda: late_write_to_a_large_weight("0.weight")
@@ -170,6 +185,8 @@ ON_ANY_LAYOUT = {
     "SyncBatchNorm": ["SyncBatchNorm", "Start 4 ranks"],
     "PyTorch's collective": ["allreduce", "Start 4 ranks", "gpu_overflow=share"],
     "a functional collective": ["functional", "Start 4 ranks"],
+    "the same in a new group": ["functional", "Start 4 ranks"],
+    "SparseAdam": ["SparseAdam", "sparse=False"],
     "our collective": ["exact_sum", "Start 4 ranks"],
     "data with state": ["different values"],
     "other count": ["micro_batches=4, not 2"],
@@ -204,7 +221,7 @@ def test_a_mistake_is_an_error_on_every_rank(outcomes, mistake, facts):
 def test_a_healthy_job_is_not_refused(outcomes):
     for results in outcomes[1] + outcomes[2]:
         healthy = [result for name, result in results.items() if name.startswith("healthy")]
-        assert healthy == ["trained"] * 4
+        assert healthy == ["trained"] * 5
     assert {outcomes[1][0][mistake] for mistake in ON_SEVERAL_RANKS} == {"trained"}
 
 

@@ -19,11 +19,13 @@ def try_each_case(folder):
 
     import lightning
     import torch
+    import torch.distributed._functional_collectives as functional
     import torchmetrics
     import transformers
     from accelerate.utils import gather
     from torch import nn
     from torch.utils.data import DataLoader
+    from torchmetrics.image.fid import FrechetInceptionDistance
 
     warnings.filterwarnings("ignore")
     lightning.seed_everything(5)
@@ -116,11 +118,45 @@ def try_each_case(folder):
         self.student.longest = self.student.longest.maximum(batch["x"].max())
         self.log("longest", self.student.longest)
 
-    def evaluate_with_an_observer():
-        model = Distil()
+    def with_a_large_observer(model):
+        model.student.observed = torch.zeros(65 << 18)
+
+    def evaluate_with_an_observer(prepare=lambda _: None):
+        prepare(model := Distil())
         model.register_forward_hook(lambda *_: model.student.observed.add_(1).dim() or None)
         arguments = transformers.TrainingArguments(f"{folder}/out")
         distinit.transformers.Trainer(model, arguments).evaluate(samples)
+
+    def measure_one_batch():
+        """Only rank 0 has a batch."""
+        features = nn.Flatten()
+        features.num_features = 4
+
+        class Measured(Distil):
+            def validation_step(self, batch):
+                images = batch["x"].view(-1, 1, 2, 2)
+                self.fid.update(images, real=True)
+                self.fid.update(images * 2, real=False)
+                self.rmse.update(images.repeat(1, 1, 2, 2), images.repeat(1, 1, 2, 2) * 2)
+
+            def on_validation_epoch_end(self):
+                self.seen = [self.fid.compute().item(), self.rmse.compute().item()]
+
+        model = Measured()
+        model.fid = FrechetInceptionDistance(features)
+        model.rmse = torchmetrics.image.RootMeanSquaredErrorUsingSlidingWindow(2)
+        trainer = lightning.Trainer(strategy=distinit.lightning.Strategy(1), barebones=True)
+        trainer.validate(model, DataLoader(samples, 32), verbose=False)
+        return model.seen
+
+    def reduce_functionally(_self, loss):
+        functional.all_reduce(loss, "sum", torch.distributed.group.WORLD).tolist()
+
+    def use_stock_trainers():
+        arguments = transformers.TrainingArguments(f"{folder}/out")
+        kind = type("OtherTrainer", (transformers.Trainer,), {})
+        for _ in range(2):
+            kind(Distil(), arguments)
 
     def gather_keys(self, batch):
         numbers = self.all_gather(batch["number"].float(), sync_grads=True)
@@ -168,6 +204,14 @@ def try_each_case(folder):
             in_validation=lambda self, _: self.student.observed.add_(1)
         ),
         "an observer under Trainer": evaluate_with_an_observer,
+        "a large observer under Lightning": lambda: fit(
+            on_validation_start=with_a_large_observer,
+            in_validation=lambda self, _: self.student.observed[-1:].add_(1),
+        ),
+        "a large observer under Trainer": lambda: evaluate_with_an_observer(with_a_large_observer),
+        "FID with an idle rank": measure_one_batch,
+        "a functional collective": lambda: with_loss(reduce_functionally),
+        "stock trainers": use_stock_trainers,
         "order of a set": lambda: list({"a", "b", "c", "d", "e", "f", "g"}),
         "variables": lambda: [
             os.environ.get("FLASH_ATTENTION_DETERMINISTIC"),
@@ -238,6 +282,7 @@ def on_all_ranks(outcomes, case):
         "rank_zero_only in training",
         "unmergeable, not shared",
         "a cache in validation",
+        "FID with an idle rank",
         "order of a set",
     ],
 )
@@ -254,6 +299,7 @@ def test_the_results_are_the_right_ones(outcomes):
     assert stopped[0] != whole[0]
     assert results["rank_zero_only in training"][2] == {"first": 24}
     assert results["all_gather, one micro-batch a rank"][2] == {"gathered": 4}
+    assert min(results["FID with an idle rank"]) > 0
     assert results["a time"][2] == {"time": 0}
 
 
@@ -269,6 +315,9 @@ def test_flash_attention_is_deterministic_and_tf32_is_honoured(outcomes):
         ("Accelerate's gather", "accelerator.gather"),
         ("an observer under Lightning", "buffer 'student.observed'"),
         ("an observer under Trainer", "buffer 'student.observed'"),
+        ("a large observer under Lightning", "buffer 'student.observed'"),
+        ("a large observer under Trainer", "buffer 'student.observed'"),
+        ("a functional collective", "Start 4 ranks"),
         ("benchmark", "cudnn.benchmark"),
         ("unmergeable", "'pearson' (PearsonCorrCoef)"),
         ("rank_zero_only in validation", "'first' is logged with rank_zero_only"),
@@ -304,3 +353,9 @@ def test_rank_zero_says_once_what_it_trains_with(outcomes):
     lines = [line for line in outcomes[2].err.splitlines() if "distinit: training on" in line]
     start = "distinit: training on 2 ranks: 4 micro-batches a step, global batch 8 (4 x 2), seed"
     assert lines[:2] == [f"{start} 5", f"{start} 7"]
+
+
+def test_one_line_says_that_a_stock_trainer_does_not_use_distinit(outcomes):
+    for outcome in outcomes.values():
+        [line] = [line for line in outcome.err.splitlines() if "not in use" in line]
+        assert "distinit.transformers.Trainer and OtherTrainer" in line

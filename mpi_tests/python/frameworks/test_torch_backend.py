@@ -4,7 +4,9 @@ import pytest
 
 
 def use_every_operation():
+    import datetime
     import functools
+    import inspect
     import itertools
     import os
 
@@ -127,6 +129,10 @@ def use_every_operation():
     c10d.gather_object(rank, objects := [None] * 3 if rank == 0 else None)
     assert objects == ([0, 1, 2] if rank == 0 else None)
 
+    c10d.new_group(timeout=datetime.timedelta(hours=2))
+    c10d.new_group(timeout=datetime.timedelta(seconds=1))
+    assert distinit.init().options["collective_timeout"] == "7200s"
+
     outer = c10d.new_group([0, 2])
     if rank != 1:
         c10d.broadcast(one := torch.tensor(rank), 2, outer)
@@ -167,6 +173,17 @@ def use_every_operation():
             c10d.recv(x[:1], 0, tag=7) if odd else c10d.send(x[:1], 1)
     with pytest.raises(distinit.Error, match="any source"):
         c10d.recv(x)
+
+    first_line = inspect.currentframe().f_lineno + 2
+    calls = [
+        lambda: c10d.barrier(),
+        lambda: c10d.all_gather_object([None] * 3, 0),
+        lambda: c10d.all_reduce(torch.ones(1)),
+    ]
+    with pytest.raises(distinit.Error) as mismatch:
+        calls[rank]()
+    for each in range(3):
+        mismatch.match(rf"rank {each} .* at script.py:{first_line + each} from script.py")
 
     c10d.destroy_process_group()
     distinit.torch.init_process_group(distinit.init(), backend="distinit")
@@ -261,6 +278,40 @@ def test_the_model_depends_on_neither_hosts_nor_buckets(job):
     assert one_host[0]["ddp"] == one_host[0]["small buckets"] == one_host[0]["zero"]
     on_gloo = job("3", train, "gloo").results[0]
     assert on_gloo["ddp"] != on_gloo["small buckets"]
+
+
+def save_in_the_background(imports_first):
+    import importlib
+
+    import torch
+    import torch.distributed as c10d
+
+    import distinit.torch  # noqa: F401
+
+    if imports_first:
+        importlib.import_module("torch.distributed.checkpoint")
+    c10d.init_process_group("distinit")
+    from torch.distributed.checkpoint import async_save, load
+
+    own = f"rank {c10d.get_rank()}"
+    saves = [async_save({own: torch.tensor(step)}, checkpoint_id=f"{step}") for step in (0, 1)]
+    while True:
+        # Training's collectives go on until the saves have ended on all ranks.
+        unfinished = torch.tensor(sum(not save.done() for save in saves))
+        c10d.all_reduce(unfinished)
+        if unfinished == 0:
+            break
+    for save in saves:
+        save.result()
+    states = [{own: torch.tensor(-1)} for _ in saves]
+    for step, state in enumerate(states):
+        load(state, checkpoint_id=f"{step}")
+    return [state[own].item() for state in states]
+
+
+@pytest.mark.parametrize("imports_first", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_an_asynchronous_checkpoint_runs_beside_training(job, imports_first):
+    assert job(2, save_in_the_background, imports_first, timeout=300).results == [[0, 1]] * 2
 
 
 def go_wrong_in_ddp(fault):

@@ -45,6 +45,11 @@ class Options(TypedDict, total=False):
     strict: bool | None
 
 
+# In seconds. It is the default of collective_timeout, and of PyTorch, Transformers and Lightning.
+_DEFAULT_TIMEOUT = 1800
+# The most that the option accepts.
+_LONGEST_TIMEOUT = 1e9
+
 _lock = threading.RLock()
 _context: Context | None = None
 _is_complete = False
@@ -146,6 +151,18 @@ def _variables_for_restart(texts: dict[str, bytes]) -> dict[bytes, bytes]:
 def limit_of(dist: Context, option: str) -> float:
     """A timeout in seconds, or infinity."""
     return float(dist.options[option].removesuffix("s")) or math.inf
+
+
+def honour_timeout(dist: Context, timeout: timedelta, *, may_shorten: bool) -> None:
+    """Makes a timeout that the script has given to its framework the job's `collective_timeout`.
+
+    If the option has been set too, the longer of the two holds.
+    """
+    seconds, current = timeout.total_seconds(), limit_of(dist, "collective_timeout")
+    if seconds == _DEFAULT_TIMEOUT or seconds <= 0:
+        return
+    if seconds > current or (may_shorten and current == _DEFAULT_TIMEOUT):
+        _core.set_collective_timeout(dist, min(seconds, _LONGEST_TIMEOUT))
 
 
 def finalize() -> None:

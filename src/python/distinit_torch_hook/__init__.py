@@ -13,7 +13,7 @@ def install() -> None:
     import torch.distributed
 
     start = getattr(torch.distributed, "init_process_group", None)
-    if start is None or hasattr(start, "knows_distinit"):
+    if start is None or hasattr(start, "without_distinit"):
         return
 
     @functools.wraps(start)
@@ -27,5 +27,5 @@ def install() -> None:
             start, inspect.signature(start).bind(*args, **kwargs)
         )
 
-    vars(init_process_group)["knows_distinit"] = True
+    vars(init_process_group)["without_distinit"] = start
     torch.distributed.init_process_group = init_process_group

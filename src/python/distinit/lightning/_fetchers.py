@@ -128,6 +128,7 @@ class _EvaluationFetcher(_Fetcher):
             # A step may ask for estimated_stepping_batches, and loading is collective.
             trainer.fit_loop.setup_data()
         self._buffers = EvaluationBuffers(trainer.lightning_module)
+        self._has_shared = False
         for index, (loader, limit) in enumerate(zip(loaders, loop.max_batches, strict=True)):
             if index > 0 and not trainer.predicting:
                 loop._store_dataloader_outputs()
@@ -135,6 +136,8 @@ class _EvaluationFetcher(_Fetcher):
                 yield from self._run(loop, step, index, limit)
                 if step._position(step.size) >= limit:
                     break
+        if self._has_shared:
+            self._buffers.check_large_buffers(trainer.strategy._dist)
         self.done = True
 
     def _run(
@@ -142,6 +145,7 @@ class _EvaluationFetcher(_Fetcher):
     ) -> Iterator[tuple[Any, int, int]]:
         metrics, records = self._trainer.strategy._metrics, []
         is_shared = step._group is self._trainer.strategy._dist
+        self._has_shared |= is_shared
         for leaf, batch in step._by_leaf():
             if step._position(leaf) < limit:
                 with (

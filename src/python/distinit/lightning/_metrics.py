@@ -22,6 +22,7 @@ from torchmetrics.wrappers import MinMaxMetric, Running
 from distinit import _strict
 from distinit._core import Context
 from distinit._patching import replaced
+from distinit.torch._assignments import is_plain_attribute
 
 _MERGEABLE = (dim_zero_sum, dim_zero_max, dim_zero_min, dim_zero_cat)
 _WITH_HISTORY = (MinMaxMetric, Running)
@@ -44,6 +45,8 @@ class Record:
     logged: dict[tuple[str, str], list[_Logged]] = field(default_factory=dict)
     # By the metric's name in the module: its number of updates, and the state that they made.
     updates: dict[str, tuple[int, dict[str, Any]]] = field(default_factory=dict)
+    # By the same names: the attributes that an update has set for the first time.
+    new_attributes: dict[str, dict[str, Any]] = field(default_factory=dict)
     resets: list[str] = field(default_factory=list)
     # Whether the micro-batch has set `trainer.should_stop`.
     stops: bool = False
@@ -137,6 +140,8 @@ class Metrics:
                 self._counts.pop(name, None)
                 if not self._module.trainer.training:
                     self.of_evaluation.add(name)
+            for name, attributes in record.new_attributes.items():
+                vars(metrics[name]).update(attributes | _attributes_of(metrics[name]))
             for key, own in record.logged.items():
                 for turn, call in enumerate(own):
                     # DDP would keep the value of its rank 0, which micro-batch 0 stands for.
@@ -184,6 +189,7 @@ class Metrics:
 
         blank = self._blanks.pop((name, id(metric)), None) or _blank_state(metric)
         fresh = {"_update_count": 0, "_computed": None, "_forward_cache": None, "reset": reset}
+        known = _attributes_of(metric)
         with replaced(metric, **blank, **fresh):
             yield
             state = {key: getattr(metric, key) for key in blank}
@@ -191,6 +197,13 @@ class Metrics:
                 record.updates[name] = metric._update_count, state
             elif all(state[key] is blank[key] for key in blank):
                 self._blanks[name, id(metric)] = blank
+        # A rank that has had no batch needs these too. FID, for one, notes its features' type.
+        if new := {
+            key: value
+            for key, value in _attributes_of(metric).items()
+            if key not in known and key not in metric._defaults and is_plain_attribute(value)
+        }:
+            record.new_attributes[name] = new
 
 
 class _Recorder(_ResultCollection):
@@ -241,6 +254,11 @@ def _combined(calls: list[_Logged]) -> Any:
 
 def _meta(options: dict[str, Any]) -> _Metadata:
     return _Metadata("", "", reduce_fx=options["reduce_fx"])
+
+
+def _attributes_of(metric: Metric) -> dict[str, Any]:
+    """Those that have a value."""
+    return {key: value for key, value in vars(metric).items() if value is not None}
 
 
 def _blank_state(metric: Metric) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import os
 import signal
 from collections import Counter
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -48,13 +49,16 @@ class Strategy(DDPStrategy):
     """Trains as DDP would on `micro_batches` devices, with the same bits on any number of ranks.
 
     The ranks share the batches of validation and testing too. With `shard_evaluation=False` each
-    runs them all, which suits a module that collects its outputs in lists of its own.
+    runs them all, which suits a module that collects its outputs in lists of its own. `timeout`
+    becomes the option `collective_timeout`.
     """
 
     strategy_name = "distinit"
 
-    def __init__(self, micro_batches: int, *, shard_evaluation: bool = True) -> None:
-        self._dist = dist = start(_scripts_seed())
+    def __init__(
+        self, micro_batches: int, *, shard_evaluation: bool = True, timeout: timedelta | None = None
+    ) -> None:
+        self._dist = dist = start(_scripts_seed(), timeout)
         require_micro_batches(micro_batches)
         super().__init__(cluster_environment=Environment(dist))
         self.set_world_ranks()

@@ -1,5 +1,6 @@
 """The `torch.distributed` back end "distinit": PyTorch's names for `_backend_operations`."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -13,13 +14,21 @@ from distinit._collectives import barrier_async, broadcast_async
 from distinit._core import Group
 from distinit._errors import bad_input
 from distinit._work import Work
+from distinit.torch import _async_save
 from distinit.torch import _backend_operations as operations
 from distinit.torch._backend_work import BackendWork, WorkQueue
 
 NAME = "distinit"
+# What messages call a collective that starts in PyTorch's C++.
+FROM_CPP = "a functional or compiled collective"
 
 Tensors = list[Tensor]
 Operation = Callable[..., Work[Any]]
+
+
+def is_supported() -> bool:
+    """Whether this PyTorch lets a back end be written in Python."""
+    return hasattr(BackendBase, "all_gather_single")
 
 
 def register() -> None:
@@ -30,7 +39,7 @@ def register() -> None:
 
 def _create(request: Any, _options: object) -> "Backend":
     """PyTorch calls this on the new group's members alone."""
-    if not hasattr(BackendBase, "all_gather_single"):
+    if not is_supported():
         raise bad_input(
             f'the back end "distinit" cannot run on PyTorch {torch.__version__}; use 2.16 or newer'
         )
@@ -41,7 +50,9 @@ def _create(request: Any, _options: object) -> "Backend":
             f"PyTorch takes this for rank {ranks[request.group_rank]}, but it is {dist.rank} of"
             f" {dist.size} in MPI; start the script with mpirun or srun, and not with torchrun"
         )
-    return Backend(_core.subgroup(dist, ranks, f"torch/{request.group_id}"), request)
+    _startup.honour_timeout(dist, request.timeout, may_shorten=False)
+    _async_save.separate_saves_on(Backend)
+    return Backend(_core.subgroup(dist, ranks, f"torch/{request.group_id}"), ranks, request)
 
 
 class Collectives:
@@ -140,9 +151,11 @@ class Collectives:
 
 
 class Backend(Collectives, BackendBase):
-    def __init__(self, group: Group, request: Any) -> None:
+    def __init__(self, group: Group, ranks: list[int], request: Any) -> None:
         BackendBase.__init__(self, group.rank, group.size)
         Collectives.__init__(self, group)
+        self._ranks = ranks
+        self._of_thread = threading.local()
         self._options = BackendBase.Options(NAME, timeout=request.timeout)
         self._options.global_ranks_in_group = request.global_ranks_in_group
         self._options.group_name = request.group_id
@@ -153,3 +166,21 @@ class Backend(Collectives, BackendBase):
 
     def getBackendName(self) -> str:
         return NAME
+
+    def duplicate(self) -> Collectives:
+        """Collective. Its calls are ordered independently of this back end's."""
+        dist, name = _core.context_of(self._group), f"torch/{self._options.group_name}/background"
+        return Collectives(_core.subgroup(dist, self._ranks, name))
+
+    def use_on_this_thread(self, duplicate: Collectives) -> None:
+        self._of_thread.duplicate = duplicate
+
+    def _start(
+        self, results: Tensors, operation: Operation, calls: Sequence[tuple[object, ...]]
+    ) -> BackendWork:
+        # Other collectives inside a micro-batch have been checked before they get here.
+        if _core.is_in_micro_batch():
+            is_in_backward = torch._C._current_graph_task_id() != -1
+            _core.check_collective_in_micro_batch(self._ranks, FROM_CPP, is_in_backward)
+        collectives = getattr(self._of_thread, "duplicate", self)
+        return Collectives._start(collectives, results, operation, calls)

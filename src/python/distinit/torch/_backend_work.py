@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed
 
-from distinit import _arrays, _poller
+from distinit import _arrays, _caller, _core, _poller
 from distinit._in_order import InOrder, OrderedWork
 from distinit._work import Work, after
 
@@ -31,7 +31,11 @@ class WorkQueue:
         # before this one, whenever the future happens to end.
         while not (_poller.is_unattended() or self._latest_for_python.wait(0.1)):
             pass
-        work = after(launch(), lambda *_results: None)
+        _core.set_script_site(_caller.sites_outside_pytorch())
+        try:
+            work = after(launch(), lambda *_results: None)
+        finally:
+            _core.set_script_site("")
         return BackendWork(self, self._order.add(work, _arrays.as_this_caller(results)), results)
 
     def resolve_later(self, work: "BackendWork", *, is_for_python: bool) -> None:

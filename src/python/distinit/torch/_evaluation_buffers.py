@@ -11,10 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distinit import _tensors
+from distinit import _strict, _tensors
+from distinit._audit import fingerprint
+from distinit._collectives import allgather_object
+from distinit._core import Group
 from distinit.torch._assignments import differing_keys, is_plain_attribute
 
-# Larger buffers hold a quantized model's weights, and are not compared by value.
+# Buffers beyond this total, such as a quantized model's weights, are not copied. They are hashed as
+# the evaluation begins and ends, and a write to one cannot be undone.
 _MOST_BYTES = 64 << 20
 
 
@@ -28,11 +32,15 @@ class EvaluationBuffers:
             if layer._buffers
         ]
         self._compared: dict[torch.device, list[Tensor]] = defaultdict(list)
+        self._hashed: list[tuple[str, Tensor, str]] = []
         budget = _MOST_BYTES
-        for buffer in sorted(filter(_has_plain_values, module.buffers()), key=_size_of):
-            budget -= _size_of(buffer)
+        plain = [item for item in module.named_buffers() if _has_plain_values(item[1])]
+        for name, buffer in sorted(plain, key=lambda item: item[1].nbytes):
+            budget -= buffer.nbytes
             if budget >= 0:
                 self._compared[buffer.device].append(buffer)
+            else:
+                self._hashed.append((name, buffer, fingerprint(buffer)))
         self._copies = {
             id(buffer): buffer.detach().clone()
             for buffers in self._compared.values()
@@ -62,6 +70,13 @@ class EvaluationBuffers:
                 self._put_back(layer, buffers, attributes, written)
         return problems
 
+    def check_large_buffers(self, group: Group) -> None:
+        """Collective, after the last batch."""
+        own = [name for name, buffer, before in self._hashed if fingerprint(buffer) != before]
+        for names in allgather_object(group, own, name="buffers after an evaluation"):
+            for name in names:
+                _strict.refuse_together(group, _describe_write(name), topic="evaluation writes")
+
     def _put_back(
         self, layer: Any, buffers: dict[str, Any], attributes: dict[str, Any], written: set[int]
     ) -> None:
@@ -87,10 +102,6 @@ def _describe_write(name: str) -> str:
 
 def _has_plain_values(buffer: Tensor) -> bool:
     return _tensors.problem_with(buffer) is None and buffer.layout == torch.strided
-
-
-def _size_of(buffer: Tensor) -> int:
-    return int(buffer.nbytes)
 
 
 def _joined(buffers: list[Tensor]) -> Tensor:

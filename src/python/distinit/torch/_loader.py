@@ -31,7 +31,7 @@ _MOST_MICRO_BATCHES = 2**20
 _ORDERS_DIFFER = (
     "the ranks' DataLoaders give different samples. Every rank must see the whole data set in the"
     " same order: do not shard it yourself, and seed any generator of the sampler or of an"
-    " IterableDataset alike on all ranks"
+    " IterableDataset alike on all ranks. For a WebDataset, pass nodesplitter=None"
 )
 
 

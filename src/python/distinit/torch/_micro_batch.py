@@ -4,11 +4,13 @@ The library refuses them, unless every rank has exactly one micro-batch. Then th
 collectives, whose order of additions is fixed, and which name a rank that is late. The usual
 functions of `torch.distributed` end in a method of `ProcessGroup`, however they were imported, so
 those methods are wrapped. Outside a micro-batch they are unchanged. Functional and compiled
-collectives start in C++, and are noticed afterwards by the default group's count of operations.
+collectives start in C++, and are noticed afterwards by each group's count of operations.
 """
 
 import contextlib
 import functools
+import threading
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +22,7 @@ from distinit import _core, _log
 from distinit._core import Context, Group
 from distinit._errors import bad_input
 from distinit.torch import _compilation
-from distinit.torch._backend import Collectives
+from distinit.torch._backend import FROM_CPP, Backend, Collectives
 
 # The methods of `ProcessGroup`, and those of `Collectives` that do the same.
 _METHODS = {
@@ -36,6 +38,9 @@ _METHODS = {
     "reduce_scatter_tensor_coalesced": "reduce_scatter_single_coalesced",
     "alltoall_base": "all_to_all_single",
 }
+
+# Their counts say nothing about a micro-batch. An asynchronous checkpoint uses such a group.
+_used_by_other_threads: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @functools.cache
@@ -66,7 +71,8 @@ def evaluating(group: Group) -> Iterator[None]:
 class Activity:
     """Counts what PyTorch does out of distinit's sight."""
 
-    collectives: int
+    # By process group.
+    collectives: dict[Any, int]
     compiled_graphs: int
 
     @classmethod
@@ -76,18 +82,31 @@ class Activity:
     def check_since(self, group: Group) -> None:
         """At the end of a micro-batch that began with these counts, and that `group` shares."""
         now = self.so_far()
-        if now.collectives > self.collectives:
-            check_collective(_core.context_of(group), "a functional or compiled collective")
+        for used, count in now.collectives.items():
+            if count > self.collectives.get(used, 0):
+                ranks = torch.distributed.get_process_group_ranks(used)
+                with _log.warnings_deferred():
+                    _core.check_collective_in_micro_batch(ranks, FROM_CPP, False)
         if now.compiled_graphs > self.compiled_graphs:
             _compilation.require_static_shapes(group)
 
 
-def _collectives_so_far() -> int:
-    """On the default group. The back end "distinit" keeps no count, and checks each call itself."""
-    c10d = torch.distributed
-    if c10d.is_available() and c10d.is_initialized() and c10d.get_backend() in ("gloo", "nccl"):
-        return int(c10d.group.WORLD._get_sequence_number_for_group())
-    return 0
+def _collectives_so_far() -> dict[Any, int]:
+    if not torch.distributed.is_available():
+        return {}
+    groups = list(torch.distributed.distributed_c10d._world.pg_map)
+    return {group: _count_of(group) for group in groups if group not in _used_by_other_threads}
+
+
+def _count_of(group: Any) -> int:
+    """A group may have one back end for the CPU, and another for GPUs."""
+    count = 0
+    for place in group._device_types:
+        backend = group._get_backend(place)
+        # Ours keeps no count, and checks each call itself.
+        if not isinstance(backend, Backend):
+            count += backend._get_sequence_number_for_group()
+    return count
 
 
 def check_collective(dist: Context, call: str) -> None:
@@ -98,8 +117,12 @@ def check_collective(dist: Context, call: str) -> None:
 
 
 def _watched(dist: Context, name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
+    training_thread = threading.get_ident()
+
     @functools.wraps(stock)
     def method(group: Any, *arguments: Any, **options: Any) -> Any:
+        if threading.get_ident() != training_thread:
+            _used_by_other_threads.add(group)
         if not _core.is_in_micro_batch():
             return stock(group, *arguments, **options)
         ranks = torch.distributed.get_process_group_ranks(group)

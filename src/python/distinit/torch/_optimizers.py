@@ -116,6 +116,7 @@ def _before_step(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> 
     for module, state in list(_trackers.items()):
         if shared := [tensor for tensor in module.parameters() if id(tensor) in held]:
             state.before_update(optimizer, shared)
+            _refuse_sparse_adam(optimizer, shared)
             summed = state if state.open_step is None else summed
         for tensor in shared:
             outside.pop(id(tensor), None)
@@ -124,6 +125,17 @@ def _before_step(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> 
     if unchecked := [tensor for key, tensor in outside.items() if key not in summed.compared]:
         summed.compared.update(outside)
         _require_same_gradients(summed.group, unchecked)
+
+
+def _refuse_sparse_adam(optimizer: torch.optim.Optimizer, summed: list[torch.Tensor]) -> None:
+    """PyTorch's own error would puzzle a user whose embedding does have sparse gradients."""
+    if isinstance(optimizer, torch.optim.SparseAdam) and any(
+        tensor.grad is not None and not tensor.grad.is_sparse for tensor in summed
+    ):
+        raise bad_input(
+            "SparseAdam is not supported: it needs sparse gradients, and distinit's sum makes them"
+            " dense. Use Adam, and make the embedding with sparse=False"
+        )
 
 
 def _require_same_gradients(group: Group, tensors: list[torch.Tensor]) -> None:

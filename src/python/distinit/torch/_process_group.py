@@ -15,6 +15,7 @@ from distinit._collectives import broadcast_object, on_rank_zero
 from distinit._core import Context, find_rendezvous
 from distinit._errors import bad_input
 from distinit._sums import exact_sum
+from distinit.torch import _backend
 from distinit.torch._rank import device
 
 _NO_LIMIT = timedelta(days=20)  # Some back ends count milliseconds in 32 bits.
@@ -30,8 +31,22 @@ def init_process_group(dist: Context, backend: str | None = None) -> None:
     """
     if torch.distributed.is_initialized():
         raise bad_input("torch.distributed is running already; start it once, from distinit")
-    torch.distributed.init_process_group(
-        backend or _best_backend(dist),
+    _start_with(torch.distributed.init_process_group, dist, backend or _best_backend(dist))
+
+
+def start_for_adapter(dist: Context) -> None:
+    """Collective. Uses distinit's back end where PyTorch allows, since it names a late rank."""
+    if not _backend.is_supported():
+        return init_process_group(dist)
+    _backend.register()
+    # Our wrapper would set torchrun's variables, which make the frameworks pick their own devices.
+    start = torch.distributed.init_process_group
+    return _start_with(getattr(start, "without_distinit", start), dist, _backend.NAME)
+
+
+def _start_with(start: Callable[..., None], dist: Context, backend: str) -> None:
+    start(
+        backend,
         store=_make_store(dist),
         rank=dist.rank,
         world_size=dist.size,
@@ -44,8 +59,6 @@ def start_on_backend(start: Callable[..., None], call: inspect.BoundArguments) -
 
     It stands in for torchrun, whose variables PyTorch and the script would look for.
     """
-    from distinit.torch import _backend
-
     _backend.register()
     given: dict[str, Any] = call.arguments
     if torch.distributed.is_initialized():

@@ -15,6 +15,7 @@ from typing import Any, Literal
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
+from distinit._errors import bad_input
 from distinit._frameworks import generators_kept
 from distinit._random import RandomStream
 from distinit._stopping import worker_shield
@@ -130,10 +131,11 @@ class StreamReader:
         # A resumed run compares the stream with its checkpoint instead.
         twin = independent_copy(stream) if wish.wants_repeat(0) else None
         repeat = None if twin is None else next(self._read(twin), None)
-        for share in self._read(stream):
-            if repeat:
-                share.batches[REPEAT], repeat = repeat.batches[0], None
-            yield share
+        with _node_splitter_explained():
+            for share in self._read(stream):
+                if repeat:
+                    share.batches[REPEAT], repeat = repeat.batches[0], None
+                yield share
 
     def _read(self, stream: "_Stream") -> Iterator[Share]:
         for fields in _loader_like(
@@ -143,6 +145,20 @@ class StreamReader:
             prefetch_factor=self._loader.prefetch_factor,
         ):
             yield Share(**fields)
+
+
+@contextlib.contextmanager
+def _node_splitter_explained() -> Iterator[None]:
+    """On several ranks, webdataset asks for a splitter. The data set must not be split here."""
+    try:
+        yield
+    except ValueError as error:
+        if "explicit nodesplitter" not in str(error):
+            raise
+        raise bad_input(
+            "webdataset asks for a node splitter, but every rank must read the whole data set,"
+            " whose batches distinit then distributes; pass nodesplitter=None to WebDataset"
+        ) from error
 
 
 class _Refillable:

@@ -4,6 +4,7 @@ import atexit
 import os
 import pickle
 from collections.abc import Callable, Mapping
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -19,7 +20,7 @@ from distinit._sharing import errors_shared
 from distinit.torch._digest import digest_of
 from distinit.torch._driver import Driver
 from distinit.torch._loader import Step, StepLoader
-from distinit.torch._process_group import init_process_group
+from distinit.torch._process_group import start_for_adapter
 from distinit.torch._rank import device, seed_all_generators
 from distinit.torch._reading import batch_size_of
 from distinit.torch._state import audit_module, broadcast_parameters
@@ -30,7 +31,7 @@ _Result = TypeVar("_Result")
 _OLDEST_PYTORCH = "2.11"
 
 
-def start(seed: int | None, *, wants_tf32: bool = False) -> Context:
+def start(seed: int | None, timeout: timedelta | None, *, wants_tf32: bool = False) -> Context:
     """Collective. Starts distinit and `torch.distributed`, unless the script has."""
     if torch.__version__ < _OLDEST_PYTORCH:
         raise bad_input(
@@ -51,9 +52,11 @@ def start(seed: int | None, *, wants_tf32: bool = False) -> Context:
     if _core.is_child_process():
         return dist
 
+    if timeout is not None:
+        _startup.honour_timeout(dist, timeout, may_shorten=True)
     if not torch.distributed.is_initialized():
         with generators_kept():
-            init_process_group(dist)
+            start_for_adapter(dist)
         atexit.register(_end_process_group)
     theirs = torch.distributed.get_rank(), torch.distributed.get_world_size()
     if theirs != (dist.rank, dist.size):

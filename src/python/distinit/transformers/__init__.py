@@ -11,8 +11,10 @@ from distinit._startup import prepare_for_adapter
 prepare_for_adapter()
 
 from distinit.transformers._accelerate import take_over_device_setup  # noqa: E402
+from distinit.transformers._stock_trainer import report_stock_trainers  # noqa: E402
 from distinit.transformers._trainer import Trainer  # noqa: E402
 
 take_over_device_setup()
+report_stock_trainers()
 
 __all__ = ["Trainer"]

@@ -24,25 +24,31 @@ from distinit.torch._training import start, unsupported
 
 def take_over_device_setup() -> None:
     """`TrainingArguments` would otherwise take GPU 0, or start Gloo, before a Trainer exists."""
-    require_attributes(TrainingArguments, "_setup_devices")
-    stock = TrainingArguments._setup_devices.func
+    require_attributes(TrainingArguments, "__post_init__", "_setup_devices")
+    stock_post_init = TrainingArguments.__post_init__
+    stock_set_up = TrainingArguments._setup_devices.func
+
+    @functools.wraps(stock_post_init)
+    def post_init(args: TrainingArguments) -> None:
+        # Checking bf16 starts CUDA, after which a rank can no longer be given its own GPU.
+        if not _is_under_torchrun():
+            _start_for(args)
+        stock_post_init(args)
 
     def set_up(args: TrainingArguments) -> torch.device:
-        # Under torchrun only the stock Trainer can run.
-        if "LOCAL_RANK" in os.environ:
-            return stock(args)
+        if _is_under_torchrun():
+            return stock_set_up(args)
         join_job(args)
         return args.device
 
+    TrainingArguments.__post_init__ = post_init
     TrainingArguments._setup_devices = functools.cached_property(set_up)
     TrainingArguments._setup_devices.__set_name__(TrainingArguments, "_setup_devices")
 
 
 def join_job(args: TrainingArguments) -> Context:
     """Collective, the first time."""
-    # Transformers turns TF32 on for a compiled model.
-    wants_tf32 = args.torch_compile if args.tf32 is None else args.tf32
-    dist = start(args.seed, wants_tf32=bool(wants_tf32))
+    dist = _start_for(args)
     on_cpu = args.use_cpu or parse_flag_from_env("ACCELERATE_USE_CPU")
     place = torch.device("cpu") if on_cpu else device(dist)
     AcceleratorState._reset_state(reset_partial_state=True)
@@ -60,6 +66,19 @@ def join_job(args: TrainingArguments) -> Context:
     args._n_gpu = int(place.type != "cpu")
     vars(args)["_setup_devices"] = place
     return dist
+
+
+def _start_for(args: TrainingArguments) -> Context:
+    """`args` may not have filled in its defaults yet."""
+    compiles = args.torch_compile or args.torch_compile_backend or args.torch_compile_mode
+    # Transformers turns TF32 on for a compiled model.
+    wants_tf32 = compiles if args.tf32 is None else args.tf32
+    return start(args.seed, args.ddp_timeout_delta, wants_tf32=bool(wants_tf32))
+
+
+def _is_under_torchrun() -> bool:
+    """Only the stock Trainer can run there."""
+    return "LOCAL_RANK" in os.environ
 
 
 def plain_loader(loader: Any) -> Any:

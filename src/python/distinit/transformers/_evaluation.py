@@ -53,6 +53,7 @@ class SharedEvaluation:
                         _strict.refuse_together(step._group, problem, topic="evaluation writes")
                     self.end_of_dataloader = step.is_last and leaf == step.size - 1
                     yield from self._replay(*send_to_device(result, self._trainer.args.device))
+            buffers.check_large_buffers(self._steps._group)
         finally:
             GradientState()._remove_dataloader(self)
 

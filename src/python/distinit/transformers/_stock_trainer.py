@@ -1,0 +1,35 @@
+"""Says when a script that has imported our Trainer uses another, such as TRL's."""
+
+import functools
+from typing import Any
+
+import transformers
+
+from distinit import _core
+from distinit.transformers._trainer import Trainer
+
+
+def report_stock_trainers() -> None:
+    """Such a trainer runs, since a script may want to compare the two."""
+    stock = transformers.Trainer.__init__
+
+    @functools.wraps(stock)
+    def initialize(trainer: Any, *arguments: Any, **options: Any) -> None:
+        stock(trainer, *arguments, **options)
+        if not isinstance(trainer, Trainer) and trainer.is_world_process_zero():
+            _report(type(trainer))
+
+    transformers.Trainer.__init__ = initialize
+
+
+@functools.cache
+def _report(kind: type) -> None:
+    remedy = (
+        "import Trainer from distinit.transformers"
+        if kind is transformers.Trainer
+        else f"derive a class from both distinit.transformers.Trainer and {kind.__name__}"
+    )
+    _core.alert(
+        f"distinit is not in use for this {kind.__name__}, so its result depends on the number of"
+        f" ranks; {remedy}"
+    )
