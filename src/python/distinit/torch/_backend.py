@@ -182,5 +182,5 @@ class Backend(Collectives, BackendBase):
         if _core.is_in_micro_batch():
             is_in_backward = torch._C._current_graph_task_id() != -1
             _core.check_collective_in_micro_batch(self._ranks, FROM_CPP, is_in_backward)
-        collectives = getattr(self._of_thread, "duplicate", self)
+        collectives = vars(self._of_thread).get("duplicate", self)
         return Collectives._start(collectives, results, operation, calls)

@@ -17,7 +17,8 @@ def report_stock_trainers() -> None:
     def initialize(trainer: Any, *arguments: Any, **options: Any) -> None:
         stock(trainer, *arguments, **options)
         if not isinstance(trainer, Trainer) and trainer.is_world_process_zero():
-            _report(type(trainer))
+            kind: type = type(trainer)
+            _report(kind)
 
     transformers.Trainer.__init__ = initialize
 
