@@ -77,7 +77,9 @@ TEST_CASE("two jobs that run with one trace folder both keep their traces") {
 TEST_CASE("records that miss the trace are reported") {
   const ScratchFolder folder;
   const Words removing{"pause", "rm " + folder.path("trace.jsonl")};
-  CHECK_THAT(run_traced(mpirun("1"), removing, folder.path()).err, contains("was removed"));
+  const Outcome removed = run_traced(mpirun("1"), removing, folder.path());
+  CHECK(removed.status == 1);
+  CHECK_THAT(removed.err, contains("was removed"));
   const Outcome late = run_traced(mpirun("1"), {"late"}, folder.path());
   INFO(late);
   CHECK(late.status == 0);
@@ -92,6 +94,43 @@ TEST_CASE("a trace that passes ulimit -f fails with that cause") {
   INFO(job);
   CHECK(job.status == 1);
   CHECK_THAT(job.err, contains("File too large. Raise ulimit -f"));
+}
+
+TEST_CASE("a job whose trace cannot be written at its end does not exit with 0") {
+  const ScratchFolder folder;
+  std::filesystem::create_symlink("/dev/full", folder.path("trace.jsonl"));
+  // The second program calls dist_finalize(), and the first one does not.
+  const Words use = GENERATE(Words{"on-rank", "1"}, Words{"many", "10"});
+  const Outcome job = run_traced(mpirun("2"), use, folder.path());
+  INFO(job);
+  CHECK(job.status == 1);
+  CHECK(occurrences(job.err, "cannot write the trace") == 1);
+}
+
+TEST_CASE("a job in which one rank fails keeps the records of all ranks") {
+  const ScratchFolder folder;
+  REQUIRE(run_traced(mpirun("3"), {"fails", "none"}, folder.path("whole")).status == 0);
+  for (const char* rank : {"0", "2"}) {
+    const Outcome job = run_traced(mpirun("3"), {"fails", rank}, folder.path(rank));
+    INFO(job);
+    CHECK(job.status != 0);
+    const auto report = report_in(run({product_program("distinit"), "diff", "--json",
+                                       folder.path("whole"), folder.path(rank)}),
+                                  1, "differs");
+    CHECK(report["first_difference"].is_null());
+    CHECK(report["runs"][1]["trace"]["records"] == 300);
+    CHECK(report["runs"][1]["trace"]["finished"] == false);
+  }
+}
+
+TEST_CASE("a job with a stuck rank keeps the records of the others", "[long]") {
+  const ScratchFolder folder;
+  const Outcome job = run(mpirun("3") + Words{test_program("audit_uses"), "fails", "stuck"},
+                          {"DISTINIT_TRACE=" + folder.path(), "DISTINIT_COLLECTIVE_TIMEOUT=5"});
+  INFO(job);
+  CHECK(job.status != 0);
+  CHECK_THAT(job.err, contains("may lack the last records of rank 1"));
+  CHECK(occurrences(read_file(folder.path("trace.jsonl")), R"("name":"value")") == 200);
 }
 
 TEST_CASE("records that outgrow memory give the same trace on any number of ranks") {

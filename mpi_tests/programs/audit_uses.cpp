@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <distinit/distinit.hpp>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -54,6 +55,18 @@ void record_many(const Context& dist, int count) {
   if (dist.rank() == 0) fmt::print("{}\n", usage.ru_maxrss / 1024);
 }
 
+/// Each rank records its own leaf in each step. In step 100, one rank fails or stops answering.
+void record_until_failure(const Context& dist, const std::string& failure) {
+  Audit audit(dist);
+  for (int step = 0;; ++step) {
+    if (step == 100 && failure == "none") return;
+    if (step == 100 && failure == "stuck" && dist.rank() == 1) pause();
+    if (step == 100 && failure == std::to_string(dist.rank())) throw std::runtime_error("no data");
+    distinit::barrier(dist);
+    audit.record(step, "value", dist.rank(), std::vector{step});
+  }
+}
+
 }  // namespace
 
 int main(int argc, char** argv) try {
@@ -74,6 +87,8 @@ int main(int argc, char** argv) try {
     }
   } else if (use == "many") {
     record_many(dist, std::stoi(argument));
+  } else if (use == "fails") {
+    record_until_failure(dist, argument);
   } else if (use == "pause") {
     // It has its trace open, and has written nothing, while the shell command runs.
     Audit audit(dist);

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "audit/divergence.hpp"
+#include "audit/handover.hpp"
 #include "audit/job_audit.hpp"
 #include "audit/record_queue.hpp"
 #include "audit/tensor_list.hpp"
@@ -113,9 +114,30 @@ class JobAudit {
     keep_as_notes(std::move(records), leaf);
   }
 
-  /// A failed job's trace is left without its last line, which tells readers so.
+  /// Throws if the trace is lost and the program has not been told. A failed job's trace is left
+  /// without its last line, which tells readers so.
   void finish(bool together) {
-    if (!together) return;
+    try {
+      if (together) finish_together();
+    } catch (const SharedError&) {
+      if (!dist_.job().progress->has_failed()) throw;
+      together = false;
+    }
+    if (!together) finish_after_failure();
+    has_finished_ = true;
+    if (!write_failure_.empty() && !has_told_failure_)
+      fail(ErrorKind::system, "{}", write_failure_);
+  }
+
+ private:
+  using Records = std::vector<Record>;
+
+  /// The fewest bytes of notes that a rank sends at a time, if it has that many.
+  static constexpr std::size_t least_piece = std::size_t{16} << 10U;
+
+  [[nodiscard]] bool wants_statistics() const { return traced_ || !has_warned_; }
+
+  void finish_together() {
     Digest digest;
     {
       const std::scoped_lock lock(mutex_);
@@ -124,19 +146,43 @@ class JobAudit {
     Channel& channel = channel_of(dist_);
     const auto collective =
         channel.enter({.kind = "the end of the audit"}, digest.bytes(), Digest::combine);
-    if (digest.has_audit) {
-      begin();
-      collect(channel, digest.note_bytes);
-      write_on_rank_zero([&] { writer_->finish(/*is_whole=*/!dist_.job().has_ended_in_failure); });
-    }
-    has_finished_ = true;
-    if (!write_failure_.empty() && !has_told_failure_) log(LogLevel::error, write_failure_);
+    if (!digest.has_audit) return;
+    begin();
+    collect(channel, digest.note_bytes);
+    write_on_rank_zero([&] { writer_->finish(/*is_whole=*/!dist_.job().has_ended_in_failure); });
   }
 
- private:
-  using Records = std::vector<Record>;
-
-  [[nodiscard]] bool wants_statistics() const { return traced_ || !has_warned_; }
+  /// Saves the waiting records of every rank that still answers. A rank sends its setting first.
+  void finish_after_failure() {
+    const Progress::Lock lock = dist_.job().progress->lock();
+    Handover& handover = handover_.emplace(*dist_.job().connection);
+    if (dist_.rank() != 0) {
+      std::string setting = rank_setting(dist_) + '\n';
+      handover.send([&] { return std::exchange(setting, "") + take_notes(least_piece); });
+      return;
+    }
+    const auto take_notes_of = [&](int rank, std::string_view notes) {
+      begin();
+      write_on_rank_zero([&] { writer_->take_notes(notes, collections_ * dist_.size() + rank); });
+    };
+    while (note_bytes() > 0) take_notes_of(0, take_notes(least_piece));
+    std::vector<std::string> settings(dist_.size());
+    settings[0] = rank_setting(dist_);
+    const std::vector<int> silent = handover.receive([&](int rank, std::string_view line) {
+      if (!settings[rank].empty()) return take_notes_of(rank, line);
+      settings[rank] = trimmed(line);
+    });
+    if (writer_) {
+      if (!has_header_) write_header(settings);
+      write_on_rank_zero([&] { writer_->finish(/*is_whole=*/false); });
+    }
+    if (writer_ && !silent.empty()) {
+      log(LogLevel::warn,
+          fmt::format("the trace may lack the last records of rank{} {}, which did not answer",
+                      silent.size() == 1 ? "" : "s", format_ranges(silent)));
+    }
+    handover.release();
+  }
 
   /// Only the world's rank 0 writes the trace, so a group's tensors travel there as notes: rank
   /// 0's, or those of every rank if they differ.
@@ -211,15 +257,16 @@ class JobAudit {
     }
   }
 
+  void write_header(std::span<const std::string> settings) {
+    has_header_ = true;
+    write_on_rank_zero([&] { writer_->add_line(trace_header(dist_, settings)); });
+  }
+
   /// Brings the ranks' notes to the writer, and the first time the header too.
   void collect(Channel& channel, std::uint64_t note_bytes) {
-    if (!std::exchange(has_header_, true)) {
-      const auto settings = channel.gather(rank_setting(dist_));
-      write_on_rank_zero([&] { writer_->add_line(trace_header(dist_, settings)); });
-    }
+    if (!has_header_) write_header(channel.gather(rank_setting(dist_)));
     // In rounds, so that rank 0 never holds much at once.
     constexpr std::size_t bytes_in_round = std::size_t{4} << 20U;
-    constexpr std::size_t least_piece = std::size_t{16} << 10U;
     const std::size_t piece = std::max(bytes_in_round / dist_.size(), least_piece);
     for (std::uint64_t taken = 0; taken < note_bytes; taken += piece) {
       std::int64_t source = collections_ * dist_.size();
@@ -247,6 +294,8 @@ class JobAudit {
   std::atomic<bool> has_finished_ = false;
   std::atomic<bool> has_warned_of_late_note_ = false;
   std::int64_t collections_ = 0;
+  /// MPI may read its messages until the process ends.
+  std::optional<Handover> handover_;
 
   std::mutex mutex_;
   bool has_begun_ = false;

@@ -59,7 +59,8 @@ std::string layout_of(const Roster& roster) {
 HeaderJson groups_of(std::span<const std::string> settings) {
   std::map<std::string_view, std::vector<int>> ranks_with;
   for (int rank = 0; rank < std::ssize(settings); ++rank) {
-    ranks_with[settings[rank]].push_back(rank);
+    // A rank of a failed job may not have sent its setting.
+    if (!settings[rank].empty()) ranks_with[settings[rank]].push_back(rank);
   }
   HeaderJson groups = HeaderJson::array();
   for (const auto& [setting, ranks] : ranks_with) {
@@ -112,6 +113,7 @@ std::string trace_header(const Context& dist, std::span<const std::string> setti
                    {"ranks", dist.size()},
                    {"layout", layout_of(roster)},
                    {"hosts", roster.host_names},
+                   {"adapters_count_from", 1},
                    {"options", options},
                    {"groups", groups_of(settings)}});
 }

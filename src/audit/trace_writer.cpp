@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -113,7 +114,7 @@ void TraceWriter::finish(bool is_whole) {
   add_notes_up_to(std::numeric_limits<std::int64_t>::max());
   if (is_whole) add_line(fmt::format(R"({{"type":"end","records":{}}})", records_));
   flush();
-  warn_if_moved();
+  check_place();
   // A network file system may report a full disk only now.
   if (close(std::exchange(file_, -1)) != 0) fail_to_write(errno);
 }
@@ -131,21 +132,25 @@ void TraceWriter::open_new_file() {
   if (file_ < 0) fail_to_write(errno);
 }
 
-void TraceWriter::warn_if_moved() const {
+void TraceWriter::check_place() const {
+  // A pipe or a device has no place to lose.
+  if (struct stat status{}; fstat(file_, &status) == 0 && !S_ISREG(status.st_mode)) return;
   if (is_file_at(file_, path_)) return;
   std::error_code error;
   const std::filesystem::path now =
       std::filesystem::read_symlink(fmt::format("/proc/self/fd/{}", file_), error);
   // The program has renamed the folder, and the trace is whole.
   if (is_file_at(file_, now) && now.filename() == path_.filename()) return;
+  if (!is_file_at(file_, now)) {
+    fail(ErrorKind::system,
+         "the trace {} was removed or renamed while this job ran; set `trace` to a folder that "
+         "nothing else clears or uses",
+         in_quotes(path_.string()));
+  }
   log(LogLevel::warn,
-      is_file_at(file_, now)
-          ? fmt::format("the trace of this job was renamed to {} while it ran, as happens when "
-                        "another job starts with the same folder; give each job its own `trace`",
-                        in_quotes(now.string()))
-          : fmt::format("the trace {} was removed or renamed while this job ran; set `trace` to a "
-                        "folder that nothing else clears or uses",
-                        in_quotes(path_.string())));
+      fmt::format("the trace of this job was renamed to {} while it ran, as happens when another "
+                  "job starts with the same folder; give each job its own `trace`",
+                  in_quotes(now.string())));
 }
 
 void TraceWriter::move_to(std::int64_t step) {

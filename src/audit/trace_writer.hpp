@@ -42,7 +42,8 @@ class TraceWriter {
 
  private:
   void open_new_file();
-  void warn_if_moved() const;
+  /// Throws if the file has been removed, and warns if it has been renamed.
+  void check_place() const;
   void add_notes_between(std::int64_t first_step, std::int64_t last_step);
   void move_to(std::int64_t step);
   void add_record(std::int64_t call, std::string_view members);

@@ -25,6 +25,7 @@ void run_teardown_steps(Job& job, bool together) {
     try {
       steps.back()(together && !job.progress->has_failed());
     } catch (const std::exception& error) {
+      job.has_teardown_failed = true;
       const auto* const shared = dynamic_cast<const SharedError*>(&error);
       if (shared == nullptr || shared->is_reporter()) log_verbatim(LogLevel::error, error.what());
     }
@@ -89,6 +90,7 @@ bool Job::leave(const ExitInfo& exit) noexcept {
   }
   const bool has_met = meet_for_last_time(*this, exit);
   progress->end_last_meeting();
+  progress->announce_interruption(exit);
   run_teardown_steps(*this, has_met);
   if (!progress->close(exit, has_met)) return false;
   group_resources->free_dropped();

@@ -60,6 +60,8 @@ struct Job {
   std::vector<std::function<void(bool together)>> teardown_steps;
   /// For those steps: the ranks end together, but not all of them cleanly.
   bool has_ended_in_failure = false;
+  /// One of those steps has thrown, so this process must not exit with 0.
+  bool has_teardown_failed = false;
   /// At exit, runs them before the exit handlers of the libraries that have started so far.
   void (*tear_down_before_libraries)() = nullptr;
 };

@@ -120,6 +120,8 @@ class Progress {
   bool extend_exit_deadline();
   /// Restores the limits, for the collectives of teardown.
   void end_last_meeting();
+  /// Tells the other ranks if this one was interrupted, so that they come to their teardown too.
+  void announce_interruption(const ExitInfo& exit);
   /// Refuses all further calls. Returns whether all ranks are ending, so that MPI can be finalized.
   [[nodiscard]] bool close(const ExitInfo& exit, bool has_met);
 

@@ -129,6 +129,14 @@ void Progress::end_last_meeting() {
   failing_exit_ = nullptr;
 }
 
+void Progress::announce_interruption(const ExitInfo& exit) {
+  const Lock lock(mutex_);
+  if (!std::exchange(must_announce_, false)) return;
+  Verdict verdict = *fault_;
+  verdict.message += ", and " + exit.reason;
+  monitor_.announce_unless_told(verdict);
+}
+
 bool Progress::close(const ExitInfo& exit, bool has_met) {
   const Lock lock(mutex_);
   is_closed_ = true;
@@ -142,11 +150,7 @@ bool Progress::close(const ExitInfo& exit, bool has_met) {
 /// finalize MPI, and the launcher then reports their own statuses.
 bool Progress::close_after_interruption(const ExitInfo& exit) {
   if (!fault_->is_interruption) return false;
-  if (must_announce_) {
-    Verdict verdict = *fault_;
-    verdict.message += ", and " + exit.reason;
-    monitor_.announce_unless_told(verdict);
-  }
+  announce_interruption(exit);
   if (buffers_are_kept()) return false;
 
   const auto patience = exit.is_clean ? limits_.deadline : patience_after_failure;

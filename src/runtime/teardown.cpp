@@ -95,6 +95,8 @@ void leave_at_exit(int status, void* /*unused*/) {
 void on_process_exit(int status, void* /*unused*/) {
   leave_at_exit(status, nullptr);
   finalize_own_mpi();
+  // glibc lets an exit handler call exit again: the remaining handlers run, with the new status.
+  if (status == 0 && is_in_job() && the_job().has_teardown_failed) std::exit(1);
 }
 
 void on_mpi_finalize() {

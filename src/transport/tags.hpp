@@ -10,6 +10,7 @@ inline constexpr int range_width = 32;
 /// These are not within a range. Nobody sends with the last.
 inline constexpr int control = 0;
 inline constexpr int survey = 2 * range_width;
+inline constexpr int handover = 3 * range_width;
 inline constexpr int unused = range_width;
 
 /// Offsets within a range. The world's range is the first, and every release opens its calls with

@@ -1,0 +1,81 @@
+#include "audit/handover.hpp"
+
+#include <chrono>
+#include <map>
+#include <optional>
+#include <thread>
+
+#include "support/clock.hpp"
+#include "transport/tags.hpp"
+
+namespace distinit::detail {
+namespace {
+
+/// How long a rank may take to hear of the failure and to reach its exit.
+constexpr std::chrono::seconds patience_for_exit{5};
+/// How long rank 0 may take, once it has answered, to hear all other ranks and to save their lines.
+constexpr std::chrono::seconds patience_for_saving{30};
+
+// The kinds of message. Rank 0 acknowledges each piece, and an empty piece is a rank's last.
+constexpr char piece_kind = 'p';
+constexpr char acknowledgement_kind = 'a';
+constexpr char release_kind = 'r';
+
+std::optional<ControlMessages::Message> next_message(ControlMessages& messages,
+                                                     std::chrono::seconds patience) {
+  for (const auto deadline = Clock::now() + patience; Clock::now() < deadline;) {
+    messages.flush();
+    if (auto message = messages.receive()) return message;
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Handover::Handover(const Connection& connection)
+    : messages_(connection.traffic(), tags::handover), size_(connection.world().size) {}
+
+void Handover::send(const std::function<std::string()>& next_lines) {
+  std::string unsent;
+  for (auto patience = patience_for_exit;; patience = patience_for_saving) {
+    if (unsent.empty()) unsent = next_lines();
+    const bool is_last = unsent.empty();
+    messages_.send({0, piece_kind, 0, unsent.substr(0, ControlMessages::longest_text)});
+    unsent.erase(0, ControlMessages::longest_text);
+    const auto answer = next_message(messages_, patience);
+    if (!answer || answer->kind == release_kind) return;
+    if (is_last) break;
+  }
+  next_message(messages_, patience_for_saving);
+}
+
+std::vector<int> Handover::receive(
+    const std::function<void(int rank, std::string_view line)>& take_line) {
+  // For each rank that has more to send, the line that its last piece has begun.
+  std::map<int, std::string> begun;
+  for (int rank = 1; rank < size_; ++rank) begun[rank] = "";
+  while (!begun.empty()) {
+    const auto piece = next_message(messages_, patience_for_exit);
+    if (!piece) break;
+    messages_.send({piece->peer, acknowledgement_kind, 0, ""});
+    std::string& text = begun[piece->peer] += piece->text;
+    for (auto end = text.find('\n'); end != std::string::npos; end = text.find('\n')) {
+      take_line(piece->peer, std::string_view(text).substr(0, end + 1));
+      text.erase(0, end + 1);
+    }
+    if (piece->text.empty()) begun.erase(piece->peer);
+  }
+  std::vector<int> silent;
+  silent.reserve(begun.size());
+  for (const auto& [rank, text] : begun) silent.push_back(rank);
+  return silent;
+}
+
+void Handover::release() {
+  for (int rank = 1; rank < size_; ++rank) messages_.send({rank, release_kind, 0, ""});
+  const auto deadline = Clock::now() + std::chrono::seconds(1);
+  while (!messages_.flush() && Clock::now() < deadline) std::this_thread::yield();
+}
+
+}  // namespace distinit::detail
