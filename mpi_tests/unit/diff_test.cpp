@@ -146,6 +146,23 @@ TEST_CASE("a resumed run is recognised, and compared from a later step") {
   CHECK_THAT(diff_texts(whole, whole, {"--from-step", "11"}).err, contains("ends at step 10"));
 }
 
+TEST_CASE("an adapter's trace that counts from 0 can be compared with one that counts from 1") {
+  const auto steps_from = [](int first, float last) {
+    const std::string text =
+        trace_text({record_at(first, "batch/digest", 0), record_at(first, "w"),
+                    record_at<float>(first + 1, "w", Record::everywhere, {1, last})});
+    return first == 0 ? text
+                      : with_replaced(text, R"("hosts")", R"("adapters_count_from":1,"hosts")");
+  };
+  report_in(diff_texts(steps_from(0, 2), steps_from(1, 2)), 0, "identical");
+  const auto step_of_difference = [](const std::string& first, const std::string& second) {
+    return report_in(diff_texts(first, second), 1, "differs")["first_difference"]["step"]
+        .get<int>();
+  };
+  CHECK(step_of_difference(steps_from(1, 2), steps_from(0, 3)) == 2);
+  CHECK(step_of_difference(steps_from(0, 2), steps_from(0, 3)) == 1);
+}
+
 TEST_CASE("--from-step counts only what was compared") {
   const std::string whole = plain_trace(100);
   const auto report =

@@ -17,26 +17,34 @@ Run run_of_trace(const std::string& path, const TraceReader& trace) {
           .trace = summary};
 }
 
-TraceReader open_filled_trace(const std::string& path, std::optional<std::int64_t> from_step) {
+TraceReader open_filled_trace(const std::string& path) {
   TraceReader trace = TraceReader::open(path);
   if (trace.summary().is_empty()) {
     detail::fail_input(
         "nothing to compare: the trace {} is empty. Its run must call Audit::replicated or record",
         detail::in_quotes(path));
   }
-  if (!from_step) return trace;
-  trace.skip_to(*from_step);
+  return trace;
+}
+
+void skip_to(std::int64_t step, TraceReader& trace, const std::string& path) {
+  trace.skip_to(step);
   if (trace.at_end()) {
     detail::fail_input("nothing to compare: the trace {} ends at step {}; lower --from-step",
                        detail::in_quotes(path), trace.summary().last_step);
   }
-  return trace;
 }
 
 Report diff_traces(const std::string& first_path, const std::string& second_path,
                    std::optional<std::int64_t> from_step) {
-  TraceReader expected = open_filled_trace(first_path, from_step);
-  TraceReader found = open_filled_trace(second_path, from_step);
+  TraceReader expected = open_filled_trace(first_path);
+  TraceReader found = open_filled_trace(second_path);
+  expected.count_steps_like(found);
+  found.count_steps_like(expected);
+  if (from_step) {
+    skip_to(*from_step, expected, first_path);
+    skip_to(*from_step, found, second_path);
+  }
   Comparison comparison = compare_traces(expected, found);
   Run reference = run_of_trace(first_path, expected);
   Run run = run_of_trace(second_path, found);
@@ -64,8 +72,8 @@ class DiffCommand : public Command {
  public:
   std::vector<Argument> arguments() override {
     std::vector<Argument> all = targets_.arguments();
-    all.push_back(
-        {"--from-step", &from_step_, "Leave out earlier steps, as for a resumed run", "STEP"});
+    all.push_back({"--from-step", &from_step_,
+                   "Leave out earlier steps; 5 for a run that resumed after 4", "STEP"});
     all.push_back({"A", &first_, "The reference: a trace, or the folder that holds it", "PATH"});
     all.push_back({"B", &second_, "The trace to compare with it", "PATH"});
     return all;

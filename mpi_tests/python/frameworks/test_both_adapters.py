@@ -1,5 +1,8 @@
 """One small model under Trainer and under Lightning. The long tests try their features."""
 
+import itertools
+import json
+
 
 def train_with_both():
     import lightning
@@ -45,7 +48,12 @@ def train_with_both():
     return [distinit.fingerprint(way(count).state_dict()) for way in ways for count in (5, 3)]
 
 
-def test_the_model_follows_the_micro_batches_and_not_the_ranks(job):
-    [alone] = job(1, train_with_both).results
+def test_the_model_follows_the_micro_batches_and_not_the_ranks(job, tmp_path):
+    [alone] = job(1, train_with_both, variables={"DISTINIT_TRACE": tmp_path}).results
     assert job(2, train_with_both).results == [alone] * 2
     assert len(set(alone)) == 4
+
+    # A trace counts steps from 1, so that checkpoint-N is the state after its step N.
+    records = map(json.loads, (tmp_path / "trace.jsonl").read_text().splitlines()[1:-1])
+    steps = [step for step, _ in itertools.groupby(record["step"] for record in records)]
+    assert steps == [step for count in (9, 12, 6, 8) for step in range(1, count + 1)]

@@ -122,6 +122,8 @@ TraceHeader header_from(const LineJson& json) {
   header.seed = member<std::string>(json, "seed");
   header.ranks = member<int>(json, "ranks");
   header.layout = member<std::string>(json, "layout");
+  if (json.contains("adapters_count_from"))
+    header.adapters_count_from = member<int>(json, "adapters_count_from");
 
   std::map<std::string, std::set<std::string>> values;
   std::map<std::string, std::size_t> groups_with;

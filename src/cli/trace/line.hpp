@@ -20,6 +20,8 @@ struct TraceHeader {
   std::string seed{};
   int ranks = 0;
   std::string layout{};
+  /// The number that Trainer and Lightning gave their first step. It was 0 before release 0.3.
+  int adapters_count_from = 0;
   /// Such as "threads.intra_op": "2", or "1 or 2" if the ranks are not alike.
   std::map<std::string, std::string> settings{};
 };

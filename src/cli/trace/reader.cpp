@@ -13,6 +13,12 @@ namespace distinit::cli {
 using detail::fail_input;
 using detail::in_quotes;
 
+namespace {
+
+std::int64_t step_after(std::int64_t step) { return std::min(step, INT64_MAX - 1) + 1; }
+
+}  // namespace
+
 TraceReader::TraceReader(std::unique_ptr<std::istream> input, std::string name)
     : input_(std::move(input)), name_(std::move(name)) {
   read_header();
@@ -44,6 +50,17 @@ void TraceReader::advance() {
     }
   }
   at_end_ = true;
+}
+
+void TraceReader::count_steps_like(const TraceReader& other) {
+  // The adapters begin each step with this record.
+  const bool is_from_adapter = !at_end_ && record().name == "batch/digest";
+  if (!is_from_adapter || summary_.header.adapters_count_from != 0 ||
+      other.summary_.header.adapters_count_from != 1) {
+    return;
+  }
+  adds_one_to_steps_ = true;
+  summary_.last_step = position_.step = line_.record.step = step_after(line_.record.step);
 }
 
 void TraceReader::skip_to(std::int64_t step) {
@@ -135,7 +152,8 @@ bool TraceReader::take(TraceLine line) {
 }
 
 void TraceReader::take_record() {
-  const Record& record = line_.record;
+  Record& record = line_.record;
+  if (adds_one_to_steps_) record.step = step_after(record.step);
   const bool is_first = summary_.records == 0;
   const Position next{.pass = position_.pass + (!is_first && record.step < position_.step ? 1 : 0),
                       .step = record.step,

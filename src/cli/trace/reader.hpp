@@ -61,6 +61,9 @@ class TraceReader {
   [[nodiscard]] const TraceSummary& summary() const { return summary_; }
 
   void advance();
+  /// If an adapter wrote this trace and counted from 0, while `other` counts from 1, this one is
+  /// read as counting from 1 too. Call it before the first `advance`.
+  void count_steps_like(const TraceReader& other);
   /// Advances to the first record of `step` or a later one.
   void skip_to(std::int64_t step);
 
@@ -85,6 +88,7 @@ class TraceReader {
   Position position_;
   TraceSummary summary_;
   bool at_end_ = false;
+  bool adds_one_to_steps_ = false;
 };
 
 }  // namespace distinit::cli

@@ -89,7 +89,10 @@ def gather(group: Group, results: list[_Result], name: str) -> list[_Result]:
 
 
 class Training:
-    """One model's optimizer steps. Making one is collective, and copies rank 0's model."""
+    """One model's optimizer steps. Making one is collective, and copies rank 0's model.
+
+    A step's `number` counts the steps before it. The trace counts from 1, as checkpoints do.
+    """
 
     def __init__(self, dist: Context, module: torch.nn.Module, micro_batches: int) -> None:
         with errors_shared(dist):
@@ -121,7 +124,7 @@ class Training:
                     continue
                 if self._audit is not None:
                     self._audit.record(
-                        number, "batch", leaf, {"digest": digest_of(step._batches[leaf])}
+                        number + 1, "batch", leaf, {"digest": digest_of(step._batches[leaf])}
                     )
                 with driver.micro_batch(leaf):
                     own[leaf] = compute(leaf, step._batches[leaf])
@@ -133,7 +136,7 @@ class Training:
                 message = pickle.dumps(results)
             if self._audit is not None:
                 for leaf, (loss, _) in zip(own, results, strict=True):
-                    self._audit.record(number, "loss", leaf, torch.tensor(loss))
+                    self._audit.record(number + 1, "loss", leaf, torch.tensor(loss))
             messages = driver.finish(message)
         results = [result for message in messages for result in pickle.loads(message)]
         return [loss for loss, _ in results], [rest for _, rest in results]
@@ -141,7 +144,7 @@ class Training:
     def audit(self, number: int) -> None:
         """Collective, after the optimizer's step."""
         if self._audit is not None:
-            audit_module(self._audit, number, self._module)
+            audit_module(self._audit, number + 1, self._module)
 
 
 def seed_between_micro_batches(step: Step) -> None:
