@@ -139,19 +139,19 @@ TEST_CASE("a launcher that starts another number of ranks is no pass") {
   CHECK_THAT(report["summary"].get<std::string>(), contains("layout 2: it ran on layout 1"));
 }
 
-TEST_CASE("the report says that only the last of a run's jobs was compared") {
+TEST_CASE("every job of a run is compared") {
   const ScratchFolder kept;
-  const Words flags{"--json", "--seed", "42", "--layouts", "1", "--keep", kept.path()};
-  const Words twice{"sh", "-c", R"(for fault in clock ""; do "$@" "$fault"; done)", "sh"};
-  const auto report =
-      report_in(run_check(flags + Words{"--launcher", "env IGNORED={ranks}", "--"} + twice +
-                          mpirun("1") + Words{test_program("planted_fault")}),
-                0, "identical");
-  CHECK(report["notes"].at(0)["kind"] == "several_jobs");
-  // What an earlier check left is no such job.
-  CHECK(report_in(run_check(flags + Words{"--", test_program("planted_fault")}), 0,
-                  "identical")["notes"]
-            .empty());
+  const auto check_jobs = [&](const std::string& faults) {
+    return run_check(Words{"--json", "--seed", "42", "--layouts", "1", "--keep", kept.path(),
+                           "--launcher", "env IGNORED={ranks}", "--", "sh", "-c",
+                           "for fault in " + faults + R"(; do "$@" "$fault"; done)", "sh"} +
+                     mpirun("1") + Words{test_program("planted_fault")});
+  };
+  CHECK_THAT(
+      report_in(check_jobs("clock none"), 1, "does_not_repeat")["summary"].get<std::string>(),
+      contains("step 3") && contains("in job 1 of 2"));
+  // The traces that the first check has left in the folder are not this one's.
+  report_in(check_jobs("none none"), 0, "identical");
 }
 
 TEST_CASE("the program's arguments get past mpirun unchanged") {

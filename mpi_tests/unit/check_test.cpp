@@ -106,6 +106,8 @@ TEST_CASE("bad usage is refused before anything runs") {
       {{"--timeout", "5min", "--seed", "abc"}, "seed cannot be 'abc'"},
       {{"--html", "/"}, "Is a directory"},
       {{"--output", "/dev/null"}, "not a regular file"},
+      {{"--output", folder.path(), "--keep", folder.path("kept")}, "the check needs"},
+      {{"--output", folder.path("a/b"), "--output", folder.path("a")}, "lies within"},
   }));
   const Outcome outcome = run_check(flags + Words{"--", "touch", folder.path("ran")});
   CHECK(outcome.status == 2);
@@ -180,12 +182,55 @@ TEST_CASE("--output compares the file behind a link that the program makes") {
 
 TEST_CASE("an output file that cannot be put back is an error") {
   const ScratchFolder folder;
-  folder.write("out", "mine");
-  const Outcome outcome = check_script(folder, R"(mkdir "$0")");
+  folder.write("in/out", "mine");
+  const Outcome outcome = run_check(
+      {"--launcher", "env RANKS={ranks}", "--keep", folder.path("kept"), "--output",
+       folder.path("in/out"), "--", "sh", "-c", R"(rm -r "$0"; touch "$0")", folder.path("in")},
+      {"TMPDIR=" + folder.path()});
   INFO(outcome);
   CHECK(outcome.status == 2);
-  CHECK_THAT(outcome.err, contains("The earlier file is at " + folder.path("out.before-check")));
-  CHECK(read_file(folder.path("out.before-check")) == "mine");
+  REQUIRE_THAT(outcome.err, contains("The earlier file is at "));
+  const std::string copy = outcome.err.substr(outcome.err.find("The earlier file is at ") + 23);
+  CHECK(read_file(copy.substr(0, copy.find('\n'))) == "mine");
+}
+
+TEST_CASE("--output compares everything in a folder, and leaves it as it was found") {
+  namespace fs = std::filesystem;
+  const ScratchFolder folder;
+  const bool exists_before = GENERATE(false, true);
+  if (exists_before) folder.write("out/old/model", "mine");
+  const auto summary = [&](const std::string& script, int status, const char* verdict) {
+    const std::string start = R"(mkdir -p "$0/a"; cd "$0"; echo same >>a/same; ln -s a last; )";
+    return report_in(check_script(folder, start + script), status, verdict)["summary"]
+        .get<std::string>();
+  };
+  summary("! test -e old", 0, "identical");
+  summary("rm -rf ../out.before-check/old", 0, "identical");
+  CHECK_THAT(summary("echo $$ >a/.pid", 1, "does_not_repeat"),
+             contains("out/a/.pid' first differs"));
+  CHECK_THAT(summary("touch a/rank$RANKS", 1, "depends_on_layout"), contains("rank1' is missing"));
+  CHECK_THAT(summary("ln -s $RANKS best", 1, "depends_on_layout"), contains("is a link to '2'"));
+  summary("echo $$ >../outside; ln -s ../outside link", 1, "does_not_repeat");
+  summary("echo $$ >../outside; ln ../outside link", 1, "does_not_repeat");
+  CHECK_THAT(summary("rm a/same", 2, "failed_to_run"), contains("wrote nothing"));
+  CHECK(fs::exists(folder.path("out")) == exists_before);
+  CHECK_FALSE(fs::exists(folder.path("out/a")));
+  if (exists_before) CHECK(read_file(folder.path("out/old/model")) == "mine");
+}
+
+TEST_CASE("--output may be given several times") {
+  const ScratchFolder folder;
+  folder.write("out2", "mine");
+  const Words more{"--output", folder.path("out2"), "--output", folder.path("./out/")};
+  const auto check = [&](const std::string& first, const std::string& second) {
+    return check_script(folder, first + R"( >"$0"; )" + second + R"( >"$0"2)", more);
+  };
+  CHECK(report_in(check("echo a", "echo b"), 0, "identical")["runs"][1]["outputs"].size() == 2);
+  report_in(check("echo $$", "echo b"), 1, "does_not_repeat");
+  CHECK(report_in(check("echo a", "echo $$"), 1, "does_not_repeat")["runs"][1]["output"]["path"] ==
+        folder.path("out2"));
+  report_in(check("echo a", "true"), 2, "failed_to_run");
+  CHECK(read_file(folder.path("out2")) == "mine");
 }
 
 TEST_CASE("a killed check has said where the output file is, and that copy survives") {

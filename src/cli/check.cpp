@@ -46,7 +46,8 @@ class CheckCommand : public Command {
         {"--hostfile", &hostfile_, "Use these hosts, rather than hosts simulated here", "FILE"},
         {"--launcher", &launcher_,
          "Such as 'srun -K -n {ranks}'; it may hold {nodes}, {slots} and {hosts} too", "COMMAND"},
-        {"--output", &output_, "Also compare this file, which the program writes", "FILE"},
+        {"--output", &outputs_,
+         "Also compare this file or folder, which the program writes; may be repeated", "PATH"},
         {"--timeout", &timeout_,
          fmt::format("The time limit of each run; 0 is none (default {} s)",
                      default_run_timeout.count()),
@@ -67,7 +68,7 @@ class CheckCommand : public Command {
     }
     std::vector<std::filesystem::path> inputs;
     if (hostfile_) inputs.emplace_back(*hostfile_);
-    if (output_) inputs.emplace_back(*output_);
+    inputs.insert(inputs.end(), outputs_.begin(), outputs_.end());
     targets_.check(inputs);
 
     try {
@@ -101,7 +102,7 @@ class CheckCommand : public Command {
         .layouts = parse_layouts(layouts_.value_or(torch_ ? "1" : std::string(default_layouts))),
         .cpus = cpus_.value_or("native"),
         .launcher = chosen_launcher(),
-        .output = output_,
+        .outputs = outputs_,
         .keep = keep_,
         .timeout = timeout_.value_or(default_run_timeout),
         .torch = torch_,
@@ -109,7 +110,7 @@ class CheckCommand : public Command {
     request.layouts.insert(request.layouts.begin(), Layout(request.layouts.front()));
     for (const Layout& layout : request.layouts) request.launcher.check(layout);
     if (tolerance_) request.tolerance = parse_tolerance(*tolerance_);
-    if (tolerance_ && !torch_ && !output_)
+    if (tolerance_ && !torch_ && outputs_.empty())
       detail::fail_input("--tolerance needs --torch, or a file of tensors in --output");
     if (steps_ && !torch_) detail::fail_input("--steps needs --torch, which counts the steps");
     if (steps_ && *steps_ < 1) detail::fail_input("--steps cannot be {}; give 1 or more", *steps_);
@@ -123,7 +124,7 @@ class CheckCommand : public Command {
   std::optional<std::string> cpus_;
   std::optional<std::string> hostfile_;
   std::optional<std::string> launcher_;
-  std::optional<std::string> output_;
+  std::vector<std::string> outputs_;
   std::optional<Seconds> timeout_;
   std::optional<std::string> keep_;
   ReportTargets targets_;

@@ -20,7 +20,7 @@ inline constexpr int exit_unusable = 2;
 struct Argument {
   std::string name;
   std::variant<bool*, std::optional<std::string>*, std::optional<int>*,
-               std::optional<std::int64_t>*, std::optional<Seconds>*>
+               std::optional<std::int64_t>*, std::optional<Seconds>*, std::vector<std::string>*>
       target;
   std::string help;
   /// What the help shows for the value, such as "FILE".

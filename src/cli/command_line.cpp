@@ -45,6 +45,11 @@ void add_argument(CLI::App& parser, const Argument& argument) {
       [&]<class Value>(Value* target) {
         if constexpr (std::is_same_v<Value, bool>) {
           parser.add_flag(argument.name, *target, argument.help);
+        } else if constexpr (std::is_same_v<Value, std::vector<std::string>>) {
+          const auto append = [target](const std::string& text) { target->push_back(text); };
+          parser.add_option_function<std::string>(argument.name, append, argument.help)
+              ->type_name(argument.value_name)
+              ->trigger_on_parse();
         } else {
           const auto store = [target, name = argument.name.substr(0, argument.name.find(','))](
                                  const std::string& text) {

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from distinit_tracer.compare import origin, runs, tensor_files
+from distinit_tracer.compare import origin, runs
+from distinit_tracer.files import comparison
 
 _QUESTIONS: dict[str, Callable[..., dict[str, Any]]] = {
     "runs": runs.compare,
     "origin": origin.find,
-    "files": tensor_files.compare,
+    "files": comparison.compare,
 }
 
 question = json.loads(Path(sys.argv[1]).read_bytes())

@@ -62,3 +62,21 @@ def test_the_users_sitecustomize_runs_and_nothing_is_pinned(check):
 def test_bad_flags_are_refused(run, build, flags):
     outcome = run([build / "bin/distinit", "check", *flags, "--", "true"], status=2)
     assert flags[-1].partition("=")[0] in outcome.err
+
+
+OWN_WEIGHTS = """\
+import os, pathlib, torch
+runs = pathlib.Path("runs" + os.environ["RANK"])
+with runs.open("a") as file:
+    file.write("x")
+weight = torch.ones(3, requires_grad=True)
+factor = len(runs.read_text()) if os.environ["RANK"] == "1" else 1
+(weight * factor).sum().backward()
+torch.optim.SGD([weight]).step()
+"""
+
+
+@pytest.mark.slow
+def test_the_tolerance_covers_every_rank(check):
+    report = check("--layouts=2", "--tolerance=1e-4", source=OWN_WEIGHTS, status=1)
+    assert report["first_difference"]["rank"] == 1

@@ -42,12 +42,22 @@ void make_folder(const fs::path& path) {
   }
 }
 
-std::string_view next_piece(std::ifstream& file, std::string& buffer) {
-  file.read(buffer.data(), static_cast<std::streamsize>(buffer.size()));
-  return {buffer.data(), static_cast<std::size_t>(file.gcount())};
+}  // namespace
+
+std::vector<fs::path> RunFiles::traces() const {
+  std::vector<fs::path> traces;
+  for (int number = 1;; ++number) {
+    const fs::path numbered = fmt::format("{}.{}", trace().string(), number);
+    if (!exists(numbered)) break;
+    if (std::ranges::count(stale_traces, numbered) == 0) traces.push_back(numbered);
+  }
+  if (exists(trace())) traces.push_back(trace());
+  return traces;
 }
 
-}  // namespace
+fs::path RunFiles::output(std::size_t index) const {
+  return folder / (index == 0 ? "output" : fmt::format("output-{}", index + 1));
+}
 
 fs::path temporary_folder() {
   std::error_code error;
@@ -78,42 +88,26 @@ Workspace::~Workspace() {
   if (lock_ >= 0) close(lock_);
 }
 
-RunFiles Workspace::prepare(std::string_view name) const {
+RunFiles Workspace::prepare(std::string_view name, std::size_t outputs) const {
   RunFiles files{path_ / name};
   make_folder(files.folder);
-  for (const fs::path& file : {files.trace(), files.log(), files.output(), files.steps()}) {
-    if (const std::error_code error = detail::set_aside(file)) {
+  std::vector earlier{files.trace(), files.log(), files.steps()};
+  for (std::size_t index = 0; index < outputs || exists(files.output(index)); ++index)
+    earlier.push_back(files.output(index));
+  for (const fs::path& file : earlier) {
+    if (!exists(symlink_status(file))) continue;
+    // The workspace is locked, so no other check takes the free name meanwhile.
+    std::error_code error;
+    fs::rename(file, detail::free_numbered_name(file), error);
+    if (error) {
       detail::fail_input("--keep: cannot rename the earlier {}: {}. Name another folder",
                          in_quotes(file.string()), error.message());
     }
   }
-  files.replaced_trace = detail::free_numbered_name(files.trace());
-  return files;
-}
-
-OutputComparison compare_files(const fs::path& expected, const fs::path& found) {
-  OutputComparison result{
-      .path = {}, .expected_bytes = file_size(expected), .found_bytes = file_size(found)};
-  std::ifstream first(expected, std::ios::binary);
-  std::ifstream second(found, std::ios::binary);
-  std::string first_buffer(std::size_t{1} << 16U, '\0');
-  std::string second_buffer = first_buffer;
-  for (std::uint64_t offset = 0; offset < std::max(result.expected_bytes, result.found_bytes);) {
-    const std::string_view a = next_piece(first, first_buffer);
-    const std::string_view b = next_piece(second, second_buffer);
-    if (first.bad() || second.bad() || (a.empty() && b.empty())) {
-      detail::fail(ErrorKind::system, "cannot read {} or {}", in_quotes(expected.string()),
-                   in_quotes(found.string()));
-    }
-    const auto alike = a == b ? a : std::string_view(a.begin(), std::ranges::mismatch(a, b).in1);
-    result.line += std::ranges::count(alike, '\n');
-    offset += alike.size();
-    if (alike.size() < std::max(a.size(), b.size())) {
-      result.first_differing_byte = offset;
-      break;
-    }
+  for (const fs::path& file : fs::directory_iterator(files.folder)) {
+    if (file.stem() == detail::trace_file_name) files.stale_traces.push_back(file);
   }
-  return result;
+  return files;
 }
 
 std::string end_of_file(const fs::path& path, std::size_t bytes) {
@@ -121,7 +115,9 @@ std::string end_of_file(const fs::path& path, std::size_t bytes) {
   const auto size = static_cast<std::streamoff>(file.tellg());
   file.seekg(std::max<std::streamoff>(0, size - static_cast<std::streamoff>(bytes)));
   std::string buffer(bytes, '\0');
-  return std::string(next_piece(file, buffer));
+  file.read(buffer.data(), static_cast<std::streamsize>(bytes));
+  buffer.resize(static_cast<std::size_t>(file.gcount()));
+  return buffer;
 }
 
 std::string log_tail_of(const RunFiles& files) {

@@ -4,20 +4,24 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
-#include "cli/report/report.hpp"
+#include "audit/record.hpp"
 
 namespace distinit::cli {
 
 /// What one run leaves behind.
 struct RunFiles {
   std::filesystem::path folder;
-  /// Where the trace goes if the run starts a second job.
-  std::filesystem::path replaced_trace{};
+  /// The numbered traces that an earlier check has left in the folder.
+  std::vector<std::filesystem::path> stale_traces{};
 
   [[nodiscard]] std::filesystem::path trace() const { return folder / detail::trace_file_name; }
   [[nodiscard]] std::filesystem::path log() const { return folder / "log.txt"; }
-  [[nodiscard]] std::filesystem::path output() const { return folder / "output"; }
+  /// The traces of the run's jobs, in their order. Each job renames the trace of the one before it.
+  [[nodiscard]] std::vector<std::filesystem::path> traces() const;
+  /// What the run wrote to the `--output` with this index.
+  [[nodiscard]] std::filesystem::path output(std::size_t index) const;
   /// The folder that the tracer writes to.
   [[nodiscard]] std::filesystem::path steps() const { return folder / "steps"; }
 };
@@ -38,7 +42,7 @@ class Workspace {
 
   /// Makes a run's folder. An earlier check's files are renamed, so that they are not mistaken for
   /// this one's.
-  [[nodiscard]] RunFiles prepare(std::string_view name) const;
+  [[nodiscard]] RunFiles prepare(std::string_view name, std::size_t outputs) const;
 
  private:
   std::filesystem::path path_;
@@ -48,9 +52,6 @@ class Workspace {
 
 /// $TMPDIR, unless simulated hosts would not see it.
 [[nodiscard]] std::filesystem::path temporary_folder();
-
-[[nodiscard]] OutputComparison compare_files(const std::filesystem::path& expected,
-                                             const std::filesystem::path& found);
 
 /// At most the last `bytes` of a file; nothing if it cannot be read.
 [[nodiscard]] std::string end_of_file(const std::filesystem::path& path, std::size_t bytes);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <distinit/error.hpp>
 
+#include "cli/check/output_comparison.hpp"
 #include "support/text.hpp"
 
 namespace distinit::cli {
@@ -13,6 +14,15 @@ namespace {
 constexpr int host_setup_failed_status = 125;
 
 bool has_recorded(const Run& run) { return run.trace && !run.trace->is_empty(); }
+
+/// The traces of those of a run's jobs that recorded anything.
+std::vector<std::filesystem::path> recorded_traces(const RunFiles& files) {
+  std::vector<std::filesystem::path> traces = files.traces();
+  std::erase_if(traces, [](const std::filesystem::path& trace) {
+    return TraceReader::open(trace).summary().is_empty();
+  });
+  return traces;
+}
 
 std::string failure_of_trace(const TraceSummary& trace, const Layout& layout) {
   if (!trace.finished) {
@@ -66,9 +76,8 @@ Run Judge::judge(const Attempt& attempt) {
           .layout = attempt.layout.text(),
           .cpu = attempt.cpu.name,
           .seconds = attempt.end.took.count()};
-  run.has_earlier_job = exists(attempt.files.replaced_trace);
   if (!is_traced_) {
-    read_trace(attempt, run);
+    read_traces(attempt, run);
   } else if (failure_of_process(attempt).empty()) {
     tracer_->compare_steps(reference_.value_or(attempt).files, attempt.files,
                            attempt.layout.ranks(), run);
@@ -85,17 +94,24 @@ Run Judge::judge(const Attempt& attempt) {
     return run;
   }
 
-  if (output_path_) compare_output(attempt, run);
+  read_outputs(attempt, run);
   if (!reference_) {
     reference_ = attempt;
-    if (has_recorded(run)) reference_header_ = run.trace->header;
+    has_reference_recorded_ = has_recorded(run);
     return run;
   }
   const std::optional<Difference> first = run.comparison ? run.comparison->first : std::nullopt;
   const bool steps_differ = run.steps && run.steps->first;
   const bool steps_fail = steps_differ && !run.steps->is_tolerated;
-  const bool output_differs = run.output && run.output->differs();
-  const bool output_fails = output_differs && !run.output->is_tolerated();
+  const OutputComparison* const output = run.worst_output();
+  const bool output_differs = output != nullptr && output->differs();
+  const bool output_fails = output != nullptr && output->fails();
+  if (!first && !steps_fail && output_fails && output->is_undecided()) {
+    run.verdict = Verdict::failed_to_run;
+    run.failure = fmt::format("{} could not be compared: {}", detail::in_quotes(output->path),
+                              output->tensors->failure);
+    return run;
+  }
   if (!first && !steps_fail && !output_fails) {
     if (steps_differ || output_differs) run.verdict = Verdict::within_tolerance;
     return run;
@@ -104,29 +120,44 @@ Run Judge::judge(const Attempt& attempt) {
   if (run.verdict == Verdict::differs) run.causes.clear();
   if (run.verdict == Verdict::differs || run.verdict == Verdict::depends_on_cpu || steps_fail)
     return run;
-  if (reference_header_) run.causes = likely_causes(*reference_header_, run.trace->header, first);
+  if (run.comparison) {
+    const TraceReader expected =
+        TraceReader::open(recorded_traces(reference_->files).at(run.job - 1));
+    run.causes = likely_causes(expected.summary().header, run.trace->header, first);
+  }
   if (run.causes.empty()) run.causes.push_back(cause_in_output(run.verdict));
   return run;
 }
 
-void Judge::compare_output(const Attempt& attempt, Run& run) const {
+void Judge::read_outputs(const Attempt& attempt, Run& run) const {
   const RunFiles expected = reference_.value_or(attempt).files;
-  OutputComparison& output =
-      run.output.emplace(compare_files(expected.output(), attempt.files.output()));
-  output.path = *output_path_;
-  if (output.first_differing_byte)
-    output.tensors = tracer_->compare_tensors(output.path, expected, attempt.files);
+  for (std::size_t index = 0; index < attempt.outputs.size(); ++index) {
+    std::ranges::move(compare_outputs(attempt.outputs[index].name, expected.output(index),
+                                      attempt.files.output(index), *tracer_),
+                      std::back_inserter(run.outputs));
+  }
 }
 
-void Judge::read_trace(const Attempt& attempt, Run& run) const try {
-  if (!exists(attempt.files.trace())) return;
-  TraceReader found = TraceReader::open(attempt.files.trace());
-  if (reference_header_ && !found.summary().is_empty()) {
-    TraceReader expected = TraceReader::open(reference_->files.trace());
-    run.comparison = compare_traces(expected, found);
+void Judge::read_traces(const Attempt& attempt, Run& run) const try {
+  const auto traces = recorded_traces(attempt.files);
+  const auto expected_traces = recorded_traces(reference_.value_or(attempt).files);
+  run.jobs = traces.size();
+  for (const std::filesystem::path& trace : traces) {
+    TraceReader found = TraceReader::open(trace);
+    if (reference_ && run.job < expected_traces.size()) {
+      TraceReader expected = TraceReader::open(expected_traces[run.job]);
+      run.comparison = compare_traces(expected, found);
+    }
+    while (!found.at_end()) found.advance();
+    run.trace = found.summary();
+    ++run.job;
+    if (run.trace->divergence || (run.comparison && run.comparison->first)) return;
   }
-  while (!found.at_end()) found.advance();
-  run.trace = found.summary();
+  if (!traces.empty() && !expected_traces.empty() && traces.size() != expected_traces.size()) {
+    run.failure =
+        fmt::format("it started {}, but the first run started {}",
+                    detail::counted(traces.size(), "audited job"), expected_traces.size());
+  }
 } catch (const Error& error) {
   run.failure = error.what();
 }
@@ -139,16 +170,20 @@ std::string Judge::failure_of(const Attempt& attempt, const Run& run) const {
            "into another that it starts. Name the program itself, without a shell script or a "
            "wrapper such as env.";
   }
-  if (output_path_ && !attempt.wrote_output) {
-    return fmt::format("it wrote nothing to {}{}", detail::in_quotes(*output_path_),
+  for (const Attempt::Output& output : attempt.outputs) {
+    if (output.is_written) continue;
+    return fmt::format("it wrote nothing to {}{}", detail::in_quotes(output.name),
                        is_traced_ ? "\nA run that --steps ends never reaches its last lines." : "");
   }
   if (is_traced_) return {};
   if (has_recorded(run)) {
-    if (reference_ && !reference_header_) return "it recorded tensors, but the first run did not";
+    if (reference_ && !has_reference_recorded_)
+      return "it recorded tensors, but the first run did not";
+    // An earlier job may have been stopped on purpose, or have had a layout of its own.
+    if (run.job < run.jobs) return {};
     return failure_of_trace(*run.trace, attempt.layout);
   }
-  if (output_path_ && !reference_header_) return {};
+  if (!attempt.outputs.empty() && !has_reference_recorded_) return {};
   return "it recorded nothing\nCall Audit::replicated or Audit::record, or name a file that it "
          "writes with --output. For a PyTorch script, add --torch.\nThe program must leave the "
          "`trace` option unset, and rank 0 must "

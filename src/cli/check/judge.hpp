@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "cli/check/cpus.hpp"
 #include "cli/check/files.hpp"
@@ -14,13 +15,19 @@ namespace distinit::cli {
 
 /// A run that has ended.
 struct Attempt {
+  struct Output {
+    /// As `--output` gave it.
+    std::string name;
+    bool is_written = false;
+  };
+
   std::string name{};
   Layout layout;
   Cpu cpu{};
   RunFiles files;
   ChildEnd end{};
   bool simulated = false;
-  bool wrote_output = false;
+  std::vector<Output> outputs{};
 };
 
 /// Empty if the program ran to its end.
@@ -30,23 +37,20 @@ struct Attempt {
 class Judge {
  public:
   /// `tracer` is needed for an output file, and with `is_traced`, where it stands in for the audit.
-  Judge(std::optional<std::string> output_path, Tracer* tracer, bool is_traced)
-      : output_path_(std::move(output_path)), tracer_(tracer), is_traced_(is_traced) {}
+  Judge(Tracer* tracer, bool is_traced) : tracer_(tracer), is_traced_(is_traced) {}
 
   [[nodiscard]] Run judge(const Attempt& attempt);
 
  private:
-  void read_trace(const Attempt& attempt, Run& run) const;
-  void compare_output(const Attempt& attempt, Run& run) const;
+  void read_traces(const Attempt& attempt, Run& run) const;
+  void read_outputs(const Attempt& attempt, Run& run) const;
   [[nodiscard]] std::string failure_of(const Attempt& attempt, const Run& run) const;
   [[nodiscard]] Verdict verdict_for_difference(const Attempt& attempt);
 
-  std::optional<std::string> output_path_;
   Tracer* tracer_;
   bool is_traced_;
   std::optional<Attempt> reference_;
-  /// Set if the reference recorded anything.
-  std::optional<TraceHeader> reference_header_;
+  bool has_reference_recorded_ = false;
   bool repeats_ = true;
 };
 

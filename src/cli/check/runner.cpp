@@ -4,9 +4,10 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <list>
 
 #include "cli/check/judge.hpp"
-#include "cli/check/output_file.hpp"
+#include "cli/check/output_path.hpp"
 #include "cli/check/tracer.hpp"
 #include "cli/output.hpp"
 #include "cli/program.hpp"
@@ -71,15 +72,15 @@ class Runner {
         helpers_(workspace_.path()),
         variables_(variables_for_ranks(request.invocation.flags, environment_)),
         emulated_(emulated_cpus(request.cpus, supervisor_, helpers_.path() / "emulator.txt")) {
-    if (request.output)
-      show_progress(output_.emplace(*request.output, workspace_.path()).backup_notice());
-    if (request.torch || request.output)
+    for (const std::string& path : distinct_outputs(request.outputs, workspace_.path()))
+      show_progress(outputs_.emplace_back(path, workspace_.path()).backup_notice());
+    if (request.torch || !outputs_.empty())
       tracer_.emplace(helpers_.path(), supervisor_, request.tolerance, measures_gaps(request));
     launcher_.on_hosts_script = helpers_.path() / "on-hosts";
   }
 
   Report run_all() {
-    Judge judge(request_.output, tracer_ ? &*tracer_ : nullptr, request_.torch);
+    Judge judge(tracer_ ? &*tracer_ : nullptr, request_.torch);
     Report report{.command = "check",
                   .program = request_.invocation.program,
                   .kept_in = request_.keep.value_or("")};
@@ -109,7 +110,7 @@ class Runner {
       judged.causes = {cause_in_cpu(asks_for_portable(variables_) ||
                                     (judged.trace && is_portable(judged.trace->header)))};
     }
-    if (output_) output_->restore();
+    for (OutputPath& output : outputs_) output.restore();
     variables_.insert(environment_.begin(), environment_.end());
     add_notes(report, variables_);
     return report;
@@ -133,7 +134,7 @@ class Runner {
     const auto& [layout, cpu] = setting;
     Attempt attempt{.layout = layout,
                     .cpu = cpu,
-                    .files = workspace_.prepare(folder),
+                    .files = workspace_.prepare(folder, outputs_.size()),
                     .simulated = launcher_.simulates(layout)};
     if (attempt.simulated) write_on_hosts_script(launcher_.on_hosts_script);
     detail::Environment variables = variables_;
@@ -149,7 +150,10 @@ class Runner {
             : launcher_.command(layout, in_emulator(cpu.emulator, program, environment_), variables,
                                 environment_),
         attempt.files.log(), request_.timeout);
-    attempt.wrote_output = output_ && output_->take(attempt.files.output());
+    for (const OutputPath& output : outputs_) {
+      const std::filesystem::path kept = attempt.files.output(attempt.outputs.size());
+      attempt.outputs.push_back({.name = output.name(), .is_written = output.take(kept)});
+    }
     return attempt;
   }
 
@@ -189,7 +193,7 @@ class Runner {
   const Workspace workspace_;
   /// Our own files get a folder of their own, where they overwrite none of the user's.
   const Workspace helpers_;
-  std::optional<OutputFile> output_;
+  std::list<OutputPath> outputs_;
   std::optional<Tracer> tracer_;
   const detail::Environment environment_ = detail::read_environment();
   detail::Environment variables_;

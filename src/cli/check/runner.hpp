@@ -17,7 +17,7 @@ struct CheckRequest {
   std::vector<Layout> layouts{};
   std::string cpus = "native";
   Launcher launcher{};
-  std::optional<std::string> output{};
+  std::vector<std::string> outputs{};
   std::optional<std::string> keep{};
   Seconds timeout{};
   bool torch = false;

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <array>
 #include <fstream>
 #include <nlohmann/json.hpp>
@@ -25,9 +24,6 @@ constexpr auto tracer_files = std::to_array<CarriedFile>({
 #include "tracer_files.inc"
 });
 
-constexpr auto tensor_file_suffixes =
-    std::to_array<std::string_view>({".pt", ".pth", ".ckpt", ".safetensors", ".npz"});
-
 void write_or_fail(const std::filesystem::path& path, std::string_view text) {
   std::error_code error;
   create_directories(path.parent_path(), error);
@@ -47,10 +43,15 @@ Answer ask(Supervisor& supervisor, const std::string& python, const std::filesys
   write_or_fail(in, question.dump());
   write_or_fail(out, "");
   // Isolated, so that no module of the user's takes the place of one of Python's.
-  supervisor.run({{python, "-I", "-S", folder, in, out}, detail::read_environment()}, log,
-                 Seconds(0));
+  const ChildEnd end = supervisor.run(
+      {{python, "-I", "-S", folder, in, out}, detail::read_environment()}, log, Seconds(0));
   Answer answer = Answer::parse(std::ifstream(out), nullptr, /*allow_exceptions=*/false);
   if (answer.is_object()) return answer;
+  if (end.status == 128 + SIGKILL) {
+    return {
+        {"failure", python + " was killed while it compared the runs, perhaps for lack of memory"},
+        {"is_undecided", true}};
+  }
   return {
       {"failure", fmt::format("{} could not compare the runs; it must be Python 3.10 or later\n{}",
                               python, log_tail_of(end_of_file(log, 4096)))}};
@@ -175,18 +176,17 @@ void Tracer::find_origin(const RunFiles& expected, const RunFiles& found, Run& r
   take_cause(answer, run);
 }
 
-std::optional<TensorFileComparison> Tracer::compare_tensors(const std::string& path,
-                                                            const RunFiles& expected,
-                                                            const RunFiles& found) const {
-  const std::string suffix = detail::lower_case(std::filesystem::path(path).extension().string());
-  if (std::ranges::count(tensor_file_suffixes, suffix) == 0) return std::nullopt;
+TensorFileComparison Tracer::compare_tensors(const std::filesystem::path& expected,
+                                             const std::filesystem::path& found) const {
   const Answer answer = ask(supervisor_, python_, folder_,
                             {{"about", "files"},
-                             {"expected", expected.output().string()},
-                             {"found", found.output().string()},
-                             {"suffix", suffix},
+                             {"expected", expected.string()},
+                             {"found", found.string()},
                              {"tolerance", value_or_null(tolerance_)}});
+  // Bytes cannot tell whether a difference is within the tolerance.
+  const bool needs_values = tolerance_ && answer.contains("failure");
   return TensorFileComparison{.failure = answer.value("failure", ""),
+                              .is_undecided = needs_values || answer.value("is_undecided", false),
                               .tensors = answer.value("tensors", 0U),
                               .differing = answer.value("differing", 0U),
                               .name = answer.value("name", ""),

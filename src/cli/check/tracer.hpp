@@ -38,10 +38,9 @@ class Tracer {
   /// From two full traces. Sets the run's origin and cause, or else the window to try next.
   void find_origin(const RunFiles& expected, const RunFiles& found, Run& run) const;
 
-  /// Nothing unless `path` names a file of tensors.
-  [[nodiscard]] std::optional<TensorFileComparison> compare_tensors(const std::string& path,
-                                                                    const RunFiles& expected,
-                                                                    const RunFiles& found) const;
+  /// Compares two files of PyTorch, NumPy or safetensors by their values.
+  [[nodiscard]] TensorFileComparison compare_tensors(const std::filesystem::path& expected,
+                                                     const std::filesystem::path& found) const;
 
  private:
   std::filesystem::path folder_;

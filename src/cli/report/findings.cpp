@@ -94,6 +94,7 @@ std::string spread_of(const Comparison& comparison) {
 }
 
 std::string output_difference(const OutputComparison& output) {
+  if (!output.other_kind.empty()) return in_quotes(output.path) + " " + output.other_kind;
   if (output.is_by_tensor()) {
     const TensorFileComparison& tensors = *output.tensors;
     return fmt::format("{} differs in {}, first in {}: {}", in_quotes(output.path),
@@ -106,7 +107,23 @@ std::string output_difference(const OutputComparison& output) {
                      output.expected_bytes);
 }
 
-bool output_differs(const Run& run) { return run.output && run.output->differs(); }
+/// The worst of the outputs that differ, and how many others do.
+void add_output_findings(const Run& run, std::vector<Finding>& findings) {
+  const OutputComparison* const worst = run.worst_output();
+  if (worst == nullptr || !worst->differs()) return;
+  findings.push_back({"Output", output_difference(*worst)});
+  const auto differing = std::ranges::count_if(run.outputs, &OutputComparison::differs);
+  if (differing > 1) {
+    findings.back().text += fmt::format("\n{} of {} files differ", differing, run.outputs.size());
+  }
+  if (worst->tensors && !worst->is_by_tensor() && !worst->is_undecided())
+    findings.push_back({"Not by tensor", worst->tensors->failure});
+}
+
+/// Empty unless the run started several jobs.
+std::string which_job(const Run& run) {
+  return run.jobs > 1 ? fmt::format(", in job {} of {}", run.job, run.jobs) : "";
+}
 
 /// The ranks' disagreement ends a run, so the records that are missing after it are not worth
 /// reporting.
@@ -149,10 +166,11 @@ std::string brief_of(const Run& run) {
   }
   if (!run.failure.empty()) return run.failure.substr(0, run.failure.find('\n'));
   if (run.comparison && run.comparison->first) {
-    return "first at " + place_of(*run.comparison->first);
+    return "first at " + place_of(*run.comparison->first) + which_job(run);
   }
   if (std::string brief = run.steps ? brief_of(*run.steps) : ""; !brief.empty()) return brief;
-  if (output_differs(run) && !run.output->is_tolerated()) return output_difference(*run.output);
+  const OutputComparison* const worst = run.worst_output();
+  if (worst != nullptr && worst->fails()) return output_difference(*worst);
 
   std::vector<std::string> parts;
   if (run.steps) parts = {counted(run.steps->steps, "step"), counted(run.steps->records, "record")};
@@ -161,12 +179,16 @@ std::string brief_of(const Run& run) {
              counted(run.trace->compared_records(), "record")};
     if (!run.trace->finished) parts.emplace_back("unfinished");
   }
-  if (run.output) parts.push_back(counted(run.output->found_bytes, "byte") + " of output");
-  if (run.verdict == Verdict::within_tolerance) {
-    parts.push_back(fmt::format("largest gap {:.1e}",
-                                std::max(run.steps ? run.steps->largest_gap() : 0,
-                                         output_differs(run) ? run.output->tensors->gap : 0)));
+  std::uint64_t bytes = 0;
+  double gap = run.steps ? run.steps->largest_gap() : 0;
+  for (const OutputComparison& output : run.outputs) {
+    bytes += output.found_bytes;
+    if (output.tensors) gap = std::max(gap, output.tensors->gap);
   }
+  if (run.jobs > 1) parts.push_back(fmt::format("in the last of {} jobs", run.jobs));
+  if (!run.outputs.empty()) parts.push_back(counted(bytes, "byte") + " of output");
+  if (run.verdict == Verdict::within_tolerance)
+    parts.push_back(fmt::format("largest gap {:.1e}", gap));
   return fmt::format("{}", fmt::join(parts, ", "));
 }
 
@@ -186,9 +208,7 @@ std::vector<Finding> findings_of(const Report& report, const Run& run) {
     findings.push_back({"Spread", spread_of(*run.comparison)});
   }
   if (run.steps) std::ranges::move(findings_of(*run.steps), std::back_inserter(findings));
-  if (output_differs(run)) findings.push_back({"Output", output_difference(*run.output)});
-  if (output_differs(run) && run.output->tensors && !run.output->is_by_tensor())
-    findings.push_back({"Not by tensor", run.output->tensors->failure});
+  add_output_findings(run, findings);
   if (run.trace && !run.trace->finished && !run.trace->divergence && run.trace->records > 0) {
     findings.push_back({"Unfinished", ending_of(run) + ": it failed, was killed, or still runs"});
   }

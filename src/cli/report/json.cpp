@@ -95,6 +95,7 @@ ReportJson tensors_json(const TensorFileComparison& tensors) {
 
 ReportJson output_json(const OutputComparison& output) {
   return {{"path", output.path},
+          {"differs", output.differs()},
           {"bytes", output.found_bytes},
           {"first_differing_byte", or_null(output.first_differing_byte)},
           {"tensors", output.is_by_tensor() ? tensors_json(*output.tensors) : ReportJson()}};
@@ -143,6 +144,8 @@ ReportJson first_difference_json(const Run& run) {
 ReportJson run_json(const Run& run) {
   const bool differs = run.comparison && run.comparison->first;
   const bool diverges = run.trace && run.trace->divergence;
+  ReportJson outputs = ReportJson::array();
+  for (const OutputComparison& output : run.outputs) outputs.push_back(output_json(output));
   ReportJson causes = ReportJson::array();
   for (const Cause& cause : run.causes)
     causes.push_back({{"kind", cause.kind}, {"text", cause.text}});
@@ -159,7 +162,8 @@ ReportJson run_json(const Run& run) {
       {"origin", run.steps && run.steps->origin ? origin_json(*run.steps->origin) : ReportJson()},
       {"steps", run.steps ? steps_json(*run.steps) : ReportJson()},
       {"spread", differs ? spread_json(*run.comparison) : ReportJson()},
-      {"output", run.output ? output_json(*run.output) : ReportJson()},
+      {"output", run.outputs.empty() ? ReportJson() : output_json(*run.worst_output())},
+      {"outputs", outputs},
       {"causes", causes},
       {"trace", run.trace ? trace_json(*run.trace) : ReportJson()}};
 }

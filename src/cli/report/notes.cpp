@@ -64,11 +64,6 @@ void add_notes(Report& report, const detail::Environment& environment) {
                      "which changes wherever the seed is another or is not pinned. Sort such sets.",
                      *seed)});
   }
-  if (std::ranges::any_of(report.runs, &Run::has_earlier_job)) {
-    report.notes.push_back({"several_jobs",
-                            "A run started several audited jobs, and only the trace of its last "
-                            "one was compared. Check each job by itself."});
-  }
   if (std::ranges::any_of(report.runs, is_emulated)) {
     report.notes.push_back(
         {"emulated_command",

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <tuple>
 
 #include "cli/command.hpp"
 
@@ -39,6 +40,13 @@ std::string_view key_for(Verdict verdict) { return traits_of(verdict).key; }
 int exit_status_for(Verdict verdict) { return traits_of(verdict).exit_status; }
 
 bool passes(Verdict verdict) { return exit_status_for(verdict) == exit_ok; }
+
+const OutputComparison* Run::worst_output() const {
+  const auto worst = std::ranges::max_element(outputs, {}, [](const OutputComparison& output) {
+    return std::tuple(output.fails(), !output.is_undecided(), output.differs());
+  });
+  return worst == outputs.end() ? nullptr : &*worst;
+}
 
 Verdict Report::verdict() const {
   return std::ranges::max_element(runs, {}, &Run::verdict)->verdict;

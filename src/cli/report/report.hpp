@@ -36,6 +36,8 @@ enum class Verdict {
 /// A file that a run wrote, beside the first run's.
 struct OutputComparison {
   std::string path;
+  /// Such as "is missing, but was a file in the first run". Then no bytes were compared.
+  std::string other_kind{};
   std::uint64_t expected_bytes = 0;
   std::uint64_t found_bytes = 0;
   /// Counted from 0; missing if the files are the same.
@@ -47,9 +49,12 @@ struct OutputComparison {
 
   [[nodiscard]] bool is_by_tensor() const { return tensors && tensors->failure.empty(); }
   [[nodiscard]] bool differs() const {
+    if (!other_kind.empty()) return true;
     return is_by_tensor() ? tensors->differing > 0 : first_differing_byte.has_value();
   }
   [[nodiscard]] bool is_tolerated() const { return tensors && tensors->is_tolerated; }
+  [[nodiscard]] bool fails() const { return differs() && !is_tolerated(); }
+  [[nodiscard]] bool is_undecided() const { return tensors && tensors->is_undecided; }
 };
 
 /// One run of `check`, or one trace of `diff`.
@@ -65,18 +70,23 @@ struct Run {
   std::string failure{};
   std::string log_tail{};
   std::optional<TraceSummary> trace{};
-  /// It started several jobs, and `trace` is that of the last.
-  bool has_earlier_job = false;
+  /// The audited jobs that it started, and the one that `trace` is from, counted from 1. That is
+  /// the first job that differs, or else the last.
+  std::size_t jobs = 0;
+  std::size_t job = 0;
   // The remaining fields compare it with the report's first run.
   std::optional<Comparison> comparison{};
   std::optional<StepComparison> steps{};
-  std::optional<OutputComparison> output{};
+  std::vector<OutputComparison> outputs{};
   std::vector<Cause> causes{};
+
+  /// The first output that fails, or else that differs, or else the first. Null if there is none.
+  [[nodiscard]] const OutputComparison* worst_output() const;
 };
 
 /// Something that a verdict of "identical" does not cover.
 struct Note {
-  /// For scripts: "hash_seed", "several_jobs", "same_file" or "emulated_command".
+  /// For scripts: "hash_seed", "same_file" or "emulated_command".
   std::string_view kind;
   std::string text;
 };

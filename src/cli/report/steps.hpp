@@ -80,6 +80,8 @@ struct StepComparison {
 struct TensorFileComparison {
   /// Why it was compared byte by byte instead.
   std::string failure{};
+  /// After that failure, the bytes must not decide the verdict.
+  bool is_undecided = false;
   std::uint64_t tensors = 0;
   std::uint64_t differing = 0;
   /// The first value that differs, and how.

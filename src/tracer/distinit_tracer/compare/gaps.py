@@ -28,17 +28,20 @@ def judge(ours: list[Rank], theirs: list[Rank], tolerance: float | None) -> dict
         if "weights" not in expected[0] or "weights" not in found[0]:
             breach = breach or (step, "(the end of one run)", _other_length(step))
             break
-        here = {kind: _gap(expected[0], found[0], kind) for kind in ("gradients", "weights")}
+        # On one number of ranks, each rank may hold tensors of its own.
+        pairs = zip(expected, found, strict=False) if len(ours) == len(theirs) else []
+        one, other = max(pairs, key=_needed_tolerance, default=(expected[0], found[0]))
+        here = {kind: _gap(one, other, kind) for kind in ("gradients", "weights")}
         unsummed = _unsummed(found) or _unsummed(expected) if len(ours) != len(theirs) else None
         # Adam turns the rounding in a gradient that should be zero into whole steps. So weights get
         # more room, and a wrong update shows in the learning rate or in the next gradients.
         is_far = here["gradients"] > limit or here["weights"] > _SUDDEN * limit
-        exact = unsummed or _other_start(expected[0], found[0], limit)
+        exact = unsummed or _other_start(one, other, limit)
         if breach is None and (is_far or exact):
             earlier = max((gap["gradients"] for gap in gaps), default=0.0)
             kind = "gradients" if here["gradients"] > limit or unsummed else "weights"
             cause = exact or _diagnose(expected, found, here, earlier, limit)
-            breach = step, f"{kind}/{_furthest(expected[0], found[0], kind)}", cause
+            breach = step, f"{kind}/{_furthest(one, other, kind)}", cause
         gaps.append({"step": step, **here})
 
     answer: dict[str, Any] = {
@@ -66,6 +69,11 @@ def _gap(expected: Line, found: Line, kind: str) -> float:
     distance = math.hypot(*_distances(left, right).values())
     size = max(_size(left), _size(right))
     return min(distance / size, _FAR_APART) if size else min(distance, _FAR_APART)
+
+
+def _needed_tolerance(pair: tuple[Line, Line]) -> float:
+    """The least tolerance that passes one rank's step."""
+    return max(_gap(*pair, "gradients"), _gap(*pair, "weights") / _SUDDEN)
 
 
 def _size(sketches: Sketches) -> float:

@@ -91,7 +91,7 @@ class Steps:
 
     def _add(self, kind: str, tensors: dict[str, torch.Tensor]) -> None:
         self._line[kind] = {name: digest_of(tensor) for name, tensor in tensors.items()}
-        if log.SETTINGS["measures"] and _rank_and_size()[0] == 0:
+        if log.SETTINGS["measures"]:
             sketches = self._line.setdefault("sketches", {})
             sketches[kind] = {name: sketch_of(tensor) for name, tensor in tensors.items()}
         if self._trace is not None:

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "cli/check/file_trees.hpp"
+
+namespace distinit::cli {
+
+/// The paths of `--output`, each of them once. Throws if one lies within another, or holds a folder
+/// that the check needs, such as `workspace`.
+[[nodiscard]] std::vector<std::string> distinct_outputs(const std::vector<std::string>& paths,
+                                                        const std::filesystem::path& workspace);
+
+/// A file or folder of `--output`. Every run starts without the file, or with the folder empty, and
+/// in the end it is as it was found. Meanwhile it is renamed to PATH.before-check, with a copy
+/// elsewhere in case a run empties the folder around it.
+class OutputPath {
+ public:
+  /// The copy is in the temporary folder or, if that has no room, in `spare_folder`.
+  OutputPath(const std::string& path, const std::filesystem::path& spare_folder);
+  OutputPath(const OutputPath&) = delete;
+  OutputPath& operator=(const OutputPath&) = delete;
+  ~OutputPath();
+
+  /// As the user gave it.
+  [[nodiscard]] const std::string& name() const { return name_; }
+
+  /// Puts the user's file back, or throws. Without this call the destructor tries, and only warns.
+  void restore();
+
+  /// Says where the user's file is, for those who kill the check. Empty if there was none.
+  [[nodiscard]] std::string backup_notice() const;
+
+  /// Moves what a run wrote to `destination`. Returns false if it wrote nothing.
+  [[nodiscard]] bool take(const std::filesystem::path& destination) const;
+
+ private:
+  void make_copy(const std::filesystem::path& spare_folder);
+  [[nodiscard]] bool is_intact(const std::filesystem::path& file) const;
+  void make_empty_folder() const;
+  void restore_link() const;
+  void restore_file() const;
+
+  std::string name_;
+  std::filesystem::path named_;
+  /// Empty unless `named_` is a symbolic link.
+  std::filesystem::path link_target_;
+  std::filesystem::path path_;
+  std::filesystem::path saved_;
+  /// Empty if there was no file.
+  std::filesystem::path copy_;
+  /// Keeps the copy of a file readable even if a run removes it.
+  int copy_descriptor_ = -1;
+  /// It shows whether a run has written to the original.
+  FileStamps stamps_;
+  bool is_folder_ = false;
+  bool has_tried_restoring_ = false;
+};
+
+}  // namespace distinit::cli

@@ -1,0 +1,100 @@
+"""What a reader finds in a file, besides Python's own numbers, strings and containers."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+
+@dataclass(eq=False)
+class Blob:
+    """Bytes that are read only when they are needed, so that a file may be larger than memory."""
+
+    size: int
+    # Takes an offset and a count.
+    read_at: Callable[[int, int], bytes]
+
+    @staticmethod
+    def of_file(file: IO[bytes]) -> "Blob":
+        def read_at(offset: int, count: int) -> bytes:
+            file.seek(offset)
+            return file.read(count)
+
+        return Blob(os.fstat(file.fileno()).st_size, read_at)
+
+    @staticmethod
+    def of_bytes(data: bytes) -> "Blob":
+        return Blob(len(data), lambda offset, count: data[offset : offset + count])
+
+    def part(self, start: int, size: int | None = None) -> "Blob":
+        """Without `size`, the part runs to the end."""
+        size = self.size - start if size is None else size
+        if not 0 <= start <= start + size <= self.size:
+            raise ValueError("it is cut short")
+        return Blob(size, lambda offset, count: self.read_at(start + offset, count))
+
+    def read(self) -> bytes:
+        data = self.read_at(0, self.size)
+        if len(data) != self.size:
+            raise ValueError("it is cut short")
+        return data
+
+
+@dataclass(frozen=True)
+class DType:
+    name: str
+    # The bytes in one element.
+    width: int
+
+
+BYTE = DType("uint8", 1)
+
+
+@dataclass(eq=False)
+class Tensor:
+    dtype: DType
+    shape: tuple[int, ...]
+    # In elements.
+    strides: tuple[int, ...]
+    # From its first element to its last one.
+    data: Blob
+
+    @staticmethod
+    def packed(dtype: DType, shape: Sequence[int], data: Blob, fortran: bool = False) -> "Tensor":
+        """A tensor whose elements fill `data`, in row-major order unless `fortran` is set."""
+        if min(shape, default=0) < 0 or math.prod(shape) * dtype.width != data.size:
+            raise ValueError(f"{data.size} bytes are no {dtype.name}{list(shape)}")
+        axes = range(len(shape))
+        strides = (math.prod(shape[:axis] if fortran else shape[axis + 1 :]) for axis in axes)
+        return Tensor(dtype, tuple(shape), tuple(strides), data)
+
+    @property
+    def form(self) -> str:
+        return f"{self.dtype.name}{list(self.shape)}"
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether every byte of `data` belongs to one of its elements."""
+        expected = 1
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size > 1 and stride > 0:
+                if stride != expected:
+                    return False
+                expected *= size
+        return True
+
+
+@dataclass(eq=False)
+class Object:
+    """The instructions that would make an object. They are compared, and never carried out."""
+
+    # The name of the class or function.
+    kind: str
+    arguments: list[Any] = field(default_factory=list)
+    # Keyword arguments, and what a reader adds.
+    named: dict[str, Any] = field(default_factory=dict)
+    # What the object would be given once it exists: as its state, as a list and as a mapping.
+    states: list[Any] = field(default_factory=list)
+    elements: list[Any] = field(default_factory=list)
+    entries: dict[Any, Any] = field(default_factory=dict)
