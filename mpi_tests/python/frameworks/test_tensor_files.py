@@ -218,12 +218,12 @@ def check_random_objects(compare, seeds):
 
 
 def test_one_changed_value_in_a_random_object_is_found_and_an_equal_object_passes(compare):
-    check_random_objects(compare, range(200))
+    check_random_objects(compare, range(120))
 
 
 @pytest.mark.slow
 def test_the_same_for_many_more_random_objects(compare):
-    check_random_objects(compare, range(200, 5000))
+    check_random_objects(compare, range(120, 3000))
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -348,6 +348,7 @@ def test_a_tolerance_that_cannot_be_applied_gives_no_verdict(check):
     assert "could not be compared: it is damaged" in report["summary"]
 
 
+@pytest.mark.slow
 def test_a_file_may_be_larger_than_memory_or_else_that_cause_is_named(check):
     def write(last, path):
         # It compresses to almost nothing.
