@@ -1,8 +1,8 @@
-"""Run clang-tidy on all C++ of a build: tidy.py BUILD_FOLDER [SOURCE_FOLDER...].
+"""Run clang-tidy on all C++ of a build: tidy.py [--analyze] BUILD_FOLDER [SOURCE_FOLDER...].
 
 Most of clang-tidy's time goes to library headers, and is spent again for each unit. So files are
 checked in a few large units, each with the flags of all its files. A unit that passed is skipped
-until something it includes changes.
+until something it includes changes. The slow, path-sensitive analyzer runs only with --analyze.
 """
 
 import hashlib
@@ -118,13 +118,13 @@ def read_units(build: Path, folders: list[Path]) -> list[Unit]:
     return [unit_of(compiler, files) for (compiler, *_), files in groups.items()]
 
 
-def check(unit: Unit, work: Path) -> bool:
+def check(unit: Unit, work: Path, options: list[str]) -> bool:
     # The unit's source lies below copies of the .clang-tidy files that govern its folder.
     folder = work / unit.folder.relative_to(ROOT)
     source = folder / unit.files[0].name
     source.write_text(unit.text())
 
-    state = hashlib.sha256(repr(unit.flags).encode())
+    state = hashlib.sha256(repr((unit.flags, options)).encode())
     included = subprocess.run(
         [unit.compiler, *unit.flags, "-MM", source], capture_output=True, text=True, check=False
     )
@@ -136,7 +136,7 @@ def check(unit: Unit, work: Path) -> bool:
     if inputs and stamp.exists() and stamp.read_text() == state.hexdigest():
         return True
 
-    command = ["clang-tidy-19", "--quiet", str(source), "--", *unit.flags, *CLANG_FLAGS]
+    command = ["clang-tidy-19", "--quiet", *options, str(source), "--", *unit.flags, *CLANG_FLAGS]
     environment = {**HUGE_PAGES, **os.environ}
     result = subprocess.run(command, capture_output=True, text=True, check=False, env=environment)
     if result.returncode != 0:
@@ -155,19 +155,20 @@ def mirror_configs(folder: Path, work: Path) -> None:
             (work / place / config.name).write_bytes(config.read_bytes())
 
 
-def main(build: Path, folders: list[Path]) -> int:
+def main(build: Path, folders: list[Path], *, analyzes: bool) -> int:
+    options = [] if analyzes else ["--checks=-clang-analyzer-*"]
     units = read_units(build, folders or [ROOT / folder for folder in SOURCE_FOLDERS])
     work = build / "tidy"
     for unit in units:
         mirror_configs(unit.folder, work)
     units.sort(key=lambda unit: -len(unit.files))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        passed = list(pool.map(lambda unit: check(unit, work), units))
+        passed = list(pool.map(lambda unit: check(unit, work, options), units))
     files = sum(len(unit.files) for unit in units)
     print(f"clang-tidy: {files} files in {len(units)} units, {passed.count(False)} with findings")
     return 0 if all(passed) else 1
 
 
 if __name__ == "__main__":
-    build_folder, *source_folders = (Path(word).resolve() for word in sys.argv[1:])
-    sys.exit(main(build_folder, source_folders))
+    paths = [Path(word).resolve() for word in sys.argv[1:] if word != "--analyze"]
+    sys.exit(main(paths[0], paths[1:], analyzes="--analyze" in sys.argv))
