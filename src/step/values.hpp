@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <distinit/detail/step_model.hpp>
+#include <distinit/group.hpp>
 #include <memory>
 #include <span>
 #include <vector>

@@ -117,8 +117,7 @@ void save_checkpoint(const std::string& path, const RunState& state, std::int64_
   file.commit();
 }
 
-std::int64_t load_checkpoint(const distinit::Group& group, const std::string& path,
-                             const RunState& state) {
+std::int64_t load_checkpoint(const std::string& path, const RunState& state) {
   StoredTensors stored(path);
   const std::string version = stored.metadata_value(version_key);
   if (version.empty()) {
@@ -129,8 +128,6 @@ std::int64_t load_checkpoint(const distinit::Group& group, const std::string& pa
                 "; use a newer one");
   }
   require_same(state.recipe, stored.header().metadata, "the checkpoint '" + path + "'");
-  if (const distinit::detail::Manifest saved = stored.manifest(); !saved.empty())
-    distinit::detail::require_same_settings(group, saved, state.manifest, path);
 
   for (const distinit::torch::NamedTensor& target : state.tensors()) {
     if (const auto mismatch = stored.load(target)) {
@@ -145,6 +142,12 @@ std::int64_t load_checkpoint(const distinit::Group& group, const std::string& pa
     refuse_damaged(path, "its checksum does not match");
   }
   return step;
+}
+
+void require_same_manifest(const distinit::Group& group, const std::string& path,
+                           const RunState& state) {
+  const distinit::detail::Manifest saved = StoredTensors(path).manifest();
+  if (!saved.empty()) distinit::detail::require_same_settings(group, saved, state.manifest, path);
 }
 
 void load_fitting_weights(const std::string& path, const RunState& state) {

@@ -14,7 +14,7 @@ namespace trainer {
 /// All of a run but its step. There is no generator to save: every draw follows from the seed.
 struct RunState {
   Recipe recipe;
-  distinit::detail::Manifest manifest;
+  distinit::detail::Manifest manifest{};
   std::string vocabulary;
   distinit::torch::NamedTensors weights;
   distinit::torch::NamedTensors optimizer;
@@ -26,9 +26,12 @@ struct RunState {
 void save_checkpoint(const std::string& path, const RunState& state, std::int64_t step);
 
 /// Fills the tensors of `state` and returns the checkpoint's step. Throws if the file is damaged,
-/// foreign, or was made with another recipe or other settings.
-[[nodiscard]] std::int64_t load_checkpoint(const distinit::Group& group, const std::string& path,
-                                           const RunState& state);
+/// foreign, or of another recipe.
+[[nodiscard]] std::int64_t load_checkpoint(const std::string& path, const RunState& state);
+
+/// Refuses a checkpoint whose manifest differs from that of `state`.
+void require_same_manifest(const distinit::Group& group, const std::string& path,
+                           const RunState& state);
 
 /// Fills the weights for which a safetensors file has floats of that name and shape, and lists the
 /// others on stderr. Throws if the file is damaged or none fits.

@@ -106,7 +106,10 @@ class Training {
     std::int64_t done = 0;
     distinit::on_rank_zero(dist_, [&] {
       if (!settings_.init_from.empty()) load_fitting_weights(settings_.init_from, state_);
-      if (!settings_.resume.empty()) done = load_checkpoint(dist_, settings_.resume, state_);
+      if (!settings_.resume.empty()) {
+        done = load_checkpoint(settings_.resume, state_);
+        require_same_manifest(dist_, settings_.resume, state_);
+      }
       if (done > settings_.steps) {
         throw bad_input("the checkpoint '", settings_.resume, "' is at step ", done,
                         ", past --steps ", settings_.steps, "; raise --steps");
