@@ -116,9 +116,13 @@ def test_gpus_give_the_bits_of_the_host(job, build, gpus):
 
 
 def gpu_in_the_manifest():
+    import ctypes
+
     import distinit
 
     dist = distinit.init(seed=1, deterministic=True)
+    # A framework has done this by the time that it has tensors on a GPU.
+    assert ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
     return distinit._core.manifest_of_job(dist, 1, True)["gpu"]
 
 

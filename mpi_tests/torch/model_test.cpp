@@ -55,7 +55,7 @@ trainer::RunState tiny_state(float value) {
           .optimizer = {{"adamw.mean.w", at::full({1, 2}, -2 * value)}}};
 }
 
-/// `tiny_state(1)` at step 5, in format 1. Every later release must read it.
+/// `tiny_state(1)` at step 5, as release 0.1 wrote format 1. Every later release must read it.
 std::string tiny_checkpoint() {
   using namespace std::string_literals;
   return "\x18\x01\0\0\0\0\0\0"s
@@ -217,7 +217,13 @@ TEST_CASE("the optimizer is LibTorch's AdamW, or SGD, on gradients clipped to a 
 TEST_CASE("a checkpoint has the bytes of format 1") {
   const ScratchFolder folder;
   trainer::save_checkpoint(folder.path("saved"), tiny_state(1), 5);
-  CHECK(read_file(folder.path("saved")) == tiny_checkpoint());
+  const std::string weights = torch::fingerprint(tiny_state(1).weights).hex();
+  std::string expected = tiny_checkpoint();
+  // With this entry the header is 0x148 bytes long, and needs no padding.
+  expected.insert(expected.find(R"("model")"), R"("manifest.weights":")" + weights + R"(",)");
+  expected.erase(expected.find("}}  ") + 2, 6);
+  expected[0] = '\x48';
+  CHECK(read_file(folder.path("saved")) == expected);
 
   const std::string path = folder.write("known", tiny_checkpoint());
   const trainer::RunState state = tiny_state(0);

@@ -1,6 +1,7 @@
 #include "audit/handover.hpp"
 
 #include <chrono>
+#include <distinit/log.hpp>
 #include <map>
 #include <optional>
 #include <thread>
@@ -38,12 +39,20 @@ Handover::Handover(const Connection& connection)
 
 void Handover::send(const std::function<std::string()>& next_lines) {
   std::string unsent;
+  bool has_records = false;
   for (auto patience = patience_for_exit;; patience = patience_for_saving) {
     if (unsent.empty()) unsent = next_lines();
     const bool is_last = unsent.empty();
+    has_records = has_records || !is_last;
     messages_.send({0, piece_kind, 0, unsent.substr(0, ControlMessages::longest_text)});
     unsent.erase(0, ControlMessages::longest_text);
     const auto answer = next_message(messages_, patience);
+    if (!answer && has_records) {
+      log(LogLevel::warn,
+          "rank 0 did not answer, so the trace may lack the records that were still waiting. Rank "
+          "0 "
+          "writes them at each call of Audit's replicated, or when it hears of a failure");
+    }
     if (!answer || answer->kind == release_kind) return;
     if (is_last) break;
   }

@@ -60,8 +60,11 @@ class FrameReader {
     // The GIL is given back when this is destroyed.
     std::promise<void> is_written;
     hold_gil_until(is_written.get_future());
+    output_.set_capacity(1 << 20);
     write_frames_in_child();
-    return output_.drain();
+    std::string frames = output_.drain();
+    output_.set_capacity(1 << 16);
+    return frames;
   }
 
  private:

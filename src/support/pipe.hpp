@@ -12,8 +12,7 @@ namespace distinit::detail {
 class Pipe {
  public:
   Pipe() {
-    constexpr int capacity = 1 << 20;
-    if (pipe2(ends_.data(), O_NONBLOCK | O_CLOEXEC) == 0) fcntl(ends_[1], F_SETPIPE_SZ, capacity);
+    if (pipe2(ends_.data(), O_NONBLOCK | O_CLOEXEC) != 0) ends_ = {-1, -1};
   }
   Pipe(const Pipe&) = delete;
   Pipe& operator=(const Pipe&) = delete;
@@ -23,6 +22,9 @@ class Pipe {
 
   /// -1 if the process is out of file descriptors.
   [[nodiscard]] int writing_end() const { return ends_[1]; }
+
+  /// The capacities of all of a user's pipes share one limit, so an idle pipe should be small.
+  void set_capacity(int bytes) const { fcntl(ends_[1], F_SETPIPE_SZ, bytes); }
 
   /// Takes out what has been written so far.
   [[nodiscard]] std::string drain() const {

@@ -127,27 +127,35 @@ class Watcher final : public StackSource {
   [[nodiscard]] std::vector<std::string> own_stacks() const {
     const Activity& activity = progress_.activity();
     const Clock::time_point deadline = Clock::now() + Survey::longest_time - 2s;
+    const ThreadId caller = activity.caller();
+    const bool has_other_caller =
+        caller.in_kernel != 0 && caller.in_kernel != first_thread_.in_kernel;
+    // These come first, since a thread would be found waiting for the GIL that the reader takes.
+    const Capture first_capture = capture_thread(first_thread_.in_kernel);
+    const Capture callers_capture = has_other_caller ? capture_thread(caller.in_kernel) : Capture{};
     const auto read_python_frames = python_frame_reader.load();
     const std::string python = read_python_frames != nullptr ? read_python_frames() : "";
-    const auto stack_of = [&](ThreadId thread) {
-      const Capture capture = capture_thread(thread.in_kernel);
+    const auto stack_of = [&](ThreadId thread, const Capture& capture) {
       const std::uint64_t polls = activity.polls();
       for (const auto end = Clock::now() + time_to_poll;
            activity.polls() == polls && Clock::now() < end;)
         std::this_thread::sleep_for(busy_pause);
       const bool is_waiting = activity.polls() != polls;
       const bool is_captured = capture.problem.empty();
+      const auto python_frames = python_frames_of(thread.handle, python);
       std::vector<std::string> lines =
           describe_stack(is_captured ? frames_of(capture, deadline) : std::vector<Frame>{},
-                         python_frames_of(thread.handle, python), is_waiting);
+                         python_frames, is_waiting);
+      if (python_frames.empty() && python.ends_with("\n...\n"))
+        lines.emplace_back("its Python frames are missing, since Python lists only 100 threads");
       if (!is_captured) lines.push_back(capture.problem);
       return lines;
     };
-    std::vector<std::string> lines = stack_of(first_thread_);
-    if (const ThreadId caller = activity.caller();
-        caller.in_kernel != 0 && caller.in_kernel != first_thread_.in_kernel) {
+    std::vector<std::string> lines = stack_of(first_thread_, first_capture);
+    if (has_other_caller) {
       lines.emplace_back("and the thread that made its last call:");
-      for (const std::string& line : stack_of(caller)) lines.push_back("  " + line);
+      for (const std::string& line : stack_of(caller, callers_capture))
+        lines.push_back("  " + line);
     }
     return lines;
   }

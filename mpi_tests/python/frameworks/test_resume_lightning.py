@@ -4,6 +4,7 @@ import pytest
 
 
 def save_or_resume(root):
+    import gc
     import os
     import signal
     import sys
@@ -27,6 +28,8 @@ def save_or_resume(root):
     dist = distinit.init(seed=1, deterministic=True, seed_derivation="shared")
     samples = torch.randn(24, 4, generator=torch.Generator().manual_seed(1))
     os.chdir(root)
+    # The framework collects garbage at each start, which would walk all that was imported.
+    gc.freeze()
 
     class Module(lightning.LightningModule):
         """Its learning rate follows the totals of each epoch, so they reach the weights."""
@@ -152,10 +155,11 @@ def save_or_resume(root):
     def whole_files_at_each_write():
         stock, counts = torch.save, []
 
-        def save_late(*arguments, **options):
-            time.sleep(0.2)
-            counts.append(len(list(Path("async").glob("*.ckpt"))))
-            stock(*arguments, **options)
+        def save_late(value, file, **options):
+            if "state_dict" in value:
+                time.sleep(0.2)
+                counts.append(len(list(Path("async").glob("*.ckpt"))))
+            stock(value, file, **options)
 
         newest = ModelCheckpoint("async", every_n_train_steps=1)
         options = {"callbacks": lambda: [newest], "saving": {"every_n_train_steps": 99}}

@@ -4,6 +4,7 @@ import pytest
 
 
 def save_or_resume(root):
+    import gc
     import json
     import os
     import random
@@ -23,6 +24,8 @@ def save_or_resume(root):
     rows = torch.randint(16, (24, 5), generator=torch.Generator().manual_seed(1))
     samples = [{"input_ids": row, "labels": row} for row in rows]
     os.chdir(root)
+    # The framework collects garbage at each start, which would walk all that was imported.
+    gc.freeze()
 
     class Net(torch.nn.Module):
         """It has four kinds of state that are not in its `state_dict`."""

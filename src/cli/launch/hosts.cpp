@@ -109,7 +109,8 @@ HostSlots host_in_line(std::string_view line, const std::string& place) {
       found.has_auto_slots = is_auto(value);
       found.slots = is_auto(value) ? std::nullopt : std::optional(slot_count(value, place));
     } else if (names_max_slots(name)) {
-      found.max_slots = slot_count(value, place);
+      // Open MPI takes 0 for no limit.
+      if (value != "0") found.max_slots = slot_count(value, place);
     } else if (name == "port=" || name.starts_with("user")) {
       detail::fail_input(
           "{} sets {}, which distinit cannot pass on to the launcher; set {} for {} in "

@@ -156,8 +156,10 @@ def limit_of(dist: Context, option: str) -> float:
 def honour_timeout(dist: Context, timeout: timedelta, *, may_shorten: bool) -> None:
     """Makes a timeout that the script has given to its framework the job's `collective_timeout`.
 
-    If the option has been set too, the longer of the two holds.
+    If both differ from the default, which is the frameworks' too, the longer of the two holds.
     """
+    if not isinstance(timeout, timedelta):
+        raise bad_input(f"timeout cannot be {timeout!r}; pass a datetime.timedelta")
     seconds, current = timeout.total_seconds(), limit_of(dist, "collective_timeout")
     if seconds == _DEFAULT_TIMEOUT or seconds <= 0:
         return
