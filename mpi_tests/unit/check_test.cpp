@@ -204,7 +204,7 @@ TEST_CASE("--output compares everything in a folder, and leaves it as it was fou
     return report_in(check_script(folder, start + script), status, verdict)["summary"]
         .get<std::string>();
   };
-  summary("! test -e old", 0, "identical");
+  summary("! test -e old/model", 0, "identical");
   summary("rm -rf ../out.before-check/old", 0, "identical");
   CHECK_THAT(summary("echo $$ >a/.pid", 1, "does_not_repeat"),
              contains("out/a/.pid' first differs"));
@@ -216,6 +216,62 @@ TEST_CASE("--output compares everything in a folder, and leaves it as it was fou
   CHECK(fs::exists(folder.path("out")) == exists_before);
   CHECK_FALSE(fs::exists(folder.path("out/a")));
   if (exists_before) CHECK(read_file(folder.path("out/old/model")) == "mine");
+}
+
+TEST_CASE("--output removes nothing behind a link in another output") {
+  const ScratchFolder folder;
+  folder.write("out/log", "mine");
+  folder.write("scratch/model", "precious");
+  std::filesystem::create_symlink("../scratch", folder.path("out/link"));
+  std::filesystem::create_symlink("out/link", folder.path("indirect"));
+  const std::string path = GENERATE("out/link/model", "out/link", "indirect/model");
+  const Outcome outcome = check_script(folder, "false", {"--output", folder.path(path)});
+  CHECK(outcome.status == 2);
+  if (path.starts_with("out")) CHECK_THAT(outcome.err, contains("lies within"));
+  CHECK(read_file(folder.path("out/link/model")) == "precious");
+}
+
+TEST_CASE("--output removes nothing behind a link that the program puts in its path") {
+  const ScratchFolder folder;
+  folder.write("best/model", "precious");
+  if (GENERATE(false, true)) folder.write("latest/model", "mine");
+  const Outcome outcome =
+      run_check({"--launcher", "env RANKS={ranks}", "--keep", folder.path("kept"), "--output",
+                 folder.path("latest/model"), "--", "sh", "-c", R"(rm -rf "$0"; ln -s best "$0")",
+                 folder.path("latest")},
+                {"TMPDIR=" + folder.path()});
+  CHECK(outcome.status == 2);
+  CHECK_THAT(outcome.err, contains("now leads to"));
+  CHECK(read_file(folder.path("best/model")) == "precious");
+}
+
+TEST_CASE("--output keeps what is added to the user's folder, and repairs what is taken from it") {
+  namespace fs = std::filesystem;
+  const ScratchFolder folder;
+  for (const std::string name : {"grown", "cut", "rewritten", "untouched", "gone/file"})
+    folder.write("out/" + name, "mine");
+  fs::create_symlink("untouched", folder.path("out/link"));
+  fs::create_hard_link(folder.path("out/untouched"), folder.path("hard"));
+  const Outcome outcome = check_script(folder,
+                                       R"(echo same >"$0/model"; cd "$0.before-check"
+      printf + >>grown; printf mi >cut; printf other >rewritten; printf new >new; rm -rf gone link)",
+                                       {"--layouts", "1"});
+  report_in(outcome, 0, "identical");
+  CHECK(read_file(folder.path("out/grown")) == "mine++");
+  CHECK(read_file(folder.path("out/new")) == "new");
+  CHECK(read_file(folder.path("out/rewritten")) == "other");
+  for (const std::string name : {"cut", "gone/file", "link", "rewritten.1"})
+    CHECK(read_file(folder.path("out/" + name)) == "mine");
+  CHECK_THAT(outcome.err, contains("rewritten.1"));
+  CHECK(occurrences(outcome.err, "earlier version") == 1);
+  CHECK(fs::equivalent(folder.path("out/untouched"), folder.path("hard")));
+}
+
+TEST_CASE("every run finds the subfolders of an output folder") {
+  const ScratchFolder folder;
+  std::filesystem::create_directories(folder.path("out/a/b"));
+  report_in(check_script(folder, R"(echo same >"$0/a/b/model")"), 0, "identical");
+  CHECK(std::filesystem::is_empty(folder.path("out/a/b")));
 }
 
 TEST_CASE("--output may be given several times") {

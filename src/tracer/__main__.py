@@ -1,6 +1,7 @@
 """Answers one question of `distinit check`: python FOLDER QUESTION.json ANSWER.json."""
 
 import json
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +16,11 @@ _QUESTIONS: dict[str, Callable[..., dict[str, Any]]] = {
     "files": comparison.compare,
 }
 
-question = json.loads(Path(sys.argv[1]).read_bytes())
+
+def _decode_path(fields: dict[str, Any]) -> Any:
+    return os.fsdecode(bytes(fields["path_bytes"])) if "path_bytes" in fields else fields
+
+
+question = json.loads(Path(sys.argv[1]).read_bytes(), object_hook=_decode_path)
 answer = _QUESTIONS[question.pop("about")](**question)
 Path(sys.argv[2]).write_bytes(json.dumps(answer, ensure_ascii=False).encode(errors="replace"))

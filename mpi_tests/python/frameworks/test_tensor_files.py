@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import copy
 import enum
 import json
 import os
@@ -93,9 +94,11 @@ class RandomObject:
 
     def __init__(self, seed, changed=None, varies=False):
         self.draw, self.changed, self.values = random.Random(seed), changed, 0
-        # With `varies`, what is no value differs: the order of entries, sharing and strides.
+        # With `varies`, what is no value differs: the order of named tensors, sharing and strides.
         self.varies = varies
         self.built = []
+        # Whether the value may end up in an object's state, where every order counts.
+        self.objects = seed % 4 > 1
 
     def number(self):
         self.values += 1
@@ -124,6 +127,10 @@ class RandomObject:
             storage = torch.tensor([self.number() for _ in range(12)]).view(3, 4)
             return storage[self.draw.randrange(2) :, :: self.draw.randint(1, 2)]
 
+        def named_tensors():
+            entries = [(name, plain()) for name in "abc"]
+            return dict(entries[::-1] if self.varies and not self.objects else entries)
+
         def quantized():
             codes = self.tensor(torch.int8)
             return torch._make_per_tensor_quantized_tensor(codes, self.number() / 8, self.number())
@@ -146,6 +153,7 @@ class RandomObject:
                 with_attribute,
                 view,
                 quantized,
+                named_tensors,
                 lambda: plain().as_subclass(Subclass),
                 lambda: torch.nn.Buffer(plain()),
                 lambda: torch.nn.Parameter(self.tensor(), self.number() % 2 == 0),
@@ -165,7 +173,6 @@ class RandomObject:
             return list(chosen) if self.varies else chosen
         parts = [self.value(depth - 1) for _ in range(self.draw.randint(2, 3))]
         entries = [(f"entry{at}", part) for at, part in enumerate(parts)]
-        entries = entries[::-1] if self.varies else entries
 
         def module():
             module = torch.nn.Module()
@@ -189,11 +196,10 @@ class RandomObject:
                 lambda: collections.deque(parts),
                 lambda: dict(entries),
                 lambda: collections.OrderedDict(entries),
-                lambda: argparse.Namespace(**dict(entries)),
-                module,
                 cycle,
                 lists,
             ]
+            + [lambda: argparse.Namespace(**dict(entries)), module] * self.objects
         )()
 
 
@@ -269,15 +275,34 @@ def test_values_that_look_alike_are_told_apart(compare):
 
 
 def test_keys_that_are_objects_may_come_in_any_order(compare):
-    entries = {
-        np.int64(1): 1,
-        np.int64(2): 2,
-        Colour.red: 3,
-        Colour.blue: 4,
-        Path("a"): 5,
-        Path("b"): 6,
-    }
+    keys = [np.int64(1), np.int64(2), Colour.red, Colour.blue, Path("a"), Path("b")]
+    entries = {key: torch.tensor(at) for at, key in enumerate(keys)}
     assert compare(entries, dict(reversed(entries.items()))).keys() == {"tensors"}
+
+
+def test_order_counts_except_among_named_tensors(compare):
+    def both_orders(make, **entries):
+        return compare(make(entries), make(dict(reversed(entries.items()))))
+
+    def sequential(layers):
+        return torch.nn.Sequential(collections.OrderedDict(layers))
+
+    layers = {"linear": torch.nn.Linear(2, 2), "relu": torch.nn.ReLU()}
+    assert both_orders(sequential, **layers)["name"] == "_modules/(the position of linear)"
+    assert compare(sequential(layers), copy.deepcopy(sequential(layers))) == {"tensors": 2}
+    arrays = {"a": torch.nn.Parameter(torch.ones(2)), "b": np.ones(2), "c": torch.ones(2)}
+    for mapping in (dict, collections.OrderedDict):
+        assert both_orders(mapping, a=None, b=None).get("differing")
+        assert both_orders(mapping, **arrays) == {"tensors": 3}
+    # The same dictionary is met first by itself, and then in an object's state.
+    assert both_orders(lambda own: [own, argparse.Namespace(own=own)], **arrays).get("differing")
+
+
+def test_the_order_of_safetensors_metadata_does_not_count(compare):
+    def write(names, path):
+        safetensors.torch.save_file(state(), path, dict.fromkeys(names, "text"))
+
+    assert compare("abcdefgh", "hgfedcba", ".safetensors", write=write) == {"tensors": 3}
 
 
 def test_a_view_is_compared_with_the_storage_around_it(compare):
@@ -289,7 +314,7 @@ def test_a_view_is_compared_with_the_storage_around_it(compare):
 
 
 def test_a_large_tensor_is_compared_across_strides(compare):
-    one = torch.arange(700 * 500.0).view(700, 500)
+    one = torch.linspace(0, 1, 700 * 500).view(700, 500)
     other = one.t().contiguous().t()
     assert compare(one, other) == {"tensors": 1}
     other[-1, -2] = 0
@@ -332,13 +357,41 @@ def test_what_is_no_rounding_is_never_tolerated(compare):
         assert not compare(state(), state() | change, tolerance=0.5)["is_tolerated"]
 
 
-@pytest.mark.parametrize("scalar", [float, np.float64, torch.tensor])
+@pytest.mark.parametrize("scalar", [float, np.float64, torch.tensor, lambda x: torch.tensor([x])])
 def test_large_weights_do_not_hide_a_changed_scalar(check, scalar):
     def saved(loss, change):
-        return {"loss": scalar(loss), "weight": torch.tensor([1e6, change, -torch.inf, torch.nan])}
+        return {"loss": scalar(loss), "weight": torch.tensor([1e6 + change, -torch.inf, torch.nan])}
 
     check(saved(0.5, 0), saved(0.500001, 1), "--tolerance=1e-4", status=0)
     check(saved(0.5, 0), saved(0.9, 1), "--tolerance=1e-4", status=1)
+
+
+def test_nothing_large_hides_a_changed_tensor_and_the_report_names_it(compare):
+    def answer(one, other, scale=1):
+        weight = torch.linspace(-scale, scale, 100_000)
+        saved = {"weight": weight, "small": torch.tensor(one)}
+        rounded = {"weight": weight * (1 + 2e-7), "small": torch.tensor(other)}
+        return compare(saved, rounded, tolerance=1e-4)
+
+    for result in (
+        answer([0.004, -0.002], [-0.003, 0.001]),
+        answer([0.004, -0.002], [-0.003, 0.001], scale=1e6),
+        answer([-3.4e38, 1.0], [-3.4e38, -1.0]),
+        answer([-1e4, 0.5], [-1e4, 0.6]),
+    ):
+        assert (result["is_tolerated"], result["name"]) == (False, "small")
+    # A bias near zero may hold nothing but rounding.
+    assert answer([1e-6, -2e-6], [-3e-6, 1e-6])["is_tolerated"]
+    assert answer([-3.4e38, 1.0], [-3.4e38, 1.000001])["is_tolerated"]
+
+
+def test_the_name_of_a_file_need_not_be_utf_8(run, build, tmp_path):
+    torch.save(state(), tmp_path / "first")
+    torch.save(state(1), tmp_path / "second")
+    script = r"""mkdir out; mv first "$(printf 'out/mod\351le.pt')"; cp second first"""
+    flags = ["--layouts=1", "--launcher=env N={ranks}", "--output=out", "--html=h", "--junit=j"]
+    command = [build / "bin/distinit", "check", "--json", *flags, "--", "sh", "-c", script]
+    assert "first in 'weight'" in json.loads(run(command, cwd=tmp_path, status=1).out)["summary"]
 
 
 def test_a_tolerance_that_cannot_be_applied_gives_no_verdict(check):

@@ -1,10 +1,18 @@
 #include "cli/check/file_trees.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
+#include <distinit/log.hpp>
+#include <fstream>
+#include <iterator>
+#include <optional>
+#include <stdexcept>
 #include <vector>
 
 #include "support/fail.hpp"
 #include "support/file_size_signal.hpp"
+#include "support/safe_files.hpp"
 #include "support/text.hpp"
 
 namespace distinit::cli {
@@ -66,8 +74,9 @@ std::uintmax_t take_entry(const fs::path& from, const fs::path& to, const fs::pa
       copy_symlink(entry, to / entry.filename());
     } else if (is_symlink(entry) && is_directory(entry)) {
       detail::fail_input(
-          "--output: the program made {}, a link to a folder outside its output. Name the files "
-          "and folders that count, each with an --output of its own",
+          "--output: the program made {}, a link to a folder outside its output. In place of the "
+          "output folder, name the link's target and the other files that count, each with an "
+          "--output of its own",
           in_quotes(entry.string()));
     } else {
       bytes += take_entry(entry, to / entry.filename(), root, may_move);
@@ -76,25 +85,62 @@ std::uintmax_t take_entry(const fs::path& from, const fs::path& to, const fs::pa
   return bytes;
 }
 
+FileStamp stamp_of(const fs::path& entry, fs::file_status status) {
+  if (!is_regular_file(status)) return {.type = status.type()};
+  return {status.type(), file_size(entry), last_write_time(entry)};
+}
+
+FileStamp stamp_in(const FileStamps& stamps, const fs::path& name) {
+  const auto found = stamps.find(name);
+  return found == stamps.end() ? FileStamp{} : found->second;
+}
+
+fs::path entry_in(const fs::path& tree, const fs::path& name) {
+  return name.empty() ? tree : tree / name;
+}
+
+/// Whether one of two files is the start of the other.
+bool agree_until_one_ends(const fs::path& one, const fs::path& other) {
+  std::ifstream first(one, std::ios::binary);
+  std::ifstream second(other, std::ios::binary);
+  const std::istreambuf_iterator<char> end;
+  const auto [in_first, in_second] =
+      std::mismatch(std::istreambuf_iterator(first), end, std::istreambuf_iterator(second), end);
+  return first && second && (in_first == end || in_second == end);
+}
+
+/// `earlier` is the copy of `entry`, and `type` is its type.
+void repair_entry(const fs::path& entry, const fs::path& earlier, fs::file_type type) {
+  const fs::file_status status = symlink_status(entry);
+  if (type == fs::file_type::regular && is_regular_file(status) &&
+      agree_until_one_ends(entry, earlier)) {
+    // Writing in place keeps the file's owner and its hard links.
+    if (file_size(entry) < file_size(earlier)) copy_entry(earlier, entry);
+    return;
+  }
+  const fs::path destination = exists(status) ? detail::free_numbered_name(entry) : entry;
+  if (type == fs::file_type::symlink) {
+    copy_symlink(earlier, destination);
+  } else if (const std::error_code error = copy_tree(earlier, destination)) {
+    throw std::system_error(error);
+  }
+  if (destination == entry) return;
+  log(LogLevel::warn,
+      fmt::format("--output: {} was rewritten during the check. Its earlier version is now {}",
+                  in_quotes(entry.string()), in_quotes(destination.string())));
+}
+
 }  // namespace
 
 FileStamps stamps_of(const fs::path& tree) {
-  std::error_code error;
-  if (is_regular_file(tree, error)) return {{".", {file_size(tree), last_write_time(tree)}}};
-  if (!is_directory(tree, error)) return {};
-  FileStamps stamps{{"", {}}};
-  for (const auto& entry : fs::recursive_directory_iterator(tree)) {
-    FileStamp& stamp = stamps[entry.path().lexically_relative(tree)];
-    if (is_regular_file(entry.symlink_status()))
-      stamp = {entry.file_size(), entry.last_write_time()};
-  }
+  std::error_code absent;
+  const fs::file_status own = status(tree, absent);
+  if (!exists(own)) return {};
+  FileStamps stamps{{"", stamp_of(tree, own)}};
+  if (!is_directory(own)) return stamps;
+  for (const auto& entry : fs::recursive_directory_iterator(tree))
+    stamps[entry.path().lexically_relative(tree)] = stamp_of(entry, entry.symlink_status());
   return stamps;
-}
-
-bool have_same_sizes(const FileStamps& first, const FileStamps& second) {
-  return std::ranges::equal(first, second, [](const auto& one, const auto& other) {
-    return one.first == other.first && one.second.size == other.second.size;
-  });
 }
 
 bool lies_within(const fs::path& path, const fs::path& folder) {
@@ -111,6 +157,28 @@ std::error_code copy_tree(const fs::path& from, const fs::path& to) {
     remove_tree(to);
     return error.code();
   }
+}
+
+void repair_tree(const fs::path& tree, const TreeCopy& copy) {
+  const FileStamps in_tree = is_symlink(tree) ? FileStamps() : stamps_of(tree);
+  const FileStamps in_copy = stamps_of(copy.path);
+  std::optional<fs::path> lost;
+  // A folder is repaired with everything in it, and its entries follow it in the stamps.
+  std::optional<fs::path> repaired;
+  for (const auto& [name, copied] : copy.stamps) {
+    const FileStamp before = stamp_in(copy.stamps_of_original, name);
+    const FileStamp now = stamp_in(in_tree, name);
+    if (now == before) continue;
+    if (stamp_in(in_copy, name) != copied) {
+      if (now.size <= before.size) lost = entry_in(tree, name);
+    } else if (!repaired || !lies_within(name, *repaired)) {
+      repair_entry(entry_in(tree, name), entry_in(copy.path, name), copied.type);
+      repaired = name;
+    }
+  }
+  if (!lost) return;
+  throw std::runtime_error(
+      fmt::format("the program has changed both {} and its copy", in_quotes(lost->string())));
 }
 
 std::uintmax_t take_tree(const fs::path& from, const fs::path& to) {

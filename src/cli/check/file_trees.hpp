@@ -10,20 +10,19 @@
 namespace distinit::cli {
 
 struct FileStamp {
+  std::filesystem::file_type type = std::filesystem::file_type::not_found;
   std::uintmax_t size = 0;
   std::filesystem::file_time_type time{};
 
   friend bool operator==(const FileStamp&, const FileStamp&) = default;
 };
 
-/// Every entry of a tree, by its path within the tree. Only regular files have a size and a time.
+/// Every entry of a tree, by its path within the tree, which is empty for the tree itself. Only
+/// regular files have a size and a time.
 using FileStamps = std::map<std::filesystem::path, FileStamp>;
 
 /// Empty if there is nothing at `tree`.
 [[nodiscard]] FileStamps stamps_of(const std::filesystem::path& tree);
-
-/// Ignores the times, which the file system of a copy may round.
-[[nodiscard]] bool have_same_sizes(const FileStamps& first, const FileStamps& second);
 
 /// Whether `path` is `folder` or lies below it. Both are canonical.
 [[nodiscard]] bool lies_within(const std::filesystem::path& path,
@@ -33,6 +32,18 @@ using FileStamps = std::map<std::filesystem::path, FileStamp>;
 /// nothing at `to` if it fails.
 [[nodiscard]] std::error_code copy_tree(const std::filesystem::path& from,
                                         const std::filesystem::path& to);
+
+/// A safety copy, with the stamps from the time when it was made.
+struct TreeCopy {
+  std::filesystem::path path;
+  FileStamps stamps;
+  FileStamps stamps_of_original;
+};
+
+/// Takes from the copy what `tree` has lost or has had cut short, and removes nothing. A file that
+/// has only grown stays as it is. Any other change gets a warning, and the copy's version is put
+/// beside it. Throws in the end if the copy has lost something too.
+void repair_tree(const std::filesystem::path& tree, const TreeCopy& copy);
 
 /// Gives `to` the present content of `from`, so that no later run can change it. Files are moved
 /// where that is enough, and a link to a file outside the tree is replaced by a copy of that file.

@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <distinit/log.hpp>
-#include <stdexcept>
 #include <utility>
 
 #include "cli/check/files.hpp"
@@ -33,6 +32,31 @@ fs::path resolved_output(const std::string& path) {
   return absolute_name(weakly_canonical(detail::follow_symlinks(absolute_name(path))));
 }
 
+/// Where an entry itself lies. Only the links that lead to its folder are followed.
+fs::path place_of(const fs::path& entry) {
+  return weakly_canonical(entry.parent_path()) / entry.filename();
+}
+
+/// Whether `path` is, or is reached through, an entry of the canonical `folder`.
+bool leads_through(const std::string& path, const fs::path& folder) {
+  for (fs::path step = absolute_name(path); step.has_relative_path(); step = step.parent_path()) {
+    if (step.filename() != ".." && lies_within(place_of(step).parent_path(), folder)) return true;
+  }
+  return lies_within(resolved_output(path), folder);
+}
+
+/// The folder of `entry` was resolved when the check began. If a run has since made it a link, what
+/// lies behind that link is not ours to remove.
+bool is_in_place(const fs::path& entry) { return place_of(entry) == entry; }
+
+void require_in_place(const fs::path& entry) {
+  if (is_in_place(entry)) return;
+  detail::fail_input(
+      "--output: the program made a link through which {} now leads to {}, and that is left alone. "
+      "Name the output by a path without that link",
+      in_quotes(entry.string()), in_quotes(place_of(entry).string()));
+}
+
 }  // namespace
 
 std::vector<std::string> distinct_outputs(const std::vector<std::string>& paths,
@@ -49,8 +73,8 @@ std::vector<std::string> distinct_outputs(const std::vector<std::string>& paths,
           in_quotes(path), in_quotes(needed.string()));
     }
     for (const std::string& other : paths) {
-      if (resolved_output(other) == resolved || !lies_within(resolved, resolved_output(other)))
-        continue;
+      const fs::path folder = resolved_output(other);
+      if (folder == resolved || !leads_through(path, folder)) continue;
       detail::fail_input("--output: {} lies within {}, which is compared whole; leave one out",
                          in_quotes(path), in_quotes(other));
     }
@@ -61,7 +85,7 @@ std::vector<std::string> distinct_outputs(const std::vector<std::string>& paths,
 
 OutputPath::OutputPath(const std::string& path, const fs::path& spare_folder)
     : name_(path),
-      named_(absolute_name(path)),
+      named_(place_of(absolute_name(path))),
       link_target_(is_symlink(named_) ? read_symlink(named_) : fs::path()),
       path_(resolved_output(path)),
       saved_(path_.string() + ".before-check") {
@@ -78,16 +102,16 @@ OutputPath::OutputPath(const std::string& path, const fs::path& spare_folder)
         "--output: {} is not a regular file or a folder; name one that the program writes",
         in_quotes(path));
   }
-  stamps_ = stamps_of(path_);
+  copy_.stamps_of_original = stamps_of(path_);
   make_copy(spare_folder);
   std::error_code error;
   fs::rename(path_, saved_, error);
   if (!error) {
-    make_empty_folder();
+    make_empty_folders();
     return;
   }
   close(copy_descriptor_);
-  remove_tree(copy_.parent_path());
+  remove_tree(copy_.path.parent_path());
   detail::fail_input("--output: cannot rename {}: {}. Name a file in a writable folder",
                      in_quotes(path), error.message());
 }
@@ -107,24 +131,25 @@ void OutputPath::restore() {
     restore_file();
     restore_link();
   } catch (const std::exception& error) {
-    const fs::path& earlier = is_intact(saved_) ? saved_ : copy_;
+    const bool is_saved = stamps_of(saved_) == copy_.stamps_of_original;
+    const bool has_earlier =
+        !copy_.path.empty() && (is_saved || stamps_of(copy_.path) == copy_.stamps);
+    const fs::path& earlier = is_saved ? saved_ : copy_.path;
     detail::fail(ErrorKind::system, "--output: cannot put {} back as it was: {}{}",
                  in_quotes(named_.string()), error.what(),
-                 is_intact(earlier) ? ". The earlier file is at " + earlier.string() : "");
+                 has_earlier ? ". The earlier file is at " + earlier.string() : "");
   }
 }
 
-bool OutputPath::is_intact(const fs::path& file) const {
-  return !copy_.empty() && stamps_of(file) == stamps_;
-}
-
 std::string OutputPath::backup_notice() const {
-  if (copy_.empty()) return {};
+  if (copy_.path.empty()) return {};
   return fmt::format("Until the check ends, your output {} is {}, with a copy at {}\n",
-                     is_folder_ ? "folder" : "file", saved_.string(), copy_.string());
+                     is_folder_ ? "folder" : "file", saved_.string(), copy_.path.string());
 }
 
 bool OutputPath::take(const fs::path& destination) const {
+  require_in_place(named_);
+  require_in_place(path_);
   // A program that saves by renaming, or that empties its folder, puts its file in the link's
   // place.
   const fs::file_status status = symlink_status(named_);
@@ -133,16 +158,18 @@ bool OutputPath::take(const fs::path& destination) const {
   create_directories(destination.parent_path());
   const bool has_written = exists(written) && take_tree(written, destination) > 0;
   remove_tree(written);
-  make_empty_folder();
+  make_empty_folders();
   restore_link();
   return has_written;
 }
 
-void OutputPath::make_empty_folder() const {
-  // The program may count on the folder, since the user had one. If it cannot be made, the program
-  // reports that.
+void OutputPath::make_empty_folders() const {
+  // The program may count on the folders, since the user had them. If one cannot be made, the
+  // program reports that.
   std::error_code ignored;
-  if (is_folder_) create_directories(path_, ignored);
+  for (const auto& [name, stamp] : copy_.stamps_of_original) {
+    if (stamp.type == fs::file_type::directory) create_directories(path_ / name, ignored);
+  }
 }
 
 void OutputPath::make_copy(const fs::path& spare_folder) {
@@ -154,8 +181,9 @@ void OutputPath::make_copy(const fs::path& spare_folder) {
     // Under another name, so that a run which clears files of this kind does not find it.
     if (!error) error = copy_tree(path_, folder / "copy");
     if (!error) {
-      copy_ = folder / "copy";
-      copy_descriptor_ = open(copy_.c_str(), O_RDONLY | O_CLOEXEC);
+      copy_.path = folder / "copy";
+      copy_.stamps = stamps_of(copy_.path);
+      copy_descriptor_ = open(copy_.path.c_str(), O_RDONLY | O_CLOEXEC);
       return;
     }
     fs::remove(folder);
@@ -169,26 +197,38 @@ void OutputPath::make_copy(const fs::path& spare_folder) {
 void OutputPath::restore_link() const {
   std::error_code absent;
   if (link_target_.empty() || read_symlink(named_, absent) == link_target_) return;
+  require_in_place(named_);
   remove_tree(named_);
   create_directories(named_.parent_path());
   create_symlink(link_target_, named_);
 }
 
 void OutputPath::restore_file() const {
-  remove_tree(path_);
-  if (copy_.empty()) return;
-  create_directories(path_.parent_path());
-  // The original is preferred, for its owner and its hard links.
-  if (!is_intact(saved_)) {
-    const fs::path copy =
-        is_folder_ ? copy_ : fs::path(fmt::format("/proc/self/fd/{}", copy_descriptor_));
-    if (!have_same_sizes(stamps_of(copy), stamps_))
-      throw std::runtime_error("the program has changed both the file and its copy");
-    remove_tree(saved_);
-    if (const std::error_code error = copy_tree(copy, saved_)) throw std::system_error(error);
+  if (copy_.path.empty()) {
+    if (is_in_place(path_)) remove_tree(path_);
+    return;
   }
-  fs::rename(saved_, path_);
-  remove_tree(copy_.parent_path());
+  require_in_place(path_);
+  remove_tree(path_);
+  create_directories(path_.parent_path());
+  // Another process may have the original open, and may have added to it.
+  if (exists(symlink_status(saved_))) fs::rename(saved_, path_);
+  TreeCopy readable = copy_;
+  if (!is_folder_) readable.path = fmt::format("/proc/self/fd/{}", copy_descriptor_);
+  repair_tree(path_, readable);
+  remove_tree(copy_.path.parent_path());
+}
+
+OutputPaths::~OutputPaths() {
+  while (!outputs_.empty()) outputs_.pop_back();
+}
+
+const OutputPath& OutputPaths::add(const std::string& path, const fs::path& spare_folder) {
+  return outputs_.emplace_back(path, spare_folder);
+}
+
+void OutputPaths::restore() {
+  std::for_each(outputs_.rbegin(), outputs_.rend(), [](OutputPath& output) { output.restore(); });
 }
 
 }  // namespace distinit::cli

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <list>
 #include <string>
 #include <vector>
 
@@ -13,9 +14,9 @@ namespace distinit::cli {
 [[nodiscard]] std::vector<std::string> distinct_outputs(const std::vector<std::string>& paths,
                                                         const std::filesystem::path& workspace);
 
-/// A file or folder of `--output`. Every run starts without the file, or with the folder empty, and
-/// in the end it is as it was found. Meanwhile it is renamed to PATH.before-check, with a copy
-/// elsewhere in case a run empties the folder around it.
+/// A file or folder of `--output`. Every run starts without the file, or with no files in the
+/// folder, and in the end it is as it was found. Meanwhile it is renamed to PATH.before-check, with
+/// a copy elsewhere in case a run empties the folder around it.
 class OutputPath {
  public:
   /// The copy is in the temporary folder or, if that has no room, in `spare_folder`.
@@ -38,25 +39,40 @@ class OutputPath {
 
  private:
   void make_copy(const std::filesystem::path& spare_folder);
-  [[nodiscard]] bool is_intact(const std::filesystem::path& file) const;
-  void make_empty_folder() const;
+  void make_empty_folders() const;
   void restore_link() const;
   void restore_file() const;
 
   std::string name_;
+  /// Its folder is resolved, but it may itself be a symbolic link.
   std::filesystem::path named_;
   /// Empty unless `named_` is a symbolic link.
   std::filesystem::path link_target_;
   std::filesystem::path path_;
   std::filesystem::path saved_;
-  /// Empty if there was no file.
-  std::filesystem::path copy_;
+  /// Its path is empty if there was no file.
+  TreeCopy copy_;
   /// Keeps the copy of a file readable even if a run removes it.
   int copy_descriptor_ = -1;
-  /// It shows whether a run has written to the original.
-  FileStamps stamps_;
   bool is_folder_ = false;
   bool has_tried_restoring_ = false;
+};
+
+/// All outputs of a check. They are put back in reverse order, since the path of one may lead
+/// through a link in an earlier one.
+class OutputPaths {
+ public:
+  OutputPaths() = default;
+  OutputPaths(const OutputPaths&) = delete;
+  OutputPaths& operator=(const OutputPaths&) = delete;
+  ~OutputPaths();
+
+  const OutputPath& add(const std::string& path, const std::filesystem::path& spare_folder);
+  [[nodiscard]] const std::list<OutputPath>& all() const { return outputs_; }
+  void restore();
+
+ private:
+  std::list<OutputPath> outputs_;
 };
 
 }  // namespace distinit::cli

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <list>
 
 #include "cli/check/judge.hpp"
 #include "cli/check/output_path.hpp"
@@ -73,8 +72,8 @@ class Runner {
         variables_(variables_for_ranks(request.invocation.flags, environment_)),
         emulated_(emulated_cpus(request.cpus, supervisor_, helpers_.path() / "emulator.txt")) {
     for (const std::string& path : distinct_outputs(request.outputs, workspace_.path()))
-      show_progress(outputs_.emplace_back(path, workspace_.path()).backup_notice());
-    if (request.torch || !outputs_.empty())
+      show_progress(outputs_.add(path, workspace_.path()).backup_notice());
+    if (request.torch || !outputs_.all().empty())
       tracer_.emplace(helpers_.path(), supervisor_, request.tolerance, measures_gaps(request));
     launcher_.on_hosts_script = helpers_.path() / "on-hosts";
   }
@@ -110,7 +109,7 @@ class Runner {
       judged.causes = {cause_in_cpu(asks_for_portable(variables_) ||
                                     (judged.trace && is_portable(judged.trace->header)))};
     }
-    for (OutputPath& output : outputs_) output.restore();
+    outputs_.restore();
     variables_.insert(environment_.begin(), environment_.end());
     add_notes(report, variables_);
     return report;
@@ -134,7 +133,7 @@ class Runner {
     const auto& [layout, cpu] = setting;
     Attempt attempt{.layout = layout,
                     .cpu = cpu,
-                    .files = workspace_.prepare(folder, outputs_.size()),
+                    .files = workspace_.prepare(folder, outputs_.all().size()),
                     .simulated = launcher_.simulates(layout)};
     if (attempt.simulated) write_on_hosts_script(launcher_.on_hosts_script);
     detail::Environment variables = variables_;
@@ -150,7 +149,7 @@ class Runner {
             : launcher_.command(layout, in_emulator(cpu.emulator, program, environment_), variables,
                                 environment_),
         attempt.files.log(), request_.timeout);
-    for (const OutputPath& output : outputs_) {
+    for (const OutputPath& output : outputs_.all()) {
       const std::filesystem::path kept = attempt.files.output(attempt.outputs.size());
       attempt.outputs.push_back({.name = output.name(), .is_written = output.take(kept)});
     }
@@ -193,7 +192,7 @@ class Runner {
   const Workspace workspace_;
   /// Our own files get a folder of their own, where they overwrite none of the user's.
   const Workspace helpers_;
-  std::list<OutputPath> outputs_;
+  OutputPaths outputs_;
   std::optional<Tracer> tracer_;
   const detail::Environment environment_ = detail::read_environment();
   detail::Environment variables_;

@@ -62,6 +62,11 @@ Answer value_or_null(const std::optional<Value>& value) {
   return value ? Answer(*value) : Answer();
 }
 
+/// A file's name may hold any bytes, while a string in JSON must be UTF-8.
+Answer json_of(const std::filesystem::path& path) {
+  return {{"path_bytes", std::vector<unsigned char>(path.native().begin(), path.native().end())}};
+}
+
 Answer json_of(const Window& window) {
   Answer json{{"step", window.step}};
   if (window.batch) json["batch"] = *window.batch;
@@ -136,8 +141,8 @@ void Tracer::compare_steps(const RunFiles& expected, const RunFiles& found, int 
   }
   const Answer answer = ask(supervisor_, python_, folder_,
                             {{"about", "runs"},
-                             {"expected", expected.steps().string()},
-                             {"found", found.steps().string()},
+                             {"expected", json_of(expected.steps())},
+                             {"found", json_of(found.steps())},
                              {"ranks", ranks},
                              {"tolerance", value_or_null(tolerance_)},
                              {"measures", measures_}});
@@ -159,8 +164,8 @@ void Tracer::find_origin(const RunFiles& expected, const RunFiles& found, Run& r
   StepComparison& steps = *run.steps;
   const Answer answer = ask(supervisor_, python_, folder_,
                             {{"about", "origin"},
-                             {"expected", expected.steps().string()},
-                             {"found", found.steps().string()},
+                             {"expected", json_of(expected.steps())},
+                             {"found", json_of(found.steps())},
                              {"window", json_of(*steps.window)}});
   steps.origin_failure = answer.value("failure", "");
   if (answer.contains("window")) steps.window = window_of(answer["window"]);
@@ -180,8 +185,8 @@ TensorFileComparison Tracer::compare_tensors(const std::filesystem::path& expect
                                              const std::filesystem::path& found) const {
   const Answer answer = ask(supervisor_, python_, folder_,
                             {{"about", "files"},
-                             {"expected", expected.string()},
-                             {"found", found.string()},
+                             {"expected", json_of(expected)},
+                             {"found", json_of(found)},
                              {"tolerance", value_or_null(tolerance_)}});
   // Bytes cannot tell whether a difference is within the tolerance.
   const bool needs_values = tolerance_ && answer.contains("failure");

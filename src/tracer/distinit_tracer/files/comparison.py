@@ -1,5 +1,6 @@
 """Says whether two files of tensors hold the same values, or values within a tolerance."""
 
+import math
 import pickle
 import struct
 import zipfile
@@ -11,7 +12,7 @@ from distinit_tracer.files import archives, numpy_format, torch_format
 from distinit_tracer.files.elements import Distance
 from distinit_tracer.files.graphs import Difference, Walk
 from distinit_tracer.files.safetensors_format import read_safetensors
-from distinit_tracer.files.values import Blob
+from distinit_tracer.files.values import Blob, Object
 
 _DAMAGE = (
     ArithmeticError,
@@ -28,6 +29,9 @@ _DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
 )
+# A small tensor is measured as if its elements had this many times the typical size in the file.
+# That leaves room for a bias near zero, in which an optimizer has magnified nothing but rounding.
+_SMALL_TENSOR_ALLOWANCE = 10
 
 
 def compare(expected: str, found: str, tolerance: float | None) -> dict[str, Any]:
@@ -43,9 +47,12 @@ def compare(expected: str, found: str, tolerance: float | None) -> dict[str, Any
         return {"failure": f"it is damaged, or of another format: {error}"}
     if not differences:
         return {"tensors": walk.tensors}
-    gap = _largest_gap(differences)
-    # What cannot be rounding is reported first.
+    joint_gap, own_gaps = _gaps_of(differences)
+    gap = max([joint_gap, *own_gaps])
+    # What cannot be rounding is reported first, and otherwise what exceeds the tolerance most.
     first = min(differences, key=lambda difference: difference.distance is not None)
+    if first.distance is not None and tolerance is not None and gap > tolerance:
+        first = differences[own_gaps.index(max(own_gaps))]
     return {
         "tensors": walk.tensors,
         "differing": len(differences),
@@ -63,12 +70,12 @@ def _read(file: IO[bytes]) -> Any:
         members = archives.members_of(file)
         if torch_format.is_torch_archive(members):
             return torch_format.read_archive(members)
-        if not all(name.endswith(".npy") for name in members):
-            return members
-        return {
-            name.removesuffix(".npy"): numpy_format.read_array(data)
-            for name, data in members.items()
-        }
+        if all(name.endswith(".npy") for name in members):
+            members = {
+                name.removesuffix(".npy"): numpy_format.read_array(data)
+                for name, data in members.items()
+            }
+        return Object("a zip archive", named=members)
     if start.startswith(numpy_format.MAGIC):
         return numpy_format.read_array(Blob.of_file(file))
     if torch_format.LEGACY_MAGIC in start:
@@ -76,17 +83,19 @@ def _read(file: IO[bytes]) -> Any:
     return read_safetensors(Blob.of_file(file))
 
 
-def _largest_gap(differences: list[Difference]) -> float:
-    """Tensors are measured together, since a bias near zero may hold nothing but rounding.
+def _gaps_of(differences: list[Difference]) -> tuple[float, list[float]]:
+    """The gap of all tensors together, and that of each difference that may be rounding.
 
-    A scalar, such as a loss, is measured by itself, because the weights would hide its change.
+    Each is measured by itself too, because large weights would hide a change in a small tensor.
+    A scalar, such as a loss, is measured only by itself.
     """
-    together, gaps = Distance(), []
-    for difference in differences:
-        if difference.distance is None:
-            continue
-        if difference.is_scalar:
-            gaps.append(difference.distance.gap)
-        else:
-            together += difference.distance
-    return max([together.gap, *gaps])
+    measured = [(each.distance, each.elements) for each in differences if each.distance]
+    tensors = [(distance, count) for distance, count in measured if count > 1]
+    together = sum((distance for distance, _ in tensors), Distance())
+    elements = sum(count for _, count in tensors)
+    # The limit of 1 keeps a tensor of large numbers from hiding the others.
+    typical = min(1.0, together.size / math.sqrt(elements or 1))
+    floor = _SMALL_TENSOR_ALLOWANCE * typical
+    return together.gap(), [
+        distance.gap(floor * math.sqrt(count) if count > 1 else 0.0) for distance, count in measured
+    ]

@@ -10,6 +10,8 @@ from distinit_tracer.files.values import Blob, DType, Tensor
 
 _PIECE_SIZE = 1 << 20
 _FAR_APART = 2.0
+# Beyond this, an element that has not changed is taken for a marker, such as a mask's -1e4.
+_HUGE = 1e3
 # A complex number counts as two real ones, and a bfloat16 is widened first.
 _STRUCT_CODES = {
     "float16": "e",
@@ -34,8 +36,8 @@ class Distance:
 
     @staticmethod
     def between(one: Sequence[float], other: Sequence[float]) -> "Distance":
-        """An infinity or a NaN that both have in the same place is left out."""
-        if not math.isfinite(math.dist(one, other)):
+        """An infinity, a NaN or a huge number that both have in the same place is left out."""
+        if not math.hypot(*one) <= _HUGE:
             pairs = [pair for pair in zip(one, other, strict=True) if not _are_same_special(*pair)]
             one, other = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         return Distance(math.dist(one, other), math.hypot(*one), math.hypot(*other))
@@ -48,9 +50,12 @@ class Distance:
         )
 
     @property
-    def gap(self) -> float:
-        """The difference, relative to the larger of the two."""
-        size = max(self.one, self.other)
+    def size(self) -> float:
+        return max(self.one, self.other)
+
+    def gap(self, least_size: float = 0.0) -> float:
+        """The difference, relative to the larger of the two sets, or to `least_size`."""
+        size = max(self.size, least_size)
         if not math.isfinite(self.difference) or not math.isfinite(size):
             return _FAR_APART
         return min(self.difference / size, _FAR_APART) if size else 0.0
@@ -76,7 +81,7 @@ def distance_between(one: Tensor, other: Tensor) -> Distance | None:
 
 
 def _are_same_special(one: float, other: float) -> bool:
-    return (math.isinf(one) and one == other) or (math.isnan(one) and math.isnan(other))
+    return (abs(one) > _HUGE and one == other) or (math.isnan(one) and math.isnan(other))
 
 
 def _numbers_in(piece: bytes, dtype: DType) -> tuple[float, ...]:

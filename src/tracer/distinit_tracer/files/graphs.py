@@ -1,11 +1,13 @@
 """Walks two graphs of values side by side, and yields every place where they differ."""
 
+import math
+import re
 import reprlib
 import struct
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from distinit_tracer.files import elements
 from distinit_tracer.files.elements import Distance
@@ -14,14 +16,21 @@ from distinit_tracer.files.values import Blob, Object, Tensor
 
 _ABSENT = object()
 _CONTAINERS = (dict, list, tuple, set, frozenset, Object)
+_ARRAY_FUNCTIONS = re.compile(r"torch\..*\._rebuild_\w+|numpy\..*\._(reconstruct|frombuffer)")
 _PICKLED_SETS = ("builtins.set", "builtins.frozenset")
 # How far into two keys we look to decide whether they belong together.
 _KEY_DEPTH = 4
 
 # The path to the parent and the last name. Sharing the parents keeps a deep graph cheap.
 _Path = tuple["_Path", str] | None
-# A name for the path, which may be empty, and the two values that it leads to.
-_Pair = tuple[str, Any, Any]
+
+
+class _Pair(NamedTuple):
+    # It is added to the path, and may be empty.
+    name: str
+    one: Any
+    other: Any
+    is_state: bool = False
 
 
 @dataclass
@@ -30,7 +39,7 @@ class Difference:
     text: str
     # Set if both values are floating-point numbers, so that the difference may be rounding.
     distance: Distance | None = None
-    is_scalar: bool = False
+    elements: int = 1
 
 
 class Walk:
@@ -38,23 +47,26 @@ class Walk:
 
     def __init__(self) -> None:
         self.tensors = 0
-        self._visited: set[tuple[int, int]] = set()
+        self._visited: set[tuple[int, int, bool]] = set()
 
     def differences(self, expected: Any, found: Any) -> Iterator[Difference]:
-        waiting: list[tuple[_Path, Any, Any]] = [(None, expected, found)]
+        waiting: list[tuple[_Path, Any, Any, bool]] = [(None, expected, found, False)]
         while waiting:
-            path, one, other = waiting.pop()
+            path, one, other, in_state = waiting.pop()
+            # A container that is met again in an object's state is compared again, for its order.
+            visit = id(one), id(other), in_state and isinstance(one, _CONTAINERS)
             if one is _ABSENT or other is _ABSENT:
                 yield Difference(_text_of_path(path), "only one of the files has it")
             elif _kind_of(one) != _kind_of(other):
                 yield Difference(_text_of_path(path), _contrast(one, other))
             elif not isinstance(one, (*_CONTAINERS, Tensor, Blob)):
                 yield from _compare_scalars(path, one, other)
-            elif (id(one), id(other)) not in self._visited:
-                self._visited.add((id(one), id(other)))
+            elif visit not in self._visited:
+                self._visited.add(visit)
                 if isinstance(one, _CONTAINERS):
-                    for name, left, right in reversed(list(_pairs_in(one, other))):
-                        waiting.append(((path, name) if name else path, left, right))
+                    for pair in reversed(list(_pairs_in(one, other, in_state=in_state))):
+                        below = (path, pair.name) if pair.name else path
+                        waiting.append((below, pair.one, pair.other, in_state or pair.is_state))
                 else:
                     self.tensors += isinstance(one, Tensor)
                     yield from _compare_data(path, one, other)
@@ -73,7 +85,7 @@ def _compare_scalars(path: _Path, one: Any, other: Any) -> Iterator[Difference]:
     if isinstance(one, float):
         if struct.pack("d", one) != struct.pack("d", other):
             distance = Distance.between([one], [other])
-            yield Difference(_text_of_path(path), _contrast(one, other), distance, is_scalar=True)
+            yield Difference(_text_of_path(path), _contrast(one, other), distance)
     elif not name_of(one) and one != other:
         yield Difference(_text_of_path(path), _contrast(one, other))
 
@@ -84,14 +96,14 @@ def _compare_data(path: _Path, one: Tensor | Blob, other: Any) -> Iterator[Diffe
             yield Difference(_text_of_path(path), "its bytes differ")
     elif not elements.have_same_elements(one, other):
         distance = elements.distance_between(one, other)
-        amount = f" by {distance.gap:.1e} of their size" if distance else ""
+        amount = f" by {distance.gap():.1e} of their size" if distance else ""
         text = f"its {one.form} values differ{amount}"
-        yield Difference(_text_of_path(path), text, distance, is_scalar=not one.shape)
+        yield Difference(_text_of_path(path), text, distance, math.prod(one.shape))
 
 
-def _pairs_in(one: Any, other: Any) -> Iterator[_Pair]:
+def _pairs_in(one: Any, other: Any, *, in_state: bool) -> Iterator[_Pair]:
     if isinstance(one, dict):
-        yield from _pairs_by_key(one.items(), other.items())
+        yield from _pairs_in_mappings(one, other, in_state=in_state)
     elif isinstance(one, (list, tuple)):
         yield from _pairs_by_index(one, other)
     elif _is_set(one) and _is_set(other):
@@ -99,34 +111,48 @@ def _pairs_in(one: Any, other: Any) -> Iterator[_Pair]:
         yield from _pairs_by_key(left, right)
     else:
         # The first argument or state usually holds the content, and goes by the object's own name.
-        for name, *values in _pairs_by_index(one.arguments, other.arguments):
-            yield "" if name == "0" else f"(argument {name})", values[0], values[1]
-        yield from _pairs_by_key(one.entries.items(), other.entries.items())
+        for pair in _pairs_by_index(one.arguments, other.arguments):
+            yield pair._replace(name="" if pair.name == "0" else f"(argument {pair.name})")
+        yield from _pairs_in_mappings(one.entries, other.entries, in_state=in_state)
         yield from _pairs_by_index(one.elements, other.elements)
-        for name, *values in _pairs_by_index(one.states, other.states):
-            yield "" if name == "0" else f"(state {name})", values[0], values[1]
+        for pair in _pairs_by_index(one.states, other.states):
+            name = "" if pair.name == "0" else f"(state {pair.name})"
+            yield pair._replace(name=name, is_state=True)
         yield from _pairs_by_key(one.named.items(), other.named.items())
+
+
+def _pairs_in_mappings(
+    one: dict[Any, Any], other: dict[Any, Any], *, in_state: bool
+) -> Iterator[_Pair]:
+    """Order can be meaning, as among a model's layers. Only tensors are looked up by name alone."""
+    is_ordered = in_state or not all(map(_is_array, one.values()))
+    return _pairs_by_key(one.items(), other.items(), is_ordered=is_ordered)
 
 
 def _pairs_by_index(one: Any, other: Any) -> Iterator[_Pair]:
     for at in range(max(len(one), len(other))):
         left, right = (side[at] if at < len(side) else _ABSENT for side in (one, other))
-        yield str(at), left, right
+        yield _Pair(str(at), left, right)
 
 
 def _pairs_by_key(
-    one: Iterable[tuple[Any, Any]], other: Iterable[tuple[Any, Any]]
+    one: Iterable[tuple[Any, Any]], other: Iterable[tuple[Any, Any]], *, is_ordered: bool = False
 ) -> Iterator[_Pair]:
-    """The order of the entries does not count. Matched keys are compared in full, like values."""
+    """Matched keys are compared in full, like values."""
     left, right = _by_summary(one), _by_summary(other)
-    for summary in left | right:
+    # A missing entry is reported by itself, and would shift all that follow it.
+    compares_positions = is_ordered and left.keys() == right.keys()
+    positions = {summary: at for at, summary in enumerate(right)}
+    for at, summary in enumerate(left | right):
         left_key, left_value = left.get(summary, (_ABSENT, _ABSENT))
         right_key, right_value = right.get(summary, (_ABSENT, _ABSENT))
         key = right_key if left_key is _ABSENT else left_key
         name = key if isinstance(key, str) else _text_of(key)
+        if compares_positions and at != positions[summary]:
+            yield _Pair(f"(the position of {name})", at, positions[summary])
         if summary in left and summary in right:
-            yield name, left_key, right_key
-        yield name, left_value, right_value
+            yield _Pair(name, left_key, right_key)
+        yield _Pair(name, left_value, right_value)
 
 
 def _by_summary(entries: Iterable[tuple[Any, Any]]) -> dict[tuple[int, int], tuple[Any, Any]]:
@@ -159,6 +185,10 @@ def _summary_of(value: Any, depth: int) -> int:
     if isinstance(value, dict) or _is_set(value):
         summaries.sort()
     return hash((_kind_of(value), *summaries))
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, Object) and _ARRAY_FUNCTIONS.fullmatch(value.kind) is not None
 
 
 def _is_set(value: Any) -> bool:

@@ -16,12 +16,14 @@ _FLOATING_TYPES = {
 }
 
 
-def read_safetensors(file: Blob) -> dict[str, Any]:
+def read_safetensors(file: Blob) -> Object:
     header_size = int.from_bytes(file.part(0, 8).read(), "little")
     if header_size > _LARGEST_HEADER:
         raise ValueError("it starts like no file of PyTorch, NumPy or safetensors")
     header, data = json.loads(file.part(8, header_size).read()), file.part(8 + header_size)
-    values: dict[str, Any] = {"__metadata__": header.pop("__metadata__", None) or {}}
+    # The library writes the metadata in an order that varies.
+    metadata = Object("metadata", named=header.pop("__metadata__", None) or {})
+    values: dict[str, Any] = {"__metadata__": metadata}
     reached = 0
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
         start, end = entry.pop("data_offsets")
@@ -32,7 +34,7 @@ def read_safetensors(file: Blob) -> dict[str, Any]:
         reached = end
     if reached != data.size:
         raise ValueError("other bytes follow its last tensor")
-    return values
+    return Object("a safetensors file", named=values)
 
 
 def _tensor_of(dtype: str, shape: list[int], data: Blob) -> Tensor | Object:

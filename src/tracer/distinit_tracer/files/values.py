@@ -92,7 +92,7 @@ class Object:
     # The name of the class or function.
     kind: str
     arguments: list[Any] = field(default_factory=list)
-    # Keyword arguments, and what a reader adds.
+    # Keyword arguments, and what a reader adds. Their order does not count.
     named: dict[str, Any] = field(default_factory=dict)
     # What the object would be given once it exists: as its state, as a list and as a mapping.
     states: list[Any] = field(default_factory=list)
