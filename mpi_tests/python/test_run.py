@@ -238,7 +238,10 @@ def test_a_rank_that_stops_inside_mpi_ends_the_job(run, isolated, tmp_path, func
     )
     script = "import distinit; distinit.init(seed=1, init_timeout=8, collective_timeout=5)"
     command = [*isolated, *RUN, "-n", "3", rank, sys.executable, "-c", script]
-    assert message in run(command, cwd=tmp_path, variables={"TMPDIR": tmp_path}, status=1).err
+    outcome = run(command, cwd=tmp_path, variables={"TMPDIR": tmp_path}, status=None)
+    assert message in outcome.err
+    # The launcher may die as it answers the stopped rank, which it has killed by then.
+    assert outcome.status in (1, 128 + signal.SIGPIPE)
 
 
 @pytest.mark.slow
@@ -246,7 +249,9 @@ def test_a_job_ends_when_its_temporary_folder_is_full(run, isolated, tmp_path):
     mount = 'mount -t tmpfs -o size=64k tmpfs "$TMPDIR" && exec "$@"'
     script = "import distinit; distinit.init(seed=1, init_timeout=3)"
     command = [*isolated, "sh", "-c", mount, "sh", *RUN, "-n", "2", sys.executable, "-c", script]
-    assert run(command, variables={"TMPDIR": tmp_path}, status=None).status < 124
+    # CTest gives Open MPI another folder, which has room.
+    variables = {"TMPDIR": tmp_path, "OMPI_MCA_orte_tmpdir_base": None}
+    assert run(command, variables=variables, status=None).status < 124
 
 
 @pytest.mark.slow
