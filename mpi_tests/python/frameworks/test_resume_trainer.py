@@ -240,6 +240,17 @@ def save_or_resume(root):
 
     runs["saved by a subclass"] = (2,), {"kind": SavesByItself, "max_steps": 4}
 
+    def steps_that_a_patch_saves():
+        steps = []
+
+        def patched(*arguments, **options):
+            trainer = Trainer(*arguments, **options)
+            trainer._save_checkpoint = lambda *_: steps.append(trainer.state.global_step)
+            return trainer
+
+        train("patched", kind=patched, max_steps=2)
+        return steps
+
     def combined(*bases):
         kind = type("Combined", bases, {})
         teacher = ["a teacher"] if WithTeacher in bases else []
@@ -257,6 +268,7 @@ def save_or_resume(root):
             "another seed": lambda: train("another seed", seed=1, save_strategy="no"),
             "only the model": lambda: train("only the model", max_steps=1, save_only_model=True),
             "rounded": lambda: train("rounded", kind=SavesRounded, max_steps=2, **youngest_is_best),
+            "patched": steps_that_a_patch_saves,
             "failed save": after_a_failed_save,
             "stored fingerprints": stored_fingerprints,
         }
@@ -347,6 +359,10 @@ def test_the_best_model_is_loaded_although_its_tensors_were_renamed(results):
 
 def test_the_best_model_is_loaded_as_a_subclass_has_saved_it(results):
     assert results[0]["rounded"]["best"] == "checkpoint-1"
+
+
+def test_a_save_method_that_is_set_on_one_trainer_is_called(results):
+    assert results[0]["patched"] == [1, 2]
 
 
 def test_a_signal_gives_status_75_and_its_checkpoint_never_becomes_the_best(results):

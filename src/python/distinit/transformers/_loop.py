@@ -63,6 +63,10 @@ class Loop:
         self._count_tokens = trainer._track_num_input_tokens
         self._init_state = trainer._init_training_state
         self._log_save_evaluate = trainer._maybe_log_save_evaluate
+        # The class's method is looked up at each save, when `save_whole` has wrapped the stock one.
+        self._save_files = vars(trainer).get("_save_checkpoint") or (
+            lambda model, trial: type(trainer)._save_checkpoint(trainer, model, trial)
+        )
         self._load_generators = trainer._load_rng_state
         self._finalize = trainer._finalize_training
         self._given_arguments = {
@@ -228,10 +232,8 @@ class Loop:
         step = trainer.state.global_step
         progress.note_save(step, *self._last_step, is_scheduled=is_scheduled)
         with seen_as_job_of(1), self._arguments_as_given():
-            self._checkpoints.save(
-                self._folder_of_step(trial),
-                lambda: type(trainer)._save_checkpoint(trainer, model, trial),
-            )
+            save_files = functools.partial(self._save_files, model, trial)
+            self._checkpoints.save(self._folder_of_step(trial), save_files)
         self._last_save = step, not trainer.args.save_only_model
 
     def _folder_of_step(self, trial: Any) -> Path:
