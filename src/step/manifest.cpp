@@ -17,8 +17,8 @@ namespace {
 
 constexpr const char* manifest_version = "1";
 
-/// Every release of distinit computes the same bits, and the weights are verified when they are
-/// loaded. These two entries are therefore only a record.
+/// A checkpoint must resume under every later release of distinit, and the weights are verified
+/// when they are loaded. These two entries are therefore only a record.
 bool is_only_a_record(std::string_view name) { return name == "distinit" || name == "weights"; }
 
 /// For the settings that a user cannot simply give their old value.

@@ -11,7 +11,7 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import _Sync
 from lightning.pytorch.utilities import move_data_to_device
 from torchmetrics import Metric
 
-from distinit.lightning._metrics import Metrics
+from distinit.lightning._metrics import Metrics, is_merged, mark_merged
 
 # The arguments of `self.log` that Lightning keeps as they were given.
 _OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "add_dataloader_idx", "metric_attribute")
@@ -30,7 +30,7 @@ def totals_of(trainer: Any, metrics: Metrics) -> dict[str, Any]:
     states = {
         name: {
             "count": metric._update_count,
-            "is_merged": metrics.is_merged(metric),
+            "is_merged": is_merged(metric),
             "state": state,
         }
         for name, metric in metrics.by_name().items()
@@ -57,7 +57,7 @@ def restore_totals(
             )
         metric._update_count, metric._computed = saved["count"], None
         if saved["is_merged"]:
-            metrics.mark_merged(metric)
+            mark_merged(metric)
     for entry in () if has_epoch_ended else logged:
         _log_again(trainer, entry, by_name)
 

@@ -94,7 +94,7 @@ class Metrics:
                 continue
             if not is_shared:
                 # Every rank has the whole state.
-                metrics[name].distributed_available_fn = _never
+                mark_merged(metrics[name])
             elif not isinstance(metrics.get(name.rpartition(".")[0]), _WITH_HISTORY):
                 record.problems.append(
                     f"the metric {name!r} ({type(metrics[name]).__name__}) has a state that cannot"
@@ -156,15 +156,6 @@ class Metrics:
             # The value is the same on all ranks already.
             synced = {"sync_dist": True, "sync_dist_fn": _Sync.no_op}
             results.log(hook, name, value, **options, **synced, batch_size=size)
-
-    @staticmethod
-    def is_merged(metric: Metric) -> bool:
-        """Whether every rank has the metric's whole state, so that it must not synchronize."""
-        return metric.distributed_available_fn is _never
-
-    @staticmethod
-    def mark_merged(metric: Metric) -> None:
-        metric.distributed_available_fn = _never
 
     def by_name(self) -> dict[str, Metric]:
         """The module's, and those that callbacks hold."""
@@ -278,8 +269,16 @@ def _merge(metric: Metric, count: int, state: dict[str, Any]) -> None:
         else:
             setattr(metric, key, reduce(torch.stack(torch.broadcast_tensors(old, new))))
     metric._update_count += count
-    # Every rank has the whole state now.
+    mark_merged(metric)
+
+
+def mark_merged(metric: Metric) -> None:
+    """Every rank has the metric's whole state now, so the metric must not synchronize itself."""
     metric.distributed_available_fn = _never
+
+
+def is_merged(metric: Metric) -> bool:
+    return metric.distributed_available_fn is _never
 
 
 def _never() -> bool:
