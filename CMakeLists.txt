@@ -11,6 +11,7 @@ set(DISTINIT_PYTHON AUTO CACHE STRING "Build the Python package: ON, OFF, or AUT
 option(DISTINIT_PROGRAMS "Build distinit, distinit-train and distinit-bench" ${PROJECT_IS_TOP_LEVEL})
 option(DISTINIT_INSTALL "Add the install rules" ${PROJECT_IS_TOP_LEVEL})
 option(DISTINIT_TESTS "Build the tests" OFF)
+option(DISTINIT_FAIL_ON_SKIP "Fail a test that skips, unless it needs a GPU" OFF)
 option(DISTINIT_WERROR "Treat compiler warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)

@@ -1,17 +1,23 @@
-# How test programs become CTest tests. Every test has a time limit, and status 77 is a skip.
+# How test programs become CTest tests. Every test has a time limit.
 
 # distinit_add_test(NAME [LONG] COMMAND WORD...)
+# A command skips by exiting with status 77. With DISTINIT_FAIL_ON_SKIP that is a failure, except for
+# the tests that need a GPU or the CUDA toolkit.
 function(distinit_add_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg LONG "" COMMAND)
   add_test(NAME ${name} COMMAND ${arg_COMMAND})
-  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600)
+  if(arg_LONG)
+    set_tests_properties(${name} PROPERTIES LABELS long TIMEOUT 3600)
+  endif()
+  if(NOT DISTINIT_FAIL_ON_SKIP OR name MATCHES "^gpu/real" OR
+     (NOT TARGET distinit_cuda AND name MATCHES "^gpu/|cuda$"))
+    set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
+  endif()
   # Open MPI 4 jobs that share a session folder fail now and then, as one removes it under another.
   string(MAKE_C_IDENTIFIER ${name} folder)
   set_property(TEST ${name} APPEND PROPERTY ENVIRONMENT
                OMPI_MCA_orte_tmpdir_base=${PROJECT_BINARY_DIR}/mpi_tests/mpi-tmp/${folder})
-  if(arg_LONG)
-    set_tests_properties(${name} PROPERTIES LABELS long TIMEOUT 3600)
-  endif()
 endfunction()
 
 # distinit_add_skipped_tests(REASON NAME...): lists the tests that this build cannot run.
@@ -21,42 +27,36 @@ function(distinit_add_skipped_tests reason)
   endforeach()
 endfunction()
 
-# distinit_add_test_program(NAME SOURCE [LAYOUTS LAYOUT...] [LIBRARIES LIBRARY...])
-# With LAYOUTS it runs under mpirun on each, where `job()` is its context. Test cases tagged
-# "[long]" run as a test of their own, on 2 ranks.
-function(distinit_add_test_program name source)
-  cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "LAYOUTS;LIBRARIES")
-  string(REPLACE / _ target ${name}_test)
-  add_executable(${target} ${source})
-  target_link_libraries(${target} PRIVATE distinit_test_support ${arg_LIBRARIES})
-  set(program $<TARGET_FILE:${target}>)
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
-  file(STRINGS ${source} long_cases REGEX "\\[long\\]")
-
-  if(NOT arg_LAYOUTS)
-    target_link_libraries(${target} PRIVATE distinit_test_main)
-    distinit_add_test(${name} COMMAND ${program} ~[long]~[.])
-    if(long_cases)
-      distinit_add_test(${name}:long LONG COMMAND ${program} [long])
-    endif()
-    return()
-  endif()
-
-  target_link_libraries(${target} PRIVATE distinit_rank_test_main)
+# distinit_add_catch_tests(PROGRAM SOURCE... [LAYOUTS LAYOUT...] [LONG_LAYOUTS LAYOUT...])
+# Makes the cases of each FOLDER/NAME_test.cpp in the Catch2 program a test, named FOLDER/NAME. With
+# layouts, the test runs under mpirun on each. The cases that are tagged "[long]" are a separate
+# test, which then runs on 2 ranks.
+function(distinit_add_catch_tests program)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "LAYOUTS;LONG_LAYOUTS")
+  set(program $<TARGET_FILE:${program}>)
   set(launch $<TARGET_FILE:launch>)
-  foreach(layout IN LISTS arg_LAYOUTS)
-    distinit_add_test(${name}:${layout} COMMAND ${launch} ${layout} ${program} ~[long]~[.])
-  endforeach()
-  if(long_cases)
-    distinit_add_test(${name}:2:long LONG COMMAND ${launch} 2 ${program} [long])
-  endif()
-endfunction()
+  foreach(source IN LISTS arg_UNPARSED_ARGUMENTS)
+    cmake_path(ABSOLUTE_PATH source)
+    string(REGEX REPLACE ".*/(.*/.*)_test.cpp" "\\1" name ${source})
+    cmake_path(GET source STEM stem)
+    set(quick_cases [\#${stem}]~[long]~[.])
+    set(long_cases [\#${stem}][long])
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
+    file(STRINGS ${source} has_long_cases REGEX "\\[long\\]")
 
-# distinit_add_tests(FOLDER ...): distinit_add_test_program for each FOLDER/*_test.cpp.
-function(distinit_add_tests folder)
-  distinit_glob(sources ${PROJECT_SOURCE_DIR}/mpi_tests/${folder}/*_test.cpp)
-  foreach(source IN LISTS sources)
-    string(REGEX REPLACE ".*/(.*)_test.cpp" "\\1" stem ${source})
-    distinit_add_test_program(${folder}/${stem} ${source} ${ARGN})
+    if(NOT arg_LAYOUTS)
+      distinit_add_test(${name} COMMAND ${program} ${quick_cases})
+    endif()
+    foreach(layout IN LISTS arg_LAYOUTS)
+      distinit_add_test(${name}:${layout} COMMAND ${launch} ${layout} ${program} ${quick_cases})
+    endforeach()
+    foreach(layout IN LISTS arg_LONG_LAYOUTS)
+      distinit_add_test(${name}:${layout} LONG COMMAND ${launch} ${layout} ${program} ${quick_cases})
+    endforeach()
+    if(has_long_cases AND arg_LAYOUTS)
+      distinit_add_test(${name}:2:long LONG COMMAND ${launch} 2 ${program} ${long_cases})
+    elseif(has_long_cases)
+      distinit_add_test(${name}:long LONG COMMAND ${program} ${long_cases})
+    endif()
   endforeach()
 endfunction()

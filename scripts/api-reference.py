@@ -196,7 +196,7 @@ def cpp_page() -> str:
             first, *others = family
             code = [cpp_of(first, compounds), *(commented(n, cpp_of(n, compounds)) for n in others)]
             parts += [f"### `{name}`", comment_of(first), "```cpp\n" + "\n\n".join(code) + "\n```"]
-    return page(parts, "cpp", "//", ["clang-format-19", "--assume-filename=api.hpp"])
+    return page(parts, "cpp", "//", ["clang-format-22", "--assume-filename=api.hpp"])
 
 
 def docstring_of(node: griffe.Object | griffe.Alias) -> str:

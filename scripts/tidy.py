@@ -136,7 +136,7 @@ def check(unit: Unit, work: Path, options: list[str]) -> bool:
     if inputs and stamp.exists() and stamp.read_text() == state.hexdigest():
         return True
 
-    command = ["clang-tidy-19", "--quiet", *options, str(source), "--", *unit.flags, *CLANG_FLAGS]
+    command = ["clang-tidy-22", "--quiet", *options, str(source), "--", *unit.flags, *CLANG_FLAGS]
     environment = {**HUGE_PAGES, **os.environ}
     result = subprocess.run(command, capture_output=True, text=True, check=False, env=environment)
     if result.returncode != 0:

@@ -4,7 +4,9 @@
 add_executable(driver_probe driver_probe.cpp)
 target_include_directories(driver_probe PRIVATE ${PROJECT_SOURCE_DIR}/mpi_tests)
 target_link_libraries(driver_probe PRIVATE distinit distinit_internal)
-distinit_add_test_program(gpu/driver driver_test.cpp)
+add_executable(gpu_driver_test driver_test.cpp)
+target_link_libraries(gpu_driver_test PRIVATE distinit_test_main)
+distinit_add_catch_tests(gpu_driver_test driver_test.cpp)
 add_dependencies(gpu_driver_test driver_probe stand_in_nvidia-ml stand_in_cuda)
 
 if(NOT TARGET distinit_cuda)
@@ -24,7 +26,10 @@ set_target_properties(
 target_compile_options(gpu_probe PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>)
 target_include_directories(gpu_probe PRIVATE ${PROJECT_SOURCE_DIR}/mpi_tests)
 target_link_libraries(gpu_probe PRIVATE distinit_cuda distinit_internal)
-distinit_add_test_program(gpu/runtime runtime_test.cpp LIBRARIES distinit_cuda)
+
+add_executable(gpu_runtime_test runtime_test.cpp)
+target_link_libraries(gpu_runtime_test PRIVATE distinit_test_main distinit_cuda)
+distinit_add_catch_tests(gpu_runtime_test runtime_test.cpp)
 
 add_executable(gpu_values_test sum_test.cpp collectives_test.cpp gradients_test.cpp)
 target_link_libraries(gpu_values_test PRIVATE distinit_cuda distinit_rank_test_main)
@@ -68,7 +73,8 @@ distinit_kernels_command(compile ${CMAKE_CURRENT_BINARY_DIR}/all.fatbin 80-real 
 distinit_add_test(gpu/architectures LONG COMMAND ${compile} -Xptxas=--warning-as-error)
 
 # Skipped without a GPU.
-foreach(check random speed python trainer sums nccl aborts commands visibility contexts memory)
+foreach(check random speed python trainer adapters sums nccl aborts commands visibility contexts
+              memory)
   distinit_add_test(gpu/real/${check} COMMAND ${PROJECT_SOURCE_DIR}/scripts/gpu-check --build
                                               ${PROJECT_BINARY_DIR} ${check})
   set_tests_properties(gpu/real/${check} PROPERTIES RESOURCE_LOCK gpu)

@@ -90,14 +90,12 @@ void check_fault(const GroupFault& fault, const Outcome& job) {
 void check_faults(const std::vector<GroupFault>& faults, std::size_t first_layout) {
   constexpr std::size_t side_by_side = 4;
   const std::vector<Words> launchers{mpirun("2+2"), mpirun("4")};
-  const ScratchFolder sessions;
   std::vector<std::future<Outcome>> jobs(faults.size());
   for (std::size_t i = 0; i < faults.size() + side_by_side; ++i) {
     if (i >= side_by_side) check_fault(faults[i - side_by_side], jobs[i - side_by_side].get());
     if (i >= faults.size()) continue;
-    const Words own_session{"env", "OMPI_MCA_orte_tmpdir_base=" + sessions.path(std::to_string(i))};
-    jobs[i] = std::async(std::launch::async, run_groups,
-                         own_session + launchers[(i + first_layout) % 2], faults[i].arguments);
+    jobs[i] = std::async(std::launch::async, run_groups, launchers[(i + first_layout) % 2],
+                         faults[i].arguments);
   }
 }
 

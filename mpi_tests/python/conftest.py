@@ -22,7 +22,10 @@ LEFT_OUT = ("DISTINIT_", "CUDA_VISIBLE", "PYTHONHASHSEED", "PYTHONUNBUFFERED", "
 # Taken before this process starts an MPI of its own.
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(LEFT_OUT)}
 
+# With Python's default threshold, garbage collection takes a third of a framework's import.
 SCRIPT = """\
+import gc
+gc.set_threshold(200_000)
 {source}
 result = {name}(*{arguments!r})
 import json, os
@@ -96,6 +99,9 @@ def job(tmp_path_factory):
         (folder / "script.py").write_text(
             SCRIPT.format(source=source, name=function.__name__, arguments=arguments, folder=folder)
         )
+        if Path(inspect.getfile(function)).parent.name == "frameworks":
+            # Without a hash seed, distinit restarts Python, which imports the frameworks again.
+            variables = {"PYTHONHASHSEED": 0} | (variables or {})
         settings = [f"{name}={value}" for name, value in (variables or {}).items()]
         command = ["env", *settings, sys.executable, *flags, "script.py"]
         outcome = launch_command(layout, *command, cwd=folder, **options)

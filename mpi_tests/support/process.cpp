@@ -82,7 +82,9 @@ std::ostream& operator<<(std::ostream& stream, const Outcome& outcome) {
 Outcome run(const Words& command, const Words& variables, std::chrono::seconds limit) {
   const ScratchFolder output;
   const Clock::time_point start = Clock::now();
-  const pid_t child = spawn(command, child_environment(variables), output);
+  // Open MPI 4 jobs that share a session folder fail now and then, and tests run jobs concurrently.
+  const Words own_session{"OMPI_MCA_orte_tmpdir_base=" + output.path()};
+  const pid_t child = spawn(command, child_environment(own_session + variables), output);
 
   std::optional<int> status = wait_for_exit(child, start + limit);
   const bool timed_out = !status;

@@ -25,7 +25,14 @@ void skip(std::string_view reason) {
 
 int run_test_cases(int argc, char** argv) {
   setenv("RC_PARAMS", "seed=1", /*replace=*/0);
-  if (Catch::Session().run(argc, argv) != 0) return 1;
+  Catch::Session session;
+  // CTest selects the cases of NAME_test.cpp by the tag [#NAME_test].
+  session.configData().filenamesAsTags = true;
+#if !__has_include(<catch2/catch_test_macros.hpp>)
+  // Catch2 2 would otherwise pass when the filter matches no case.
+  session.configData().warnings = Catch::WarnAbout::NoTests;
+#endif
+  if (session.run(argc, argv) != 0) return 1;
   return has_skipped ? skipped_status : 0;
 }
 

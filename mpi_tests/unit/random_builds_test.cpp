@@ -30,7 +30,7 @@ std::string installed_compiler(const Words& names) {
   skip(names.front() + " is not installed");
 }
 
-std::string clang_compiler() { return installed_compiler({"clang++-19", "clang++"}); }
+std::string clang_compiler() { return installed_compiler({"clang++-22", "clang++"}); }
 
 /// Builds print_draws with `command`, against the library, and returns what it prints.
 std::string digests_from(const Words& command) {

@@ -11,7 +11,7 @@ TEST_CASE("a case that skips", "[.skips]") { skip("for a reason"); }
 TEST_CASE("a case that passes", "[.passes]") { SUCCEED(); }
 
 TEST_CASE("a skip is listed, and hides neither a failure nor the later cases") {
-  const std::string self = test_program("unit_skip_test");
+  const std::string self = test_program("unit_tests");
   const Outcome skipped = run({self, "[skips],[passes]"});
   CHECK(skipped.status == skipped_status);
   CHECK_THAT(skipped.out, contains("'a case that skips': for a reason") && contains("1 assertion"));

@@ -198,7 +198,7 @@ def test_operations_match_a_serial_reference_and_refuse_mismatches(job, layout):
     assert "distinit:" not in outcome.err
 
 
-def train(backend):
+def train():
     import torch
     import torch.distributed as c10d
     from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
@@ -211,11 +211,12 @@ def train(backend):
     import distinit.torch
 
     dist = distinit.init(seed=1, intra_op_threads=1)
-    distinit.torch.init_process_group(dist, backend)
+    distinit.torch.init_process_group(dist, "distinit")
+    gloo = c10d.new_group(backend="gloo")
 
-    def in_ddp(bucket_mib, hook=None, state=None):
+    def in_ddp(bucket_mib, hook=None, state=None, group=None):
         def wrap(model):
-            ddp = DistributedDataParallel(model, bucket_cap_mb=bucket_mib)
+            ddp = DistributedDataParallel(model, bucket_cap_mb=bucket_mib, process_group=group)
             if hook:
                 ddp.register_comm_hook(state, hook)
             return ddp
@@ -259,25 +260,34 @@ def train(backend):
         "fsdp": run(in_fsdp((dist.size,))),
         "hybrid": run(in_fsdp((dist.size, 1), ("replicas", "shards"))),
         "tensor": run(in_columns_and_rows, is_data_parallel=False),
+        "gloo": run(in_ddp(25, group=gloo)),
+        "gloo, small buckets": run(in_ddp(0.005, group=gloo)),
     }
     alone = run(lambda model: model, is_data_parallel=False)
     for found in weights.values():
         torch.testing.assert_close(found, alone)
-    if backend == "distinit":
-        # Its callbacks start collectives, on which Gloo hangs.
-        state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
-        weights["low rank"] = run(in_ddp(0.005, powerSGD_hook.powerSGD_hook, state))
+    # This hook's callbacks start collectives of their own.
+    state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
+    weights["low rank"] = run(in_ddp(0.005, powerSGD_hook.powerSGD_hook, state))
     c10d.destroy_process_group()
     return {name: distinit.fingerprint(found) for name, found in weights.items()}
 
 
+@pytest.fixture(scope="module")
+def trained_on_one_host(job):
+    return job("3", train).results
+
+
+def test_ddp_and_fsdp2_train_the_serial_model_and_buckets_change_no_bit(trained_on_one_host):
+    weights, *others = trained_on_one_host
+    assert others == [weights] * 2
+    assert weights["ddp"] == weights["small buckets"] == weights["zero"]
+    assert weights["gloo"] != weights["gloo, small buckets"]
+
+
 @pytest.mark.slow
-def test_the_model_depends_on_neither_hosts_nor_buckets(job):
-    one_host, two_hosts = (job(layout, train, "distinit").results for layout in ("3", "1+2"))
-    assert one_host == two_hosts == [one_host[0]] * 3
-    assert one_host[0]["ddp"] == one_host[0]["small buckets"] == one_host[0]["zero"]
-    on_gloo = job("3", train, "gloo").results[0]
-    assert on_gloo["ddp"] != on_gloo["small buckets"]
+def test_hosts_change_no_bit_of_the_models(job, trained_on_one_host):
+    assert job("1+2", train).results == trained_on_one_host
 
 
 def save_in_the_background(imports_first):
