@@ -79,7 +79,7 @@ TEST_CASE("doctor passes healthy hosts, and names those that are not") {
 
 TEST_CASE("an unchanged PyTorch script runs under exec --torch on hosts of 2+1", "[long]") {
   const std::string python = source_path("build/python/bin/python");
-  if (!std::filesystem::exists(python)) skip("no PyTorch; run scripts/install-deps python");
+  if (!std::filesystem::exists(python)) skip("no PyTorch; run scripts/install-deps torch");
   const Outcome job =
       run(mpirun("2+1") + Words{product_program("distinit"), "exec", "--torch", "--gpus=none",
                                 "--deterministic", "--", python,

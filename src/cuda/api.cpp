@@ -1,4 +1,5 @@
-// The calls of <distinit/cuda.hpp> that are no sums.
+// Implements <distinit/cuda.hpp>: device selection, the NCCL communicators that a program may use
+// itself, and copies of device tensors in host memory.
 
 #include <distinit/cuda.hpp>
 

@@ -7,11 +7,13 @@
 #include "facts/shared_library.hpp"
 #include "support/hidden.hpp"
 
-// NVIDIA's libraries are loaded at run time, with the types that their headers declare.
+// The plug-in links neither the CUDA driver nor NCCL. It looks up their functions at run time, and
+// takes only the functions' types from their headers.
 
 #define DISTINIT_TEXT_OF(name) #name
-/// A member that points to the function `name` in the member `library`. A header may define `name`
-/// as a macro for one of the function's versions, so it is expanded first.
+/// Declares a struct member that points to the function `name` in the struct's member `library`.
+/// cuda.h defines some names as macros, such as cuEventDestroy for cuEventDestroy_v2, so the name
+/// is expanded before it is looked up.
 // NOLINTBEGIN(bugprone-macro-parentheses): it is the name in a declaration.
 #define DISTINIT_BOUND(name) \
   decltype(&::name) name = find_function<decltype(::name)>(library, DISTINIT_TEXT_OF(name))
@@ -27,11 +29,11 @@ DISTINIT_HIDDEN Signature* find_function(const SharedLibrary& library, const cha
   return function;
 }
 
-/// These are `Plugin`'s.
+/// These implement `Plugin::driver` and `Plugin::nccl`.
 [[nodiscard]] Driver& load_driver();
 [[nodiscard]] Nccl& load_nccl(std::span<const std::string> paths);
 
-/// Of a number such as 13000.
+/// Formats a CUDA version number. For example, 12020 becomes "12.2".
 [[nodiscard]] inline std::string cuda_version_text(int version) {
   return fmt::format("{}.{}", version / 1000, version % 1000 / 10);
 }

@@ -1,4 +1,5 @@
-// Only the driver is used, and no CUDA runtime, so any framework's runtime may share the process.
+// Implements the `Driver` interface with CUDA's driver API. The plug-in does not use the CUDA
+// runtime, so it can share a process with whichever runtime a framework brings.
 
 #include <cuda.h>
 
@@ -10,16 +11,18 @@
 
 #include "cuda/bindings.hpp"
 
-// The compiled kernels.cu.
+// Embeds the fatbinary that nvcc has compiled from kernels.cu.
 asm(".section .rodata\n.balign 16\ndistinit_kernels:\n.incbin \"" DISTINIT_KERNELS "\"\n.previous");
 extern "C" DISTINIT_HIDDEN const unsigned char distinit_kernels[];
 
 namespace distinit::detail::device {
 namespace {
 
-/// Kernels run on any driver of their toolkit's major version. From 12.2 a pool takes a limit.
+/// The kernels need a driver of at least their toolkit's major version. A limit on the size of a
+/// memory pool needs CUDA 12.2.
 constexpr int oldest_driver = std::max(12020, CUDA_VERSION / 1000 * 1000);
 
+/// The driver's functions, which are looked up in `library` when the struct is initialised.
 struct DriverCalls {
   SharedLibrary library;
   DISTINIT_BOUND(cuCtxGetDevice);
@@ -60,7 +63,7 @@ std::string_view remedy_for(CUresult code) {
     case CUDA_ERROR_NO_DEVICE:
       return " CUDA_VISIBLE_DEVICES must not change after dist_init().";
     case CUDA_ERROR_DEVICE_UNAVAILABLE:
-      return " The GPU's compute mode bars this process: see `nvidia-smi -q -d COMPUTE`.";
+      return " The GPU's compute mode excludes this process: see `nvidia-smi -q -d COMPUTE`.";
     case CUDA_ERROR_OUT_OF_MEMORY:
       return " Free some of the GPU's memory, or put fewer ranks on it.";
     case CUDA_ERROR_NO_BINARY_FOR_GPU:
@@ -71,7 +74,7 @@ std::string_view remedy_for(CUresult code) {
   }
 }
 
-SharedLibrary recent_driver() {
+SharedLibrary load_supported_driver() {
   const SharedLibrary library = SharedLibrary::load("libcuda.so.1");
   // The toolkit's link stub loads too, but has version 0.
   int version = 0;
@@ -90,17 +93,19 @@ SharedLibrary recent_driver() {
   return library;
 }
 
-/// A `CUdevice` is its ordinal.
+/// Translates each call of `Driver` into calls of CUDA's driver, and their errors into `GpuError`.
+/// A process has one instance, which is never destroyed, because CUDA may already have shut down
+/// when static destructors run. A `CUdevice` equals the device's ordinal.
 class CudaDriver final : public Driver, private DriverCalls {
  public:
-  CudaDriver() : DriverCalls{recent_driver()} { check(cuInit(0), "starting CUDA"); }
+  CudaDriver() : DriverCalls{load_supported_driver()} { check(cuInit(0), "starting CUDA"); }
 
   std::optional<int> current_device() override {
     CUdevice device = 0;
     return cuCtxGetDevice(&device) == CUDA_SUCCESS ? std::optional(device) : std::nullopt;
   }
 
-  /// The primary context is the one that CUDA's runtime uses.
+  /// Selects the device's primary context, which the CUDA runtime and the frameworks also use.
   void select_device(int ordinal) override {
     const std::scoped_lock lock(mutex_);
     CUcontext& context = contexts_[ordinal];
@@ -115,7 +120,7 @@ class CudaDriver final : public Driver, private DriverCalls {
           "cuDeviceGetAttribute");
     if (has_pools == 0) return;
 
-    // A pool takes a limit only when it is made.
+    // A pool's limit can only be set at its creation, so a limit needs a new pool.
     CUmemoryPool pool = limit > 0 ? make_pool(ordinal, limit) : nullptr;
     check(limit > 0 ? cuDeviceSetMemPool(ordinal, pool) : cuDeviceGetMemPool(&pool, ordinal),
           "choosing the memory pool");
@@ -138,7 +143,7 @@ class CudaDriver final : public Driver, private DriverCalls {
   }
 
   Place place_of(Address address) override {
-    // Memory that CUDA does not know leaves all three as they are, or zero.
+    // For ordinary host memory, the query succeeds and the memory type stays zero.
     unsigned type = 0;
     int ordinal = 0;
     unsigned is_managed = 0;
@@ -263,8 +268,9 @@ class CudaDriver final : public Driver, private DriverCalls {
 
   std::mutex mutex_;
   std::map<int, CUcontext> contexts_;
+  /// distinit allocates from this pool, so its buffers do not count against `gpu_memory_limit`.
   CUmemoryPool own_pool_ = nullptr;
-  /// By `DType`.
+  /// One kernel for each `DType`, indexed by its value.
   std::array<CUfunction, static_cast<std::size_t>(DType::float64) + 1> reduce_kernels_{};
   CUfunction hash_kernel_ = nullptr;
 };

@@ -1,10 +1,12 @@
 #include "device/kernels.hpp"
 
-// The driver finds these by name: "reduce_" and that of the type.
+// The entry points of the GPU kernels. The work of each thread is in device/kernels.hpp, so that
+// tests can run it on the CPU. driver.cpp looks the kernels up by name, such as "reduce_float32".
 
 namespace distinit::detail::device {
 
-// With no number of blocks, the compiler would spill a few registers to fit one more block.
+// The launch bounds ask for 3 blocks on each multiprocessor. Without that number, the compiler
+// would spill a few registers to fit one more block.
 #define DISTINIT_REDUCE_KERNEL(name, T)                          \
   extern "C" __global__ void __launch_bounds__(block_threads, 3) \
       reduce_##name(const __grid_constant__ ReduceTable table) { \
@@ -24,6 +26,8 @@ DISTINIT_REDUCE_KERNEL(bfloat16, BFloat16)
 DISTINIT_REDUCE_KERNEL(float32, float)
 DISTINIT_REDUCE_KERNEL(float64, double)
 
+// A tensor's hash is the integer sum of its threads' shares, so the order of the atomic additions
+// does not matter. Each warp adds up its shares first.
 extern "C" __global__ void __launch_bounds__(block_threads)
     hash(const __grid_constant__ HashTable table) {
   const HashTable::Row& row = row_of(table.rows, table.row_count, blockIdx.x);

@@ -1,3 +1,5 @@
+// Finds NCCL at run time, and implements the `Nccl` interface with it.
+
 #include <nccl.h>
 
 #include <bit>
@@ -9,12 +11,15 @@ namespace distinit::detail::device {
 namespace {
 
 constexpr const char* nccl_name = "libnccl.so.2";
-/// The first whose communicators can start without blocking, and the first that aborts in a group.
+/// The first version of NCCL that has non-blocking communicators.
 constexpr int oldest_nccl = 21400;
+/// The first version that can abort several communicators in one group call.
 constexpr int oldest_group_abort = 22200;
-/// The first that keeps a call in progress with its communicator, and not with the calling thread.
-constexpr int oldest_with_free_calls = 22700;
+/// The first version that stores an unfinished call in its communicator. Older versions store it in
+/// the calling thread.
+constexpr int oldest_with_calls_in_communicator = 22700;
 
+/// NCCL's functions, which are looked up in `library` when the struct is initialised.
 struct NcclCalls {
   SharedLibrary library;
   DISTINIT_BOUND(ncclAllGather);
@@ -34,6 +39,7 @@ struct NcclCalls {
   DISTINIT_BOUND(ncclSend);
 };
 
+/// Prefers the copy that a framework has already loaded, then `paths`, then the system's copy.
 SharedLibrary find_nccl(std::span<const std::string> paths) {
   if (const SharedLibrary loaded = SharedLibrary::if_loaded(nccl_name)) return loaded;
   for (const std::string& path : paths) {
@@ -49,7 +55,7 @@ std::string nccl_version_text(int code) {
   return fmt::format("{}.{}.{}", code / 10000, code / 100 % 100, code % 100);
 }
 
-int recent_version_of(const SharedLibrary& library) {
+int supported_version_of(const SharedLibrary& library) {
   int code = 0;
   library.call("ncclGetVersion", &code);
   if (code < oldest_nccl)
@@ -58,12 +64,15 @@ int recent_version_of(const SharedLibrary& library) {
   return code;
 }
 
+/// Translates each call of `Nccl` into calls of the library, and their errors into `GpuError`. All
+/// communicators are non-blocking, so a call may return before NCCL has queued its work. The caller
+/// then polls `is_ready`, which lets it give up at a deadline.
 class LoadedNccl final : public Nccl, private NcclCalls {
  public:
   LoadedNccl(const SharedLibrary& found, int version) : NcclCalls{found}, version_(version) {}
 
   std::string version() override { return nccl_version_text(version_); }
-  bool keeps_calls_by_thread() override { return version_ < oldest_with_free_calls; }
+  bool keeps_calls_by_thread() override { return version_ < oldest_with_calls_in_communicator; }
 
   NcclId make_id() override {
     ncclUniqueId id{};
@@ -99,14 +108,14 @@ class LoadedNccl final : public Nccl, private NcclCalls {
 
   void move(NcclHandle comm, std::span<const Move> moves, Stream stream) override {
     check(ncclGroupStart(), "ncclGroupStart");
-    ncclResult_t refusal = ncclSuccess;
+    ncclResult_t queue_error = ncclSuccess;
     for (const Move& one : moves) {
       const ncclResult_t result = queue(one, typed(comm), static_cast<cudaStream_t>(stream));
-      if (has_failed(result)) refusal = result;
+      if (has_failed(result)) queue_error = result;
     }
-    // Even after a refusal: within an open group, NCCL would put off the abort.
+    // The group is closed even after an error, because NCCL would defer an abort in an open group.
     const ncclResult_t result = ncclGroupEnd();
-    check(has_failed(refusal) ? refusal : result, "an NCCL transfer");
+    check(has_failed(queue_error) ? queue_error : result, "an NCCL transfer");
   }
 
   void add_doubles(NcclHandle comm, Address values, std::size_t count, Stream stream) override {
@@ -156,7 +165,7 @@ class LoadedNccl final : public Nccl, private NcclCalls {
 
 Nccl& load_nccl(std::span<const std::string> paths) {
   const SharedLibrary library = find_nccl(paths);
-  return *new LoadedNccl(library, recent_version_of(library));
+  return *new LoadedNccl(library, supported_version_of(library));
 }
 
 }  // namespace distinit::detail::device

@@ -1,3 +1,6 @@
+// The entry point of libdistinit_cuda. libdistinit loads this library when it first needs a GPU,
+// and looks up `distinit_cuda_plugin` by name.
+
 #include <cuda.h>
 
 #include "cuda/bindings.hpp"
