@@ -8,7 +8,7 @@
 #include <set>
 #include <sstream>
 
-#include "cli/trace/reader.hpp"
+#include "trace/reader.hpp"
 #include "facts/cgroup.hpp"
 #include "facts/launcher.hpp"
 #include "options/table.hpp"

@@ -2,7 +2,7 @@
 
 #include "cli/check/files.hpp"
 #include "cli/check/launcher.hpp"
-#include "cli/report/escape.hpp"
+#include "report/escape.hpp"
 #include "support/checking.hpp"
 #include "support/property.hpp"
 #include "support/scratch.hpp"

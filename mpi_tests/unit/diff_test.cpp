@@ -5,8 +5,8 @@
 #include <sstream>
 
 #include "audit/trace_writer.hpp"
-#include "cli/report/escape.hpp"
-#include "cli/trace/causes.hpp"
+#include "report/escape.hpp"
+#include "trace/causes.hpp"
 #include "support/checking.hpp"
 #include "support/property.hpp"
 #include "support/scratch.hpp"

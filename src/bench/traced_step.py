@@ -19,7 +19,7 @@ if tracer != "none":
     window = {"step": TRACED_STEP, "filling": 0} if tracer == "full" else None
     settings = {"steps": None, "measures": tracer == "tolerance", "window": window}
     os.environ["_DISTINIT_TRACER"] = json.dumps({"folder": folder.name, **settings})
-    sys.path.insert(0, str(Path(__file__).parents[1] / "tracer"))
+    sys.path.insert(0, str(Path(__file__).parents[1] / "python/tracer"))
     import distinit_tracer.record
 
     distinit_tracer.record.start()

@@ -7,7 +7,7 @@
 #include "cli/check/runner.hpp"
 #include "cli/commands.hpp"
 #include "cli/output.hpp"
-#include "cli/report/targets.hpp"
+#include "cli/report_targets.hpp"
 #include "options/settings.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"

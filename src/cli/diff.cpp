@@ -1,8 +1,8 @@
 #include <array>
 
 #include "cli/commands.hpp"
-#include "cli/report/notes.hpp"
-#include "cli/report/targets.hpp"
+#include "report/notes.hpp"
+#include "cli/report_targets.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
 

@@ -8,7 +8,7 @@
 #include "cli/doctor/diagnosis.hpp"
 #include "cli/output.hpp"
 #include "cli/placement.hpp"
-#include "cli/report/escape.hpp"
+#include "report/escape.hpp"
 #include "device/shared_communicators.hpp"
 #include "facts/launcher.hpp"
 #include "plan/json.hpp"

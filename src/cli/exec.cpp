@@ -10,7 +10,7 @@
 #include "cli/exec/process_state.hpp"
 #include "cli/exec/rendezvous.hpp"
 #include "cli/output.hpp"
-#include "cli/program.hpp"
+#include "launch/program.hpp"
 #include "facts/launcher.hpp"
 #include "facts/processor.hpp"
 #include "facts/topology.hpp"

@@ -3,7 +3,7 @@
 #include <cstdlib>
 
 #include "cli/command_line.hpp"
-#include "cli/launch/installation.hpp"
+#include "launch/installation.hpp"
 
 /// `mpirun` is null if the package was built for one MPI.
 extern "C" [[noreturn]] void distinit_main(int argc, char** argv, const char* python,

@@ -9,7 +9,7 @@
 #include "cli/placement.hpp"
 #include "cli/plan/inputs.hpp"
 #include "cli/plan/picture.hpp"
-#include "cli/report/escape.hpp"
+#include "report/escape.hpp"
 #include "facts/gpus.hpp"
 #include "plan/gpu_pool.hpp"
 #include "plan/visible_devices.hpp"

@@ -3,10 +3,10 @@
 
 #include "cli/commands.hpp"
 #include "cli/exec/process_state.hpp"
-#include "cli/launch/installation.hpp"
-#include "cli/launch/job_shape.hpp"
-#include "cli/launch/launcher_parent.hpp"
-#include "cli/program.hpp"
+#include "launch/installation.hpp"
+#include "launch/job_shape.hpp"
+#include "launch/launcher_parent.hpp"
+#include "launch/program.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
 

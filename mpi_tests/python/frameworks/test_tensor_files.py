@@ -16,7 +16,7 @@ import pytest
 import safetensors.torch
 import torch
 
-sys.path.insert(0, str(Path(__file__).parents[3] / "src/tracer"))
+sys.path.insert(0, str(Path(__file__).parents[3] / "src/python/tracer"))
 from distinit_tracer.files import comparison
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")

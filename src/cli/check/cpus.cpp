@@ -4,7 +4,7 @@
 #include <sstream>
 
 #include "cli/check/files.hpp"
-#include "cli/program.hpp"
+#include "launch/program.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
 

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "cli/check/supervisor.hpp"
+#include "launch/supervisor.hpp"
 
 namespace distinit::cli {
 

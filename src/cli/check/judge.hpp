@@ -7,9 +7,9 @@
 #include "cli/check/cpus.hpp"
 #include "cli/check/files.hpp"
 #include "cli/check/layout.hpp"
-#include "cli/check/supervisor.hpp"
+#include "launch/supervisor.hpp"
 #include "cli/check/tracer.hpp"
-#include "cli/report/report.hpp"
+#include "report/report.hpp"
 
 namespace distinit::cli {
 

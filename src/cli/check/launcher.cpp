@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <array>
 
-#include "cli/program.hpp"
+#include "launch/program.hpp"
 #include "support/fail.hpp"
 #include "support/safe_files.hpp"
 #include "support/text.hpp"

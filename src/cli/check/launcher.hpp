@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "cli/check/layout.hpp"
-#include "cli/check/supervisor.hpp"
-#include "cli/launch/mpirun.hpp"
+#include "launch/supervisor.hpp"
+#include "launch/mpirun.hpp"
 
 namespace distinit::cli {
 

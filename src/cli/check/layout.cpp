@@ -6,7 +6,7 @@
 #include <numeric>
 #include <utility>
 
-#include "cli/launch/hosts.hpp"
+#include "launch/hosts.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
 

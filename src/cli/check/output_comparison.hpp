@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "cli/check/tracer.hpp"
-#include "cli/report/report.hpp"
+#include "report/report.hpp"
 
 namespace distinit::cli {
 

@@ -6,7 +6,7 @@
 
 #include "cli/check/launcher.hpp"
 #include "cli/command.hpp"
-#include "cli/report/report.hpp"
+#include "report/report.hpp"
 
 namespace distinit::cli {
 

@@ -5,9 +5,9 @@
 #include <string>
 
 #include "cli/check/files.hpp"
-#include "cli/check/supervisor.hpp"
-#include "cli/launch/installation.hpp"
-#include "cli/report/report.hpp"
+#include "launch/supervisor.hpp"
+#include "launch/installation.hpp"
+#include "report/report.hpp"
 
 namespace distinit::cli {
 

@@ -9,7 +9,7 @@
 #include <filesystem>
 #include <vector>
 
-#include "cli/program.hpp"
+#include "launch/program.hpp"
 #include "facts/emulator.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"

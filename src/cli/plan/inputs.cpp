@@ -13,7 +13,7 @@
 #include <set>
 
 #include "cli/placement.hpp"
-#include "cli/report/escape.hpp"
+#include "report/escape.hpp"
 #include "options/table.hpp"
 #include "options/values.hpp"
 #include "plan/json.hpp"

@@ -7,7 +7,7 @@
 #include <set>
 
 #include "cli/placement.hpp"
-#include "cli/report/escape.hpp"
+#include "report/escape.hpp"
 #include "plan/cores.hpp"
 #include "support/text.hpp"
 

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launch/mpirun.hpp"
+
+namespace distinit::cli {
+
+/// Where the user of `distinit run` wants ranks.
+struct JobShape {
+  std::optional<int> ranks{};
+  std::optional<int> ranks_per_host{};
+  /// If empty, this machine or the scheduler's allocation.
+  std::vector<HostSlots> hosts{};
+};
+
+/// The launcher's flags that start those ranks, and pass `environment` on to them. Throws an input
+/// error if the counts are missing or do not fit.
+[[nodiscard]] std::vector<std::string> flags_for_job(const JobShape& shape, Mpirun kind,
+                                                     const detail::Environment& environment);
+
+}  // namespace distinit::cli

@@ -1,0 +1,1 @@
+../../../distinit/_imports.py

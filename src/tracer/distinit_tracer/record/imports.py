@@ -1,1 +1,0 @@
-../../../python/distinit/_imports.py
