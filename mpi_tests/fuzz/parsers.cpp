@@ -8,12 +8,12 @@
 #include <set>
 #include <sstream>
 
-#include "trace/reader.hpp"
 #include "facts/cgroup.hpp"
 #include "facts/launcher.hpp"
 #include "options/table.hpp"
 #include "plan/plan.hpp"
 #include "support/text.hpp"
+#include "trace/reader.hpp"
 #include "trainer/safetensors.hpp"
 #include "unit/made_up.hpp"
 

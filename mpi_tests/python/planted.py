@@ -259,6 +259,17 @@ class Checker:
         command = [self._command, "check", *flags, "--", *(program or [sys.executable, "train.py"])]
         return json.loads(self._run(command, cwd=self.folder, status=status, **options).out)
 
+    def diff(self, *arguments, status=0):
+        """Compares two runs of a check with --keep=kept, and returns the JSON report."""
+        command = [self._command, "diff", "--json", *arguments]
+        return json.loads(self._run(command, cwd=self.folder / "kept", status=status).out)
+
+    def diff_like(self, report, *arguments):
+        again = self.diff(*arguments, status=1)
+        assert report["first_difference"] and report["causes"]
+        for key in ("first_difference", "causes", "origin"):
+            assert again[key] == report[key]
+
     def marked(self, mark):
         return [at for at, line in enumerate(self.lines, 1) if line.endswith(f"# {mark}")]
 

@@ -2,7 +2,7 @@
 
 #include "cli/check/files.hpp"
 #include "cli/check/launcher.hpp"
-#include "report/escape.hpp"
+#include "launch/shell_words.hpp"
 #include "support/checking.hpp"
 #include "support/property.hpp"
 #include "support/scratch.hpp"
@@ -85,13 +85,23 @@ TEST_CASE("quoted words come back as they were") {
 }
 
 TEST_CASE("each launcher gets ranks and hosts in its own syntax") {
-  CHECK(launch_words({.hosts = {"a", "b", "c"}, .mpirun = "m"}, "2+1") ==
-        Words{"m", "-n", "3", "--host", "a:2,b:1", "--oversubscribe", "--bind-to", "none"});
-  CHECK(launch_words({.hosts = {"a", "b"}, .mpirun = "m", .kind = cli::Mpirun::hydra}, "4") ==
-        Words{"m", "-n", "4", "-hosts", "a:4"});
-  CHECK(launch_words({.pattern = {"srun", "-N{nodes}", "-n", "{ranks}", "{slots}/{hosts}"},
-                      .hosts = {"a", "b"}},
-                     "2+1") == Words{"srun", "-N2", "-n", "3", "2,1/a:2,b:1"});
+  const auto hosts = cli::parse_host_list("a,b,c");
+  CHECK(launch_words({.mpirun = "m"}, "3") ==
+        Words{"m", "-n", "3", "--bind-to", "none", "--oversubscribe"});
+  CHECK(launch_words({.hosts = hosts, .mpirun = "m"}, "2+1") ==
+        Words{"m", "--host", "a:2,b:1", "-n", "3", "--bind-to", "none"});
+  CHECK(launch_words({.hosts = hosts, .mpirun = "m", .kind = cli::Mpirun::hydra}, "4") ==
+        Words{"m", "-hosts", "a:4", "-n", "4"});
+  CHECK(launch_words(
+            {.pattern = {"srun", "-N{nodes}", "-n", "{ranks}", "{slots}/{hosts}"}, .hosts = hosts},
+            "2+1") == Words{"srun", "-N2", "-n", "3", "2,1/a:2,b:1"});
+}
+
+TEST_CASE("a layout may exceed a host's slots, but not its max_slots") {
+  const cli::Launcher launcher{.hosts = cli::parse_hostfile("a\nb slots=1 max_slots=2", "f")};
+  CHECK_NOTHROW(launcher.check(cli::parse_layouts("3+2")[0]));
+  CHECK_THROWS_WITH(launcher.check(cli::parse_layouts("2+3")[0]),
+                    contains("b would get 3") && contains("max_slots=2"));
 }
 
 TEST_CASE("bad usage is refused before anything runs") {
@@ -267,11 +277,16 @@ TEST_CASE("--output keeps what is added to the user's folder, and repairs what i
   CHECK(fs::equivalent(folder.path("out/untouched"), folder.path("hard")));
 }
 
-TEST_CASE("every run finds the subfolders of an output folder") {
+TEST_CASE("every run finds the subfolders of an output folder, but no emptied checkpoint") {
   const ScratchFolder folder;
-  std::filesystem::create_directories(folder.path("out/a/b"));
-  report_in(check_script(folder, R"(echo same >"$0/a/b/model")"), 0, "identical");
-  CHECK(std::filesystem::is_empty(folder.path("out/a/b")));
+  std::filesystem::create_directories(folder.path("out/a/b2"));
+  folder.write("out/logs/old", "mine");
+  folder.write("out/checkpoint-500/rank/model", "mine");
+  const std::string script =
+      R"(set -e; cd "$0"; echo same >a/b2/model; : >logs/new; test ! -e checkpoint-500)";
+  report_in(check_script(folder, script), 0, "identical");
+  CHECK(std::filesystem::is_empty(folder.path("out/a/b2")));
+  CHECK(read_file(folder.path("out/checkpoint-500/rank/model")) == "mine");
 }
 
 TEST_CASE("--output may be given several times") {

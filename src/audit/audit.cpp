@@ -24,12 +24,13 @@ namespace distinit {
 namespace detail {
 namespace {
 
-/// What rides along with `replicated`, so that a healthy one takes a single exchange.
+/// What the ranks combine in the opening exchange of `replicated`. If they agree, and no trace is
+/// written, that exchange is the call's only communication.
 struct Digest {
   Fingerprint tensors;
-  /// The most that any rank has waiting.
-  std::uint64_t note_bytes = 0;
-  bool disputed = false;
+  /// The largest amount of records that wait on any one rank.
+  std::uint64_t waiting_bytes = 0;
+  bool ranks_differ = false;
   bool has_audit = false;
 
   [[nodiscard]] std::span<std::byte> bytes() { return std::as_writable_bytes(std::span(this, 1)); }
@@ -40,8 +41,9 @@ struct Digest {
     Digest second;
     std::memcpy(&first, lower, sizeof first);
     std::memcpy(&second, upper, sizeof second);
-    first.disputed = first.disputed || second.disputed || first.tensors != second.tensors;
-    first.note_bytes = std::max(first.note_bytes, second.note_bytes);
+    first.ranks_differ =
+        first.ranks_differ || second.ranks_differ || first.tensors != second.tensors;
+    first.waiting_bytes = std::max(first.waiting_bytes, second.waiting_bytes);
     first.has_audit = first.has_audit || second.has_audit;
     std::memcpy(result, &first, sizeof first);
   }
@@ -49,13 +51,17 @@ struct Digest {
 
 }  // namespace
 
-/// What all of a job's `Audit`s share.
+/// The state that all of a job's `Audit` objects share.
+///
+/// `replicated` compares the ranks' fingerprints in one collective. `record` does not communicate:
+/// its records wait on their rank, packed as text, until the next `replicated` or the end of the
+/// job brings them to rank 0. Only rank 0 writes the trace.
 class JobAudit {
  public:
   explicit JobAudit(const Context& dist)
       : dist_(dist),
         traced_(dist.options().trace.has_value()),
-        notes_(dist.options().trace.value_or("")) {}
+        waiting_(dist.options().trace.value_or("")) {}
 
   /// Opens the trace at once, so that a run which dies early is not mistaken for the one before it.
   void begin() {
@@ -69,23 +75,23 @@ class JobAudit {
                   std::span<const TensorView> tensors) {
     refuse_in_child("Audit::replicated");
     Channel& channel = channel_of(group);
-    const std::string fault = fault_in(name, tensors);
+    const std::string problem = problem_with(name, tensors);
     // The ranks are about to prove that they hold the same, so one can do the statistics for all.
     const Wanted wanted{.fingerprint = true, .statistics = group.rank() == 0 && wants_statistics()};
-    const auto records = fault.empty() ? records_of(step, name, tensors, wanted) : Records{};
+    const auto records = problem.empty() ? records_of(step, name, tensors, wanted) : Records{};
 
-    Digest digest{.tensors = fingerprint_of_list(records), .note_bytes = note_bytes()};
+    Digest digest{.tensors = fingerprint_of_list(records), .waiting_bytes = waiting_bytes()};
     const std::string at_step = fmt::format("at step {}", step);
     const Call call{
-        .kind = "Audit::replicated", .label = name, .arguments = at_step, .failure = fault};
+        .kind = "Audit::replicated", .label = name, .arguments = at_step, .failure = problem};
     if (!channel.members().is_world())
       return compare_in_group(channel, call, digest, step, records, tensors);
 
     const auto collective = channel.enter(call, digest.bytes(), Digest::combine);
     warn_of_non_finite(records);
-    if (traced_) collect(channel, digest.note_bytes);
+    if (traced_) collect(channel, digest.waiting_bytes);
 
-    if (digest.disputed) {
+    if (digest.ranks_differ) {
       Divergence divergence = locate_divergence(channel, step, records, tensors);
       write_step(step, {}, &divergence);
       channel.fail_together(ErrorKind::divergence, std::move(divergence.message));
@@ -95,7 +101,7 @@ class JobAudit {
     std::string failure = write_failure_;
     channel.broadcast(failure, 0);
     if (failure.empty()) return;
-    has_told_failure_ = true;
+    has_thrown_failure_ = true;
     channel.fail_together(ErrorKind::system, with_own_name(failure));
   }
 
@@ -106,16 +112,17 @@ class JobAudit {
     if (leaf < 0) {
       fail_input("cannot record {} for leaf {}; leaves count from 0", in_quotes(name), leaf);
     }
-    if (const std::string fault = fault_in(name, tensors); !fault.empty()) fail_input("{}", fault);
+    if (const std::string problem = problem_with(name, tensors); !problem.empty())
+      fail_input("{}", problem);
 
     Records records =
         records_of(step, name, tensors, {.fingerprint = traced_, .statistics = wants_statistics()});
     warn_of_non_finite(records);
-    keep_as_notes(std::move(records), leaf);
+    queue_for_trace(std::move(records), leaf);
   }
 
-  /// Throws if the trace is lost and the program has not been told. A failed job's trace is left
-  /// without its last line, which tells readers so.
+  /// Ends the trace. `together` says whether collectives still work. A failed job's trace gets no
+  /// `end` line. Throws if writing has failed and no earlier call has thrown that error.
   void finish(bool together) {
     try {
       if (together) finish_together();
@@ -125,14 +132,14 @@ class JobAudit {
     }
     if (!together) finish_after_failure();
     has_finished_ = true;
-    if (!write_failure_.empty() && !has_told_failure_)
+    if (!write_failure_.empty() && !has_thrown_failure_)
       fail(ErrorKind::system, "{}", write_failure_);
   }
 
  private:
   using Records = std::vector<Record>;
 
-  /// The fewest bytes of notes that a rank sends at a time, if it has that many.
+  /// A rank sends at least this many bytes of waiting records at a time, if it has that many.
   static constexpr std::size_t least_piece = std::size_t{16} << 10U;
 
   [[nodiscard]] bool wants_statistics() const { return traced_ || !has_warned_; }
@@ -141,14 +148,14 @@ class JobAudit {
     Digest digest;
     {
       const std::scoped_lock lock(mutex_);
-      digest = {.tensors = {}, .note_bytes = note_bytes_, .has_audit = has_begun_};
+      digest = {.tensors = {}, .waiting_bytes = waiting_bytes_, .has_audit = has_begun_};
     }
     Channel& channel = channel_of(dist_);
     const auto collective =
         channel.enter({.kind = "the end of the audit"}, digest.bytes(), Digest::combine);
     if (!digest.has_audit) return;
     begin();
-    collect(channel, digest.note_bytes);
+    collect(channel, digest.waiting_bytes);
     write_on_rank_zero([&] { writer_->finish(/*is_whole=*/!dist_.job().has_ended_in_failure); });
   }
 
@@ -158,18 +165,19 @@ class JobAudit {
     Handover& handover = handover_.emplace(*dist_.job().connection);
     if (dist_.rank() != 0) {
       std::string setting = rank_setting(dist_) + '\n';
-      handover.send([&] { return std::exchange(setting, "") + take_notes(least_piece); });
+      handover.send([&] { return std::exchange(setting, "") + take_waiting(least_piece); });
       return;
     }
-    const auto take_notes_of = [&](int rank, std::string_view notes) {
+    const auto pass_to_writer = [&](int rank, std::string_view packed) {
       begin();
-      write_on_rank_zero([&] { writer_->take_notes(notes, collections_ * dist_.size() + rank); });
+      write_on_rank_zero(
+          [&] { writer_->queue_leaf_records(packed, collections_ * dist_.size() + rank); });
     };
-    while (note_bytes() > 0) take_notes_of(0, take_notes(least_piece));
+    while (waiting_bytes() > 0) pass_to_writer(0, take_waiting(least_piece));
     std::vector<std::string> settings(dist_.size());
     settings[0] = rank_setting(dist_);
     const std::vector<int> silent = handover.receive([&](int rank, std::string_view line) {
-      if (!settings[rank].empty()) return take_notes_of(rank, line);
+      if (!settings[rank].empty()) return pass_to_writer(rank, line);
       settings[rank] = trimmed(line);
     });
     if (writer_) {
@@ -184,15 +192,16 @@ class JobAudit {
     handover.release();
   }
 
-  /// Only the world's rank 0 writes the trace, so a group's tensors travel there as notes: rank
-  /// 0's, or those of every rank if they differ.
+  /// `replicated` on a group other than the world. The world's rank 0 may not be in the group, so
+  /// the records wait as those of `record` do: the group's rank 0's, or every rank's if they
+  /// differ.
   void compare_in_group(Channel& channel, const Call& call, Digest digest, std::int64_t step,
                         const Records& records, std::span<const TensorView> tensors) {
     const std::string list = full_name(channel.members().name, call.label.name());
     {
       const auto collective = channel.enter(call, digest.bytes(), Digest::combine);
-      if (digest.disputed) {
-        if (traced_) keep_as_notes(records_of(step, list, tensors, {true, true}), channel.rank());
+      if (digest.ranks_differ) {
+        if (traced_) queue_for_trace(records_of(step, list, tensors, {true, true}), channel.rank());
         channel.fail_together(ErrorKind::divergence,
                               locate_divergence(channel, step, records, tensors).message);
       }
@@ -201,42 +210,42 @@ class JobAudit {
     Records named = records;
     for (Record& record : named) record.name = full_name(channel.members().name, record.name);
     warn_of_non_finite(named);
-    keep_as_notes(std::move(named), 0);
+    queue_for_trace(std::move(named), 0);
   }
 
-  void keep_as_notes(Records records, int leaf) {
+  void queue_for_trace(Records records, int leaf) {
     if (!traced_ || records.empty()) return;
     if (has_finished_) {
-      if (has_warned_of_late_note_.exchange(true)) return;
+      if (has_warned_of_late_record_.exchange(true)) return;
       log(LogLevel::warn, fmt::format("{} of step {} and later records are not in the trace, since "
                                       "the job had ended; record before dist_finalize()",
                                       in_quotes(records.front().name), records.front().step));
       return;
     }
-    std::string notes;
+    std::string packed;
     for (Record& record : records) {
       record.leaf = leaf;
       record.rank = dist_.rank();
-      notes += packed_record(record);
+      packed += packed_record(record);
     }
     const std::scoped_lock lock(mutex_);
-    const std::size_t bytes = notes.size();
-    notes_.push({{notes_made_++}, std::move(notes)});
-    note_bytes_ += bytes;
+    const std::size_t bytes = packed.size();
+    waiting_.push({{queued_++}, std::move(packed)});
+    waiting_bytes_ += bytes;
   }
 
-  [[nodiscard]] std::uint64_t note_bytes() {
+  [[nodiscard]] std::uint64_t waiting_bytes() {
     const std::scoped_lock lock(mutex_);
-    return note_bytes_;
+    return waiting_bytes_;
   }
 
-  /// The oldest notes, until there are `bytes` of them.
-  [[nodiscard]] std::string take_notes(std::size_t bytes) {
+  /// Removes and returns the oldest waiting records, until they fill `bytes`.
+  [[nodiscard]] std::string take_waiting(std::size_t bytes) {
     const std::scoped_lock lock(mutex_);
-    std::string notes;
-    while (!notes_.empty() && notes.size() < bytes) notes += notes_.pop().text;
-    note_bytes_ -= notes.size();
-    return notes;
+    std::string packed;
+    while (!waiting_.empty() && packed.size() < bytes) packed += waiting_.pop().text;
+    waiting_bytes_ -= packed.size();
+    return packed;
   }
 
   void warn_of_non_finite(const Records& records) {
@@ -262,16 +271,16 @@ class JobAudit {
     write_on_rank_zero([&] { writer_->add_line(trace_header(dist_, settings)); });
   }
 
-  /// Brings the ranks' notes to the writer, and the first time the header too.
-  void collect(Channel& channel, std::uint64_t note_bytes) {
+  /// Brings the ranks' waiting records to the writer. The first call also writes the header.
+  void collect(Channel& channel, std::uint64_t waiting_bytes) {
     if (!has_header_) write_header(channel.gather(rank_setting(dist_)));
     // In rounds, so that rank 0 never holds much at once.
     constexpr std::size_t bytes_in_round = std::size_t{4} << 20U;
     const std::size_t piece = std::max(bytes_in_round / dist_.size(), least_piece);
-    for (std::uint64_t taken = 0; taken < note_bytes; taken += piece) {
+    for (std::uint64_t taken = 0; taken < waiting_bytes; taken += piece) {
       std::int64_t source = collections_ * dist_.size();
-      for (const std::string& notes : channel.gather(take_notes(piece))) {
-        write_on_rank_zero([&] { writer_->take_notes(notes, source++); });
+      for (const std::string& packed : channel.gather(take_waiting(piece))) {
+        write_on_rank_zero([&] { writer_->queue_leaf_records(packed, source++); });
       }
     }
     ++collections_;
@@ -280,7 +289,7 @@ class JobAudit {
   void write_step(std::int64_t step, std::span<const Record> records,
                   const Divergence* divergence) {
     write_on_rank_zero([&] {
-      writer_->add_notes_up_to(step);
+      writer_->add_leaf_records_up_to(step);
       for (const Record& record : records) writer_->add_replicated(record);
       if (divergence != nullptr) writer_->add_line(divergence->json());
       writer_->flush();
@@ -292,21 +301,21 @@ class JobAudit {
   bool has_header_ = false;
   std::atomic<bool> has_warned_ = false;
   std::atomic<bool> has_finished_ = false;
-  std::atomic<bool> has_warned_of_late_note_ = false;
+  std::atomic<bool> has_warned_of_late_record_ = false;
   std::int64_t collections_ = 0;
-  /// MPI may read its messages until the process ends.
+  /// Kept alive, because MPI may read its messages until the process ends.
   std::optional<Handover> handover_;
 
   std::mutex mutex_;
   bool has_begun_ = false;
-  RecordQueue notes_;
-  std::int64_t notes_made_ = 0;
-  std::uint64_t note_bytes_ = 0;
+  RecordQueue waiting_;
+  std::int64_t queued_ = 0;
+  std::uint64_t waiting_bytes_ = 0;
 
   // On rank 0 only.
   std::optional<TraceWriter> writer_;
   std::string write_failure_;
-  bool has_told_failure_ = false;
+  bool has_thrown_failure_ = false;
 };
 
 }  // namespace detail

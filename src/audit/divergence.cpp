@@ -32,7 +32,7 @@ std::string shared_text_from(Channel& channel, int root, std::string text) {
 }
 
 /// The first place at which any rank's list differs from rank 0's.
-std::size_t first_disputed(Channel& channel, std::span<const Record> records) {
+std::size_t first_differing_index(Channel& channel, std::span<const Record> records) {
   std::string mine;
   for (const Record& record : records) mine += identity_of(record) + '\n';
   const std::string theirs = shared_text_from(channel, 0, mine);
@@ -59,7 +59,7 @@ std::vector<Ranks> sides_of(std::span<const std::string> identities) {
   return sides;
 }
 
-/// The bits follow, since two NaNs or two zeros can differ in nothing else.
+/// A float is shown with its bits, since two NaNs or two zeros can differ in nothing else.
 std::string describe_element(DType dtype, const std::byte* element) {
   return with_element_type(dtype, [&]<class T>(T /*type*/) {
     if constexpr (Summable<T>) {
@@ -73,7 +73,7 @@ std::string describe_element(DType dtype, const std::byte* element) {
   });
 }
 
-/// Such as " at [3,1]" where the index alone would leave the reader to divide.
+/// Such as " at [3,1]". Empty for a tensor with fewer than two dimensions.
 std::string describe_position(std::uint64_t element, std::span<const std::int64_t> shape) {
   if (shape.size() < 2) return {};
   std::vector<std::uint64_t> indices(shape.size());
@@ -102,7 +102,8 @@ struct ElementComparison {
   }
 };
 
-/// `root` sends its `tensor` in pieces. Ranks without one of the same form pass nullptr.
+/// Compares each rank's `tensor` with the one that `root` broadcasts in pieces. A rank whose tensor
+/// has another name, type or shape passes nullptr.
 ElementComparison compare_with(Channel& channel, int root, const TensorView* tensor) {
   const std::size_t bytes = shared_from(channel, root, tensor != nullptr ? tensor->data.size() : 0);
   std::vector<std::byte> buffer(std::min(bytes, piece_bytes));
@@ -189,13 +190,14 @@ std::string identity_of(const Record& record) {
 
 Divergence locate_divergence(Channel& channel, std::int64_t step, std::span<const Record> records,
                              std::span<const TensorView> tensors) {
-  const std::size_t index = first_disputed(channel, records);
+  const std::size_t index = first_differing_index(channel, records);
   const bool present = index < records.size();
   const std::vector<std::string> identities =
       channel.gather(present ? identity_of(records[index]) : "");
   const std::vector<Ranks> sides = sides_of(identities);
 
-  // The largest side sets the standard, but may be the one that has no such tensor to name.
+  // The others are compared with a rank of the largest side. If that side lacks the tensor, a rank
+  // of the second side supplies its name.
   std::array<int, 2> speakers{};
   if (channel.rank() == 0) {
     speakers = {sides[0].front(), sides[identities[sides[0].front()].empty() ? 1 : 0].front()};

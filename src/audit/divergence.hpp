@@ -22,15 +22,16 @@ struct Divergence {
   std::optional<std::uint64_t> element{};
   std::string message{};
 
-  /// Its line in a trace.
+  /// The `divergence` line of a trace.
   [[nodiscard]] std::string json() const;
 };
 
 /// What ranks compare of a tensor, as one line.
 [[nodiscard]] std::string identity_of(const Record& record);
 
-/// Goes on with a collective in which the ranks' `records` of `tensors` were found to differ.
-/// The result is on rank 0. No rank needs more than a few MiB for it.
+/// Collective. Finds the first tensor and element in which the ranks differ, once their
+/// fingerprints have been found to. Only rank 0 gets the whole result. No rank needs more than a
+/// few MiB for it.
 [[nodiscard]] Divergence locate_divergence(Channel& channel, std::int64_t step,
                                            std::span<const Record> records,
                                            std::span<const TensorView> tensors);

@@ -13,9 +13,9 @@ namespace distinit::detail {
 namespace {
 
 /// How long a rank may take to hear of the failure and to reach its exit.
-constexpr std::chrono::seconds patience_for_exit{5};
+constexpr std::chrono::seconds exit_timeout{5};
 /// How long rank 0 may take, once it has answered, to hear all other ranks and to save their lines.
-constexpr std::chrono::seconds patience_for_saving{30};
+constexpr std::chrono::seconds saving_timeout{30};
 
 // The kinds of message. Rank 0 acknowledges each piece, and an empty piece is a rank's last.
 constexpr char piece_kind = 'p';
@@ -23,8 +23,8 @@ constexpr char acknowledgement_kind = 'a';
 constexpr char release_kind = 'r';
 
 std::optional<ControlMessages::Message> next_message(ControlMessages& messages,
-                                                     std::chrono::seconds patience) {
-  for (const auto deadline = Clock::now() + patience; Clock::now() < deadline;) {
+                                                     std::chrono::seconds timeout) {
+  for (const auto deadline = Clock::now() + timeout; Clock::now() < deadline;) {
     messages.flush();
     if (auto message = messages.receive()) return message;
     std::this_thread::sleep_for(std::chrono::microseconds(100));
@@ -40,13 +40,13 @@ Handover::Handover(const Connection& connection)
 void Handover::send(const std::function<std::string()>& next_lines) {
   std::string unsent;
   bool has_records = false;
-  for (auto patience = patience_for_exit;; patience = patience_for_saving) {
+  for (auto timeout = exit_timeout;; timeout = saving_timeout) {
     if (unsent.empty()) unsent = next_lines();
     const bool is_last = unsent.empty();
     has_records = has_records || !is_last;
     messages_.send({0, piece_kind, 0, unsent.substr(0, ControlMessages::longest_text)});
     unsent.erase(0, ControlMessages::longest_text);
-    const auto answer = next_message(messages_, patience);
+    const auto answer = next_message(messages_, timeout);
     if (!answer && has_records) {
       log(LogLevel::warn,
           "rank 0 did not answer, so the trace may lack the records that were still waiting. Rank "
@@ -56,7 +56,7 @@ void Handover::send(const std::function<std::string()>& next_lines) {
     if (!answer || answer->kind == release_kind) return;
     if (is_last) break;
   }
-  next_message(messages_, patience_for_saving);
+  next_message(messages_, saving_timeout);
 }
 
 std::vector<int> Handover::receive(
@@ -65,7 +65,7 @@ std::vector<int> Handover::receive(
   std::map<int, std::string> begun;
   for (int rank = 1; rank < size_; ++rank) begun[rank] = "";
   while (!begun.empty()) {
-    const auto piece = next_message(messages_, patience_for_exit);
+    const auto piece = next_message(messages_, exit_timeout);
     if (!piece) break;
     messages_.send({piece->peer, acknowledgement_kind, 0, ""});
     std::string& text = begun[piece->peer] += piece->text;

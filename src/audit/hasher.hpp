@@ -14,7 +14,7 @@ class Hasher {
   /// xxHash's inner loop, compiled for one vector width.
   using Kernel = void (*)(void* state, const void* data, std::size_t bytes);
 
-  /// Those that this CPU can run, the widest first.
+  /// The kernels that this CPU can run, the widest first.
   [[nodiscard]] static std::span<const Kernel> kernels();
 
   explicit Hasher(Kernel kernel = kernels().front());

@@ -12,7 +12,7 @@
 
 namespace distinit::detail {
 
-/// The version of the trace format that this release writes, and the newest that it reads.
+/// The version of the trace format that an audit writes.
 inline constexpr int trace_format = 1;
 inline constexpr std::string_view trace_file_name = "trace.jsonl";
 

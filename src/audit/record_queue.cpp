@@ -18,13 +18,13 @@ namespace {
 
 /// The header that precedes each text in the file.
 struct SpilledHeader {
-  decltype(RecordQueue::Note::key) key;
+  decltype(RecordQueue::Item::key) key;
   std::uint64_t length;
 };
 
-constexpr auto key_of_entry = [](const auto& entry) -> const auto& { return entry.note.key; };
+constexpr auto key_of_entry = [](const auto& entry) -> const auto& { return entry.item.key; };
 
-std::size_t footprint_of(const RecordQueue::Note& note) { return sizeof note + note.text.size(); }
+std::size_t footprint_of(const RecordQueue::Item& item) { return sizeof item + item.text.size(); }
 
 }  // namespace
 
@@ -35,18 +35,18 @@ RecordQueue::~RecordQueue() {
   if (file_ >= 0) close(file_);
 }
 
-void RecordQueue::push(Note note) {
+void RecordQueue::push(Item item) {
   if (bytes_ > max_bytes_) spill();
-  bytes_ += footprint_of(note);
-  insert({.note = std::move(note)});
+  bytes_ += footprint_of(item);
+  insert({.item = std::move(item)});
 }
 
-RecordQueue::Note RecordQueue::pop() {
+RecordQueue::Item RecordQueue::pop() {
   std::ranges::pop_heap(heap_, std::greater(), key_of_entry);
   Entry entry = std::move(heap_.back());
   heap_.pop_back();
   if (entry.run == no_run) {
-    bytes_ -= footprint_of(entry.note);
+    bytes_ -= footprint_of(entry.item);
   } else {
     read_next_of(entry.run);
   }
@@ -54,7 +54,7 @@ RecordQueue::Note RecordQueue::pop() {
     close(std::exchange(file_, -1));
     runs_.clear();
   }
-  return std::move(entry.note);
+  return std::move(entry.item);
 }
 
 void RecordQueue::insert(Entry entry) {
@@ -67,10 +67,10 @@ void RecordQueue::spill() {
   std::ranges::sort(heap_, {}, key_of_entry);
   std::string bytes;
   bytes.reserve(bytes_);
-  for (const auto& [note, run] : heap_) {
+  for (const auto& [item, run] : heap_) {
     if (run != no_run) continue;
-    const SpilledHeader header{note.key, note.text.size()};
-    bytes.append(reinterpret_cast<const char*>(&header), sizeof header).append(note.text);
+    const SpilledHeader header{item.key, item.text.size()};
+    bytes.append(reinterpret_cast<const char*>(&header), sizeof header).append(item.text);
   }
   if (file_ < 0) open_file();
   const std::uint64_t start = runs_.empty() ? 0 : runs_.back().end;
@@ -100,9 +100,9 @@ void RecordQueue::read_next_of(std::size_t run) {
   if (source.next == source.end && source.consumed == source.read_ahead.size()) return;
   SpilledHeader header{};
   read_from(source, &header, sizeof header);
-  Note note{.key = header.key, .text = std::string(header.length, '\0')};
-  read_from(source, note.text.data(), note.text.size());
-  insert({.note = std::move(note), .run = run});
+  Item item{.key = header.key, .text = std::string(header.length, '\0')};
+  read_from(source, item.text.data(), item.text.size());
+  insert({.item = std::move(item), .run = run});
 }
 
 void RecordQueue::read_from(Run& run, void* destination, std::size_t bytes) const {

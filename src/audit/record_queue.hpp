@@ -13,7 +13,7 @@ namespace distinit::detail {
 /// an unnamed file, in sorted runs that are merged as they are read (an external merge sort).
 class RecordQueue {
  public:
-  struct Note {
+  struct Item {
     std::array<std::int64_t, 4> key{};
     std::string text{};
   };
@@ -25,14 +25,15 @@ class RecordQueue {
   ~RecordQueue();
 
   [[nodiscard]] bool empty() const { return heap_.empty(); }
-  [[nodiscard]] const Note& top() const { return heap_.front().note; }
+  [[nodiscard]] const Item& top() const { return heap_.front().item; }
 
   /// Throws if the file cannot be written, and then leaves the queue as it was.
-  void push(Note note);
-  Note pop();
+  void push(Item item);
+  Item pop();
 
  private:
-  /// A sorted part of the file. Its first note is on the heap, and the rest lie between these.
+  /// A sorted part of the file. Its lowest item is on the heap. The others are in `read_ahead`, or
+  /// in the file between the offsets `next` and `end`.
   struct Run {
     std::uint64_t next = 0;
     std::uint64_t end = 0;
@@ -43,7 +44,7 @@ class RecordQueue {
   static constexpr std::size_t no_run = SIZE_MAX;
 
   struct Entry {
-    Note note;
+    Item item;
     std::size_t run = no_run;
   };
 

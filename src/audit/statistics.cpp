@@ -45,7 +45,7 @@ struct LaneSums {
   }
 };
 
-/// From -1 to 1, and far apart for neighbouring positions: multiples of the golden ratio.
+/// A weight from -1 to 1. Multiples of the golden ratio keep neighbours' weights far apart.
 double weight_at(std::size_t position) {
   return static_cast<std::int32_t>(static_cast<std::uint32_t>(position + 1) * 0x9E3779B9U) *
          0x1p-31;

@@ -28,7 +28,7 @@ std::string full_name(std::string_view list, std::string_view tensor) {
   return fmt::format("{}{}{}", list, list.empty() || tensor.empty() ? "" : "/", tensor);
 }
 
-std::string fault_in(std::string_view list, std::span<const TensorView> tensors) {
+std::string problem_with(std::string_view list, std::span<const TensorView> tensors) {
   for (const TensorView& tensor : tensors) {
     const std::string name = full_name(list, tensor.name);
     if (name.size() > max_tensor_name || tensor.shape.size() > max_dimensions) {

@@ -9,7 +9,8 @@
 
 #include "audit/record.hpp"
 
-// From a user's list of tensors, whose name is `list`, to records. Nothing here communicates.
+// Turns the tensors that a user passes to an audit into records. `list` is the name that the user
+// gave to the call. Nothing here communicates.
 
 namespace distinit::detail {
 
@@ -17,7 +18,7 @@ namespace distinit::detail {
 [[nodiscard]] std::string full_name(std::string_view list, std::string_view tensor);
 
 /// Why the list cannot be audited; empty if it can.
-[[nodiscard]] std::string fault_in(std::string_view list, std::span<const TensorView> tensors);
+[[nodiscard]] std::string problem_with(std::string_view list, std::span<const TensorView> tensors);
 
 /// The costly parts of a record, which a rank leaves out if nobody will read them.
 struct Wanted {

@@ -6,7 +6,8 @@
 
 namespace distinit::detail {
 
-/// All that can change this rank's bits, as a JSON object. Ranks that are alike give the same text.
+/// The threads, hardware, libraries and variables that can change this rank's bits, as a JSON
+/// object. Ranks with equal settings return the same text.
 [[nodiscard]] std::string rank_setting(const Context& dist);
 
 /// The first line of a trace, from every rank's `rank_setting`.

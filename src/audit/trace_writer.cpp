@@ -43,9 +43,9 @@ std::string packed_record(const Record& record) {
 
 TraceWriter::TraceWriter(const std::filesystem::path& folder)
     : path_(absolute(folder) / trace_file_name),
-      notes_(path_.parent_path()),
+      waiting_(path_.parent_path()),
       due_(path_.parent_path()),
-      passed_over_(path_.parent_path()) {
+      held_back_(path_.parent_path()) {
   std::error_code error;
   create_directories(folder, error);
   if (error) fail_to_write(error.value());
@@ -58,44 +58,44 @@ TraceWriter::~TraceWriter() {
 
 void TraceWriter::add_line(std::string_view line) { unwritten_.append(line).push_back('\n'); }
 
-void TraceWriter::take_notes(std::string_view packed, std::int64_t source) {
+void TraceWriter::queue_leaf_records(std::string_view packed, std::int64_t source) {
   while (!packed.empty()) {
     const std::int64_t step = parse_number<std::int64_t>(take_until(packed, ' ')).value();
     const int leaf = parse_number<int>(take_until(packed, ' ')).value();
-    notes_.push({{step, leaf, source, arrivals_++}, std::string(take_until(packed, '\n'))});
+    waiting_.push({{step, leaf, source, arrivals_++}, std::string(take_until(packed, '\n'))});
   }
 }
 
-void TraceWriter::add_notes_up_to(std::int64_t step) {
+void TraceWriter::add_leaf_records_up_to(std::int64_t step) {
   using Steps = std::numeric_limits<std::int64_t>;
   // A falling step starts another pass, so what was held for later steps belongs to the last one.
-  if (step_ && step < *step_) add_notes_between(*step_, Steps::max());
-  add_notes_between(Steps::min(), step);
+  if (step_ && step < *step_) add_leaf_records_between(*step_, Steps::max());
+  add_leaf_records_between(Steps::min(), step);
 }
 
-void TraceWriter::add_notes_between(std::int64_t first_step, std::int64_t last_step) {
+void TraceWriter::add_leaf_records_between(std::int64_t first_step, std::int64_t last_step) {
   // `turn` is the index of a record among those of its leaf in this step.
   std::pair<std::int64_t, std::int64_t> last(0, Record::everywhere);
   std::int64_t turn = 0;
-  while (!notes_.empty() && notes_.top().key[0] <= last_step) {
-    RecordQueue::Note note = notes_.pop();
-    const std::pair place(note.key[0], note.key[1]);
+  while (!waiting_.empty() && waiting_.top().key[0] <= last_step) {
+    RecordQueue::Item item = waiting_.pop();
+    const std::pair place(item.key[0], item.key[1]);
     if (place.first < first_step) {
-      passed_over_.push(std::move(note));
+      held_back_.push(std::move(item));
       continue;
     }
     turn = std::exchange(last, place) == place ? turn + 1 : 0;
-    due_.push({{place.first, turn, place.second}, std::move(note.text)});
+    due_.push({{place.first, turn, place.second}, std::move(item.text)});
   }
-  while (!passed_over_.empty()) notes_.push(passed_over_.pop());
+  while (!held_back_.empty()) waiting_.push(held_back_.pop());
 
-  // The leaves' first notes share a call number, as do their second ones.
+  // The leaves' first records share a call number, as do their second ones.
   for (last = {0, -1}; !due_.empty();) {
-    const RecordQueue::Note note = due_.pop();
-    const std::pair step_and_turn(note.key[0], note.key[1]);
+    const RecordQueue::Item item = due_.pop();
+    const std::pair step_and_turn(item.key[0], item.key[1]);
     move_to(step_and_turn.first);
     if (std::exchange(last, step_and_turn) != step_and_turn) ++next_call_;
-    add_record(next_call_ - 1, note.text);
+    add_record(next_call_ - 1, item.text);
     if (unwritten_.size() > max_unwritten_bytes) flush();
   }
 }
@@ -111,7 +111,7 @@ void TraceWriter::flush() {
 }
 
 void TraceWriter::finish(bool is_whole) {
-  add_notes_up_to(std::numeric_limits<std::int64_t>::max());
+  add_leaf_records_up_to(std::numeric_limits<std::int64_t>::max());
   if (is_whole) add_line(fmt::format(R"({{"type":"end","records":{}}})", records_));
   flush();
   check_place();

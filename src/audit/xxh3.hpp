@@ -1,7 +1,8 @@
 #pragma once
 
 // xxHash picks its vector code when it is compiled, so the build compiles it once for each width.
-// Those files include nothing else: the linker might keep their copy of an inline function.
+// Those files must include nothing else, or the linker might keep their AVX copy of an inline
+// function for all callers.
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>

@@ -16,8 +16,8 @@ parser.add_argument("tracer", choices=["none", "light", "tolerance", "full"])
 tracer = parser.parse_args().tracer
 folder = tempfile.TemporaryDirectory()
 if tracer != "none":
-    window = {"step": TRACED_STEP, "filling": 0} if tracer == "full" else None
-    settings = {"steps": None, "measures": tracer == "tolerance", "window": window}
+    window = {"step": TRACED_STEP, "batch": None, "filling": 0} if tracer == "full" else None
+    settings = {"steps": None, "sketches": tracer == "tolerance", "window": window}
     os.environ["_DISTINIT_TRACER"] = json.dumps({"folder": folder.name, **settings})
     sys.path.insert(0, str(Path(__file__).parents[1] / "python/tracer"))
     import distinit_tracer.record

@@ -1,4 +1,6 @@
-distinit_glob(sources *.cpp */*.cpp)
+# The command, with the three libraries that only it uses.
+set(src ${PROJECT_SOURCE_DIR}/src)
+distinit_glob(sources *.cpp */*.cpp ${src}/trace/*.cpp ${src}/launch/*.cpp ${src}/report/*.cpp)
 list(FILTER sources EXCLUDE REGEX /cli/main[a-z_]*.cpp$)
 # Its functions take nlohmann's types, so the library does not export them.
 list(APPEND sources ../plan/json.cpp)
@@ -11,17 +13,17 @@ set_target_properties(distinit_commands PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_compile_options(distinit_commands PRIVATE $<$<CONFIG:Release>:-O1>)
 set_source_files_properties(command_line.cpp PROPERTIES COMPILE_OPTIONS -O0)
 set_source_files_properties(
-  launch/installation.cpp PROPERTIES COMPILE_DEFINITIONS
-                                     DISTINIT_BUILT_WITH_MPIRUN="${MPIEXEC_EXECUTABLE}")
+  ../launch/installation.cpp PROPERTIES COMPILE_DEFINITIONS
+                                        DISTINIT_BUILT_WITH_MPIRUN="${MPIEXEC_EXECUTABLE}")
 
-# `check` carries scripts/on-hosts within it.
-set(on_hosts ${PROJECT_SOURCE_DIR}/scripts/on-hosts)
+# The command embeds the script that simulates hosts.
+set(on_hosts ${PROJECT_SOURCE_DIR}/src/launch/on-hosts)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${on_hosts})
 file(READ ${on_hosts} on_hosts_text)
 file(CONFIGURE OUTPUT on_hosts_text.inc CONTENT "R\"script(@on_hosts_text@)script\"\n" @ONLY)
 
-# It carries the tracer too.
-set(tracer ${PROJECT_SOURCE_DIR}/src/tracer)
+# It also embeds the tracer's Python source.
+set(tracer ${PROJECT_SOURCE_DIR}/src/python/tracer)
 file(GLOB_RECURSE tracer_files RELATIVE ${tracer} CONFIGURE_DEPENDS ${tracer}/*.py)
 set(tracer_entries "")
 foreach(name IN LISTS tracer_files)

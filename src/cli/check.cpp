@@ -1,31 +1,23 @@
+// `distinit check`: reads the flags, and leaves the runs to check/runner.cpp.
+
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
 #include <cstdio>
 
 #include "cli/check/runner.hpp"
 #include "cli/commands.hpp"
 #include "cli/output.hpp"
 #include "cli/report_targets.hpp"
+#include "launch/shell_words.hpp"
 #include "options/settings.hpp"
 #include "support/fail.hpp"
-#include "support/text.hpp"
 
 namespace distinit::cli {
 namespace {
 
 constexpr std::string_view default_layouts = "1,2,3";
 constexpr Seconds default_run_timeout{1800};
-
-double parse_tolerance(const std::string& text) {
-  const auto value = detail::parse_number<double>(detail::trimmed(text));
-  if (!value || std::isnan(*value) || *value < 0 || *value >= 1) {
-    detail::fail_input("--tolerance cannot be {}; give a relative gap from 0 up to 1, such as 1e-4",
-                       detail::in_quotes(text));
-  }
-  return *value;
-}
 
 class CheckCommand : public Command {
  public:
@@ -74,10 +66,8 @@ class CheckCommand : public Command {
     try {
       return targets_.deliver(run_check(request));
     } catch (const Interrupted& interruption) {
-      // A shell stops its script only if we die of the signal ourselves.
       std::fputs("interrupted\n", stderr);
-      std::signal(interruption.signal, SIG_DFL);
-      std::raise(interruption.signal);
+      interruption.raise_again();
       return exit_unusable;
     }
   }
@@ -85,9 +75,7 @@ class CheckCommand : public Command {
  private:
   [[nodiscard]] Launcher chosen_launcher() const {
     Launcher launcher{.mpirun = default_mpirun(detail::read_environment())};
-    if (hostfile_) {
-      for (const HostSlots& host : read_hostfile(*hostfile_)) launcher.hosts.push_back(host.name);
-    }
+    if (hostfile_) launcher.hosts = read_hostfile(*hostfile_);
     if (launcher_) launcher.pattern = split_command(*launcher_);
     if (launcher_ && launcher.pattern.empty()) {
       detail::fail_input("--launcher is empty; give a command such as 'srun -K -n {{ranks}}'");
@@ -106,10 +94,10 @@ class CheckCommand : public Command {
         .keep = keep_,
         .timeout = timeout_.value_or(default_run_timeout),
         .torch = torch_,
+        .tolerance = tolerance_,
         .steps = steps_};
     request.layouts.insert(request.layouts.begin(), Layout(request.layouts.front()));
     for (const Layout& layout : request.layouts) request.launcher.check(layout);
-    if (tolerance_) request.tolerance = parse_tolerance(*tolerance_);
     if (tolerance_ && !torch_ && outputs_.empty())
       detail::fail_input("--tolerance needs --torch, or a file of tensors in --output");
     if (steps_ && !torch_) detail::fail_input("--steps needs --torch, which counts the steps");
@@ -119,7 +107,7 @@ class CheckCommand : public Command {
 
   bool torch_ = false;
   std::optional<std::int64_t> steps_;
-  std::optional<std::string> tolerance_;
+  std::optional<double> tolerance_;
   std::optional<std::string> layouts_;
   std::optional<std::string> cpus_;
   std::optional<std::string> hostfile_;

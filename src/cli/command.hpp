@@ -7,20 +7,18 @@
 #include <variant>
 #include <vector>
 
-namespace distinit::cli {
+#include "report/exit_status.hpp"
 
-inline constexpr int exit_ok = 0;
-/// Runs or ranks differ, or `doctor` found a problem.
-inline constexpr int exit_found_problem = 1;
-/// Bad usage, bad input, a command that failed to run, or nothing to compare.
-inline constexpr int exit_unusable = 2;
+namespace distinit::cli {
 
 /// A flag such as "--json", or a required positional argument such as "A". Subcommands describe
 /// theirs as data, so that only command_line.cpp has to compile the parser.
 struct Argument {
   std::string name;
+  /// Where the parser stores the value. A `double` is a tolerance, from 0 up to 1.
   std::variant<bool*, std::optional<std::string>*, std::optional<int>*,
-               std::optional<std::int64_t>*, std::optional<Seconds>*, std::vector<std::string>*>
+               std::optional<std::int64_t>*, std::optional<double>*, std::optional<Seconds>*,
+               std::vector<std::string>*>
       target;
   std::string help;
   /// What the help shows for the value, such as "FILE".
@@ -35,11 +33,12 @@ struct Invocation {
   std::vector<std::string> program;
 };
 
+/// One subcommand of `distinit`, such as `check`. commands.hpp lists them all.
 class Command {
  public:
   virtual ~Command() = default;
 
-  /// Their targets are members of the command, and are filled before `run`.
+  /// Each argument's target is a member of the command. The parser fills it before calling `run`.
   [[nodiscard]] virtual std::vector<Argument> arguments() = 0;
 
   /// Returns the exit status, or throws.

@@ -32,6 +32,11 @@ Value parsed(const std::string& name, const std::string& text) {
     if (const auto time = detail::parse_duration(text)) return *time;
     detail::fail_input("{} cannot be {}; use seconds, or a time such as 5min", name,
                        detail::in_quotes(text));
+  } else if constexpr (std::is_same_v<Value, double>) {
+    const auto gap = detail::parse_number<double>(detail::trimmed(text));
+    if (gap && *gap >= 0 && *gap < 1) return *gap;
+    detail::fail_input("{} cannot be {}; give a relative gap from 0 up to 1, such as 1e-4", name,
+                       detail::in_quotes(text));
   } else if constexpr (std::is_integral_v<Value>) {
     if (const auto number = detail::parse_number<Value>(detail::trimmed(text))) return *number;
     detail::fail_input("{} cannot be {}; use a whole number", name, detail::in_quotes(text));
@@ -76,7 +81,8 @@ Subcommand add_subcommand(CLI::App& app, const CommandEntry& entry) {
   return result;
 }
 
-/// Where a launcher's own flags end. CLI11 has no long flags with one dash, so those get a second.
+/// The index of the first word after the flags of `distinit run`. This also rewrites mpirun's
+/// spellings, such as -np, with two dashes, because CLI11 has no long flags with one dash.
 std::size_t end_of_flags(const CLI::App& parser, std::span<char*> words) {
   static std::array<std::string, 3> long_flags{"--np", "--host", "--hostfile"};
   std::size_t at = 2;
@@ -92,7 +98,7 @@ std::size_t end_of_flags(const CLI::App& parser, std::span<char*> words) {
   return std::min(at, words.size());
 }
 
-/// Takes out of the command line what the parser must not see.
+/// Removes the user's program and the library's flags from the command line, and returns them.
 Invocation take_invocation(const Subcommand& chosen, int& argc, char** argv) {
   const CommandEntry& entry = *chosen.entry;
   Invocation invocation;
@@ -109,7 +115,7 @@ Invocation take_invocation(const Subcommand& chosen, int& argc, char** argv) {
   return invocation;
 }
 
-/// The parser ends with an error for --help and --version too.
+/// Prints the parser's message and returns the exit status. --help and --version also end here.
 int explain(const CLI::App& app, const CLI::Error& error) {
   std::ostringstream text;
   const int status = app.exit(error, text);

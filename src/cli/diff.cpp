@@ -1,21 +1,15 @@
+// `distinit diff`: compares two saved traces, and reports as `check` does.
+
 #include <array>
 
 #include "cli/commands.hpp"
-#include "report/notes.hpp"
 #include "cli/report_targets.hpp"
+#include "report/notes.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
 
 namespace distinit::cli {
 namespace {
-
-Run run_of_trace(const std::string& path, const TraceReader& trace) {
-  const TraceSummary& summary = trace.summary();
-  return {.name = path,
-          .verdict = summary.divergence ? Verdict::ranks_disagree : Verdict::identical,
-          .layout = summary.header.layout,
-          .trace = summary};
-}
 
 TraceReader open_filled_trace(const std::string& path) {
   TraceReader trace = TraceReader::open(path);
@@ -35,32 +29,48 @@ void skip_to(std::int64_t step, TraceReader& trace, const std::string& path) {
   }
 }
 
+void require_comparable(const TraceHeader& one, const TraceHeader& other, bool has_tolerance) {
+  if (one.is_from_tracer != other.is_from_tracer) {
+    detail::fail_input(
+        "one trace is from an audit and the other from check --torch; give two of the same kind");
+  }
+  if (has_tolerance && !(one.has_sketches && other.has_sketches)) {
+    detail::fail_input(
+        "--tolerance needs two traces from check --torch --tolerance, which records the sums that "
+        "a gap is measured from");
+  }
+}
+
 Report diff_traces(const std::string& first_path, const std::string& second_path,
-                   std::optional<std::int64_t> from_step) {
+                   std::optional<std::int64_t> from_step, std::optional<double> tolerance) {
   TraceReader expected = open_filled_trace(first_path);
   TraceReader found = open_filled_trace(second_path);
+  require_comparable(expected.summary().header, found.summary().header, tolerance.has_value());
   expected.count_steps_like(found);
   found.count_steps_like(expected);
   if (from_step) {
     skip_to(*from_step, expected, first_path);
     skip_to(*from_step, found, second_path);
   }
-  Comparison comparison = compare_traces(expected, found);
-  Run reference = run_of_trace(first_path, expected);
-  Run run = run_of_trace(second_path, found);
+  Run run{.name = second_path, .layout = found.summary().header.layout};
+  run.compare(expected, found, tolerance);
+  Run reference{
+      .name = first_path, .layout = expected.summary().header.layout, .trace = expected.summary()};
+  for (Run* side : {&reference, &run})
+    side->verdict = side->trace->divergence ? Verdict::ranks_disagree : Verdict::identical;
 
-  if (!expected.summary().divergence && !found.summary().divergence) {
-    if (comparison.first) {
+  if (!reference.trace->divergence && !run.trace->divergence) {
+    if (run.trace_fails()) {
       run.verdict = Verdict::differs;
-      run.causes =
-          likely_causes(expected.summary().header, found.summary().header, comparison.first);
-    } else if (expected.summary().finished != found.summary().finished) {
-      (found.summary().finished ? reference : run).verdict = Verdict::differs;
-    } else if (!found.summary().finished) {
+      run.find_causes(reference.trace->header);
+    } else if (reference.trace->finished != run.trace->finished) {
+      (run.trace->finished ? reference : run).verdict = Verdict::differs;
+    } else if (!run.trace->finished) {
       reference.verdict = run.verdict = Verdict::incomplete;
+    } else if (run.trace_differs()) {
+      run.verdict = Verdict::within_tolerance;
     }
   }
-  run.comparison = std::move(comparison);
   Report report{.command = "diff",
                 .program = {first_path, second_path},
                 .runs = {std::move(reference), std::move(run)}};
@@ -74,6 +84,8 @@ class DiffCommand : public Command {
     std::vector<Argument> all = targets_.arguments();
     all.push_back({"--from-step", &from_step_,
                    "Leave out earlier steps; 5 for a run that resumed after 4", "STEP"});
+    all.push_back({"--tolerance", &tolerance_,
+                   "For traces of check --torch, pass rounding up to this relative gap", "X"});
     all.push_back({"A", &first_, "The reference: a trace, or the folder that holds it", "PATH"});
     all.push_back({"B", &second_, "The trace to compare with it", "PATH"});
     return all;
@@ -81,13 +93,14 @@ class DiffCommand : public Command {
 
   int run(const Invocation& /*invocation*/) override {
     targets_.check(std::array{TraceReader::file_at(*first_), TraceReader::file_at(*second_)});
-    return targets_.deliver(diff_traces(*first_, *second_, from_step_));
+    return targets_.deliver(diff_traces(*first_, *second_, from_step_, tolerance_));
   }
 
  private:
   std::optional<std::string> first_;
   std::optional<std::string> second_;
   std::optional<std::int64_t> from_step_;
+  std::optional<double> tolerance_;
   ReportTargets targets_;
 };
 

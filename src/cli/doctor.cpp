@@ -1,3 +1,6 @@
+// `distinit doctor`: surveys every rank, diagnoses the job on rank 0, and tries a sum over MPI and
+// one over NCCL.
+
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -8,10 +11,10 @@
 #include "cli/doctor/diagnosis.hpp"
 #include "cli/output.hpp"
 #include "cli/placement.hpp"
-#include "report/escape.hpp"
 #include "device/shared_communicators.hpp"
 #include "facts/launcher.hpp"
 #include "plan/json.hpp"
+#include "report/escape.hpp"
 #include "runtime/startup.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
@@ -25,10 +28,10 @@ using Diagnoses = std::vector<Diagnosis>;
 
 constexpr std::array severity_names{"ok", "note", "problem"};
 
-/// Collective. Goes through MPI itself, which distinit's own sums spare within a host, and is long
-/// enough for the protocol that large messages take.
+/// Collective. Calls MPI directly, because distinit's own sums use shared memory within a host. The
+/// message is long enough to exercise MPI's protocol for large messages.
 Diagnosis try_mpi_sum(const Context& dist) {
-  // A sum that times out is still MPI's to write to.
+  // The buffer is static, because MPI may still write to it after the sum has timed out.
   static std::vector<std::int64_t> values;
   values.resize(1U << 17U);
   const std::int64_t size = dist.size();
@@ -65,7 +68,7 @@ Diagnosis try_nccl_sum(const Context& dist) {
           .message = fmt::format("a sum over NCCL is right on {}", counted(gpus, "GPU"))};
 }
 
-/// Collective. Whether every rank has a GPU of its own; else NCCL's failure would be no news.
+/// Collective. Whether every rank has a GPU of its own. Without that, NCCL is sure to fail.
 bool can_use_nccl(const Context& dist, const Placement& job, const Diagnoses& found) {
   const auto has_gpu = [](const detail::RankPlan& plan) { return !plan.gpu.devices.empty(); };
   bool can = std::ranges::all_of(job.plans, has_gpu) &&
@@ -164,10 +167,11 @@ class DoctorCommand : public Command {
       const detail::LauncherFacts& launcher = detail::the_job().facts.launcher;
       const std::optional<Diagnosis> finding = wrong_launcher(launcher);
       if (!finding) throw;
-      // Without a size, rank 0 notices nothing unless it is told of neighbours on its host.
-      const bool stands_in = !launcher.size && launcher.rank == 1 &&
-                             (!launcher.local_size || launcher.local_rank != 1);
-      return conclude(launcher.rank.value_or(0) == 0 || stands_in, {}, {*finding});
+      // If the launcher gives no size and rank 0 has no neighbour on its host, rank 0 cannot notice
+      // the conflict. Rank 1 then reports it.
+      const bool reports_for_rank_zero = !launcher.size && launcher.rank == 1 &&
+                                         (!launcher.local_size || launcher.local_rank != 1);
+      return conclude(launcher.rank.value_or(0) == 0 || reports_for_rank_zero, {}, {*finding});
     }
     const JobSurvey job_survey = gather_survey(*dist);
     Diagnoses found = dist->rank() == 0 ? diagnose(job_survey) : Diagnoses{};

@@ -1,3 +1,6 @@
+// `distinit exec`: does the start-up on each rank, and then replaces itself with the user's
+// program. The program receives its GPUs, threads and seeds through environment variables.
+
 #include <fmt/format.h>
 
 #include <cstdlib>
@@ -10,10 +13,10 @@
 #include "cli/exec/process_state.hpp"
 #include "cli/exec/rendezvous.hpp"
 #include "cli/output.hpp"
-#include "launch/program.hpp"
 #include "facts/launcher.hpp"
 #include "facts/processor.hpp"
 #include "facts/topology.hpp"
+#include "launch/program.hpp"
 #include "plan/cores.hpp"
 #include "runtime/affinity.hpp"
 #include "runtime/startup.hpp"
@@ -30,7 +33,7 @@ using detail::Environment;
 Environment start_and_end_mpi(const Invocation& invocation, const Environment& inherited,
                               bool for_torch) {
   if (detail::detect_launcher(inherited).name.empty()) {
-    // Else Open MPI starts a daemon, which the program would find among its children.
+    // Otherwise Open MPI starts a daemon, which the program would find among its children.
     detail::write_variable("OMPI_MCA_ess_singleton_isolated", "1");
   }
   const Context& dist = detail::start_once(

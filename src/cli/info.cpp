@@ -1,3 +1,5 @@
+// `distinit info`: starts a job, and prints what each rank was given.
+
 #include "cli/commands.hpp"
 #include "cli/output.hpp"
 #include "cli/placement.hpp"
@@ -16,7 +18,7 @@ class InfoCommand : public Command {
 
   int run(const Invocation& invocation) override {
     const Context& dist = dist_init(invocation.flags, {});
-    // `plan --facts` needs it to bind, and to draw.
+    // `plan --facts` reads this JSON, and needs each host's topology to bind cores and to draw.
     std::optional<detail::Topology>& topology = dist.job().facts.topology;
     if (json_ && dist.local_rank() == 0 && !topology) {
       topology = detail::read_topology(detail::read_environment());

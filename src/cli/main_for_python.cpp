@@ -1,4 +1,5 @@
-// The Python package calls the command as a library, since only it knows which MPI to load.
+// The entry point of the `distinit` command in the Python package. Python first chooses and loads
+// an MPI library, and then calls the command as a shared library.
 
 #include <cstdlib>
 

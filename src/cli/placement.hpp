@@ -7,7 +7,7 @@
 #include "plan/plan.hpp"
 #include "transport/roster.hpp"
 
-// Who gets what, as `info` and `plan` show it.
+// Prints the GPUs, CPUs, threads and seed of each rank, for `info` and `plan`.
 
 namespace distinit::cli {
 

@@ -1,3 +1,5 @@
+// `distinit plan`: runs the planners of start-up without MPI, on this machine or on saved facts.
+
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -9,10 +11,10 @@
 #include "cli/placement.hpp"
 #include "cli/plan/inputs.hpp"
 #include "cli/plan/picture.hpp"
-#include "report/escape.hpp"
 #include "facts/gpus.hpp"
 #include "plan/gpu_pool.hpp"
 #include "plan/visible_devices.hpp"
+#include "report/escape.hpp"
 #include "runtime/startup.hpp"
 #include "support/fail.hpp"
 
@@ -23,7 +25,7 @@ using detail::RankFacts;
 
 constexpr int max_planned_ranks = 2048;
 
-/// Puts a saved machine's hardware in the place of this one's. The variables stay.
+/// Replaces the hardware in `facts` by a saved machine's. What came from variables is kept.
 void use_saved_machine(RankFacts& facts, const std::string& path) {
   detail::SavedMachine machine = saved_machine_from(read_plan_input(path), path);
   facts.host = std::filesystem::path(path).stem();
@@ -68,7 +70,7 @@ std::vector<RankFacts> ranks_like(const RankFacts& first, std::optional<int> ask
   return ranks;
 }
 
-/// `given` counts as if the saved job had been given it too.
+/// The facts of a saved job, as if that job had also been started with the options in `given`.
 std::vector<RankFacts> saved_ranks(const std::string& path, const detail::Settings& given) {
   std::vector<RankFacts> ranks = saved_job_from(read_plan_input(path), path);
   for (const auto& [name, setting] : given) {

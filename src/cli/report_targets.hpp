@@ -11,15 +11,16 @@
 
 namespace distinit::cli {
 
-/// The flags that say where a report goes.
+/// The flags `--json`, `--junit` and `--html`, which `check` and `diff` share. This writes the
+/// report in the forms that they ask for.
 class ReportTargets {
  public:
   [[nodiscard]] std::vector<Argument> arguments();
 
-  /// Throws, before any time is spent, if a file cannot be written or is one of `inputs`.
+  /// Throws if a report's file cannot be written or is one of `inputs`. Call it before any run.
   void check(std::span<const std::filesystem::path> inputs) const;
 
-  /// Returns the exit status.
+  /// Prints the report and writes its files. Returns the exit status for its verdict.
   [[nodiscard]] int deliver(const Report& report) const;
 
  private:

@@ -1,3 +1,6 @@
+// `distinit run`: turns flags in the style of torchrun or horovodrun into a command for MPI's own
+// launcher, and starts that.
+
 #include <algorithm>
 #include <filesystem>
 

@@ -57,8 +57,8 @@ int slot_count(std::string_view text, const std::string& place) {
 /// A name with its "=" and its value, or a bare word.
 using HostSetting = std::pair<std::string, std::string_view>;
 
-/// Those in such as ":4", " slots = 4 port=22" or ":4:ifhn=a". Nothing if a bare word comes first,
-/// since that is likely a second host.
+/// Parses what follows a host's name, such as ":4", " slots = 4 port=22" or ":4:ifhn=a". Returns
+/// nothing if a bare word comes first, since that is likely a second host.
 std::optional<std::vector<HostSetting>> settings_after_host(std::string_view rest) {
   const auto take_word = [&](std::string_view ends) {
     const std::string_view word = rest.substr(0, rest.find_first_of(ends));
@@ -127,6 +127,7 @@ HostSlots host_in_line(std::string_view line, const std::string& place) {
   return found;
 }
 
+/// Lists each host once, and adds up the slots of a host that is named several times.
 struct HostCollector {
   std::vector<HostSlots> in_order;
   std::map<std::string, std::size_t> index_by_name;
@@ -188,6 +189,12 @@ std::vector<HostSlots> parse_host_list(std::string_view text) {
   for (const std::string_view item : detail::split(text, ','))
     hosts.add(host_in_line(detail::trimmed(item), "an entry of -H"));
   return hosts.in_order;
+}
+
+void require_within_max_slots(const HostSlots& host) {
+  if (!host.max_slots || host.slots <= host.max_slots) return;
+  detail::fail_input("{} would get {} ranks, but has max_slots={}; ask for fewer, or raise that",
+                     host.name, *host.slots, *host.max_slots);
 }
 
 std::string as_host_list(std::span<const HostSlots> hosts) {

@@ -6,17 +6,16 @@
 #include <string_view>
 #include <vector>
 
-// How users name hosts. Each parser throws an input error.
+// Reads host files and lists of hosts. Each function throws an input error for bad input.
 
 namespace distinit::cli {
 
 struct HostSlots {
   std::string name;
   std::optional<int> slots{};
-  /// The most ranks that it may get.
+  /// The most ranks that the host may get.
   std::optional<int> max_slots{};
-  /// Its line says `slots=auto`, which stands for its number of cores. Only the launcher knows
-  /// that.
+  /// The host has `slots=auto`, which means its number of cores. Only the launcher knows that.
   bool has_auto_slots = false;
 };
 
@@ -30,7 +29,10 @@ inline constexpr int max_job_ranks = 1'000'000;
 /// Such as "node0:2,node1:1".
 [[nodiscard]] std::vector<HostSlots> parse_host_list(std::string_view text);
 
-/// For hosts that all have a count.
+/// Throws if `slots`, the number of ranks that the host is about to get, exceeds its `max_slots`.
+void require_within_max_slots(const HostSlots& host);
+
+/// The inverse of `parse_host_list`. Every host must have a number of slots.
 [[nodiscard]] std::string as_host_list(std::span<const HostSlots> hosts);
 
 }  // namespace distinit::cli

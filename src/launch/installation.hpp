@@ -14,7 +14,7 @@ struct Installation {
   std::string mpirun;
 };
 
-/// That of a build from source, unless the Python package has changed it.
+/// The defaults suit a build from source. The Python package overwrites them as the command starts.
 [[nodiscard]] Installation& installation();
 
 }  // namespace distinit::cli

@@ -12,7 +12,8 @@
 namespace distinit::cli {
 namespace {
 
-/// These describe one host or one login, or the launcher sets them itself.
+/// These variables are not passed on to other hosts. They describe one host or one login, or the
+/// launcher sets them itself.
 constexpr auto host_variables = std::to_array<std::string_view>(
     {"HOSTNAME", "HOST", "DISPLAY", "PWD", "OLDPWD", "SHLVL", "TMPDIR", "XDG_RUNTIME_DIR", "_"});
 constexpr auto host_variable_prefixes = std::to_array<std::string_view>(
@@ -35,8 +36,8 @@ void check_count(std::string_view flag, std::optional<int> count) {
     detail::fail_input("{} cannot be {}; give from 1 to {} ranks", flag, *count, max_job_ranks);
 }
 
-/// The hosts that get ranks, each with exactly its number. They are filled in order, and those
-/// without a count share the rest evenly.
+/// The hosts that get ranks, each with `slots` set to its number of ranks. The hosts are filled in
+/// order, and those without a count share the remaining ranks evenly.
 std::vector<HostSlots> filled_hosts(const JobShape& shape) {
   std::vector<HostSlots> hosts = shape.hosts;
   std::int64_t slots = 0;
@@ -70,11 +71,7 @@ std::vector<HostSlots> filled_hosts(const JobShape& shape) {
   for (HostSlots& host : hosts) {
     host.slots = std::min(*host.slots, left);
     left -= *host.slots;
-    if (host.max_slots && host.slots > host.max_slots) {
-      detail::fail_input(
-          "{} would get {} ranks, but has max_slots={}; ask for fewer, or raise that", host.name,
-          *host.slots, *host.max_slots);
-    }
+    require_within_max_slots(host);
   }
   std::erase_if(hosts, [](const HostSlots& host) { return host.slots == 0; });
   return hosts;
@@ -92,7 +89,7 @@ std::vector<std::string> flags_for_job(const JobShape& shape, Mpirun kind,
   std::optional<int> ranks = shape.ranks;
   if (!shape.hosts.empty()) {
     const std::vector<HostSlots> hosts = filled_hosts(shape);
-    flags = flags_for_hosts(kind, hosts);
+    flags = {is_open_mpi ? "--host" : "-hosts", as_host_list(hosts)};
     ranks = 0;
     for (const HostSlots& host : hosts) *ranks += *host.slots;
   } else if (is_local) {
@@ -115,7 +112,7 @@ std::vector<std::string> flags_for_job(const JobShape& shape, Mpirun kind,
   // Hydra passes on the environment, allows more ranks than cores, and binds none.
   if (!is_open_mpi) return flags;
 
-  // Else each of two ranks would get one core, whatever its thread count.
+  // Otherwise each of two ranks would get one core, whatever its thread count.
   flags.insert(flags.end(), {"--bind-to", "none"});
   // With this flag, Open MPI 5 would put all ranks of several hosts on the first.
   if (is_local) flags.emplace_back("--oversubscribe");

@@ -4,11 +4,12 @@
 #include <string>
 #include <vector>
 
+#include "launch/hosts.hpp"
 #include "launch/mpirun.hpp"
 
 namespace distinit::cli {
 
-/// Where the user of `distinit run` wants ranks.
+/// How many ranks a job should have, and on which hosts.
 struct JobShape {
   std::optional<int> ranks{};
   std::optional<int> ranks_per_host{};

@@ -22,7 +22,8 @@ namespace {
 constexpr int seconds_to_collect_ranks = 10;
 constexpr int seconds_to_end_job = 20;
 
-/// Each rank leads a process group, which has its workers too. Returns whether there was any.
+/// Signals each rank's process group, which includes its workers. Returns false if there is no
+/// rank.
 bool signal_local_ranks(pid_t launcher, int signal) {
   bool any = false;
   for (const pid_t child : detail::children_of_process(launcher)) {
@@ -80,7 +81,8 @@ class SignalRelay {
 
   void pass_on(const siginfo_t& info) {
     const int signal = info.si_signo;
-    // The launcher passes on the user's two itself. Only it can end ranks that ignore the others.
+    // The launcher passes SIGUSR1 and SIGUSR2 on by itself. The first other signal goes straight to
+    // the ranks, so that they can save. A second one goes to the launcher, which then kills them.
     const bool ends_job = signal != SIGUSR1 && signal != SIGUSR2;
     // Ctrl-C has reached the launcher too, but a hang-up goes to the session's leader alone.
     const bool is_from_terminal =
@@ -142,7 +144,8 @@ void fork_launcher_parent() {
     detail::fail(ErrorKind::system, "cannot start the launcher: {}", detail::system_message(errno));
   if (child > 0) watch_until_exit(child, watched);
   prctl(PR_SET_PDEATHSIG, SIGTERM);
-  // A signal to our whole process group must not reach it, unless it needs the terminal for input.
+  // The launcher gets its own process group, so that a signal to ours does not reach it. It must
+  // stay in ours if it reads from the terminal.
   if (isatty(STDIN_FILENO) == 0) setpgid(0, 0);
 }
 

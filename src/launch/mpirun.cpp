@@ -2,11 +2,9 @@
 
 #include <fmt/format.h>
 
-#include <csignal>
-
-#include "launch/supervisor.hpp"
 #include "launch/installation.hpp"
-#include "report/escape.hpp"
+#include "launch/shell_words.hpp"
+#include "launch/supervisor.hpp"
 #include "support/fail.hpp"
 #include "support/pipe.hpp"
 #include "support/text.hpp"
@@ -24,8 +22,7 @@ std::string version_of(const std::string& mpirun) {
     end = Supervisor().run({{mpirun, "--version"}, detail::read_environment()}, output,
                            time_to_tell_version);
   } catch (const Interrupted& interruption) {
-    std::signal(interruption.signal, SIG_DFL);
-    std::raise(interruption.signal);
+    interruption.raise_again();
   }
   if (end.timed_out) {
     detail::fail_input(
@@ -47,11 +44,6 @@ Mpirun kind_of_mpirun(const std::string& mpirun) {
   const bool is_open_mpi =
       version.find("Open MPI") != std::string::npos || version.find("OpenRTE") != std::string::npos;
   return is_open_mpi ? Mpirun::open_mpi : Mpirun::hydra;
-}
-
-std::vector<std::string> flags_for_hosts(Mpirun kind, std::span<const HostSlots> hosts) {
-  if (hosts.empty()) return {};
-  return {kind == Mpirun::open_mpi ? "--host" : "-hosts", as_host_list(hosts)};
 }
 
 void allow_root(detail::Environment& environment) {

@@ -4,7 +4,6 @@
 #include <string>
 #include <vector>
 
-#include "launch/hosts.hpp"
 #include "support/environment.hpp"
 
 // What `run` and `check` must know of MPI's launchers.
@@ -18,10 +17,6 @@ enum class Mpirun { open_mpi, hydra };
 
 /// Asks it for its version. Throws an input error if it does not answer.
 [[nodiscard]] Mpirun kind_of_mpirun(const std::string& mpirun);
-
-/// Nothing if there are no `hosts`.
-[[nodiscard]] std::vector<std::string> flags_for_hosts(Mpirun kind,
-                                                       std::span<const HostSlots> hosts);
 
 /// Containers run as root, which Open MPI refuses unless it is told twice.
 void allow_root(detail::Environment& environment);

@@ -13,7 +13,7 @@ namespace distinit::cli {
 [[nodiscard]] std::filesystem::path find_program(const std::string& name,
                                                  const detail::Environment& environment);
 
-/// The same, but throws an input error that says what is wrong.
+/// Like `find_program`, but throws an input error that says what is wrong.
 std::filesystem::path require_program(const std::string& name,
                                       const detail::Environment& environment);
 

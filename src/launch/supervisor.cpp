@@ -20,10 +20,10 @@ namespace {
 
 using SteadyClock = std::chrono::steady_clock;
 
-/// How long a launcher gets to end its ranks, which on other hosts only it can do.
+/// How long a launcher gets to end its ranks. Only the launcher can reach those on other hosts.
 constexpr Seconds shutdown_grace_period{10};
 
-/// The first of these to happen; neither if the time ran out.
+/// What ended a wait: the child's exit or a signal. Neither is set if the time ran out.
 struct ChildEvent {
   std::optional<int> status{};
   int interruption = 0;
@@ -115,7 +115,7 @@ pid_t Supervisor::start(ChildCommand command, const std::filesystem::path& log) 
 void Supervisor::kill_descendants() const {
   // When a child dies, its children are reparented to us. A child keeps its PID until we reap it,
   // so we cannot kill an unrelated process.
-  // One that waits for a dead disk or driver cannot be killed, and is left behind.
+  // A child that waits for a dead disk or driver cannot be killed, and is left behind.
   const SteadyClock::time_point start = SteadyClock::now();
   for (bool any = true; any && SteadyClock::now() - start < shutdown_grace_period;) {
     any = false;

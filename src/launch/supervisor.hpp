@@ -29,11 +29,18 @@ struct ChildEnd {
 /// Thrown when a fatal signal arrives, so that destructors can clean up first.
 struct Interrupted : std::exception {
   explicit Interrupted(int number) : signal(number) {}
+  /// Ends this process by the signal, since only that makes a shell stop its script.
+  void raise_again() const {
+    std::signal(signal, SIG_DFL);
+    std::raise(signal);
+  }
   int signal;
 };
 
-/// Runs commands so that nothing which they start outlives them. While it exists, Ctrl-C and the
-/// like are blocked, and then thrown as `Interrupted`. For a process with one thread.
+/// Runs commands, and makes sure that no process which they start outlives them.
+///
+/// While a supervisor exists, SIGINT, SIGTERM and similar signals are blocked. If one arrives,
+/// `run` ends the command and throws `Interrupted`. The calling process must have only one thread.
 class Supervisor {
  public:
   Supervisor();

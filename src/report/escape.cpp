@@ -39,17 +39,6 @@ bool needs_escaping(std::uint32_t code) {
          within(0x2028, 0x202E) || within(0x2066, 0x2069) || within(0xFFFE, 0xFFFF);
 }
 
-std::string as_shell_word(std::string_view word) {
-  constexpr std::string_view harmless =
-      "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=.,:/@%";
-  if (!word.empty() && word.find_first_not_of(harmless) == std::string_view::npos) {
-    return std::string(word);
-  }
-  std::string result = "'";
-  for (const char c : word) result += c == '\'' ? "'\\''" : std::string(1, c);
-  return result + "'";
-}
-
 }  // namespace
 
 std::string printable(std::string_view text) {
@@ -90,12 +79,6 @@ std::string as_markup(std::string_view text) {
     }
   }
   return result;
-}
-
-std::string as_shell_words(std::span<const std::string> words) {
-  std::string line;
-  for (const std::string& word : words) line += (line.empty() ? "" : " ") + as_shell_word(word);
-  return line;
 }
 
 }  // namespace distinit::cli

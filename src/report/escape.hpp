@@ -1,6 +1,5 @@
 #pragma once
 
-#include <span>
 #include <string>
 #include <string_view>
 
@@ -12,8 +11,5 @@ namespace distinit::cli {
 
 /// `printable`, and safe as the text or as a double-quoted attribute of an XML or HTML element.
 [[nodiscard]] std::string as_markup(std::string_view text);
-
-/// A command line from which a POSIX shell gets back exactly these words.
-[[nodiscard]] std::string as_shell_words(std::span<const std::string> words);
 
 }  // namespace distinit::cli

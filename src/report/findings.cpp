@@ -173,14 +173,13 @@ std::string brief_of(const Run& run) {
   if (worst != nullptr && worst->fails()) return output_difference(*worst);
 
   std::vector<std::string> parts;
-  if (run.steps) parts = {counted(run.steps->steps, "step"), counted(run.steps->records, "record")};
   if (run.trace && !run.trace->is_empty()) {
     parts = {counted(run.trace->compared_steps(), "step"),
              counted(run.trace->compared_records(), "record")};
     if (!run.trace->finished) parts.emplace_back("unfinished");
   }
   std::uint64_t bytes = 0;
-  double gap = run.steps ? run.steps->largest_gap() : 0;
+  double gap = run.steps ? largest_gradient_gap(run.steps->gaps) : 0;
   for (const OutputComparison& output : run.outputs) {
     bytes += output.found_bytes;
     if (output.tensors) gap = std::max(gap, output.tensors->gap);

@@ -6,7 +6,8 @@
 
 #include "report/report.hpp"
 
-// The words that all forms of a report share. They hold users' text, so each form escapes them.
+// The sentences that all forms of a report share. They contain users' text, such as tensor names,
+// so each form must escape them.
 
 namespace distinit::cli {
 
@@ -15,7 +16,7 @@ struct Finding {
   std::string_view label;
   /// May have several lines.
   std::string text;
-  /// If set, the text's last line quotes it. It points into the report.
+  /// The source line that the last line of `text` quotes, if any. It points into the report.
   const SourceLine* source = nullptr;
 };
 
@@ -28,7 +29,7 @@ struct Finding {
 /// Such as "20 steps, 360 records", or where the run first differs.
 [[nodiscard]] std::string brief_of(const Run& run);
 
-/// All that there is to say about one of the report's runs. Usually nothing if it passed.
+/// The details about one of the report's runs. A run that passed usually has none.
 [[nodiscard]] std::vector<Finding> findings_of(const Report& report, const Run& run);
 
 }  // namespace distinit::cli

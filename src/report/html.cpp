@@ -1,3 +1,5 @@
+// The report as one self-contained HTML page, with a map of steps and tensors for each run.
+
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -5,6 +7,7 @@
 #include <distinit/context.hpp>
 #include <numeric>
 
+#include "launch/shell_words.hpp"
 #include "report/escape.hpp"
 #include "report/findings.hpp"
 
@@ -60,7 +63,7 @@ struct Shade {
   std::string_view meaning;
 };
 
-/// By `Severity`, from `same` on.
+/// In the order of `Severity`, starting with `same`.
 constexpr auto shades = std::to_array<Shade>({
     {"same", "same bits"},
     {"rounding", "drift in the last bits"},
@@ -73,7 +76,7 @@ std::string_view css_class_for(Verdict verdict) {
   return passes(verdict) ? "pass" : "fail";
 }
 
-/// Neighbouring cells that are alike become one element, which keeps the page small.
+/// Neighbouring cells with one severity become one element, which keeps the page small.
 std::string strip_of(const StepMap& map, const StepMap::Row& row) {
   const auto& columns = map.columns();
   std::string html;
@@ -126,7 +129,7 @@ std::string map_of(const Comparison& comparison) {
                       map.columns().size(), axis_of(map));
   std::vector<std::size_t> order(map.rows().size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, {}, [&](std::size_t i) { return map.rows()[i].turn; });
+  std::ranges::sort(order, {}, [&](std::size_t i) { return map.rows()[i].order; });
   for (const std::size_t i : order) {
     html += row_of(map, map.rows()[i], comparison.first && i == map.first_row());
   }

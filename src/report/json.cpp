@@ -1,3 +1,5 @@
+// The report as JSON. Scripts rely on these keys, which docs/checking.md describes.
+
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
@@ -66,7 +68,7 @@ ReportJson spread_json(const Comparison& comparison) {
 }
 
 ReportJson trace_json(const TraceSummary& trace) {
-  return {{"seed", trace.header.seed},
+  return {{"seed", trace.header.is_from_tracer ? ReportJson() : ReportJson(trace.header.seed)},
           {"ranks", trace.header.ranks},
           {"layout", trace.header.layout},
           {"steps", trace.steps},
@@ -109,7 +111,7 @@ ReportJson line_json(const std::optional<SourceLine>& line) {
 ReportJson origin_json(const Origin& origin) {
   ReportJson json{{"step", origin.step},
                   {"rank", origin.rank},
-                  {"kind", origin.kind},
+                  {"kind", origin.cause.kind},
                   {"operator", origin.operator_name},
                   {"file", ReportJson()},
                   {"line", ReportJson()},
@@ -125,12 +127,12 @@ ReportJson step_place_json(const std::optional<StepPlace>& place) {
   return {{"step", place->step}, {"tensor", place->tensor}, {"rank", or_null(place->rank)}};
 }
 
-ReportJson steps_json(const StepComparison& steps) {
+ReportJson steps_json(const StepComparison& steps, const TraceSummary& trace) {
   ReportJson gaps = ReportJson::array();
   for (const StepGap& gap : steps.gaps)
     gaps.push_back({{"step", gap.step}, {"gradients", gap.gradients}, {"weights", gap.weights}});
-  return {{"count", steps.steps},
-          {"records", steps.records},
+  return {{"count", trace.compared_steps()},
+          {"records", trace.compared_records()},
           {"past_tolerance", step_place_json(steps.breach)},
           {"gaps", gaps}};
 }
@@ -144,6 +146,7 @@ ReportJson first_difference_json(const Run& run) {
 ReportJson run_json(const Run& run) {
   const bool differs = run.comparison && run.comparison->first;
   const bool diverges = run.trace && run.trace->divergence;
+  const bool is_traced = run.trace && run.trace->header.is_from_tracer;
   ReportJson outputs = ReportJson::array();
   for (const OutputComparison& output : run.outputs) outputs.push_back(output_json(output));
   ReportJson causes = ReportJson::array();
@@ -160,7 +163,8 @@ ReportJson run_json(const Run& run) {
       {"divergence", diverges ? divergence_json(*run.trace->divergence) : ReportJson()},
       {"first_difference", first_difference_json(run)},
       {"origin", run.steps && run.steps->origin ? origin_json(*run.steps->origin) : ReportJson()},
-      {"steps", run.steps ? steps_json(*run.steps) : ReportJson()},
+      {"steps",
+       is_traced ? steps_json(run.steps.value_or(StepComparison()), *run.trace) : ReportJson()},
       {"spread", differs ? spread_json(*run.comparison) : ReportJson()},
       {"output", run.outputs.empty() ? ReportJson() : output_json(*run.worst_output())},
       {"outputs", outputs},
@@ -175,7 +179,7 @@ std::string json_report(const Report& report) {
   for (const Run& run : report.runs) runs.push_back(run_json(run));
   ReportJson notes = ReportJson::array();
   for (const Note& note : report.notes) notes.push_back({{"kind", note.kind}, {"text", note.text}});
-  // The run that decides the verdict is repeated at the top, for scripts that want no more.
+  // The run that decides the verdict is repeated at the top, so that simple scripts can stop there.
   const auto worst = std::ranges::max_element(report.runs, {}, &Run::verdict) - report.runs.begin();
   const ReportJson json{{"format", report_format},
                         {"command", report.command},

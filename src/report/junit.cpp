@@ -1,8 +1,9 @@
+// The report as JUnit XML for a CI server, with one test case for each run.
+
 #include <fmt/format.h>
 
 #include <algorithm>
 
-#include "cli/command.hpp"
 #include "report/escape.hpp"
 #include "report/findings.hpp"
 

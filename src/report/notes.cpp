@@ -11,7 +11,7 @@
 namespace distinit::cli {
 namespace {
 
-/// Empty unless the run was Python's.
+/// The run's PYTHONHASHSEED. Empty unless the program was Python.
 std::string hash_seed_in(const TraceHeader& header) {
   const auto program = header.settings.find("libraries.program");
   const auto seed = header.settings.find("variables.PYTHONHASHSEED");
@@ -19,8 +19,8 @@ std::string hash_seed_in(const TraceHeader& header) {
   return program->second.starts_with("python") ? seed->second : "";
 }
 
-/// Without a trace only the command can tell. `distinit exec` and a deterministic `init()` set the
-/// variable if it is unset.
+/// Guesses PYTHONHASHSEED from the command, for a run without a trace. If the variable is unset,
+/// `distinit exec` and a deterministic `init()` set it to 0.
 std::string hash_seed_of_command(const std::vector<std::string>& words,
                                  const detail::Environment& environment) {
   bool uses_exec = false;

@@ -5,8 +5,8 @@
 
 namespace distinit::cli {
 
-/// If the verdict is "identical", notes what the comparison could not have seen. `environment` is
-/// the one that the runs were started with, if that is known.
+/// If the report passes, adds notes on what the comparison could not have detected. `environment`
+/// holds the variables that the runs were started with, if they are known.
 void add_notes(Report& report, const detail::Environment& environment = {});
 
 }  // namespace distinit::cli

@@ -4,8 +4,6 @@
 #include <array>
 #include <tuple>
 
-#include "cli/command.hpp"
-
 namespace distinit::cli {
 namespace {
 
@@ -16,6 +14,7 @@ struct VerdictTraits {
 };
 
 const VerdictTraits& traits_of(Verdict verdict) {
+  // In the order of `Verdict`.
   static constexpr auto all = std::to_array<VerdictTraits>({
       {"not run", "not_run", exit_unusable},
       {"identical", "identical", exit_ok},
@@ -40,6 +39,26 @@ std::string_view key_for(Verdict verdict) { return traits_of(verdict).key; }
 int exit_status_for(Verdict verdict) { return traits_of(verdict).exit_status; }
 
 bool passes(Verdict verdict) { return exit_status_for(verdict) == exit_ok; }
+
+void Run::compare(TraceReader& expected, TraceReader& found, std::optional<double> tolerance) {
+  if (found.summary().header.is_from_tracer) {
+    steps = compare_steps(expected, found, tolerance);
+  } else {
+    comparison = compare_traces(expected, found);
+  }
+  trace = found.summary();
+}
+
+bool Run::trace_differs() const {
+  return (comparison && comparison->first) || (steps && steps->first);
+}
+
+bool Run::trace_fails() const { return trace_differs() && !(steps && steps->is_tolerated); }
+
+void Run::find_causes(const TraceHeader& reference) {
+  if (comparison) causes = likely_causes(reference, trace->header, comparison->first);
+  if (steps && steps->cause) causes = {*steps->cause};
+}
 
 const OutputComparison* Run::worst_output() const {
   const auto worst = std::ranges::max_element(outputs, {}, [](const OutputComparison& output) {

@@ -6,13 +6,13 @@
 #include <string_view>
 #include <vector>
 
-#include "report/steps.hpp"
+#include "report/exit_status.hpp"
 #include "trace/causes.hpp"
-#include "trace/compare.hpp"
+#include "trace/step_comparison.hpp"
 
 namespace distinit::cli {
 
-/// A report's verdict is that of its run which comes last in this list.
+/// From the mildest to the worst. A report has the worst verdict of its runs.
 enum class Verdict {
   not_run,
   identical,
@@ -33,7 +33,21 @@ enum class Verdict {
 [[nodiscard]] int exit_status_for(Verdict verdict);
 [[nodiscard]] bool passes(Verdict verdict);
 
-/// A file that a run wrote, beside the first run's.
+/// The values in a file of tensors, compared with those in the first run's file.
+struct TensorFileComparison {
+  /// Why the values could not be compared. The bytes then decide, unless `is_undecided` is set.
+  std::string failure{};
+  bool is_undecided = false;
+  std::uint64_t tensors = 0;
+  std::uint64_t differing = 0;
+  /// The name of the first value that differs, and a description of the difference.
+  std::string name{};
+  std::string text{};
+  double gap = 0;
+  bool is_tolerated = false;
+};
+
+/// A file that a run wrote, compared with the same file of the first run.
 struct OutputComparison {
   std::string path;
   /// Such as "is missing, but was a file in the first run". Then no bytes were compared.
@@ -44,7 +58,7 @@ struct OutputComparison {
   std::optional<std::uint64_t> first_differing_byte{};
   /// The line of that byte, counted from 1.
   std::uint64_t line = 1;
-  /// For a file of tensors whose bytes differ, as they may for the same values.
+  /// Set for a file of tensors whose bytes differ, since its values may still be the same.
   std::optional<TensorFileComparison> tensors{};
 
   [[nodiscard]] bool is_by_tensor() const { return tensors && tensors->failure.empty(); }
@@ -63,22 +77,31 @@ struct Run {
   std::string name;
   Verdict verdict = Verdict::not_run;
   std::string layout{};
-  /// "native" or an emulated one, for `check`.
+  /// "native" or the name of an emulated CPU. Empty for `diff`.
   std::string cpu{};
   std::optional<double> seconds{};
-  /// Why it failed to run, and the last that it printed.
+  /// Why the program failed to run, and the last lines that it printed.
   std::string failure{};
   std::string log_tail{};
   std::optional<TraceSummary> trace{};
-  /// The audited jobs that it started, and the one that `trace` is from, counted from 1. That is
-  /// the first job that differs, or else the last.
+  /// How many audited jobs the run started.
   std::size_t jobs = 0;
+  /// The job that `trace` is from, counted from 1: the first that differs, or else the last.
   std::size_t job = 0;
-  // The remaining fields compare it with the report's first run.
+  // The remaining fields compare this run with the report's first run. An audit's trace gives
+  // `comparison`, and a trace from `check --torch` gives `steps`.
   std::optional<Comparison> comparison{};
   std::optional<StepComparison> steps{};
   std::vector<OutputComparison> outputs{};
   std::vector<Cause> causes{};
+
+  /// Reads both traces to their ends, and sets `trace` and one of `comparison` and `steps`.
+  void compare(TraceReader& expected, TraceReader& found, std::optional<double> tolerance);
+  [[nodiscard]] bool trace_differs() const;
+  /// Whether the trace differs by more than the tolerance.
+  [[nodiscard]] bool trace_fails() const;
+  /// Sets `causes` from the comparison with the trace that has the header `reference`.
+  void find_causes(const TraceHeader& reference);
 
   /// The first output that fails, or else that differs, or else the first. Null if there is none.
   [[nodiscard]] const OutputComparison* worst_output() const;
@@ -91,6 +114,10 @@ struct Note {
   std::string text;
 };
 
+/// The outcome of `check` or `diff`, as plain data.
+///
+/// findings.hpp turns it into sentences, and the four functions below lay those out for a terminal,
+/// a script, a CI server or a browser.
 struct Report {
   /// "check" or "diff".
   std::string_view command;
@@ -104,7 +131,6 @@ struct Report {
   [[nodiscard]] Verdict verdict() const;
 };
 
-// The four forms of a report.
 [[nodiscard]] std::string terminal_report(const Report& report, bool coloured);
 [[nodiscard]] std::string json_report(const Report& report);
 [[nodiscard]] std::string junit_report(const Report& report);

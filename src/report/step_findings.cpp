@@ -18,7 +18,7 @@ Finding finding_at(std::string_view label, const std::string& heading, const Sou
   return {label, fmt::format("{}{}\n    {}", heading, line.name(), line.text()), &line};
 }
 
-/// At most eight steps, evenly spread, with the first and the last.
+/// A table of the gaps at up to eight evenly spaced steps, including the first and the last.
 std::string growth_of(const std::vector<StepGap>& gaps) {
   constexpr std::size_t most_rows = 8;
   const std::size_t rows = std::min(gaps.size(), most_rows);

@@ -5,11 +5,11 @@
 
 #include "report/findings.hpp"
 
-// The words of `check --torch`.
+// The sentences of a report on traces from `check --torch`.
 
 namespace distinit::cli {
 
-/// Where the run goes wrong. Empty if it passes.
+/// One line that says where the run diverges. Empty if the run passes.
 [[nodiscard]] std::string brief_of(const StepComparison& comparison);
 
 [[nodiscard]] std::vector<Finding> findings_of(const StepComparison& comparison);

@@ -1,3 +1,5 @@
+// The report as text for a terminal: a table of the runs, their findings, and the verdict.
+
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -42,8 +44,8 @@ std::string findings_as_lines(const std::vector<Finding>& findings) {
   return lines;
 }
 
-/// The table says enough of a run that goes wrong just as an earlier one did, and of the other
-/// layouts once the first does not repeat.
+/// Whether the run's row in the table is enough. It is if an earlier run failed in the same way, or
+/// if the first layout does not even repeat.
 bool is_redundant(const Report& report, const Run& run) {
   if (report.command == "check" && run.verdict == Verdict::differs) return true;
   return (run.verdict == Verdict::depends_on_layout || run.verdict == Verdict::depends_on_cpu) &&

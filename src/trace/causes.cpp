@@ -10,40 +10,23 @@
 namespace distinit::cli {
 namespace {
 
-struct Topic {
-  /// The section of the header.
-  std::string_view kind;
-  std::string_view finding;
-  std::string_view remedy;
-};
+/// The sections of a header. The table of causes has an entry with each of these names.
+constexpr auto header_sections =
+    std::to_array<std::string_view>({"threads", "hardware", "libraries", "variables", "options"});
 
-constexpr auto topics = std::to_array<Topic>({
-    {"threads", "The thread count differs",
-     "Maths libraries split their sums across threads: set `deterministic`, or give all runs one "
-     "`intra_op_threads`."},
-    {"hardware", "The hardware differs",
-     "Results are bitwise reproducible only on one kind of GPU, and on one kind of CPU unless "
-     "`portable` is set."},
-    {"libraries", "The software differs", "Results are bitwise reproducible only with one build."},
-    {"variables", "Variables differ", "Use the same values in all runs."},
-    {"options", "Options differ", "Use the same values in all runs."},
-});
-
-/// The other options either cannot change bits, or are compared through their effects: the seed,
-/// threads and GPUs.
+/// The other options either cannot change bits, or are compared through their effect on the seed,
+/// the threads and the GPUs.
 constexpr auto options_that_change_bits = std::to_array<std::string_view>(
     {"deterministic", "seed_derivation", "gpu_memory_limit", "portable"});
 
 std::string setting_of(const TraceHeader& header, const std::string& key) {
-  const auto entry = header.settings.find(key);
-  if (entry != header.settings.end()) return entry->second;
-  return key == "options.portable" ? "off" : "unset";
+  return key == "options.portable" && !is_portable(header) ? "off" : header.setting(key);
 }
 
 bool hardware_can_change_bits(const std::string& key, const TraceHeader& one,
                               const TraceHeader& other) {
   if (key == "hardware.gpus") return true;
-  // Traces of version 0.1 have no cpu_kind, and an emulator is no cause beside the CPU that it is.
+  // Traces of release 0.1 have no cpu_kind. An emulator matters only through the CPU that it shows.
   return key != "hardware.emulator" && one.settings.contains(key) && other.settings.contains(key) &&
          !(is_portable(one) && is_portable(other));
 }
@@ -59,7 +42,7 @@ std::vector<Cause> causes_in_headers(const TraceHeader& expected, const TraceHea
     for (const auto& [key, value] : header->settings) keys.insert(key);
   }
   std::vector<Cause> causes;
-  for (const auto& [kind, finding, remedy] : topics) {
+  for (const std::string_view kind : header_sections) {
     const bool threads_differ = !causes.empty() && causes.front().kind == "threads";
     const std::string prefix = fmt::format("{}.", kind);
     std::vector<std::string> changes;
@@ -71,9 +54,8 @@ std::vector<Cause> causes_in_headers(const TraceHeader& expected, const TraceHea
       changes.push_back(
           fmt::format("{} is {}, not {}", name, setting_of(found, key), setting_of(expected, key)));
     }
-    if (changes.empty()) continue;
-    causes.push_back(
-        {std::string(kind), fmt::format("{}: {}. {}", finding, fmt::join(changes, "; "), remedy)});
+    if (!changes.empty())
+      causes.push_back(cause_of(kind, fmt::to_string(fmt::join(changes, "; "))));
   }
   return causes;
 }
@@ -84,51 +66,20 @@ bool are_portable_on_two_cpus(const TraceHeader& expected, const TraceHeader& fo
 }
 
 Cause cause_in_program(const Difference& first, bool same_layout) {
-  if (first.before_the_start) {
-    return {"starts_late",
-            "One run starts at a later step, as a resumed one does. Compare the steps that both "
-            "have taken, with distinit diff --from-step."};
-  }
-  if (first.past_the_end) {
-    return {"stops_early",
-            "One run has fewer steps: it ended early, or it counts its steps from the clock or "
-            "from a rank's share of the data."};
-  }
+  if (first.before_the_start) return cause_of("starts_late");
+  if (first.past_the_end) return cause_of("fewer_records");
   if (!first.expected || !first.found || first.expected->name != first.found->name) {
-    if (first.either().leaf == Record::everywhere) {
-      return {"calls",
-              "The runs make different audit calls. Both must audit the same tensors in the same "
-              "order."};
-    }
-    return {"calls",
-            "The runs make different audit calls. Record each leaf on the one rank that computes "
-            "it, under its global number and not the rank's."};
+    const bool is_replicated = first.either().leaf == Record::everywhere;
+    return cause_of(is_replicated ? "other_replicated_calls" : "other_record_calls");
   }
-  const bool is_rounding = first.severity == Severity::rounding;
-  if (same_layout && is_rounding) {
-    return {"race",
-            "Arithmetic in an order that changes from run to run: atomic additions, racing threads "
-            "or an autotuned kernel. Set `deterministic`."};
-  }
-  if (same_layout) {
-    return {"unseeded",
-            "An input that the seed does not fix: a generator seeded from the clock or the system, "
-            "uninitialised memory, or the order of files or of a hash table."};
-  }
-  if (is_rounding) {
-    return {"sum_order",
-            "A sum whose order depends on the layout, such as MPI_Allreduce or a running total on "
-            "each rank. Add a fixed number of leaves with TreeSum."};
-  }
-  return {"rank_dependent",
-          "The data order, a random draw or a divisor depends on the rank or on the number of "
-          "ranks. Derive them from the master seed, the step and the leaf. A common case is "
-          "a loop that draws the next batch inside a micro-batch, as nanoGPT does; draw each batch "
-          "in the micro-batch that uses it."};
+  const bool is_drift = first.severity == Severity::rounding;
+  if (same_layout) return cause_of(is_drift ? "drift_on_same_layout" : "gross_on_same_layout");
+  return cause_of(is_drift ? "drift_between_layouts" : "gross_between_layouts");
 }
 
-/// Threads, CPUs and libraries change the rounding. In a sum that cancels to noise that can look
-/// gross, but it cannot change a leaf's inputs or a run's audit calls.
+/// Different threads, CPUs and libraries change only the rounding. That can look like a gross
+/// difference in a sum that cancels to nearly zero, but it cannot change a leaf's inputs or a run's
+/// audit calls.
 bool rounding_could_explain(const Difference& first) {
   constexpr double amplified_rounding = 1e-3;
   if (first.severity != Severity::gross) return first.severity == Severity::rounding;
@@ -143,11 +94,7 @@ std::vector<Cause> likely_causes(const TraceHeader& expected, const TraceHeader&
                                  const std::optional<Difference>& first) {
   std::vector<Cause> causes = causes_in_headers(expected, found);
   if (expected.seed != found.seed) {
-    causes.insert(
-        causes.begin(),
-        {"seed", fmt::format("The master seed is {}, not {}. Without a seed every run draws "
-                             "its own and none repeats: pass --seed, or set DISTINIT_SEED.",
-                             found.seed, expected.seed)});
+    causes.insert(causes.begin(), cause_of("seed", found.seed, expected.seed));
   } else if (first) {
     const bool same_layout = expected.layout == found.layout;
     const bool is_explained =
@@ -161,19 +108,10 @@ std::vector<Cause> likely_causes(const TraceHeader& expected, const TraceHeader&
   return causes;
 }
 
-bool is_portable(const TraceHeader& header) {
-  return setting_of(header, "options.portable") == "on";
-}
+bool is_portable(const TraceHeader& header) { return header.setting("options.portable") == "on"; }
 
 Cause cause_in_cpu(bool has_portable) {
-  if (has_portable) {
-    return {"hardware",
-            "Code that `portable` does not cover, and that differs between these CPUs: another "
-            "library, torch.compile, long double, or kernels of your own that ask the CPU."};
-  }
-  return {"hardware",
-          "Maths libraries choose their kernels by the kind of CPU. Set `portable`: in dist_init() "
-          "or init(), with distinit exec --portable, or with distinit check --portable."};
+  return cause_of(has_portable ? "other_cpu_despite_portable" : "other_cpu");
 }
 
 }  // namespace distinit::cli

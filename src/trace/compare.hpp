@@ -3,9 +3,11 @@
 #include <cstdint>
 #include <optional>
 
-#include "trace/gap.hpp"
 #include "trace/reader.hpp"
+#include "trace/severity.hpp"
 #include "trace/step_map.hpp"
+
+// Compares the traces of two audited runs, record by record.
 
 namespace distinit::cli {
 
@@ -23,6 +25,7 @@ struct Difference {
   [[nodiscard]] const Record& either() const { return found ? *found : *expected; }
 };
 
+/// How much of two traces differs.
 struct Spread {
   std::uint64_t records = 0;
   std::uint64_t differing_records = 0;
@@ -40,7 +43,8 @@ struct Comparison {
   StepMap map{};
 };
 
-/// Reads both traces to their ends, in constant memory.
+/// Pairs the records that have the same position. Reads both traces to their ends, in constant
+/// memory.
 [[nodiscard]] Comparison compare_traces(TraceReader& expected, TraceReader& found);
 
 }  // namespace distinit::cli

@@ -19,6 +19,7 @@ namespace {
 using LineJson = nlohmann::json;
 
 constexpr int max_nesting = 16;
+constexpr int max_traced_ranks = 1'000'000;
 
 std::optional<DType> dtype_named(std::string_view name) {
   for (int number = static_cast<int>(DType::float64); number >= 0; --number) {
@@ -39,14 +40,15 @@ std::optional<Fingerprint> fingerprint_from(std::string_view hex) {
 }
 
 bool within_limits(const TensorLine& line) {
-  // Bytes that were not UTF-8 have grown to three each.
+  // The writer replaces each byte of a name that is not UTF-8 by the three bytes of U+FFFD.
   const Record& record = line.record;
   return line.call >= 0 && record.leaf >= Record::everywhere && record.rank >= Record::everywhere &&
          record.name.size() <= 3 * detail::max_tensor_name &&
          record.shape.size() <= detail::max_dimensions;
 }
 
-/// Each step returns false, for the caller to give up, if the text is not as expected.
+/// Consumes a line from its start. Each method returns false if the text is not as expected.
+/// `before` is the literal text that must precede the value.
 class Cursor {
  public:
   explicit Cursor(std::string_view text) : rest_(text) {}
@@ -68,7 +70,18 @@ class Cursor {
     return error == std::errc() && std::isfinite(value);
   }
 
-  /// Printable ASCII without escapes, up to a closing quote.
+  /// Reads numbers with commas between them, up to a closing bracket.
+  template <class Number>
+  bool numbers(std::string_view before, std::vector<Number>& values) {
+    values.clear();
+    if (!skip(before)) return false;
+    for (std::string_view comma; !skip("]"); comma = ",") {
+      if (!number(comma, values.emplace_back())) return false;
+    }
+    return true;
+  }
+
+  /// Reads printable ASCII without escapes, up to a closing quote.
   bool plain_text(std::string_view before, std::string_view& value) {
     if (!skip(before)) return false;
     const auto end = std::ranges::find_if(
@@ -111,20 +124,31 @@ std::vector<Value> list_member(const LineJson& object, const char* key) {
   const LineJson& list = required(object, key);
   if (!list.is_array()) throw std::invalid_argument(fmt::format("its \"{}\" is not a list", key));
   std::vector<Value> values;
-  for (const LineJson& item : list) values.push_back(checked<Value>(item, key));
+  for (const LineJson& item : list) {
+    // JSON has no NaN or infinity, so the tracer writes null for them.
+    const bool is_nan = std::floating_point<Value> && item.is_null();
+    values.push_back(checked<Value>(is_nan ? LineJson(std::nan("")) : item, key));
+  }
   return values;
 }
 
 TraceHeader header_from(const LineJson& json) {
   TraceHeader header{.format = member<std::int64_t>(json, "format")};
-  if (header.format > detail::trace_format) return header;
+  if (header.format > newest_trace_format) return header;
   if (header.format < 1) throw std::invalid_argument("its \"format\" has a wrong value");
-  header.seed = member<std::string>(json, "seed");
+  header.is_from_tracer = header.format >= 2 && member<std::string>(json, "writer") == "tracer";
   header.ranks = member<int>(json, "ranks");
+  if (!header.is_from_tracer) {
+    header.seed = member<std::string>(json, "seed");
+  } else if (header.ranks < 1 || header.ranks > max_traced_ranks) {
+    throw std::invalid_argument("its \"ranks\" has a wrong value");
+  }
+  header.has_sketches = header.is_from_tracer && required(json, "sketches") == true;
   header.layout = member<std::string>(json, "layout");
   if (json.contains("adapters_count_from"))
     header.adapters_count_from = member<int>(json, "adapters_count_from");
 
+  // Each setting gets the values that it has in any group of ranks.
   std::map<std::string, std::set<std::string>> values;
   std::map<std::string, std::size_t> groups_with;
   const auto add_section = [&](const std::string& section, const LineJson& members) {
@@ -178,6 +202,46 @@ TensorLine tensor_from(const LineJson& json) {
   return line;
 }
 
+TensorLine tracer_line_from(const LineJson& json, bool ends_step) {
+  TensorLine line{.call = member<std::int64_t>(json, "call"),
+                  .record = {.step = member<std::int64_t>(json, "step"),
+                             .leaf = member<int>(json, "leaf"),
+                             .rank = member<int>(json, "rank")}};
+  TracerMembers& members = line.tracer.emplace();
+  members.ends_step = ends_step;
+  if (ends_step) {
+    members.learning_rates = list_member<double>(json, "learning_rates");
+    for (const auto digest : list_member<std::uint32_t>(json, "samples"))
+      members.sample_digests.push_back(digest);
+  } else {
+    line.record.name = member<std::string>(json, "name");
+    members.digest = member<std::uint64_t>(json, "digest");
+    if (json.contains("sketch")) members.sketch = list_member<double>(json, "sketch");
+  }
+  if (!within_limits(line)) throw std::invalid_argument("it is past the format's limits");
+  return line;
+}
+
+std::optional<SourceLine> source_line_from(const LineJson& origin, const char* key) {
+  if (!origin.contains(key)) return std::nullopt;
+  const LineJson& json = origin[key];
+  return SourceLine{member<std::string>(json, "file"), member<int>(json, "line"),
+                    member<int>(json, "first_line"), list_member<std::string>(json, "context")};
+}
+
+Origin origin_from(const LineJson& json) {
+  const auto digests = list_member<std::uint64_t>(json, "digests");
+  if (digests.size() != 2) throw std::invalid_argument("its \"digests\" has a wrong value");
+  return {.step = member<std::int64_t>(json, "step"),
+          .rank = member<int>(json, "rank"),
+          .operator_name = member<std::string>(json, "operator"),
+          .cause = {member<std::string>(json, "kind"), member<std::string>(json, "cause")},
+          .place = source_line_from(json, "place"),
+          .source = source_line_from(json, "source"),
+          .entry = source_line_from(json, "entry"),
+          .first_digests = {digests[0], digests[1]}};
+}
+
 Divergence divergence_from(const LineJson& json) {
   Divergence divergence{.step = member<std::int64_t>(json, "step"),
                         .tensor = member<std::string>(json, "name"),
@@ -191,6 +255,11 @@ Divergence divergence_from(const LineJson& json) {
 
 }  // namespace
 
+std::string TraceHeader::setting(const std::string& key) const {
+  const auto entry = settings.find(key);
+  return entry == settings.end() ? "unset" : entry->second;
+}
+
 TraceLine parse_trace_line(std::string_view text) try {
   const auto limit_nesting = [](int depth, LineJson::parse_event_t /*event*/, LineJson& /*value*/) {
     if (depth > max_nesting) {
@@ -198,12 +267,15 @@ TraceLine parse_trace_line(std::string_view text) try {
     }
     return true;
   };
-  // The parser would take a NUL, which a crashed file system leaves behind, for the end.
+  // A crashed file system can leave NUL bytes, which the parser would take for the end of the text.
   if (text.find('\0') != std::string_view::npos) return BadLine{"it holds a NUL byte"};
   const LineJson json = LineJson::parse(text, limit_nesting, /*allow_exceptions=*/false);
   if (!json.is_object()) return BadLine{"it is not a JSON object"};
   const auto type = member<std::string>(json, "type");
-  if (type == "tensor") return tensor_from(json);
+  const bool has_only_digest = json.contains("digest") && !json.contains("fingerprint");
+  if (type == "tensor") return has_only_digest ? tracer_line_from(json, false) : tensor_from(json);
+  if (type == "step") return tracer_line_from(json, /*ends_step=*/true);
+  if (type == "origin") return origin_from(json);
   if (type == "header") return header_from(json);
   if (type == "divergence") return divergence_from(json);
   if (type == "end") return EndLine{member<std::uint64_t>(json, "records")};
@@ -226,19 +298,22 @@ bool parse_tensor_line_as_written(std::string_view text, TensorLine& line) {
   }
 
   std::string_view name;
-  std::string_view type_name;
-  if (!cursor.plain_text(R"(,"name":")", name) || !cursor.plain_text(R"(,"dtype":")", type_name) ||
-      !cursor.skip(R"(,"shape":[)")) {
-    return false;
-  }
-  record.shape.clear();
-  for (std::string_view comma; !cursor.skip("]"); comma = ",") {
-    if (!cursor.number(comma, record.shape.emplace_back())) return false;
+  if (!cursor.plain_text(R"(,"name":")", name)) return false;
+  record.name = name;
+  line.tracer.reset();
+  if (cursor.skip(R"(,"digest":)")) {
+    TracerMembers& members = line.tracer.emplace();
+    return cursor.number("", members.digest) &&
+           (!cursor.skip(R"(,"sketch":[)") || cursor.numbers("", members.sketch)) &&
+           cursor.skip("}") && cursor.at_end() && within_limits(line);
   }
 
+  std::string_view type_name;
   std::string_view hex;
   detail::Statistics& statistics = record.statistics = {};
   const bool whole =
+      cursor.plain_text(R"(,"dtype":")", type_name) &&
+      cursor.numbers(R"(,"shape":[)", record.shape) &&
       cursor.plain_text(R"(,"fingerprint":")", hex) &&
       cursor.number(R"(,"min":)", statistics.min) && cursor.number(R"(,"max":)", statistics.max) &&
       cursor.number(R"(,"mean":)", statistics.mean) &&
@@ -247,7 +322,6 @@ bool parse_tensor_line_as_written(std::string_view text, TensorLine& line) {
   const auto dtype = dtype_named(type_name);
   const auto hash = fingerprint_from(hex);
   if (!whole || !dtype || !hash) return false;
-  record.name = name;
   record.dtype = *dtype;
   record.fingerprint = *hash;
   return within_limits(line);

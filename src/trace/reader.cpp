@@ -43,8 +43,14 @@ TraceReader TraceReader::open(const std::filesystem::path& path) {
 
 void TraceReader::advance() {
   while (const auto text = next_line()) {
-    if (summary_.finished) fail_damaged("it follows the last line of the trace");
-    if (parse_tensor_line_as_written(*text, line_) || take(parse_trace_line(*text))) {
+    if (summary_.finished) {
+      // `check --torch` appends an origin to a finished trace.
+      TraceLine line = parse_trace_line(*text);
+      if (!summary_.header.is_from_tracer || !std::holds_alternative<Origin>(line))
+        fail_damaged("it follows the last line of the trace");
+      summary_.origin = std::get<Origin>(std::move(line));
+    } else if (parse_tensor_line_as_written(*text, line_) || take(parse_trace_line(*text))) {
+      text_ = *text;
       take_record();
       return;
     }
@@ -123,9 +129,9 @@ void TraceReader::read_header() {
   }
   if (!std::holds_alternative<TraceHeader>(line)) fail_damaged("the header is missing before it");
   summary_.header = std::get<TraceHeader>(std::move(line));
-  if (summary_.header.format > detail::trace_format) {
+  if (summary_.header.format > newest_trace_format) {
     fail_input("the trace {} has format {}, and this distinit reads up to {}; use a newer release",
-               in_quotes(name_), summary_.header.format, detail::trace_format);
+               in_quotes(name_), summary_.header.format, newest_trace_format);
   }
 }
 
@@ -146,7 +152,8 @@ bool TraceReader::take(TraceLine line) {
     // A killed run may leave half a line.
     if (!line_is_cut_) fail_damaged(bad->reason);
   } else {
-    fail_damaged("it is a second header");
+    fail_damaged(std::holds_alternative<Origin>(line) ? "an origin must follow the end line"
+                                                      : "it is a second header");
   }
   return false;
 }
@@ -154,15 +161,23 @@ bool TraceReader::take(TraceLine line) {
 void TraceReader::take_record() {
   Record& record = line_.record;
   if (adds_one_to_steps_) record.step = step_after(record.step);
-  const bool is_first = summary_.records == 0;
+  const TraceHeader& header = summary_.header;
+  if (line_.tracer.has_value() != header.is_from_tracer)
+    fail_damaged("it mixes the records of an audit with those of check --torch");
+  if (header.is_from_tracer && (record.rank < 0 || record.rank >= header.ranks))
+    fail_damaged("its \"rank\" has a wrong value");
+  const bool is_first = !std::exchange(has_begun_, true);
   const Position next{.pass = position_.pass + (!is_first && record.step < position_.step ? 1 : 0),
                       .step = record.step,
                       .call = line_.call,
                       .leaf = record.leaf};
   if (!is_first && next <= position_) fail_damaged("it is repeated or out of order");
-  if (is_first || next.step != position_.step) ++summary_.steps;
+  // The tracer also records the batches that are loaded after the last step.
+  const bool counts_as_step = header.is_from_tracer ? line_.ends_step() && record.rank == 0
+                                                    : is_first || next.step != position_.step;
+  if (counts_as_step) ++summary_.steps;
+  if (!line_.ends_step()) ++summary_.records;
   position_ = next;
-  ++summary_.records;
   summary_.last_step = record.step;
   if (record.statistics.non_finite > 0 && !summary_.first_non_finite) {
     summary_.first_non_finite = record;

@@ -18,7 +18,7 @@ struct TraceSummary {
   TraceHeader header{};
   std::uint64_t records = 0;
   std::uint64_t steps = 0;
-  /// Those of them that `skip_to` has left out.
+  /// How many of those records and steps `skip_to` has left out.
   std::uint64_t skipped_records = 0;
   std::uint64_t skipped_steps = 0;
   std::int64_t last_step = 0;
@@ -26,6 +26,7 @@ struct TraceSummary {
   bool finished = false;
   std::optional<Divergence> divergence{};
   std::optional<Record> first_non_finite{};
+  std::optional<Origin> origin{};
 
   [[nodiscard]] bool is_empty() const { return records == 0 && !divergence; }
   [[nodiscard]] std::uint64_t compared_records() const { return records - skipped_records; }
@@ -43,7 +44,12 @@ struct Position {
   friend auto operator<=>(const Position&, const Position&) = default;
 };
 
-/// Streams a trace's records. Throws an input error that names the line if the trace is damaged.
+/// Reads a trace one record at a time, in constant memory.
+///
+/// The reader stands at one record until `advance` moves it to the next. The lines between records,
+/// such as the header and the end, are collected in `summary`. A damaged trace throws an input
+/// error that names the line. Only a last line that is cut short is dropped, as a killed run leaves
+/// one.
 class TraceReader {
  public:
   static constexpr std::size_t max_line_bytes = std::size_t{16} << 20U;
@@ -57,23 +63,26 @@ class TraceReader {
 
   [[nodiscard]] bool at_end() const { return at_end_; }
   [[nodiscard]] const Record& record() const { return line_.record; }
+  [[nodiscard]] const TensorLine& line() const { return line_; }
+  /// The current record's line as the file has it. It is valid until the reader advances or moves.
+  [[nodiscard]] std::string_view text() const { return text_; }
   [[nodiscard]] const Position& position() const { return position_; }
   [[nodiscard]] const TraceSummary& summary() const { return summary_; }
 
   void advance();
-  /// If an adapter wrote this trace and counted from 0, while `other` counts from 1, this one is
-  /// read as counting from 1 too. Call it before the first `advance`.
+  /// The adapters of release 0.2 counted steps from 0. If this trace is from one of them and
+  /// `other` is newer, this adds 1 to every step. Call it before the first `advance`.
   void count_steps_like(const TraceReader& other);
   /// Advances to the first record of `step` or a later one.
   void skip_to(std::int64_t step);
 
  private:
-  /// The next line that is not blank. It lasts until the next call.
+  /// The next line that is not blank. The view is valid until the next call.
   std::optional<std::string_view> next_line();
   bool read_more();
   void read_header();
   void take_record();
-  /// Returns whether the line is a record.
+  /// Stores a parsed line in `line_` or in the summary. Returns whether the line is a record.
   bool take(TraceLine line);
   [[noreturn]] void fail_damaged(std::string_view reason) const;
 
@@ -84,9 +93,11 @@ class TraceReader {
   std::uint64_t line_number_ = 0;
   bool line_is_cut_ = false;
 
+  std::string_view text_;
   TensorLine line_;
   Position position_;
   TraceSummary summary_;
+  bool has_begun_ = false;
   bool at_end_ = false;
   bool adds_one_to_steps_ = false;
 };

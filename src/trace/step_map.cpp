@@ -23,7 +23,7 @@ void StepMap::add(const std::string& name, Severity severity) {
   Row& row = entry == row_of_.end() ? overflow_ : rows_[entry->second];
   Severity& cell = row.cells[columns_.size() - 1];
   cell = std::max(cell, severity);
-  if (row.turn == 0 || !is_past_first_difference_) row.turn = ++turns_;
+  if (row.order == 0 || !is_past_first_difference_) row.order = ++next_order_;
 
   if (!is_first_difference) return;
   has_difference_ = true;

@@ -6,12 +6,15 @@
 #include <unordered_map>
 #include <vector>
 
-#include "trace/gap.hpp"
+#include "trace/severity.hpp"
 
 namespace distinit::cli {
 
-/// Steps against tensors, with the worst finding in each cell. Its size is bounded: columns merge
-/// as steps are added, and tensors past the limit share a last row.
+/// The grid that the HTML report draws, with steps as columns and tensors as rows.
+///
+/// Each cell holds the worst severity of its records. The size is bounded for a trace of any
+/// length: when the columns run out, each two are merged into one, and the tensors beyond the limit
+/// of rows share one more row.
 class StepMap {
  public:
   static constexpr std::size_t max_columns = 128;
@@ -25,15 +28,16 @@ class StepMap {
   struct Row {
     std::string name;
     std::array<Severity, max_columns> cells{};
-    /// Sorts rows as the calls came in the step of the first difference: causes above effects.
-    std::uint64_t turn = 0;
+    /// Sorts the rows in the order of the calls in the step of the first difference, which puts
+    /// causes above their effects.
+    std::uint64_t order = 0;
 
     [[nodiscard]] bool differs() const;
   };
 
   void begin_step(std::int64_t step);
 
-  /// For the step that was begun last.
+  /// Adds a record to the step that was begun last.
   void add(const std::string& name, Severity severity);
 
   [[nodiscard]] const std::vector<Column>& columns() const { return columns_; }
@@ -54,7 +58,7 @@ class StepMap {
   std::unordered_map<std::string, std::size_t> row_of_;
   std::uint64_t steps_ = 0;
   std::uint64_t steps_per_column_ = 1;
-  std::uint64_t turns_ = 0;
+  std::uint64_t next_order_ = 0;
   bool has_difference_ = false;
   bool is_past_first_difference_ = false;
   std::size_t first_row_ = 0;

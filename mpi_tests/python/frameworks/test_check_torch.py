@@ -8,22 +8,31 @@ from planted import MISTAKES
 
 
 def test_a_bug_in_a_worker_is_led_to_its_line_in_every_report(check):
-    check.find("numpy generator in a worker", 1, "--junit=out.xml", "--html=out.html")
+    flags = ["--junit=out.xml", "--html=out.html", "--keep=kept"]
+    report = check.find("numpy generator in a worker", 1, *flags)
     place = f"train.py:{check.marked('here')[0]}"
     assert place in ElementTree.parse(check.folder / "out.xml").find(".//failure").get("message")
     assert (
         f'<mark data-line="{check.marked("here")[0]}">' in (check.folder / "out.html").read_text()
     )
 
+    # The kept traces tell the same story. As controls, a run equals itself, and the origin is not
+    # claimed for a pair of runs that it does not explain.
+    check.diff_like(report, "1-layout-1", "2-layout-1")
+    assert check.diff("2-layout-1", "2-layout-1")["verdict"] == "identical"
+    other = check.diff("origin-1a", "2-layout-1", status=1)
+    assert other["first_difference"] == report["first_difference"] and other["origin"] is None
+
 
 @pytest.mark.slow
 def test_a_wrong_scale_is_named_and_steps_ends_the_runs(check):
-    flags = ["--layouts=1,2", "--tolerance=1e-4", "--steps=2"]
+    flags = ["--layouts=1,2", "--tolerance=1e-4", "--steps=2", "--keep=kept"]
     report = check(*flags, changes=MISTAKES["loss_scale"], status=1)
     assert [run["verdict"] for run in report["runs"]] == [*["identical"] * 2, "depends_on_layout"]
     assert [run["steps"]["count"] for run in report["runs"]] == [2] * 3
     assert "0.5 times as large" in report["causes"][0]["text"]
     assert not (check.folder / "model.pt").exists()
+    check.diff_like(report, "1-layout-1", "3-layout-2", "--tolerance=1e-4")
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ std::string require_emulator(const detail::Environment& environment) {
       "user mode (on Debian and Ubuntu, the package qemu-user)");
 }
 
-/// QEMU minds the letter case.
+/// Finds `name` in QEMU's list of CPUs in any letter case, since QEMU itself is case-sensitive.
 std::string as_spelled_in(const std::string& list, std::string_view name) {
   std::istringstream words(list);
   for (std::string word; words >> word;) {
@@ -44,7 +44,7 @@ std::vector<Cpu> emulated_cpus(std::string_view list, Supervisor& supervisor,
     const std::string qemu = require_emulator(environment);
     supervisor.run({{qemu, "-cpu", "help"}, environment}, log, emulator_time_limit);
     const std::string name = as_spelled_in(end_of_file(log, longest_answer), given);
-    // Else QEMU warns of each feature that it lacks, once for each thread.
+    // Without check=off, QEMU warns of each feature that it lacks, once for each thread.
     Cpu cpu{name, {qemu, "-cpu", name + ",check=off"}};
     std::vector<std::string> trial = cpu.emulator;
     trial.emplace_back("/bin/true");

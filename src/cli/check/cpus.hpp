@@ -16,8 +16,8 @@ struct Cpu {
   std::vector<std::string> emulator{};
 };
 
-/// The emulated ones of a list such as "native,Haswell". Tries each, with its output in `log`, and
-/// throws an input error if QEMU is missing or cannot be that CPU.
+/// The CPUs in a list such as "native,Haswell" that need an emulator. Each is tried once, with
+/// QEMU's output going to `log`. Throws an input error if QEMU is missing or cannot emulate one.
 [[nodiscard]] std::vector<Cpu> emulated_cpus(std::string_view list, Supervisor& supervisor,
                                              const std::filesystem::path& log);
 

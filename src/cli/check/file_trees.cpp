@@ -45,7 +45,7 @@ void copy_entry(const fs::path& from, const fs::path& to) {
 }
 
 std::uintmax_t take_file(const fs::path& from, const fs::path& to, bool may_move) {
-  // What a link leads to may be written again by the next run.
+  // A linked file is copied and not moved, since the next run may write to it by its other name.
   std::error_code error;
   if (may_move && !is_symlink(from) && hard_link_count(from) == 1) {
     fs::rename(from, to, error);

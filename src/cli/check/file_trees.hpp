@@ -9,6 +9,7 @@
 
 namespace distinit::cli {
 
+/// Enough of a file's metadata to notice that the file has changed.
 struct FileStamp {
   std::filesystem::file_type type = std::filesystem::file_type::not_found;
   std::uintmax_t size = 0;
@@ -40,9 +41,9 @@ struct TreeCopy {
   FileStamps stamps_of_original;
 };
 
-/// Takes from the copy what `tree` has lost or has had cut short, and removes nothing. A file that
-/// has only grown stays as it is. Any other change gets a warning, and the copy's version is put
-/// beside it. Throws in the end if the copy has lost something too.
+/// Restores from `copy` each entry of `tree` that is missing or was cut short, and removes nothing.
+/// A file that has only grown is left alone. If a file was rewritten, its earlier version is put
+/// next to it, with a warning. Throws at the end if an entry is damaged in the copy too.
 void repair_tree(const std::filesystem::path& tree, const TreeCopy& copy);
 
 /// Gives `to` the present content of `from`, so that no later run can change it. Files are moved

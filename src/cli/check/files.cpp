@@ -91,7 +91,7 @@ Workspace::~Workspace() {
 RunFiles Workspace::prepare(std::string_view name, std::size_t outputs) const {
   RunFiles files{path_ / name};
   make_folder(files.folder);
-  std::vector earlier{files.trace(), files.log(), files.steps()};
+  std::vector earlier{files.trace(), files.log(), files.tracer_folder()};
   for (std::size_t index = 0; index < outputs || exists(files.output(index)); ++index)
     earlier.push_back(files.output(index));
   for (const fs::path& file : earlier) {
@@ -108,6 +108,13 @@ RunFiles Workspace::prepare(std::string_view name, std::size_t outputs) const {
     if (file.stem() == detail::trace_file_name) files.stale_traces.push_back(file);
   }
   return files;
+}
+
+void write_helper_file(const fs::path& path, std::string_view text) {
+  make_folder(path.parent_path());
+  if (const std::error_code error = detail::write_file(path, text))
+    detail::fail(ErrorKind::system, "cannot write {}: {}", in_quotes(path.string()),
+                 error.message());
 }
 
 std::string end_of_file(const fs::path& path, std::size_t bytes) {

@@ -10,7 +10,7 @@
 
 namespace distinit::cli {
 
-/// What one run leaves behind.
+/// The paths of one run's files.
 struct RunFiles {
   std::filesystem::path folder;
   /// The numbered traces that an earlier check has left in the folder.
@@ -22,17 +22,20 @@ struct RunFiles {
   [[nodiscard]] std::vector<std::filesystem::path> traces() const;
   /// What the run wrote to the `--output` with this index.
   [[nodiscard]] std::filesystem::path output(std::size_t index) const;
-  /// The folder that the tracer writes to.
-  [[nodiscard]] std::filesystem::path steps() const { return folder / "steps"; }
+  /// Where the ranks write under `--torch`.
+  [[nodiscard]] std::filesystem::path tracer_folder() const { return folder / "tracer"; }
 };
 
-/// The folder for the runs' files: the one to keep, else a new one that is removed with this.
+/// The folder that holds the runs' files.
+///
+/// With `--keep` it is the user's folder, which is locked against other checks. Otherwise it is a
+/// new temporary folder, which the destructor removes.
 class Workspace {
  public:
-  /// With `for_other_hosts` a new one is in the current folder, which they are likelier to share.
-  /// Throws if another check is using `keep`.
+  /// With `for_other_hosts`, a temporary folder is made in the current folder, which other hosts
+  /// are likelier to share than $TMPDIR. Throws if another check is using `keep`.
   Workspace(const std::optional<std::string>& keep, bool for_other_hosts);
-  /// A new one within `parent`.
+  /// Makes a temporary folder within `parent`.
   explicit Workspace(const std::filesystem::path& parent);
   Workspace(const Workspace&) = delete;
   Workspace& operator=(const Workspace&) = delete;
@@ -50,8 +53,11 @@ class Workspace {
   int lock_ = -1;
 };
 
-/// $TMPDIR, unless simulated hosts would not see it.
+/// $TMPDIR, or /tmp if simulated hosts would not see that folder.
 [[nodiscard]] std::filesystem::path temporary_folder();
+
+/// Writes a file that `check` itself needs, and makes its folder. Throws if that fails.
+void write_helper_file(const std::filesystem::path& path, std::string_view text);
 
 /// At most the last `bytes` of a file; nothing if it cannot be read.
 [[nodiscard]] std::string end_of_file(const std::filesystem::path& path, std::size_t bytes);

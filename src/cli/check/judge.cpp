@@ -41,20 +41,9 @@ std::string failure_of_trace(const TraceSummary& trace, const Layout& layout) {
 }
 
 bool has_left_emulator(const Attempt& attempt, const Run& run) {
-  if (attempt.cpu.emulator.empty()) return false;
-  if (has_recorded(run)) return !run.trace->header.settings.contains("hardware.emulator");
-  return exists(attempt.files.steps() / "native");
-}
-
-/// Where only the output file differs, and the traces do not say why.
-Cause cause_in_output(Verdict verdict) {
-  if (verdict == Verdict::does_not_repeat) {
-    return {"unseeded",
-            "The program has no seed or takes one from the clock, or the file holds a time."};
-  }
-  return {"rank_dependent",
-          "A sum, a draw or the thread count depends on the layout, or the file mentions it. "
-          "Audit more of the program to find the step and the tensor."};
+  if (attempt.cpu.emulator.empty() || !has_recorded(run)) return false;
+  // The setting lists the value of every rank, as in "qemu-x86_64 or unset".
+  return run.trace->header.setting("hardware.emulator").ends_with("unset");
 }
 
 }  // namespace
@@ -63,7 +52,7 @@ std::string failure_of_process(const Attempt& attempt) {
   if (attempt.end.timed_out) {
     return "it reached the time limit\nCheck fewer steps, or raise --timeout.";
   }
-  if (attempt.simulated && attempt.end.status == host_setup_failed_status) {
+  if (attempt.has_simulated_hosts && attempt.end.status == host_setup_failed_status) {
     return "hosts cannot be simulated on this machine\nThat needs user namespaces (or root), "
            "iproute2 and util-linux. Real hosts go in --hostfile.";
   }
@@ -75,13 +64,9 @@ Run Judge::judge(const Attempt& attempt) {
           .verdict = Verdict::identical,
           .layout = attempt.layout.text(),
           .cpu = attempt.cpu.name,
-          .seconds = attempt.end.took.count()};
-  if (!is_traced_) {
-    read_traces(attempt, run);
-  } else if (failure_of_process(attempt).empty()) {
-    tracer_->compare_steps(reference_.value_or(attempt).files, attempt.files,
-                           attempt.layout.ranks(), run);
-  }
+          .seconds = attempt.end.took.count(),
+          .failure = attempt.tracer_failure};
+  if (run.failure.empty()) read_traces(attempt, run);
   if (run.trace && run.trace->divergence) {
     run.verdict = Verdict::ranks_disagree;
     run.failure.clear();
@@ -100,32 +85,29 @@ Run Judge::judge(const Attempt& attempt) {
     has_reference_recorded_ = has_recorded(run);
     return run;
   }
-  const std::optional<Difference> first = run.comparison ? run.comparison->first : std::nullopt;
-  const bool steps_differ = run.steps && run.steps->first;
-  const bool steps_fail = steps_differ && !run.steps->is_tolerated;
   const OutputComparison* const output = run.worst_output();
   const bool output_differs = output != nullptr && output->differs();
   const bool output_fails = output != nullptr && output->fails();
-  if (!first && !steps_fail && output_fails && output->is_undecided()) {
+  if (!run.trace_fails() && output_fails && output->is_undecided()) {
     run.verdict = Verdict::failed_to_run;
     run.failure = fmt::format("{} could not be compared: {}", detail::in_quotes(output->path),
                               output->tensors->failure);
     return run;
   }
-  if (!first && !steps_fail && !output_fails) {
-    if (steps_differ || output_differs) run.verdict = Verdict::within_tolerance;
+  if (!run.trace_fails() && !output_fails) {
+    if (run.trace_differs() || output_differs) run.verdict = Verdict::within_tolerance;
     return run;
   }
   run.verdict = verdict_for_difference(attempt);
-  if (run.verdict == Verdict::differs) run.causes.clear();
-  if (run.verdict == Verdict::differs || run.verdict == Verdict::depends_on_cpu || steps_fail)
-    return run;
-  if (run.comparison) {
-    const TraceReader expected =
-        TraceReader::open(recorded_traces(reference_->files).at(run.job - 1));
-    run.causes = likely_causes(expected.summary().header, run.trace->header, first);
+  if (run.verdict == Verdict::differs || run.verdict == Verdict::depends_on_cpu) return run;
+  if (run.comparison || run.steps) {
+    const auto expected = TraceReader::open(recorded_traces(reference_->files).at(run.job - 1));
+    run.find_causes(expected.summary().header);
   }
-  if (run.causes.empty()) run.causes.push_back(cause_in_output(run.verdict));
+  if (run.causes.empty() && !run.trace_fails()) {
+    const bool is_repeat = run.verdict == Verdict::does_not_repeat;
+    run.causes = {cause_of(is_repeat ? "output_on_same_layout" : "output_between_layouts")};
+  }
   return run;
 }
 
@@ -146,12 +128,12 @@ void Judge::read_traces(const Attempt& attempt, Run& run) const try {
     TraceReader found = TraceReader::open(trace);
     if (reference_ && run.job < expected_traces.size()) {
       TraceReader expected = TraceReader::open(expected_traces[run.job]);
-      run.comparison = compare_traces(expected, found);
+      run.compare(expected, found, tolerance_);
     }
     while (!found.at_end()) found.advance();
     run.trace = found.summary();
     ++run.job;
-    if (run.trace->divergence || (run.comparison && run.comparison->first)) return;
+    if (run.trace->divergence || run.trace_differs()) return;
   }
   if (!traces.empty() && !expected_traces.empty() && traces.size() != expected_traces.size()) {
     run.failure =
@@ -170,12 +152,13 @@ std::string Judge::failure_of(const Attempt& attempt, const Run& run) const {
            "into another that it starts. Name the program itself, without a shell script or a "
            "wrapper such as env.";
   }
+  const bool is_traced = run.trace && run.trace->header.is_from_tracer;
   for (const Attempt::Output& output : attempt.outputs) {
     if (output.is_written) continue;
     return fmt::format("it wrote nothing to {}{}", detail::in_quotes(output.name),
-                       is_traced_ ? "\nA run that --steps ends never reaches its last lines." : "");
+                       is_traced ? "\nA run that --steps ends never reaches its last lines." : "");
   }
-  if (is_traced_) return {};
+  if (is_traced) return {};
   if (has_recorded(run)) {
     if (reference_ && !has_reference_recorded_)
       return "it recorded tensors, but the first run did not";
@@ -186,8 +169,7 @@ std::string Judge::failure_of(const Attempt& attempt, const Run& run) const {
   if (!attempt.outputs.empty() && !has_reference_recorded_) return {};
   return "it recorded nothing\nCall Audit::replicated or Audit::record, or name a file that it "
          "writes with --output. For a PyTorch script, add --torch.\nThe program must leave the "
-         "`trace` option unset, and rank 0 must "
-         "see the folder of --keep.";
+         "`trace` option unset, and rank 0 must see the folder of --keep.";
 }
 
 Verdict Judge::verdict_for_difference(const Attempt& attempt) {

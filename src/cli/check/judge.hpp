@@ -2,42 +2,23 @@
 
 #include <optional>
 #include <string>
-#include <vector>
 
-#include "cli/check/cpus.hpp"
-#include "cli/check/files.hpp"
-#include "cli/check/layout.hpp"
-#include "launch/supervisor.hpp"
+#include "cli/check/attempt.hpp"
 #include "cli/check/tracer.hpp"
 #include "report/report.hpp"
 
 namespace distinit::cli {
 
-/// A run that has ended.
-struct Attempt {
-  struct Output {
-    /// As `--output` gave it.
-    std::string name;
-    bool is_written = false;
-  };
-
-  std::string name{};
-  Layout layout;
-  Cpu cpu{};
-  RunFiles files;
-  ChildEnd end{};
-  bool simulated = false;
-  std::vector<Output> outputs{};
-};
-
-/// Empty if the program ran to its end.
-[[nodiscard]] std::string failure_of_process(const Attempt& attempt);
-
-/// Gives each run of a check its verdict. The first is the reference, and the second its repeat.
+/// Gives each run of a check its verdict and its likely causes.
+///
+/// The first run that it sees becomes the reference. The trace and the output files of every later
+/// run are compared with the reference's. The second run repeats the first layout; if it differs,
+/// the differences of other layouts prove nothing, and get the plain verdict "differs".
 class Judge {
  public:
-  /// `tracer` is needed for an output file, and with `is_traced`, where it stands in for the audit.
-  Judge(Tracer* tracer, bool is_traced) : tracer_(tracer), is_traced_(is_traced) {}
+  /// `tracer` compares files of tensors, and may be null if there is no `--output`.
+  Judge(const Tracer* tracer, std::optional<double> tolerance)
+      : tracer_(tracer), tolerance_(tolerance) {}
 
   [[nodiscard]] Run judge(const Attempt& attempt);
 
@@ -47,8 +28,8 @@ class Judge {
   [[nodiscard]] std::string failure_of(const Attempt& attempt, const Run& run) const;
   [[nodiscard]] Verdict verdict_for_difference(const Attempt& attempt);
 
-  Tracer* tracer_;
-  bool is_traced_;
+  const Tracer* tracer_;
+  std::optional<double> tolerance_;
   std::optional<Attempt> reference_;
   bool has_reference_recorded_ = false;
   bool repeats_ = true;

@@ -6,10 +6,9 @@
 #include <algorithm>
 #include <array>
 
+#include "cli/check/files.hpp"
 #include "launch/program.hpp"
 #include "support/fail.hpp"
-#include "support/safe_files.hpp"
-#include "support/text.hpp"
 
 namespace distinit::cli {
 namespace {
@@ -18,11 +17,13 @@ using CommandWords = std::vector<std::string>;
 
 constexpr int max_simulated_hosts = 200;
 
+/// The build embeds launch/on-hosts, so that the command works without any installed files.
 constexpr std::string_view on_hosts_text =
 #include "on_hosts_text.inc"
     ;
 
-/// These describe the real cluster's scheduler and network, which simulated hosts cannot reach.
+/// These variables describe the real cluster's scheduler and network, which simulated hosts cannot
+/// reach.
 constexpr auto cluster_variables = std::to_array<std::string_view>(
     {"SLURM_", "PBS_", "LSB_", "PE_HOSTFILE", "HYDRA_", "UCX_", "NCCL_SOCKET_IFNAME",
      "OMPI_MCA_btl", "OMPI_MCA_oob", "OMPI_MCA_pml", "OMPI_MCA_mtl", "OMPI_MCA_plm", "PRTE_MCA_"});
@@ -42,10 +43,11 @@ bool mentions(const CommandWords& pattern, std::string_view placeholder) {
   });
 }
 
-std::vector<HostSlots> hosts_for(const CommandWords& hosts, const Layout& layout) {
+/// The first of the `hosts`, each with the number of ranks that `layout` gives it.
+std::vector<HostSlots> hosts_for(std::span<const HostSlots> hosts, const Layout& layout) {
   std::vector<HostSlots> used;
   for (int i = 0; i < layout.hosts() && i < std::ssize(hosts); ++i)
-    used.push_back({hosts[i], layout.ranks_by_host[i]});
+    used.push_back({hosts[i].name, layout.ranks_by_host[i], hosts[i].max_slots});
   return used;
 }
 
@@ -53,7 +55,8 @@ std::string slot_list(const Layout& layout) {
   return fmt::format("{}", fmt::join(layout.ranks_by_host, ","));
 }
 
-CommandWords filled_pattern(CommandWords words, const CommandWords& hosts, const Layout& layout) {
+CommandWords filled_pattern(CommandWords words, std::span<const HostSlots> hosts,
+                            const Layout& layout) {
   const auto values = std::to_array<std::pair<std::string_view, std::string>>(
       {{"{ranks}", std::to_string(layout.ranks())},
        {"{nodes}", std::to_string(layout.hosts())},
@@ -78,6 +81,7 @@ void Launcher::check(const Layout& layout) const {
     fail_input("layout {} needs {} hosts, but the host file names {}", layout.text(),
                layout.hosts(), hosts.size());
   }
+  for (const HostSlots& host : hosts_for(hosts, layout)) require_within_max_slots(host);
   if (simulates(layout) && layout.hosts() > max_simulated_hosts) {
     fail_input("at most {} hosts can be simulated, not {}; give real ones with --hostfile",
                max_simulated_hosts, layout.hosts());
@@ -115,13 +119,12 @@ ChildCommand Launcher::command(const Layout& layout, const CommandWords& program
       });
     });
     environment["MPIRUN"] = mpirun;
+    write_helper_file(on_hosts_script, on_hosts_text);
     words = {"bash", on_hosts_script, slot_list(layout)};
   } else {
-    words = {mpirun, "-n", std::to_string(layout.ranks())};
-    std::ranges::move(flags_for_hosts(kind, hosts_for(hosts, layout)), std::back_inserter(words));
-    // A layout may well have more ranks than a CI machine has cores.
-    if (kind == Mpirun::open_mpi)
-      words.insert(words.end(), {"--oversubscribe", "--bind-to", "none"});
+    // No environment is passed on, since the shell below exports what the ranks need.
+    words = flags_for_job({.ranks = layout.ranks(), .hosts = hosts_for(hosts, layout)}, kind, {});
+    words.insert(words.begin(), mpirun);
   }
   allow_root(environment);
   for (const auto& [name, value] : variables) environment[name] = value;
@@ -138,7 +141,7 @@ ChildCommand Launcher::torch_command(const Layout& layout, const CommandWords& e
                    variables, environment);
   }
   CommandWords words = filled_pattern(pattern, hosts, layout);
-  // These two would take the word "python" for the script's name.
+  // Without --no_python, these launchers would take the word "python" for the script's name.
   constexpr auto run_scripts = std::to_array<std::string_view>({"torchrun", "accelerate"});
   if ((has_program(words, run_scripts) || mentions(words, "torch.distributed.")) &&
       (!emulator.empty() ||
@@ -149,13 +152,6 @@ ChildCommand Launcher::torch_command(const Layout& layout, const CommandWords& e
   std::ranges::move(in_emulator(emulator, program, environment), std::back_inserter(words));
   for (const auto& [name, value] : variables) environment[name] = value;
   return {std::move(words), std::move(environment)};
-}
-
-void write_on_hosts_script(const std::filesystem::path& path) {
-  if (const std::error_code error = detail::write_file(path, on_hosts_text)) {
-    detail::fail(ErrorKind::system, "cannot write {}: {}", detail::in_quotes(path.string()),
-                 error.message());
-  }
 }
 
 }  // namespace distinit::cli

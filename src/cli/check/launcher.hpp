@@ -6,23 +6,26 @@
 #include <vector>
 
 #include "cli/check/layout.hpp"
+#include "launch/job_shape.hpp"
 #include "launch/supervisor.hpp"
-#include "launch/mpirun.hpp"
 
 namespace distinit::cli {
 
-/// How `check` starts a job.
+/// Builds the command with which `check` starts one run.
+///
+/// If the user gave `--launcher`, that command is used. Otherwise the run starts through `mpirun`:
+/// on the hosts of `--hostfile`, on this machine, or on hosts that `on-hosts` simulates here if the
+/// layout needs several.
 struct Launcher {
-  /// The words of `--launcher`, with their placeholders. If empty, `mpirun` is used.
+  /// The words of `--launcher`, with placeholders such as "{ranks}".
   std::vector<std::string> pattern{};
-  /// From `--hostfile`. If empty, `mpirun` gets simulated ones.
-  std::vector<std::string> hosts{};
+  std::vector<HostSlots> hosts{};
   std::string mpirun{};
   Mpirun kind = Mpirun::open_mpi;
-  /// Where `write_on_hosts_script` put it.
+  /// The file to which `command` writes the script `on-hosts` when it needs that script.
   std::filesystem::path on_hosts_script{};
 
-  /// Throws an input error if it has no way to run `layout`.
+  /// Throws an input error if `layout` cannot be run.
   void check(const Layout& layout) const;
 
   [[nodiscard]] bool simulates(const Layout& layout) const;
@@ -32,16 +35,14 @@ struct Launcher {
                                      const detail::Environment& variables,
                                      detail::Environment environment) const;
 
-  /// The same for a script that expects torchrun's variables. MPI's launchers start it through
-  /// `distinit exec --torch`; any other sets them itself. Each rank runs in `emulator`, if any.
+  /// Like `command`, for a script that expects torchrun's variables. Under an MPI launcher they
+  /// come from `distinit exec --torch`, and any other launcher must set them itself. Each rank runs
+  /// in `emulator`, unless that is empty.
   [[nodiscard]] ChildCommand torch_command(const Layout& layout,
                                            const std::vector<std::string>& emulator,
                                            const std::vector<std::string>& program,
                                            const detail::Environment& variables,
                                            detail::Environment environment) const;
 };
-
-/// The program carries scripts/on-hosts within it, so that it works from any prefix.
-void write_on_hosts_script(const std::filesystem::path& path);
 
 }  // namespace distinit::cli

@@ -4,7 +4,6 @@
 #include <fmt/ranges.h>
 
 #include <numeric>
-#include <utility>
 
 #include "launch/hosts.hpp"
 #include "support/fail.hpp"
@@ -33,34 +32,6 @@ std::vector<Layout> parse_layouts(std::string_view text) {
     }
   }
   return layouts;
-}
-
-std::vector<std::string> split_command(std::string_view text) {
-  std::vector<std::string> words;
-  bool in_word = false;
-  char quote = 0;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (quote == 0 && detail::trimmed(text.substr(i, 1)).empty()) {
-      in_word = false;
-      continue;
-    }
-    if (!std::exchange(in_word, true)) words.emplace_back();
-    const bool escapes = c == '\\' && quote != '\'' && i + 1 < text.size() &&
-                         (quote == 0 || text[i + 1] == '"' || text[i + 1] == '\\');
-    if (escapes) {
-      words.back() += text[++i];
-    } else if (quote == 0 && (c == '"' || c == '\'')) {
-      quote = c;
-    } else if (quote != 0 && c == quote) {
-      quote = 0;
-    } else {
-      words.back() += c;
-    }
-  }
-  if (quote != 0)
-    detail::fail_input("--launcher: {} lacks a closing {}", detail::in_quotes(text), quote);
-  return words;
 }
 
 }  // namespace distinit::cli

@@ -20,7 +20,4 @@ struct Layout {
 /// Such as "1,2,2+1".
 [[nodiscard]] std::vector<Layout> parse_layouts(std::string_view text);
 
-/// Splits a command at blanks, with a shell's quotes and backslashes but none of its expansions.
-[[nodiscard]] std::vector<std::string> split_command(std::string_view text);
-
 }  // namespace distinit::cli

@@ -5,7 +5,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cctype>
 #include <distinit/log.hpp>
+#include <functional>
+#include <set>
 #include <utility>
 
 #include "cli/check/files.hpp"
@@ -164,11 +167,22 @@ bool OutputPath::take(const fs::path& destination) const {
 }
 
 void OutputPath::make_empty_folders() const {
-  // The program may count on the folders, since the user had them. If one cannot be made, the
-  // program reports that.
+  // A program may resume from any folder such as checkpoint-500, and would fail on an empty one.
+  std::set<fs::path> numbered;
+  for (const auto& [name, stamp] : copy_.stamps_of_original) {
+    if (stamp.type == fs::file_type::directory) continue;
+    for (fs::path folder = name.parent_path(); !folder.empty(); folder = folder.parent_path()) {
+      if (std::isdigit(static_cast<unsigned char>(folder.native().back())) != 0)
+        numbered.insert(folder);
+    }
+  }
+  // The program may count on the other folders, since the user had them. If one cannot be made,
+  // the program reports that.
   std::error_code ignored;
   for (const auto& [name, stamp] : copy_.stamps_of_original) {
-    if (stamp.type == fs::file_type::directory) create_directories(path_ / name, ignored);
+    if (stamp.type == fs::file_type::directory &&
+        std::ranges::none_of(numbered, std::bind_front(lies_within, name)))
+      create_directories(path_ / name, ignored);
   }
 }
 
@@ -178,7 +192,7 @@ void OutputPath::make_copy(const fs::path& spare_folder) {
     const fs::path folder = parent / fmt::format("distinit-output-{:016x}", detail::random_bits());
     if (!create_directory(folder, error)) continue;
     permissions(folder, fs::perms::owner_all, error);
-    // Under another name, so that a run which clears files of this kind does not find it.
+    // The copy has another name, so that a run which deletes files by their name does not find it.
     if (!error) error = copy_tree(path_, folder / "copy");
     if (!error) {
       copy_.path = folder / "copy";

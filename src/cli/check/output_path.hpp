@@ -14,9 +14,12 @@ namespace distinit::cli {
 [[nodiscard]] std::vector<std::string> distinct_outputs(const std::vector<std::string>& paths,
                                                         const std::filesystem::path& workspace);
 
-/// A file or folder of `--output`. Every run starts without the file, or with no files in the
-/// folder, and in the end it is as it was found. Meanwhile it is renamed to PATH.before-check, with
-/// a copy elsewhere in case a run empties the folder around it.
+/// Protects one file or folder of `--output` while the runs write to its path.
+///
+/// The constructor renames the user's original to PATH.before-check, so that each run starts
+/// without it. It also makes a copy elsewhere, in case a run empties the folder around the
+/// original. After each run, `take` moves away what the run wrote. In the end, `restore` puts the
+/// original back.
 class OutputPath {
  public:
   /// The copy is in the temporary folder or, if that has no room, in `spare_folder`.
@@ -44,13 +47,15 @@ class OutputPath {
   void restore_file() const;
 
   std::string name_;
-  /// Its folder is resolved, but it may itself be a symbolic link.
+  /// The absolute path with its folder resolved. It may itself be a symbolic link.
   std::filesystem::path named_;
   /// Empty unless `named_` is a symbolic link.
   std::filesystem::path link_target_;
+  /// The path with all links resolved.
   std::filesystem::path path_;
+  /// PATH.before-check.
   std::filesystem::path saved_;
-  /// Its path is empty if there was no file.
+  /// The copy's path is empty if there was no original.
   TreeCopy copy_;
   /// Keeps the copy of a file readable even if a run removes it.
   int copy_descriptor_ = -1;

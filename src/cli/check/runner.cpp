@@ -10,9 +10,9 @@
 #include "cli/check/tracer.hpp"
 #include "cli/output.hpp"
 #include "launch/program.hpp"
+#include "options/values.hpp"
 #include "report/findings.hpp"
 #include "report/notes.hpp"
-#include "options/values.hpp"
 #include "runtime/portable.hpp"
 #include "support/text.hpp"
 
@@ -27,7 +27,7 @@ bool asks_for_portable(const detail::Environment& variables) {
          true;
 }
 
-/// The library's options for the ranks: flags, else our own variables, else what suits a check.
+/// The library's options for the ranks, as variables. A flag overrides a variable of this process.
 detail::Environment variables_for_ranks(const Flags& flags,
                                         const detail::Environment& environment) {
   constexpr std::string_view in_names = "ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";
@@ -42,7 +42,7 @@ detail::Environment variables_for_ranks(const Flags& flags,
   for (const auto& [name, value] : flags.entries()) {
     variables["DISTINIT_" + detail::upper_case(name)] = value;
   }
-  // Nothing else would apply it to a program that knows nothing of distinit.
+  // A program that does not use distinit gets portable mode only through these variables.
   if (asks_for_portable(variables)) {
     detail::Findings findings;
     variables.merge(detail::portable_variables(environment, findings));
@@ -61,6 +61,9 @@ bool measures_gaps(const CheckRequest& request) {
          });
 }
 
+/// Carries out one check: it starts each run, has `Judge` compare it with the first run, and
+/// collects the report. Its members own the check's temporary files, and restore the user's output
+/// files however the check ends.
 class Runner {
  public:
   explicit Runner(const CheckRequest& request)
@@ -74,12 +77,12 @@ class Runner {
     for (const std::string& path : distinct_outputs(request.outputs, workspace_.path()))
       show_progress(outputs_.add(path, workspace_.path()).backup_notice());
     if (request.torch || !outputs_.all().empty())
-      tracer_.emplace(helpers_.path(), supervisor_, request.tolerance, measures_gaps(request));
+      tracer_.emplace(helpers_.path(), supervisor_, request.tolerance);
     launcher_.on_hosts_script = helpers_.path() / "on-hosts";
   }
 
   Report run_all() {
-    Judge judge(tracer_ ? &*tracer_ : nullptr, request_.torch);
+    Judge judge(tracer_ ? &*tracer_ : nullptr, request_.tolerance);
     Report report{.command = "check",
                   .program = request_.invocation.program,
                   .kept_in = request_.keep.value_or("")};
@@ -95,7 +98,7 @@ class Runner {
       }
       show_progress(fmt::format("[{}/{}] {} ... ", number, settings.size(), name));
       Attempt attempt = run(fmt::format("{}-layout-{:.40}", number, layout.text()), {layout, cpu},
-                            {.steps = request_.steps});
+                            {.steps = request_.steps, .has_sketches = measures_gaps(request_)});
       attempt.name = name;
       Run& judged = report.runs.emplace_back(judge.judge(attempt));
       show_progress(fmt::format("{} ({:.1f} s)\n", result_of(report, judged), *judged.seconds));
@@ -104,7 +107,7 @@ class Runner {
       const bool depends_on_cpu = judged.verdict == Verdict::depends_on_cpu;
       if ((judged.verdict == Verdict::does_not_repeat || (depends_on_cpu && is_first_of_kind)) &&
           judged.steps && judged.steps->window)
-        trace_origin({layout, cpu}, judged);
+        search_for_origin(attempt, judged);
       if (!depends_on_cpu) continue;
       judged.causes = {cause_in_cpu(asks_for_portable(variables_) ||
                                     (judged.trace && is_portable(judged.trace->header)))};
@@ -134,8 +137,7 @@ class Runner {
     Attempt attempt{.layout = layout,
                     .cpu = cpu,
                     .files = workspace_.prepare(folder, outputs_.all().size()),
-                    .simulated = launcher_.simulates(layout)};
-    if (attempt.simulated) write_on_hosts_script(launcher_.on_hosts_script);
+                    .has_simulated_hosts = launcher_.simulates(layout)};
     detail::Environment variables = variables_;
     const std::vector<std::string>& program = request_.invocation.program;
     if (request_.torch) {
@@ -149,6 +151,7 @@ class Runner {
             : launcher_.command(layout, in_emulator(cpu.emulator, program, environment_), variables,
                                 environment_),
         attempt.files.log(), request_.timeout);
+    if (request_.torch) tracer_->collect(attempt, asks_for_portable(variables_));
     for (const OutputPath& output : outputs_.all()) {
       const std::filesystem::path kept = attempt.files.output(attempt.outputs.size());
       attempt.outputs.push_back({.name = output.name(), .is_written = output.take(kept)});
@@ -156,9 +159,9 @@ class Runner {
     return attempt;
   }
 
-  /// Runs twice more, as far as the first step that differs, and records its every operator.
-  /// The first of the two is on the real CPU.
-  void trace_origin(const Setting& setting, Run& judged) {
+  /// Runs the script twice more, as far as the first step that differs, and records its operators.
+  /// The first of the two runs is on the real CPU, and the second on the CPU of `differing`.
+  void search_for_origin(const Attempt& differing, Run& judged) {
     StepComparison& steps = *judged.steps;
     for (int round = 1; round <= origin_attempts; ++round) {
       show_progress(fmt::format("tracing step {} ... ", steps.window->step));
@@ -166,9 +169,11 @@ class Runner {
       for (const int filling : {0, 1}) {
         const Attempt attempt =
             run(fmt::format("origin-{}{}", round, filling == 0 ? 'a' : 'b'),
-                filling == 0 ? Setting{setting.layout} : setting,
+                {differing.layout, filling == 0 ? Cpu() : differing.cpu},
                 {.steps = steps.window->step + 1, .window = steps.window, .filling = filling});
-        if (const std::string failure = failure_of_process(attempt); !failure.empty()) {
+        std::string failure = failure_of_process(attempt);
+        if (failure.empty()) failure = attempt.tracer_failure;
+        if (!failure.empty()) {
           show_progress("failed\n");
           steps.origin_failure = "a fully traced run failed: " + failure;
           judged.log_tail = log_tail_of(attempt.files);
@@ -176,7 +181,8 @@ class Runner {
         }
         traces.push_back(attempt.files);
       }
-      tracer_->find_origin(traces[0], traces[1], judged);
+      tracer_->find_origin(traces[0], traces[1], steps, differing.files.trace());
+      if (steps.origin) judged.causes = {steps.origin->cause};
       show_progress(steps.origin ? "found\n" : "not found\n");
       if (steps.origin || !steps.origin_failure.empty()) return;
     }
@@ -190,7 +196,7 @@ class Runner {
   Launcher launcher_;
   Supervisor supervisor_;
   const Workspace workspace_;
-  /// Our own files get a folder of their own, where they overwrite none of the user's.
+  /// The files that the check itself needs have a subfolder, so that they overwrite no user's file.
   const Workspace helpers_;
   OutputPaths outputs_;
   std::optional<Tracer> tracer_;

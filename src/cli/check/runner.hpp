@@ -13,7 +13,7 @@ namespace distinit::cli {
 /// What the user asked of `check`.
 struct CheckRequest {
   Invocation invocation{};
-  /// The first comes twice.
+  /// One for each run, so the first layout is listed twice.
   std::vector<Layout> layouts{};
   std::string cpus = "native";
   Launcher launcher{};

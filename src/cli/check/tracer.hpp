@@ -4,8 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "cli/check/files.hpp"
-#include "launch/supervisor.hpp"
+#include "cli/check/attempt.hpp"
 #include "launch/installation.hpp"
 #include "report/report.hpp"
 
@@ -13,30 +12,36 @@ namespace distinit::cli {
 
 /// What the tracer records in one run.
 struct Recording {
-  /// The run ends after so many optimizer steps.
+  /// The run ends after this many optimizer steps.
   std::optional<std::int64_t> steps{};
-  /// For a full trace, which fills new memory with `filling`.
+  /// Whether to record sketches, from which gaps are measured.
+  bool has_sketches = false;
+  /// If set, operators are recorded too, and new memory is filled with `filling`.
   std::optional<Window> window{};
   int filling = 0;
 };
 
-/// The Python side of `check`, in src/tracer. The program carries it, so that the user's Python
-/// needs nothing installed.
+/// The interface to the Python side of `check`, whose source is in src/python/tracer.
+///
+/// That source is embedded in the command and written to a folder, so the user's Python needs
+/// nothing installed. It has two uses. Through PYTHONPATH, it is loaded into the user's script and
+/// records a trace. As a program of its own, it finds origins and compares files of tensors.
 class Tracer {
  public:
-  /// Writes it into `folder`. With `measures`, it tells how far runs are apart.
-  Tracer(std::filesystem::path folder, Supervisor& supervisor, std::optional<double> tolerance,
-         bool measures);
+  /// Writes the Python source into `folder`.
+  Tracer(std::filesystem::path folder, Supervisor& supervisor, std::optional<double> tolerance);
 
-  /// What makes every Python process of a run load it.
+  /// The variables that make every Python process of a run record.
   [[nodiscard]] detail::Environment variables(const RunFiles& files, const Recording& recording,
                                               const detail::Environment& environment) const;
 
-  /// Sets the run's `steps` and `causes`, or its `failure`.
-  void compare_steps(const RunFiles& expected, const RunFiles& found, int ranks, Run& run);
+  /// Turns what a run recorded into its trace. If that fails, sets the attempt's `tracer_failure`.
+  void collect(Attempt& attempt, bool is_portable);
 
-  /// From two full traces. Sets the run's origin and cause, or else the window to try next.
-  void find_origin(const RunFiles& expected, const RunFiles& found, Run& run) const;
+  /// Searches two runs that recorded the operators in `steps.window`. If it finds the origin, it
+  /// stores that in `steps` and appends it to the file `trace`. Otherwise it may move the window.
+  void find_origin(const RunFiles& expected, const RunFiles& found, StepComparison& steps,
+                   const std::filesystem::path& trace) const;
 
   /// Compares two files of PyTorch, NumPy or safetensors by their values.
   [[nodiscard]] TensorFileComparison compare_tensors(const std::filesystem::path& expected,
@@ -46,8 +51,7 @@ class Tracer {
   std::filesystem::path folder_;
   Supervisor& supervisor_;
   std::optional<double> tolerance_;
-  bool measures_;
-  /// The script's own, once a run has shown it.
+  /// The interpreter to ask. After the first traced run, it is the one that ran the script.
   std::string python_ = installation().python;
 };
 

@@ -46,7 +46,7 @@ class DiagnosisList {
   std::map<std::string, std::size_t> index_;
 };
 
-/// One rank, and the ranks of its host, itself among them.
+/// What is known about one rank. `local_ranks` are the ranks of its host, including itself.
 struct RankView {
   const RankFacts& facts;
   const RankPlan& plan;
@@ -271,7 +271,7 @@ void check_host_name(const RankView& view, DiagnosisList& diagnoses) {
 }
 
 void check_ucx(const RankView& view, DiagnosisList& diagnoses) {
-  // Other MPIs do not change their transport, and one that the user has named does not either.
+  // Only Open MPI falls back to another transport, and only if the user has not named one.
   const std::string transport = view.variable("OMPI_MCA_pml");
   if (!view.survey.ucx_lacks_threads || !uses_open_mpi(view.survey).value_or(false) ||
       (!transport.empty() && !transport.starts_with('^')) || transport == "^ucx") {
@@ -355,7 +355,7 @@ std::vector<Diagnosis> diagnose(const JobSurvey& job_survey) {
   for (const RankFacts& facts : job.facts) {
     const RankView view{facts, job.plans[facts.rank], job_survey.surveys[facts.rank],
                         ranks_by_host[facts.node_rank]};
-    // They carry their remedies. `check_cpus` finds the binding under any thread options.
+    // Start-up's warnings include their remedies. `check_cpus` reports a narrow binding itself.
     for (const std::string& warning : view.plan.findings.warnings) {
       if (view.binding && warning == view.binding->warning()) continue;
       diagnoses.add(facts.rank, "start-up", problem, warning, "");

@@ -8,13 +8,14 @@
 namespace distinit::cli {
 
 enum class Urgency {
-  /// It was tried, and works.
+  /// Something was tried, and works.
   ok,
   /// Worth knowing, but the job can run.
   note,
   problem,
 };
 
+/// One finding of `doctor`, with its remedy.
 struct Diagnosis {
   /// A fixed name for scripts, such as "busy-gpu".
   std::string check;

@@ -25,7 +25,7 @@ struct Survey {
   std::uint64_t free_shm_bytes = 0;
   /// The ranks of its host could not map the memory that distinit's collectives go through.
   bool lacks_shared_memory = false;
-  /// InfiniBand, RoCE, EFA or Slingshot.
+  /// The host has InfiniBand, RoCE, EFA or Slingshot.
   bool has_fabric = false;
   /// UCX was built without support for threads. Only asked on a host with a fabric.
   bool ucx_lacks_threads = false;
@@ -38,7 +38,7 @@ struct JobSurvey {
   std::vector<Survey> surveys;
 };
 
-/// Collective. Everything on rank 0, and nothing on the others.
+/// Collective. Rank 0 gets the surveys of all ranks, and the other ranks get an empty result.
 [[nodiscard]] JobSurvey gather_survey(const Context& dist);
 
 /// What this build supports, as names and versions.

@@ -28,7 +28,8 @@ std::string as_device_list(std::span<const std::string> uuids) {
   return fmt::to_string(fmt::join(uuids, ","));
 }
 
-/// The current device does not outlive exec(), but a program starts out on the first of the list.
+/// The visible GPUs, with the rank's own first. The current device is lost in exec(), but a program
+/// starts on the first device of its list.
 std::string own_gpus_first(const detail::GpuFacts& facts, const detail::GpuPlan& plan) {
   std::vector<std::string> uuids = visible_uuids(facts);
   std::ranges::stable_sort(uuids, {}, [&](const std::string& uuid) {
@@ -37,7 +38,7 @@ std::string own_gpus_first(const detail::GpuFacts& facts, const detail::GpuPlan&
   return as_device_list(uuids);
 }
 
-/// TensorFlow's levels hide: nothing, its notes, its warnings too, its errors too.
+/// TensorFlow's level 1 hides its notes, level 2 also its warnings, and level 3 also its errors.
 std::string tensorflow_log_level(LogLevel level) {
   constexpr std::array by_our_level{"0", "0", "1", "2", "3"};
   return by_our_level.at(static_cast<std::size_t>(level));
@@ -92,7 +93,7 @@ Environment torch_device_exports(const detail::GpuFacts& facts,
   const std::vector<std::string>& own = gpus_by_local_rank[local_rank];
   if (own.empty()) return {{"LOCAL_RANK", std::to_string(local_rank)}};
 
-  // A process can use one MIG device, the first in its list, and CUDA reads no list of both kinds.
+  // A process can use only the first MIG device in its list, which cannot also hold whole GPUs.
   if (detail::is_mig_device(own.front()))
     return {{"LOCAL_RANK", "0"}, {detail::visible_devices_variable, as_device_list(own)}};
   std::vector<std::string> allowed = visible_uuids(facts);

@@ -11,8 +11,8 @@
 
 namespace distinit::cli {
 
-/// Devices, threads, memory, seeds and switches. Apart from the device list, it leaves out what
-/// `inherited` has. Seeds are left out if there is none.
+/// The variables for the rank's devices, threads, memory and seeds. A variable that is in
+/// `inherited` is not changed, except for the device list. Without a master seed, no seeds are set.
 [[nodiscard]] detail::Environment exports_for(const detail::RankFacts& facts,
                                               const detail::RankPlan& plan,
                                               const detail::Environment& inherited,

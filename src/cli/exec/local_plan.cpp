@@ -94,7 +94,7 @@ detail::RankPlan plan_without_mpi(RankFacts own, const Environment& environment,
                                   int launcher_cpus) {
   const int expected = ranks_on_own_host(own.launcher, environment).value_or(0);
   const int local_rank = own.launcher.local_rank.value_or(expected == 1 ? 0 : expected);
-  // This rank proves that its host has more than an even share.
+  // A local rank beyond the expected number shows that this host has more than an even share.
   const bool is_extra = expected > 0 && !own.launcher.local_size &&
                         own.launcher.local_rank >= expected &&
                         local_rank < std::min(own.launcher.size.value_or(0), max_local_ranks);

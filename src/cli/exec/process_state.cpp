@@ -9,8 +9,8 @@
 #include <filesystem>
 #include <vector>
 
-#include "launch/program.hpp"
 #include "facts/emulator.hpp"
+#include "launch/program.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
 
@@ -44,7 +44,7 @@ ProcessState::ProcessState()
 
 void ProcessState::exec(std::span<const std::string> program, detail::Environment variables) const {
   variables.insert(environment_.begin(), environment_.end());
-  // MPI_Finalize has closed this one, and its number will soon be that of one of the program's.
+  // If MPI_Finalize has closed the socket to the launcher, the program may reuse its number.
   const auto to_launcher = detail::parse_number<int>(variables["PMI_FD"]);
   if (!to_launcher || !is_open_descriptor(*to_launcher)) variables.erase("PMI_FD");
   std::vector<std::string> assignments;

@@ -10,7 +10,11 @@
 
 namespace distinit::cli {
 
-/// What a process passes on through exec(), as it was before MPI could change it.
+/// A snapshot of what a process passes on through exec(): its environment, its open files, and its
+/// blocked and ignored signals.
+///
+/// MPI changes all of these. So `distinit exec` takes the snapshot before it starts MPI, and the
+/// user's program starts as if the launcher had started it directly.
 class ProcessState {
  public:
   ProcessState();

@@ -45,7 +45,8 @@ int reserve_port() {
   return ntohs(address.sin_port);
 }
 
-/// Collective. Rank 0 settles both, since the user's values may have reached no other rank.
+/// Collective. Rank 0 chooses MASTER_ADDR and MASTER_PORT, since the user may have set them only
+/// there.
 detail::Environment meeting_point(const Context& dist, const detail::Environment& inherited) {
   const detail::Rendezvous found = detail::find_rendezvous(dist);
   std::string address = detail::variable(inherited, "MASTER_ADDR").value_or(found.address);
@@ -62,8 +63,8 @@ detail::Environment meeting_point(const Context& dist, const detail::Environment
   return variables;
 }
 
-/// Collective. By these, frameworks know that their processes have been started for them. Without
-/// them, Lightning asks Slurm or starts MPI.
+/// Collective. These variables tell frameworks that a launcher has already started their processes.
+/// Without them, Lightning asks Slurm or starts MPI.
 detail::Environment elastic_variables(const Context& dist, const detail::Environment& inherited) {
   std::string run_id = fmt::format("{}{:016x}", detail::own_run_id_prefix, detail::random_bits());
   broadcast(dist, run_id);

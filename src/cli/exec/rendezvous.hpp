@@ -6,7 +6,8 @@
 
 namespace distinit::cli {
 
-/// Collective. What torchrun would set, and the interface for Gloo if it needs one.
+/// Collective. The variables that torchrun would set for this rank, and the network interface for
+/// Gloo if Gloo needs to be told one.
 [[nodiscard]] detail::Environment torch_exports(const Context& dist,
                                                 const detail::Environment& inherited);
 

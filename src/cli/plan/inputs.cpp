@@ -13,10 +13,10 @@
 #include <set>
 
 #include "cli/placement.hpp"
-#include "report/escape.hpp"
 #include "options/table.hpp"
 #include "options/values.hpp"
 #include "plan/json.hpp"
+#include "report/escape.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
 

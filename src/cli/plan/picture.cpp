@@ -7,8 +7,8 @@
 #include <set>
 
 #include "cli/placement.hpp"
-#include "report/escape.hpp"
 #include "plan/cores.hpp"
+#include "report/escape.hpp"
 #include "support/text.hpp"
 
 namespace distinit::cli {
@@ -56,7 +56,8 @@ std::vector<std::string> rank_cells(std::string place, const RankFacts& facts,
           fmt::format("threads {}+{}", plan.threads.intra_op, plan.threads.inter_op)};
 }
 
-/// In PCI order. Under a device cgroup each rank knows only its own.
+/// The GPUs of all ranks of the host, in PCI order. Under a device cgroup, a rank sees only its
+/// own.
 std::vector<detail::GpuDevice> gpus_of_host(const HostView& host) {
   std::map<std::pair<std::string, std::string>, detail::GpuDevice> by_place;
   const auto add = [&](const detail::GpuDevice& gpu) {
@@ -95,7 +96,7 @@ Branch host_branch(const HostView& host) {
         "{}  {}  [{}]", node.number < 0 ? "NUMA unknown" : fmt::format("NUMA {}", node.number),
         counted(node.cores.size(), "core"), core_strip(node, host))}});
   }
-  // Under the one NUMA node that passes the test, else under the host itself.
+  // Returns the NUMA node that passes the test if exactly one does, and otherwise the host.
   const auto parent_where = [&](const auto& test) -> Branch& {
     const auto& nodes = topology.numa_nodes;
     if (std::ranges::count_if(nodes, test) != 1) return root;
@@ -129,7 +130,7 @@ void flatten_branches(const Branch& parent, const std::string& indent,
   }
 }
 
-/// Rows for one kind of choice, with equal texts folded, in the order of their first ranks.
+/// Adds a row for each different text that `texts_of` gives, with the ranks that have that text.
 void add_reasons(std::string title, const detail::Placement& placement,
                  std::vector<std::string> (*texts_of)(const RankPlan&),
                  std::vector<std::vector<std::string>>& rows) {

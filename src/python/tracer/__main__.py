@@ -7,17 +7,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from distinit_tracer.compare import origin, runs
 from distinit_tracer.files import comparison
+from distinit_tracer.origin import flow
 
 _QUESTIONS: dict[str, Callable[..., dict[str, Any]]] = {
-    "runs": runs.compare,
-    "origin": origin.find,
+    "origin": flow.find_origin,
     "files": comparison.compare,
 }
 
 
 def _decode_path(fields: dict[str, Any]) -> Any:
+    """A path comes as a list of bytes, since it need not be UTF-8."""
     return os.fsdecode(bytes(fields["path_bytes"])) if "path_bytes" in fields else fields
 
 

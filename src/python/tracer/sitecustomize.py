@@ -9,7 +9,7 @@ import distinit_tracer.record
 
 distinit_tracer.record.start()
 
-# This file hides the user's own, or the distribution's.
+# This file hides any sitecustomize of the user or the distribution, so it runs that one too.
 _others = [entry for entry in sys.path if Path(entry) != Path(__file__).parent]
 _spec = importlib.machinery.PathFinder.find_spec("sitecustomize", _others)
 if _spec is not None and _spec.loader is not None:

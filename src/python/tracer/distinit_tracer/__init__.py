@@ -1,5 +1,6 @@
-"""The Python side of `distinit check --torch`, which the command carries within it.
+"""The Python side of `distinit check`. The command embeds this source.
 
-`record` runs inside the user's script, and `compare` reads what it wrote. Both run on the user's
-interpreter, so they need neither distinit's package nor MPI, and `compare` not even PyTorch.
+`record` runs inside the user's script and writes its trace. `origin` finds the source line at which
+two runs diverge, and `files` compares files of tensors. All three run on the user's interpreter, so
+they use neither distinit's package nor MPI. Only `record` imports PyTorch.
 """

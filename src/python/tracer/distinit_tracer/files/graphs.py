@@ -26,7 +26,7 @@ _Path = tuple["_Path", str] | None
 
 
 class _Pair(NamedTuple):
-    # It is added to the path, and may be empty.
+    # The name is added to the path, unless it is empty.
     name: str
     one: Any
     other: Any
@@ -43,7 +43,10 @@ class Difference:
 
 
 class Walk:
-    """One comparison. Each pair of objects is visited once, so sharing and cycles do not matter."""
+    """Compares the graphs of two files, and counts their tensors.
+
+    Each pair of objects is visited once, so shared objects and cycles do not matter.
+    """
 
     def __init__(self) -> None:
         self.tensors = 0
@@ -124,7 +127,7 @@ def _pairs_in(one: Any, other: Any, *, in_state: bool) -> Iterator[_Pair]:
 def _pairs_in_mappings(
     one: dict[Any, Any], other: dict[Any, Any], *, in_state: bool
 ) -> Iterator[_Pair]:
-    """Order can be meaning, as among a model's layers. Only tensors are looked up by name alone."""
+    """The order of the keys counts, as among a model's layers, unless all values are tensors."""
     is_ordered = in_state or not all(map(_is_array, one.values()))
     return _pairs_by_key(one.items(), other.items(), is_ordered=is_ordered)
 

@@ -8,12 +8,12 @@ from distinit_tracer.files.values import Object
 PERSISTENT_ID = "a persistent id"
 
 
-class StandIn(Object):
-    """The base of what a pickle gets for each class and function. It records how it is used."""
+class Placeholder(Object):
+    """A pickle gets a subclass of this for each class or function. It only records its uses."""
 
     name = ""
 
-    def __new__(cls, /, *arguments: Any, **named: Any) -> "StandIn":
+    def __new__(cls, /, *arguments: Any, **named: Any) -> "Placeholder":
         # A pickle often calls only __new__, so the work is done here.
         self = super().__new__(cls)
         Object.__init__(self, cls.name, list(arguments), named)
@@ -22,7 +22,7 @@ class StandIn(Object):
     def __init__(self, /, *arguments: Any, **named: Any) -> None:
         pass
 
-    def __call__(self, *arguments: Any) -> "StandIn":
+    def __call__(self, *arguments: Any) -> "Placeholder":
         return type(self)(self, *arguments, is_called=True)
 
     def __setstate__(self, state: Any) -> None:
@@ -45,14 +45,16 @@ class Pickle(pickle.Unpickler):
         self.value = self.load()
 
     def find_class(self, module: str, name: str) -> type:
-        def make(cls: type[StandIn], /, *arguments: Any, **named: Any) -> StandIn:
-            self.objects.append(made := StandIn.__new__(cls, *arguments, **named))
+        def make(cls: type[Placeholder], /, *arguments: Any, **named: Any) -> Placeholder:
+            self.objects.append(made := Placeholder.__new__(cls, *arguments, **named))
             return made
 
         # Pickles before protocol 3 have Python 2's name for this module.
         name = f"{'builtins' if module == '__builtin__' else module}.{name}"
         if name not in self._classes:
-            self._classes[name] = type("StandIn", (StandIn,), {"name": name, "__new__": make})
+            self._classes[name] = type(
+                "Placeholder", (Placeholder,), {"name": name, "__new__": make}
+            )
         return self._classes[name]
 
     def persistent_load(self, identifier: Any) -> Any:
@@ -62,4 +64,4 @@ class Pickle(pickle.Unpickler):
 
 def name_of(value: Any) -> str:
     """The name of a class or function that a pickle mentions. It is empty for any other value."""
-    return value.name if isinstance(value, type) and issubclass(value, StandIn) else ""
+    return value.name if isinstance(value, type) and issubclass(value, Placeholder) else ""

@@ -92,7 +92,7 @@ def read_legacy(file: IO[bytes]) -> Object:
 
 
 def _storage_references(pickled: Pickle) -> Iterator[tuple[Object, str, str]]:
-    """Each with the name of its type and its key. Its device and its key are not values."""
+    """Yields each reference to a storage, with the storage's type and key, but not its device."""
     for item in pickled.objects:
         match item.kind == PERSISTENT_ID and item.arguments[0]:
             case ("storage", kind, str(key), _, _) | ("storage", kind, str(key), _, _, None):

@@ -55,9 +55,9 @@ BYTE = DType("uint8", 1)
 class Tensor:
     dtype: DType
     shape: tuple[int, ...]
-    # In elements.
+    # The strides count elements, not bytes.
     strides: tuple[int, ...]
-    # From its first element to its last one.
+    # The bytes from the tensor's first element to its last one.
     data: Blob
 
     @staticmethod

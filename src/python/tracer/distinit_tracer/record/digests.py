@@ -1,4 +1,7 @@
-"""Small stand-ins for tensors. They are computed where the tensor is, in one pass over it."""
+"""Small summaries of tensors, computed on the tensor's device.
+
+A digest tells whether two tensors have the same bits, and a sketch how far apart they are.
+"""
 
 import ctypes
 import numbers
@@ -17,7 +20,7 @@ _DEEPEST = 8
 
 
 def digest_of(tensor: torch.Tensor) -> int:
-    """Of its type, its shape and its bits."""
+    """A 32-bit checksum of the tensor's type, shape and bits."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         values = _values_of(tensor)
         if values is None:
@@ -30,6 +33,7 @@ def digest_of(tensor: torch.Tensor) -> int:
         if values.nbytes <= _LARGEST_UNFOLDED:
             return _checksum(values, digest)
 
+        # A large tensor is first folded: its bytes are cut into rows, which are added as integers.
         raw = values.view(-1).view(torch.uint8)
         raw = raw.clone() if raw.storage_offset() % 8 else raw
         # With an even number of rows, a change of every sign would cancel.
@@ -40,7 +44,7 @@ def digest_of(tensor: torch.Tensor) -> int:
 
 
 def sketch_of(tensor: torch.Tensor) -> list[float]:
-    """Its norm, then sums of every 31st element. Sketches are about as far apart as tensors."""
+    """The norm, then sums of every 31st element. Sketches are about as far apart as tensors."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         values = _values_of(tensor)
         if values is None:
@@ -67,6 +71,7 @@ def digest_of_batch(batch: object) -> int:
 
 
 def parts_of(value: Any, depth: int = 0) -> Iterator[Any]:
+    """Flattens nested lists, tuples and mappings."""
     if depth < _DEEPEST and isinstance(value, (list, tuple)):
         for item in value:
             yield from parts_of(item, depth + 1)

@@ -1,8 +1,8 @@
-"""What a full trace knows of the random generators outside PyTorch's operators."""
+"""Observes the random generators outside PyTorch's operators, to explain an origin."""
 
-import functools
 import random
 import sys
+import traceback
 import zlib
 from collections.abc import Callable
 from types import ModuleType
@@ -11,40 +11,41 @@ from typing import Any
 import torch
 
 from distinit_tracer.record import log
+from distinit_tracer.record.patches import around
 
 # The user's lines that made a generator without a seed, directly or through a library.
 _unseeded: set[log.Site] = set()
 
 
-def _note() -> None:
-    # Not those that a library makes as it is imported, which any call may set off.
+def _note_unseeded() -> None:
+    # A generator that a library makes while it is being imported is not the user's.
     _unseeded.add(log.users_site(within="_find_and_load"))
 
 
 def watch_random() -> None:
-    seed = random.Random.seed
-
-    def seed_and_note(generator: random.Random, a: Any = None, version: int = 2) -> None:
-        # tempfile makes one, which only names files.
-        if a is None and sys._getframe(1).f_back.f_globals["__name__"] != "tempfile":  # type: ignore[union-attr]
-            _note()
+    @around(random.Random, "seed")
+    def seed_and_note(
+        seed: Callable[..., None], generator: random.Random, a: Any = None, version: int = 2
+    ) -> None:
+        # tempfile makes a generator without a seed, but only to name files.
+        modules = (
+            frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
+        )
+        if a is None and "tempfile" not in modules:
+            _note_unseeded()
         seed(generator, a, version)
-
-    random.Random.seed = seed_and_note  # type: ignore[method-assign,assignment]
 
 
 def watch_numpy(numpy_random: ModuleType) -> None:
-    entropy: Callable[[int], int] = numpy_random.bit_generator.randbits
-
-    @functools.wraps(entropy)
-    def draw_and_note(bits: int) -> int:
-        _note()
-        return entropy(bits)
-
-    numpy_random.bit_generator.randbits = draw_and_note
+    # NumPy calls this function for the entropy of a generator that has no seed.
+    @around(numpy_random.bit_generator, "randbits")
+    def draw_and_note(draw: Callable[[int], int], bits: int) -> int:
+        _note_unseeded()
+        return draw(bits)
 
 
 def facts() -> dict[str, Any]:
+    """A digest of each global generator's state, and the lines that made unseeded generators."""
     states = {"random": random.getstate(), "torch": torch.initial_seed()}
     if numpy_random := sys.modules.get("numpy.random"):
         states["numpy"] = numpy_random.get_state()[1].tolist()

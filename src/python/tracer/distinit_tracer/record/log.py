@@ -12,13 +12,18 @@ from typing import Any
 SETTINGS: dict[str, Any] = json.loads(os.environ.get("_DISTINIT_TRACER", "{}"))
 FOLDER = Path(SETTINGS.get("folder", ""))
 
+# A file and a line number.
 Site = tuple[str, int] | None
 
 _BUFFERED_LINES = 1000
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Log:
-    """JSON lines. Python's own buffer would be written a second time by a forked child."""
+    """A file of JSON lines for each process.
+
+    It has a buffer of its own, because a forked child would write Python's buffer a second time.
+    """
 
     def __init__(self, kind: str) -> None:
         self._kind = kind
@@ -26,7 +31,7 @@ class Log:
         os.register_at_fork(after_in_child=self._lines.clear)
 
     def add(self, line: object) -> None:
-        self._lines.append(json.dumps(line, separators=(",", ":")))
+        self._lines.append(_encode(line))
         if len(self._lines) >= _BUFFERED_LINES:
             self.flush()
 
@@ -42,18 +47,19 @@ def process_name() -> str:
 
 @functools.cache
 def _name_of(_process: int) -> str:
-    """Host names and process numbers repeat between containers."""
+    """A random name, because host names and process IDs repeat between containers."""
     return os.urandom(6).hex()
 
 
-def mark(name: str, content: bytes) -> None:
+def write_file(name: str, content: bytes) -> None:
+    """Writes atomically, since several processes may write the same file."""
     draft = FOLDER / f"{name}.{process_name()}"
     draft.write_bytes(content)
     draft.replace(FOLDER / name)
 
 
 def users_site(within: str = "") -> Site:
-    """The innermost frame that belongs to no installed package, inside the function `within`."""
+    """The innermost line of the user's own code. The search stops at a function named `within`."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_name != within:
         if is_users(frame.f_code.co_filename):

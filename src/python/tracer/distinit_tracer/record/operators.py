@@ -1,6 +1,6 @@
-"""The full trace: every operator of the set-up and the first step, and of the step that differs.
+"""Logs every operator from start-up through the first step, and in the step that differs.
 
-An event names the storages that it read and wrote, so that a difference can be followed back.
+Each event names the storages that it read and wrote, so that `origin` can follow a difference back.
 """
 
 import atexit
@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,10 +21,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from distinit_tracer.record import generators, log
 from distinit_tracer.record.digests import digest_of, parts_of, tensors_in
+from distinit_tracer.record.patches import around
 
 Event = dict[str, Any]
 
-# For the set-up, and again for the step. This bounds the files, and the memory that reads them.
+# The limit applies up to the end of the first step, and again in the step that differs. It bounds
+# the size of the log, and the memory needed to read it.
 _MOST_EVENTS = 500_000
 _ALLOCATORS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _OVERWRITERS = ("copy_", "fill_", "zero_", "set_", "resize_", "_foreach_copy_", "_foreach_zero_")
@@ -35,12 +37,22 @@ _PLAIN = (int, float, complex, str, torch.dtype, type(None))
 class _Operator:
     name: str
     kind: str
-    # By position and by name.
+    # The position and the name of each argument that the operator writes to.
     written: tuple[tuple[int, str], ...]
     reads_what_it_writes: bool
 
 
-class Trace:
+class OperatorLog:
+    """Sees every operator through a dispatch mode, and logs those inside the window as events.
+
+    The `kind` of an event is one of these:
+    kernel, random, view, allocation, collective: an operator of the main thread.
+    thread, thread write: an operator of another thread, which made a tensor or wrote to one.
+    store: a write from outside the window, which is logged when its storage is next used.
+    batch, result: a batch, or a step's gradients or weights, as the trace has them too.
+    facts: the states of the global generators, and the user's source files.
+    """
+
     def __init__(self) -> None:
         self._log = log.Log("operators")
         self._step = 0
@@ -65,16 +77,20 @@ class Trace:
 
     def add_result(self, name: str, tensors: list[torch.Tensor]) -> None:
         if self._is_on:
-            self._log.add(self._event("result", name, reads=self._marks(tensors)))
+            self._log.add(self._event("result", name, reads=self._accesses(tensors)))
 
     def add_batch(self, name: str, digest: int, tensors: list[torch.Tensor], sites: Event) -> None:
         if self._is_on:
-            event = self._event("batch", f"batch {name}", writes=self._marks(tensors))
+            event = self._event("batch", name, writes=self._accesses(tensors))
             self._log.add({**event, "digest": digest, "sites": sites})
 
     @contextlib.contextmanager
     def loading(self, *, is_traced: bool) -> Iterator[list[Event] | None]:
-        """Workers load ahead, so a batch has a trace of its own, which its digest names."""
+        """Collects the events of loading one batch.
+
+        Workers load ahead of the steps, so these events go to a file of their own, which is named
+        after the batch's digest.
+        """
         before = self._is_on, self._loading
         self._is_on, self._loading = (
             is_traced,
@@ -89,8 +105,8 @@ class Trace:
         self, events: list[Event], digest: int, tensors: list[torch.Tensor], facts: Event
     ) -> None:
         events[0].update(facts, unseeded=generators.facts()["unseeded"])
-        events.append({**self._event("result", "batch", self._marks(tensors)), "site": None})
-        log.mark(f"batch-{digest}.jsonl", "\n".join(map(json.dumps, events)).encode())
+        events.append({**self._event("result", "batch", self._accesses(tensors)), "site": None})
+        log.write_file(f"batch-{digest}.jsonl", "\n".join(map(json.dumps, events)).encode())
 
     def run(self, function: Any, arguments: Any, options: Any, is_in_thread: bool) -> Any:
         operator = _describe(function)
@@ -112,20 +128,22 @@ class Trace:
             written, inputs = inputs, [] if _receives_only(operator, arguments) else inputs
         elif not operator.reads_what_it_writes:
             inputs = [part for part in inputs if not any(part is other for other in written)]
-        # Before the call, which may change them.
+        # The inputs' digests are taken before the call, which may change them.
         is_read = not is_in_thread and operator.kind not in ("view", "allocation")
-        reads = self._marks(inputs) if is_read else []
+        reads = self._accesses(inputs) if is_read else []
 
         result = function(*arguments, **options)
 
         outputs = written or tensors_in(result)
         if operator.kind == "allocation":
-            _scribble(outputs)
+            _fill_new_memory(outputs)
         kind = ("thread write" if written else "thread") if is_in_thread else operator.kind
         if is_in_thread and operator.kind == "view":
             return result
         is_final = kind not in ("view", "collective", "allocation") and not is_in_thread
-        event = self._event(kind, operator.name, reads, self._marks(outputs, has_digest=is_final))
+        event = self._event(
+            kind, operator.name, reads, self._accesses(outputs, has_digest=is_final)
+        )
         event["arguments"] = zlib.crc32(
             repr([part for part in parts if isinstance(part, _PLAIN)]).encode()
         )
@@ -144,7 +162,7 @@ class Trace:
         return {**event, "reads": reads, "writes": writes}
 
     def _site(self) -> log.Site:
-        """For a built-in backward operator, that of its forward call."""
+        """The user's current line. A built-in backward operator gets its forward call's line."""
         node = torch._C._current_autograd_node()
         if node is None:
             site = log.users_site()
@@ -153,53 +171,52 @@ class Trace:
         site = log.users_site(within="_engine_run_backward")
         return site or self._forward_sites.get(node._sequence_nr()) or log.users_site()
 
-    def _marks(self, tensors: list[torch.Tensor], *, has_digest: bool = True) -> list[Any]:
+    def _accesses(self, tensors: list[torch.Tensor], *, has_digest: bool = True) -> list[Any]:
         """Each tensor's storage, whether the tensor covers it, and its digest."""
-        marks = []
+        accesses = []
         for tensor in tensors:
             name, is_whole = "", False
             if (storage := _storage_of(tensor)) is not None:
-                # An address would be used again. Forked workers keep their parent's names.
+                # Addresses are reused, so each storage gets a name. A forked worker inherits them.
                 name = getattr(storage, "_distinit_name", "")
                 name = storage._distinit_name = name or f"{os.getpid()}.{next(self._storages)}"
                 is_whole = tensor.nbytes >= storage.nbytes()
                 if store := vars(storage).pop("_distinit_store", None):
                     event = self._event("store", store[0], writes=[(name, False, None)])
                     self._add({**event, "site": store[1]})
-            marks.append((name, is_whole, digest_of(tensor) if has_digest else None))
-        return marks
+            accesses.append((name, is_whole, digest_of(tensor) if has_digest else None))
+        return accesses
 
     def _follow_threads(self) -> None:
-        """A dispatch mode belongs to one thread."""
-        begin, mode = threading.Thread._bootstrap_inner, _Mode(self, is_in_thread=True)  # type: ignore[attr-defined]
+        """A dispatch mode applies to one thread only, so each new thread must enter it too."""
+        mode = _Mode(self, is_in_thread=True)
 
-        def begin_traced(thread: threading.Thread) -> None:
+        @around(threading.Thread, "_bootstrap_inner")
+        def begin_traced(begin: Callable[..., None], thread: threading.Thread) -> None:
             torch._C._push_on_torch_dispatch_stack(mode)
             try:
                 begin(thread)
             finally:
                 torch._C._pop_torch_dispatch_stack(None)
 
-        threading.Thread._bootstrap_inner = begin_traced  # type: ignore[attr-defined]
-
 
 class _Mode(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, trace: Trace, *, is_in_thread: bool) -> None:
+    def __init__(self, operator_log: OperatorLog, *, is_in_thread: bool) -> None:
         super().__init__()
-        self._trace = trace
+        self._operator_log = operator_log
         self._is_in_thread = is_in_thread
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """That would import the compiler at the first operator."""
+        """With the default of True, PyTorch would import its compiler at the first operator."""
         return False
 
     def __torch_dispatch__(
         self, function: Any, _types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
-        return self._trace.run(function, arguments, options or {}, self._is_in_thread)
+        return self._operator_log.run(function, arguments, options or {}, self._is_in_thread)
 
 
 @functools.cache
@@ -238,8 +255,11 @@ def _receives_only(operator: _Operator, arguments: Any) -> bool:
     )
 
 
-def _scribble(tensors: list[torch.Tensor]) -> None:
-    """New memory may be alike in two runs by chance. These values are harmless as indices, too."""
+def _fill_new_memory(tensors: list[torch.Tensor]) -> None:
+    """One run fills with 0 and the other with 1, so that reading uninitialized memory always shows.
+
+    Both values are harmless as indices.
+    """
     for tensor in tensors:
         if type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_meta:
             with contextlib.suppress(RuntimeError):  # Some types cannot be filled.

@@ -1,13 +1,14 @@
-"""The light trace: one line for each optimizer step, with its batches, gradients and weights."""
+"""Writes the trace of one rank, as docs/trace-format.md describes it."""
 
 import atexit
 import gc
+import math
 import os
 import sys
 import time
 import traceback
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,29 +22,39 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from distinit_tracer.record import log
 from distinit_tracer.record.digests import digest_of, sketch_of, tensors_in
-from distinit_tracer.record.operators import Trace
+from distinit_tracer.record.operators import OperatorLog
+from distinit_tracer.record.patches import around
 
-_MOST_SAMPLES = 100_000
+# This many digests fit in a line of a trace.
+_MOST_SAMPLES = 1_000_000
 _SECONDS_TO_WAIT_FOR_RANKS = 60
 
 
-class Steps:
-    def __init__(self, trace: Trace | None) -> None:
-        self._trace = trace
-        self._log = log.Log("steps")
+class StepRecorder:
+    """Records the batches, gradients and weights of each step of any optimizer.
+
+    A step's records wait in memory until the step ends. So a process that never steps, such as a
+    loader's worker, writes no trace. With --steps, the recorder also ends the process.
+    """
+
+    def __init__(self, operator_log: OperatorLog | None) -> None:
+        self._operator_log = operator_log
+        self._log = log.Log("trace")
         self._step = 0
         self._names = WeakIdKeyDictionary()
         self._known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._line: dict[str, Any] = {}
+        # The members of the step's records, by the tensor's role and then by its name.
+        self._records: dict[str, dict[str, dict[str, Any]]] = {}
+        self._samples: list[int] = []
         self._has_closure = False
-        self._process = 0
+        self._process = self._rank = self._size = 0
         register_optimizer_step_pre_hook(self._before)
         register_optimizer_step_post_hook(self._after)
-        if log.SETTINGS["measures"]:
+        if log.SETTINGS["sketches"]:
             self._watch_inputs()
 
     def add_batch(self, name: str, digest: int) -> None:
-        self._line.setdefault("batches", {})[name] = digest
+        self._records.setdefault("batches", {})[name] = {"name": name, "digest": digest}
 
     def _before(self, optimizer: Optimizer, arguments: Any, options: Any) -> None:
         if _is_nested():
@@ -66,45 +77,60 @@ class Steps:
         trained = {
             name: tensor
             for name, tensor in parameters.items()
-            if tensor.requires_grad or name in self._line["gradients"]
+            if tensor.requires_grad or name in self._records["gradients"]
         }
         self._add("weights", trained)
-        if log.SETTINGS["measures"]:
-            self._line["rates"] = [float(group.get("lr") or 0) for group in optimizer.param_groups]
 
-        rank, size = _rank_and_size()
         if self._process != os.getpid():
-            self._process = os.getpid()
-            self._log.add({"rank": rank, "process": log.process_name()})
-            # QEMU leaves this link as the kernel has it.
-            if not Path("/proc/thread-self/exe").readlink().name.startswith("qemu-"):
-                log.mark("native", b"")
-            atexit.register(self._end, os.getpid())
-        self._log.add(self._line)
-        self._log.flush()
-        self._line = {}
+            self._begin_trace()
+        groups = optimizer.param_groups if log.SETTINGS["sketches"] else []
+        rates = _as_json([float(group.get("lr") or 0) for group in groups])
+        self._write({"learning_rates": rates, "samples": self._samples[:_MOST_SAMPLES]})
+        self._samples = []
         self._step += 1
-        if self._trace is not None:
-            self._trace.begin_step(self._step)
+        if self._operator_log is not None:
+            self._operator_log.begin_step(self._step)
         if self._step == log.SETTINGS["steps"]:
-            _stop(rank, size)
+            _stop(self._rank, self._size)
 
-    def _add(self, kind: str, tensors: dict[str, torch.Tensor]) -> None:
-        self._line[kind] = {name: digest_of(tensor) for name, tensor in tensors.items()}
-        if log.SETTINGS["measures"]:
-            sketches = self._line.setdefault("sketches", {})
-            sketches[kind] = {name: sketch_of(tensor) for name, tensor in tensors.items()}
-        if self._trace is not None:
-            self._trace.add_result(kind, [tensors[name] for name in sorted(tensors)])
+    def _begin_trace(self) -> None:
+        self._process = os.getpid()
+        self._rank, self._size = _rank_and_size()
+        self._log.add(_header(self._rank, self._size))
+        if self._operator_log is not None:
+            log.write_file(f"process-of-rank-{self._rank}", log.process_name().encode())
+        atexit.register(self._end, os.getpid())
+
+    def _write(self, step_members: dict[str, Any] | None) -> None:
+        """Writes the waiting records, followed by a `step` line if there are members for one."""
+        records, self._records = self._records, {}
+        # The copies guard against a loader's thread that adds a batch meanwhile.
+        lines = [
+            ("tensor", members) for role in [*records.values()] for members in [*role.values()]
+        ]
+        if step_members is not None:
+            lines.append(("step", step_members))
+        ranks = {"leaf": self._rank, "rank": self._rank}
+        for call, (kind, members) in enumerate(lines):
+            self._log.add({"type": kind, "step": self._step, "call": call, **ranks, **members})
+        self._log.flush()
+
+    def _add(self, role: str, tensors: dict[str, torch.Tensor]) -> None:
+        records = self._records[role] = {}
+        for name, tensor in tensors.items():
+            records[name] = {"name": f"{role}/{name}", "digest": digest_of(tensor)}
+            if log.SETTINGS["sketches"]:
+                records[name]["sketch"] = _as_json(sketch_of(tensor))
+        if self._operator_log is not None:
+            self._operator_log.add_result(role, [tensors[name] for name in sorted(tensors)])
 
     def _end(self, process: int) -> None:
         if process != os.getpid():
             return
-        # These were read after the last step.
-        if "batches" in self._line:
-            self._log.add({"batches": self._line["batches"]})
-            self._log.flush()
-        # A thread of Gloo's that still wants the GIL when Python ends aborts the process.
+        # These batches were loaded after the last step.
+        self._records = {"batches": self._records.get("batches", {})}
+        self._write(None)
+        # Gloo aborts the process if one of its threads still waits for the GIL when Python ends.
         time.sleep(0.1)
 
     def _parameters(self, optimizer: Optimizer) -> dict[str, torch.Tensor]:
@@ -120,9 +146,12 @@ class Steps:
 
     def _watch_inputs(self) -> None:
         """The samples of a step are the rows that its outermost module is called with."""
-        call, depth = torch.nn.Module._call_impl, 0
+        depth = 0
 
-        def call_and_note(module: torch.nn.Module, *arguments: Any, **options: Any) -> Any:
+        @around(torch.nn.Module, "_call_impl")
+        def call_and_note(
+            call: Callable[..., Any], module: torch.nn.Module, /, *arguments: Any, **options: Any
+        ) -> Any:
             nonlocal depth
             if torch.compiler.is_compiling():
                 return call(module, *arguments, **options)
@@ -135,17 +164,42 @@ class Steps:
             finally:
                 depth -= 1
 
-        torch.nn.Module._call_impl = call_and_note
-
     def _add_samples(self, inputs: list[torch.Tensor]) -> None:
         data = [part for part in inputs if part.dim() > 0 and part.grad_fn is None]
-        samples = self._line.setdefault("samples", [])
-        if data and data[0].layout == torch.strided and len(samples) < _MOST_SAMPLES:
-            samples += map(digest_of, max(data, key=torch.numel).detach().cpu())
+        if data and data[0].layout == torch.strided and len(self._samples) < _MOST_SAMPLES:
+            self._samples += map(digest_of, max(data, key=torch.numel).detach().cpu())
+
+
+def _header(rank: int, size: int) -> dict[str, Any]:
+    group = {
+        "ranks": str(rank),
+        "libraries": {"program": "python", "PyTorch": str(torch.__version__)},
+        "variables": {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "random")},
+    }
+    # QEMU changes /proc/self/exe to the emulated program, but not this link.
+    program = Path("/proc/thread-self/exe").readlink().name
+    return {
+        "type": "header",
+        "format": 2,
+        "writer": "tracer",
+        "sketches": log.SETTINGS["sketches"],
+        "ranks": max(size, rank + 1),
+        "layout": str(size),
+        "options": {},
+        "groups": [group | ({"hardware": {"emulator": program}} if "qemu-" in program else {})],
+    }
+
+
+def _as_json(numbers: list[float]) -> list[float | None]:
+    """JSON has no NaN or infinity, so they become null."""
+    return [number if math.isfinite(number) else None for number in numbers]
 
 
 def _is_nested() -> bool:
-    """An optimizer may call another. A counter would be left wrong by a step that raises."""
+    """Whether one optimizer's step() has called another's.
+
+    This looks at the stack, because a step that raises would leave a depth counter wrong.
+    """
     step = sys._getframe(2)
     return any(frame.f_code is step.f_code for frame, _ in traceback.walk_stack(step.f_back))
 
@@ -155,7 +209,10 @@ def _gradients_of(parameters: dict[str, torch.Tensor]) -> dict[str, torch.Tensor
 
 
 def _names_in_modules() -> Iterator[tuple[str, torch.Tensor]]:
-    """Those in the largest module first, without what wrappers such as DDP add."""
+    """The parameters of all live modules, with their names. The largest module comes first.
+
+    The prefixes that DDP and torch.compile add to a name are removed.
+    """
     gc.collect()
     modules = [item for item in gc.get_objects() if issubclass(type(item), torch.nn.Module)]
     whole = [module for module in modules if "_modules" in vars(module)]
@@ -174,8 +231,8 @@ def _rank_and_size() -> tuple[int, int]:
 
 
 def _stop(rank: int, size: int) -> None:
-    """An exception would let the script go on, to save or to wait for ranks that have gone."""
-    log.mark(f"stopped-{rank}", b"")
+    """Ends the process at once. A script could catch an exception, and go on to save or to wait."""
+    log.write_file(f"stopped-{rank}", b"")
     # A rank that is still in this step's sum needs our connections.
     deadline = time.monotonic() + _SECONDS_TO_WAIT_FOR_RANKS
     for other in range(size):
@@ -183,7 +240,7 @@ def _stop(rank: int, size: int) -> None:
             time.sleep(0.02)
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
-    # A loader's workers would keep the launcher waiting, and their end must not raise here.
+    # A loader's workers would keep the launcher waiting. PyTorch must not raise when we kill them.
     torch.utils.data._utils.signal_handling._error_if_any_worker_fails = lambda: None
     for child in sys.modules["multiprocessing"].active_children():
         child.kill()

@@ -13,8 +13,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 Site = tuple[str, int]
+# A key of the table of causes, such as "clock", and the line that shows it.
 Finding = tuple[str, Site]
-# A name, and the function whose local it is, if any.
+# A variable: the function that it is local to, if any, and its name.
 _Key = tuple[ast.AST | None, str]
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -61,13 +62,16 @@ class _Reach(enum.Flag):
 
     ORDER = enum.auto()
     VALUE = enum.auto()
-    # Unless the search came into the function through one call, whose arguments it has seen.
+    # Whether to follow a parameter to all callers. Not if the search came in through one call.
     CALLERS = enum.auto()
 
 
 class Program:
-    """`unseeded` names the global generators whose states differ between the runs, and
-    `unseeded_sites` the lines that were seen to make a generator without a seed.
+    """An index of the user's source files, which tells where each variable gets its values.
+
+    `source_of` searches that index backwards from one line. `unseeded` names the global generators
+    whose states differ between the runs. `unseeded_sites` are the lines that were seen to make a
+    generator without a seed.
     """
 
     def __init__(self, files: Iterable[str], unseeded: set[str], unseeded_sites: set[Site]) -> None:
@@ -76,8 +80,9 @@ class Program:
         self._parents: dict[ast.AST, ast.AST] = {}
         self._files: dict[ast.AST, str] = {}
         self._imports: dict[str, str] = {}
-        # What gives a name its value: statements, a function's results, and its callers.
-        self._givers: dict[_Key, list[ast.AST]] = defaultdict(list)
+        # The expressions that a name gets its value from: by assignment, as a function's result, or
+        # as a parameter.
+        self._assignments: dict[_Key, list[ast.AST]] = defaultdict(list)
         self._results: dict[_Key, list[ast.AST]] = defaultdict(list)
         self._arguments: dict[_Key, list[ast.AST]] = defaultdict(list)
         self._calls: dict[str, list[ast.Call]] = defaultdict(list)
@@ -111,7 +116,7 @@ class Program:
         return self._search(starts)
 
     def source_of_seeds(self, site: Site | None) -> Finding | None:
-        """Why the generator of PyTorch's that an operator at `site` drew from differs."""
+        """Finds why the PyTorch generator differs from which the operator at `site` drew."""
         statement = self._statement_at(site)
         words = [
             node for node in ast.walk(statement or ast.Pass()) if isinstance(node, ast.keyword)
@@ -127,6 +132,7 @@ class Program:
         return isinstance(self._statement_at(site), _Function)
 
     def _search(self, starts: Iterable[ast.AST]) -> Finding | None:
+        """Returns the nearest call that does not repeat, among all that `starts` depend on."""
         waiting: list[tuple[int, int, ast.AST, _Reach]] = []
         seen: set[tuple[ast.AST, _Reach]] = set()
 
@@ -135,8 +141,8 @@ class Program:
                 seen.add((node, reach))
                 heapq.heappush(waiting, (distance, len(seen), node, reach))
 
-        def follow(distance: int, giver: ast.AST, reach: _Reach) -> None:
-            for index, part in enumerate(self._with_conditions(giver)):
+        def follow(distance: int, assignment: ast.AST, reach: _Reach) -> None:
+            for index, part in enumerate(self._with_conditions(assignment)):
                 visit(distance + (_TO_A_CONDITION if index else 0), part, reach)
 
         for start in starts:
@@ -152,14 +158,16 @@ class Program:
                     follow(distance + 1, result, reaches & ~_Reach.CALLERS)
                 for argument in self._arguments.get(key, ()) if _Reach.CALLERS in reaches else ():
                     follow(distance + 1, argument, reaches)
-                for giver in self._givers.get(key, ()):
-                    follow(distance + 1, giver, reaches if key[0] else reaches | _Reach.CALLERS)
-                    if self._runs_in_thread(giver):
-                        visit(distance + 2, _Race(giver), reaches)
+                for assignment in self._assignments.get(key, ()):
+                    follow(
+                        distance + 1, assignment, reaches if key[0] else reaches | _Reach.CALLERS
+                    )
+                    if self._runs_in_thread(assignment):
+                        visit(distance + 2, _Race(assignment), reaches)
         return None
 
     def _finding(self, kind: str, node: ast.AST) -> Finding:
-        node = node.giver if isinstance(node, _Race) else node
+        node = node.assignment if isinstance(node, _Race) else node
         *_, tree = self._ancestors(node)
         return kind, (self._files[tree], getattr(node, "lineno", 1))
 
@@ -198,17 +206,17 @@ class Program:
             if isinstance(self._parents[node], ast.Expr) and _last_name(node.func) != "print":
                 # As in samples.append(x) and shuffle(samples).
                 is_shuffle = "shuffle" in _last_name(node.func) and node.args
-                self._give(
+                self._assign(
                     [node.args[0] if is_shuffle else getattr(node.func, "value", None)], node
                 )
         elif isinstance(node, ast.Assign):
-            self._give(node.targets, node.value)
+            self._assign(node.targets, node.value)
         elif isinstance(node, (ast.AugAssign, ast.AnnAssign, ast.NamedExpr)) and node.value:
-            self._give([node.target], node.value)
+            self._assign([node.target], node.value)
         elif isinstance(node, (ast.For, ast.comprehension)):
-            self._give([node.target], node.iter)
+            self._assign([node.target], node.iter)
         elif isinstance(node, ast.withitem):
-            self._give([node.optional_vars], node.context_expr)
+            self._assign([node.optional_vars], node.context_expr)
 
     def _learn_function(self, function: _Function) -> None:
         owner = self._parents[function]
@@ -234,14 +242,14 @@ class Program:
             for parameter, value in given:
                 self._arguments[function, parameter or ""].append(value)
 
-    def _give(self, targets: Iterable[ast.AST | None], value: ast.AST) -> None:
+    def _assign(self, targets: Iterable[ast.AST | None], value: ast.AST) -> None:
         for target in targets:
             while isinstance(target, (ast.Subscript, ast.Starred)):
                 target = target.value
             if isinstance(target, (ast.Tuple, ast.List)):
-                self._give(target.elts, value)
+                self._assign(target.elts, value)
             elif target is not None and self._is_variable(target):
-                self._givers[self._key_of(target)].append(value)
+                self._assignments[self._key_of(target)].append(value)
 
     def _is_variable(self, node: ast.AST) -> bool:
         start = node
@@ -310,10 +318,10 @@ class Program:
 
 
 class _Race(ast.AST):
-    """Waits its turn behind what the thread's statement itself calls."""
+    """Marks an assignment in a thread. The search reports it only if nothing nearer is at fault."""
 
-    def __init__(self, giver: ast.AST) -> None:
-        self.giver = giver
+    def __init__(self, assignment: ast.AST) -> None:
+        self.assignment = assignment
 
 
 def _walk(node: ast.AST, reach: _Reach) -> Iterator[tuple[ast.AST, _Reach]]:

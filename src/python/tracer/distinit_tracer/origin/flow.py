@@ -1,10 +1,11 @@
-"""Follows a difference back through two full traces, to the event that made it.
+"""Follows a difference through the operator logs of two runs, back to the event that made it.
 
-The first event that differs will not do: initial weights may be overwritten, and a time may be
-summed for a log. So each storage carries the root of its difference, and the root that reaches a
-batch, a gradient or a weight is the origin.
+The first event that differs is not always the origin: initial weights may be overwritten, and a
+time may be summed only for a log. So each storage carries the root of its difference, and the root
+that reaches a batch, a gradient or a weight is the origin. record/operators.py lists the events.
 """
 
+import json
 import linecache
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -12,12 +13,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from distinit_tracer.compare import runs
-from distinit_tracer.compare.causes import CAUSES
-from distinit_tracer.compare.sources import Program, Site
-from distinit_tracer.compare.steps import Line, Unusable, lines_of, ranks_of
+from distinit_tracer.origin.sources import Program, Site
 
-# Suspects, which a write that differs replaces. They become causes when a difference is read.
+Event = dict[str, Any]
+
+# An allocation or an earlier step's write is only a suspect, which any write that differs replaces.
+# If a differing value is read from its storage, it becomes a root of the kind given here.
 _ONCE_READ = {"allocation": "uninitialized", "store": "entry"}
 _LINES_AROUND = 4
 _LONGEST_LINE = 300
@@ -25,19 +26,27 @@ _LONGEST_LINE = 300
 
 @dataclass(frozen=True)
 class Root:
+    """An event that made a difference. The kind "entry" is a value from outside PyTorch."""
+
     kind: str
     operator: str
     site: Site | None
     step: int
     rank: int
-    # The earliest wins, but a kernel's scratch output, which may hold anything, comes last.
+    # The earliest root wins, but a kernel's scratch output, which may hold anything, comes last.
     order: tuple[bool, int]
+    # For a collective, how many collectives the rank had called before it.
     collective: int = 0
     source: Site | None = None
 
 
 class Flow:
-    """One process's events in both runs, or those of loading one batch."""
+    """Replays one rank's events in both runs, or the events of loading one batch.
+
+    It keeps the root of each storage that differs. An event passes the earliest root among its
+    inputs on to its outputs, or becomes a root itself if its inputs agree. `result` is the root of
+    the first batch, gradient or weight that differs.
+    """
 
     def __init__(self, folders: tuple[Path, Path], rank: int, roots: dict[str, Root]) -> None:
         self._folders = folders
@@ -51,8 +60,8 @@ class Flow:
         self.unseeded_sites: set[Site] = set()
 
     def follow(self, ours: Path, theirs: Path) -> None:
-        others = {key: _essence(event) for key, event in _keyed(lines_of(theirs))}
-        for index, (key, event) in enumerate(_keyed(lines_of(ours))):
+        others = {key: _comparable_part(event) for key, event in _keyed(_events_in(theirs))}
+        for index, (key, event) in enumerate(_keyed(_events_in(ours))):
             other = others.get(key)
             if event["kind"] == "facts":
                 self.files.update(event["files"])
@@ -64,7 +73,7 @@ class Flow:
             elif self.result is None or event["kind"] == "collective":
                 self._take(index, event, other)
 
-    def _take(self, index: int, event: Line, other: Line | None) -> None:
+    def _take(self, index: int, event: Event, other: Event | None) -> None:
         kind, site = event["kind"], event["site"] and tuple(event["site"])
         here = Root(kind, event["name"], site, event["step"], self._rank, (False, index))
         if kind == "batch":
@@ -107,23 +116,25 @@ class Flow:
                 root = replace(root, order=(True, index))
             self._write(outputs, root, is_new=False)
 
-    def _differing(self, marks: list[Any], others: list[int] | None) -> list[Any]:
-        if others is None or len(others) != len(marks):
-            return marks
-        pairs = list(zip(marks, others, strict=True))
+    def _differing(self, accesses: list[Any], others: list[int] | None) -> list[Any]:
+        """Returns the accesses whose digests differ, and forgets storages that are equal again."""
+        if others is None or len(others) != len(accesses):
+            return accesses
+        pairs = list(zip(accesses, others, strict=True))
         for (storage, is_whole, digest), other in pairs:
             if is_whole and digest == other:
                 self._roots.pop(storage, None)
-        return [mark for mark, other in pairs if mark[2] != other]
+        return [access for access, other in pairs if access[2] != other]
 
-    def _write(self, marks: list[Any], root: Root, *, is_new: bool) -> None:
-        for storage, is_whole, digest in marks:
+    def _write(self, accesses: list[Any], root: Root, *, is_new: bool) -> None:
+        for storage, is_whole, digest in accesses:
             before = self._roots.get(storage)
             is_replaced = is_new or (is_whole and digest is not None)
             if is_replaced or before is None or before.kind in (*_ONCE_READ, "collective"):
                 self._roots[storage] = root
 
-    def _in_loader(self, here: Root, event: Line, other: Line) -> Root:
+    def _in_loader(self, here: Root, event: Event, other: Event) -> Root:
+        """The root of a batch that differs, from the events of loading it."""
         sites = {name: site and tuple(site) for name, site in event["sites"].items()}
         unknown = replace(here, kind="entry", operator="DataLoader", site=sites["loader"])
         ours, theirs = (
@@ -134,8 +145,8 @@ class Flow:
         )
         if not (ours.exists() and theirs.exists()):
             return unknown
-        facts = next(lines_of(ours))
-        if facts["indices"] != next(lines_of(theirs))["indices"]:
+        facts = next(_events_in(ours))
+        if facts["indices"] != next(_events_in(theirs))["indices"]:
             return replace(unknown, kind="order", site=sites["order"])
         loading = Flow(self._folders, self._rank, dict(self._roots))
         loading.follow(ours, theirs)
@@ -149,31 +160,30 @@ class Flow:
         return replace(root, order=here.order)
 
 
-def find(expected: str, found: str, window: dict[str, int]) -> dict[str, Any]:
-    """Without an origin, the answer has the window to try next."""
+def find_origin(expected: str, found: str, ranks: int) -> dict[str, Any]:
+    """Takes the tracer's folders of two runs. The answer is empty if it finds no origin."""
     folders = Path(expected), Path(found)
+    flows = [Flow(folders, rank, {}) for rank in range(ranks)]
     try:
-        ours, theirs = map(ranks_of, folders)
-        first = (
-            runs.first_difference(ours, theirs, shared_only=False)
-            if len(ours) == len(theirs)
-            else None
-        )
-        if first is None:
-            return {"window": window}
-        flows = [Flow(folders, rank.number, {}) for rank in ours]
-        if first.window() == window or first.window() == {"step": 0}:
-            for flow, *ranks in zip(flows, ours, theirs, strict=True):
-                files = (rank.file.with_name(f"operators-{rank.process}.jsonl") for rank in ranks)
-                flow.follow(*files)
-    except Unusable as error:
-        return {"failure": str(error)}
-    # Ranks that differ in their batch need not wait for the sum to do so.
+        for rank, flow in enumerate(flows):
+            flow.follow(*(_operator_log_of(folder, rank) for folder in folders))
+    except json.JSONDecodeError:
+        return {"failure": "a log of operators is cut short\nCheck that the disk is not full."}
     roots = [_sender_of(flow.result, flows) for flow in flows if flow.result is not None]
     if not roots:
-        return {"window": first.window()}
+        return {}
     root = min(roots, key=lambda root: (root.kind == "collective", root.step, root.rank))
-    return _explained(root, flows[root.rank], first.step)
+    return _explained(root, flows[root.rank])
+
+
+def _operator_log_of(folder: Path, rank: int) -> Path:
+    process = (folder / f"process-of-rank-{rank}").read_text()
+    return folder / f"operators-{process}.jsonl"
+
+
+def _events_in(file: Path) -> Iterator[Event]:
+    with file.open() as lines:
+        yield from map(json.loads, lines)
 
 
 def _sender_of(root: Root, flows: list[Flow]) -> Root:
@@ -191,14 +201,15 @@ def _sender_of(root: Root, flows: list[Flow]) -> Root:
     return root
 
 
-def _explained(root: Root, flow: Flow, step: int) -> dict[str, Any]:
+def _explained(root: Root, flow: Flow) -> dict[str, Any]:
+    """The members of the trace's `origin` line. "symptom" is a key of the table of causes."""
     program = Program(flow.files, flow.unseeded, flow.unseeded_sites)
     kind = "race" if root.kind == "thread write" else root.kind
     site, source = root.site, root.source
     if kind == "random":
         kind, source = program.source_of_seeds(site) or ("unseeded_torch", None)
     elif kind == "race":
-        # A thread may also do nothing worse than draw without a seed.
+        # The thread may not race at all, but only draw from an unseeded generator.
         found = program.source_of(source or site)
         kind, source = found if found and found[0].startswith("unseeded") else (kind, source)
     elif kind in ("entry", "order"):
@@ -214,25 +225,16 @@ def _explained(root: Root, flow: Flow, step: int) -> dict[str, Any]:
             kind = "outside_value"
 
     entry = None
-    # A generator is mended where it is made. A function's first line says less than any other.
+    # The source replaces the site if the fix belongs there, or if the site is only a `def` line.
     if source is not None and (kind == "unseeded_generator" or program.is_function(site)):
         site, source, entry = source, None, site
-    label, text = CAUSES[kind]
-    origin = {"step": step, "rank": root.rank, "kind": label, "operator": root.operator}
-    places = {"source": source, "entry": entry}
-    return {
-        "origin": {
-            **origin,
-            "place": _place(site),
-            **{name: _place(other) for name, other in places.items() if other not in (None, site)},
-        },
-        "cause": (label, text),
-    }
+    others = {"source": source, "entry": entry}
+    sites = {"place": site} | {name: other for name, other in others.items() if other != site}
+    places = {name: _place(other) for name, other in sites.items() if other is not None}
+    return {"rank": root.rank, "operator": root.operator, "symptom": kind, **places}
 
 
-def _place(site: Site | None) -> dict[str, Any] | None:
-    if site is None:
-        return None
+def _place(site: Site) -> dict[str, Any]:
     file, line = site
     first = max(line - _LINES_AROUND, 1)
     lines = linecache.getlines(file)[first - 1 : line + _LINES_AROUND]
@@ -240,7 +242,7 @@ def _place(site: Site | None) -> dict[str, Any] | None:
     return {"file": file, "line": line, "first_line": first, "context": context}
 
 
-def _keyed(events: Iterable[Line]) -> Iterator[tuple[int, Line]]:
+def _keyed(events: Iterable[Event]) -> Iterator[tuple[int, Event]]:
     """Pairs events by what and where they are, so that an extra one shifts no others."""
     counts: Counter[str] = Counter()
     for event in events:
@@ -249,8 +251,8 @@ def _keyed(events: Iterable[Line]) -> Iterator[tuple[int, Line]]:
         yield hash((name, counts[name])), event
 
 
-def _essence(event: Line) -> Line:
+def _comparable_part(event: Event) -> Event:
     if event["kind"] in ("facts", "batch"):
         return event
-    digests = {side: [mark[2] for mark in event[side]] for side in ("reads", "writes")}
+    digests = {side: [access[2] for access in event[side]] for side in ("reads", "writes")}
     return {**digests, "arguments": event.get("arguments")}

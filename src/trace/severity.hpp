@@ -10,12 +10,12 @@ namespace distinit::cli {
 enum class Severity : std::uint8_t {
   absent,  ///< Neither run has such a record.
   same,
-  rounding,   ///< Other bits, but the statistics are as close as rounding leaves them.
-  gross,      ///< Other values.
-  unmatched,  ///< Another name, type or shape, or a record in one run only.
+  rounding,   ///< Different bits, but the statistics are close enough for rounding.
+  gross,      ///< Clearly different values.
+  unmatched,  ///< A different name, type or shape, or a record in one run only.
 };
 
-/// False for integers.
+/// Whether arithmetic in this type rounds. False for integers.
 [[nodiscard]] bool rounds(DType dtype);
 
 /// The largest difference between two records' statistics, relative to the size of the elements.

@@ -1,4 +1,4 @@
-#include "trace/gap.hpp"
+#include "trace/severity.hpp"
 
 #include <algorithm>
 #include <cmath>

@@ -1,8 +1,7 @@
-#include "report/steps.hpp"
+#include "trace/origin.hpp"
 
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <filesystem>
 
 #include "support/text.hpp"
@@ -19,12 +18,6 @@ std::string SourceLine::name() const {
 std::string SourceLine::text() const {
   const auto index = static_cast<std::size_t>(line - first_line);
   return index < context.size() ? std::string(detail::trimmed(context[index])) : "";
-}
-
-double StepComparison::largest_gap() const {
-  double largest = 0;
-  for (const StepGap& gap : gaps) largest = std::max(largest, gap.gradients);
-  return largest;
 }
 
 }  // namespace distinit::cli

@@ -1,1 +1,0 @@
-"""Compares what two runs recorded, and the tensor files that they wrote."""

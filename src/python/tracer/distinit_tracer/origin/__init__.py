@@ -1,0 +1,1 @@
+"""Finds the operator and source line at which two runs diverge, from their operator logs."""
