@@ -22,8 +22,7 @@ namespace {
 constexpr int seconds_to_collect_ranks = 10;
 constexpr int seconds_to_end_job = 20;
 
-/// Signals each rank's process group, which includes its workers. Returns false if there is no
-/// rank.
+/// Signals each rank's process group, which includes its workers. Returns whether there was a rank.
 bool signal_local_ranks(pid_t launcher, int signal) {
   bool any = false;
   for (const pid_t child : detail::children_of_process(launcher)) {

@@ -50,7 +50,8 @@ void TraceReader::advance() {
         fail_damaged("it follows the last line of the trace");
       summary_.origin = std::get<Origin>(std::move(line));
     } else if (parse_tensor_line_as_written(*text, line_) || take(parse_trace_line(*text))) {
-      text_ = *text;
+      text_start_ = static_cast<std::size_t>(text->data() - buffer_.data());
+      text_size_ = text->size();
       take_record();
       return;
     }

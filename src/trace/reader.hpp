@@ -64,8 +64,10 @@ class TraceReader {
   [[nodiscard]] bool at_end() const { return at_end_; }
   [[nodiscard]] const Record& record() const { return line_.record; }
   [[nodiscard]] const TensorLine& line() const { return line_; }
-  /// The current record's line as the file has it. It is valid until the reader advances or moves.
-  [[nodiscard]] std::string_view text() const { return text_; }
+  /// The current record's line as the file has it. The view is valid until the next `advance`.
+  [[nodiscard]] std::string_view text() const {
+    return std::string_view(buffer_).substr(text_start_, text_size_);
+  }
   [[nodiscard]] const Position& position() const { return position_; }
   [[nodiscard]] const TraceSummary& summary() const { return summary_; }
 
@@ -93,7 +95,8 @@ class TraceReader {
   std::uint64_t line_number_ = 0;
   bool line_is_cut_ = false;
 
-  std::string_view text_;
+  std::size_t text_start_ = 0;
+  std::size_t text_size_ = 0;
   TensorLine line_;
   Position position_;
   TraceSummary summary_;

@@ -56,8 +56,7 @@ std::vector<std::string> rank_cells(std::string place, const RankFacts& facts,
           fmt::format("threads {}+{}", plan.threads.intra_op, plan.threads.inter_op)};
 }
 
-/// The GPUs of all ranks of the host, in PCI order. Under a device cgroup, a rank sees only its
-/// own.
+/// The GPUs that any rank of the host sees, in PCI order. A cgroup may show each rank only its own.
 std::vector<detail::GpuDevice> gpus_of_host(const HostView& host) {
   std::map<std::pair<std::string, std::string>, detail::GpuDevice> by_place;
   const auto add = [&](const detail::GpuDevice& gpu) {
