@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-EXAMPLE = Path(__file__).parents[3] / "src/python/examples/with_horovod.py"
+EXAMPLE = Path(__file__).parents[3] / "docs/examples/with_horovod.py"
 
 
 def use_every_operation():

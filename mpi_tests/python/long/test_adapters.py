@@ -12,7 +12,7 @@ import torch
 import distinit
 
 ROOT = Path(__file__).parents[3]
-EXAMPLES = ROOT / "src/python/examples"
+EXAMPLES = ROOT / "docs/examples"
 LAYOUTS = ["1", "2", "3", "4", "2+1"]
 # Simulated hosts have a network of their own.
 OWN_NETWORK = dict.fromkeys(["OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include"])

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 CHECKOUT = Path(__file__).parents[3]
-EXAMPLES = CHECKOUT / "src/python/examples"
+EXAMPLES = CHECKOUT / "docs/examples"
 
 
 @pytest.fixture(scope="module")

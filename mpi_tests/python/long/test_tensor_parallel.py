@@ -4,7 +4,7 @@ import re
 import sys
 from pathlib import Path
 
-EXAMPLE = Path(__file__).parents[3] / "src/python/examples/tensor_parallel.py"
+EXAMPLE = Path(__file__).parents[3] / "docs/examples/tensor_parallel.py"
 
 
 def test_it_learns_and_gives_one_model_on_two_and_on_three_replicas(run, build):
