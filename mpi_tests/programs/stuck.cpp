@@ -35,7 +35,7 @@ void hold_up(std::string_view how) {
   wait_for_disk();
 }
 
-/// For longer than two periods of the watcher.
+/// For longer than two periods of the straggler detection.
 void straggle(const distinit::Context& dist, std::string_view how, bool is_slow) {
   // With "uneven", one rank has twice the others' leaves, and takes twice as long.
   const bool is_late = how == "uneven" ? leaves_of(dist, dist.size() + 1).size() == 2

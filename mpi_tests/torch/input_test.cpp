@@ -186,10 +186,10 @@ TEST_CASE("a recipe that differs names each flag") {
   CHECK_NOTHROW(trainer::require_same(ours, ours, "it"));
   CHECK_THROWS_WITH(
       trainer::require_same(ours, {{"model", "small"}, {"data", "bb"}, {"seed", "2"}}, "it"),
-      "it has other --data (fingerprint bb, not aa), --seed 2 (not 1); give the same");
+      contains("--data (fingerprint bb, not aa)") && contains("--seed 2 (not 1)"));
   CHECK_THROWS_WITH(
       trainer::require_same(ours, {{"model", "bert-1"}, {"data", "bb"}, {"seed", "1"}}, "it"),
-      "it has --model bert-1 (not small); give the same");
+      contains("--model bert-1 (not small)") && !contains("--data"));
 }
 
 TEST_CASE("a safetensors header that is not valid is refused") {

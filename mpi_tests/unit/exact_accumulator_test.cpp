@@ -36,7 +36,7 @@ void check_exact_sum(const std::vector<T>& values, double expected) {
     std::vector<T> spread(values.size() * gap, -T{0});
     for (std::size_t i = 0; i < values.size(); ++i) spread[i * gap] = values[i];
     CHECK(pattern_of(accumulated(spread)) == pattern_of(expected));
-    CHECK(pattern_of(accumulated(spread, Instructions::portable)) == pattern_of(expected));
+    CHECK(pattern_of(accumulated(spread, Instructions::baseline)) == pattern_of(expected));
   }
 }
 
@@ -48,7 +48,7 @@ void check_against_exact_reference() {
     RC_PRE(!std::ranges::all_of(values, [](T value) { return value == 0; }));
     const std::uint64_t expected = pattern_of(reference_exact_sum(std::span(values)));
     RC_ASSERT(pattern_of(accumulated(values)) == expected);
-    RC_ASSERT(pattern_of(accumulated(values, Instructions::portable)) == expected);
+    RC_ASSERT(pattern_of(accumulated(values, Instructions::baseline)) == expected);
 
     ExactAccumulator total;
     for (auto rest = std::span(values); !rest.empty();) {
@@ -145,7 +145,7 @@ TEST_CASE("an exact sum of millions of equal values loses no carry") {
                                 0x1.fffffffffffffp1000);
   const std::vector values(1 << 23, value);
   CHECK(accumulated(values) == value * 0x1p23);
-  CHECK(accumulated(values, Instructions::portable) == value * 0x1p23);
+  CHECK(accumulated(values, Instructions::baseline) == value * 0x1p23);
 }
 
 TEST_CASE("an exact sum ignores the rounding mode and flush-to-zero") {

@@ -120,7 +120,7 @@ TEST_CASE("a draw depends on its position, not on how it is reached or on the in
     CHECK(stream.peek(12'345, distribution) == whole[12'345]);
 
     std::vector<typename Distribution::value_type> other(whole.size());
-    draw::fill_with(detail::Instructions::portable, stream.source(), start, distribution.map,
+    draw::fill_with(detail::Instructions::baseline, stream.source(), start, distribution.map,
                     std::span(other));
     CHECK((other == whole));
 

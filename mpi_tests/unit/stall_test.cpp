@@ -119,7 +119,7 @@ TEST_CASE("a report of any job is short, and begins with the late rank") {
     const std::vector<std::string> lines = describe_stack(frames, "", false);
     RC_ASSERT(lines.size() <= 37U && lines.back().size() < 260U);
 
-    std::vector<std::optional<detail::Whereabouts>> all(ranks);
+    std::vector<std::optional<detail::RankStack>> all(ranks);
     for (auto& rank : all) rank = {std::to_string(pick(0, 20)), std::to_string(pick(0, 20))};
     all[late] = {"stuck", "none"};
     const std::string report =
@@ -134,9 +134,9 @@ TEST_CASE("a straggler stands out in two periods in a row, and is named once") {
   using namespace std::chrono_literals;
   const detail::Waits waiting{10s, 5s, 4s};
   const detail::Waits busy{10s, 0s, 0s};
-  detail::Stragglers stragglers;
+  detail::StragglerDetector stragglers;
   const auto judge = [&](std::vector<detail::Waits> by_rank) {
-    return stragglers.judge(by_rank, {std::vector<int>(by_rank.size()), {"h"}}).value_or("");
+    return stragglers.add_period(by_rank, {std::vector<int>(by_rank.size()), {"h"}}).value_or("");
   };
   CHECK(judge({busy, waiting, waiting}).empty());
   CHECK(judge({waiting, busy, waiting}).empty());

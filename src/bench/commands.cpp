@@ -1,3 +1,5 @@
+// Times two shell commands against each other, for `distinit-bench --commands`.
+
 #include <array>
 #include <cstdio>
 #include <cstdlib>
@@ -9,7 +11,7 @@
 namespace distinit::bench {
 namespace {
 
-/// What a shell command prints on both streams.
+/// Runs a shell command, and returns its stdout and stderr.
 std::string output_of(const std::string& command) {
   FILE* const pipe = popen(("exec 2>&1; " + command).c_str(), "r");
   if (pipe == nullptr)

@@ -1,4 +1,7 @@
-"""Times a small transformer's steps in several ways, each beside DDP on Gloo, taking turns."""
+"""Times a small transformer's steps under each way of summing gradients, and under DDP on Gloo.
+
+The ways take turns step by step, so that a change in the host's speed affects them equally.
+"""
 
 import argparse
 import contextlib
@@ -46,7 +49,7 @@ def with_ddp(model: torch.nn.Module, *, backend: str, bucket_mib: int) -> Backwa
 
 def with_horovod(model: torch.nn.Module) -> Backward:
     own = distinit.leaves_of(dist, len(batches))
-    # It only reduces, so that all ways step alike.
+    # This optimizer only reduces the gradients. `Contender` updates the weights for all ways.
     reducer = hvd.DistributedOptimizer(
         torch.optim.SGD(model.parameters()), backward_passes_per_step=len(own)
     )
@@ -95,7 +98,7 @@ def require_same_gradients(models: list[torch.nn.Module]) -> None:
 
 
 def print_ratios(times: dict[str, list[float]]) -> None:
-    """Beside the bucket size that was fastest."""
+    """Compares each way with Gloo at the bucket size that was fastest."""
     peer = min(
         (way for way in times if "gloo" in way), key=lambda way: statistics.median(times[way])
     )
@@ -103,7 +106,8 @@ def print_ratios(times: dict[str, list[float]]) -> None:
         ratios = [ours / theirs for ours, theirs in zip(seconds, times[peer], strict=True)]
         low, ratio, high = statistics.quantiles(ratios)
         milliseconds = 1000 * statistics.median(seconds)
-        print(f"{milliseconds:8.1f} ms  {ratio:.3f} ({low:.2f}-{high:.2f})  {way}, beside {peer}")
+        figures = f"{milliseconds:8.1f} ms  {ratio:.3f} ({low:.2f}-{high:.2f})"
+        print(f"{figures}  {way}, compared with {peer}")
 
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -120,7 +124,7 @@ batches = small_transformer.make_tokens(arguments.micro_batches * dist.size).spl
 )
 contenders = {way: Contender(way) for way in ([arguments.memory] if arguments.memory else WAYS)}
 
-# Both sides learn the order of the gradients in their first steps.
+# GradientSum and DDP learn the order of the gradients in their first steps.
 WARM_UP = 3
 for step in range(WARM_UP + arguments.rounds):
     for way in sorted(contenders, reverse=step % 2 == 1):

@@ -1,4 +1,4 @@
-// distinit-bench: our speed as a ratio to a peer's in the same run.
+// distinit-bench times distinit against a peer, such as MPI_Allreduce, and prints the ratios.
 
 #include <fmt/format.h>
 
@@ -41,7 +41,7 @@ void print_table(const std::vector<Row>& rows, int ranks, int hosts) {
     fmt::print("{:17}  {:17}  {:>6}  {}{}{}\n", time_text(row.ours),
                has_peer ? time_text(row.theirs) : "",
                has_peer ? fmt::format("{:.3f}", row.ratio) : "", row.work,
-               has_peer ? ", beside " + row.peer : "",
+               has_peer ? ", compared with " + row.peer : "",
                row.extra_mib > 0 ? fmt::format("; {:.1f} MiB more memory", row.extra_mib) : "");
   }
 }
@@ -104,7 +104,8 @@ int run_benchmarks(int argc, char** argv) {
   }
 
   const auto print = request.json ? print_json : print_table;
-  // The commands may start jobs, which a process inside MPI cannot.
+  // Do this before dist_init(), since the commands may start MPI jobs, which an MPI process cannot
+  // do.
   if (!request.commands.empty()) {
     print({command_row(request.rounds, request.commands[0], request.commands[1], request.marker)},
           1, 1);

@@ -1,3 +1,5 @@
+// The baseline of the start-up benchmark, which only starts and ends MPI.
+
 #include <mpi.h>
 
 int main() {

@@ -1,4 +1,4 @@
-"""Draws the table of "A step beside DDP" in docs/performance.md. It needs Matplotlib."""
+"""Draws docs/steps.svg from the table of step times in docs/performance.md. It needs Matplotlib."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from matplotlib import pyplot
 DOCS = Path(__file__).parents[2] / "docs"
 COLUMNS = {"Without overlap": "#9db4c8", "With overlap": "#1f5f99"}
 
-section = (DOCS / "performance.md").read_text(encoding="utf-8").partition("## A step beside DDP")[2]
+section = (DOCS / "performance.md").read_text(encoding="utf-8").partition("## A step ")[2]
 table = next(block for block in section.split("\n\n") if block.startswith("|"))
 header, _, *lines = ([cell.strip() for cell in line.split("|")] for line in table.splitlines())
 rows = [dict(zip(header, line, strict=True)) for line in lines]

@@ -1,3 +1,5 @@
+// The harness of distinit-bench: it times two sides in alternation, and measures peak memory.
+
 #include "bench/race.hpp"
 
 #include <malloc.h>

@@ -1,4 +1,5 @@
-// What the busiest rank of a very large job computes and sends, without the job.
+// Benchmarks for very large jobs, computed without running one: the time to plan and schedule, and
+// the traffic on the busiest link.
 
 #include <fmt/format.h>
 
@@ -44,7 +45,8 @@ void plan_and_schedule(int ranks) {
   }
 }
 
-/// In lengths of the buffer, and in the busier direction.
+/// Returns the traffic of the busiest host in its busier direction, as a multiple of the buffer's
+/// size.
 double busiest_link(int hosts, int leaves) {
   std::vector<int> host_of(std::size_t{ranks_per_host} * hosts);
   const auto ranks = static_cast<int>(host_of.size());

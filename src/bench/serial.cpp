@@ -1,3 +1,5 @@
+// Benchmarks of single-threaded work: fingerprints, exact sums and random draws.
+
 #include <cmath>
 #include <cstring>
 #include <distinit/distinit.hpp>

@@ -1,17 +1,16 @@
-// The collectives of sharded training, and what a group costs.
+// Benchmarks of allgather and reduce-scatter, compared with MPI's, and of the cost of a group.
 
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <array>
 #include <distinit/distinit.hpp>
 
-#include "bench/job_time.hpp"
+#include "bench/race.hpp"
 
 namespace distinit::bench {
 namespace {
 
-/// Of the whole buffer: what an allgather returns, and what a reduce-scatter takes.
+/// The size of the whole buffer, which an allgather returns and a reduce-scatter takes.
 struct ShardedSize {
   std::string_view text;
   std::size_t bytes;

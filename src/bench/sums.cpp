@@ -1,9 +1,11 @@
+// Benchmarks of `allreduce_sum` and `TreeSum`, compared with MPI_Allreduce.
+
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <distinit/distinit.hpp>
 
-#include "bench/job_time.hpp"
+#include "bench/race.hpp"
 #include "support/fail.hpp"
 #include "support/vectorize.hpp"
 
@@ -46,7 +48,7 @@ Row allreduce_row(int rounds, std::string_view size, std::size_t count, int repe
       const double once = job_seconds(sum);
       check_total(values, dist.size(), "a sum");
       if (repeats == 1) return once;
-      // Zeros, since repeated sums of anything else overflow.
+      // The repeats sum zeros, since repeated sums of other values would overflow.
       std::ranges::fill(values, 0.0F);
       return job_seconds(sum, repeats);
     };

@@ -1,3 +1,5 @@
+// Finds this process's cgroups through /proc, and reads their CPU quotas.
+
 #include "facts/cgroup.hpp"
 
 #include <fmt/format.h>
@@ -21,7 +23,8 @@ bool lists_cpu(std::string_view controllers) {
   return std::ranges::count(split(controllers, ','), "cpu") > 0;
 }
 
-/// Lines are "ID:CONTROLLERS:PATH". A hybrid host has a v2 line although `cpu` is still on v1.
+/// Finds the process's cgroup for the `cpu` controller in lines of the form "ID:CONTROLLERS:PATH".
+/// A v1 line wins, because a hybrid host also has a v2 line while `cpu` is still on v1.
 std::optional<Membership> cpu_membership(std::string_view cgroups) {
   std::optional<Membership> unified;
   for (const std::string_view line : split(cgroups, '\n')) {
@@ -54,7 +57,7 @@ std::vector<std::string> folders_upwards(const std::string& mount_point, std::st
   constexpr std::size_t deepest = 256;
   std::vector<std::string> folders{mount_point};
   for (const std::string_view name : split(path, '/')) {
-    // A group outside this cgroup namespace: only the mount's own quota can be seen.
+    // The group lies outside this cgroup namespace, so only the mount's own quota is visible.
     if (name == "..") return {mount_point};
     if (name.empty() || folders.size() > deepest) continue;
     folders.push_back(fmt::format("{}/{}", folders.back(), name));

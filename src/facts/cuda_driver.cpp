@@ -1,3 +1,5 @@
+// Calls the CUDA driver through dlopen, so that libdistinit needs no CUDA to build or run.
+
 #include "facts/cuda_driver.hpp"
 
 #include <fmt/format.h>
@@ -16,7 +18,7 @@ std::string uuid_of(const SharedLibrary& driver, int ordinal) {
   int device = 0;
   std::array<unsigned char, 16> bytes{};
   driver.call("cuDeviceGet", &device, ordinal);
-  // Only the second version distinguishes a MIG device from its GPU.
+  // Only cuDeviceGetUuid_v2 distinguishes a MIG device from its GPU, but old drivers lack it.
   if (driver.call("cuDeviceGetUuid_v2", bytes.data(), device) != cuda_success) {
     driver.call("cuDeviceGetUuid", bytes.data(), device);
   }

@@ -4,7 +4,8 @@
 #include <string>
 #include <vector>
 
-// The CUDA driver through dlopen, so that the core needs no CUDA to build or run.
+// The few calls of the CUDA driver that start-up needs. The driver is loaded with dlopen, so
+// libdistinit needs no CUDA to build or run.
 
 namespace distinit::detail {
 
@@ -12,11 +13,12 @@ namespace distinit::detail {
 [[nodiscard]] bool has_cuda_driver();
 [[nodiscard]] bool is_cuda_running();
 
-/// Starts CUDA, which freezes CUDA_VISIBLE_DEVICES, but makes no context. Returns its devices'
-/// UUIDs by ordinal, without the "GPU-" or "MIG-"; none if it cannot start.
+/// Starts CUDA without creating a context. From then on, CUDA ignores changes to
+/// CUDA_VISIBLE_DEVICES. Returns the devices' UUIDs by ordinal, without their prefix "GPU-" or
+/// "MIG-". The list is empty if CUDA cannot start.
 [[nodiscard]] std::vector<std::string> start_cuda();
 
-/// Why CUDA does not start, if it does not.
+/// Returns why CUDA cannot start, or nothing if it starts.
 [[nodiscard]] std::optional<std::string> cuda_start_problem();
 
 /// The number of streaming multiprocessors of a device, once CUDA runs.

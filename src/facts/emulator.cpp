@@ -1,3 +1,5 @@
+// Detects QEMU's user-mode emulator, in which `distinit check --cpus` runs a program on other CPUs.
+
 #include "facts/emulator.hpp"
 
 #include <algorithm>
@@ -9,7 +11,7 @@
 namespace distinit::detail {
 
 std::vector<std::string> emulator_command() {
-  // QEMU shows the program in /proc/self, but leaves /proc/thread-self as the kernel has it.
+  // QEMU fakes /proc/self to show the emulated program, while /proc/thread-self shows QEMU itself.
   std::error_code ignored;
   const auto executable = std::filesystem::read_symlink("/proc/thread-self/exe", ignored);
   if (!executable.filename().string().starts_with("qemu-x86_64")) return {};
@@ -19,7 +21,8 @@ std::vector<std::string> emulator_command() {
   std::vector<std::string> command{executable};
   for (auto i = 1; i < std::ssize(words) - std::ssize(split(own, '\0')); ++i)
     command.emplace_back(words[i]);
-  // Without a model, it is the kernel that has started QEMU, and it will for the next program too.
+  // Without -cpu, the kernel has started QEMU through binfmt, and will do so for the next program
+  // too.
   if (std::ranges::count(command, "-cpu") == 0 || !exists(executable, ignored)) command.clear();
   return command;
 }

@@ -5,10 +5,9 @@
 
 namespace distinit::detail {
 
-/// If QEMU's user-mode emulator runs this process on a chosen CPU, its command without the program,
-/// such as
-/// {"/usr/bin/qemu-x86_64", "-cpu", "Haswell"}. A program that replaces this process would run on
-/// the real CPU, unless it is put behind these words.
+/// If this process runs in QEMU's user-mode emulator with a chosen CPU, returns QEMU's command line
+/// without the program, such as {"/usr/bin/qemu-x86_64", "-cpu", "Haswell"}. Otherwise the list is
+/// empty. Put these words before a command for exec, or that command runs on the real CPU.
 [[nodiscard]] std::vector<std::string> emulator_command();
 
 }  // namespace distinit::detail

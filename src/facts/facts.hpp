@@ -7,7 +7,8 @@
 
 #include "options/settings.hpp"
 
-// What one process can see, as plain data. Plans are made from this alone.
+// What one rank finds out about its launcher, GPUs and CPUs, as plain data. The planners in
+// src/plan read nothing else, so a plan can be made from saved facts on another machine.
 
 namespace distinit::detail {
 
@@ -15,12 +16,14 @@ namespace distinit::detail {
 struct LauncherFacts {
   /// Empty without a launcher.
   std::string name{};
+  /// False for a launcher such as torchrun, whose processes form no MPI job.
   bool starts_mpi = true;
   std::optional<int> rank{};
   std::optional<int> size{};
   std::optional<int> local_rank{};
   std::optional<int> local_size{};
-  /// `distinit exec --mpi-program` has already given this rank the first so many visible GPUs.
+  /// If set, `distinit exec --mpi-program` has already assigned this many GPUs to the rank. They
+  /// are the first of its visible GPUs.
   std::optional<int> gpus_from_exec{};
 };
 
@@ -46,25 +49,27 @@ struct GpuDevice {
 struct GpuFacts {
   /// CUDA_VISIBLE_DEVICES as it was inherited.
   std::optional<std::string> inherited{};
-  /// CUDA_DEVICE_ORDER is PCI_BUS_ID.
+  /// Whether CUDA_DEVICE_ORDER is PCI_BUS_ID.
   bool counts_in_pci_order = false;
-  /// The GPUs that this process may open, in PCI order.
+  /// The GPUs that this process may open, in PCI order, as NVIDIA's management library NVML lists
+  /// them.
   std::vector<GpuDevice> devices{};
-  /// How many more NVML counts but may not open, as under a device cgroup.
+  /// The number of further GPUs that this process may not open, as under a device cgroup.
   int blocked = 0;
   /// NVML's error for each further GPU that it counts but fails to open.
   std::vector<std::string> unreadable{};
-  /// The pipe folder of an MPS daemon has its control pipe. Only checked if a GPU is in exclusive
-  /// compute mode.
+  /// Whether a daemon of CUDA's Multi-Process Service seems to run, which lets ranks share an
+  /// exclusive GPU. It is only checked if a GPU is in exclusive compute mode.
   bool has_mps = false;
   /// Why NVML does not work although there is a driver. Then `devices` is empty.
   std::string nvml_problem{};
-  /// Without NVML and without an inherited list: the number of devices that CUDA counts.
+  /// The number of devices that CUDA counts. It is only set if NVML fails and no list was
+  /// inherited.
   int counted_by_cuda = 0;
 };
 
 struct CpuQuota {
-  /// Equal for processes that share the quota.
+  /// Identifies the cgroup. It is equal for processes that share the quota.
   std::string group;
   double cpus = 0;
 };
@@ -72,11 +77,11 @@ struct CpuQuota {
 struct CpuFacts {
   /// The hardware threads in the affinity mask, ascending.
   std::vector<int> cpus{};
-  /// For each of them, its core, named by that core's lowest hardware thread.
+  /// The core of each of `cpus`. A core is identified by its lowest hardware thread.
   std::vector<int> cores{};
-  /// The hardware threads of the whole machine.
+  /// The number of hardware threads in the whole machine.
   int machine_cpus = 0;
-  /// Of the process's cgroup and its ancestors.
+  /// The quotas of the process's cgroup and its ancestors.
   std::vector<CpuQuota> quotas{};
   std::optional<std::string> omp_num_threads{};
 };
@@ -89,20 +94,21 @@ struct NumaNode {
 
 struct GpuSlot {
   std::string pci_bus_id{};
-  /// The numbers of the nearest ones.
+  /// The numbers of the NUMA nodes nearest to the GPU.
   std::vector<int> numa_nodes{};
 };
 
-/// The whole machine, whatever part of it a rank may use.
+/// The layout of the whole machine, including the parts that a rank may not use.
 struct Topology {
   std::vector<NumaNode> numa_nodes{};
   std::vector<GpuSlot> gpus{};
   /// The hardware threads of a hybrid processor's slower cores, ascending.
   std::vector<int> efficiency_cpus{};
-  /// Why it could not be read.
+  /// Why the topology could not be read. It is empty on success.
   std::string problem{};
 };
 
+/// Everything that one rank sends to the first rank of its host, which plans for all of them.
 struct RankFacts {
   int rank = 0;
   int job_size = 1;
@@ -112,7 +118,8 @@ struct RankFacts {
   LauncherFacts launcher{};
   GpuFacts gpu{};
   CpuFacts cpu{};
-  /// Slow to read, so only a host's first rank has it, and only when it is needed.
+  /// The topology is slow to read, so only a host's first rank has it, and only if a rank binds
+  /// cores.
   std::optional<Topology> topology{};
   /// Breaks ties among equally empty GPUs. It does not depend on the seed, so that concurrent jobs
   /// pick different GPUs.

@@ -6,7 +6,7 @@
 
 namespace distinit::detail {
 
-/// A small file of /proc or /sys; empty if it cannot be read.
+/// Returns the contents of a small file in /proc or /sys, or "" if it cannot be read.
 [[nodiscard]] inline std::string read_system_file(const std::string& path) {
   const std::ifstream file(path);
   std::ostringstream content;

@@ -1,3 +1,6 @@
+// Lists this host's GPUs through NVML, NVIDIA's management library, which is loaded with dlopen.
+// Unlike CUDA, NVML can be used before the rank's CUDA_VISIBLE_DEVICES is final.
+
 #include "facts/gpus.hpp"
 
 #include <fmt/format.h>
@@ -40,7 +43,8 @@ std::string nvml_error_text(const SharedLibrary& nvml, int status) {
 
 bool is_denied(int status) { return status == nvml_no_permission || status == nvml_blocked_by_os; }
 
-/// Asks about one device, and keeps what NVML says when it fails.
+/// Makes NVML calls about one device, and records their errors. `faults` gets only the errors that
+/// a healthy GPU never gives.
 struct DeviceQuery {
   const SharedLibrary& nvml;
   NvmlHandle handle = nullptr;
@@ -72,7 +76,7 @@ struct DeviceQuery {
   }
 };
 
-/// Nothing if the device does not even report its UUID.
+/// Returns nothing if the device does not even report its UUID.
 std::optional<GpuDevice> describe_device(DeviceQuery& query) {
   GpuDevice device{.uuid = query.text("nvmlDeviceGetUUID")};
   if (device.uuid.empty()) return std::nullopt;
@@ -87,6 +91,7 @@ std::optional<GpuDevice> describe_device(DeviceQuery& query) {
   return device;
 }
 
+/// Returns the MIG devices of a partitioned GPU.
 std::vector<GpuDevice> slices_of(DeviceQuery& query, const GpuDevice& gpu) {
   std::vector<GpuDevice> slices;
   unsigned slots = 0;
@@ -113,6 +118,7 @@ std::optional<GpuDevice> describe_gpu(DeviceQuery& query, unsigned index) {
   }
   int mode = 0;
   query.ask("nvmlDeviceGetComputeMode", &mode);
+  // The numbers are those of nvmlComputeMode_t.
   if (mode == 2) gpu->compute_mode = ComputeMode::prohibited;
   if (mode == 1 || mode == 3) gpu->compute_mode = ComputeMode::exclusive;
 

@@ -1,3 +1,5 @@
+// Recognizes the launcher, such as mpirun or srun, by its environment variables.
+
 #include "facts/launcher.hpp"
 
 #include <fmt/format.h>

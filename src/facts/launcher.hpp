@@ -7,13 +7,17 @@
 #include "facts/facts.hpp"
 #include "support/environment.hpp"
 
+// Recognizes the launcher, such as mpirun or srun, by its environment variables. This gives a rank
+// its local rank before MPI has started.
+
 namespace distinit::detail {
 
 /// The innermost launcher whose variables are set.
 [[nodiscard]] LauncherFacts detect_launcher(const Environment& environment);
 
-/// What `distinit exec` leaves for a `dist_init()` in its program: the number of GPUs that it chose
-/// without starting MPI, or nothing if it did start MPI. It is ignored under a nested launcher.
+/// `distinit exec` sets this variable for a `dist_init()` in the program that it runs. The note
+/// gives the number of `gpus` that exec chose without starting MPI, or else says that exec has
+/// started and ended MPI. A note is ignored under a nested launcher.
 inline constexpr const char* exec_note_variable = "DISTINIT_EXEC";
 [[nodiscard]] std::string exec_note(const LauncherFacts& launcher, std::optional<int> gpus);
 

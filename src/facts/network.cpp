@@ -1,3 +1,6 @@
+// Lists this host's network addresses, and finds those that would keep MPI from connecting hosts.
+// An "entry" is an interface with its address, such as "docker0 172.17.0.1".
+
 #include "facts/network.hpp"
 
 #include <arpa/inet.h>
@@ -68,7 +71,7 @@ std::vector<std::string> own_name_addresses() {
 
 std::vector<std::string> clashing_addresses(std::span<const std::string> own,
                                             std::span<const std::string> other) {
-  // The same addresses throughout: it is this very host, whatever it is called.
+  // If all addresses are equal, the other host is this one under another name.
   if (std::ranges::equal(own, other)) return {};
   std::vector<std::string> clashing;
   std::ranges::copy_if(own, std::back_inserter(clashing), [&](const std::string& entry) {

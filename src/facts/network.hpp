@@ -4,27 +4,31 @@
 #include <string>
 #include <vector>
 
+// This host's network addresses. They explain why hosts cannot connect, and choose an address for
+// torch.distributed. An "entry" is an interface with its address, such as "docker0 172.17.0.1".
+
 namespace distinit::detail {
 
-/// This host's IPv4 addresses apart from loopback, each as "docker0 172.17.0.1", sorted.
+/// Returns the sorted entries of this host's IPv4 addresses, without loopback.
 [[nodiscard]] std::vector<std::string> network_addresses();
 
-/// The "docker0" and the "172.17.0.1" of such an entry.
+/// These return the two parts of an entry.
 [[nodiscard]] std::string interface_in(const std::string& entry);
 [[nodiscard]] std::string address_in(const std::string& entry);
 
-/// Those of this host's addresses that its name resolves to, in the resolver's order. It may ask
-/// DNS.
+/// Returns the addresses of this host that its name resolves to, in the resolver's order. It may
+/// ask DNS.
 [[nodiscard]] std::vector<std::string> own_name_addresses();
 
-/// Those of `own` that another host has too. MPI tries such an address and reaches itself.
+/// Returns the entries of `own` whose address the `other` host has too. When MPI connects to such
+/// an address, it reaches its own host.
 [[nodiscard]] std::vector<std::string> clashing_addresses(std::span<const std::string> own,
                                                           std::span<const std::string> other);
 
-/// Those of `own` on bridges that container tools set up alike on every host.
+/// Returns the entries of `own` on container bridges, which often have one address on every host.
 [[nodiscard]] std::vector<std::string> container_bridges(std::span<const std::string> own);
 
-/// The launcher settings that stop MPI from using these addresses.
+/// Returns advice on the launcher settings that keep MPI from using these entries.
 [[nodiscard]] std::string how_to_avoid(std::span<const std::string> addresses);
 
 }  // namespace distinit::detail

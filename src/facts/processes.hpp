@@ -10,12 +10,14 @@
 #include "facts/files.hpp"
 #include "support/text.hpp"
 
+// Reads the state of other processes from /proc, for the commands that supervise a launcher.
+
 namespace distinit::detail {
 
-/// All zero for a process that is gone.
+/// All fields keep their defaults for a process that no longer exists.
 struct ProcessStatus {
   pid_t parent = 0;
-  /// As by Ctrl-Z or a debugger.
+  /// The process is suspended, as by Ctrl-Z or a debugger.
   bool is_stopped = false;
   /// All its threads have ended, and its parent has not collected its status yet.
   bool is_zombie = false;
@@ -48,7 +50,8 @@ struct ProcessStatus {
   return children;
 }
 
-/// What `waitpid` reports, as a shell would: 128 plus the number of a signal that ended the child.
+/// Converts `waitpid`'s status as a shell does: a child that a signal ended gives 128 plus the
+/// signal.
 [[nodiscard]] inline int exit_status_of(int wait_status) {
   return WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 128 + WTERMSIG(wait_status);
 }

@@ -1,3 +1,5 @@
+// Finds which CPUs this process may use, and what kind of CPU they are.
+
 #include "facts/processor.hpp"
 
 #include <fmt/format.h>
@@ -36,6 +38,7 @@ std::set<int> affinity_mask() {
   return cpus;
 }
 
+/// Identifies the core of a hardware thread by the lowest hardware thread on that core.
 int core_of(int cpu) {
   const std::string siblings = read_system_file(
       fmt::format("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu));
@@ -66,7 +69,8 @@ std::set<int> openmp_place_cpus(const SharedLibrary& library) {
 std::vector<int> allowed_cpus() {
   std::set<int> cpus = affinity_mask();
   const Environment environment = read_environment();
-  // With these, OpenMP pins the main thread before main(); its places keep the whole mask.
+  // With one of these variables, OpenMP has pinned the main thread before main(). The original mask
+  // is then the union of OpenMP's places.
   for (const char* name : {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"}) {
     if (variable(environment, name)) cpus.merge(openmp_place_cpus(SharedLibrary::program()));
   }
@@ -108,7 +112,7 @@ std::string instruction_set() {
 
 #ifdef __x86_64__
 std::string cpu_kind() {
-  // Not from /proc/cpuinfo, which an emulator leaves as it is.
+  // Tests a feature bit of CPUID leaf 7. /proc/cpuinfo would show the real CPU under an emulator.
   const auto has = [](unsigned subleaf, std::size_t in_register, unsigned bit) {
     std::array<unsigned, 4> found{};
     __get_cpuid_count(7, subleaf, &found[0], &found[1], &found[2], &found[3]);

@@ -8,6 +8,8 @@
 #include "facts/shared_library.hpp"
 #include "support/environment.hpp"
 
+// Describes this host and its CPUs.
+
 namespace distinit::detail {
 
 [[nodiscard]] CpuFacts read_cpu_facts(const Environment& environment);
@@ -15,7 +17,8 @@ namespace distinit::detail {
 /// The hardware threads that this process was given, ascending.
 [[nodiscard]] std::vector<int> allowed_cpus();
 
-/// The hardware threads of the places of the OpenMP runtime in `library`, which this starts.
+/// Returns the hardware threads in the places of `library`'s OpenMP runtime. This starts that
+/// runtime.
 [[nodiscard]] std::set<int> openmp_place_cpus(const SharedLibrary& library);
 
 /// Such as "AMD EPYC 7763 64-Core Processor".
@@ -24,15 +27,16 @@ namespace distinit::detail {
 /// The widest vector instructions, by which maths libraries pick their kernels: "x86-64 AVX2".
 [[nodiscard]] std::string instruction_set();
 
-/// All that maths libraries pick their kernels and block sizes by, such as
-/// "AMD x86-64 AVX-512 BF16, 48 KiB L1, 1024 KiB L2".
+/// Describes everything by which maths libraries choose their kernels and block sizes, such as "AMD
+/// x86-64 AVX-512 BF16, 48 KiB L1, 1024 KiB L2". CPUs of one kind give the same bits.
 [[nodiscard]] std::string cpu_kind();
 
 [[nodiscard]] bool has_avx2_and_fma();
 
 [[nodiscard]] std::string host_name();
 
-/// Equal in all containers of one running kernel. Empty if it cannot be read.
+/// Identifies the running kernel, so it is equal in all containers of a machine. It is empty if it
+/// cannot be read.
 [[nodiscard]] std::string boot_id();
 
 }  // namespace distinit::detail

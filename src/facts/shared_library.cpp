@@ -1,3 +1,5 @@
+// Finds the shared libraries that this process has loaded.
+
 #include "facts/shared_library.hpp"
 
 #include <link.h>
@@ -17,7 +19,8 @@ std::string_view stem_of_library(std::string_view path) {
 }  // namespace
 
 SharedLibrary SharedLibrary::if_loaded(const char* name) {
-  // Asked for one that is not loaded, dlopen would search every folder, some on a network.
+  // For a library that is not loaded, dlopen would search every folder, and some may be on a
+  // network.
   const std::vector<std::string> paths = loaded_library_paths();
   if (std::ranges::count(paths, stem_of_library(name), stem_of_library) == 0) return none();
   return SharedLibrary(dlopen(name, RTLD_LAZY | RTLD_NOLOAD));

@@ -8,16 +8,19 @@
 
 namespace distinit::detail {
 
-/// A library that distinit does not link. It is never unloaded: drivers leave threads behind.
+/// A library that distinit opens at run time instead of linking it, such as a GPU driver. The
+/// library may be absent, in which case each of its functions is simply missing. It is never
+/// unloaded, because drivers leave threads running.
 class SharedLibrary {
  public:
   [[nodiscard]] static SharedLibrary load(const char* name) {
     return SharedLibrary(dlopen(name, RTLD_LAZY | RTLD_LOCAL));
   }
 
+  /// Opens the library only if the process has loaded it already.
   [[nodiscard]] static SharedLibrary if_loaded(const char* name);
 
-  /// The program, and all that it links.
+  /// The program's global symbols, including those of the libraries that it links.
   [[nodiscard]] static SharedLibrary program() { return load(nullptr); }
 
   [[nodiscard]] static SharedLibrary none() { return SharedLibrary(nullptr); }
@@ -30,7 +33,7 @@ class SharedLibrary {
     return handle_ == nullptr ? nullptr : reinterpret_cast<Signature*>(dlsym(handle_, name));
   }
 
-  /// Calls a C function that returns a status; `missing` if it is not there.
+  /// Calls a C function that returns an int. Returns `missing` if there is no such function.
   template <class... Args>
   int call(const char* name, Args... args) const {
     auto* const function = find<int(Args...)>(name);

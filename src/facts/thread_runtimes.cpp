@@ -1,3 +1,5 @@
+// Sets and reads the thread counts of the OpenMP and BLAS libraries that the process has loaded.
+
 #include "facts/thread_runtimes.hpp"
 
 #include <fmt/format.h>
@@ -16,7 +18,8 @@ struct ThreadRuntime {
   const char* getter;
 };
 
-// MKL's lower-case names are Fortran's, and take a pointer. NumPy and SciPy rename OpenBLAS's.
+// NumPy and SciPy ship OpenBLAS with renamed symbols. MKL's lower-case names are not listed, since
+// they are Fortran's and take a pointer.
 constexpr auto thread_runtimes = std::to_array<ThreadRuntime>({
     {"OpenMP", "omp_set_num_threads", "omp_get_max_threads"},
     {"OpenBLAS", "openblas_set_num_threads", "openblas_get_num_threads"},

@@ -1,3 +1,6 @@
+// Reads a machine's NUMA nodes, cores and GPU slots with hwloc, from this host or from a saved
+// file.
+
 #include "facts/topology.hpp"
 
 #include <fmt/format.h>
@@ -33,7 +36,8 @@ std::vector<hwloc_obj_t> objects_of(const Hwloc& hwloc, hwloc_obj_type_t type) {
   return objects;
 }
 
-/// Memory without CPUs of its own, such as HBM or CXL, is a NUMA node too, but comes second.
+/// Returns the first NUMA node that is attached above `object`. Memory without CPUs of its own,
+/// such as HBM or CXL, is a NUMA node too, but hwloc lists it later.
 int numa_node_of(hwloc_obj_t object) {
   while (object != nullptr && object->memory_first_child == nullptr) object = object->parent;
   while (object != nullptr && object->type != HWLOC_OBJ_NUMANODE) {
@@ -58,7 +62,7 @@ std::vector<NumaNode> numa_nodes_in(const Hwloc& hwloc) {
   return nodes;
 }
 
-/// By bus id. NVIDIA's switches and sound chips are of other PCI classes.
+/// Returns the GPUs by bus id. The PCI class excludes NVIDIA's switches and sound chips.
 std::map<std::string, hwloc_obj_t> nvidia_gpus_in(const Hwloc& hwloc) {
   constexpr unsigned nvidia = 0x10DE;
   constexpr unsigned display_class = 0x03;
@@ -79,7 +83,8 @@ std::vector<int> cpus_in(hwloc_const_bitmap_t set) {
   return cpus;
 }
 
-/// The fastest core has a capacity of 1024, and cores of one kind differ a little by their clocks.
+/// Linux gives the fastest core a capacity of 1024. Cores of one kind differ a little by their
+/// clocks.
 bool is_low_capacity(int capacity) { return capacity < 1024 * 3 / 4; }
 
 [[maybe_unused]] bool marks_efficiency_core(const hwloc_info_s& info) {
@@ -90,7 +95,8 @@ bool is_low_capacity(int capacity) { return capacity < 1024 * 3 / 4; }
   return name == "LinuxCapacity" && capacity && is_low_capacity(*capacity);
 }
 
-/// hwloc's own ranking would not do: it also tells apart cores that differ only in their top clock.
+/// This avoids hwloc's ranking of CPU kinds, which also separates cores that differ only in top
+/// clock.
 std::vector<int> efficiency_cpus_in([[maybe_unused]] const Hwloc& hwloc) {
   std::vector<int> cpus;
 #if HWLOC_API_VERSION >= 0x20400
@@ -100,7 +106,7 @@ std::vector<int> efficiency_cpus_in([[maybe_unused]] const Hwloc& hwloc) {
     hwloc_info_s* infos = nullptr;
     hwloc_cpukinds_get_info(hwloc.get(), kind, set.get(), nullptr, &count, &infos, 0);
     if (std::ranges::none_of(std::span(infos, count), marks_efficiency_core)) continue;
-    // A file may give a set without an end.
+    // A saved file may give an infinite set.
     hwloc_bitmap_and(set.get(), set.get(), hwloc_topology_get_complete_cpuset(hwloc.get()));
     std::ranges::copy(cpus_in(set.get()), std::back_inserter(cpus));
   }
@@ -147,7 +153,7 @@ GpuDevice saved_gpu(const std::string& bus_id, hwloc_obj_t device, std::size_t i
           .free_bytes = bytes};
 }
 
-/// From a file that holds a list such as "0-3,8".
+/// Reads a file that holds a list of CPUs, such as "0-3,8".
 std::vector<int> cpus_listed_in(const std::string& path) {
   const Bitmap set(hwloc_bitmap_alloc(), hwloc_bitmap_free);
   const std::string list(trimmed(read_system_file(path)));
@@ -161,10 +167,11 @@ Topology read_topology(const Environment& environment) {
   const Hwloc hwloc = new_hwloc();
   // A cgroup may deny this rank the CPUs of the other local ranks, which it plans for too.
   hwloc_topology_set_flags(hwloc.get(), HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED);
-  // This back end visits every CPU, and adds nothing that we use.
+  // hwloc's x86 back end is slow, since it visits every CPU, and it adds nothing that we use.
   hwloc_topology_set_components(hwloc.get(), HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, "x86");
 
-  // hwloc reads these variables itself, but takes the real machine if they are bad.
+  // hwloc would read these variables itself, but would silently use the real machine if they are
+  // bad.
   std::string source = "this machine";
   int status = 0;
   if (const auto text = variable(environment, "HWLOC_SYNTHETIC")) {
@@ -185,7 +192,7 @@ Topology read_topology(const Environment& environment) {
 }
 
 std::vector<int> read_efficiency_cpus(const std::string& root) {
-  // Intel's have a list of their own. Arm's have a lower capacity.
+  // Linux lists Intel's efficiency cores separately. Arm's are recognized by their lower capacity.
   std::vector<int> cpus = cpus_listed_in(root + "/sys/devices/cpu_atom/cpus");
   if (!cpus.empty()) return cpus;
 
@@ -200,14 +207,15 @@ std::vector<int> read_efficiency_cpus(const std::string& root) {
 }
 
 SavedMachine parse_saved_machine(std::string_view xml) {
-  // hwloc's own parser knows neither CR nor blank lines in the heading.
+  // hwloc's built-in XML parser accepts neither CR nor blank lines in the header.
   std::string text;
   for (const std::string_view line : split(xml, '\n')) {
     if (!trimmed(line).empty()) text.append(trimmed(line)).push_back('\n');
   }
 
   const Hwloc hwloc = new_hwloc();
-  // OS devices hold the UUIDs. Only on a live machine would they start the GPUs' runtimes.
+  // hwloc's OS devices hold the UUIDs. Listing them would start the GPUs' runtimes on a live
+  // machine, but not for a file.
   hwloc_topology_set_type_filter(hwloc.get(), HWLOC_OBJ_OS_DEVICE, HWLOC_TYPE_FILTER_KEEP_ALL);
   const auto length = static_cast<int>(text.size() + 1);
   if (hwloc_topology_set_xmlbuffer(hwloc.get(), text.c_str(), length) != 0 ||

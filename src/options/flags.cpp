@@ -1,3 +1,6 @@
+// Removes distinit's own flags, such as --seed 1 or --no-strict, from a program's command line. The
+// values stay text here. They are validated at start-up, where an error can reach all ranks.
+
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -9,7 +12,8 @@
 namespace distinit {
 namespace {
 
-/// Reads one of our flags from the front of `words`, and returns how many words it took.
+/// Reads one distinit flag from the front of `words`. Returns how many words it used, or 0 if the
+/// first word is not such a flag.
 std::size_t take_flag(std::span<char* const> words, Flags& flags) {
   const std::string_view word = words[0];
   const std::size_t equals = word.find('=');

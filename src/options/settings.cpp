@@ -1,3 +1,5 @@
+// Merges the options from all their sources: the program, flags, environment variables and rank 0.
+
 #include "options/settings.hpp"
 
 #include <fmt/format.h>
@@ -12,8 +14,8 @@
 namespace distinit::detail {
 namespace {
 
-/// The variables that `distinit exec` sets for its program, and a rank for its children, and the
-/// wheel's choice of MPI. They are not options, but must not be reported as unknown.
+/// These DISTINIT_ variables are not options, but must not be reported as unknown. `distinit exec`
+/// and ranks set the first four for their children, and the last chooses the wheel's MPI.
 constexpr std::array exported_variables{"DISTINIT_MASTER_SEED", "DISTINIT_RANK_SEED",
                                         "DISTINIT_EXEC", "DISTINIT_PARENT", "DISTINIT_LIBMPI"};
 
@@ -56,6 +58,7 @@ void warn_of_unknown_variables(const Environment& environment, Findings& finding
 
 Settings read_settings(const OptionSources& sources, const Environment& environment,
                        Findings& findings) {
+  // Later sources overwrite earlier ones.
   Settings given;
   for (const auto& [name, text] : option_texts(sources.defaults)) {
     given[name] = {text, Origin::program_default};

@@ -9,9 +9,12 @@
 #include "support/environment.hpp"
 #include "support/findings.hpp"
 
+// Merges the options from all their sources: the program, flags, environment variables and rank 0.
+
 namespace distinit::detail {
 
-/// Where a value came from, weakest first.
+/// Where a value came from. A later origin overrides an earlier one. `drawn` is a random seed that
+/// rank 0 chose because none was given.
 enum class Origin { drawn, program_default, rank_zero, variable, code, flag };
 inline constexpr std::array origin_names{"drawn", "program default", "rank 0", "variable", "code",
                                          "flag"};
@@ -21,7 +24,7 @@ struct Setting {
   Origin origin = Origin::code;
 };
 
-/// The options that were given, by name. Their texts are valid.
+/// The options that were given, by name. Each text has been validated and normalized.
 using Settings = std::map<std::string, Setting, std::less<>>;
 
 /// What a program passes to `dist_init()`.
@@ -29,20 +32,22 @@ struct OptionSources {
   Options code{};
   Flags flags{};
   Options defaults{};
-  /// Python passes its arguments as text too.
+  /// Python passes its keyword arguments as `flags`, with the origin `code`.
   Origin origin_of_flags = Origin::flag;
 };
 
+/// Takes each option from its strongest source. A bad value becomes an error in `findings`.
 [[nodiscard]] Settings read_settings(const OptionSources& sources, const Environment& environment,
                                      Findings& findings);
 
-/// Merges another rank's settings with those that rank 0 has broadcast.
+/// Merges this rank's settings with those that rank 0 has broadcast. Rank 0's value wins if the
+/// option is job-wide, or if this rank has no more than a default.
 [[nodiscard]] Settings with_rank_zero(Settings own, const Settings& rank_zero, Findings& findings);
 
-/// The settings, and the default of every other option that has one.
+/// Parses the settings, and gives every other option its default if it has one.
 [[nodiscard]] Options options_of(const Settings& settings);
 
-/// The message of an error that `strict=off` would turn into a warning, with a line that says so.
+/// Appends a line to an error message, which says that `strict=off` makes it a warning.
 [[nodiscard]] std::string with_strict_hint(std::string_view message);
 
 }  // namespace distinit::detail

@@ -1,3 +1,6 @@
+// The table of all options, with each one's parser, default and help text. To add an option, add a
+// field to `Options` and a row to `option_specs`.
+
 #include "options/table.hpp"
 
 #include <fmt/format.h>
@@ -11,7 +14,8 @@
 namespace distinit::detail {
 namespace {
 
-// A grammar has `parse`, from trimmed text to an optional value, and `print`.
+// A grammar converts one type of value. Its `parse` takes trimmed text, and returns nothing if that
+// is invalid. Its `print` does the reverse.
 
 struct SeedGrammar {
   static auto parse(std::string_view text) { return parse_number<std::uint64_t>(text); }
@@ -23,6 +27,7 @@ struct SwitchGrammar {
   static std::string print(bool on) { return on ? "on" : "off"; }
 };
 
+/// A whole number in a range. If the range includes 0, that value is spelled "auto".
 template <int Least, int Most>
 struct CountGrammar {
   static std::optional<int> parse(std::string_view text) {
@@ -47,7 +52,8 @@ struct PathGrammar {
   static std::string print(const std::string& path) { return path; }
 };
 
-/// For a field that users give as a string.
+/// For a string field with a syntax of its own, such as `gpus`. It validates and normalizes the
+/// text.
 template <auto Parse>
 struct StringGrammar {
   static std::optional<std::string> parse(std::string_view text) {

@@ -12,25 +12,28 @@ namespace distinit::detail {
 
 /// How one field of `Options` turns into text and back.
 struct OptionField {
-  /// False, leaving `options` alone, if the option has no such value.
+  /// Sets the field. Returns false, and leaves `options` unchanged, if `text` is no valid value.
   bool (*parse)(std::string_view text, Options& options);
-  /// Nothing if the field is unset. Equal values have equal text.
+  /// Returns nothing if the field is unset. Equal values give equal text.
   std::optional<std::string> (*print)(const Options& options);
-  /// Its flag needs no value.
+  /// Whether the option is on or off, so that its flag needs no value.
   bool is_switch;
 };
 
+/// One row of the option table. The option's flag, its environment variable, its help text and its
+/// error messages are all derived from this row.
 struct OptionSpec {
   std::string_view name;
   OptionField field;
-  /// Empty if the option may stay unset, or its default follows another.
+  /// Empty if the option may stay unset, or if its default depends on another option.
   std::string_view default_text;
+  /// The valid values in words, for help and error messages.
   std::string_view allowed;
   std::string_view help;
   /// Rank 0's value overrides that of every other rank.
   bool is_job_wide = false;
 
-  /// "--gpu-overflow" and "DISTINIT_GPU_OVERFLOW".
+  /// These return such as "--gpu-overflow" and "DISTINIT_GPU_OVERFLOW".
   [[nodiscard]] std::string flag() const;
   [[nodiscard]] std::string variable() const;
 };

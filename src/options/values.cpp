@@ -1,3 +1,6 @@
+// Parses and prints the values of the options gpus, gpu_memory_limit and stop_signals, and
+// durations and switches.
+
 #include "options/values.hpp"
 
 #include <fmt/format.h>
@@ -31,7 +34,7 @@ struct Unit {
   double factor;
 };
 
-/// A number that is not negative, followed by one of `units`.
+/// Parses a non-negative number that is followed by one of `units`, and scales it by that unit.
 std::optional<double> parse_quantity(std::string_view text, std::span<const Unit> units) {
   for (const Unit& unit : units) {
     if (!text.ends_with(unit.suffix)) continue;
@@ -154,7 +157,7 @@ std::string_view name_of_signal(int number) {
 std::optional<Seconds> parse_duration(std::string_view text) {
   constexpr auto units =
       std::to_array<Unit>({{"", 1}, {"ms", 1e-3}, {"s", 1}, {"m", 60}, {"min", 60}, {"h", 3600}});
-  // Thirty years, so that a deadline in nanoseconds cannot overflow.
+  // The limit is thirty years, so that a deadline in nanoseconds cannot overflow.
   constexpr double longest = 1e9;
   const std::string word = lower_case(trimmed(text));
   const auto seconds = word == "none" ? 0.0 : parse_quantity(word, units);

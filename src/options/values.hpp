@@ -7,13 +7,15 @@
 #include <string_view>
 #include <vector>
 
-// The options whose values have a grammar. Each parser gives nothing for text outside it.
+// Parsers for the options whose values have a syntax. Each returns nothing for invalid text, and
+// `to_text` gives the normalized spelling.
 
 namespace distinit::detail {
 
 inline constexpr int max_gpus = 1024;
 inline constexpr int max_threads = 65536;
 
+/// The value of the option `gpus`. The kinds are "auto", "none", a list, "free" and "free:0.5".
 struct GpuRequest {
   enum class Kind { automatic, none, listed, emptiest, free_enough };
 
@@ -27,26 +29,27 @@ struct GpuRequest {
 [[nodiscard]] std::optional<GpuRequest> parse_gpu_request(std::string_view text);
 [[nodiscard]] std::string to_text(const GpuRequest& request);
 
-/// One of the two is set, or neither for no limit.
+/// The value of `gpu_memory_limit`. At most one field is set, and neither means no limit.
 struct MemoryLimit {
   std::uint64_t bytes = 0;
   double percent = 0;
 
-  /// On a GPU of `total` bytes; 0 is no limit.
+  /// Returns the limit on a GPU of `total` bytes, or 0 for no limit.
   [[nodiscard]] std::uint64_t bytes_of(std::uint64_t total) const;
 };
 
 [[nodiscard]] std::optional<MemoryLimit> parse_memory_limit(std::string_view text);
 [[nodiscard]] std::string to_text(const MemoryLimit& limit);
 
+/// The value of `stop_signals`.
 struct Signals {
-  /// Each once, in a fixed order.
+  /// The signal numbers, without repeats and in a fixed order.
   std::vector<int> numbers{};
 };
 
 [[nodiscard]] std::optional<Signals> parse_signals(std::string_view text);
 [[nodiscard]] std::string to_text(const Signals& signals);
-/// Such as "TERM", for one that `parse_signals` takes.
+/// Returns such as "TERM", for a signal that `parse_signals` accepts.
 [[nodiscard]] std::string_view name_of_signal(int number);
 
 [[nodiscard]] std::optional<Seconds> parse_duration(std::string_view text);

@@ -1,3 +1,7 @@
+// Divides a machine's cores among its ranks, for the option bind=cores. Each rank gets whole cores
+// within its affinity mask, on its GPU's NUMA node if possible. `plan_cores`, at the end, lists the
+// stages. This file only computes the plan, which src/runtime applies.
+
 #include "plan/cores.hpp"
 
 #include <fmt/format.h>
@@ -89,7 +93,7 @@ void choose_numa_nodes(std::span<BoundRank> bound_ranks, const Cores& cores) {
   for (const auto& [mask, group] : unplaced_by_mask) spread_over_nodes(group, cores, load);
 }
 
-/// One core each for as many ranks as the masks allow, on another NUMA node if necessary.
+/// Gives one core each to as many ranks as the masks allow, on another NUMA node if necessary.
 void assign_first_cores(std::span<BoundRank> bound_ranks, const Cores& cores) {
   std::vector<BoundRank*> queue;
   for (BoundRank& rank : bound_ranks) queue.push_back(&rank);
@@ -127,7 +131,7 @@ void assign_remaining_cores(std::span<BoundRank> bound_ranks, const Cores& cores
   }
 }
 
-/// Ranks that could swap their cores do so, until each has consecutive cores.
+/// Reorders the cores among ranks with the same mask and nodes, so that each has consecutive cores.
 void make_consecutive(std::span<BoundRank> bound_ranks, const Cores& cores) {
   std::map<std::pair<std::set<int>, std::vector<int>>, std::vector<BoundRank*>> alike;
   for (BoundRank& rank : bound_ranks) {
@@ -146,7 +150,7 @@ void make_consecutive(std::span<BoundRank> bound_ranks, const Cores& cores) {
   }
 }
 
-/// Ranks that are left without a core join another, where a sibling thread is free if possible.
+/// Lets each rank without a core share another rank's, where a hardware thread is free if possible.
 void assign_shared_cores(std::span<BoundRank> bound_ranks, Cores& cores) {
   for (BoundRank& rank : bound_ranks) {
     for (const int core : rank.assigned) cores[core].bound_ranks.push_back(&rank);
@@ -162,6 +166,8 @@ void assign_shared_cores(std::span<BoundRank> bound_ranks, Cores& cores) {
   }
 }
 
+/// Divides a core's hardware threads among its ranks. A rank that is left without one shares them
+/// all.
 void assign_hardware_threads(const Core& core) {
   std::map<const BoundRank*, int> taken;
   for (const int cpu : core.cpus) {
@@ -212,7 +218,8 @@ void explain_cores(const BoundRank& rank, const Cores& cores) {
                   problem, remedy));
 }
 
-/// Every step waits for the slowest rank.
+/// Warns a rank that has efficiency cores while another is faster, since each step waits for the
+/// slowest.
 void warn_of_slower_cores(std::span<BoundRank> bound_ranks, const Topology& topology) {
   const auto slow_cpus = [&](const BoundRank& rank) {
     std::vector<int> slow;
@@ -237,7 +244,7 @@ void warn_of_slower_cores(std::span<BoundRank> bound_ranks, const Topology& topo
 
 void warn_of_cores_outside_job(const BoundRank& rank, std::span<const RankFacts> ranks) {
   const int outsiders = ranks_outside_job(rank.facts, ranks);
-  // A narrower mask may be this job's own.
+  // If the launcher has narrowed the mask, its cores may well be reserved for this job.
   if (outsiders == 0 || std::ssize(rank.facts.cpu.cpus) < rank.facts.cpu.machine_cpus) return;
   rank.plan.findings.warnings.push_back(fmt::format(
       "bind=cores gives this job all of the host's cores, but the launcher started {} on it, "

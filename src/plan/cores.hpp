@@ -9,16 +9,17 @@ namespace distinit::detail {
 
 [[nodiscard]] bool binds_cores(const RankFacts& rank);
 
-/// The topology that one of a machine's `ranks` carries. CPUs of theirs that it does not list, or
-/// all of them if there is none, make up a last NUMA node with the number -1.
+/// Returns the topology that one of a machine's `ranks` has read. Any of the ranks' CPUs that it
+/// does not list go into an extra NUMA node with the number -1. Without a topology, that is all of
+/// them.
 [[nodiscard]] Topology machine_topology(std::span<const RankFacts> ranks);
 
-/// The numbers of the NUMA nodes nearest to a GPU; none if that is not known.
+/// Returns the numbers of the NUMA nodes nearest to a GPU, or none if they are unknown.
 [[nodiscard]] std::vector<int> numa_nodes_near(const Topology& topology,
                                                std::string_view pci_bus_id);
 
-/// Fills each plan's `cpus`, given its `gpu`, and adds to its findings. With `bind=cores`, ranks
-/// share a core only if their affinity masks leave no other way.
+/// Chooses the CPUs of each rank on a machine, near the GPUs in its plan. With `bind=cores`, ranks
+/// share a core only if their affinity masks leave no other way. The arguments are indexed alike.
 void plan_cores(std::span<const RankFacts> ranks, std::span<const Options> options,
                 std::span<RankPlan> plans);
 

@@ -1,3 +1,6 @@
+// Applies the option `gpus` to the GPUs that one rank can see. The result is the rank's pool, from
+// which plan/gpus.cpp assigns its GPUs.
+
 #include "plan/gpu_pool.hpp"
 
 #include <fmt/format.h>
@@ -57,6 +60,8 @@ GpuPool listed_gpus(const GpuPool& visible, const GpuFacts& facts, const GpuRequ
   return pool;
 }
 
+/// For gpus=free, sorts the pool by free memory. For gpus=free:SHARE, removes the GPUs that are too
+/// full.
 void keep_by_memory(GpuPool& pool, const GpuRequest& request, const MemoryReading& reading,
                     Findings& findings) {
   if (!std::ranges::all_of(pool, &VisibleGpu::is_known)) {
@@ -88,7 +93,8 @@ void keep_by_memory(GpuPool& pool, const GpuRequest& request, const MemoryReadin
   }
 }
 
-/// A list that hides all GPUs, or whose UUIDs are all there, does not depend on the other cards.
+/// Whether an unusable card could be missing from `visible`. That is not so if CUDA_VISIBLE_DEVICES
+/// hides all GPUs, or lists UUIDs that were all found.
 bool may_miss_a_card(const GpuFacts& facts, const GpuPool& visible) {
   if (!facts.inherited) return true;
   const auto entries = split(*facts.inherited, ',');

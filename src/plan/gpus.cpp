@@ -1,3 +1,7 @@
+// Assigns a machine's GPUs to its ranks. Each rank has a pool of GPUs that it may use. A matching
+// gives as many ranks as possible GPUs of their own, and the option gpu_overflow decides what
+// happens to the others. This file only computes the plan, which src/runtime applies.
+
 #include "plan/gpus.hpp"
 
 #include <fmt/format.h>
@@ -17,7 +21,8 @@ namespace {
 
 using Kind = GpuRequest::Kind;
 
-/// The part of `pool` for the launcher's local rank, if it has enough for all of the host's.
+/// Returns the part of `pool` at the launcher's local rank, or nothing if the pool is too small for
+/// all local ranks.
 std::span<const VisibleGpu> gpus_by_launcher(const LauncherFacts& launcher, const GpuPool& pool,
                                              const Options& options) {
   const auto count = static_cast<std::size_t>(*options.gpus_per_rank);
@@ -36,7 +41,7 @@ struct GpuAssignment {
   GpuRequest request;
   GpuPool pool{};
   GpuPool given{};
-  /// It sees GPUs and asks for some, though its pool may have come out empty.
+  /// The rank sees GPUs and asks for some, though its pool may have come out empty.
   bool wants_gpu = false;
   /// The launcher's processes on this host that are outside the job.
   int external_ranks = 0;
@@ -45,8 +50,8 @@ struct GpuAssignment {
   [[nodiscard]] bool has_no_launcher() const {
     return facts.job_size == 1 && facts.launcher.name.empty();
   }
-  /// Ranks of other communicators cannot be asked, but they also know their local rank under the
-  /// launcher.
+  /// Whether the rank chooses GPUs by its local rank under the launcher. That avoids the GPUs of
+  /// processes outside the job, which cannot be asked but can follow the same rule.
   [[nodiscard]] bool uses_launcher_rank() const {
     return external_ranks > 0 && request.kind == Kind::automatic &&
            !gpus_by_launcher(facts.launcher, pool, options).empty();
@@ -59,6 +64,7 @@ std::string joined_uuids(std::span<const VisibleGpu> gpus) {
   return text;
 }
 
+/// Takes each GPU's free memory from the first rank that sees the GPU.
 MemoryReading first_reading(std::span<const RankFacts> ranks) {
   MemoryReading reading{.tie_breaker = ranks.front().tie_breaker};
   for (const RankFacts& rank : ranks) {
@@ -69,6 +75,15 @@ MemoryReading first_reading(std::span<const RankFacts> ranks) {
     }
   }
   return reading;
+}
+
+std::string reason_for_distinct_gpus(const GpuAssignment& rank) {
+  if (rank.uses_launcher_rank())
+    return "its local rank under the launcher, which started other ranks too";
+  if (rank.has_no_launcher())
+    return "no launcher, so it keeps " + counted(rank.given.size(), "GPU");
+  return fmt::format("the first of its {} that no other rank needs",
+                     counted(rank.pool.size(), "GPU"));
 }
 
 /// Gives as many ranks as possible GPUs of their own, and returns how many GPUs there are.
@@ -91,26 +106,16 @@ std::size_t assign_distinct_gpus(std::span<GpuAssignment> assignments) {
 
   const auto numbers = match_claims(claims, static_cast<int>(number_of.size()));
   for (std::size_t i = 0; i < assignments.size(); ++i) {
-    for (const VisibleGpu& gpu : assignments[i].pool) {
-      if (std::ranges::count(numbers[i], number_of[gpu.device.uuid]) > 0)
-        assignments[i].given.push_back(gpu);
+    GpuAssignment& rank = assignments[i];
+    for (const VisibleGpu& gpu : rank.pool) {
+      if (std::ranges::count(numbers[i], number_of[gpu.device.uuid]) > 0) rank.given.push_back(gpu);
     }
-    const std::size_t pool_size = assignments[i].pool.size();
-    assignments[i].plan.gpu.reason =
-        assignments[i].has_no_launcher()
-            ? fmt::format("no launcher, so it keeps {}",
-                          counted(assignments[i].given.size(), "GPU"))
-            : fmt::format("the first of its {} that no other rank needs",
-                          counted(pool_size, "GPU"));
-    if (assignments[i].uses_launcher_rank()) {
-      assignments[i].plan.gpu.reason =
-          "its local rank under the launcher, which started other ranks too";
-    }
+    rank.plan.gpu.reason = reason_for_distinct_gpus(rank);
   }
   return number_of.size();
 }
 
-/// Reassigns GPUs in blocks to ranks that have the same pool and too few GPUs in it.
+/// For ranks that have the same pool and too few GPUs in it. Consecutive ranks share a GPU.
 void share_in_blocks(std::span<GpuAssignment* const> group) {
   GpuPool gpus;
   for (const GpuAssignment* rank : group)
@@ -192,7 +197,7 @@ void apply_overflow_policy(std::span<GpuAssignment> assignments, std::size_t gpu
 
 void warn_of_other_communicators(const GpuAssignment& rank, std::size_t gpus_assigned) {
   if (rank.external_ranks == 0 || rank.uses_launcher_rank()) return;
-  // A list with no GPU to spare was probably made for this job alone.
+  // If the rank was restricted to no more GPUs than the job uses, those are probably the job's own.
   const GpuFacts& facts = rank.facts.gpu;
   if ((facts.inherited || facts.blocked > 0) && rank.pool.size() <= gpus_assigned) return;
   rank.plan.findings.warnings.push_back(fmt::format(
@@ -230,6 +235,7 @@ std::string why_size_is_unknown(const VisibleGpu& gpu) {
   return gpu.device.memory_problem.empty() ? "NVML reports 0 bytes" : gpu.device.memory_problem;
 }
 
+/// Turns the assignment into the rank's plan: its devices, CUDA_VISIBLE_DEVICES and memory limit.
 void write_gpu_plan(const GpuAssignment& rank) {
   GpuPlan& plan = rank.plan.gpu;
   const bool hides = rank.given.empty() &&

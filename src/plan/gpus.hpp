@@ -8,12 +8,13 @@
 
 namespace distinit::detail {
 
-/// Fills each plan's `gpu`, and adds to its findings.
+/// Assigns a machine's GPUs to its ranks, and adds any problems to their plans' findings. The
+/// arguments are indexed alike.
 void plan_gpus(std::span<const RankFacts> ranks, std::span<const Options> options,
                std::span<RankPlan> plans);
 
-/// CUDA_VISIBLE_DEVICES for a rank before MPI_Init, if it can be known without the other ranks.
-/// Some MPIs start CUDA inside MPI_Init, which freezes the variable.
+/// Returns a rank's CUDA_VISIBLE_DEVICES if it can be known without the other ranks. It is set
+/// before MPI_Init, because some MPIs start CUDA there, after which CUDA ignores the variable.
 [[nodiscard]] std::optional<std::string> early_visible_devices(const LauncherFacts& launcher,
                                                                const GpuFacts& facts,
                                                                const Options& options);

@@ -1,3 +1,8 @@
+// Converts facts and plans to and from JSON. The field names are a stored format, so they are
+// spelled out and do not follow the members' names. nlohmann's macros are not used, since they
+// support missing fields and `ordered_json` only in versions that are newer than the one we
+// require.
+
 #include "plan/json.hpp"
 
 #include <array>
@@ -180,11 +185,6 @@ void read_into(T& value, const Json& json) {
 }
 
 template <class T>
-Json written_copy(T value) {
-  return written(value);
-}
-
-template <class T>
 T read_as(const Json& json) {
   T value;
   read_into(value, json);
@@ -193,11 +193,11 @@ T read_as(const Json& json) {
 
 }  // namespace
 
-Json json_of(const Settings& settings) { return written_copy(settings); }
+Json json_of(Settings settings) { return written(settings); }
 
-Json json_of(const RankFacts& facts) { return written_copy(facts); }
+Json json_of(RankFacts facts) { return written(facts); }
 
-Json json_of(const RankPlan& plan) { return written_copy(plan); }
+Json json_of(RankPlan plan) { return written(plan); }
 
 Settings settings_from(const Json& json) { return read_as<Settings>(json); }
 

@@ -1,3 +1,5 @@
+// Bipartite matching by augmenting paths, by which the planners assign GPUs and cores to ranks.
+
 #include "plan/matching.hpp"
 
 namespace distinit::detail {
@@ -5,7 +7,8 @@ namespace {
 
 constexpr int nobody = -1;
 
-/// Finds one more item for `claim` along an augmenting path.
+/// Finds one more item for `claim`. It takes a free item, or else one whose owner can move to
+/// another.
 bool take_one_more(std::span<const Claim> claims, int claim, std::vector<int>& owner,
                    std::vector<bool>& visited) {
   for (const int item : claims[claim].choices) {

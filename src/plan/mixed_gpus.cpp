@@ -1,3 +1,6 @@
+// Warns when a host's GPUs are of different kinds, since the ranks may then differ in speed and
+// bits.
+
 #include "plan/mixed_gpus.hpp"
 
 #include <fmt/format.h>
@@ -10,7 +13,8 @@
 namespace distinit::detail {
 namespace {
 
-/// Cards of one model differ by a sixteenth, as ECC is on or off.
+/// The margin is an eighth, since two cards of one model differ by a sixteenth if only one has ECC
+/// on.
 bool is_much_smaller(const GpuDevice& gpu, const GpuDevice& other) {
   return gpu.total_bytes > 0 && gpu.total_bytes < other.total_bytes - other.total_bytes / 8;
 }
@@ -36,7 +40,8 @@ std::string remedy_for(const GpuDevice& wanted, const GpuPool& pool) {
   return fmt::format("Name the GPUs to use, as in gpus={}", fmt::join(ordinals, ","));
 }
 
-/// Which cards the inherited indices stand for is unknown, but there may be too many for one model.
+/// For GPUs that are known only by their index in CUDA_VISIBLE_DEVICES. They must be of several
+/// models if the job uses more of them than the host has of any one model.
 std::optional<std::string> unidentified_mix_warning(const GpuPool& assigned,
                                                     const GpuFacts& facts) {
   std::set<std::string> entries;

@@ -8,8 +8,8 @@
 
 namespace distinit::detail {
 
-/// A warning if one of a rank's `own` GPUs is of another kind than one of its `pool`, or than one
-/// of those `assigned` to the machine's ranks. Another GPU that is much smaller causes no warning.
+/// Returns a warning if a rank's `own` GPUs differ in kind from a GPU in its `pool`, or from one
+/// `assigned` to any rank of the machine. A much smaller GPU causes no warning for this rank.
 [[nodiscard]] std::optional<std::string> mixed_gpus_warning(std::span<const VisibleGpu> own,
                                                             const GpuPool& pool,
                                                             const GpuPool& assigned,

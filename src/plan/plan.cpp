@@ -1,3 +1,6 @@
+// The entry points of planning, which gives each rank its seed, GPUs, cores and thread counts.
+// These are pure functions of the ranks' facts.
+
 #include "plan/plan.hpp"
 
 #include <algorithm>
@@ -71,9 +74,9 @@ std::uint64_t rank_seed(std::uint64_t master_seed, int rank, SeedDerivation deri
   const auto index = static_cast<std::uint64_t>(rank);
   if (derivation == SeedDerivation::offset) return master_seed + index;
 
-  // Many generators keep only the low 32 bits. In those bits, ranks are an odd stride apart, so
-  // that no two ranks of a job collide, and 4096 master seeds in a row fit in between for a million
-  // ranks.
+  // Many generators use only a seed's low 32 bits. Before those bits are scrambled, the ranks are
+  // an odd stride apart, so no two ranks of a job collide. The stride also keeps 4096 consecutive
+  // master seeds from colliding, for up to a million ranks.
   constexpr std::uint64_t stride = 4097;
   auto low = static_cast<std::uint32_t>(master_seed + mixed(master_seed >> 32U) + stride * index);
   low = (low ^ (low >> 16U)) * 0x85EBCA6BU;
@@ -84,6 +87,7 @@ std::uint64_t rank_seed(std::uint64_t master_seed, int rank, SeedDerivation deri
 }
 
 std::vector<int> machines_of(std::span<const std::vector<std::uint64_t>> gpus_by_host) {
+  // This is union-find, in which a set's root is its lowest host.
   std::vector<int> machine(gpus_by_host.size());
   std::iota(machine.begin(), machine.end(), 0);
   const auto root_of = [&](int host) {

@@ -1,3 +1,6 @@
+// Chooses the addresses that PyTorch's TCP store and Gloo should use on a job's hosts. An "entry"
+// is an interface with its address, such as "eth0 10.0.0.2".
+
 #include "plan/rendezvous.hpp"
 
 #include <arpa/inet.h>
@@ -15,8 +18,9 @@ int common_prefix_bits(const std::string& a, const std::string& b) {
   return std::countl_zero(ntohl(inet_addr(a.c_str()) ^ inet_addr(b.c_str())));
 }
 
-/// Picks among the entries that none of the `others` has too. It prefers one that the host's name
-/// resolves to, then one that is not a container bridge, then the nearest to one of the `targets`.
+/// Picks an entry of `host` whose address none of the `others` has. It prefers one that the host's
+/// name resolves to, then one that is not a container bridge, then the nearest to one of the
+/// `targets`.
 std::optional<std::string> best_entry(const HostNetwork& host, std::span<const HostNetwork> others,
                                       std::span<const std::string> targets) {
   std::vector<std::string> own = host.addresses;

@@ -1,3 +1,6 @@
+// Chooses each rank's thread counts. Unless an option or OMP_NUM_THREADS decides, a rank gets its
+// share of the cores and of the cgroup's CPU quota, which is called its budget.
+
 #include "plan/threads.hpp"
 
 #include <fmt/format.h>
@@ -13,13 +16,13 @@
 namespace distinit::detail {
 namespace {
 
-/// A rank's share of what it has in common with others.
+/// A rank's share of the cores and of the quota. A core that n ranks may use counts 1/n for each.
 struct CpuShare {
   std::size_t own_cores = 0;
   double cores = 0;
   double quota = std::numeric_limits<double>::infinity();
 
-  // Three thirds must make one, whatever the rounding.
+  // The small addend makes three thirds count as one core, despite rounding.
   [[nodiscard]] int budget() const {
     return std::max(1, static_cast<int>(std::min(cores, quota) + 1e-6));
   }
@@ -69,7 +72,8 @@ std::optional<int> openmp_request(const CpuFacts& facts, Findings& findings) {
   return std::nullopt;
 }
 
-/// Returns whether the budget decided.
+/// Sets the plan's intra-op thread count. Returns true if no setting chose it, so that it is the
+/// budget.
 bool choose_intra_op(const CpuFacts& facts, const Options& options, const CpuShare& share,
                      RankPlan& plan) {
   const auto choose = [&](int count, std::string reason) {

@@ -9,7 +9,8 @@
 
 namespace distinit::detail {
 
-/// The launcher has bound a rank to one core of a machine with many to spare.
+/// A rank that the launcher has bound to one core, although the machine has many to spare. Some
+/// launchers do so by default, and the rank then gets a single thread.
 struct NarrowBinding {
   std::size_t machine_cores;
   std::string_view remedy;
@@ -20,7 +21,7 @@ struct NarrowBinding {
 [[nodiscard]] std::optional<NarrowBinding> narrow_binding(const RankFacts& rank,
                                                           std::size_t ranks_on_host);
 
-/// Fills each plan's `threads` from its `cpus`, and adds to its findings.
+/// Chooses each rank's thread counts from the CPUs in its plan. The arguments are indexed alike.
 void plan_threads(std::span<const RankFacts> ranks, std::span<const Options> options,
                   std::span<RankPlan> plans);
 

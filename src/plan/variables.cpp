@@ -1,3 +1,6 @@
+// Translates a rank's plan into the environment variables of PyTorch, TensorFlow, JAX and the maths
+// libraries. It also reports variables of the user's that contradict the plan.
+
 #include "plan/variables.hpp"
 
 #include <fmt/format.h>
@@ -44,7 +47,8 @@ Environment memory_variables(const GpuPlan& plan, const Options& options,
   if (!variable(inherited, "XLA_CLIENT_MEM_FRACTION")) {
     variables["XLA_PYTHON_CLIENT_MEM_FRACTION"] = fmt::format("{:.6f}", *fraction);
   }
-  // An older PyTorch throws at this key, so it is used only where no call can set the limit.
+  // Older PyTorch versions reject this key, so it is only set where no function call can set the
+  // limit.
   if (target == Target::other_program && !variable(inherited, "PYTORCH_ALLOC_CONF")) {
     variables["PYTORCH_CUDA_ALLOC_CONF"] =
         fmt::format("per_process_memory_fraction:{:.6f}", *fraction);
@@ -82,6 +86,7 @@ Environment variables_for(const RankPlan& plan, const Options& options,
                       {"TF_DETERMINISTIC_OPS", "1"}});
   }
   if (!*options.tf32) variables.emplace("NVIDIA_TF32_OVERRIDE", "0");
+  // The user's values win over all that is added before the erase_if, and not over what follows it.
   if (target == Target::other_program) variables.merge(thread_variables(plan.threads));
   std::erase_if(variables,
                 [&](const auto& entry) { return variable(inherited, entry.first).has_value(); });

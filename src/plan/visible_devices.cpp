@@ -1,3 +1,6 @@
+// Predicts which GPUs CUDA would show under a value of CUDA_VISIBLE_DEVICES, without starting CUDA.
+// It follows the driver's parsing of that variable, including its quirks.
+
 #include "plan/visible_devices.hpp"
 
 #include <algorithm>
@@ -16,7 +19,7 @@ VisibleGpu unknown_gpu(std::string_view entry) {
   return {.device = {.uuid = std::string(entry)}, .is_known = false};
 }
 
-/// Blanks around an index, and whatever follows its digits, do not count.
+/// Parses an index as CUDA does, ignoring surrounding blanks and whatever follows the digits.
 std::optional<int> leading_index(std::string_view entry) {
   entry = trimmed(entry);
   if (entry.starts_with('+')) entry.remove_prefix(1);
@@ -68,7 +71,7 @@ std::vector<VisibleGpu> by_uuid(const Entries& entries, std::string_view kind,
   for (const std::string_view entry : entries) {
     if (!entry.starts_with(kind) || visible.size() == max_gpus) break;
     const std::vector<GpuDevice> found = devices_starting_with(entry, facts);
-    // NVML does not list a MIG device under its old style of name, nor to every user.
+    // NVML does not list a MIG device under its old style of name, and hides it from some users.
     const bool may_exist = found.empty() && (kind == "MIG-" || !facts.nvml_problem.empty());
     if (found.size() != 1 && !may_exist) break;
     visible.push_back(may_exist ? unknown_gpu(entry) : VisibleGpu{found.front()});
@@ -98,7 +101,7 @@ std::vector<VisibleGpu> visible_gpus(const GpuFacts& facts) {
   if (!facts.inherited) {
     visible = all_devices(facts);
   } else {
-    // The first entry fixes the kind of all.
+    // The first entry decides whether all entries are UUIDs or indices.
     const Entries entries = split(*facts.inherited, ',');
     const std::string_view kind = entries.front().substr(0, 4);
     visible =

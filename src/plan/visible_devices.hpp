@@ -12,10 +12,11 @@ namespace distinit::detail {
 
 /// A device that CUDA would show under the inherited CUDA_VISIBLE_DEVICES.
 struct VisibleGpu {
-  /// If it is not `is_known`, its `uuid` is the inherited entry, to be passed on unchanged.
+  /// If the device cannot be identified, `is_known` is false, and `device.uuid` holds the
+  /// variable's entry, to be passed on unchanged.
   GpuDevice device;
   bool is_known = true;
-  /// Its place in the list.
+  /// Its position among the visible devices.
   int ordinal = 0;
 };
 
@@ -29,8 +30,8 @@ struct VisibleGpu {
 /// card first, and it may or may not count a card that NVML fails to open.
 [[nodiscard]] bool cuda_order_matches_nvml(const GpuFacts& facts);
 
-/// CUDA's ordinal for `gpu`, among the UUIDs that `start_cuda` has `seen`. One that NVML could not
-/// name is found by its entry in CUDA_VISIBLE_DEVICES, the `variable`.
+/// Returns CUDA's ordinal for `gpu`. `seen` holds the UUIDs from `start_cuda`. A GPU that NVML
+/// could not identify is found by its entry in `variable`, the value of CUDA_VISIBLE_DEVICES.
 [[nodiscard]] std::optional<int> ordinal_of(const Gpu& gpu, const std::vector<std::string>& seen,
                                             const std::optional<std::string>& variable);
 

@@ -1,5 +1,6 @@
-// In single precision, MKL's Cholesky factorization uses an approximate reciprocal square root,
-// which Intel and AMD round differently. In double precision it does not.
+// Portable mode's replacement for LAPACK's single-precision Cholesky factorization. MKL's uses an
+// approximate reciprocal square root, which Intel and AMD round differently. Its double-precision
+// version does not, so the replacement factorizes in double precision and rounds the result.
 
 #include <dlfcn.h>
 
@@ -15,7 +16,8 @@ namespace {
 using Factorize = void(const char* half, const void* n, double* a, const void* lda, void* info,
                        std::size_t);
 
-/// Python loads PyTorch privately, so its LAPACK is not in the global scope.
+/// Finds `name` in the library that contains the address `caller`, or in its dependencies. Python
+/// loads PyTorch privately, so PyTorch's LAPACK is not in the global scope.
 Factorize* find_for_caller(const void* caller, const char* name) {
   Dl_info library{};
   dladdr(caller, &library);
@@ -25,8 +27,8 @@ Factorize* find_for_caller(const void* caller, const char* name) {
   return reinterpret_cast<Factorize*>(function != nullptr ? function : dlsym(RTLD_DEFAULT, name));
 }
 
-/// Calls `visit(index in the caller's matrix, index in a dense one)` for the half that is used.
-/// The rest may belong to other threads. `parts` is 2 for a complex matrix.
+/// Calls `visit(index in the caller's matrix, index in a dense one)` for the triangle that `half`
+/// names. The other triangle may belong to other threads. `parts` is 2 for a complex matrix.
 template <class Visit>
 void for_each_in_half(char half, std::size_t n, std::size_t lda, std::size_t parts, Visit visit) {
   const bool is_upper = half == 'U' || half == 'u';
@@ -36,13 +38,14 @@ void for_each_in_half(char half, std::size_t n, std::size_t lda, std::size_t par
   }
 }
 
-/// Returns LAPACK's `info`, whose only way to fail is to blame an argument by its number.
+/// Returns LAPACK's `info`. A negative value is the position of a bad argument, which is also the
+/// only way to report a lack of memory.
 int factorize_in_double(Factorize* factorize, std::size_t parts, char half, int n, float* a,
                         int lda) {
   if (n <= 0) return n == 0 ? 0 : -2;
   if (lda < n) return -4;
   auto* const wide = static_cast<double*>(std::calloc(parts * n * n, sizeof(double)));
-  // Wide enough for a LAPACK with 64-bit integers too.
+  // 64-bit integers work with a 32-bit LAPACK too, since x86-64 is little-endian.
   const std::int64_t order = n;
   std::int64_t info = 0;
   const bool is_ready = wide != nullptr && factorize != nullptr;

@@ -1,3 +1,7 @@
+// The float32 matrix product of portable mode, which gives the same bits on any CPU with AVX2. It
+// splits the result among threads, then into cache-sized blocks, and then into register-sized
+// tiles.
+
 #include "portable/product.hpp"
 
 #include <dlfcn.h>
@@ -10,7 +14,8 @@
 namespace distinit::portable {
 namespace {
 
-/// This one fixes the bits. The others only keep the blocks in the caches.
+/// `block_depth` sets the order of the additions, so it may never change. The other sizes affect
+/// only the speed.
 constexpr Index block_depth = 256;
 constexpr Index block_elements = 192 * block_depth;
 constexpr Index block_columns = 8 * tile_columns;
@@ -51,7 +56,7 @@ void pack(MatrixView from, Index rows, Index columns, Index padded_rows, float* 
   }
 }
 
-/// For a product of at most `block_depth`, whose first factor has at most `block_elements`.
+/// Needs a depth of at most `block_depth`, and a first factor of at most `block_elements`.
 void multiply_block(const Product& block, const TileKernel& kernel, float* packed_a,
                     float* packed_b) {
   const Index depth = block.depth;
@@ -96,7 +101,7 @@ Product columns_of(Product product, Index first, Index count) {
 
 void multiply_serially(const Product& product) {
   const TileKernel& kernel = __builtin_cpu_supports("avx512f") ? avx512_kernel : avx2_kernel;
-  // Too large for the stack of a thread or a fiber that was made small.
+  // The buffers are on the heap, since the caller may be a thread or a fiber with a small stack.
   auto* const packed = static_cast<float*>(
       std::aligned_alloc(64, (block_elements + block_columns * block_depth) * sizeof(float)));
   if (packed == nullptr) {
@@ -118,7 +123,8 @@ void multiply_serially(const Product& product) {
   std::free(packed);
 }
 
-/// The program's own runtime, whose threads the caller has already. All of them have GCC's entry.
+/// The OpenMP runtime that the program has loaded, so that its threads are reused. Every runtime
+/// has GCC's entry point GOMP_parallel.
 struct OpenMp {
   template <class Function>
   static Function* find(const char* name) {

@@ -2,6 +2,8 @@
 
 #include "portable/tile.hpp"
 
+// The float32 matrix product of portable mode, which gives the same bits on any CPU with AVX2.
+
 namespace distinit::portable {
 
 struct MatrixView {
@@ -14,7 +16,8 @@ struct MatrixView {
   }
 };
 
-/// c = alpha * a * b + beta * c, for a column-major c. One of each factor's strides is 1.
+/// Describes c = alpha * a * b + beta * c, for a column-major c. `depth` is the inner dimension.
+/// Each factor has a stride of 1 in one direction.
 struct Product {
   Index rows;
   Index columns;
@@ -27,8 +30,8 @@ struct Product {
   float beta;
 };
 
-/// Each element's terms are added in runs of 256, and the runs one after another. So its bits
-/// depend on neither the CPU, the thread count, the strides nor the other rows and columns.
+/// Adds each element's terms in runs of 256, and then the runs in order. An element's bits
+/// therefore do not depend on the CPU, the thread count, the strides or the other rows and columns.
 void multiply(const Product& product);
 
 }  // namespace distinit::portable

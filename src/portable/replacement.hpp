@@ -1,6 +1,7 @@
 #pragma once
 
-// This library defines the functions of other libraries whose results depend on the CPU whatever
-// their settings. With the option `portable`, calls to them come here. See docs/portable.md.
+// libdistinit_portable replaces those functions of other libraries whose results depend on the CPU
+// under any setting. With the option `portable`, calls to them are redirected here; see
+// docs/portable.md. This macro exports such a replacement.
 
 #define DISTINIT_REPLACEMENT extern "C" [[gnu::visibility("default")]]

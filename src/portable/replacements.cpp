@@ -1,3 +1,6 @@
+// Portable mode's replacements for functions of MKL, BLAS and PyTorch whose results depend on the
+// CPU. Each has the symbol name of the original, so calls can be redirected to it.
+
 #include <algorithm>
 #include <cmath>
 
@@ -6,8 +9,8 @@
 
 // NOLINTBEGIN(readability-identifier-naming): the names are those of MKL and BLAS.
 
-// These of MKL's vector functions start from an approximate reciprocal, which Intel and AMD round
-// differently. Their last argument, the accuracy, is ignored.
+// MKL computes these vector functions from an approximate reciprocal, which Intel and AMD round
+// differently. The replacements use the C library, and ignore MKL's last argument, the accuracy.
 #define DISTINIT_REPLACE_VML(name, Real, function)                                    \
   DISTINIT_REPLACEMENT void name(int count, const Real input[], Real output[]) {      \
     std::transform(input, input + count, output, [](Real x) { return function(x); }); \
@@ -36,7 +39,8 @@ DISTINIT_REPLACEMENT bool is_nnpack_enabled() __asm__("_ZNK2at7Context17userEnab
 bool is_onednn_enabled() { return false; }
 bool is_nnpack_enabled() { return false; }
 
-// Convolutions then become matrix products too, and MKL's only portable one uses SSE2.
+// Without oneDNN, convolutions become matrix products. MKL's only portable product uses SSE2 and is
+// too slow, so we supply our own.
 DISTINIT_REPLACEMENT void sgemm_(const char* transpose_a, const char* transpose_b, const int* m,
                                  const int* n, const int* k, const float* alpha, const float* a,
                                  const int* lda, const float* b, const int* ldb, const float* beta,

@@ -2,8 +2,9 @@
 
 #include <cstddef>
 
-// The innermost loop of the matrix product. Each element is one chain of fused multiply-adds in
-// the order of the depth, so the width of the vectors changes the speed but no bit.
+// The innermost loop of portable mode's matrix product. Each element is one chain of fused
+// multiply-adds along the depth (the inner dimension). The vector width therefore changes only the
+// speed, and not the result.
 
 namespace distinit::portable {
 
@@ -37,7 +38,8 @@ struct TileKernel {
 extern const TileKernel avx2_kernel;
 extern const TileKernel avx512_kernel;
 
-/// `Simd` wraps the instructions of one width.
+/// Computes one tile in registers. `Simd` wraps the instructions of one vector width, and a column
+/// of the tile takes `Vectors` vectors.
 template <class Simd, Index Vectors = Simd::max_vectors>
 void multiply_tile(const Tile& tile) {
   constexpr Index width = Simd::width;

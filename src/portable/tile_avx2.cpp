@@ -1,3 +1,5 @@
+// Instantiates the inner loop of portable mode's matrix product for AVX2.
+
 #include <immintrin.h>
 
 #include <cstring>
@@ -15,7 +17,8 @@ struct Avx2 {
   static Vector broadcast(float value) { return _mm256_set1_ps(value); }
   static Vector fma(Vector a, Vector b, Vector c) { return _mm256_fmadd_ps(a, b, c); }
   static Vector load(const float* from) { return _mm256_loadu_ps(from); }
-  // QEMU lets a masked load fault on the lanes that are masked out.
+  // Loads the first `count` lanes. It avoids a masked load, which QEMU lets fault on the other
+  // lanes.
   static Vector load(const float* from, Index count) {
     if (count == width) return load(from);
     Vector value{};

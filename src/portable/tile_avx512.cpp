@@ -1,3 +1,5 @@
+// Instantiates the inner loop of portable mode's matrix product for AVX-512.
+
 #include <immintrin.h>
 
 #include "portable/tile.hpp"

@@ -1,3 +1,5 @@
+// The Python bindings of `Audit` and `fingerprint`. Each takes its tensors as a dictionary by name.
+
 #include <distinit/audit.hpp>
 #include <distinit/fingerprint.hpp>
 
@@ -6,7 +8,7 @@
 namespace distinit::python {
 namespace {
 
-/// Views of a dictionary's arrays, which it keeps alive. The dictionary must outlive it.
+/// Views of a dictionary's arrays. The dictionary must outlive this object.
 class NamedArrays {
  public:
   explicit NamedArrays(const nb::dict& tensors) {

@@ -1,3 +1,5 @@
+// The Python bindings of `RandomStream` and `Sampler`. The package `distinit` wraps them.
+
 #include <algorithm>
 #include <distinit/sampler.hpp>
 #include <numeric>
@@ -9,7 +11,8 @@ namespace {
 
 constexpr Role filled_role = "the array to fill";
 
-/// Moves `stream` on while the GIL is held, so that two threads never get the same draws.
+/// Reserves the next `count` draws, and returns a stream that makes them. It runs under the GIL, so
+/// two threads never get the same draws.
 RandomStream take_draws(RandomStream& stream, std::size_t count) {
   const RandomStream taken = stream;
   stream.discard(count);
@@ -46,7 +49,7 @@ void fill_bernoulli(RandomStream& stream, nb::handle out, double probability) {
             Bernoulli(probability));
 }
 
-/// The low 32 bits of each draw, as the state of a Mersenne twister takes them.
+/// Fills `out` with the low 32 bits of each draw, for the state of a Mersenne twister.
 void fill_words(RandomStream& stream, nb::handle out) {
   const Array array(out, filled_role, Access::write);
   std::ranges::generate(array.elements<std::int64_t>(),

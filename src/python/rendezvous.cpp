@@ -1,4 +1,4 @@
-// What distinit.torch.init_process_group needs to know of the network.
+// Binds `find_rendezvous`, which tells distinit.torch.init_process_group how the hosts can connect.
 
 #include "runtime/rendezvous.hpp"
 

@@ -1,8 +1,9 @@
-// Gives the watcher the Python frames of all threads, without a signal and without running Python.
+// Reads the Python frames of all threads for the diagnostics thread, without a signal and without
+// running Python code.
 //
-// Frames must stand still while they are read. They do so while we hold the GIL. If we cannot get
-// it, another thread holds it in native code, and they stand still too. Python's faulthandler reads
-// them in both cases, since it needs no GIL.
+// Frames must not change while they are read, so the reader tries to take the GIL. If it cannot,
+// another thread holds the GIL in native code, and the frames are not changing either. That is the
+// usual state of a stuck rank, and only faulthandler can read frames without the GIL.
 
 #include <sched.h>
 #include <sys/wait.h>
@@ -18,7 +19,7 @@
 #include "support/helper_thread.hpp"
 #include "support/immortal.hpp"
 #include "support/pipe.hpp"
-#include "watch/watcher.hpp"
+#include "watch/diagnostics_thread.hpp"
 
 namespace distinit::python {
 namespace {
@@ -27,12 +28,14 @@ using namespace std::chrono_literals;
 
 constexpr auto time_to_get_gil = 250ms;
 constexpr unsigned seconds_to_write_frames = 1;
-/// faulthandler files its settings under a signal's number. Linux does not use this one.
+/// faulthandler keeps its settings by signal number. Linux never raises this signal.
 constexpr int faulthandler_key = SIGSTKFLT;
 
+/// Calls faulthandler's signal handler as a plain function, and collects its output in a pipe.
 class FrameReader {
  public:
-  /// Needs the GIL. It leaves the process's signal handlers as they were.
+  /// Registers faulthandler only to learn its handler's address, and restores the earlier handler.
+  /// The caller must hold the GIL.
   void open() {
     if (output_.writing_end() < 0) return;
     struct sigaction earlier{};
@@ -53,11 +56,11 @@ class FrameReader {
     if (gil_holder_.valid()) gil_holder_.wait();
   }
 
-  /// What faulthandler writes.
+  /// Returns faulthandler's output for all threads.
   std::string read() {
     const std::scoped_lock lock(mutex_);
     if (write_frames_ == nullptr) return "";
-    // The GIL is given back when this is destroyed.
+    // The GIL is released when this promise is destroyed.
     std::promise<void> is_written;
     hold_gil_until(is_written.get_future());
     output_.set_capacity(1 << 20);
@@ -68,7 +71,7 @@ class FrameReader {
   }
 
  private:
-  /// A request for the GIL has no time limit, so another thread makes it.
+  /// Taking the GIL has no time limit, so another thread takes it, and this one waits only briefly.
   void hold_gil_until(std::future<void> end) {
     if (gil_holder_.valid() && gil_holder_.wait_for(time_to_get_gil) != std::future_status::ready)
       return;
@@ -84,7 +87,9 @@ class FrameReader {
   }
 
   /// A thread that holds the GIL may return to Python at any moment, and faulthandler may then
-  /// crash. So it runs in a process that shares our memory, and whose end sends us no signal.
+  /// crash. So it runs in a child process, whose crash cannot harm the rank. The child comes from
+  /// clone() because fork() would copy the page tables of a large process, run the libraries' fork
+  /// handlers, and send the program a SIGCHLD.
   void write_frames_in_child() {
     alignas(64) static std::array<std::byte, std::size_t{256} << 10U> stack;
     const auto write = [](void* self) {

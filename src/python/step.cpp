@@ -69,7 +69,7 @@ class PythonModel final : public detail::StepModel {
     call<void>("use_gpu", uses_gpu);
   }
 
-  void* stream() override {
+  void* cuda_stream() override {
     return uses_gpu_ ? handle_of(call<std::uintptr_t>("stream")) : nullptr;
   }
 

@@ -1,3 +1,6 @@
+// The constructors of the random distributions. Each validates its parameters, and precomputes the
+// `map` that turns random bits into a value. The resulting values may never change.
+
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -15,8 +18,8 @@ namespace draw = detail::draw;
 constexpr double least_probability = 0x1p-1000;
 constexpr double greatest_probability = 1 - 0x1p-53;
 
-/// The probability whose quantile is `z`. Bisecting our own quantile function keeps erf out of the
-/// stored format, and guarantees that the two agree.
+/// Returns the normal distribution's CDF at `z`, by bisecting our own quantile function. The C
+/// library's erf would make the draws depend on that library's version.
 double probability_below(double z) {
   auto low = std::bit_cast<std::uint64_t>(least_probability);
   auto high = std::bit_cast<std::uint64_t>(greatest_probability);
@@ -80,7 +83,7 @@ TruncatedNormal<T>::TruncatedNormal(T mean, T stddev, T low, T high) {
   if (z_low > 30 || z_high < -30) refuse("bounds that come within 30 deviations of the mean");
   const bool mirrored = z_low > -z_high;
   const double last = probability_below(mirrored ? -z_low : z_high);
-  // An open end stops half a step short of probability 0, whose quantile is infinite.
+  // An unbounded interval starts half a step above probability 0, whose quantile is infinite.
   const double first = std::max(probability_below(mirrored ? -z_high : z_low), last * 0x1p-54);
   this->map = {.probability = {.low = first, .width = last - first, .last = last},
                .normal = {.mean = mean, .stddev = mirrored ? -stddev : stddev},

@@ -1,5 +1,6 @@
-// Bulk draws, in two passes over a chunk that stays in the first-level cache: Philox writes the
-// bits, then a loop that the compiler vectorises maps them to values.
+// Fills arrays with random draws. It works in chunks that stay in the first-level cache, with two
+// passes over each. First the counter-based generator Philox writes random bits, in blocks of 128.
+// Then a vectorized loop applies the distribution's `Map`, which turns bits into values.
 
 #include "random/fill.hpp"
 
@@ -14,13 +15,13 @@
 namespace distinit::detail::draw {
 namespace {
 
-/// Blocks that go through Philox side by side, to hide the latency of its multiplications.
+/// This many blocks go through Philox together, to hide the latency of its multiplications.
 constexpr std::size_t group_blocks = 16;
 constexpr std::size_t chunk_blocks = 256;
 
 /// Writes the bits of `blocks` blocks, from block `first` on.
 template <class Bits>
-void generate_portable(Source source, std::uint64_t first, std::size_t blocks, Bits* bits) {
+void generate_baseline(Source source, std::uint64_t first, std::size_t blocks, Bits* bits) {
   for (std::size_t i = 0; i < blocks; ++i) {
     const Block block = block_at<Bits>(source, first + i);
     for (unsigned slot = 0; slot < draws_per_block<Bits>; ++slot) {
@@ -57,7 +58,7 @@ DISTINIT_AVX2 inline void store_blocks(const FourBlocks& blocks, __m256i* out) {
   _mm256_storeu_si256(out + 1, _mm256_unpackhi_epi64(low, high));
 }
 
-/// The same as `generate_portable`, but rounds `blocks` up to whole groups.
+/// The same as `generate_baseline`, but rounds `blocks` up to whole groups.
 template <class Bits>
 DISTINIT_AVX2 void generate_avx2(Source source, std::uint64_t first, std::size_t blocks,
                                  Bits* bits) {
@@ -96,7 +97,8 @@ template <class Map>
   for (std::size_t i = 0; i < values.size(); ++i) values[i] = map(bits[i]);
 }
 
-/// Computes every draw as if it were central, then redoes the few that are not.
+/// Computes every draw by the formula for the distribution's centre, and then recomputes the few
+/// that lie in a tail.
 [[gnu::always_inline]] inline void map_chunk(NormalMap<float> map, const std::uint32_t* bits,
                                              std::span<float> values) {
   for (std::size_t i = 0; i < values.size(); ++i) values[i] = map.scaled(central_normal(bits[i]));
@@ -115,7 +117,7 @@ template <class Map>
 
 using ChunkOfDoubles = std::array<double, chunk_blocks * draws_per_block<std::uint64_t>>;
 
-/// The same trick for doubles. Tails are common here, so they are listed without a branch.
+/// Does the same for doubles. Tail values are common here, so they are collected without a branch.
 [[gnu::always_inline]] inline void quantiles(const ChunkOfDoubles& p, std::size_t count,
                                              ChunkOfDoubles& z) {
   for (std::size_t i = 0; i < count; ++i) z[i] = central_quantile(p[i]);
@@ -182,7 +184,7 @@ void fill_with([[maybe_unused]] Instructions instructions, Source source, std::u
 #ifdef __x86_64__
   if (instructions == Instructions::avx2) return fill_avx2(source, position, map, values);
 #endif
-  fill_chunks<generate_portable<typename Map::Bits>>(source, position, map, values);
+  fill_chunks<generate_baseline<typename Map::Bits>>(source, position, map, values);
 }
 
 template <class Map>

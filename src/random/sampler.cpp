@@ -1,3 +1,6 @@
+// `Sampler` says which samples of a data set belong to each leaf (micro-batch) of each step. The
+// answer is computed from the seed alone, so it does not depend on the number of ranks.
+
 #include <algorithm>
 #include <bit>
 #include <distinit/sampler.hpp>
@@ -11,8 +14,9 @@ namespace {
 
 using detail::fail_input;
 
-/// A random order of the numbers below `size` that is computed, not stored: a Feistel network on
-/// the next power of two, applied again until it gives a number in range. It is a stored format.
+/// A random permutation of the numbers below `size`, which is computed and not stored. It is a
+/// Feistel network on the next power of two, applied repeatedly until the result is in range. The
+/// order may never change, since resumed runs depend on it.
 class Permutation {
  public:
   Permutation(const RandomStream& stream, std::int64_t epoch, std::int64_t size)

@@ -1,3 +1,6 @@
+// Derives a random stream's key from the master seed and the stream's purpose, such as "dropout".
+// The purpose is mixed in eight bytes at a time. The result may never change.
+
 #include <distinit/random.hpp>
 
 namespace distinit {

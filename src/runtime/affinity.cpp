@@ -1,3 +1,6 @@
+// Applies the option bind=cores: moves all threads of this process, including OpenMP's, to its
+// CPUs.
+
 #include "runtime/affinity.hpp"
 
 #include <fmt/format.h>

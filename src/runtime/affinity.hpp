@@ -10,8 +10,8 @@ namespace distinit::detail {
 /// false, with a warning, if the system refuses.
 bool bind_all_threads(std::span<const int> cpus, Findings& findings);
 
-/// After that, keeps the `threads` of an OpenMP runtime that remembers the old mask on `cpus` too,
-/// or warns that it cannot.
+/// Call this after `bind_all_threads`. An OpenMP runtime may remember the old mask, and give it to
+/// new threads. This keeps its `threads` on `cpus` too, or warns that it cannot.
 void bind_openmp(std::span<const int> cpus, int threads, Findings& findings);
 
 }  // namespace distinit::detail

@@ -1,3 +1,5 @@
+// The last stage of start-up, in which the ranks share their errors and warnings.
+
 #include "runtime/agreement.hpp"
 
 #include <fmt/format.h>
@@ -16,6 +18,7 @@
 namespace distinit::detail {
 namespace {
 
+/// A property that must be equal on all ranks for the same bits. `traits_of` gives a rank's values.
 struct Trait {
   std::string_view name;
   std::string_view remedy{};
@@ -35,10 +38,11 @@ Traits traits_of(const RankPlan& plan, const Options& options) {
           gpus.empty() ? "CPU" : "GPU " + in_quotes(gpus.front().name)};
 }
 
-/// Lets a healthy job skip the gather.
+/// The ranks reduce this first. If nobody has a warning and all traits are equal, they gather
+/// nothing.
 struct Summary {
   std::uint64_t traits_hash;
-  std::uint64_t has_news;
+  std::uint64_t has_anything_to_report;
 };
 
 void merge_summaries(const std::byte* lower, const std::byte* upper, std::byte* result,
@@ -46,10 +50,12 @@ void merge_summaries(const std::byte* lower, const std::byte* upper, std::byte* 
   std::array<Summary, 2> both{};
   std::memcpy(&both[0], lower, sizeof(Summary));
   std::memcpy(&both[1], upper, sizeof(Summary));
-  both[0].has_news |= both[1].has_news | (both[0].traits_hash ^ both[1].traits_hash);
+  both[0].has_anything_to_report |=
+      both[1].has_anything_to_report | (both[0].traits_hash ^ both[1].traits_hash);
   std::memcpy(result, both.data(), sizeof(Summary));
 }
 
+/// Logs each distinct warning once, with its ranks. A rank's warnings are separated by NUL.
 void log_folded(const std::vector<std::string>& by_rank, const Roster& roster) {
   std::map<std::string_view, std::vector<int>> ranks_by_warning;
   for (int rank = 0; rank < std::ssize(by_rank); ++rank) {
@@ -84,7 +90,7 @@ void agree_on_errors(Channel& channel, const Findings& findings, ErrorKind kind)
 }
 
 void agree_on_warnings(Channel& channel, const Options& options, RankPlan& plan) {
-  // A rank with its own log gets its own warnings.
+  // A rank with a log handler logs its own warnings. The others send theirs to rank 0.
   std::string for_rank_zero;
   for (const std::string& warning : plan.findings.warnings) {
     if (has_log_handler()) {
@@ -99,7 +105,7 @@ void agree_on_warnings(Channel& channel, const Options& options, RankPlan& plan)
   Summary summary{hash_of(fmt::to_string(fmt::join(traits, "\n"))), for_rank_zero.size()};
   const auto collective = channel.enter(
       {.kind = "dist_init"}, std::as_writable_bytes(std::span(&summary, 1)), merge_summaries);
-  if (summary.has_news == 0) return;
+  if (summary.has_anything_to_report == 0) return;
   log_folded(channel.gather(for_rank_zero), channel.roster());
   if (!wants_same_bits) return;
   warn_of_differences(channel, traits, *options.deterministic ? "deterministic" : "portable",

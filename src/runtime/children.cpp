@@ -1,6 +1,7 @@
-#include "runtime/children.hpp"
+// Handles `dist_init()` in a rank's child process, such as a data loader's worker. The child must
+// not start MPI, so it reads the rank's context from an environment variable instead.
 
-#include <array>
+#include "runtime/children.hpp"
 
 #include "facts/processor.hpp"
 #include "plan/json.hpp"

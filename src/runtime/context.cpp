@@ -1,3 +1,5 @@
+// The accessors of the public `Context`, which read the state of the process's `Job`.
+
 #include <distinit/context.hpp>
 
 #include "collective/job.hpp"

@@ -1,3 +1,5 @@
+// Ends the process when a call that cannot be interrupted, such as MPI_Init, misses its deadline.
+
 #include "runtime/deadline.hpp"
 
 #include <unistd.h>
@@ -17,21 +19,18 @@ DeadlineThread::DeadlineThread(const std::function<void(DeadlineThread&)>& watch
       }) {}
 
 DeadlineThread::~DeadlineThread() {
-  {
-    const std::scoped_lock lock(mutex_);
-    is_called_off_ = true;
-  }
-  woken_.notify_one();
+  cancel_.set_value();
   thread_.join();
 }
 
 bool DeadlineThread::sleep_until(Seconds since_start) {
-  std::unique_lock lock(mutex_);
-  const auto time = start_ + std::chrono::duration_cast<Clock::duration>(since_start);
-  for (Clock::time_point now = clock_.now(); !is_called_off_ && now < time; now = clock_.now()) {
-    woken_.wait_for(lock, std::min<Clock::duration>(time - now, RunningClock::longest_step / 2));
+  const auto end = start_ + std::chrono::duration_cast<Clock::duration>(since_start);
+  // The clock must be read often, to tell a suspended process from one that sleeps.
+  for (;;) {
+    const auto step = std::min<Clock::duration>(end - clock_.now(), RunningClock::longest_step / 2);
+    if (cancelled_.wait_for(step) == std::future_status::ready) return false;
+    if (step <= Clock::duration::zero()) return true;
   }
-  return !is_called_off_;
 }
 
 void end_stuck_process(const std::string& error) {

@@ -1,9 +1,8 @@
 #pragma once
 
-#include <condition_variable>
 #include <distinit/options.hpp>
 #include <functional>
-#include <mutex>
+#include <future>
 #include <string>
 #include <thread>
 
@@ -11,9 +10,10 @@
 
 namespace distinit::detail {
 
-/// A thread that keeps the time for a call that can be neither polled nor interrupted, such as
-/// MPI_Init. It runs `watch`, which sleeps until the deadline and then ends the process. Destroying
-/// the object wakes it, and so calls the deadline off.
+/// Enforces a deadline on a call that can be neither polled nor interrupted, such as MPI_Init. A
+/// separate thread runs `watch`, which sleeps until the deadline and then ends the process. Destroy
+/// this object when the call has returned, which cancels the deadline. Time in which the process is
+/// suspended does not count.
 class DeadlineThread {
  public:
   explicit DeadlineThread(const std::function<void(DeadlineThread&)>& watch);
@@ -21,15 +21,15 @@ class DeadlineThread {
   DeadlineThread& operator=(const DeadlineThread&) = delete;
   ~DeadlineThread();
 
-  /// For `watch`. Returns false at once when the deadline has been called off.
+  /// Called by `watch`. Returns true when the time has come, or false as soon as the deadline is
+  /// cancelled.
   [[nodiscard]] bool sleep_until(Seconds since_start);
 
  private:
   Clock::time_point start_ = Clock::now();
   RunningClock clock_{start_};
-  std::mutex mutex_;
-  std::condition_variable woken_;
-  bool is_called_off_ = false;
+  std::promise<void> cancel_;
+  std::future<void> cancelled_ = cancel_.get_future();
   std::thread thread_;
 };
 

@@ -1,3 +1,6 @@
+// Applies a rank's GPU plan, by setting CUDA_VISIBLE_DEVICES or by making a device current. CUDA
+// reads that variable only once, so there is a separate path for a CUDA that is running already.
+
 #include "runtime/devices.hpp"
 
 #include <fmt/format.h>
@@ -8,7 +11,6 @@
 #include "facts/gpus.hpp"
 #include "plan/gpus.hpp"
 #include "plan/visible_devices.hpp"
-#include "support/text.hpp"
 
 namespace distinit::detail {
 namespace {
@@ -23,7 +25,7 @@ constexpr CudaStart inside_mpi{"inside MPI_Init",
                                "Give every rank the same GPU options and at most one rank a GPU, "
                                "or keep MPI from starting CUDA"};
 
-/// Returns whether CUDA sees all of the plan's GPUs.
+/// Updates the ordinals of the plan's GPUs to CUDA's. Returns whether CUDA sees all of them.
 bool find_ordinals(GpuPlan& plan, const Uuids& seen, const std::optional<std::string>& variable) {
   return std::ranges::all_of(plan.devices, [&](Gpu& gpu) {
     const auto ordinal = ordinal_of(gpu, seen, variable);

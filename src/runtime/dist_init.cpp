@@ -1,3 +1,5 @@
+// `dist_init()`. The first call starts the job, and later calls return the same context.
+
 #include <fmt/format.h>
 
 #include <distinit/context.hpp>
@@ -11,14 +13,15 @@
 #include "support/fail.hpp"
 #include "support/immortal.hpp"
 #include "support/text.hpp"
-#include "watch/watcher.hpp"
+#include "watch/diagnostics_thread.hpp"
 
 namespace distinit {
 namespace detail {
 namespace {
 
-struct Once {
-  /// Recursive, so that a log handler that calls dist_init() gets an error and not a deadlock.
+struct InitState {
+  /// The mutex is recursive, so that a log handler which calls dist_init() gets an error, not a
+  /// deadlock.
   std::recursive_mutex mutex;
   bool is_starting = false;
   std::optional<Context> context;
@@ -31,6 +34,7 @@ Settings explicit_settings(const OptionSources& sources, Findings& findings) {
       {}, findings);
 }
 
+/// Warns when a repeated `dist_init()` asks for other options than those `in_force`.
 void warn_of_other_options(const OptionSources& sources, const Options& in_force,
                            const Settings& first_request) {
   Findings findings;
@@ -49,12 +53,13 @@ void warn_of_other_options(const OptionSources& sources, const Options& in_force
                     holds ? in_quotes(*holds) : "unset", in_quotes(setting.text)));
   }
   for (const std::string& error : findings.errors) {
-    log(LogLevel::warn, "dist_init() has run already and ignores its options; besides, " + error);
+    log(LogLevel::warn, "dist_init() has run already and ignores its options. Also, " + error);
   }
 }
 
-/// Its communicators then treat errors as their parent does, like any that MPI derives.
-void open_to_program(Job& job) {
+/// Fills in the job's rank numbers, and gives its communicators their parent's error handler, as
+/// MPI does for any derived communicator.
+void finish_connecting(Job& job) {
   const Connection& connection = *job.connection;
   job.ranks = {connection.world().rank, connection.world().size, connection.local().rank,
                connection.local().size, connection.node_rank(),  connection.node_count(),
@@ -62,11 +67,12 @@ void open_to_program(Job& job) {
   connection.inherit_error_handler();
 }
 
-/// Not for a process that is about to become another program.
-void serve_program(Job& job) {
+/// Starts what a running program needs. `distinit exec` skips this, since another program replaces
+/// it.
+void start_services(Job& job) {
   export_parent_context(job);
   if (job.options.stop_signals) job.attachments.get<StopSignals>(*job.options.stop_signals);
-  start_watcher(job);
+  start_diagnostics_thread(job);
 }
 
 }  // namespace
@@ -74,35 +80,35 @@ void serve_program(Job& job) {
 Job& the_job() { return immortal<Job>(); }
 
 Context& start_once(const StartRequest& request) {
-  Once& once = immortal<Once>();
-  const std::scoped_lock lock(once.mutex);
-  if (once.context) {
-    warn_of_other_options(request.sources, once.context->options(), once.first_request);
+  InitState& state = immortal<InitState>();
+  const std::scoped_lock lock(state.mutex);
+  if (state.context) {
+    warn_of_other_options(request.sources, state.context->options(), state.first_request);
     if (request.comm && !is_child_process() && *request.comm != the_job().connection->parent()) {
       log(LogLevel::warn,
           "dist_init() has run already, so its communicator stays and this one is ignored");
     }
-    return *once.context;
+    return *state.context;
   }
 
-  if (std::exchange(once.is_starting, true))
+  if (std::exchange(state.is_starting, true))
     fail_input("dist_init() was called from inside dist_init()");
   try {
     if (start_as_child(request.is_worker, the_job())) {
       warn_of_other_options(request.sources, the_job().options, {});
     } else {
       start_job(request, the_job());
-      open_to_program(the_job());
-      if (request.target == Target::own_process) serve_program(the_job());
+      finish_connecting(the_job());
+      if (request.target == Target::own_process) start_services(the_job());
       finish_trace_at_teardown(Context(the_job()));
     }
   } catch (...) {
-    once.is_starting = false;
+    state.is_starting = false;
     throw;
   }
   Findings none;
-  once.first_request = explicit_settings(request.sources, none);
-  return once.context.emplace(the_job());
+  state.first_request = explicit_settings(request.sources, none);
+  return state.context.emplace(the_job());
 }
 
 }  // namespace detail

@@ -1,3 +1,6 @@
+// The collectives by which start-up exchanges settings, facts and plans. One rank of each host
+// plans for that host, so no rank needs the facts of the whole job.
+
 #include "runtime/exchange.hpp"
 
 #include <set>
@@ -20,6 +23,7 @@ std::string encoded(const Json& json) {
   return bytes;
 }
 
+/// Returns hashes of the GPU UUIDs that each host sees. `leaders` has the first rank of each host.
 std::vector<std::vector<std::uint64_t>> all_gather_gpus(std::span<const RankFacts> ranks,
                                                         const Comm& leaders) {
   std::set<std::uint64_t> own;
@@ -35,8 +39,8 @@ std::vector<std::vector<std::uint64_t>> all_gather_gpus(std::span<const RankFact
   return by_host;
 }
 
-/// MPI may see several hosts in one machine, as with containers. If so, the ranks of all hosts that
-/// see a common GPU are planned together, so that it is not given out twice.
+/// MPI may see several hosts in one machine, as with containers. This adds the ranks of all hosts
+/// that share a GPU with this one, so that no GPU is assigned twice.
 std::vector<RankFacts> with_rest_of_machine(std::vector<RankFacts> ranks, const Comm& leaders) {
   const std::vector<int> machine_of = machines_of(all_gather_gpus(ranks, leaders));
   if (std::set(machine_of.begin(), machine_of.end()).size() == machine_of.size()) return ranks;

@@ -1,3 +1,6 @@
+// Publishes and looks up strings in the launcher's PMIx store, which works while MPI_Init is stuck.
+// Without PMIx's header, both functions do nothing.
+
 #include "runtime/pmix_store.hpp"
 
 #if __has_include(<pmix.h>)
@@ -15,7 +18,8 @@
 namespace distinit::detail {
 namespace {
 
-/// Only the PMIx that MPI has started: starting it ourselves can break MPI_Init.
+/// Returns the PMIx library only if MPI has started it, since starting it ourselves can break
+/// MPI_Init.
 SharedLibrary running_pmix() {
   const SharedLibrary pmix = SharedLibrary::if_loaded("libpmix.so.2");
   return pmix.call("PMIx_Initialized") > 0 ? pmix : SharedLibrary::none();
@@ -65,7 +69,8 @@ PmixValues pmix_lookup(const std::vector<std::string>& keys) {
   auto* const look_up = running_pmix().find<decltype(PMIx_Lookup_nb)>("PMIx_Lookup_nb");
   if (look_up == nullptr) return {};
 
-  // One request a key, since Open MPI finds none if any is missing.
+  // Each key has its own request, since Open MPI fails a whole request if one of its keys is
+  // missing.
   std::map<std::string, std::future<std::optional<std::string>>> answers;
   for (const std::string& key : keys) {
     auto* const lookup = new LookupRequest{key};

@@ -1,3 +1,7 @@
+// Applies the option `portable`, which makes the maths libraries use the same kernels on any x86-64
+// CPU with AVX2. Environment variables steer the libraries that have yet to choose. Loaded ones are
+// switched by their own functions, and some of their calls are redirected to libdistinit_portable.
+
 #include "runtime/portable.hpp"
 
 #include <fmt/format.h>
@@ -20,7 +24,7 @@ constexpr auto kernel_choices = std::to_array<std::pair<const char*, std::string
     {"ATEN_CPU_CAPABILITY", "avx2"},
     // On AMD's CPUs, MKL ignores every other value.
     {"MKL_CBWR", "COMPATIBLE"},
-    // As NumPy 2.4 names them, and as earlier versions do.
+    // The list has the names of NumPy 2.4, and those of earlier versions.
     {"NPY_DISABLE_CPU_FEATURES",
      "X86_V4 AVX512_ICL AVX512_SPR AVX512F AVX512CD AVX512_KNL AVX512_KNM AVX512_SKX AVX512_CLX "
      "AVX512_CNL"},
@@ -34,10 +38,11 @@ constexpr std::string_view start_with_exec =
 std::string kernels_path() { return weakly_canonical(own_folder() / "libdistinit_portable.so"); }
 
 void refuse_portable(Findings& findings, std::string_view reason) {
-  findings.errors.push_back(fmt::format("portable cannot be honoured: {}", reason));
+  findings.errors.push_back(fmt::format("portable mode is not available: {}", reason));
 }
 
-/// The C library picks its mathematics by FMA and AVX2 alone, unless it is told to overlook them.
+/// glibc chooses its maths functions by FMA and AVX2 alone, unless GLIBC_TUNABLES hides those
+/// features.
 bool hides_fma_from_libm(std::string_view tunables) {
   return std::ranges::any_of(split(tunables, '-'), [](std::string_view feature) {
     const std::string_view name = feature.substr(0, feature.find_first_of(",:_"));
@@ -71,15 +76,16 @@ void switch_openblas(const SharedLibrary& library, std::string_view file, Findin
     choose();
   }
   if (lower_case(name()) == "haswell") return;
-  refuse_portable(findings, fmt::format("{} keeps to its kernels for {}; use an OpenBLAS that was "
-                                        "built with DYNAMIC_ARCH, and {} ...",
-                                        file, name(), start_with_exec));
+  refuse_portable(findings,
+                  fmt::format("{} still uses its kernels for {}; use an OpenBLAS that was "
+                              "built with DYNAMIC_ARCH, and {} ...",
+                              file, name(), start_with_exec));
 }
 
 void switch_mkl(const SharedLibrary& library, Findings& findings) {
   constexpr int branch = 1;
   constexpr int compatible = 3;
-  // PyTorch's copy exports only the inner names.
+  // PyTorch's copy of MKL exports only the internal names.
   for (const auto& [get, set] :
        {std::pair{"MKL_CBWR_Get", "MKL_CBWR_Set"}, {"mkl_serv_cbwr_get", "mkl_serv_cbwr_set"}}) {
     if (library.find<int(int)>(get) == nullptr) continue;
@@ -89,7 +95,7 @@ void switch_mkl(const SharedLibrary& library, Findings& findings) {
   }
 }
 
-/// Asking makes LibTorch choose for good. Before version 2.1 only its whole configuration tells.
+/// This call fixes LibTorch's choice of kernels. Before version 2.1, only show_config() reports it.
 bool libtorch_uses_avx2(const SharedLibrary& library) {
   if (auto* const ask = library.find<std::string()>("_ZN2at18get_cpu_capabilityB5cxx11Ev"))
     return ask() == "AVX2";
@@ -97,9 +103,9 @@ bool libtorch_uses_avx2(const SharedLibrary& library) {
   return ask != nullptr && ask().find("CPU capability usage: AVX2") != std::string::npos;
 }
 
-void check_libtorch(const SharedLibrary& library, const std::string& file, const Rebound& rebound,
-                    Findings& findings) {
-  if (!rebound.contains({file, "_ZNK2at7Context17userEnabledMkldnnEv"})) {
+void check_libtorch(const SharedLibrary& library, const std::string& file,
+                    const RedirectedCalls& redirected, Findings& findings) {
+  if (!redirected.contains({file, "_ZNK2at7Context17userEnabledMkldnnEv"})) {
     refuse_portable(findings, fmt::format("{} was linked so that its calls cannot be redirected; "
                                           "use a build from PyTorch's makers or from Debian",
                                           file));
@@ -110,7 +116,7 @@ void check_libtorch(const SharedLibrary& library, const std::string& file, const
   }
 }
 
-void switch_loaded_libraries(const Rebound& rebound, Findings& findings) {
+void switch_loaded_libraries(const RedirectedCalls& redirected, Findings& findings) {
   for (const std::string& path : loaded_library_paths()) {
     std::error_code ignored;
     const std::string file = std::filesystem::path(path).filename();
@@ -119,12 +125,12 @@ void switch_loaded_libraries(const Rebound& rebound, Findings& findings) {
     if (file.starts_with("libmkl_rt.") || file.starts_with("libmkl_core.") ||
         file.starts_with("libtorch_cpu."))
       switch_mkl(library(), findings);
-    if (file.starts_with("libtorch_cpu.")) check_libtorch(library(), file, rebound, findings);
-    // Debian's is libblas.so.3, in a folder that has the name.
+    if (file.starts_with("libtorch_cpu.")) check_libtorch(library(), file, redirected, findings);
+    // Debian's BLIS is named libblas.so.3, in a folder whose name starts with "blis-".
     const auto real = std::filesystem::canonical(path, ignored);
     if (file.starts_with("libblis") || real.parent_path().filename().string().starts_with("blis-"))
       refuse_portable(findings,
-                      file + " is BLIS, whose kernels it cannot fix; use OpenBLAS or MKL");
+                      file + " is BLIS, whose kernels cannot be chosen; use OpenBLAS or MKL");
   }
 }
 
@@ -163,7 +169,7 @@ void make_process_portable(Findings& findings) try {
   findings.add(own);
   if (!own.errors.empty()) return;
   for (const auto& [name, value] : variables) write_variable(name, value);
-  switch_loaded_libraries(load_in_front(kernels_path()), findings);
+  switch_loaded_libraries(interpose_library(kernels_path()), findings);
 } catch (const Error& error) {
   refuse_portable(findings, error.what());
 }

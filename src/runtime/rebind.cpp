@@ -1,3 +1,7 @@
+// Redirects the calls of loaded libraries to portable mode's replacement functions. A library calls
+// an imported function through a slot of its global offset table (GOT), and this file overwrites
+// those slots. LD_PRELOAD would do the same, but it is too late for that once `dist_init()` runs.
+
 #include "runtime/rebind.hpp"
 
 #include <dlfcn.h>
@@ -17,7 +21,7 @@
 namespace distinit::detail {
 namespace {
 
-/// A library as the loader has mapped it. The relocations are those of x86-64.
+/// Reads the ELF tables of a loaded library. It knows only the relocations of x86-64.
 class MappedLibrary {
  public:
   explicit MappedLibrary(const dl_phdr_info& info)
@@ -30,7 +34,7 @@ class MappedLibrary {
     });
   }
 
-  /// Calls `visit(name, slot)` for each symbol that it reaches through its global offset table.
+  /// Calls `visit(name, slot)` for each symbol that the library imports through its GOT.
   template <class Visit>
   void for_each_import(Visit visit) const {
     const auto* const symbols = table<ElfW(Sym)>(DT_SYMTAB);
@@ -48,7 +52,7 @@ class MappedLibrary {
   void write(ElfW(Addr) slot, void* function) const {
     const auto page_size = static_cast<ElfW(Addr)>(getpagesize());
     const ElfW(Addr) page = slot / page_size * page_size;
-    // The loader protects the whole pages of this segment once it has filled them.
+    // The loader has made the whole pages of the RELRO segment read-only.
     const auto locked = std::ranges::find(segments_, PT_GNU_RELRO, &ElfW(Phdr)::p_type);
     const bool is_locked = locked != segments_.end() && slot >= base_ + locked->p_vaddr &&
                            page + page_size <= base_ + locked->p_vaddr + locked->p_memsz;
@@ -65,7 +69,7 @@ class MappedLibrary {
     return reinterpret_cast<Value*>(address);
   }
 
-  /// 0 if the dynamic section has no such entry.
+  /// Returns the value of an entry in the dynamic section, or 0 if there is none.
   [[nodiscard]] ElfW(Xword) tag(ElfW(Sxword) wanted) const {
     const auto dynamic = std::ranges::find(segments_, PT_DYNAMIC, &ElfW(Phdr)::p_type);
     if (dynamic == segments_.end()) return 0;
@@ -74,7 +78,7 @@ class MappedLibrary {
     return entry->d_tag == wanted ? entry->d_un.d_val : 0;
   }
 
-  /// The loader has added the base to most of these addresses, but not where they are read-only.
+  /// The loader has added the base to these addresses, unless the dynamic section is read-only.
   template <class Entry>
   [[nodiscard]] const Entry* table(ElfW(Sxword) name) const {
     const ElfW(Addr) address = tag(name);
@@ -98,27 +102,28 @@ std::vector<dl_phdr_info> mapped_objects() {
 
 }  // namespace
 
-Rebound load_in_front(const std::string& path) {
+RedirectedCalls interpose_library(const std::string& path) {
   void* const handle = dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);
   link_map* map = nullptr;
   if (handle == nullptr || dlinfo(handle, RTLD_DI_LINKMAP, static_cast<void*>(&map)) != 0)
     fail(ErrorKind::system, "cannot load {}: {}", in_quotes(path), dlerror());
 
   const std::vector<dl_phdr_info> libraries = mapped_objects();
-  const MappedLibrary front(*std::ranges::find(libraries, map->l_addr, &dl_phdr_info::dlpi_addr));
-  Rebound rebound;
+  const MappedLibrary replacements(
+      *std::ranges::find(libraries, map->l_addr, &dl_phdr_info::dlpi_addr));
+  RedirectedCalls redirected;
   for (const dl_phdr_info& info : libraries) {
     if (info.dlpi_addr == map->l_addr) continue;
     const MappedLibrary library(info);
     library.for_each_import([&](const char* name, ElfW(Addr) slot) {
-      // The handle also finds the functions of libc and libm.
+      // dlsym also searches the library's dependencies, libc and libm, whose functions must stay.
       void* const function = dlsym(handle, name);
-      if (function == nullptr || !front.contains(function)) return;
+      if (function == nullptr || !replacements.contains(function)) return;
       library.write(slot, function);
-      rebound.emplace(std::filesystem::path(info.dlpi_name).filename(), name);
+      redirected.emplace(std::filesystem::path(info.dlpi_name).filename(), name);
     });
   }
-  return rebound;
+  return redirected;
 }
 
 }  // namespace distinit::detail

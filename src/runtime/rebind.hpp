@@ -6,12 +6,12 @@
 
 namespace distinit::detail {
 
-/// The file name of a caller, such as "libtorch_cpu.so", and the function that it calls.
-using Rebound = std::set<std::pair<std::string, std::string>>;
+/// Pairs of a calling library's file name, such as "libtorch_cpu.so", and the redirected function.
+using RedirectedCalls = std::set<std::pair<std::string, std::string>>;
 
-/// Does for the libraries that are loaded already what LD_PRELOAD would have done: their calls go
-/// to the functions that the library at `path` defines. Libraries that come later find them too.
-/// Throws if it cannot be loaded.
-Rebound load_in_front(const std::string& path);
+/// Loads the library at `path` as if LD_PRELOAD had named it. Calls that loaded libraries make to
+/// any function which it defines are redirected to it. It also enters the global scope, for
+/// libraries that are loaded later. Throws if it cannot be loaded.
+RedirectedCalls interpose_library(const std::string& path);
 
 }  // namespace distinit::detail

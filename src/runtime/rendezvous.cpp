@@ -1,3 +1,6 @@
+// Finds the address and interface by which torch.distributed can connect a job's hosts. Rank 0
+// gathers each host's addresses, and broadcasts its choice together with its own addresses.
+
 #include "runtime/rendezvous.hpp"
 
 #include <fmt/format.h>

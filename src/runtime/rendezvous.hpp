@@ -10,11 +10,12 @@ inline constexpr const char* gloo_interface_variable = "GLOO_SOCKET_IFNAME";
 
 /// What `torch.distributed` needs to connect a job's hosts.
 struct Rendezvous {
-  /// Where the others reach rank 0: an address, or its host's name if it has none that fits.
+  /// Where the other hosts reach rank 0: an address, or its host's name if no address fits.
   std::string address;
-  /// For GLOO_SOCKET_IFNAME, if that is unset and this host's name would leave Gloo on loopback.
+  /// The value for GLOO_SOCKET_IFNAME, if that is unset and Gloo would otherwise listen on
+  /// loopback.
   std::optional<std::string> gloo_interface{};
-  /// This host's name resolves to an address that other hosts may reach.
+  /// Whether this host's name resolves to an address that other hosts may reach.
   bool has_usable_name = true;
 };
 

@@ -1,3 +1,7 @@
+// The stages of start-up, which `start_job` runs in order. Each rank collects facts about its host
+// and starts MPI. The ranks then exchange their facts, get a plan, apply it, and agree on the
+// outcome. Errors are collected as `Findings` until all ranks can throw them together.
+
 #include "runtime/startup.hpp"
 
 #include <fmt/format.h>
@@ -10,9 +14,9 @@
 #include "runtime/agreement.hpp"
 #include "runtime/devices.hpp"
 #include "runtime/exchange.hpp"
+#include "runtime/init_timeout.hpp"
 #include "runtime/portable.hpp"
 #include "runtime/teardown.hpp"
-#include "runtime/watchdog.hpp"
 #include "support/entropy.hpp"
 #include "support/fail.hpp"
 #include "support/log.hpp"
@@ -21,7 +25,7 @@
 namespace distinit::detail {
 namespace {
 
-void connect(const StartRequest& request, Job& job, Watchdog& watchdog) {
+void connect(const StartRequest& request, Job& job, InitTimeout& init_timeout) {
   if (job.connection) {
     if (job.connection->parent() == request.comm.value_or(MPI_COMM_WORLD)) return;
     fail_input(
@@ -36,7 +40,7 @@ void connect(const StartRequest& request, Job& job, Watchdog& watchdog) {
   job.started_mpi = start_mpi();
   if (job.started_mpi) job.mpi_init_time = Clock::now() - start;
 
-  watchdog.enter(Phase::exchange);
+  init_timeout.enter(StartupPhase::exchange);
   job.connect(request.comm.value_or(MPI_COMM_WORLD));
   set_own_name(job.connection->roster().describe(std::array{job.connection->world().rank}));
   arrange_teardown();
@@ -60,7 +64,7 @@ void check_launcher(const LauncherFacts& launcher, Findings& findings) {
 
 void apply_portable(Target target, const Environment& environment, Findings& findings) {
   if (target == Target::own_process) return make_process_portable(findings);
-  // They are exported later, but all ranks must learn of an error now.
+  // `distinit exec` sets the variables later, but all ranks must learn of an error now.
   static_cast<void>(portable_variables(environment, findings));
 }
 
@@ -99,12 +103,12 @@ RankFacts collect_facts(const OptionSources& sources, const Environment& environ
                   .cpu = read_cpu_facts(environment),
                   .tie_breaker = static_cast<std::uint32_t>(random_bits())};
   const Options options = options_of(facts.settings);
-  // Rank 0's value may still override another rank's default.
+  // If gpus=none is only this rank's default, rank 0's value may still override it.
   const bool may_get_gpu =
       options.gpus != "none" ||
       (facts.launcher.rank > 0 && facts.settings.at("gpus").origin < Origin::rank_zero);
-  std::optional<Watchdog> watchdog;
-  if (may_get_gpu) watchdog.emplace(*options.init_timeout, facts, Phase::gpu_driver);
+  std::optional<InitTimeout> init_timeout;
+  if (may_get_gpu) init_timeout.emplace(*options.init_timeout, facts, StartupPhase::gpu_driver);
   facts.gpu = read_gpu_facts(environment, /*ask_driver=*/may_get_gpu);
   return facts;
 }
@@ -123,8 +127,8 @@ void start_job(const StartRequest& request, Job& job) {
   }
 
   DeviceSetter devices(job.facts, planning_options(job.facts));
-  Watchdog watchdog(*job.options.init_timeout, job.facts, Phase::mpi_init);
-  connect(request, job, watchdog);
+  InitTimeout init_timeout(*job.options.init_timeout, job.facts, StartupPhase::mpi_init);
+  connect(request, job, init_timeout);
   Channel& channel = *job.world;
   check_launcher(job.facts.launcher, findings);
   broadcast_settings(job.facts, *job.connection, findings);
@@ -137,8 +141,8 @@ void start_job(const StartRequest& request, Job& job) {
   check_kept_variables(job.plan, job.options, environment, request.target, findings);
   agree_on_errors(channel, findings, ErrorKind::input);
 
-  watchdog.enter(Phase::apply);
-  // Another program starts CUDA afresh, whatever has become of it in this one.
+  init_timeout.enter(StartupPhase::apply);
+  // The program that `distinit exec` runs starts its own CUDA, so this process's does not matter.
   if (request.target == Target::own_process) devices.apply(job.plan.gpu, job.options, findings);
   agree_on_errors(channel, findings, ErrorKind::system);
   devices.keep();

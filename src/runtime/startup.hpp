@@ -10,26 +10,27 @@
 
 namespace distinit::detail {
 
+/// The arguments of `dist_init()`, from C++, Python or `distinit exec`.
 struct StartRequest {
   OptionSources sources{};
   std::optional<MPI_Comm> comm{};
   Target target = Target::own_process;
-  /// This process runs its parent's program, as a data loader's worker does. If the parent is a
-  /// rank, it gets a copy of that rank's context.
+  /// Whether this process runs its parent's program, as a data loader's worker does. If the parent
+  /// is a rank, the worker gets a copy of that rank's context.
   bool is_worker = false;
 };
 
 /// A process has one job, which `dist_init()` starts.
 [[nodiscard]] Job& the_job();
 
-/// All that a rank can find out before it meets the others.
+/// Collects all that a rank can find out before MPI starts.
 [[nodiscard]] RankFacts collect_facts(const OptionSources& sources, const Environment& environment,
                                       Findings& findings);
 
-/// What every `dist_init` calls.
+/// Starts the job on the first call, and returns its context on every call.
 DISTINIT_NO_DANGLING Context& start_once(const StartRequest& request);
 
-/// Collective: facts, exchange, plan, apply, agree. If any rank fails, all throw the same error.
+/// Collective. Runs the stages of start-up. If any rank fails, all ranks throw the same error.
 void start_job(const StartRequest& request, Job& job);
 
 }  // namespace distinit::detail

@@ -1,3 +1,6 @@
+// Lets a job stop cleanly when a scheduler preempts it. A signal handler records the signal, and
+// the collective `should_stop` tells all ranks of it at the same step.
+
 #include "runtime/stop_signals.hpp"
 
 #include <fmt/format.h>
@@ -20,18 +23,19 @@ namespace {
 std::atomic<int> caught_signal = 0;
 std::atomic<pid_t> rank_process = 0;
 
-/// What each signal did before it was ours.
-std::array<struct sigaction, NSIG> usual_actions{};
+/// Each signal's action before our handler replaced it.
+std::array<struct sigaction, NSIG> earlier_actions{};
 
 void on_stop_signal(int signal, siginfo_t* info, void* context) {
   caught_signal = signal;
-  // Launchers signal a rank's workers too, which must outlive its last step. The rank itself must
-  // still be able to end them.
+  // Launchers also signal a rank's workers, which must survive until its last step ends. So a
+  // worker takes the earlier action only if the signal came from the rank or from the worker's
+  // parent.
   if (getpid() == rank_process || (info->si_pid != rank_process && info->si_pid != getppid()))
     return;
-  const struct sigaction& usual = usual_actions.at(signal);
-  if ((usual.sa_flags & SA_SIGINFO) != 0) return usual.sa_sigaction(signal, info, context);
-  sigaction(signal, &usual, nullptr);
+  const struct sigaction& earlier = earlier_actions.at(signal);
+  if ((earlier.sa_flags & SA_SIGINFO) != 0) return earlier.sa_sigaction(signal, info, context);
+  sigaction(signal, &earlier, nullptr);
   std::raise(signal);
 }
 
@@ -41,7 +45,7 @@ bool is_caught(int signal) {
   return current.sa_sigaction == on_stop_signal;
 }
 
-/// Why `should_stop` may miss a signal, if it may.
+/// Returns why `should_stop` may miss a signal, or "" if it cannot.
 std::string stop_problem(const Job& job) {
   if (!job.options.stop_signals) {
     if (is_caught(SIGTERM)) return "";
@@ -72,15 +76,15 @@ StopSignals::StopSignals(std::string_view list, pid_t rank) {
   ours.sa_flags = SA_SIGINFO | SA_RESTART;
   for (const int signal : parse_signals(list).value_or(Signals()).numbers) {
     if (is_caught(signal)) continue;
-    sigaction(signal, &ours, &usual_actions.at(signal));
+    sigaction(signal, &ours, &earlier_actions.at(signal));
     taken_.push_back(signal);
   }
 }
 
 StopSignals::~StopSignals() {
-  // A job that is stopping is often signalled again.
+  // A job that is stopping is often signalled again, so it keeps the handlers.
   if (caught_signal != 0) return;
-  for (const int signal : taken_) sigaction(signal, &usual_actions.at(signal), nullptr);
+  for (const int signal : taken_) sigaction(signal, &earlier_actions.at(signal), nullptr);
 }
 
 }  // namespace detail
@@ -94,7 +98,8 @@ bool should_stop(const Group& group, Label label) {
     if (!problem.empty() && !state.has_warned.exchange(true)) log_alert(problem);
   }
 
-  // The least of these names the first rank that has a signal.
+  // Each rank encodes its number and its signal in one value. The minimum then gives the lowest
+  // rank that has caught a signal, or the signal 0 if no rank has.
   constexpr std::int64_t signals = 256;
   const int own = caught_signal;
   std::array first{(own != 0 ? group.rank() : group.size()) * signals + own};

@@ -1,3 +1,7 @@
+// Shuts a job down, whether a rank exits, calls MPI_Finalize or has an uncaught exception. Each
+// path goes through `leave_job`, where the ranks meet for the last time. If they all arrive, MPI is
+// finalized. Otherwise the rank exits without MPI_Finalize, which makes the launcher end the job.
+
 #include "runtime/teardown.hpp"
 
 #include <fmt/format.h>
@@ -33,23 +37,23 @@ std::terminate_handler earlier_terminate_handler = nullptr;
 /// A forked child inherits the handlers below, and must leave the job alone.
 bool is_in_job() { return has_joined && !is_child_process(); }
 
-/// An MPI that a signal has interrupted often works on, so the rank still tries to end with the
-/// others. But it may also hold a lock, or never poll its sockets again.
+/// For a rank that exits from a signal handler which interrupted MPI. MPI often still works then,
+/// so the rank tries to leave with the others. But MPI may also hold a lock, so this sets a time
+/// limit.
 void limit_wait_for_interrupted_mpi(const std::string& reason) {
   waits_for_interrupted_mpi = true;
-  std::thread([reason] {
+  static_cast<void>(start_detached([reason] {
     constexpr auto patience = 10s;
-    begin_helper_thread();
     std::this_thread::sleep_for(patience);
     if (!waits_for_interrupted_mpi) return;
     end_stuck_process(with_own_name(
         fmt::format("{} in a signal handler that interrupted MPI, and the job has not ended within "
                     "{} s; have the handler set a flag, or use stop_signals",
                     reason, patience.count())));
-  }).detach();
+  }));
 }
 
-/// Meets the other ranks for the last time. Returns false if that had happened before.
+/// Meets the other ranks for the last time. Returns false if there is no job to leave any more.
 bool leave_job(const ExitInfo& exit) {
   if (!is_in_job() || has_begun_leaving.exchange(true)) return false;
   // Whatever happens to the job now, this rank's output should be seen.
@@ -109,6 +113,7 @@ int exit_status_for(const std::exception& error) {
   return ours != nullptr && ours->kind() == ErrorKind::input ? 2 : 1;
 }
 
+/// Leaves the job because of `error`, and makes sure that the error is logged once.
 void give_up(const std::exception& error, std::string_view prefix) {
   if (const auto* const shared = dynamic_cast<const SharedError*>(&error)) {
     if (shared->is_reporter()) log_verbatim(LogLevel::error, error.what());
@@ -140,8 +145,8 @@ void give_up(const std::exception& error, std::string_view prefix) {
   const bool is_standard = earlier_terminate_handler == __gnu_cxx::__verbose_terminate_handler;
   if (status != 0 && is_standard && the_job().options.log_level != LogLevel::debug) {
     finalize_own_mpi();
-    // MPICH takes leave of its launcher in an exit handler. Without that the launcher kills the
-    // slower ranks, and reports the signal in place of our status.
+    // MPICH disconnects from its launcher in an exit handler. Without that, the launcher kills the
+    // slower ranks, and reports the signal instead of our status.
     if (has_left_together && !mpi_name().starts_with("Open MPI")) std::exit(status);
     _exit(status);
   }

@@ -2,8 +2,8 @@
 
 namespace distinit::detail {
 
-/// Has the job end in order however this rank ends: by exit(), by MPI_Finalize() or by an exception
-/// that nothing catches.
+/// Installs handlers that shut the job down in order, however this rank ends: by exit(), by
+/// MPI_Finalize() or by an uncaught exception.
 void arrange_teardown();
 
 }  // namespace distinit::detail

@@ -1,3 +1,6 @@
+// Describes what decides a rank's bits besides the program: its thread count, CPU, GPU and handling
+// of subnormals. The ranks compare the description at each step, and checkpoints record it.
+
 #include "step/hardware.hpp"
 
 #include <fmt/format.h>

@@ -6,8 +6,8 @@
 
 namespace distinit::detail {
 
-/// What a rank's maths libraries choose their kernels by. The same bits need it to be equal on all
-/// ranks of a job, and before and after a resume.
+/// The properties by which a rank's maths libraries choose their kernels. For the same bits, they
+/// must be equal on all ranks of a job, and before and after a resume.
 struct RankHardware {
   int intra_op_threads = 1;
   /// Such as "AMD x86-64 AVX2, 32 KiB L1, 512 KiB L2". Portable mode has one text for all CPUs.
@@ -16,11 +16,11 @@ struct RankHardware {
   std::string gpu;
   bool flushes_subnormals = false;
 
-  /// All of it in one line, for a message.
+  /// Returns all fields in one line, for a message.
   [[nodiscard]] std::string describe() const;
 };
 
-/// There is none unless the job has asked for the same bits. The framework reports
+/// Returns nothing unless the option `deterministic` or `portable` is on. The framework supplies
 /// `intra_op_threads`, since the program may have changed the count after start-up.
 [[nodiscard]] std::optional<RankHardware> hardware_of(const Group& group, int intra_op_threads,
                                                       bool has_tensors_on_gpu);

@@ -1,3 +1,6 @@
+// A checkpoint's manifest lists the settings that affect the bits. This file makes the job's
+// entries, and refuses a resume under other settings.
+
 #include "step/manifest.hpp"
 
 #include <fmt/format.h>
@@ -17,11 +20,11 @@ namespace {
 
 constexpr const char* manifest_version = "1";
 
-/// A checkpoint must resume under every later release of distinit, and the weights are verified
-/// when they are loaded. These two entries are therefore only a record.
+/// These two entries are recorded but not compared. A checkpoint must resume under every later
+/// release of distinit, and the weights are verified when they are loaded.
 bool is_only_a_record(std::string_view name) { return name == "distinit" || name == "weights"; }
 
-/// For the settings that a user cannot simply give their old value.
+/// Returns extra advice for the settings that a user cannot simply set back.
 std::string_view advice_on(std::string_view name) {
   if (name == "batch_size")
     return ". To split a global batch, divide it by micro_batches and not by the number of ranks";
@@ -75,7 +78,7 @@ void require_same_settings(const Group& group, const Manifest& saved, const Mani
   if (differences.empty()) return;
   const std::string message = fmt::format(
       "the checkpoint {} was made with other settings, so the resumed run would not have the bits "
-      "of an unbroken one; resume with the checkpoint's settings{}",
+      "of an uninterrupted one; resume with the checkpoint's settings{}",
       in_quotes(checkpoint), differences);
   refuse_if_strict(group, message, message);
 }

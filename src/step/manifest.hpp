@@ -19,8 +19,8 @@ using Manifest = std::map<std::string, std::string>;
 [[nodiscard]] Manifest manifest_of_job(const Group& group, int intra_op_threads,
                                        bool has_tensors_on_gpu);
 
-/// Refuses a resume whose settings differ from the checkpoint's, and names each that does. Does not
-/// communicate. `checkpoint` is its path.
+/// Refuses a resume whose settings differ from the checkpoint's, and names each difference. Does
+/// not communicate. `checkpoint` is the checkpoint's path, for the message.
 void require_same_settings(const Group& group, const Manifest& saved, const Manifest& current,
                            std::string_view checkpoint);
 

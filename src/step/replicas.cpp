@@ -1,3 +1,6 @@
+// Each rank of a data-parallel job holds a replica of the model. This file finds the tensor in
+// which replicas differ, and copies rank 0's values of the tensors that micro-batches have written.
+
 #include "step/replicas.hpp"
 
 #include <fmt/format.h>
@@ -17,12 +20,14 @@ namespace {
 
 using TableEntry = StepTable::Entry;
 
-/// What ranks compare of one tensor.
+/// The hashes by which ranks compare one tensor: of its name, of its type and shape, and of its
+/// values.
 struct TensorSummary {
   std::uint64_t key = 0;
   std::uint64_t form = 0;
   std::uint64_t values = 0;
-  /// Unless it is 0, the ranks' messages have a part for this tensor, so all ranks must have it.
+  /// Flags for summed, trainable and running statistic. All ranks must have a tensor with any of
+  /// these flags, because the step's messages have a part for it.
   std::uint64_t role = 0;
 };
 
@@ -40,7 +45,8 @@ std::vector<TensorSummary> summaries_of(const StepTable& table,
   return summaries;
 }
 
-/// A collective. Returns the ranks' texts as a list for a message, which is empty if all texts are.
+/// Collective. Returns the ranks' texts as a list for a message, which is empty if all texts are
+/// empty.
 std::string list_by_rank(const Group& group, std::string_view own) {
   Channel& channel = channel_of(group);
   const auto collective = channel.enter({.kind = "the comparison of the ranks' models"});
@@ -60,6 +66,7 @@ void require_same_roles(const Group& group, const StepTable& table,
   std::ranges::transform(indices, own.begin(), [&](std::size_t index) {
     return mixed(mixed(summaries[index].key + summaries[index].role) + summaries[index].form);
   });
+  // Only rank 0 contributes, so this is a broadcast whose length the others need not know.
   const std::vector reference =
       allgather(group, std::span(own).first(group.rank() == 0 ? own.size() : 0), "modules");
   std::size_t first = SIZE_MAX;
@@ -119,7 +126,7 @@ void compare_replicas(const Group& group, const StepTable& table,
       FoundBy::all_ranks);
 }
 
-void refuse_unlike_hardware(const Group& group, const std::string& own_hardware) {
+void refuse_different_hardware(const Group& group, const std::string& own_hardware) {
   refuse_if_strict(
       group, ErrorKind::mismatch, "hardware",
       fmt::format("the ranks differ in thread count or hardware, so the bits would depend on which "
@@ -141,7 +148,8 @@ void copy_from_rank_zero(const Group& group, const StepTable& table, TensorValue
       tensors.push_back(found->second);
   }
 
-  // The largest of a word and of its complement match only if all ranks have the same word.
+  // One maximum gives both the largest hash and, through the complement, the smallest. They are
+  // equal only if all ranks have the same hash.
   std::vector<std::uint64_t> extremes;
   for (const std::uint64_t hash : values.hashes_of(tensors))
     extremes.insert(extremes.end(), {hash, ~hash});

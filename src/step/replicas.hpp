@@ -8,24 +8,27 @@
 #include "step/table.hpp"
 #include "step/values.hpp"
 
-// Checks that the ranks hold one model on one kind of hardware, and keeps it so.
+// Each rank of a data-parallel job holds a replica of the model. These functions check that the
+// replicas and the ranks' hardware are equal, and restore equality after a micro-batch's writes.
 
 namespace distinit::detail {
 
-/// Equal on ranks whose tables and values are equal. `value_hashes` are by index in the table.
+/// Returns a hash that is equal on ranks with equal replicas. `value_hashes` are by index in the
+/// table.
 [[nodiscard]] std::uint64_t replica_hash(const StepTable& table,
                                          std::span<const std::uint64_t> value_hashes);
 
-/// Collective, for ranks whose `replica_hash` differs. Finds the tensor, and refuses the step on
-/// all ranks. A buffer or frozen parameter that only some ranks have, or in another shape, is let
-/// pass. It is a cache that each rank has grown for itself.
+/// Collective; call it if `replica_hash` differs between ranks. It finds the differing tensor, and
+/// refuses the step on all ranks. It accepts a buffer or frozen parameter that some ranks lack or
+/// have in another shape, since that is a cache which each rank grows for itself.
 void compare_replicas(const Group& group, const StepTable& table,
                       std::span<const std::uint64_t> value_hashes, std::int64_t step);
 
-/// Collective, for ranks whose `RankHardware` differs. Refuses the step on all ranks.
-void refuse_unlike_hardware(const Group& group, const std::string& own_hardware);
+/// Collective; call it if `RankHardware` differs between ranks. It refuses the step on all ranks.
+void refuse_different_hardware(const Group& group, const std::string& own_hardware);
 
-/// Collective. Gives the tensors with these keys rank 0's values. Only those that differ travel.
+/// Collective. Gives the tensors with these keys rank 0's values. Only the tensors that differ are
+/// sent.
 void copy_from_rank_zero(const Group& group, const StepTable& table, TensorValues& values,
                          std::span<const std::uint64_t> keys);
 

@@ -1,3 +1,5 @@
+// Serializes the report that each rank sends after its micro-batches of a step, and allgathers it.
+
 #include "step/report.hpp"
 
 #include <algorithm>
@@ -13,7 +15,7 @@ namespace {
 void for_each_field(auto& report, const auto& visit) {
   visit(report.replica_hash);
   visit(report.hardware_hash);
-  visit(report.has_worked);
+  visit(report.has_run_micro_batch);
   visit(report.unused);
   visit(report.written);
   visit(report.assignments);

@@ -9,25 +9,29 @@
 
 namespace distinit::detail {
 
-/// All that one rank tells the others after its micro-batches of a step. It travels in one
-/// exchange. In a plain step the lists are empty, so its size does not grow with the model.
+/// Everything that one rank tells the others after its micro-batches of a step. All of it travels
+/// in one exchange. In an ordinary step the lists are empty, so the size does not grow with the
+/// model.
 struct StepReport {
   /// Hashes that must be equal on all ranks.
   std::uint64_t replica_hash = 0;
   std::uint64_t hardware_hash = 0;
 
-  bool has_worked = false;
-  /// The positions among the summed parameters of those that got no gradient, if it `has_worked`.
+  bool has_run_micro_batch = false;
+  /// The parameters that got no gradient, as positions among the summed ones. It is empty if the
+  /// rank ran no micro-batch.
   std::vector<std::uint32_t> unused{};
   /// The keys of the tensors that were written in place.
   std::vector<std::uint64_t> written{};
-  /// What micro-batch 0 has assigned.
+  /// The framework's description of what micro-batch 0 has assigned, such as a new buffer.
   std::string assignments{};
+  /// The records of `RunningStatistics`.
   std::string running_statistics{};
+  /// The caller's own bytes, such as losses.
   std::string results{};
 };
 
-/// The collective `call`. Returns the reports of all ranks, in order.
+/// Collective. Returns the reports of all ranks, in rank order. `call` describes the collective.
 [[nodiscard]] std::vector<StepReport> exchange_reports(const Group& group, const Call& call,
                                                        const StepReport& own);
 

@@ -1,3 +1,7 @@
+// Makes the running statistics of BatchNorm and InstanceNorm independent of the number of ranks.
+// Each micro-batch's update is recorded and undone. At the end of the step, every rank applies all
+// updates as if they had happened one after another.
+
 #include "step/running_statistics.hpp"
 
 #include <algorithm>
@@ -11,10 +15,10 @@
 namespace distinit::detail {
 namespace {
 
-/// In place of a count of calls: the program has written the statistics itself.
+/// A record has this instead of a count of calls if the program wrote the statistics itself.
 constexpr std::int64_t overwritten = -1;
 
-/// "a.b" for "a.b.weight".
+/// Returns the path of a tensor's layer, such as "a.b" for "a.b.weight".
 std::string_view owner_of(std::string_view name) {
   const std::size_t dot = name.rfind('.');
   return dot == std::string_view::npos ? "" : name.substr(0, dot);
@@ -28,8 +32,9 @@ void add_owners(std::string_view name, std::set<std::string_view>& layers) {
   } while (!name.empty());
 }
 
-/// How much of each micro-batch's update is left once the later micro-batches have run.
-/// `calls` says how often each one called the layer, which had seen `batches` batches before.
+/// Returns the share of each micro-batch's update that remains after the later micro-batches.
+/// `calls` says how often each micro-batch called the layer. `batches` is the layer's earlier batch
+/// count.
 std::vector<double> weights_of(const NormalizationLayer& layer, std::int64_t batches,
                                std::span<const std::int64_t> calls) {
   std::vector<double> weights(calls.size());
@@ -47,7 +52,7 @@ std::vector<double> weights_of(const NormalizationLayer& layer, std::int64_t bat
   return weights;
 }
 
-/// Adds to each of `values` the weighted changes that the records show at the same place.
+/// Adds to each element of `values` the weighted differences between the records' elements and it.
 template <class T>
 void add_updates(std::span<std::byte> values, std::span<const std::byte* const> records,
                  std::span<const double> weights) {
@@ -126,6 +131,7 @@ void RunningStatistics::apply(std::string_view records) {
     for (const std::byte* const place : places_at(at_start_.size()))
       calls.push_back(element_at<std::int64_t>(place, layer));
     const std::size_t mean = 3 * layer;
+    // If the layer was overwritten or never ran, it takes micro-batch 0's values.
     if (std::ranges::min(calls) == overwritten || std::ranges::max(calls) == 0) {
       std::copy_n(places_at(offsets_[mean]).front(), offsets_[mean + 3] - offsets_[mean],
                   result.data() + offsets_[mean]);
@@ -140,8 +146,8 @@ void RunningStatistics::apply(std::string_view records) {
   if (result != at_start_) values_.write_packed(tensors_, result);
 }
 
-/// For each layer, whether one of its parameters has changed. A layer without parameters goes by
-/// the nearest layer above it that has some.
+/// Returns, for each layer, whether one of its parameters has changed. For a layer without
+/// parameters, the nearest enclosing module that has some decides.
 std::vector<bool> RunningStatistics::layers_among_changed_parameters(TensorIndices changed) const {
   const std::vector<NormalizationLayer>& layers = table_.normalization_layers();
   std::vector<bool> has_changed(layers.size());

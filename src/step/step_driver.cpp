@@ -1,9 +1,12 @@
+// The state machine of a training step, which LibTorch and Python share. `Driver` runs a rank's
+// micro-batches through the framework's `StepModel`, and hands their gradients to the reducer. It
+// undoes what each micro-batch writes to the model. At the end, the ranks exchange one report,
+// check that they agree, and all take the summed gradients and micro-batch 0's writes.
+
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <distinit/detail/step_driver.hpp>
-#include <distinit/sum.hpp>
-#include <numeric>
 
 #include "collective/channel.hpp"
 #include "collective/micro_batch.hpp"
@@ -23,7 +26,7 @@
 namespace distinit::detail {
 namespace {
 
-/// Why this step's micro-batches may not make a collective call; empty if they may.
+/// Returns why this step's micro-batches may not make a collective call, or "" if they may.
 std::string collective_refusal(int micro_batches, int ranks, const StepRequest& request) {
   if (micro_batches != ranks) {
     return fmt::format(
@@ -54,7 +57,8 @@ class Driver final : public StepDriver {
     label_.assign(label);
     leave_micro_batch();
     read_table();
-    // They may be left from an earlier sum, and an optimizer would apply them for ever.
+    // Frozen parameters may have gradients from an earlier sum, which an optimizer would apply for
+    // ever.
     std::vector<std::size_t> frozen;
     for (std::size_t index = 0; index < table_.size(); ++index) {
       if (table_[index].is_parameter && !table_[index].is_summed) frozen.push_back(index);
@@ -68,7 +72,8 @@ class Driver final : public StepDriver {
   void begin_step(const StepRequest& request) override {
     leave_step();
     leave_micro_batch();
-    // An optimizer that still holds a removed parameter would apply its last gradient for ever.
+    // Drop the gradients of both the old table and the new one. An optimizer that still holds a
+    // removed parameter would otherwise apply its last gradient for ever.
     model_.drop_gradients(table_.summed());
     read_table();
     model_.drop_gradients(table_.summed());
@@ -81,9 +86,9 @@ class Driver final : public StepDriver {
     reducer_->prepare(table_.gradient_forms(), [this](std::size_t bytes) {
       return model_.allocate(bytes, /*for_sum=*/true);
     });
-    reducer_->begin(model_.stream());
+    reducer_->begin(model_.cuda_stream());
     is_used_.assign(table_.summed().size(), false);
-    has_worked_ = false;
+    has_run_micro_batch_ = false;
     request_ = request;
   }
 
@@ -111,15 +116,17 @@ class Driver final : public StepDriver {
       gradients[position] = taken[position].value_or(nullptr);
       if (taken[position]) is_used_[position] = true;
     }
-    // The gradients go first, so that they can travel meanwhile.
-    reducer_->end_leaf(index, gradients, model_.stream());
+    // The gradients are handed over first, so that their transfer overlaps with the checks for
+    // writes.
+    reducer_->end_leaf(index, gradients, model_.cuda_stream());
     statistics_.end_micro_batch(writes_.end_micro_batch(index));
-    has_worked_ = true;
+    has_run_micro_batch_ = true;
   }
 
   void skip_micro_batch(int index) override {
     static_cast<void>(reducer_->begin_leaf(index));
-    reducer_->end_leaf(index, std::vector<const void*>(table_.summed().size()), model_.stream());
+    reducer_->end_leaf(index, std::vector<const void*>(table_.summed().size()),
+                       model_.cuda_stream());
   }
 
   std::vector<std::string> finish(std::string_view results) override {
@@ -155,7 +162,7 @@ class Driver final : public StepDriver {
  private:
   [[nodiscard]] const StepRequest& open_request() const {
     if (request_) return *request_;
-    fail_input("this step has been left; run one loop over a GradientSum's leaves at a time");
+    fail_input("this step is no longer open; run one loop over a GradientSum's leaves at a time");
   }
 
   void leave_step() {
@@ -185,20 +192,22 @@ class Driver final : public StepDriver {
     return hardware ? hardware->describe() : "";
   }
 
-  /// The step's one exchange besides the sum. All ranks throw if the step would be wrong.
+  /// Collective. This is the step's only exchange besides the sum. All ranks throw if the step
+  /// would be wrong.
   std::vector<StepReport> exchange_and_check(std::int64_t step, std::string_view results) {
     model_.check_settings();
-    std::string failure = table_.lasting_change(model_.peek_table(), step);
+    std::string failure = table_.irreversible_change(model_.peek_table(), step);
     if (failure.empty()) failure = writes_.end_micro_batches(step);
     const std::string hardware = describe_hardware();
     StepReport own{.replica_hash = replica_hash(table_, writes_.hashes()),
                    .hardware_hash = hash_of(hardware),
-                   .has_worked = has_worked_,
+                   .has_run_micro_batch = has_run_micro_batch_,
                    .written = writes_.written_keys(),
                    .assignments = writes_.assignments(),
                    .running_statistics = statistics_.records(),
                    .results = std::string(results)};
-    for (std::uint32_t position = 0; has_worked_ && position < is_used_.size(); ++position) {
+    for (std::uint32_t position = 0; has_run_micro_batch_ && position < is_used_.size();
+         ++position) {
       if (!is_used_[position]) own.unused.push_back(position);
     }
 
@@ -213,16 +222,17 @@ class Driver final : public StepDriver {
     const auto differ_in = [&](std::uint64_t StepReport::* hash) {
       return std::ranges::count(reports, own.*hash, hash) != std::ssize(reports);
     };
-    if (differ_in(&StepReport::hardware_hash)) refuse_unlike_hardware(group_, hardware);
+    if (differ_in(&StepReport::hardware_hash)) refuse_different_hardware(group_, hardware);
     if (differ_in(&StepReport::replica_hash))
       compare_replicas(group_, table_, writes_.hashes(), step);
     return reports;
   }
 
-  /// Collective.
+  /// Collective. Finishes the sum. A parameter that no rank has used gets no gradient, or zeros.
   void set_gradients(std::span<const StepReport> reports) {
     const TensorIndices summed = table_.summed();
-    std::vector users(summed.size(), std::ranges::count(reports, true, &StepReport::has_worked));
+    std::vector users(summed.size(),
+                      std::ranges::count(reports, true, &StepReport::has_run_micro_batch));
     for (const StepReport& report : reports) {
       for (const std::uint32_t position : report.unused) --users[position];
     }
@@ -267,7 +277,8 @@ class Driver final : public StepDriver {
   int threads_ = 1;
   std::string framework_gpu_problem_;
 
-  /// Shared with the hooks, which a loop that was never closed may leave on the parameters.
+  /// Autograd's hooks share the reducer, since a loop that was never closed may leave them
+  /// installed.
   std::shared_ptr<GradientReducer> reducer_;
   TensorValues values_;
   WriteTracker writes_;
@@ -279,7 +290,7 @@ class Driver final : public StepDriver {
   std::optional<MicroBatchScope> micro_batch_;
   /// Whether one of this rank's micro-batches has given each summed parameter a gradient.
   std::vector<bool> is_used_;
-  bool has_worked_ = false;
+  bool has_run_micro_batch_ = false;
 };
 
 }  // namespace

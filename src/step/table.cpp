@@ -1,3 +1,5 @@
+// Keeps the step driver's list of a model's tensors, and detects changes that a step may not make.
+
 #include "step/table.hpp"
 
 #include <fmt/format.h>
@@ -90,7 +92,7 @@ std::vector<GradientForm> StepTable::gradient_forms() const {
   return forms;
 }
 
-std::string StepTable::lasting_change(const TensorTable& now, std::int64_t step) const {
+std::string StepTable::irreversible_change(const TensorTable& now, std::int64_t step) const {
   std::unordered_map<std::uint64_t, const Entry*> missing;
   for (const Entry& entry : entries_) missing[entry.id] = &entry;
 

@@ -10,15 +10,18 @@
 
 namespace distinit::detail {
 
-/// A model's `TensorTable` as a step began, and what the driver remembers of each tensor.
+/// The step driver's list of a model's parameters and buffers, as they were when the step began.
+/// The framework supplies a `TensorTable` for each step. This class adds what the driver remembers
+/// from earlier steps, and decides which parameters are summed.
 class StepTable {
  public:
   struct Entry : TensorInfo {
     /// A hash of the name, by which ranks refer to the tensor.
     std::uint64_t key = 0;
-    /// A parameter that is frozen later stays in the sum, since a micro-batch may unfreeze it.
+    /// Whether the gradient is summed. A parameter stays in the sum after it is frozen, since a
+    /// micro-batch may unfreeze it.
     bool is_summed = false;
-    /// No step has been finished with this tensor yet.
+    /// True until a step has been finished with this tensor.
     bool is_new = true;
     bool is_running_statistic = false;
 
@@ -28,9 +31,10 @@ class StepTable {
     [[nodiscard]] std::string form() const;
   };
 
-  /// Takes over a newer table. Throws if a parameter that must be summed has no summable type.
+  /// Replaces the entries by a newer table. Throws if a parameter that must be summed has no
+  /// summable type.
   void update(TensorTable table);
-  /// At the end of a step.
+  /// Clears `is_new` of every entry, at the end of a step.
   void mark_all_as_old();
 
   [[nodiscard]] std::size_t size() const { return entries_.size(); }
@@ -43,9 +47,9 @@ class StepTable {
   [[nodiscard]] TensorIndices summed() const { return summed_; }
   [[nodiscard]] std::vector<GradientForm> gradient_forms() const;
 
-  /// Why the step cannot be finished, if the model is `now` no longer the one of this table. The
-  /// text is empty if it is the same.
-  [[nodiscard]] std::string lasting_change(const TensorTable& now, std::int64_t step) const;
+  /// Compares this table with the model as it is `now`. Returns an error message if the step has
+  /// made a change that cannot be undone, such as a new parameter, or else "".
+  [[nodiscard]] std::string irreversible_change(const TensorTable& now, std::int64_t step) const;
 
  private:
   std::vector<Entry> entries_;

@@ -1,3 +1,6 @@
+// Refuses to seed a step twice. A micro-batch's random numbers follow from its step number, so a
+// repeated number would repeat the dropout masks without any sign.
+
 #include "step/used_draws.hpp"
 
 #include <fmt/format.h>
@@ -12,7 +15,8 @@
 namespace distinit::detail {
 namespace {
 
-/// The micro-batches that this rank has seeded of the step that it seeded last.
+/// The step that this rank seeded last, and which of its micro-batches were seeded. There is one
+/// for each job, which all step drivers and `seed_leaf` share.
 class LatestSeeding {
  public:
   static LatestSeeding& of(const Group& group) {
@@ -22,20 +26,20 @@ class LatestSeeding {
   /// Whether a micro-batch from `first` up to `end` has been seeded.
   [[nodiscard]] bool has(const DrawPosition& draws, int first, int end) {
     const std::scoped_lock lock(mutex_);
-    const auto next = single_.lower_bound(first);
-    return is_at(draws) && (first < from_zero_ || (next != single_.end() && *next < end));
+    const auto next = seeded_singly_.lower_bound(first);
+    return is_at(draws) && (first < seeded_below_ || (next != seeded_singly_.end() && *next < end));
   }
 
   void add_step(const DrawPosition& draws, int micro_batches) {
     const std::scoped_lock lock(mutex_);
     move_to(draws);
-    from_zero_ = std::max(from_zero_, micro_batches);
+    seeded_below_ = std::max(seeded_below_, micro_batches);
   }
 
   void add_micro_batch(const DrawPosition& draws, int micro_batch) {
     const std::scoped_lock lock(mutex_);
     move_to(draws);
-    single_.insert(micro_batch);
+    seeded_singly_.insert(micro_batch);
   }
 
  private:
@@ -46,15 +50,15 @@ class LatestSeeding {
   void move_to(const DrawPosition& draws) {
     if (is_at(draws)) return;
     draws_ = draws;
-    from_zero_ = 0;
-    single_.clear();
+    seeded_below_ = 0;
+    seeded_singly_.clear();
   }
 
   std::mutex mutex_;
   DrawPosition draws_;
-  /// The micro-batches below this number, and those in the set.
-  int from_zero_ = 0;
-  std::set<int> single_;
+  /// A micro-batch has been seeded if it is below this number, or in the set.
+  int seeded_below_ = 0;
+  std::set<int> seeded_singly_;
 };
 
 void refuse_repeated_draws(const Group& group, std::int64_t step) {

@@ -1,3 +1,5 @@
+// Hashes and copies the values of a model's tensors for the step driver, on the host or on the GPU.
+
 #include "step/values.hpp"
 
 #include <cstring>
@@ -44,7 +46,7 @@ std::vector<std::uint64_t> TensorValues::hashes_of(TensorIndices tensors) {
       buffers.push_back({address_of(values[position].data), table_[tensors[position]].bytes,
                          address_of(sums.get()) + buffers.size() * sizeof(std::uint64_t)});
     }
-    void* const stream = model_.stream();
+    void* const stream = model_.cuda_stream();
     const Context dist(group_.job());
     const device::OnGpu current(dist);
     device::Driver& driver = device::OwnGpu::of(dist).driver();
@@ -99,7 +101,7 @@ void TensorValues::copy(TensorIndices tensors, std::span<const TensorAddress> pl
                         Direction direction) {
   if (tensors.empty()) return;
   const std::vector<TensorAddress> values = model_.borrow_values(tensors);
-  void* const stream = uses_gpu_ ? model_.stream() : nullptr;
+  void* const stream = uses_gpu_ ? model_.cuda_stream() : nullptr;
   const Context dist(group_.job());
   std::optional<device::OnGpu> current;
   if (uses_gpu_) current.emplace(dist);

@@ -21,28 +21,31 @@ struct ValueCopy {
   [[nodiscard]] TensorAddress address() const { return {memory.get(), is_on_gpu}; }
 };
 
-/// Hashes, reads and writes the values of a model's tensors, wherever they are. On a GPU the work
-/// follows that of the framework's current stream, and host memory is ready when a call returns.
+/// Hashes, reads and writes the values of a model's tensors, in host memory or on the GPU. It
+/// borrows their addresses from the `StepModel` for each call. GPU work is queued on the
+/// framework's current CUDA stream, and results in host memory are complete when a call returns.
 class TensorValues {
  public:
   /// `model` and `table` must outlive it.
   TensorValues(Group group, StepModel& model, const StepTable& table)
       : group_(std::move(group)), model_(model), table_(table) {}
 
-  /// Whether tensors on the GPU are handled there. Otherwise they go through host memory.
+  /// Sets whether tensors on the GPU are handled there. Otherwise they go through host memory.
   void use_gpu(bool uses_gpu);
 
-  /// One hash for each tensor. Hashes are equal on all ranks that agree in `use_gpu`.
+  /// Returns one hash for each tensor. Equal values give equal hashes on ranks that agree in
+  /// `use_gpu`.
   [[nodiscard]] std::vector<std::uint64_t> hashes_of(TensorIndices tensors);
 
-  /// Makes `copy` fit the tensor. With `stays_on_device`, a tensor on the GPU gets memory there.
+  /// Allocates `copy` for the tensor. With `stays_on_device`, a tensor on the GPU gets GPU memory.
   void reserve(ValueCopy& copy, std::size_t tensor, bool stays_on_device);
 
-  /// Copy between each tensor and the place at the same position.
+  /// `read` copies each tensor to the address at the same position in `places`. `write` copies
+  /// back.
   void read(TensorIndices tensors, std::span<const TensorAddress> places);
   void write(TensorIndices tensors, std::span<const TensorAddress> places);
 
-  /// The tensors' values, laid end to end in host memory.
+  /// These do the same with one buffer in host memory, in which the tensors lie end to end.
   [[nodiscard]] std::vector<std::byte> read_packed(TensorIndices tensors);
   void write_packed(TensorIndices tensors, std::span<std::byte> bytes);
   [[nodiscard]] std::size_t packed_size(TensorIndices tensors) const;

@@ -1,3 +1,7 @@
+// Detects and undoes a micro-batch's writes to the model, so that every micro-batch starts from the
+// same values. A "tracked" tensor is copied, and hashed after each micro-batch. The other tensors
+// are hashed only at the start and the end of a step, and a write to one of them is an error.
+
 #include "step/write_tracker.hpp"
 
 #include <fmt/format.h>
@@ -115,7 +119,8 @@ void WriteTracker::abandon() {
   values_.write(restored, places_of(restored, &Copies::at_start));
 }
 
-/// By index: whether a tensor is tracked in every step.
+/// Returns, by index in the table, whether a tensor is tracked in every step and not only in its
+/// first.
 std::vector<bool> WriteTracker::choose_permanent() const {
   const std::size_t trained_bytes = values_.packed_size(table_.summed());
   std::vector<bool> is_permanent(table_.size());
@@ -137,8 +142,8 @@ std::vector<bool> WriteTracker::choose_permanent() const {
   return is_permanent;
 }
 
-/// The ranks compare their hashes at the end of a step. So one of them is enough to know a tensor's
-/// hash at the start.
+/// Returns the untracked tensors that this rank hashes at the start of a step. One rank for each
+/// tensor is enough, because all ranks compare their hashes at the end.
 std::vector<std::size_t> WriteTracker::own_share_of_untracked() const {
   std::vector<std::size_t> share;
   // Only the summed parameters are sure to be the same list on all ranks.
@@ -156,7 +161,8 @@ std::vector<std::size_t> WriteTracker::own_share_of_untracked() const {
   return share;
 }
 
-/// Drops all other copies.
+/// Copies those of `tensors` that have changed since their last copy. It drops the copies of all
+/// others.
 void WriteTracker::copy_start_values(TensorIndices tensors, const std::vector<bool>& is_permanent) {
   std::unordered_map<std::uint64_t, Copies> earlier = std::exchange(copies_, {});
   std::vector<std::size_t> outdated;

@@ -32,13 +32,15 @@ class WriteTracker {
 
   void begin_step();
   /// Returns the model to its state at the start of the step. If this rank has no other
-  /// micro-batch, values that were written in place stay. Returns the tensors that it changed.
+  /// micro-batch, values that were written in place stay. Returns the tensors that the micro-batch
+  /// has changed.
   [[nodiscard]] std::vector<std::size_t> end_micro_batch(int index);
-  /// After this rank's last micro-batch. Returns why the step cannot be finished, or nothing.
+  /// Call this after the rank's last micro-batch. Returns an error message if an untracked tensor
+  /// was written, or else "".
   [[nodiscard]] std::string end_micro_batches(std::int64_t step);
 
-  /// By index in the table: a hash for the ranks to compare. It is of the values that a tracked
-  /// tensor began the step with, and that any other ended it with.
+  /// The hashes for the ranks to compare, by index in the table. A tracked tensor's hash is of its
+  /// values at the start of the step. Any other tensor's is of its values at the end.
   [[nodiscard]] const std::vector<std::uint64_t>& hashes() const { return hashes_; }
   /// The keys of the tensors that this rank's micro-batches have written in place.
   [[nodiscard]] std::vector<std::uint64_t> written_keys() const;
@@ -46,9 +48,9 @@ class WriteTracker {
   [[nodiscard]] const std::string& assignments() const { return assignments_; }
 
   /// Gives the written tensors the values that this rank's first micro-batch left.
-  /// `written_anywhere` are the keys of all ranks.
+  /// `written_anywhere` are the keys that any rank has written, which are tracked from now on.
   void keep_first_writes(std::span<const std::uint64_t> written_anywhere);
-  /// For a step that is left early.
+  /// Undoes the writes of a step that is left early.
   void abandon();
 
  private:
@@ -69,17 +71,19 @@ class WriteTracker {
   StepModel& model_;
   const StepTable& table_;
   TensorValues& values_;
+  // This rank's first micro-batch, and whether this rank or any rank has more than one.
   int first_own_;
   bool has_several_own_;
   bool any_rank_has_several_;
   int rank_;
   int ranks_;
 
-  /// By key. They last from step to step, so that a tensor which stays the same is copied once.
+  /// The copies by key. They last from step to step, so that an unchanged tensor is copied only
+  /// once.
   std::unordered_map<std::uint64_t, Copies> copies_;
   std::unordered_set<std::uint64_t> ever_written_;
 
-  // Of the current step.
+  // These describe the current step.
   std::vector<std::size_t> tracked_;
   std::vector<std::size_t> untracked_;
   /// The untracked tensors whose hashes this rank took at the start.

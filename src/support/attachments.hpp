@@ -8,10 +8,11 @@
 
 namespace distinit::detail {
 
-/// State that higher layers keep with a job or a group, one object of each type.
+/// Lets a higher layer keep its state with a job or a group, whose class cannot name that layer's
+/// types. It holds at most one object of each type, which lives as long as the job or group does.
 class Attachments {
  public:
-  /// The first call makes it from `arguments`. Safe from several threads.
+  /// Returns the `T`. The first call constructs it from `arguments`. Thread-safe.
   template <class T, class... Arguments>
   T& get(Arguments&&... arguments) {
     const std::scoped_lock lock(mutex_);

@@ -2,16 +2,17 @@
 
 namespace distinit::detail {
 
-/// Which copy of a loop runs. All copies give the same bits, which tests check by naming each.
-enum class Instructions { portable, avx2 };
+/// Some hot loops are compiled twice: for any CPU, and for AVX2. This selects one version. Both
+/// give the same bits, which the tests check by running each.
+enum class Instructions { baseline, avx2 };
 
 [[nodiscard]] inline Instructions best_instructions() noexcept {
 #ifdef __x86_64__
-  // A user's static initializer may get here before the one that examines the CPU.
+  // A user's static initializer may call this before the compiler's CPU detection has run.
   static const bool has_avx2 = (__builtin_cpu_init(), __builtin_cpu_supports("avx2"));
   if (has_avx2) return Instructions::avx2;
 #endif
-  return Instructions::portable;
+  return Instructions::baseline;
 }
 
 }  // namespace distinit::detail

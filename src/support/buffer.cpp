@@ -5,6 +5,7 @@
 namespace distinit::detail {
 namespace {
 
+/// Set when a job fails with MPI transfers in flight. Freeing a `Buffer` is unsafe from then on.
 std::atomic<bool> keeps_buffers = false;
 
 }  // namespace

@@ -9,14 +9,16 @@
 
 namespace distinit::detail {
 
-/// For a job that has failed while MPI still has a transfer: from now on no `Buffer` is freed.
+/// From now on no `Buffer` is freed. A job calls this when it fails while MPI still has a transfer
+/// in flight, which may write to a buffer at any later time.
 void keep_buffers_for_ever() noexcept;
 [[nodiscard]] bool buffers_are_kept() noexcept;
 
-/// Uninitialized memory that only ever grows, so that a steady step allocates nothing.
+/// Uninitialized scratch memory that grows and never shrinks, so that a repeated training step
+/// allocates nothing. It is aligned to a cache line, and a large buffer asks for huge pages.
 class Buffer {
  public:
-  /// Room for `count` values. Growing loses the contents.
+  /// Returns memory for `count` values. The old contents are lost if the buffer has to grow.
   template <class T>
   T* room_for(std::size_t count) {
     if (count * sizeof(T) > bytes_) grow(count * sizeof(T));

@@ -12,8 +12,8 @@ inline constexpr std::size_t cache_line_bytes = 64;
   return reinterpret_cast<std::uintptr_t>(place) % cache_line_bytes;
 }
 
-/// How many of `count` values come before the next start of a cache line. A loop that peels those
-/// off has no vector that spans two cache lines.
+/// Returns how many of `count` values lie before the next cache line boundary. A loop that handles
+/// these values separately then has no vector access that spans two cache lines.
 template <class T>
 [[nodiscard]] std::size_t values_before_line(const T* values, std::size_t count) {
   return std::min(count,

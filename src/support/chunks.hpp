@@ -6,7 +6,7 @@
 
 namespace distinit::detail {
 
-/// As `std::views::chunk` of C++23.
+/// Calls `visit` with consecutive parts of `values`, each of at most `longest` elements.
 template <class T>
 void for_each_chunk(std::span<T> values, std::size_t longest, const auto& visit) {
   for (std::size_t done = 0; done < values.size(); done += longest)

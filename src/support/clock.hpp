@@ -8,9 +8,9 @@ namespace distinit::detail {
 
 using Clock = std::chrono::steady_clock;
 
-/// Leaves out the time in which this process was stopped, as by a scheduler or a debugger, so that
-/// a job that is resumed does not find its deadlines passed. Read it more often than
-/// `longest_step`.
+/// A clock that does not count the time in which this process was suspended, as by a scheduler or a
+/// debugger. A resumed job therefore does not find its deadlines passed. The clock advances by at
+/// most `longest_step` between two readings, so read it more often than that.
 class RunningClock {
  public:
   static constexpr Clock::duration longest_step = std::chrono::milliseconds(500);

@@ -1,3 +1,5 @@
+// Replacements for memcpy on memory that ranks share, and on data that is too large for the cache.
+
 #include "support/copies.hpp"
 
 #include <algorithm>
@@ -38,7 +40,7 @@ DISTINIT_VECTOR_CLONES void trade_each(std::byte* slot, std::byte* taken, const 
   }
 }
 
-/// Has `copy_whole_lines` write the cache lines that lie wholly within the target.
+/// Copies the unaligned head and tail itself, and the cache lines in between by `copy_whole_lines`.
 void copy_by_lines(std::span<const std::byte> bytes, void* to, const auto& copy_whole_lines) {
   auto* const target = static_cast<std::byte*>(to);
   const std::size_t head = values_before_line(target, bytes.size());
@@ -50,7 +52,7 @@ void copy_by_lines(std::span<const std::byte> bytes, void* to, const auto& copy_
 }
 
 #ifdef __x86_64__
-DISTINIT_AVX2 void stream_lines(const std::byte* from, std::byte* to, std::size_t lines) {
+DISTINIT_AVX2 void store_non_temporal(const std::byte* from, std::byte* to, std::size_t lines) {
   for (std::size_t done = 0; done < lines * cache_line_bytes; done += sizeof(__m256i)) {
     _mm256_stream_si256(reinterpret_cast<__m256i*>(to + done),
                         _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + done)));
@@ -77,7 +79,8 @@ void trade_between_cores(std::byte* slot, std::span<std::byte> taken,
 
 void copy_non_temporal(std::span<const std::byte> bytes, void* to) {
 #ifdef __x86_64__
-  if (best_instructions() == Instructions::avx2) return copy_by_lines(bytes, to, stream_lines);
+  if (best_instructions() == Instructions::avx2)
+    return copy_by_lines(bytes, to, store_non_temporal);
 #endif
   std::ranges::copy(bytes, static_cast<std::byte*>(to));
 }

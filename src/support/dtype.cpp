@@ -9,6 +9,7 @@ struct DTypeTraits {
   std::size_t size;
 };
 
+/// In the order of the enumerators of `DType`.
 constexpr auto dtype_traits = std::to_array<DTypeTraits>({
     {"bool", 1},
     {"int8", 1},

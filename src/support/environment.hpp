@@ -8,7 +8,8 @@
 
 namespace distinit::detail {
 
-/// A copy of the environment, so that what reads it can be tested on a made-up one.
+/// Environment variables by name. Code takes this copy instead of calling getenv(), so that tests
+/// can pass any environment.
 using Environment = std::map<std::string, std::string, std::less<>>;
 
 [[nodiscard]] Environment read_environment();

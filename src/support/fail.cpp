@@ -5,6 +5,7 @@
 namespace distinit::detail {
 namespace {
 
+/// The start of this process's messages, such as "rank 3 (node1): ". It is empty outside a job.
 Guarded<std::string>& own_prefix() { return immortal<Guarded<std::string>, SharedError>(); }
 
 }  // namespace

@@ -9,6 +9,8 @@
 
 #include "support/hidden.hpp"
 
+// The functions by which distinit throws its errors. Each adds this rank's name to the message.
+
 namespace distinit::detail {
 
 /// An error that every rank throws, so that only one of them should print it.
@@ -17,22 +19,22 @@ class SharedError : public Error {
   SharedError(ErrorKind kind, const std::string& message, bool is_reporter)
       : Error(kind, message), is_reporter_(is_reporter) {}
 
-  /// Whether this rank should print the error. True on at most one rank, and on none if the message
-  /// has been logged already.
+  /// Whether this rank should print the error. It is true on at most one rank, and on none if the
+  /// message has been logged already.
   [[nodiscard]] bool is_reporter() const noexcept { return is_reporter_; }
 
  private:
   bool is_reporter_;
 };
 
-/// A collective call from the wrong thread, process or handler. It has not begun, so the other
-/// ranks know nothing of it and the job can go on.
+/// The error for a collective call from the wrong thread, process or handler. The call has not
+/// begun, so the other ranks know nothing of it and the job can continue.
 class RefusedCall : public Error {
  public:
   explicit RefusedCall(const std::string& message) : Error(ErrorKind::input, message) {}
 };
 
-/// Says how this process names itself from now on, such as "rank 3 (node1)".
+/// Sets the name that prefixes this process's messages, such as "rank 3 (node1)".
 void set_own_name(std::string name);
 
 /// "rank 3 (node1): message", or the bare message outside a job.
@@ -41,7 +43,7 @@ void set_own_name(std::string name);
 /// Undoes `with_own_name`, so that equal messages from several ranks can be merged.
 [[nodiscard]] std::string without_own_name(std::string_view message);
 
-/// Throws on this rank alone. The message gives the value and the remedy; the rank is added here.
+/// Throws an `Error` on this rank only. The message should give the value and the remedy.
 template <class... Args>
 [[noreturn]] DISTINIT_HIDDEN void fail(ErrorKind kind, fmt::format_string<Args...> message,
                                        Args&&... args) {

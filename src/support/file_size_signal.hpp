@@ -5,8 +5,9 @@
 
 namespace distinit::detail {
 
-/// While it lives, a write of this thread that passes `ulimit -f` fails with EFBIG, which can be
-/// reported, where SIGXFSZ would kill the process. The program's handling of that signal stays.
+/// Blocks SIGXFSZ on this thread for a scope. A write that exceeds `ulimit -f` then fails with
+/// EFBIG, which can be reported, instead of killing the process. The destructor discards a pending
+/// signal, and the program's own signal handlers are not touched.
 class FileSizeSignalGuard {
  public:
   FileSizeSignalGuard() {

@@ -5,8 +5,9 @@
 
 namespace distinit::detail {
 
-/// What went wrong on one rank during start-up. It travels as data, so nobody is left waiting. The
-/// texts do not name the rank, so that equal ones can be merged.
+/// The errors and warnings that one rank collects during start-up. They are sent to the other ranks
+/// instead of being thrown, so that no rank is left waiting. The texts do not name the rank, so
+/// that equal texts from several ranks can be merged.
 struct Findings {
   std::vector<std::string> errors{};
   std::vector<std::string> warnings{};

@@ -4,10 +4,10 @@
 
 namespace distinit::detail {
 
-/// A thread's rounding, and whether it flushes subnormals to zero.
+/// A thread's floating-point mode: its rounding, and whether it flushes subnormals to zero.
 class FloatMode {
  public:
-  /// This thread's.
+  /// Captures the calling thread's mode.
   FloatMode() noexcept { fegetmode(&mode_); }
 
   void apply() const noexcept { fesetmode(&mode_); }

@@ -9,7 +9,8 @@
 namespace distinit::detail {
 namespace {
 
-/// Cached, since every collective checks it and getpid() would be a system call.
+/// Whether this process is a rank's child, such as a data loader's worker. Every collective checks
+/// this flag, and comparing process ids would cost a system call.
 std::atomic<bool> is_child = false;
 
 }  // namespace

@@ -2,19 +2,20 @@
 
 #include <string_view>
 
-// A rank's child process may read its context, but is not part of the job.
+// Tells a rank from its child processes, such as a data loader's workers. A child may read the
+// rank's context, but it is not part of the job and must not communicate.
 
 namespace distinit::detail {
 
 /// From now on, a process that is forked from this one knows that it is a child.
 void install_fork_handler();
 
-/// For a child that was started with exec, where the fork handler has no effect.
+/// Marks this process as a child. It is needed after exec, which discards the fork handler's mark.
 void become_child_process() noexcept;
 
 [[nodiscard]] bool is_child_process() noexcept;
 
-/// Throws in a child. `call` is such as "barrier".
+/// Throws if this process is a child. `call` names the refused function, such as "barrier".
 void refuse_in_child(std::string_view call);
 
 }  // namespace distinit::detail

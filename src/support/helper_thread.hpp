@@ -11,7 +11,8 @@
 
 namespace distinit::detail {
 
-/// First in each thread of ours: the program's signal handlers expect its own threads.
+/// Each thread that distinit starts calls this first. It blocks all signals, because the program's
+/// signal handlers expect to run on the program's own threads.
 inline void begin_helper_thread() {
   sigset_t all_signals;
   sigfillset(&all_signals);
@@ -19,8 +20,9 @@ inline void begin_helper_thread() {
   pthread_setname_np(pthread_self(), "distinit");
 }
 
-/// Starts a call that may never return, such as one that needs a lock of a stuck thread. The caller
-/// can give up on the future, so `call` must own whatever it uses.
+/// Runs `call` on a detached thread. Use it for a call that may never return, such as one that
+/// needs a lock which a stuck thread holds. The caller may abandon the future, so `call` must own
+/// whatever it uses.
 template <class Call>
 [[nodiscard]] auto start_detached(Call call) {
   std::packaged_task<decltype(call())()> task(std::move(call));
@@ -32,14 +34,15 @@ template <class Call>
   return result;
 }
 
-/// Makes calls for a library that keeps its state by thread. It serves one caller at a time, and is
-/// never destroyed: that state must last as long as the library does.
+/// One thread that makes all calls into a library which keeps thread-local state, as some versions
+/// of NCCL do. It serves one caller at a time. It is never destroyed, because that state must last
+/// as long as the library does.
 class ProxyThread {
  public:
   ProxyThread() { std::thread(&ProxyThread::serve, this).detach(); }
   ~ProxyThread() = delete;
 
-  /// Returns when `call` has, and throws what it threw.
+  /// Runs `call` on the thread, waits for it, and rethrows its exception.
   void run(const std::function<void()>& call) {
     next_ = std::packaged_task<void()>(call);
     std::future<void> done = next_.get_future();

@@ -1,5 +1,5 @@
 #pragma once
 
-/// Keeps a function out of the library's exports. For those whose signatures have another library's
-/// types, whose layout may differ between the library and its users.
+/// Keeps a function out of libdistinit's exported symbols. Use it if the signature has a type of
+/// another library, such as fmt, whose layout may differ between libdistinit and its users.
 #define DISTINIT_HIDDEN [[gnu::visibility("hidden")]]

@@ -5,15 +5,15 @@
 
 namespace distinit::detail {
 
-/// The one `T` for each `Tag`. It is never destroyed, because teardown runs among the destructors
-/// of statics and other threads may outlive them.
+/// Returns a process-wide `T`, one for each `Tag`. The object is never destroyed, because teardown
+/// runs among the destructors of statics, and other threads may outlive those destructors.
 template <class T, class Tag = T>
 T& immortal() {
   static T* const instance = new T();
   return *instance;
 }
 
-/// A value that several threads copy in and out.
+/// A value behind a mutex, which threads copy in and out.
 template <class T>
 class Guarded {
  public:

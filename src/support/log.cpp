@@ -1,3 +1,5 @@
+// Sends log messages to the program's handler, or to stderr if it has none or if that throws.
+
 #include "support/log.hpp"
 
 #include <fmt/format.h>
@@ -29,7 +31,7 @@ std::string_view tag_of(LogLevel level) {
 }
 
 void write_to_stderr(LogLevel level, std::string_view message) {
-  // One write, so that ranks' lines do not interleave.
+  // A single write keeps the lines of different ranks from interleaving.
   const std::string line = fmt::format("distinit: {}{}\n", tag_of(level), message);
   std::fwrite(line.data(), 1, line.size(), stderr);
 }

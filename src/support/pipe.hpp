@@ -8,7 +8,8 @@
 
 namespace distinit::detail {
 
-/// Collects the short output of another process. Neither end ever blocks, and it needs no disk.
+/// A pipe that collects the short output of another process without a temporary file. Neither end
+/// ever blocks, so output beyond the pipe's capacity is lost.
 class Pipe {
  public:
   Pipe() {

@@ -1,3 +1,5 @@
+// File operations that lose no data, even if several processes use one file name.
+
 #include "support/safe_files.hpp"
 
 #include <fcntl.h>
@@ -15,8 +17,8 @@ namespace {
 
 std::error_code error_in_errno() { return {errno, std::generic_category()}; }
 
-/// False if another process holds it. Unlike flock(), this lock does not pass to forked children.
-/// On a file system without locks, it counts as taken.
+/// Returns false if another process holds the lock. Unlike flock(), this lock does not pass to
+/// forked children. On a file system without locks, it returns true.
 bool take_file_lock(int file, bool waits) {
   struct flock whole_file{};
   whole_file.l_type = F_WRLCK;
@@ -75,12 +77,12 @@ int create_locked(const std::filesystem::path& path, bool waits) {
     if (!is_new && errno != EEXIST) return -1;
     if (!is_new) file = open(path.c_str(), O_WRONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
     if (file < 0) {
-      // A link, or a file that we may not write.
+      // The name is a symbolic link, or a file that we may not write. Remove it and try again.
       if (errno == ENOENT || unlink(path.c_str()) == 0) continue;
       return -1;
     }
     const bool is_locked = take_file_lock(file, waits);
-    // Its last holder may have renamed or removed it meanwhile.
+    // The lock's previous holder may have renamed or removed the file meanwhile.
     const bool is_ours = is_locked && is_file_at(file, path);
     if (is_ours && is_new) return file;
     int error = is_locked ? 0 : EAGAIN;

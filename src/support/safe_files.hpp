@@ -4,14 +4,14 @@
 #include <string_view>
 #include <system_error>
 
-// Writing files so that none is lost, even if several processes use one name.
+// File operations that lose no data, even if several processes use one file name.
 
 namespace distinit::detail {
 
 /// Writes all of `bytes`. Passing `ulimit -f` is an error like a full disk, and raises no signal.
 [[nodiscard]] std::error_code write_all(int file, std::string_view bytes);
 
-/// Makes or overwrites the file at `path`.
+/// Creates or overwrites the file at `path`.
 [[nodiscard]] std::error_code write_file(const std::filesystem::path& path, std::string_view bytes);
 
 /// The first of PATH.1, PATH.2 and so on that is not taken.
@@ -21,9 +21,9 @@ namespace distinit::detail {
 /// on writing to it.
 [[nodiscard]] std::error_code set_aside(const std::filesystem::path& path);
 
-/// Opens a new, empty file for writing, and locks it against other processes until it is closed.
-/// A file that a dead process left is replaced. If a live one holds it, this waits or fails with
-/// EAGAIN. Returns -1 and sets errno on failure.
+/// Creates an empty file for writing, and locks it against other processes until it is closed. A
+/// file that a dead process left at `path` is replaced. If a live process holds the lock, this
+/// waits if `waits` is set, and otherwise fails with EAGAIN. Returns -1 and sets errno on failure.
 [[nodiscard]] int create_locked(const std::filesystem::path& path, bool waits);
 
 /// The file that `path` leads to through symbolic links. That file need not exist yet.

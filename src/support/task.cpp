@@ -1,3 +1,5 @@
+// Recycles the memory of `Task` coroutine frames, so that a repeated collective allocates nothing.
+
 #include "support/task.hpp"
 
 #include <array>
@@ -8,7 +10,8 @@ namespace {
 
 constexpr std::size_t frame_granule = 32;
 
-/// A few spare frames for each size, in granules. A frame may be freed on another thread.
+/// Four lock-free slots for each frame size, which is counted in granules. The slots are shared by
+/// all threads, since a frame may be freed on another thread than the one that allocated it.
 std::array<std::array<std::atomic<void*>, 4>, 64> spare_frames{};
 
 std::size_t granules_of(std::size_t bytes) { return (bytes + frame_granule - 1) / frame_granule; }

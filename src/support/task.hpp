@@ -10,12 +10,12 @@ namespace distinit::detail {
 /// What one poll has achieved.
 enum class Step { blocked, advanced, done };
 
-/// A coroutine that runs only while it is polled. An algorithm is written once, as straight code
-/// that awaits other tasks or `until(condition)`; a blocking call, `Work::test` and the progress
-/// thread all just poll it.
+/// A coroutine that runs only while it is polled. Each collective is written once, as sequential
+/// code that awaits other tasks or `until(condition)`. A blocking call, `Work::test` and the
+/// progress thread all run it in the same way, by calling `poll`.
 ///
 /// A task starts at its first poll, so whatever it takes by reference must outlive it. An exception
-/// goes to whoever polls, and cannot be caught by a task that awaits it.
+/// goes to the caller of `poll`, and cannot be caught by an awaiting task.
 class [[nodiscard]] Task {
  public:
   struct promise_type {  // NOLINT(readability-identifier-naming): the language asks for this name.
@@ -63,7 +63,8 @@ class [[nodiscard]] Task {
     if (handle_) handle_.destroy();
   }
 
-  /// Runs until it would have to wait. Do not poll it again once it is done or has thrown.
+  /// Runs the task until it would have to wait. Do not call this after the task is done or has
+  /// thrown.
   Step poll() {
     const promise_type& promise = handle_.promise();
     const Step awaited = promise.poll != nullptr ? promise.poll(promise.awaiter) : Step::done;
@@ -83,8 +84,8 @@ class [[nodiscard]] Task {
   Handle handle_;
 };
 
-/// To be awaited. `is_ready` must be trivially destructible, since GCC 12 may destroy a lambda in
-/// such an expression twice.
+/// `co_await until(is_ready)` suspends a task until `is_ready()` returns true. `is_ready` must be
+/// trivially destructible, since GCC 12 may destroy a lambda in such an expression twice.
 [[nodiscard]] auto until(auto is_ready) {
   static_assert(std::is_trivially_destructible_v<decltype(is_ready)>);
   return Task::Awaiter([is_ready] { return is_ready() ? Step::done : Step::blocked; });

@@ -7,7 +7,8 @@
 namespace distinit::detail {
 namespace {
 
-std::string with_letters_moved(std::string_view text, char from, char to) {
+/// Maps the 26 ASCII letters that start at `from` to those that start at `to`.
+std::string with_case_changed(std::string_view text, char from, char to) {
   std::string result(text);
   for (char& c : result) {
     if (c >= from && c < from + 26) c = static_cast<char>(c - from + to);
@@ -15,6 +16,7 @@ std::string with_letters_moved(std::string_view text, char from, char to) {
   return result;
 }
 
+/// Whether `byte` is a continuation byte of UTF-8.
 bool continues_character(char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) == 0x80U; }
 
 }  // namespace
@@ -26,9 +28,9 @@ std::string_view trimmed(std::string_view text) {
   return text.substr(first, text.find_last_not_of(blanks) - first + 1);
 }
 
-std::string lower_case(std::string_view text) { return with_letters_moved(text, 'A', 'a'); }
+std::string lower_case(std::string_view text) { return with_case_changed(text, 'A', 'a'); }
 
-std::string upper_case(std::string_view text) { return with_letters_moved(text, 'a', 'A'); }
+std::string upper_case(std::string_view text) { return with_case_changed(text, 'a', 'A'); }
 
 std::vector<std::string_view> split(std::string_view text, char separator) {
   std::vector<std::string_view> parts;

@@ -10,17 +10,17 @@
 
 namespace distinit::detail {
 
-/// Without surrounding blanks, tabs, CR and LF.
+/// Returns `text` without the blanks, tabs and line ends around it.
 [[nodiscard]] std::string_view trimmed(std::string_view text);
 
 /// ASCII only, whatever the locale.
 [[nodiscard]] std::string lower_case(std::string_view text);
 [[nodiscard]] std::string upper_case(std::string_view text);
 
-/// Keeps empty parts, so the result is never empty.
+/// Splits at each `separator`. Empty parts are kept, so the result is never empty.
 [[nodiscard]] std::vector<std::string_view> split(std::string_view text, char separator);
 
-/// The whole of `text` as a number, if it is one and fits.
+/// Parses all of `text`. Returns nothing if it is no number, or is out of the type's range.
 template <class Number>
 [[nodiscard]] std::optional<Number> parse_number(std::string_view text) {
   Number value{};
@@ -30,16 +30,16 @@ template <class Number>
   return value;
 }
 
-/// A user's text for a message: in quotes, control characters escaped, cut if very long.
+/// Quotes a user's text for a message. Control characters are escaped, and a long text is cut.
 [[nodiscard]] std::string in_quotes(std::string_view text);
 
-/// Ascending numbers as "0-3,7".
+/// Formats ascending numbers as "0-3,7".
 [[nodiscard]] std::string format_ranges(std::span<const int> numbers);
 
-/// "1 GPU", "4 GPUs".
+/// Returns such as "1 GPU" or "4 GPUs".
 [[nodiscard]] std::string counted(std::size_t count, std::string_view noun);
 
-/// As `exec` takes them: with a null at the end. They point into `texts`.
+/// Returns the null-terminated array that `exec` takes. Its pointers point into `texts`.
 [[nodiscard]] std::vector<char*> pointers_to(std::span<const std::string> texts);
 
 /// What `errno` value `code` means.

@@ -1,3 +1,5 @@
+// Builds BERT's pre-training samples: it pairs sentences and masks some of their words.
+
 #include "batch.hpp"
 
 #include <algorithm>
@@ -8,7 +10,7 @@ namespace {
 using distinit::RandomStream;
 using distinit::UniformInt;
 
-/// Half the time the sentence after `first`, else any other.
+/// Returns the sentence after `first` half of the time, and otherwise any other sentence.
 std::int64_t choose_second(Split split, std::int64_t first, RandomStream& random) {
   const std::int64_t next = first + 1;
   if (random.draw(UniformInt(0, 2)) == 1) return next;
@@ -26,7 +28,8 @@ void append_sentence(Batch& batch, std::span<const Token> sentence, int segment,
   batch.segments.resize(batch.tokens.size(), segment);
 }
 
-/// As in BERT: 15% of the words are predicted. Of ten such, eight are hidden and one is replaced.
+/// As in BERT, 15% of the words are predicted. Of those, 80% are masked and 10% are replaced at
+/// random.
 void mask_words(Batch& batch, std::vector<std::int64_t> word_positions, int max_predictions,
                 std::int64_t vocabulary, RandomStream& random) {
   const std::int64_t share = (std::ssize(word_positions) * 15 + 50) / 100;

@@ -11,9 +11,10 @@
 
 namespace trainer {
 
-/// The samples of one leaf. Each is "[CLS] first sentence [SEP] second sentence [SEP]", padded.
+/// The samples of one leaf (micro-batch), as BERT's inputs and targets. Each sample is "[CLS] first
+/// sentence [SEP] second sentence [SEP]", padded to a fixed length.
 struct Batch {
-  /// A row for each sample: its tokens, and 1 where they belong to the second sentence.
+  /// These have a row for each sample. `segments` is 1 at the tokens of the second sentence.
   std::vector<std::int64_t> tokens;
   std::vector<std::int64_t> segments;
   /// For each prediction: its place in `tokens`, and the token that stood there.
@@ -25,7 +26,7 @@ struct Batch {
   [[nodiscard]] std::int64_t samples() const { return std::ssize(is_next); }
   [[nodiscard]] std::int64_t predictions() const { return std::ssize(answers); }
 
-  /// For the audit.
+  /// Views of all fields, for the audit's trace.
   [[nodiscard]] std::vector<distinit::TensorView> views() const;
 };
 

@@ -1,3 +1,5 @@
+// The BERT model of distinit-train, in plain LibTorch. Only its initial weights use distinit.
+
 #include "bert.hpp"
 
 #include <cmath>
@@ -17,7 +19,8 @@ Tensor summed_cross_entropy(const Tensor& scores, const Tensor& answers) {
   return torch::nll_loss(scores.log_softmax(1), answers, {}, at::Reduction::Sum);
 }
 
-/// LibTorch's own normal draws change with the processor's instruction set.
+/// Draws the weights from distinit's random stream, since LibTorch's normal draws depend on the
+/// CPU.
 void initialize(const torch::nn::Module& model, distinit::RandomStream random) {
   const distinit::TruncatedNormal<float> distribution(0.0F, 0.02F);
   for (const auto& parameter : model.named_parameters()) {

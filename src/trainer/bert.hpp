@@ -14,7 +14,8 @@
 
 namespace trainer {
 
-/// Cross-entropies, summed and not averaged, since a mean of leaves' means is not the mean.
+/// The cross-entropies of a micro-batch, summed over its predictions. They are not averaged,
+/// because micro-batches hold different numbers of predictions.
 struct Losses {
   torch::Tensor masked_words;
   torch::Tensor next_sentence;
@@ -25,7 +26,8 @@ class EncoderLayer;
 /// BERT with both of its pre-training heads. The word embeddings also score the predictions.
 class Bert : public torch::nn::Module {
  public:
-  /// On the CPU. The weights come from `random`, so they are the same on any rank and processor.
+  /// Builds the model on the CPU. The weights come from `random`, so they are the same on any rank
+  /// and processor.
   Bert(const ModelShape& shape, double dropout, const distinit::RandomStream& random);
 
   /// Needs at least one sample.

@@ -1,9 +1,11 @@
+// Saves and loads the checkpoints of distinit-train. A checkpoint is a safetensors file with the
+// weights and the optimizer's state. Its metadata holds the step, the settings and a checksum.
+
 #include "checkpoint.hpp"
 
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
-#include <charconv>
 #include <distinit/error.hpp>
 #include <distinit/log.hpp>
 #include <iostream>
@@ -12,6 +14,7 @@
 
 #include "files.hpp"
 #include "safetensors.hpp"
+#include "support/text.hpp"
 
 namespace trainer {
 namespace {
@@ -29,6 +32,7 @@ std::optional<at::ScalarType> float_type(const std::string& dtype) {
   return std::nullopt;
 }
 
+/// An open safetensors file.
 class StoredTensors {
  public:
   explicit StoredTensors(const std::string& path)
@@ -52,7 +56,7 @@ class StoredTensors {
     return manifest;
   }
 
-  /// Fills `target`, or says why not.
+  /// Fills `target` from the tensor of the same name. Returns the reason if that does not fit.
   [[nodiscard]] std::optional<std::string> load(const distinit::torch::NamedTensor& target) {
     const auto entry = std::ranges::find(header_.tensors, target.name, &safetensors::Entry::name);
     if (entry == header_.tensors.end()) return "it is not in the file";
@@ -76,7 +80,7 @@ class StoredTensors {
   safetensors::Header header_;
 };
 
-/// Covers the step too, since a wrong one would resume without complaint.
+/// The checksum covers the step too, since a run would resume from a wrong step without any error.
 std::string checksum(std::span<const distinit::TensorView> tensors, std::int64_t step) {
   std::vector<distinit::TensorView> parts(tensors.begin(), tensors.end());
   parts.push_back(distinit::view_of("step", std::span(&step, 1)));
@@ -134,9 +138,8 @@ std::int64_t load_checkpoint(const std::string& path, const RunState& state) {
       refuse_damaged(path, c10::str("it needs '", target.name, "', but ", *mismatch));
     }
   }
-  const std::string step_text = stored.metadata_value("step");
-  std::int64_t step = -1;
-  std::from_chars(step_text.data(), step_text.data() + step_text.size(), step);
+  const std::int64_t step =
+      distinit::detail::parse_number<std::int64_t>(stored.metadata_value("step")).value_or(-1);
   if (step < 0 || stored.metadata_value("checksum") !=
                       checksum(distinit::torch::HostTensors(state.tensors()).views(), step)) {
     refuse_damaged(path, "its checksum does not match");

@@ -1,3 +1,5 @@
+// Reads the text files of distinit-train, cuts them into sentences, and builds the vocabulary.
+
 #include "corpus.hpp"
 
 #include <algorithm>
@@ -14,11 +16,11 @@
 namespace trainer {
 namespace {
 
-/// The stop in "1." or "e.g." ends no sentence.
+/// A sentence has at least this many tokens, so the full stop in "1." or "e.g." does not end one.
 constexpr std::int64_t shortest_sentence = 5;
 constexpr std::int64_t max_validation_sentences = 129;
 
-/// Numbers the words as they come, until it is known which are common.
+/// Counts the words, and gives each a provisional number in the order of first appearance.
 class WordCounter {
  public:
   struct Word {

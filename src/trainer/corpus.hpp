@@ -23,7 +23,8 @@ inline constexpr Token first_word_token = 5;
 inline constexpr std::size_t max_text_bytes = std::size_t{1} << 30;
 inline constexpr std::size_t min_sentences = 30;
 
-/// Consecutive sentences. Each but the last begins a sample.
+/// The range of sentences for training or for validation. Each sentence but the last begins a
+/// sample.
 struct Split {
   std::int64_t first = 0;
   std::int64_t sentences = 0;
@@ -31,6 +32,7 @@ struct Split {
   [[nodiscard]] std::int64_t samples() const { return sentences - 1; }
 };
 
+/// The training text, as token numbers that are divided into sentences.
 struct Corpus {
   /// The special tokens, then the commonest words that the model has room for.
   std::vector<std::string> vocabulary;

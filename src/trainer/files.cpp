@@ -1,3 +1,6 @@
+// Opens the input files of distinit-train, and replaces its checkpoint atomically: the bytes go to
+// a locked PATH.partial, which is then renamed.
+
 #include "files.hpp"
 
 #include <fcntl.h>
@@ -11,13 +14,15 @@
 
 #include "refuse.hpp"
 #include "support/safe_files.hpp"
+#include "support/text.hpp"
 
 namespace trainer {
 namespace {
 
-std::string last_error() { return std::generic_category().message(errno); }
+using distinit::detail::system_message;
 
-/// The file behind any symbolic links, so that the links stay. It need not be there yet.
+/// Follows symbolic links, so that the file is replaced and the links stay. The file need not
+/// exist.
 std::filesystem::path file_to_replace(const std::string& path) {
   std::filesystem::path file = distinit::detail::follow_symlinks(path);
   if (std::error_code absent; exists(file, absent) && !is_regular_file(file)) {
@@ -38,7 +43,8 @@ void sync_folder_of(const std::filesystem::path& file) {
 
 std::ifstream open_for_reading(const std::string& path) {
   std::ifstream file(path, std::ios::binary);
-  if (!file) refuse("cannot read '{}': {}; check the path on this host", path, last_error());
+  if (!file)
+    refuse("cannot read '{}': {}; check the path on this host", path, system_message(errno));
   if (std::filesystem::is_directory(path)) refuse("'{}' is a folder; name a file in it", path);
   return file;
 }
@@ -48,7 +54,7 @@ ReplacementFile::ReplacementFile(const std::string& path)
   descriptor_ = distinit::detail::create_locked(partial_, /*waits=*/true);
   if (descriptor_ < 0) {
     refuse("cannot write '{}': {}; choose a folder that this host can write to", path,
-           last_error());
+           system_message(errno));
   }
   if (struct stat earlier{}; ::stat(path_.c_str(), &earlier) == 0)
     ::fchmod(descriptor_, earlier.st_mode);
@@ -80,7 +86,7 @@ void ReplacementFile::fail(int error) const {
   throw distinit::Error(
       distinit::ErrorKind::system,
       fmt::format("cannot write '{}': {}; an earlier file of that name is untouched. {}",
-                  path_.string(), std::generic_category().message(error),
+                  path_.string(), system_message(error),
                   error == EFBIG ? "Raise ulimit -f" : "Make room or choose another disk"));
 }
 

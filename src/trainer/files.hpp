@@ -32,7 +32,7 @@ class ReplacementFile {
   int descriptor_ = -1;
 };
 
-/// Throws what a `ReplacementFile` would, before hours of work depend on it. Changes no file.
+/// Throws now if `path` cannot be replaced, before hours of training depend on it. Changes no file.
 void require_writable(const std::string& path);
 
 }  // namespace trainer

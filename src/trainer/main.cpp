@@ -1,4 +1,5 @@
-// distinit-train: start-up, and the result. The training is in train.cpp.
+// distinit-train trains a BERT to the same bits on any number of ranks. This file starts the job
+// and prints the result. The training loop is in train.cpp.
 
 #include <fmt/format.h>
 #include <malloc.h>
@@ -14,8 +15,9 @@
 
 namespace {
 
-/// Each leaf makes and drops a whole gradient, whose pages would else be handed back and faulted in
-/// again. The largest tensors stay off the heap, which they would fragment.
+/// Keeps malloc from returning freed memory to the system. Each micro-batch allocates and frees a
+/// whole gradient, whose pages would be faulted in again. The largest tensors still use mmap, since
+/// they would fragment the heap.
 void keep_freed_memory() {
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, -1);
@@ -47,8 +49,8 @@ int main(int argc, char** argv) {
       return 0;
     }
 
-    // Rank 0's seed applies to all ranks, so only its host needs the checkpoint. --seed overrides
-    // it.
+    // The checkpoint's seed is the default. Rank 0's seed applies to all ranks, so only its host
+    // needs the file.
     distinit::Options defaults{.seed = trainer::seed_of_checkpoint(line.settings.resume),
                                .deterministic = true};
     if (!line.settings.checkpoint.empty()) defaults.stop_signals = "TERM,USR1";

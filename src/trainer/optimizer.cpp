@@ -1,3 +1,6 @@
+// The SGD and AdamW of distinit-train. Every rank applies the same update to the same summed
+// gradients.
+
 #include "optimizer.hpp"
 
 #include <ATen/ops/zeros_like.h>

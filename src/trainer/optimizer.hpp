@@ -8,7 +8,7 @@
 namespace trainer {
 
 /// SGD or AdamW at a constant rate, on gradients clipped to a norm of 1. LibTorch's optimizers
-/// would give the same on every rank, but their state has no names to save it by.
+/// would work too, but their state tensors have no names under which a checkpoint could store them.
 class Optimizer {
  public:
   Optimizer(distinit::torch::NamedTensors parameters, UpdateRule rule, double learning_rate);
@@ -17,7 +17,7 @@ class Optimizer {
   /// norm before clipping.
   double update(std::int64_t step);
 
-  /// All that it carries from step to step.
+  /// The tensors that the optimizer keeps from step to step.
   [[nodiscard]] distinit::torch::NamedTensors state() const;
 
  private:

@@ -1,3 +1,6 @@
+// The baseline of `--sum plain`: gradient accumulation and MPI_Allreduce, whose bits depend on the
+// number of ranks.
+
 #include "plain_sum.hpp"
 
 #include <ATen/ops/zeros_like.h>
@@ -17,7 +20,7 @@ void compute_plain_sum(const distinit::Context& dist,
     backward(leaf);
   }
 
-  // MPI's own collectives have no deadline: this one names a rank that has failed on the way.
+  // MPI's collectives have no deadline. This barrier has one, and names a rank that has failed.
   distinit::barrier(dist, "plain sum");
   for (const auto& [name, parameter] : parameters) {
     at::Tensor& gradient = parameter.mutable_grad();

@@ -1,3 +1,5 @@
+// Prints the progress of distinit-train on stderr, on rank 0 only.
+
 #include "progress.hpp"
 
 #include <fmt/format.h>
@@ -12,8 +14,8 @@ constexpr std::size_t max_timed_steps = 1000;
 
 }  // namespace
 
-void Progress::print_header(const Corpus& corpus, int ranks, const std::string& device,
-                            std::int64_t steps_done) const {
+void ProgressPrinter::print_header(const Corpus& corpus, int ranks, const std::string& device,
+                                   std::int64_t steps_done) const {
   if (!is_rank_zero_) return;
   fmt::print(stderr, "data: {} tokens, a vocabulary of {}, {} training and {} validation samples\n",
              corpus.tokens.size(), corpus.vocabulary.size(), corpus.training.samples(),
@@ -26,7 +28,7 @@ void Progress::print_header(const Corpus& corpus, int ranks, const std::string& 
   if (steps_done > 0) fmt::print(stderr, "resuming after step {}\n", steps_done);
 }
 
-void Progress::end_step(std::int64_t step, double loss, double gradient_norm) {
+void ProgressPrinter::end_step(std::int64_t step, double loss, double gradient_norm) {
   if (!is_rank_zero_) return;
   milliseconds_.push_back(std::chrono::duration<double, std::milli>(Clock::now() - began_).count());
   if (milliseconds_.size() > max_timed_steps) milliseconds_.pop_front();
@@ -41,12 +43,12 @@ void Progress::end_step(std::int64_t step, double loss, double gradient_norm) {
   unreported_steps_ = 0;
 }
 
-void Progress::validated(std::int64_t step, double loss) const {
+void ProgressPrinter::validated(std::int64_t step, double loss) const {
   if (is_rank_zero_)
     fmt::print(stderr, "step {}/{}  validation loss {:.4f}\n", step, settings_->steps, loss);
 }
 
-void Progress::print_summary() const {
+void ProgressPrinter::print_summary() const {
   if (milliseconds_.empty()) return;
   std::vector<double> sorted(milliseconds_.begin(), milliseconds_.end());
   std::ranges::sort(sorted);

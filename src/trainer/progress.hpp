@@ -10,15 +10,17 @@
 
 namespace trainer {
 
-/// Whether a thing that happens every `interval` steps does after `step`. With 0 it never does.
+/// Whether an action that repeats every `interval` steps is due after `step`. An interval of 0
+/// means never.
 [[nodiscard]] inline bool is_due(std::int64_t step, std::int64_t interval) {
   return interval > 0 && step % interval == 0;
 }
 
 /// Writes progress on stderr, on rank 0 only.
-class Progress {
+class ProgressPrinter {
  public:
-  Progress(const Settings& settings, int rank) : settings_(&settings), is_rank_zero_(rank == 0) {}
+  ProgressPrinter(const Settings& settings, int rank)
+      : settings_(&settings), is_rank_zero_(rank == 0) {}
 
   void print_header(const Corpus& corpus, int ranks, const std::string& device,
                     std::int64_t steps_done) const;
@@ -26,7 +28,7 @@ class Progress {
   void end_step(std::int64_t step, double loss, double gradient_norm);
   void validated(std::int64_t step, double loss) const;
 
-  /// Gives the median time of the latest steps, without validation and saving.
+  /// Prints the median time of the latest steps, without validation and saving.
   void print_summary() const;
 
  private:

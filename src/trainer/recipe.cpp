@@ -1,3 +1,6 @@
+// A recipe holds the settings that the results of distinit-train depend on. This file compares it
+// between ranks, and with a checkpoint's.
+
 #include "recipe.hpp"
 
 #include <distinit/collectives.hpp>
@@ -32,7 +35,7 @@ void require_same(const Recipe& recipe, const Recipe& other, const std::string& 
                        ? fmt::format("other --data (fingerprint {}, not {})", theirs(flag), value)
                        : fmt::format("--{} {} (not {})", flag, theirs(flag), value);
   }
-  if (!differences.empty()) refuse("{} has {}; give the same", other_name, differences);
+  if (!differences.empty()) refuse("{} has {}; use the same values", other_name, differences);
 }
 
 void require_agreement(const distinit::Context& dist, const Recipe& recipe) {
@@ -42,7 +45,7 @@ void require_agreement(const distinit::Context& dist, const Recipe& recipe) {
 }
 
 std::optional<std::uint64_t> seed_of_checkpoint(const std::string& path) {
-  // To open a pipe would wait for its writer, or use up what it holds.
+  // A pipe is not opened here, since that would block or consume its contents.
   if (std::error_code absent; !std::filesystem::is_regular_file(path, absent)) return std::nullopt;
   try {
     std::ifstream file = open_for_reading(path);

@@ -11,14 +11,14 @@
 
 namespace trainer {
 
-/// What a run's arithmetic depends on, by the name of its flag. Ranks must agree on it, and so must
-/// a checkpoint and the run that resumes it.
+/// The settings that a run's results depend on, by the names of their flags. All ranks must have
+/// the same recipe, and so must a checkpoint and the run that resumes it.
 using Recipe = std::map<std::string, std::string>;
 
 [[nodiscard]] Recipe recipe_of(const Settings& settings, const Corpus& corpus, std::uint64_t seed);
 
-/// Throws, naming each flag that differs, unless `other` has all of `recipe`. `other_name` says
-/// whose it is, such as "rank 0".
+/// Throws unless `other` has all values of `recipe`, and names each flag that differs. `other_name`
+/// says where `other` came from, such as "rank 0".
 void require_same(const Recipe& recipe, const Recipe& other, const std::string& other_name);
 
 /// Collective. Throws on every rank unless all have rank 0's recipe.

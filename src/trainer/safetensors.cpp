@@ -1,3 +1,6 @@
+// Reads and writes the safetensors format: the header's length, a JSON header, and the tensors'
+// bytes. A file may be damaged or hostile, so every size is checked before it is used.
+
 #include "safetensors.hpp"
 
 #include <algorithm>
@@ -54,7 +57,7 @@ bool is_metadata(const json& fields) {
 }
 
 Header parse_header(const std::string& text, std::string_view origin) {
-  // A tensor opens three brackets. Counting them bounds the nesting too, before it costs memory.
+  // Each tensor has three opening brackets. Counting them also bounds the nesting before parsing.
   if (std::ranges::count(text, '{') + std::ranges::count(text, '[') > 3 * max_tensors) {
     refuse_header(origin, fmt::format("it has more than {} tensors or levels", max_tensors));
   }

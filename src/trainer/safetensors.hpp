@@ -36,14 +36,15 @@ struct Header {
   std::vector<Entry> tensors;
 };
 
-/// All that goes before the bytes of `tensors`.
+/// Returns the start of a file, up to where the bytes of `tensors` begin.
 [[nodiscard]] std::string encode_header(const Metadata& metadata,
                                         std::span<const distinit::TensorView> tensors);
 
-/// Throws, naming `origin`, unless the header is valid and its tensors exactly fill the file.
+/// Throws unless the header is valid and its tensors exactly fill the file. `origin` is the file's
+/// name.
 [[nodiscard]] Header read_header(std::istream& file, std::string_view origin);
 
-/// Throws unless `bytes` has the entry's size and can be filled.
+/// Reads one tensor. Throws unless `bytes` has the entry's size and the file can fill it.
 void read_tensor(std::istream& file, std::string_view origin, const Entry& entry,
                  std::span<std::byte> bytes);
 

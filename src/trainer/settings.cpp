@@ -1,13 +1,15 @@
+// The command line of distinit-train, and the defaults of its two models.
+
 #include "settings.hpp"
 
 #include <fmt/format.h>
 
 #include <CLI/CLI.hpp>
-#include <charconv>
 #include <distinit/context.hpp>
 #include <filesystem>
 
 #include "refuse.hpp"
+#include "support/text.hpp"
 
 namespace trainer {
 namespace {
@@ -20,13 +22,13 @@ template <class Number>
 void add_number(CLI::App& app, const std::string& flag, Number& target, Number low, Number high,
                 const std::string& help) {
   const auto store = [=, &target](const std::string& typed) {
-    const std::string text = CLI::detail::trim_copy(typed);
-    const char* const end = text.data() + text.size();
-    const auto [stop, error] = std::from_chars(text.data(), end, target);
-    if (error != std::errc() || stop != end || !(target >= low && target <= high)) {
+    const auto number = distinit::detail::parse_number<Number>(distinit::detail::trimmed(typed));
+    const bool is_in_range = number >= low && number <= high;
+    if (!is_in_range) {
       refuse("{} is '{}'; give a {}number from {} to {}", flag, typed,
              std::is_integral_v<Number> ? "whole " : "", low, high);
     }
+    target = *number;
   };
   app.add_option_function<std::string>(flag, store, help)
       ->type_name(std::is_integral_v<Number> ? "N" : "X");
@@ -39,7 +41,7 @@ void add_choice(CLI::App& app, const std::string& flag, const std::vector<std::s
       ->type_name("NAME");
 }
 
-/// An unset shell variable must not turn a resumed run into a fresh one, or a saved one into none.
+/// Refuses an empty path. An unset shell variable would otherwise turn off resuming or saving.
 CLI::Option* add_path(CLI::App& app, const std::string& flag, std::string& target,
                       const std::string& help) {
   const auto store = [flag, &target](const std::string& path) {

@@ -22,6 +22,7 @@ struct ModelShape {
 
 enum class UpdateRule { sgd, adamw };
 
+/// The values of distinit-train's flags.
 struct Settings {
   std::string model{};
   ModelShape shape{};
@@ -41,7 +42,7 @@ struct Settings {
   std::string checkpoint{};
   std::string resume{};
   std::string init_from{};
-  /// In steps; 0 is only at the end.
+  /// These intervals are in steps. With 0, the action happens only at the end.
   std::int64_t checkpoint_every = 0;
   std::int64_t validate_every = 100;
   std::int64_t report_every = 10;
@@ -54,12 +55,12 @@ struct CommandLine {
   Settings settings{};
   /// The output of `--help` or `--version`.
   std::optional<std::string> help_text{};
-  /// What is wrong. It is not thrown, since MPI has yet to start and the error must reach the other
-  /// ranks.
+  /// An error in the flags. It is not thrown, since MPI has yet to start and the error must reach
+  /// the other ranks.
   std::optional<std::string> usage_error{};
 };
 
-/// Reads what `distinit::Flags` has left of the command line.
+/// Parses the command line, after `distinit::Flags` has removed distinit's own flags.
 [[nodiscard]] CommandLine read_command_line(int argc, const char* const* argv);
 
 }  // namespace trainer

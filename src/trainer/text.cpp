@@ -1,3 +1,5 @@
+// The tokenizer of distinit-train, which splits UTF-8 text into words and punctuation marks.
+
 #include "text.hpp"
 
 #include <utf8proc.h>
@@ -13,6 +15,8 @@
 namespace trainer {
 namespace {
 
+/// What a character does in a token. One that is `alone`, such as a punctuation mark, is a whole
+/// token.
 enum class Role { invisible, blank, letter, accent, alone };
 
 bool is_ideograph(utf8proc_int32_t point) {

@@ -16,7 +16,7 @@ inline constexpr std::size_t max_token_length = 64;
 void for_each_token(std::string_view text, std::string_view origin,
                     const std::function<void(const std::string&)>& take);
 
-/// The one spelling of a token, whatever its letter case and Unicode form (NFKC).
+/// Returns a token's canonical spelling: case-folded, and in Unicode's normal form NFKC.
 [[nodiscard]] std::string folded(const std::string& token);
 
 /// Whether a folded token is a full stop or the like.

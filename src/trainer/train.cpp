@@ -1,5 +1,5 @@
 // Data-parallel training that gives the same bits on any number of ranks. It takes three things:
-//  1. A step's batch is cut into a fixed number of leaves, however many ranks share them.
+//  1. A step's batch is cut into a fixed number of leaves (micro-batches), which the ranks share.
 //  2. Every random draw follows from the master seed, the step, and the leaf or sample.
 //  3. Gradients are added in one fixed tree, and losses and counts exactly.
 
@@ -32,7 +32,7 @@ distinit::Error bad_input(const auto&... parts) {
   return {distinit::ErrorKind::input, c10::str(parts...)};
 }
 
-/// What affects the bits besides the recipe, which has the seed and the shape of a batch.
+/// Lists what affects the bits besides the recipe, which has the seed and the shape of a batch.
 distinit::detail::Manifest manifest_of(const distinit::Context& dist, const Settings& settings,
                                        const Bert& model) {
   distinit::detail::Manifest manifest = distinit::detail::manifest_of_job(
@@ -42,7 +42,7 @@ distinit::detail::Manifest manifest_of(const distinit::Context& dist, const Sett
   return manifest;
 }
 
-/// The leaves that this rank has of one batch.
+/// This rank's leaves of one step's batch.
 class LocalBatches {
  public:
   /// Collective.
@@ -76,7 +76,7 @@ class LocalBatches {
   double predictions_ = 0;
 };
 
-/// Every member function is collective.
+/// The state of a training run, and its stages. Every member function is collective.
 class Training {
  public:
   Training(const distinit::Context& dist, const Settings& settings, const Corpus& corpus,
@@ -123,7 +123,7 @@ class Training {
   }
 
   /// Takes step number `step`, counted from 1, and returns its loss.
-  double take_step(std::int64_t step, Progress& progress) {
+  double take_step(std::int64_t step, ProgressPrinter& progress) {
     progress.begin_step();
     const LocalBatches local(dist_, corpus_, corpus_.training, settings_.shape, sampler_,
                              settings_.leaves, step - 1);
@@ -142,7 +142,7 @@ class Training {
     if (settings_.plain_sum) {
       compute_plain_sum(dist_, state_.weights, settings_.leaves, step, backward);
     } else {
-      // A second run in this process is meant to repeat the draws, hence the stream's name.
+      // Naming the random stream allows a second run in this process to repeat the draws.
       gradients_.compute(step, /*stream=*/"", backward);
     }
     const double norm = optimizer_.update(step);
@@ -207,7 +207,7 @@ Result train(const distinit::Context& dist, const Settings& settings) {
   Training training(dist, settings, corpus, model);
   const std::int64_t done = training.start();
 
-  Progress progress(settings, dist.rank());
+  ProgressPrinter progress(settings, dist.rank());
   progress.print_header(corpus, dist.size(), device.str(), done);
   Result result;
   for (std::int64_t step = done + 1; step <= settings.steps; ++step) {

@@ -8,13 +8,14 @@
 
 namespace trainer {
 
-/// The same on every rank.
+/// The outcome of a run, which is the same on every rank.
 struct Result {
-  /// Of the last step, if any was left to take.
+  /// The loss of the last step. It is unset if a resumed run had no step left to take.
   std::optional<double> training_loss;
   double validation_loss = 0;
   distinit::Fingerprint weights;
-  /// Set if a signal has ended the run early. The rest is then unfinished.
+  /// The last step taken, if a signal has ended the run early. There is then no validation loss or
+  /// fingerprint.
   std::optional<std::int64_t> stopped_after;
 };
 

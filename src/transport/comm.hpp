@@ -15,7 +15,7 @@
 namespace distinit::detail {
 
 /// An MPI communicator and this rank's place in it. Its collectives are MPI's own and have no
-/// deadline, so they are for start-up, which has its watchdog.
+/// deadline, so they are for start-up, which `InitTimeout` limits.
 struct Comm {
   MPI_Comm handle = MPI_COMM_NULL;
   int rank = 0;

@@ -1,3 +1,7 @@
+// Copies the registers and the stack of another thread, to show where a stuck rank is. It must not
+// interrupt a system call. So a sleeping thread is read through /proc, and a running thread copies
+// its own stack into a `Sample`, from a hook or from the signal handler of a CPU-time timer.
+
 #include "watch/capture.hpp"
 
 #include <fmt/format.h>
@@ -30,7 +34,7 @@ using namespace std::chrono_literals;
 
 constexpr auto time_to_capture = 1s;
 constexpr std::size_t most_stack_bytes = std::size_t{1} << 20U;
-/// It is ignored by default, so one that comes late does no harm.
+/// SIGURG is ignored by default, so a signal that arrives late does no harm.
 constexpr int capture_signal = SIGURG;
 
 // Older kernels raise the signal of a CPU timer in the clock's interrupt, which may come during a
@@ -78,9 +82,10 @@ std::size_t copy_stack(std::uint64_t address, std::span<std::byte> copy) {
   return std::max<ssize_t>(0, process_vm_readv(getpid(), &to, 1, &from, 1, 0));
 }
 
-/// Nothing if the thread runs, or has moved on during the copy.
+/// Returns nothing if the thread is running, or has moved on during the copy.
 std::optional<Capture> capture_if_asleep(pid_t thread) {
-  // "running", or the system call and its arguments, the stack pointer and the program counter.
+  // The file holds "running", or else the system call, its arguments, the stack pointer and the
+  // program counter.
   const std::string state = thread_file(thread, "syscall");
   const std::vector<std::string_view> fields = split(state, ' ');
   if (fields.size() < 3) return std::nullopt;
@@ -96,10 +101,10 @@ std::optional<Capture> capture_if_asleep(pid_t thread) {
   return capture;
 }
 
-/// What a running thread leaves for the watcher. It may still be writing after the watcher has
-/// given up, so this is static.
+/// The context and stack that a running thread copies of itself. There is one static instance,
+/// since the thread may still be writing after the requester has given up.
 struct Sample {
-  /// Whoever changes it from its own id to 0 takes the sample.
+  /// The thread that should take the sample. It claims the request by setting this to 0.
   std::atomic<pid_t> wanted_thread = 0;
   std::atomic<bool> is_complete = true;
   mcontext_t context{};
@@ -109,7 +114,7 @@ struct Sample {
 
 Sample& latest_sample() { return immortal<Sample>(); }
 
-/// It is safe in a signal handler.
+/// This function is safe to call in a signal handler.
 void take_sample_if_wanted(const ucontext_t& context) {
   Sample& sample = latest_sample();
   pid_t own = gettid();
@@ -131,8 +136,8 @@ void on_waiting() {
   take_sample_if_wanted(context);
 }
 
-/// While it exists, `thread` takes a sample of itself if it waits in distinit. Such a thread yields
-/// its CPU all the time, so that on a crowded host a timer would seldom find it running.
+/// Requests a sample from `thread` for a scope. A thread that waits in distinit answers through a
+/// hook. It yields its CPU all the time, so on a crowded host a timer would seldom find it running.
 class SampleRequest {
  public:
   explicit SampleRequest(pid_t thread) {
@@ -149,7 +154,7 @@ class SampleRequest {
   }
 };
 
-/// While it exists, `thread` takes the requested sample when it has next run for a moment.
+/// Arms a timer for a scope, which makes `thread` take the sample once it has run for a moment.
 class SampleTimer {
  public:
   explicit SampleTimer(pid_t thread) {
@@ -162,7 +167,8 @@ class SampleTimer {
     event.sigev_notify = SIGEV_THREAD_ID;
     event.sigev_signo = capture_signal;
     event._sigev_un._tid = thread;
-    // As pthread_getcpuclockid() computes it, which would crash on a thread that has ended.
+    // This is the clock id that pthread_getcpuclockid() returns. That function would crash if the
+    // thread has ended.
     const auto cpu_clock = static_cast<clockid_t>((~static_cast<unsigned>(thread) << 3U) | 6U);
     const itimerspec once{.it_interval = {}, .it_value = {.tv_sec = 0, .tv_nsec = 100'000}};
     if (timer_t timer = nullptr; timer_create(cpu_clock, &event, &timer) == 0) {
@@ -211,7 +217,7 @@ bool blocks_capture_signal(pid_t thread) {
           1U) != 0;
 }
 
-/// Empty if a timer can interrupt the thread without harm.
+/// Returns "" if a timer can interrupt the thread without harm.
 std::string why_timer_is_unsafe(pid_t thread) {
   if (kernel_version() < first_kernel_with_safe_timers) {
     return fmt::format("Linux before {}.{} cannot interrupt it safely",

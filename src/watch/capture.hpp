@@ -10,10 +10,10 @@
 // Copies the registers and the stack of another thread of this process, without changing what that
 // thread does.
 //
-// A signal cuts a blocking system call short, and so does a debugger. So a thread that sleeps is
-// only read, through /proc. A thread that runs gets a signal from a timer on its own CPU time.
-// Linux raises that signal as the thread returns to user mode, so it cannot meet a system call. A
-// thread that waits in distinit needs no signal, since it can be asked.
+// A signal or a debugger would interrupt a blocking system call, so a sleeping thread is only read
+// through /proc. A running thread gets a signal from a timer on its own CPU time. Linux raises that
+// signal as the thread returns to user mode, so it cannot interrupt a system call. A thread that
+// waits in distinit needs no signal, since it calls a hook between polls.
 
 namespace distinit::detail {
 
@@ -28,16 +28,16 @@ inline constexpr int stack_pointer_register = 31;
 
 struct Capture {
   std::uint64_t program_counter = 0;
-  /// Linux shows only the stack pointer of a thread that sleeps.
+  /// The known registers, by number. For a sleeping thread, Linux shows only the stack pointer.
   std::map<int, std::uint64_t> registers{};
   /// The memory from `stack_address` upwards.
   std::vector<std::byte> stack{};
   std::uint64_t stack_address = 0;
-  /// Why nothing was captured.
+  /// Why nothing was captured. It is empty on success.
   std::string problem{};
 };
 
-/// For one caller at a time.
+/// Takes up to a second. Only one thread may call it at a time.
 [[nodiscard]] Capture capture_thread(pid_t thread);
 
 }  // namespace distinit::detail

@@ -1,10 +1,11 @@
+// Formats the ranks' stack traces for the warning about a stuck job, and merges equal ones.
+
 #include "watch/stacks.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <map>
-#include <tuple>
 
 #include "support/text.hpp"
 
@@ -19,6 +20,7 @@ constexpr std::size_t inner_frames_shown = 24;
 constexpr std::size_t most_stacks = 6;
 constexpr std::size_t most_histories = 3;
 
+/// Takes the frames from faulthandler's output, and returns them outermost first.
 Lines python_lines(std::string_view dump) {
   Lines lines;
   for (const std::string_view line : split(dump, '\n')) {
@@ -30,7 +32,8 @@ Lines python_lines(std::string_view dump) {
   return lines;
 }
 
-/// Those that the program or the interpreter has called.
+/// Returns the native frames that are worth showing. It drops those of distinit's wait loop, of the
+/// Python interpreter, and of the callers of `main`.
 std::span<const Frame> own_frames(std::span<const Frame> frames, bool has_python, bool is_waiting) {
   const auto innermost = [&frames](std::string_view name) {
     return std::ranges::find_if(
@@ -63,7 +66,7 @@ std::string indented(std::string_view lines, int depth) {
   return text;
 }
 
-/// The ranks by their text, rarest first.
+/// Groups the ranks that have equal text. The smallest group comes first.
 std::vector<std::vector<int>> merged(std::span<const int> ranks, const auto& text_of) {
   std::map<std::string_view, std::vector<int>> by_text;
   for (const int rank : ranks) by_text[text_of(rank)].push_back(rank);
@@ -75,7 +78,7 @@ std::vector<std::vector<int>> merged(std::span<const int> ranks, const auto& tex
   return groups;
 }
 
-std::string describe_histories(std::span<const std::optional<Whereabouts>> all,
+std::string describe_histories(std::span<const std::optional<RankStack>> all,
                                std::span<const int> ranks, const Roster& roster) {
   const auto groups =
       merged(ranks, [&](int rank) -> std::string_view { return all[rank]->last_calls; });
@@ -114,8 +117,8 @@ Lines describe_stack(std::span<const Frame> frames, std::string_view python, boo
   return lines;
 }
 
-std::string describe_job(std::span<const std::optional<Whereabouts>> ranks,
-                         std::span<const int> late, const Roster& roster) {
+std::string describe_job(std::span<const std::optional<RankStack>> ranks, std::span<const int> late,
+                         const Roster& roster) {
   std::vector<int> answering;
   std::vector<int> silent;
   for (int rank = 0; rank < std::ssize(ranks); ++rank)
@@ -127,7 +130,7 @@ std::string describe_job(std::span<const std::optional<Whereabouts>> ranks,
   std::ranges::stable_partition(groups, [&](const std::vector<int>& group) {
     return std::ranges::any_of(group, [&](int rank) { return is_late[rank]; });
   });
-  // The last shows what is usual.
+  // The last group is always kept, since it is the largest and shows the usual stack.
   std::vector<int> left_out;
   while (groups.size() > most_stacks) {
     const auto dropped = groups.end() - 2;

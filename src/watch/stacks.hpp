@@ -11,27 +11,30 @@
 #include "transport/roster.hpp"
 #include "watch/symbols.hpp"
 
-// Stacks in words, with the most recent call last, as Python prints them.
+// Formats the ranks' stack traces for the warning about a stuck job. The most recent call comes
+// last, as in Python.
 
 namespace distinit::detail {
 
-/// The part for one thread of what faulthandler has written for all; empty if it has none.
+/// Returns one thread's part of faulthandler's output for all threads, or "" if it has none.
 [[nodiscard]] std::string_view python_frames_of(pthread_t thread, std::string_view all_threads);
 
-/// `frames` are innermost first, and `python` is what faulthandler has written. A thread that
-/// `is_waiting` in distinit is shown only up to its call, since it is somewhere else each moment.
+/// Merges a thread's native `frames`, innermost first, with its `python` frames from faulthandler.
+/// If the thread `is_waiting` in distinit, the frames inside distinit are dropped, since they
+/// change at every moment.
 [[nodiscard]] std::vector<std::string> describe_stack(std::span<const Frame> frames,
                                                       std::string_view python, bool is_waiting);
 
-/// A rank's answer. Both have a line for each item.
-struct Whereabouts {
+/// A rank's answer to a stack request. Each text has one line for each frame or call.
+struct RankStack {
   std::string stack{};
   std::string last_calls{};
 };
 
-/// Merges equal stacks. Those of the `late` ranks come first, and then the rarest. Each line starts
-/// with a line break.
-[[nodiscard]] std::string describe_job(std::span<const std::optional<Whereabouts>> ranks,
+/// Lists all ranks' stacks, and merges equal ones. Those of the `late` ranks come first, and then
+/// the rarest. A rank without a value has not answered. Each line of the result starts with a line
+/// break.
+[[nodiscard]] std::string describe_job(std::span<const std::optional<RankStack>> ranks,
                                        std::span<const int> late, const Roster& roster);
 
 }  // namespace distinit::detail

@@ -1,3 +1,6 @@
+// Finds the ranks that keep the others waiting. Such a rank waits less in collectives than the
+// median rank does, in two consecutive periods.
+
 #include "watch/stragglers.hpp"
 
 #include <fmt/format.h>
@@ -9,35 +12,39 @@
 namespace distinit::detail {
 namespace {
 
-/// A short period says less, since any busy host slows a rank now and then.
+/// The share of a period that must be lost before a rank is suspect. It is higher for a short
+/// period, since any busy host slows a rank now and then.
 double least_loss_in(Clock::duration period) {
   return period < std::chrono::minutes(1) ? 0.25 : 0.1;
 }
 
-/// What `usual` has lost to `rank`, beyond what their shares of the work explain.
-Clock::duration loss_to(const Waits& rank, const Waits& usual) {
+/// Returns the time that the `median` rank has lost to `rank`, beyond what `rank`'s extra
+/// micro-batches explain.
+Clock::duration loss_to(const Waits& rank, const Waits& median) {
   const Clock::duration busy = std::max(rank.period - rank.waited, Clock::duration::zero());
-  const Clock::duration expected =
-      rank.share > usual.share ? busy / rank.share * (rank.share - usual.share) : Clock::duration();
-  return usual.waited_regularly - rank.waited_regularly - expected;
+  const Clock::duration expected = rank.share > median.share
+                                       ? busy / rank.share * (rank.share - median.share)
+                                       : Clock::duration();
+  return median.waited_regularly - rank.waited_regularly - expected;
 }
 
 }  // namespace
 
-std::optional<std::string> Stragglers::judge(std::span<const Waits> by_rank, const Roster& roster) {
+std::optional<std::string> StragglerDetector::add_period(std::span<const Waits> by_rank,
+                                                         const Roster& roster) {
   std::vector<Waits> sorted(by_rank.begin(), by_rank.end());
   std::ranges::sort(sorted, {}, &Waits::waited_regularly);
-  const Waits& usual = sorted[sorted.size() / 2];
+  const Waits& median = sorted[sorted.size() / 2];
   const auto earlier = std::exchange(suspects_, {});
-  const Seconds both_periods = usual.period + std::exchange(last_period_, usual.period);
+  const Seconds both_periods = median.period + std::exchange(last_period_, median.period);
 
   std::vector<int> ranks;
   Seconds lost{};
   for (int rank = 0; rank < std::ssize(by_rank); ++rank) {
-    const Clock::duration loss = loss_to(by_rank[rank], usual);
-    if (loss <= least_loss_in(usual.period) * usual.period) continue;
+    const Clock::duration loss = loss_to(by_rank[rank], median);
+    if (loss <= least_loss_in(median.period) * median.period) continue;
     suspects_[rank] = loss;
-    if (!earlier.contains(rank) || !named_.insert(rank).second) continue;
+    if (!earlier.contains(rank) || !reported_.insert(rank).second) continue;
     ranks.push_back(rank);
     lost = std::max<Seconds>(lost, loss + earlier.at(rank));
   }

@@ -11,19 +11,22 @@
 
 namespace distinit::detail {
 
-/// Finds the ranks that keep the others waiting: they are the ones that do not wait.
-class Stragglers {
+/// Finds the ranks that keep the others waiting at every step. Such a rank waits less in
+/// collectives than the median rank does. It is reported once, when that difference has been large
+/// in two consecutive periods.
+class StragglerDetector {
  public:
-  /// Takes every rank's waits in the next period. Returns a warning if a rank has stood out in this
-  /// period and the one before, for the first time.
-  [[nodiscard]] std::optional<std::string> judge(std::span<const Waits> by_rank,
-                                                 const Roster& roster);
+  /// Takes every rank's waiting time in the latest period. Returns a warning if it finds a new
+  /// straggler.
+  [[nodiscard]] std::optional<std::string> add_period(std::span<const Waits> by_rank,
+                                                      const Roster& roster);
 
  private:
-  /// By rank: the time that a usual rank has lost to it in the last period.
+  /// The ranks that were slow in the previous period, each with the time that the median rank lost
+  /// to it.
   std::map<int, Clock::duration> suspects_;
   Clock::duration last_period_{};
-  std::set<int> named_;
+  std::set<int> reported_;
 };
 
 }  // namespace distinit::detail

@@ -1,3 +1,5 @@
+// Asks all ranks a question by point-to-point messages, which works while their programs are stuck.
+
 #include "watch/survey.hpp"
 
 #include "transport/tags.hpp"
@@ -5,7 +7,8 @@
 namespace distinit::detail {
 namespace {
 
-/// For the first word of an answer. Naming the frames of large libraries may then take longer.
+/// The time limit for the first part of an answer. The rest may take longer, since looking up the
+/// symbols of large libraries is slow.
 constexpr std::chrono::seconds time_to_answer{2};
 
 }  // namespace
@@ -54,7 +57,8 @@ void Survey::send(int peer, Part part, std::uint64_t number, std::string_view te
 
 void Survey::reply(int peer, std::uint64_t number, Question question) {
   constexpr std::size_t piece = ControlMessages::longest_text;
-  if (question == Question::whereabouts) {
+  // Stacks take a while, so an empty first part tells the asking rank to keep waiting.
+  if (question == Question::stacks) {
     send(peer, Part::more, number, "");
     messages_.flush();
   }

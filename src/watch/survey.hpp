@@ -13,13 +13,15 @@
 
 namespace distinit::detail {
 
-enum class Question : char { idle_time, waits, whereabouts };
+enum class Question : char { idle_time, waits, stacks };
 
-/// Puts a question to all ranks, and answers theirs. It uses the job's private communicator, which
-/// nobody else can reach. For one thread.
+/// Sends a question to all ranks and collects their answers, and answers the questions of other
+/// ranks. It is not a collective: it works while the ranks' programs are stuck, and gives up on
+/// ranks that stay silent. A long answer travels in parts, on the job's private communicator. Only
+/// one thread may use it.
 class Survey {
  public:
-  /// By rank; nothing from one that has not answered in time.
+  /// The answers by rank. A rank that has not answered in time has no value.
   using Answers = std::vector<std::optional<std::string>>;
 
   /// Longer answers are cut.
@@ -28,13 +30,14 @@ class Survey {
 
   Survey(const Connection& connection, std::function<std::string(Question)> answer);
 
-  /// Answers the questions that have come. Returns whether messages are under way.
+  /// Answers the questions that have arrived. Returns whether any message is still being sent.
   bool serve();
 
-  /// Asks this rank too. It calls `pause` between polls, and gives up if that returns false.
+  /// Asks all ranks, including this one. It calls `pause` between polls, and gives up if that
+  /// returns false.
   [[nodiscard]] Answers ask(Question question, const std::function<bool()>& pause);
 
-  /// Drops what has come.
+  /// Discards the messages that have arrived.
   void drain() { messages_.drain(); }
 
  private:
@@ -49,7 +52,7 @@ class Survey {
   int size_;
   std::function<std::string(Question)> answer_;
 
-  // Of this rank's latest question.
+  // The number of this rank's latest question, and the partial and complete answers to it.
   std::uint64_t number_ = 0;
   Answers begun_;
   Answers complete_;

@@ -1,3 +1,5 @@
+// Turns a captured stack into function names and source lines, with elfutils' libdw.
+
 #include "watch/symbols.hpp"
 
 #include <cxxabi.h>
@@ -17,8 +19,8 @@
 namespace distinit::detail {
 namespace {
 
-/// The process's symbol tables and line numbers. libdw is loaded only now, so it is not needed to
-/// build, and costs a healthy job nothing.
+/// The process's symbol tables and line numbers. libdw is loaded with dlopen on first use, so the
+/// build does not need it and a healthy job never loads it.
 class DebugTables {
  public:
   DebugTables() {
@@ -52,7 +54,8 @@ class DebugTables {
   }
 
  private:
-  /// As Dwfl_Callbacks. The usual search for debug files may ask a server.
+  /// Mirrors libdw's Dwfl_Callbacks. The search for debug files is off, since it may contact a
+  /// server.
   struct Callbacks {
     void (*find_elf)();
     int (*find_debug_file)() = [] { return -1; };
@@ -75,7 +78,7 @@ class DebugTables {
   void* session_ = nullptr;
 };
 
-/// Without a symbol's version, as in "sleep@GLIBC_2.2.5".
+/// Demangles a symbol, and drops a version such as that of "sleep@GLIBC_2.2.5".
 std::string demangled(std::string symbol) {
   symbol.erase(std::min(symbol.find('@'), symbol.size()));
   if (!symbol.starts_with("_Z")) return symbol;

@@ -8,7 +8,7 @@
 
 namespace distinit::detail {
 
-/// A part is empty if it is unknown.
+/// One frame of a native stack trace. A field is empty if it is unknown.
 struct Frame {
   std::string function{};
   /// The program or library, without its folder.
@@ -17,8 +17,9 @@ struct Frame {
   std::string source{};
 };
 
-/// The frames of a captured thread, innermost first. Without elfutils' libdw there is only one.
-/// It gives up at `deadline`: a thread that is stuck in loading a library holds the loader's lock.
+/// Returns the frames of a captured thread, innermost first. Without elfutils' libdw there is only
+/// one. It gives up at `deadline`, since a thread that is stuck in dlopen holds a lock that the
+/// lookup needs.
 [[nodiscard]] std::vector<Frame> frames_of(const Capture& capture, Clock::time_point deadline);
 
 }  // namespace distinit::detail

@@ -1,3 +1,5 @@
+// Unwinds a copy of a thread's stack with elfutils' libdw, to find the chain of callers.
+
 #include "watch/unwind.hpp"
 
 #include <execinfo.h>
@@ -18,7 +20,7 @@ using Addresses = std::vector<std::uint64_t>;
 constexpr std::size_t most_frames = 512;
 constexpr std::uint64_t word_bytes = sizeof(std::uint64_t);
 
-/// Whether a stack ends where the process began, or where every other thread begins.
+/// Whether the outermost frame is the program's entry point, or the C library's start of a thread.
 bool is_complete(const Addresses& addresses) {
   constexpr std::uint64_t entry_function_bytes = 128;
   std::array<void*, 64> own{};
@@ -28,7 +30,7 @@ bool is_complete(const Addresses& addresses) {
          (depth > 0 && outermost + 1 == std::bit_cast<std::uint64_t>(own.at(depth - 1)));
 }
 
-/// Shows a capture to libdw as a process with one thread.
+/// Presents a capture to libdw as a process with one thread, through libdw's callbacks.
 class Unwinder {
  public:
   Unwinder(const Capture& capture, const SharedLibrary& libdw, void* session)
@@ -38,9 +40,9 @@ class Unwinder {
         session_, nullptr, getpid(), &callbacks, this);
   }
 
-  /// The innermost function that uses a frame pointer cannot be unwound without that register,
-  /// which is unknown for a thread that sleeps. Its frame is then taken to be the first place on
-  /// the stack from which the callers can be followed to the end.
+  /// Unwinding stops at the first function that uses a frame pointer, if that register is unknown,
+  /// as it is for a sleeping thread. The frame pointer is then guessed. It is the first stack
+  /// address from which unwinding reaches the outermost frame.
   Addresses run() {
     Addresses certain = walk();
     if (registers_.contains(frame_pointer_register) || is_complete(certain)) return certain;
@@ -84,7 +86,7 @@ class Unwinder {
     return true;
   }
 
-  /// Returns 0 to go on.
+  /// libdw calls this for each frame. It returns 0 to continue.
   static int add_frame(void* frame, void* self) {
     auto& unwinder = *static_cast<Unwinder*>(self);
     std::uint64_t address = 0;
@@ -98,7 +100,7 @@ class Unwinder {
     return unwinder.addresses_.size() < most_frames ? 0 : 1;
   }
 
-  /// As Dwfl_Thread_Callbacks.
+  /// Mirrors libdw's Dwfl_Thread_Callbacks.
   struct ThreadCallbacks {
     pid_t (*next_thread)(void*, void*, void**) = [](void*, void*, void**) { return 0; };
     decltype(&get_thread) thread = get_thread;
@@ -122,7 +124,7 @@ class Unwinder {
     return dladdr(std::bit_cast<const void*>(address), &library) != 0;
   }
 
-  /// Never empty.
+  /// Unwinds once with the current `registers_`. The result is never empty.
   Addresses walk() {
     addresses_.clear();
     libdw_.call("dwfl_getthread_frames", session_, getpid(), add_frame, this);

@@ -38,9 +38,9 @@ struct StepRequest {
 /// Runs steps that compute what DDP would compute on `micro_batches` devices.
 ///
 /// Each micro-batch starts from the model as it was when the step began. At the end, the gradients
-/// are the tree's sum, and every rank's model is the one that micro-batch 0 left. Running
-/// statistics take in all micro-batches instead. A step that cannot be made right throws before
-/// any gradient is set.
+/// are the sum over all micro-batches in a fixed tree order, and every rank's model is the one that
+/// micro-batch 0 left. Running statistics take in all micro-batches instead. A step that would be
+/// wrong throws before any gradient is set.
 ///
 /// A step is `begin_step`, then each of this rank's micro-batches in order, then `finish`. If
 /// anything throws, call `abandon`. An error that is not thrown on all ranks must be passed on to
@@ -57,7 +57,7 @@ class StepDriver {
 
   virtual void begin_micro_batch(int index) = 0;
   virtual void end_micro_batch(int index) = 0;
-  /// In place of those two, for a micro-batch without samples.
+  /// Call this instead of the two above for a micro-batch without samples.
   virtual void skip_micro_batch(int index) = 0;
 
   /// Collective. `results` are the caller's own bytes, such as losses, which travel with the step's
@@ -74,7 +74,8 @@ class StepDriver {
 [[nodiscard]] std::unique_ptr<StepDriver> make_step_driver(const Group& group, StepModel& model,
                                                            const StepOptions& options, Label label);
 
-/// For `seed_leaf` without a stream. Refuses a micro-batch of `step` that was just seeded.
+/// Records that `seed_leaf` has seeded a micro-batch without a named random stream. Refuses if that
+/// micro-batch of `step` was just seeded.
 void note_seeding(const Group& group, std::int64_t step, int micro_batch);
 
 }  // namespace distinit::detail

@@ -66,7 +66,8 @@ struct TensorAddress {
   bool is_on_gpu = false;
 };
 
-/// What a micro-batch has assigned.
+/// The assignments of a micro-batch that were undone. An assignment replaces a tensor or its
+/// memory, or changes `requires_grad`, where a write changes values in place.
 struct UndoneAssignments {
   /// In the framework's own format. It is empty if there was nothing.
   std::string description{};
@@ -85,31 +86,32 @@ struct LayerActivity {
 /// implement them. They make no decisions and do not communicate.
 class StepModel {
  public:
-  /// Takes a position among the hooked parameters, their dense gradient, and the current stream.
+  /// Takes a position among the hooked parameters, its dense gradient, and the current CUDA stream.
   using GradientHook = std::function<void(std::size_t position, const void* values, void* stream)>;
 
   virtual ~StepModel() = default;
 
   /// Lists the model as it is now. The other members refer to the most recent table.
   [[nodiscard]] virtual TensorTable read_table() = 0;
-  /// The same, but the other members keep referring to the earlier table.
+  /// Lists the model too, but the other members keep referring to the earlier table.
   [[nodiscard]] virtual TensorTable peek_table() = 0;
-  /// Between steps. Lets go of the memory that the tensors had when the table was read, since the
-  /// program may now move the model.
+  /// Drops the references to the memory that the tensors had when the table was read. It is called
+  /// between steps, when the program may move the model.
   virtual void release_memories() = 0;
   /// Refuses the framework's settings if they would make the step depend on the layout.
   virtual void check_settings() = 0;
 
-  /// Whether values and gradients stay on the rank's GPU from now on, or come in host memory.
+  /// Sets whether values and gradients are passed in the GPU's memory, or in host memory.
   virtual void use_gpu(bool uses_gpu) = 0;
-  /// The calling thread's current stream, if the GPU is used.
-  [[nodiscard]] virtual void* stream() = 0;
-  /// Memory on the GPU. The totals lie in the latest memory that was allocated `for_sum`.
+  /// The calling thread's current CUDA stream, or null if the GPU is not used.
+  [[nodiscard]] virtual void* cuda_stream() = 0;
+  /// Allocates GPU memory. The summed gradients lie in the latest memory that was allocated
+  /// `for_sum`.
   [[nodiscard]] virtual std::shared_ptr<void> allocate(std::size_t bytes, bool for_sum) = 0;
 
-  /// The values in the memory that these tensors had when the table was read. A tensor that is not
-  /// dense, or not in a place that the driver can reach, is copied. The addresses last until
-  /// `return_values`.
+  /// Returns the addresses of the memory that these tensors had when the table was read. A tensor
+  /// is copied if it is not dense, or if the driver cannot reach its device. The addresses are
+  /// valid until `return_values`.
   [[nodiscard]] virtual std::vector<TensorAddress> borrow_values(TensorIndices tensors) = 0;
   /// If the driver has written to the borrowed values, any copies go back into their tensors.
   virtual void return_values(bool were_written) = 0;
@@ -122,7 +124,7 @@ class StepModel {
   /// got new memory, whose values the driver then fills in.
   [[nodiscard]] virtual std::vector<std::string> redo_assignments(std::string_view description) = 0;
 
-  /// For each normalization layer, at the end of a micro-batch.
+  /// Returns what each normalization layer has done in the micro-batch that has just ended.
   [[nodiscard]] virtual std::vector<LayerActivity> take_layer_activity() = 0;
 
   /// Calls `hook` whenever autograd has added to one of these gradients, until `take_gradients` or
@@ -132,7 +134,7 @@ class StepModel {
   /// They last until the next micro-batch's are taken, or the gradients are set or dropped.
   [[nodiscard]] virtual std::vector<std::optional<const void*>> take_gradients(
       TensorIndices parameters) = 0;
-  /// Gives each of these parameters its total, in its own type and shape.
+  /// Gives each of these parameters its summed gradient, in its own type and shape.
   virtual void set_gradients(TensorIndices parameters,
                              std::span<const std::shared_ptr<void>> totals) = 0;
   virtual void drop_gradients(TensorIndices parameters) = 0;

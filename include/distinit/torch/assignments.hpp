@@ -20,11 +20,13 @@
 
 namespace distinit::torch::detail {
 
-/// Undoes and redoes what a micro-batch assigns to a model's tensors: new memory, as `set_data` and
-/// `resize_` give, and `requires_grad`.
+/// Undoes and redoes a micro-batch's assignments to a LibTorch model's tensors. An assignment gives
+/// a tensor new memory, as `set_data` and `resize_` do, or changes its `requires_grad`. The step
+/// driver undoes them after each micro-batch, and has every rank redo those of micro-batch 0.
 ///
-/// A description has one line for each tensor: its name, whether it requires a gradient, whether it
-/// has new memory, and then that memory's type, shape and strides.
+/// The assignments travel between ranks as a text with one line for each tensor. A line has the
+/// name, whether the tensor requires a gradient, whether it has new memory, and its type, shape and
+/// strides.
 class Assignments {
  public:
   [[nodiscard]] distinit::detail::UndoneAssignments undo(const ModelSnapshot& snapshot,
@@ -40,7 +42,8 @@ class Assignments {
       const bool has_new_memory = memory.defined() && !is_same_memory(tensor, memory);
       const bool is_trainable = info.is_parameter && tensor.requires_grad();
       if (!has_new_memory && is_trainable == info.is_trainable) continue;
-      // Its gradient would not fit the sum, so the driver must find this change and refuse it.
+      // A resized or converted parameter no longer fits the sum. Leave it, so that the driver
+      // refuses it.
       if (has_new_memory && info.is_trainable && !has_same_form(tensor, memory)) continue;
 
       description << std::quoted(info.name) << ' ' << is_trainable << ' ' << has_new_memory << ' '
@@ -59,6 +62,7 @@ class Assignments {
     return {description.str(), assigned};
   }
 
+  /// Returns the names of the tensors that got new memory. The driver then sends their values.
   [[nodiscard]] std::vector<std::string> redo(const ModelSnapshot& snapshot,
                                               std::string_view description) {
     const std::map<std::string, at::Tensor> kept = std::exchange(kept_, {});

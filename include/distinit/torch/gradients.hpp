@@ -104,8 +104,8 @@ class GradientSum {
     try {
       detail::before_collective(group_, [&] { driver_->begin_step(request); });
       {
-        // Else later draws would go on from this rank's last leaf.
-        const detail::GeneratorsKept kept(dist_);
+        // Restore the generators afterwards, or later draws would depend on this rank's last leaf.
+        const detail::GeneratorStateGuard guard(dist_);
         for (const int leaf : my_leaves_) {
           seed_leaf_in_stream(dist_, step, leaf, stream.value_or(""));
           detail::before_collective(group_, [&] { driver_->begin_micro_batch(leaf); });

@@ -11,15 +11,16 @@
 
 namespace distinit::torch::detail {
 
-/// While it lives, calls a function whenever autograd has added to a parameter's gradient.
-class GradientHook {
+/// Calls a function whenever autograd has added to a parameter's gradient, until it is destroyed.
+/// This lets the sum start while the backward pass is still running.
+class AccumulateGradHook {
  public:
-  GradientHook(const at::Tensor& parameter, std::function<void()> callback)
+  AccumulateGradHook(const at::Tensor& parameter, std::function<void()> callback)
       : accumulator_(::torch::autograd::impl::grad_accumulator(parameter)),
         key_(accumulator_->add_post_hook(std::make_unique<Hook>(std::move(callback)))) {}
-  GradientHook(const GradientHook&) = delete;
-  GradientHook& operator=(const GradientHook&) = delete;
-  ~GradientHook() { accumulator_->del_post_hook(key_); }
+  AccumulateGradHook(const AccumulateGradHook&) = delete;
+  AccumulateGradHook& operator=(const AccumulateGradHook&) = delete;
+  ~AccumulateGradHook() { accumulator_->del_post_hook(key_); }
 
  private:
   using Tensors = ::torch::autograd::variable_list;
@@ -35,7 +36,8 @@ class GradientHook {
     std::function<void()> callback;
   };
 
-  /// The parameter holds it only weakly. Its type differs between LibTorch's versions.
+  /// The parameter's AccumulateGrad node, which the parameter holds only weakly. The pointer's type
+  /// differs between LibTorch's versions.
   decltype(::torch::autograd::impl::grad_accumulator(at::Tensor())) accumulator_;
   std::uintptr_t key_;
 };

@@ -29,6 +29,9 @@
 #define DISTINIT_TORCH_HAS_CUDA_ALLOCATOR
 #endif
 
+// Applies a rank's plan to LibTorch: its threads, device, seed and deterministic switches. It also
+// reseeds LibTorch for each leaf (micro-batch).
+
 namespace distinit::torch {
 
 namespace detail {
@@ -39,7 +42,8 @@ inline at::Device device_of(const Gpu& gpu) {
   return {at::kCUDA, static_cast<at::DeviceIndex>(gpu.ordinal)};
 }
 
-/// `at::manual_seed` would start CUDA even on a rank without a GPU, and seed other ranks' GPUs.
+/// Returns the generators of the CPU and of this rank's GPUs. `at::manual_seed` is avoided, since
+/// it would start CUDA even on a rank without a GPU, and seed other ranks' GPUs.
 inline std::vector<at::Generator> generators_of(const Context& dist) {
   std::vector<at::Generator> generators{at::globalContext().defaultGenerator(at::kCPU)};
   if (!runs_on_gpu(dist)) return generators;
@@ -61,8 +65,8 @@ inline void seed_for_leaf(const Context& dist, std::int64_t step, int leaf, std:
           .for_leaf(static_cast<std::uint64_t>(step), static_cast<std::uint64_t>(leaf));
   seed_generators(dist, stream());
 
-  // The CPU's generator keeps 32 bits of a seed, so that two of some 77,000 leaves would be as
-  // likely as not to share their masks. Its whole state is filled instead.
+  // The CPU's generator keeps only 32 bits of a seed. Among 77,000 leaves, two would then share
+  // their dropout masks with a probability of one half. So its whole state is filled instead.
   at::Generator generator = at::globalContext().defaultGenerator(at::kCPU);
   const std::lock_guard lock(generator.mutex());
   auto* const cpu = generator.get<at::CPUGeneratorImpl>();
@@ -74,18 +78,18 @@ inline void seed_for_leaf(const Context& dist, std::int64_t step, int leaf, std:
 }
 
 /// Puts the rank's generators back as they were, at the end of the scope.
-class GeneratorsKept {
+class GeneratorStateGuard {
  public:
-  explicit GeneratorsKept(const Context& dist) : generators_(generators_of(dist)) {
+  explicit GeneratorStateGuard(const Context& dist) : generators_(generators_of(dist)) {
     for (at::Generator& generator : generators_) {
       const std::lock_guard lock(generator.mutex());
       states_.push_back(generator.get_state());
     }
   }
-  GeneratorsKept(const GeneratorsKept&) = delete;
-  GeneratorsKept& operator=(const GeneratorsKept&) = delete;
+  GeneratorStateGuard(const GeneratorStateGuard&) = delete;
+  GeneratorStateGuard& operator=(const GeneratorStateGuard&) = delete;
 
-  ~GeneratorsKept() {
+  ~GeneratorStateGuard() {
     for (std::size_t i = 0; i < states_.size(); ++i) {
       const std::lock_guard lock(generators_[i].mutex());
       generators_[i].set_state(states_[i]);
@@ -144,7 +148,7 @@ inline void require_no_tf32_request(const Context& dist) {
       "or DISTINIT_TF32=on, which repeats exactly too");
 }
 
-/// For each step.
+/// Each step calls this, since the program may have changed a switch after `init`.
 inline void require_switches_as_set_up(const Context& dist) {
   if (dist.options().deterministic.value_or(false)) require_deterministic_switches(dist);
   if (!dist.options().tf32.value_or(true)) require_no_tf32_request(dist);
@@ -152,7 +156,7 @@ inline void require_switches_as_set_up(const Context& dist) {
 
 inline void forbid_tf32(const Context& dist) {
   require_no_tf32_request(dist);
-  // Unlike cuBLAS's own switch, this reaches oneDNN too.
+  // Unlike cuBLAS's own switch, this setting also applies to oneDNN.
   at::globalContext().setFloat32MatmulPrecision("highest");
   at::globalContext().setAllowTF32CuDNN(false);
 }
@@ -161,7 +165,7 @@ inline void limit_allocator(const Gpu& gpu) {
   if (gpu.memory_limit_bytes == 0) return;
 #ifdef DISTINIT_TORCH_HAS_CUDA_ALLOCATOR
   if (gpu.memory_bytes != 0) {
-    // The allocator takes a limit only once it runs, which the first tensor sees to.
+    // The allocator accepts a limit only after it has started, which the first tensor causes.
     static_cast<void>(at::empty({1}, at::TensorOptions(device_of(gpu))));
     const double share =
         static_cast<double>(gpu.memory_limit_bytes) / static_cast<double>(gpu.memory_bytes);
@@ -175,12 +179,13 @@ inline void limit_allocator(const Gpu& gpu) {
       "compiled with CUDA's headers on its include path");
 }
 
-/// Start-up has redirected this call in every shared library, but cannot in a static one.
+/// Portable mode redirects this call so that it returns false. That fails if LibTorch is linked
+/// statically.
 inline void require_portable() {
   if (!at::globalContext().userEnabledMkldnn()) return;
   throw Error(
       ErrorKind::input,
-      "portable cannot be honoured: LibTorch is part of the program; link its shared libraries");
+      "portable mode is not available: LibTorch is part of the program; link its shared libraries");
 }
 
 inline void set_up(const Context& dist) {

@@ -19,7 +19,8 @@
 
 namespace distinit::torch::detail {
 
-/// A model's parameters and buffers at one moment, and the table that describes them to the driver.
+/// A LibTorch model's parameters and buffers at one moment. It holds the table that describes them
+/// to the step driver, and the tensors behind the table's rows. It copies no values.
 class ModelSnapshot {
  public:
   ModelSnapshot() = default;
@@ -38,12 +39,12 @@ class ModelSnapshot {
   }
 
   distinit::detail::TensorTable table;
-  /// By index in the table.
+  /// The model's tensors, by index in the table.
   std::vector<at::Tensor> tensors;
-  /// The same memory, which these keep if `set_data` gives a tensor another. Each is undefined if
-  /// the tensor's values cannot be read.
+  /// Aliases of `tensors`, which keep the original memory if `set_data` replaces it. An alias is
+  /// undefined if the tensor's values cannot be read.
   std::vector<at::Tensor> memories;
-  /// Those of the table, each with whether it counts its batches.
+  /// The table's normalization layers, each with whether it counts its batches.
   std::vector<std::pair<Layers::value_type, bool>> normalization_layers;
 
  private:

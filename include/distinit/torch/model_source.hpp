@@ -9,7 +9,6 @@
 #include <functional>
 #include <memory>
 #include <optional>
-#include <utility>
 #include <vector>
 
 // Lists the tensors and layers of whatever a `GradientSum` was given. Not part of the public API.
@@ -52,7 +51,7 @@ std::optional<RunningBuffers> running_buffers_as(const ::torch::nn::Module& modu
   return std::nullopt;
 }
 
-/// Unset for any other kind of layer.
+/// Returns the buffers of a BatchNorm or InstanceNorm layer, and nothing for any other layer.
 inline std::optional<RunningBuffers> running_buffers_of(const ::torch::nn::Module& layer) {
   namespace nn = ::torch::nn;
   auto buffers = running_buffers_as<nn::BatchNorm1dImpl, nn::BatchNorm2dImpl, nn::BatchNorm3dImpl>(
@@ -76,8 +75,8 @@ inline ModelSource source_of(const NamedTensors& parameters) {
   return [parameters] { return ModelParts{parameters}; };
 }
 
-/// A module is read again at each step only if it can be kept alive: one that is held by value may
-/// be moved or destroyed.
+/// A module that a `shared_ptr` owns is read again at each step. Any other module is read only
+/// once, since it may be moved or destroyed.
 ModelSource source_of(const Module auto& module) {
   if constexpr (requires { module.weak_from_this().lock()->named_modules(); }) {
     if (const auto held = module.weak_from_this().lock()) {

@@ -30,8 +30,9 @@ using distinit::detail::TensorAddress;
 using distinit::detail::TensorIndices;
 using distinit::detail::TensorTable;
 
-/// The step driver's hooks into a LibTorch model. They are in a header, so that they are compiled
-/// against the program's own LibTorch.
+/// Lets the step driver read and change a LibTorch model. It lists the tensors, lends their memory,
+/// hooks autograd, and sets the summed gradients. The driver makes all decisions. This class is in
+/// a header so that it is compiled against the program's own LibTorch.
 class TorchModel final : public distinit::detail::StepModel {
  public:
   TorchModel(const Context& dist, ModelSource source)
@@ -48,18 +49,18 @@ class TorchModel final : public distinit::detail::StepModel {
 
   void check_settings() override { require_switches_as_set_up(dist_); }
 
-  void use_gpu(bool uses_gpu) override { place_ = uses_gpu ? own_device_ : at::kCPU; }
+  void use_gpu(bool uses_gpu) override { sum_device_ = uses_gpu ? own_device_ : at::kCPU; }
 
-  void* stream() override {
+  void* cuda_stream() override {
 #ifdef DISTINIT_TORCH_HAS_CUDA_ALLOCATOR
-    if (place_.is_cuda()) return c10::cuda::getCurrentCUDAStream(place_.index()).stream();
+    if (sum_device_.is_cuda()) return c10::cuda::getCurrentCUDAStream(sum_device_.index()).stream();
 #endif
     return nullptr;
   }
 
   std::shared_ptr<void> allocate(std::size_t bytes, bool for_sum) override {
-    const at::Tensor memory =
-        at::empty({static_cast<std::int64_t>(bytes)}, at::TensorOptions(place_).dtype(at::kByte));
+    const at::Tensor memory = at::empty({static_cast<std::int64_t>(bytes)},
+                                        at::TensorOptions(sum_device_).dtype(at::kByte));
     if (for_sum) totals_ = memory;
     return {std::make_shared<at::Tensor>(memory), memory.data_ptr()};
   }
@@ -71,7 +72,7 @@ class TorchModel final : public distinit::detail::StepModel {
       const at::Tensor& memory = snapshot_.memories[tensors[position]];
       if (!has_values(memory)) continue;
       at::Tensor dense = memory;
-      const at::Device target = memory.device() == place_ ? place_ : at::kCPU;
+      const at::Device target = memory.device() == sum_device_ ? sum_device_ : at::kCPU;
       if (memory.device() != target || !memory.is_non_overlapping_and_dense()) {
         dense = in_memory_order(memory).to(target).contiguous();
         staged_.emplace_back(in_memory_order(memory), dense);
@@ -110,16 +111,16 @@ class TorchModel final : public distinit::detail::StepModel {
     offered_.assign(parameters.size(), {});
     for (std::size_t position = 0; position < parameters.size(); ++position) {
       const at::Tensor& tensor = snapshot_.tensors[parameters[position]];
-      if (!tensor.requires_grad() || !tensor.is_leaf() || tensor.device() != place_) continue;
+      if (!tensor.requires_grad() || !tensor.is_leaf() || tensor.device() != sum_device_) continue;
       hooks_.emplace_back(tensor, [this, hook, position, index = parameters[position]] {
-        // Any odd gradient is left to the end of the leaf, where an error reaches all ranks.
+        // An unusual gradient waits for `take_gradients`, where an error can reach all ranks.
         const at::Tensor& gradient = snapshot_.tensors[index].grad();
         if (!gradient.defined() || gradient.layout() != at::kStrided || !has_values(gradient) ||
             !fits(index, gradient))
           return;
         const at::Tensor values = dense_gradient(index, gradient);
         if (!values.is_cpu()) offered_[position].push_back(values);
-        hook(position, values.data_ptr(), stream());
+        hook(position, values.data_ptr(), cuda_stream());
       });
     }
   }
@@ -165,7 +166,7 @@ class TorchModel final : public distinit::detail::StepModel {
   }
 
  private:
-  /// A view whose dimensions are sorted by falling stride.
+  /// Returns a view whose dimensions are sorted by decreasing stride.
   static at::Tensor in_memory_order(const at::Tensor& tensor) {
     std::vector<std::int64_t> order(tensor.dim());
     std::iota(order.begin(), order.end(), 0);
@@ -181,17 +182,17 @@ class TorchModel final : public distinit::detail::StepModel {
   }
 
   [[nodiscard]] at::Tensor dense_gradient(std::size_t index, const at::Tensor& gradient) const {
-    return dense_on(place_, snapshot_.table.tensors[index].name, gradient);
+    return dense_on(sum_device_, snapshot_.table.tensors[index].name, gradient);
   }
 
-  /// On a GPU it shares the allocator's storage, so that `record_stream` works, but is no view, so
-  /// that `detach_` does.
+  /// Wraps a summed gradient in a tensor. On a GPU the tensor shares the allocator's storage, so
+  /// that `record_stream` works. It is not a view, so that `detach_` works too.
   [[nodiscard]] at::Tensor tensor_over(const std::shared_ptr<void>& total,
                                        const at::Tensor& parameter) {
     const at::ScalarType type = parameter.scalar_type();
-    if (place_.is_cpu())
+    if (sum_device_.is_cpu())
       return at::from_blob(total.get(), parameter.sizes(), [total](void* /*data*/) {}, type);
-    const at::Tensor tensor = at::empty({0}, at::TensorOptions(place_).dtype(type));
+    const at::Tensor tensor = at::empty({0}, at::TensorOptions(sum_device_).dtype(type));
     const std::ptrdiff_t offset =
         static_cast<char*>(total.get()) - static_cast<char*>(totals_.data_ptr());
     tensor.set_(totals_.storage(), offset / tensor.element_size(), parameter.sizes());
@@ -209,18 +210,18 @@ class TorchModel final : public distinit::detail::StepModel {
   Context dist_;
   ModelSource source_;
   at::Device own_device_;
-  /// Where the step's gradients are summed.
-  at::Device place_ = at::kCPU;
+  /// The device on which the step's gradients are summed.
+  at::Device sum_device_ = at::kCPU;
 
   ModelSnapshot snapshot_;
   Assignments assignments_;
   /// Borrowed tensors, each with the dense copy that the driver works on.
   std::vector<std::pair<at::Tensor, at::Tensor>> staged_;
 
-  std::list<detail::GradientHook> hooks_;
+  std::list<AccumulateGradHook> hooks_;
   /// The gradients of the most recent micro-batch.
   std::vector<at::Tensor> gradients_;
-  /// For each hooked parameter, what a GPU may still have to read.
+  /// For each hooked parameter, the gradients that the GPU may still have to read.
   std::vector<std::vector<at::Tensor>> offered_;
   at::Tensor totals_;
   std::optional<at::ScalarType> shared_type_;

@@ -15,6 +15,9 @@
 #include <unordered_set>
 #include <vector>
 
+// Passes LibTorch's tensors to distinit: as views in host memory, to fingerprints and to
+// broadcasts.
+
 namespace distinit::torch {
 
 struct NamedTensor {
@@ -38,7 +41,7 @@ concept Module = requires(const T& module) {
   return tensors;
 }
 
-/// Its parameters, then its buffers.
+/// The module's parameters, followed by its buffers.
 [[nodiscard]] NamedTensors state_of(const Module auto& module) {
   NamedTensors tensors = parameters_of(module);
   for (const auto& item : module.named_buffers()) tensors.push_back({item.key(), item.value()});
@@ -57,7 +60,7 @@ inline bool has_values(const at::Tensor& tensor) {
                                           tensor.storage_offset());
 }
 
-/// The tensor itself if it is dense, in row-major order and on `device`, else such a copy.
+/// Returns the tensor if it is dense, in row-major order and on `device`, or else such a copy.
 inline at::Tensor dense_on(at::Device device, const std::string& name, const at::Tensor& tensor) {
   if (!has_values(tensor)) {
     throw Error(ErrorKind::input,
@@ -70,7 +73,8 @@ inline at::Tensor dense_on(at::Device device, const std::string& name, const at:
   return dense.resolve_conj().resolve_neg().contiguous();
 }
 
-/// Copies to the host that run one after another, through pinned memory, and are waited for once.
+/// Copies tensors to the host asynchronously, through pinned memory, and waits for all of them at
+/// once.
 class HostTransfers {
  public:
   [[nodiscard]] at::Tensor start(const at::Tensor& dense) {
@@ -87,8 +91,9 @@ class HostTransfers {
   std::unordered_set<at::Device> devices_;
 };
 
-/// Returns what `work` does, on the way to a collective. If it throws, the ranks that wait there
-/// throw too; else they would pair their call with this rank's next.
+/// Runs `work`, which prepares a collective, and returns its result. If it throws, the ranks that
+/// wait in that collective throw too. Otherwise they would pair their call with this rank's next
+/// one.
 auto before_collective(const Group& group, const auto& work) {
   try {
     return work();
@@ -160,7 +165,7 @@ class HostTensors {
   std::vector<TensorView> views_;
 };
 
-/// Of the tensors' bytes laid end to end, on whichever device they are. Does not communicate.
+/// The fingerprint of the tensors' bytes laid end to end, on any device. Does not communicate.
 [[nodiscard]] inline Fingerprint fingerprint(const NamedTensors& tensors) {
   return distinit::fingerprint(HostTensors(tensors).views());
 }

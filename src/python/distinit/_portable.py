@@ -44,8 +44,8 @@ def _check_numpy(_dist: Context, _numpy: ModuleType) -> None:
     wider = (name for name in names if name.startswith(("AVX512", "AVX10", "X86_V4", "X86_V5")))
     if used := [name for name in wider if kernels.__cpu_features__.get(name)]:
         raise bad_input(
-            f"portable cannot be honoured: NumPy keeps to its kernels for {', '.join(used)}; leave"
-            " NPY_DISABLE_CPU_FEATURES as distinit sets it, and use a NumPy from PyPI"
+            f"portable mode is not available: NumPy still uses its kernels for {', '.join(used)};"
+            " leave NPY_DISABLE_CPU_FEATURES as distinit sets it, and use a NumPy from PyPI"
         )
 
 

@@ -46,7 +46,7 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
     ignore_name_scope: bool = False,
 ) -> tf.Tensor:
-    """Returns the ranks' average, unless `op` is another. `IndexedSlices` become dense."""
+    """Returns the ranks' average, or the result of `op`. `IndexedSlices` become dense."""
     reduction = Reduction.of(average, op, prescale_factor, postscale_factor)
     return reduced([tensor], reduction, compression, name, process_set)[0]
 
@@ -140,7 +140,7 @@ def broadcast(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> tf.Tensor:
-    """Returns `root_rank`'s tensor. That is a rank of the job, also in a process set."""
+    """Returns `root_rank`'s tensor. `root_rank` is a rank of the job, even in a process set."""
     return _broadcast([tensor], root_rank, name, process_set)[0]
 
 
@@ -178,7 +178,7 @@ def alltoall(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Sends `splits[r]` rows to rank r, or equal parts, and returns the rows that came.
+    """Sends `splits[r]` rows to rank r, or equal parts, and returns the received rows.
 
     With `splits`, it also returns how many came from each rank.
     """
@@ -194,12 +194,12 @@ def alltoall(
 
     @tf.custom_gradient
     def with_gradient(values: tf.Tensor) -> Any:
-        forms = [*_graph.forms_of([values], any_length=True), (tf.int32, tf.TensorShape([None]))]
-        rows, received = _graph.run(forward, [values, *counts], forms)
+        specs = [*_graph.specs_of([values], any_length=True), (tf.int32, tf.TensorShape([None]))]
+        rows, received = _graph.run(forward, [values, *counts], specs)
 
         def gradient(of_rows: tf.Tensor, _of_counts: object) -> tf.Tensor:
             arguments = [tf.convert_to_tensor(of_rows), received, tf.shape(values)[0]]
-            return _graph.run(backward, arguments, _graph.forms_of([values]))[0]
+            return _graph.run(backward, arguments, _graph.specs_of([values]))[0]
 
         return (rows, received), gradient
 

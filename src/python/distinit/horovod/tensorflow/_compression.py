@@ -1,4 +1,4 @@
-"""The compressors for TensorFlow."""
+"""Horovod's `Compression` for TensorFlow: it converts tensors before and after a collective."""
 
 import tensorflow as tf
 

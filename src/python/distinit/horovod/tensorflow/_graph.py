@@ -1,6 +1,7 @@
-"""Runs an operation on TensorFlow's tensors, eagerly or as a node of a graph.
+"""Runs a collective on TensorFlow's tensors, eagerly or as a node of a graph.
 
-The data goes through the host. Within a `tf.function`, such nodes run in the order of the program.
+The collective itself works on NumPy arrays, so the data goes through host memory. Within a
+`tf.function`, such nodes run in program order, and so in the same order on all ranks.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,10 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 Arrays = list[Any]
-Form = tuple[tf.DType, tf.TensorShape]
+Spec = tuple[tf.DType, tf.TensorShape]
 
 
-def forms_of(tensors: Sequence[tf.Tensor], *, any_length: bool = False) -> list[Form]:
+def specs_of(tensors: Sequence[tf.Tensor], *, any_length: bool = False) -> list[Spec]:
+    """The tensors' types and shapes. With `any_length`, the first dimension is left open."""
+
     def shape_of(tensor: tf.Tensor) -> tf.TensorShape:
         if not any_length or tensor.shape.rank is None:
             return tensor.shape
@@ -23,10 +26,10 @@ def forms_of(tensors: Sequence[tf.Tensor], *, any_length: bool = False) -> list[
 
 
 def run(
-    operation: Callable[[Arrays], Arrays], tensors: Sequence[tf.Tensor], forms: list[Form]
+    operation: Callable[[Arrays], Arrays], tensors: Sequence[tf.Tensor], specs: list[Spec]
 ) -> list[tf.Tensor]:
-    """`operation` gets NumPy's arrays, which it must not change, and its results have `forms`."""
-    inputs = [tf.cast(tensor, _carrier_of(tensor.dtype)) for tensor in tensors]
+    """Calls `operation` with NumPy arrays, which it must not change. Its results have `specs`."""
+    inputs = [tf.cast(tensor, _numpy_compatible(tensor.dtype)) for tensor in tensors]
 
     def on_arrays(*values: Any) -> Arrays:
         return operation([np.asarray(one) for one in values])
@@ -34,10 +37,12 @@ def run(
     if tf.executing_eagerly():
         results = [tf.convert_to_tensor(result) for result in on_arrays(*inputs)]
     else:
-        results = tf.numpy_function(on_arrays, inputs, [_carrier_of(dtype) for dtype, _ in forms])
-        for result, (_, shape) in zip(results, forms, strict=True):
+        results = tf.numpy_function(
+            on_arrays, inputs, [_numpy_compatible(dtype) for dtype, _ in specs]
+        )
+        for result, (_, shape) in zip(results, specs, strict=True):
             result.set_shape(shape)
-    return [tf.cast(result, dtype) for result, (dtype, _) in zip(results, forms, strict=True)]
+    return [tf.cast(result, dtype) for result, (dtype, _) in zip(results, specs, strict=True)]
 
 
 def differentiable(
@@ -47,7 +52,7 @@ def differentiable(
     *,
     any_length: bool = False,
 ) -> list[tf.Tensor]:
-    """`forward` gives a result for each tensor. `backward` gets their gradients, and the inputs."""
+    """Runs `forward` with a gradient. `backward` takes the results' gradients and the inputs."""
     count = len(tensors)
 
     @tf.custom_gradient
@@ -55,14 +60,14 @@ def differentiable(
         def gradient(*gradients: tf.Tensor) -> list[tf.Tensor]:
             arguments = [*map(tf.convert_to_tensor, gradients), *inputs]
             return run(
-                lambda all_: backward(all_[:count], all_[count:]), arguments, forms_of(inputs)
+                lambda all_: backward(all_[:count], all_[count:]), arguments, specs_of(inputs)
             )
 
-        return run(forward, inputs, forms_of(inputs, any_length=any_length)), gradient
+        return run(forward, inputs, specs_of(inputs, any_length=any_length)), gradient
 
     return list(with_gradient(*map(tf.convert_to_tensor, tensors))) if tensors else []
 
 
-def _carrier_of(dtype: tf.DType) -> tf.DType:
-    """NumPy has no bfloat16. distinit would add those as float32 too."""
+def _numpy_compatible(dtype: tf.DType) -> tf.DType:
+    """NumPy has no bfloat16, so it travels as float32, in which distinit would add it anyway."""
     return tf.float32 if dtype == tf.bfloat16 else dtype

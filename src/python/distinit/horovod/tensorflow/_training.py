@@ -1,4 +1,4 @@
-"""A gradient tape and an optimizer that reduce their gradients."""
+"""Horovod's wrappers for a gradient tape and an optimizer, which average gradients over ranks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,7 +22,7 @@ class _Reducer:
     process_set: ProcessSet
 
     def __call__(self, gradients: Sequence[Any]) -> list[Any]:
-        """Keeps each None, which must stand in the same places on all ranks."""
+        """Reduces the gradients. A None stays None, and must be at the same place on all ranks."""
         if self.process_set.included() is False or negotiator_of(self.process_set).group.size == 1:
             return list(gradients)
         present = [gradient for gradient in gradients if gradient is not None]
@@ -87,7 +87,7 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """Makes an optimizer of Keras 3 reduce the gradients that it applies, and returns it."""
+    """Changes a Keras 3 optimizer in place, so that it reduces gradients before applying them."""
     base = type(optimizer)
     if not (hasattr(optimizer, "apply") and hasattr(optimizer, "gradient_accumulation_steps")):
         missing(f"optimizers like {base.__name__}", "use one of Keras 3")()
@@ -106,7 +106,7 @@ def DistributedOptimizer(
             totals = [None if one is None else tf.convert_to_tensor(one) * factor for one in totals]
         return base.apply(self, totals, trainable_variables)
 
-    # With the plain class's name, a saved model loads without distinit.
+    # The subclass keeps the plain class's name, so that a saved model loads without distinit.
     members = {"apply": apply, "is_distributed": True, "__module__": base.__module__}
     optimizer.__class__ = type(base.__name__, (base,), members)
     return optimizer

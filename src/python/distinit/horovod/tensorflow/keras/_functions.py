@@ -1,4 +1,7 @@
-"""As those for TensorFlow, with Horovod's arguments for Keras. Values come back as NumPy's."""
+"""Horovod's functions for Keras.
+
+They call those for TensorFlow, whose arguments are in another order, and return NumPy values.
+"""
 
 from typing import Any
 

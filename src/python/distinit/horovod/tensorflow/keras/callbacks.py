@@ -63,8 +63,8 @@ class MetricAverageCallback(keras.callbacks.Callback):
 class LearningRateScheduleCallback(keras.callbacks.Callback):
     """From `start_epoch` until `end_epoch`, sets the rate to `initial_lr * multiplier(epoch)`.
 
-    Without `staircase`, that is for each batch, and the epoch has a fraction. Keras's optimizers
-    fix their momentum when they are traced, so `momentum_correction` has no effect.
+    Without `staircase`, it sets the rate for each batch, with a fractional epoch. A Keras optimizer
+    freezes its momentum when it is traced, so `momentum_correction` has no effect.
     """
 
     def __init__(
@@ -111,7 +111,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
 
 
 class LearningRateWarmupCallback(LearningRateScheduleCallback):
-    """Raises the rate in a line from `initial_lr / size()`, to `initial_lr` at the last batch."""
+    """Raises the rate linearly from `initial_lr / size()` to `initial_lr`, in `warmup_epochs`."""
 
     def __init__(
         self,

@@ -1,4 +1,6 @@
-#include "watch/watcher.hpp"
+// The background thread that reports where a stuck job is, and which rank slows a job down.
+
+#include "watch/diagnostics_thread.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -25,8 +27,9 @@ using namespace std::chrono_literals;
 
 constexpr auto idle_pause = 100ms;
 constexpr auto busy_pause = 2ms;
-/// A thread that waits in distinit polls more often than this.
+/// A thread that waits in distinit polls at least once in this time.
 constexpr auto time_to_poll = 100ms;
+/// The bounds of the periods over which the ranks' waiting times are compared.
 constexpr Clock::duration shortest_period = 10s;
 constexpr Clock::duration longest_period = 5min;
 /// Rank 1 looks for an idle job too, in case rank 0 is stopped.
@@ -48,16 +51,20 @@ std::optional<T> value_in(const std::optional<std::string>& bytes) {
   return value;
 }
 
-class Watcher final : public StackSource {
+/// A background thread on each rank that diagnoses stuck and slow jobs. It answers other ranks'
+/// questions, and gathers all ranks' stacks when a long wait on this rank requests them. On the
+/// first ranks it also looks for an idle job and for stragglers. It never waits for the job's lock,
+/// which a stuck thread may hold.
+class DiagnosticsThread final : public StackSource {
  public:
-  explicit Watcher(Job& job)
+  explicit DiagnosticsThread(Job& job)
       : progress_(*job.progress),
         roster_(job.connection->roster()),
         rank_(job.connection->world().rank),
         survey_(*job.connection, [this](Question question) { return answer(question); }) {
     job.teardown_steps.emplace_back([this](bool /*together*/) { stop(); });
     progress_.set_stack_source(this);
-    thread_ = std::thread(&Watcher::run, this);
+    thread_ = std::thread(&DiagnosticsThread::run, this);
   }
 
   void request() override {
@@ -68,12 +75,12 @@ class Watcher final : public StackSource {
 
   bool is_ready() override {
     const std::scoped_lock lock(mutex_);
-    return requests_met_ == requests_;
+    return requests_served_ == requests_;
   }
 
   std::string describe(std::span<const int> late) override {
     const std::scoped_lock lock(mutex_);
-    return requests_met_ == requests_ ? describe_job(requested_, late, roster_) : "";
+    return requests_served_ == requests_ ? describe_job(gathered_stacks_, late, roster_) : "";
   }
 
  private:
@@ -81,7 +88,7 @@ class Watcher final : public StackSource {
     begin_helper_thread();
     for (bool is_busy = false; pause(is_busy ? busy_pause : idle_pause);) {
       is_busy = survey_.serve();
-      meet_request();
+      serve_stack_request();
       timeout_ = std::chrono::duration_cast<Clock::duration>(progress_.timeout());
       if (rank_ < ranks_that_ask && timeout_ > 0s) look_for_idle_job();
       if (rank_ == 0 && roster_.size() > 1) look_for_stragglers();
@@ -99,7 +106,8 @@ class Watcher final : public StackSource {
     if (!progress_.has_failed()) survey_.drain();
   }
 
-  /// Returns whether to go on.
+  /// Sleeps, and notes whether the program has been active in distinit. Returns false if the thread
+  /// should end.
   bool pause(Clock::duration time) {
     std::unique_lock lock(mutex_);
     if (!is_stopping_) woken_.wait_for(lock, time);
@@ -130,7 +138,8 @@ class Watcher final : public StackSource {
     const ThreadId caller = activity.caller();
     const bool has_other_caller =
         caller.in_kernel != 0 && caller.in_kernel != first_thread_.in_kernel;
-    // These come first, since a thread would be found waiting for the GIL that the reader takes.
+    // Capture before reading Python's frames. The reader takes the GIL, and the threads would then
+    // be found waiting for it.
     const Capture first_capture = capture_thread(first_thread_.in_kernel);
     const Capture callers_capture = has_other_caller ? capture_thread(caller.in_kernel) : Capture{};
     const auto read_python_frames = python_frame_reader.load();
@@ -160,9 +169,9 @@ class Watcher final : public StackSource {
     return lines;
   }
 
-  std::vector<std::optional<Whereabouts>> find_all_ranks() {
-    std::vector<std::optional<Whereabouts>> ranks;
-    for (const std::optional<std::string>& answer : ask(Question::whereabouts)) {
+  std::vector<std::optional<RankStack>> gather_stacks() {
+    std::vector<std::optional<RankStack>> ranks;
+    for (const std::optional<std::string>& answer : ask(Question::stacks)) {
       const std::size_t end = answer ? answer->find('\0') : std::string::npos;
       ranks.emplace_back();
       if (end != std::string::npos)
@@ -171,17 +180,18 @@ class Watcher final : public StackSource {
     return ranks;
   }
 
-  void meet_request() {
+  void serve_stack_request() {
     std::unique_lock lock(mutex_);
     const std::uint64_t requests = requests_;
-    if (requests == requests_met_) return;
+    if (requests == requests_served_) return;
     lock.unlock();
-    auto ranks = find_all_ranks();
+    auto ranks = gather_stacks();
     lock.lock();
-    requested_ = std::move(ranks);
-    requests_met_ = requests;
+    gathered_stacks_ = std::move(ranks);
+    requests_served_ = requests;
   }
 
+  /// Warns, with all ranks' stacks, if no rank has been in a collective for `collective_timeout`.
   void look_for_idle_job() {
     const Clock::time_point since = std::max(active_at_, others_active_at_);
     if (now_ - since < timeout_ + rank_ * delay_of_second) return;
@@ -192,11 +202,11 @@ class Watcher final : public StackSource {
     others_active_at_ = asked_at - idle;
     if (idle < timeout_) return;
 
-    // This rank or another has warned of the same stall.
+    // If stacks were gathered since, some rank has already warned of this stall.
     const bool is_known = stacks_shown_at_ > others_active_at_ + timeout_ / 2;
     others_active_at_ = now_;
     if (is_known) return;
-    const auto ranks = find_all_ranks();
+    const auto ranks = gather_stacks();
     if (!pause(0s)) return;
     warn_on_stderr(
         fmt::format("no rank has entered a collective for {:.0f} s. The job goes on, since "
@@ -213,19 +223,19 @@ class Watcher final : public StackSource {
       if (!waits) return;
       by_rank.push_back(*waits);
     }
-    if (const auto warning = stragglers_.judge(by_rank, roster_)) warn_on_stderr(*warning);
+    if (const auto warning = stragglers_.add_period(by_rank, roster_)) warn_on_stderr(*warning);
   }
 
   Progress& progress_;
   const Roster& roster_;
   const int rank_;
   Clock::duration timeout_{};
-  /// The one that called dist_init().
+  /// The thread that called dist_init().
   const ThreadId first_thread_{gettid(), pthread_self()};
 
-  // The thread's own.
+  // Only the diagnostics thread uses these.
   Survey survey_;
-  Stragglers stragglers_;
+  StragglerDetector stragglers_;
   const Clock::time_point started_at_ = Clock::now();
   RunningClock clock_{started_at_};
   Clock::time_point now_ = started_at_;
@@ -235,12 +245,13 @@ class Watcher final : public StackSource {
   Clock::time_point stacks_shown_at_;
   Clock::time_point next_period_at_ = started_at_ + shortest_period;
 
+  // The mutex guards the members below it.
   std::mutex mutex_;
   std::condition_variable woken_;
   bool is_stopping_ = false;
   std::uint64_t requests_ = 0;
-  std::uint64_t requests_met_ = 0;
-  std::vector<std::optional<Whereabouts>> requested_;
+  std::uint64_t requests_served_ = 0;
+  std::vector<std::optional<RankStack>> gathered_stacks_;
 
   std::thread thread_;
 };
@@ -249,10 +260,10 @@ class Watcher final : public StackSource {
 
 void set_python_frame_reader(std::string (*reader)()) { python_frame_reader = reader; }
 
-void start_watcher(Job& job) {
-  // Such a process is often a notebook, which is idle most of the time.
+void start_diagnostics_thread(Job& job) {
+  // A single process without a launcher is often a notebook, which is idle most of the time.
   const bool is_alone = job.facts.job_size == 1 && job.facts.launcher.name.empty();
-  if (allows_concurrent_calls() && !is_alone) job.attachments.get<Watcher>(job);
+  if (allows_concurrent_calls() && !is_alone) job.attachments.get<DiagnosticsThread>(job);
 }
 
 }  // namespace distinit::detail

@@ -1,4 +1,8 @@
-#include "runtime/watchdog.hpp"
+// Ends a start-up that exceeds `init_timeout`, and explains why. MPI is not usable yet, so each
+// waiting rank publishes its arrival and its addresses in the launcher's PMIx store. At the
+// deadline, one rank looks up who is missing and reports it.
+
+#include "runtime/init_timeout.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -6,6 +10,7 @@
 #include <algorithm>
 #include <set>
 
+#include "collective/monitor.hpp"
 #include "facts/network.hpp"
 #include "runtime/pmix_store.hpp"
 #include "support/helper_thread.hpp"
@@ -16,8 +21,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// A rank that has waited this long publishes its arrival. Waiting for its own deadline would not
-/// do: ranks start at different times, and may have different deadlines.
+/// A rank publishes its arrival after waiting this long. Its own deadline would be too late, since
+/// ranks start at different times and may have different deadlines.
 constexpr Seconds publish_after = 2s;
 /// A call of PMIx waits for a lock, which a stuck MPI_Init may hold for ever.
 constexpr Seconds time_for_pmix = 3s;
@@ -88,60 +93,63 @@ bool claim_report() {
   return true;
 }
 
-std::string_view describe(Phase phase) {
-  if (phase == Phase::gpu_driver) return "while listing the GPUs";
-  if (phase == Phase::mpi_init) return "in MPI_Init";
-  return phase == Phase::exchange ? "in the first exchange between ranks"
-                                  : "while setting up GPUs and threads";
+std::string_view describe(StartupPhase phase) {
+  if (phase == StartupPhase::gpu_driver) return "while listing the GPUs";
+  if (phase == StartupPhase::mpi_init) return "in MPI_Init";
+  return phase == StartupPhase::exchange ? "in the first exchange between ranks"
+                                         : "while setting up GPUs and threads";
 }
 
-}  // namespace
-
-Watchdog::Watchdog(Seconds timeout, const RankFacts& facts, Phase phase)
-    : timeout_(timeout), launcher_(facts.launcher), host_(facts.host), phase_(phase) {
-  if (timeout > 0s) thread_.emplace([this](DeadlineThread& deadline) { watch(deadline); });
-}
-
-void Watchdog::watch(DeadlineThread& deadline) const {
-  const int rank = launcher_.rank.value_or(0);
-  const Seconds end = std::max<Seconds>(timeout_, publish_after + 1s) + 2 * report_delay(rank);
-  if (!publish_arrival(deadline) || !deadline.sleep_until(end)) return;
-
-  if (const std::optional<std::string> causes = find_causes()) {
-    end_stuck_process(fmt::format(
-        "start-up timed out after {:g} s (init_timeout) {}: {}. (Seen from rank {} on {}.)",
-        timeout_.count(), describe(phase_), *causes, rank, host_));
-  }
-  // The first exit ends the job, so give the reporting rank time to finish.
-  std::this_thread::sleep_for(3s);
-  end_stuck_process("");
-}
-
-bool Watchdog::publish_arrival(DeadlineThread& deadline) const {
+/// Retries until PMIx accepts the arrival or the time is up. Returns false if start-up has
+/// finished.
+bool publish_arrival(DeadlineThread& deadline, Seconds timeout, int rank) {
   std::future<bool> attempt;
-  for (Seconds now = std::min(publish_after, timeout_ / 2); now < timeout_; now += 250ms) {
+  for (Seconds now = std::min(publish_after, timeout / 2); now < timeout; now += 250ms) {
     if (!deadline.sleep_until(now)) return false;
     if (attempt.valid() && attempt.wait_for(0s) != std::future_status::ready) continue;
     if (attempt.valid() && attempt.get()) break;
-    attempt = start_detached([key = presence_key(launcher_.rank.value_or(0))] {
+    attempt = start_detached([key = presence_key(rank)] {
       return pmix_publish(key, fmt::to_string(fmt::join(network_addresses(), ",")));
     });
   }
   return true;
 }
 
-std::optional<std::string> Watchdog::find_causes() const {
-  if (phase_ == Phase::gpu_driver)
+/// Returns the likely causes of the time-out, or nothing if another rank reports it.
+std::optional<std::string> find_causes(StartupPhase phase, const LauncherFacts& launcher) {
+  if (phase == StartupPhase::gpu_driver)
     return "the driver does not answer. Try nvidia-smi on this host, or set gpus=none";
   std::future is_reporter = start_detached(claim_report);
   if (is_reporter.wait_for(time_for_pmix) == std::future_status::ready) {
     if (!is_reporter.get()) return std::nullopt;
-    std::future causes = start_detached(
-        [launcher = launcher_] { return likely_causes(look_up_arrivals(launcher)); });
+    std::future causes =
+        start_detached([launcher] { return likely_causes(look_up_arrivals(launcher)); });
     if (causes.wait_for(time_for_pmix) == std::future_status::ready) return causes.get();
   }
   return "the launcher does not answer. Probably a rank was stopped while it connected to the "
          "launcher, or the disk that holds TMPDIR is full";
+}
+
+}  // namespace
+
+InitTimeout::InitTimeout(Seconds timeout, const RankFacts& facts, StartupPhase phase)
+    : phase_(phase) {
+  if (timeout <= 0s) return;
+  thread_.emplace(
+      [this, timeout, launcher = facts.launcher, host = facts.host](DeadlineThread& deadline) {
+        const int rank = launcher.rank.value_or(0);
+        // Higher ranks wait a little longer, so that the lowest waiting rank reports first.
+        const Seconds end = std::max<Seconds>(timeout, publish_after + 1s) + 2 * report_delay(rank);
+        if (!publish_arrival(deadline, timeout, rank) || !deadline.sleep_until(end)) return;
+        if (const std::optional<std::string> causes = find_causes(phase_, launcher)) {
+          end_stuck_process(fmt::format(
+              "start-up timed out after {:g} s (init_timeout) {}: {}. (Seen from rank {} on {}.)",
+              timeout.count(), describe(phase_), *causes, rank, host));
+        }
+        // The first exit ends the job, so give the reporting rank time to finish.
+        std::this_thread::sleep_for(3s);
+        end_stuck_process("");
+      });
 }
 
 }  // namespace distinit::detail
