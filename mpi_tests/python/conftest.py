@@ -28,6 +28,12 @@ import gc
 gc.set_threshold(200_000)
 {source}
 result = {name}(*{arguments!r})
+if {tries_cases}:
+    for name, case in result.items():
+        try:
+            result[name] = case()
+        except Exception as error:
+            result[name] = f"{{type(error).__name__}}: {{error}}"
 import json, os
 rank = os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ.get("PMI_RANK") or 0
 with open(f"{folder}/{{rank}}.json", "w") as file:
@@ -91,14 +97,15 @@ def job(tmp_path_factory):
     """`job(layout, function, *arguments)`; a layout of None is no launcher.
 
     The function sees nothing of its module. What it returns on each rank is in `results`.
+    With `tries_cases` it returns a dictionary of functions, which are called in order. Each is
+    replaced by its result, or by its exception as text.
     """
 
-    def start(layout, function, *arguments, variables=None, flags=(), **options):
+    def start(layout, function, *arguments, variables=None, flags=(), tries_cases=False, **options):
         folder = tmp_path_factory.mktemp("job")
         source = textwrap.dedent(inspect.getsource(function))
-        (folder / "script.py").write_text(
-            SCRIPT.format(source=source, name=function.__name__, arguments=arguments, folder=folder)
-        )
+        fields = {"name": function.__name__, "arguments": arguments, "tries_cases": tries_cases}
+        (folder / "script.py").write_text(SCRIPT.format(source=source, folder=folder, **fields))
         if Path(inspect.getfile(function)).parent.name == "frameworks":
             # Without a hash seed, distinit restarts Python, which imports the frameworks again.
             variables = {"PYTHONHASHSEED": 0} | (variables or {})

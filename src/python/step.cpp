@@ -1,4 +1,4 @@
-// The step driver, for distinit.torch.
+// Binds the step driver for distinit.torch, and lets it call back into a Python model.
 
 #include <distinit/detail/step_driver.hpp>
 #include <functional>
@@ -19,7 +19,7 @@ using TensorRow = std::tuple<std::uint64_t, std::string, std::string, std::vecto
 using LayerRow = std::tuple<std::size_t, std::size_t, std::size_t, std::optional<double>>;
 using TableRows = std::tuple<std::vector<TensorRow>, std::vector<LayerRow>, int, std::string>;
 
-/// Of a type such as "torch.float32".
+/// The `DType` for a name such as "torch.float32", if there is one.
 std::optional<DType> dtype_of_torch(std::string_view type) {
   type.remove_prefix(type.find('.') + 1);
   for (int number = 0; number <= static_cast<int>(DType::float64); ++number) {
@@ -74,7 +74,7 @@ class PythonModel final : public detail::StepModel {
   }
 
   std::shared_ptr<void> allocate(std::size_t bytes, bool for_sum) override {
-    // It takes the GIL itself when it lets go of the tensor.
+    // The array takes the GIL itself when it releases the tensor.
     const auto array =
         std::make_shared<nb::ndarray<>>(call<nb::ndarray<>>("allocate", bytes, for_sum));
     return {array, array->data()};

@@ -66,7 +66,7 @@ def test_a_leaf_may_step_an_optimizer_only_if_it_puts_the_weights_back(dist):
 
     step(puts_back=True)
     assert model[1].bias.grad.item() == 2
-    with pytest.raises(distinit.Error, match="changed the weights inside a leaf"):
+    with pytest.raises(distinit.Error, match="changed the weights inside a micro-batch"):
         step(puts_back=False)
 
 
@@ -140,6 +140,16 @@ def test_a_held_loop_that_is_left_in_the_same_function_is_an_error(dist):
         model(torch.ones(2)).sum().backward()
     with pytest.raises(distinit.Error, match="before the gradients of step 0 were summed"):
         torch.optim.SGD(model.parameters(), lr=1).step()
+
+
+def test_an_update_under_an_iterator_that_outlives_its_loop_is_an_error_at_the_next_step(dist):
+    model = two_layers()
+    gradients = distinit.torch.GradientSum(dist, model, 2)
+    numbered = enumerate(gradients.leaves(0, stream="test"))
+    leave_by_break(numbered, lambda: model(torch.ones(2)).sum().backward())
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    with pytest.raises(distinit.Error, match=r"changed the weights .* step 0"):
+        gradients.leaves(1, stream="test")
 
 
 def test_a_loop_that_is_left_gives_no_gradient_to_a_manual_update(dist):

@@ -17,6 +17,8 @@ def save_or_resume(root):
     import torchmetrics
     from lightning.pytorch.callbacks import (
         EarlyStopping,
+        EMAWeightAveraging,
+        LearningRateFinder,
         ModelCheckpoint,
         StochasticWeightAveraging,
     )
@@ -70,6 +72,9 @@ def save_or_resume(root):
             self.validated(self.loss(x))
             self.log("validated", self.validated)
 
+        def on_validation_end(self):
+            self.layer.weight.data *= 0.9
+
         def on_train_epoch_end(self):
             values = self.trainer.callback_metrics
             totals = [
@@ -104,16 +109,25 @@ def save_or_resume(root):
         return [EarlyStopping("validated", min_delta=99, patience=1)]
 
     after_validation = {"save_on_train_epoch_end": False}
+    after_epoch = {"saving": {"save_on_train_epoch_end": True}}
     # An epoch has three steps. Each run is resumed from the listed ones.
     runs = {
         "steps": ((1, 3, 5), {}),
         "averaging": ((5,), {"callbacks": lambda: [StochasticWeightAveraging(0.01, 2)]}),
+        "finished SWA": (
+            (9,),
+            {"callbacks": lambda: [StochasticWeightAveraging(0.01, 2)], **after_epoch},
+        ),
+        "finished EMA": (
+            (6, 9),
+            {"callbacks": lambda: [EMAWeightAveraging(decay=0.5)], **after_epoch},
+        ),
         "validations": ((3, 6), {"saving": after_validation}),
         "validations within epochs": (
             (2, 5),
             {"saving": after_validation, "val_check_interval": 2},
         ),
-        "epochs": ((3, 6), {"saving": {"save_on_train_epoch_end": True}}),
+        "epochs": ((3, 6), after_epoch),
         "early stopping": ((3, 6), {"saving": {"every_n_epochs": 1}, "callbacks": stopping}),
         "float64": ((2,), {"precision": "64-true"}),
     }
@@ -144,6 +158,7 @@ def save_or_resume(root):
     class Scored(Module):
         def on_train_epoch_end(self):
             self.log("score", [3.0, 1.0, 2.0][self.current_epoch])
+            self.log("other score", [3.0, 1.0, 2.0][self.current_epoch])
 
     def best_of_two_savers(path=None):
         name, best = f"two savers {dist.size}", ModelCheckpoint("best", monitor="score")
@@ -151,6 +166,19 @@ def save_or_resume(root):
         savers = {"callbacks": lambda: [periodic, best], "saving": {"every_n_train_steps": 99}}
         fit("unused", path, make=Scored, **savers)
         return best.best_model_score.item()
+
+    def best_of_the_second_monitor(path=None):
+        first = ModelCheckpoint("first", "{step}", monitor="score")
+        second = ModelCheckpoint("second", monitor="other score")
+        savers = {"callbacks": lambda: [first, second], "saving": {"every_n_train_steps": 99}}
+        fit("unused", path, make=Scored, **savers)
+        return second.best_model_score.item()
+
+    def with_a_tuner(path):
+        def tuner():
+            return [LearningRateFinder(num_training_steps=2, update_attr=False)]
+
+        return fit("tuned", path, make=Scored, callbacks=tuner, max_epochs=2)[0]
 
     def whole_files_at_each_write():
         stock, counts = torch.save, []
@@ -197,6 +225,8 @@ def save_or_resume(root):
             "another seed": lambda: fit("another seed", seed=1)[0],
             "clock": with_a_clock,
             "two savers": best_of_two_savers,
+            "two monitors": best_of_the_second_monitor,
+            "tuner": lambda: with_a_tuner(None),
             "async": whole_files_at_each_write,
             "in place": is_written_in_place,
             "devices": lambda: fit("devices", devices=4),
@@ -213,26 +243,22 @@ def save_or_resume(root):
         cases |= {
             "devices": lambda: fit("devices", devices=[0, 1, 2, 3], num_nodes=2)[0],
             "two savers": lambda: best_of_two_savers("two savers 1/step=6.ckpt"),
+            "two monitors": lambda: best_of_the_second_monitor("first/step=6.ckpt"),
+            "tuner": lambda: with_a_tuner("steps/step=3.ckpt"),
             "signal": lambda: fit("slurm", "hpc")[0],
             "clipping": lambda: fit("refused", "steps/step=3.ckpt", gradient_clip_val=0.5),
             "hook": lambda: fit("refused", "steps/step=3.ckpt", make=Reinitialising),
             "another job": lambda: under_slurm("8", "1"),
             "first start": lambda: under_slurm("7", "0"),
         }
-    results = {}
-    for name, case in cases.items():
-        try:
-            results[name] = case()
-        except Exception as error:
-            results[name] = f"{type(error).__name__}: {error}"
-    return results
+    return cases
 
 
 @pytest.fixture(scope="module")
 def results(job, tmp_path_factory):
     root = str(tmp_path_factory.mktemp("runs"))
-    [unbroken] = job(None, save_or_resume, root, timeout=600).results
-    return unbroken, *job(2, save_or_resume, root, timeout=600).results
+    [unbroken] = job(None, save_or_resume, root, tries_cases=True, timeout=600).results
+    return unbroken, *job(2, save_or_resume, root, tries_cases=True, timeout=600).results
 
 
 @pytest.mark.parametrize(
@@ -240,6 +266,8 @@ def results(job, tmp_path_factory):
     [
         "steps",
         "averaging",
+        "finished SWA",
+        "finished EMA",
         "validations",
         "validations within epochs",
         "epochs",
@@ -272,6 +300,14 @@ def test_a_periodic_checkpoint_knows_the_best_model_of_its_own_epoch(results):
     assert results[0]["two savers"] == results[1]["two savers"] == 1
 
 
+def test_the_best_checkpoint_of_one_metric_knows_the_best_score_of_another(results):
+    assert results[0]["two monitors"] == results[1]["two monitors"] == 1
+
+
+def test_a_tuner_runs_before_a_new_training(results):
+    assert results[0]["tuner"][1] == 6, results[0]["tuner"]
+
+
 def test_what_a_hook_sets_at_the_start_of_a_resumed_run_is_not_overwritten(results):
     first, resumed = results[0]["clock"]
     assert resumed != first
@@ -290,7 +326,11 @@ def test_devices_are_ignored_under_a_launcher_and_refused_without_one(results):
 
 @pytest.mark.parametrize(
     ("case", "fact"),
-    [("clipping", "gradient_clip_val was 'None' and is now '0.5'"), ("hook", "'layer.bias'")],
+    [
+        ("clipping", "gradient_clip_val was 'None' and is now '0.5'"),
+        ("hook", "'layer.bias'"),
+        ("tuner", "saved at step 3"),
+    ],
 )
 def test_a_resume_that_would_give_other_bits_is_refused_on_all_ranks(results, case, fact):
     for resumed in results[1:]:

@@ -305,20 +305,14 @@ def save_or_resume(root):
     if dist.size == 1:
         # It comes last, since a job that has had a signal stops at every later step.
         cases["preempted"] = preempted
-    results = {}
-    for name, case in cases.items():
-        try:
-            results[name] = case()
-        except Exception as error:
-            results[name] = f"{type(error).__name__}: {error}"
-    return results
+    return cases
 
 
 @pytest.fixture(scope="module")
 def results(job, tmp_path_factory):
     root = str(tmp_path_factory.mktemp("runs"))
-    [unbroken] = job(1, save_or_resume, root, timeout=600).results
-    resumed, on_rank_one = job(2, save_or_resume, root, timeout=600).results
+    [unbroken] = job(1, save_or_resume, root, tries_cases=True, timeout=600).results
+    resumed, on_rank_one = job(2, save_or_resume, root, tries_cases=True, timeout=600).results
     assert on_rank_one.keys() == resumed.keys()
     return unbroken, resumed, on_rank_one
 

@@ -3,14 +3,15 @@
 import pytest
 
 
-def try_each_case(folder):
-    """For each case: its result or its error. It sets no hash seed, and filters warnings."""
+def make_cases(folder):
+    """The script sets no hash seed, and filters warnings."""
     # isort: off
     import distinit.lightning
     import distinit.transformers
 
     # isort: on
     import copy
+    import functools
     import itertools
     import json
     import os
@@ -41,7 +42,7 @@ def try_each_case(folder):
             self.student = nn.Linear(4, 2)
             self.teacher = copy.deepcopy(self.student).requires_grad_(False)
             self.mean, self.pearson = torchmetrics.MeanMetric(), torchmetrics.PearsonCorrCoef()
-            self.seen = []
+            self.best, self.seen = torchmetrics.MaxMetric(), []
             self.student.register_buffer("longest", torch.zeros(()), persistent=False)
             self.student.register_buffer("observed", torch.zeros(()))
 
@@ -109,6 +110,20 @@ def try_each_case(folder):
     def update_pearson(self, batch):
         self.pearson.update(batch["x"][:, 0], batch["x"][:, 1])
         self.log("pearson", self.pearson)
+
+    def keep_the_best(self):
+        self.best.update(self.student.weight.sum())
+        self.log("best", self.best.compute())
+
+    @functools.wraps(lightning.LightningModule.on_train_batch_start)
+    def update_in_a_wrapped_hook(self, *_):
+        self.mean.update(1)
+
+    def restart_the_mean(self, batch):
+        if 20 in batch["number"]:
+            self.mean.reset()
+        self.mean(batch["number"].float())
+        self.mean.clone().reset()
 
     def log_on_rank_zero(self, batch):
         if self.trainer.is_global_zero:
@@ -229,6 +244,16 @@ def try_each_case(folder):
         "unmergeable": lambda: fit(in_validation=update_pearson),
         "rank_zero_only in validation": lambda: fit(in_validation=log_on_rank_zero),
         "metric in a hook": lambda: fit(on_train_batch_end=lambda self, *_: self.mean.update(1)),
+        "metric in a wrapped hook": lambda: fit(on_train_batch_start=update_in_a_wrapped_hook),
+        "metric after a validation": lambda: fit(
+            on_train_batch_end=lambda *_: None,
+            on_validation_epoch_end=keep_the_best,
+            options={"max_epochs": 2},
+        ),
+        "a reset in a step": lambda: fit(
+            in_training=restart_the_mean,
+            on_train_epoch_end=lambda self: self.log("mean", self.mean.compute()),
+        ),
         "other batch size under Lightning": resume_lightning,
         "other batch size under Trainer": resume_trainer,
         "a private name is gone": without_a_private_name,
@@ -251,19 +276,15 @@ def try_each_case(folder):
             on_train_epoch_end=lambda self: self.log("own", float(dist.rank)),
             options={"callbacks": [Spy("own", strict=False, patience=9)]},
         )
-    results = {}
-    for name, case in cases.items():
-        try:
-            results[name] = case()
-        except Exception as error:
-            results[name] = f"{type(error).__name__}: {error}"
-    return results
+    return cases
 
 
 @pytest.fixture(scope="module")
 def outcomes(job, tmp_path_factory):
     return {
-        ranks: job(ranks, try_each_case, str(tmp_path_factory.mktemp("cases")), timeout=600)
+        ranks: job(
+            ranks, make_cases, str(tmp_path_factory.mktemp("cases")), tries_cases=True, timeout=600
+        )
         for ranks in (1, 2)
     }
 
@@ -283,6 +304,8 @@ def on_all_ranks(outcomes, case):
         "unmergeable, not shared",
         "a cache in validation",
         "FID with an idle rank",
+        "metric after a validation",
+        "a reset in a step",
         "order of a set",
     ],
 )
@@ -300,6 +323,7 @@ def test_the_results_are_the_right_ones(outcomes):
     assert results["rank_zero_only in training"][2] == {"first": 24}
     assert results["all_gather, one micro-batch a rank"][2] == {"gathered": 4}
     assert min(results["FID with an idle rank"]) > 0
+    assert results["a reset in a step"][2] == {"mean": (20 + 31) / 2}
     assert results["a time"][2] == {"time": 0}
 
 
@@ -321,7 +345,8 @@ def test_flash_attention_is_deterministic_and_tf32_is_honoured(outcomes):
         ("benchmark", "cudnn.benchmark"),
         ("unmergeable", "'pearson' (PearsonCorrCoef)"),
         ("rank_zero_only in validation", "'first' is logged with rank_zero_only"),
-        ("metric in a hook", "'mean' is updated in a hook"),
+        ("metric in a hook", "'mean' is updated in on_train_batch_end"),
+        ("metric in a wrapped hook", "'mean' is updated in on_train_batch_start"),
         ("other batch size under Lightning", "batch_size was '4'"),
         ("other batch size under Trainer", "batch_size was '4'"),
         ("a private name is gone", "transformers 5.27"),

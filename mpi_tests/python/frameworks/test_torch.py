@@ -132,6 +132,16 @@ def test_a_leaf_fills_the_whole_generator_as_cpp_does(dist):
     assert (torch.rand(8) * 2**24).tolist() == (twister.random_raw(8) % 2**24).tolist()
 
 
+def test_a_generator_with_another_layout_is_refused(dist, monkeypatch):
+    class Longer(torch.Generator):
+        def get_state(self):
+            return torch.zeros(6000, dtype=torch.uint8)
+
+    monkeypatch.setattr(torch, "default_generator", Longer())
+    with pytest.raises(distinit.Error, match="6000 bytes"):
+        distinit.torch.seed_leaf(dist, 3, 4, stream="")
+
+
 def test_the_sum_is_that_of_plain_accumulation(dist):
     model = torch.nn.Sequential(torch.nn.Embedding(9, 2, sparse=True), torch.nn.Linear(2, 1))
     for leaf in range(2):

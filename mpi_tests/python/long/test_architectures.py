@@ -106,22 +106,20 @@ def train_each(names, root):
         Trainer(model, arguments, train_dataset=samples, micro_batches=3).train(resume)
         return distinit.fingerprint(model.state_dict())
 
-    results = {}
-    for name in names:
-        try:
-            if dist.size == 1:
-                results[name] = train(name), train(name, steps=3)
-            else:
-                results[name] = train(name, f"{root}/{name} 1 4/checkpoint-2")
-        except Exception as error:
-            results[name] = f"{type(error).__name__}: {error}"
-    return results
+    def case(name):
+        if dist.size == 1:
+            return train(name), train(name, steps=3)
+        return train(name, f"{root}/{name} 1 4/checkpoint-2")
+
+    return {name: functools.partial(case, name) for name in names}
 
 
 @pytest.fixture(scope="module")
 def results(job, tmp_path_factory):
     root = str(tmp_path_factory.mktemp("runs"))
-    return [job(ranks, train_each, ARCHITECTURES, root).results[0] for ranks in (1, 2)]
+    return [
+        job(ranks, train_each, ARCHITECTURES, root, tries_cases=True).results[0] for ranks in (1, 2)
+    ]
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

@@ -10,7 +10,7 @@ The context is the group of all ranks.
 import importlib
 from types import ModuleType
 
-# First, since it finds the extension module.
+# This import comes first, because it finds the extension module that the others need.
 from distinit import _mpi  # noqa: F401
 from distinit._audit import Audit, fingerprint
 from distinit._collectives import (
@@ -104,7 +104,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    # Each imports its framework, so only on demand.
+    # Each of these submodules imports its framework, so it is loaded only on demand.
     if name in ("torch", "transformers", "lightning"):
         return importlib.import_module(f"distinit.{name}")
     raise AttributeError(f"module 'distinit' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""The `distinit` command, which the package carries as a library."""
+"""The `distinit` command. The package carries the C++ command as a library, and calls it here."""
 
 import ctypes
 import os
@@ -10,8 +10,9 @@ from distinit import _core, _frameworks, _mpi
 
 
 def main() -> None:
-    """Does not return."""
-    # Undo what Python has set, which the programs that the command starts would inherit.
+    """Runs the command, which ends the process."""
+    # Restore the signals that Python has changed, since the programs that the command starts would
+    # inherit those settings.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:

@@ -1,6 +1,7 @@
-"""Brings arrays and tensors into the form that the extension reads, copying only where it must.
+"""Converts arrays and tensors to the form that the C++ extension reads, copying only if it must.
 
-The extension checks what it gets once more, and refuses whatever it would misread.
+The extension needs dense, aligned, row-major memory. It checks each array again, and refuses any
+that it would misread. This file never imports PyTorch.
 """
 
 import array
@@ -17,13 +18,18 @@ from distinit._errors import bad_input
 Array: TypeAlias = Any
 """A NumPy array, a PyTorch tensor, or whatever else has DLPack or the buffer protocol."""
 
+# DLPack's device types for CUDA memory and for CUDA managed memory.
 _DLPACK_CUDA = (2, 13)
 _DLPACK_DEFAULT_STREAM = 1
+# The packages whose arrays are read-only, although their DLPack capsules do not say so.
 _IMMUTABLE = ("tensorflow", "keras", "jax", "jaxlib")
 
 
 def readable(values: Array, role: str = "the tensor") -> Array:
-    """Dense and in row-major order, on its own device."""
+    """Returns the values dense and in row-major order, on their own device.
+
+    `role` is what an error message calls them.
+    """
     if _is_a("torch", "Tensor", values):
         return _tensors.readable(values, role)
     if isinstance(values, float):
@@ -43,13 +49,15 @@ def readable(values: Array, role: str = "the tensor") -> Array:
 
 
 def readable_on_host(values: Array, role: str = "the tensor") -> Array:
+    """Like `readable`, but values on a GPU are copied to host memory."""
     values = readable(values, role)
     if _is_a("torch", "Tensor", values):
         return values.cpu()
     if is_on_gpu(values):
         import numpy
 
-        # TensorFlow's DLPack takes no device, and CuPy converts in no other way.
+        # TensorFlow's DLPack cannot copy to another device, and CuPy's arrays can be copied only
+        # through DLPack.
         is_immutable = _library_of(values) in _IMMUTABLE
         return readable(
             numpy.asarray(values) if is_immutable else numpy.from_dlpack(values, device="cpu")
@@ -58,7 +66,7 @@ def readable_on_host(values: Array, role: str = "the tensor") -> Array:
 
 
 def all_readable_on_host(arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """By name. Tensors on a GPU go to pinned memory one after another, and are waited for once."""
+    """Applies `readable_on_host` to each array, but waits only once for each GPU."""
     copies, devices = {}, set()
     for name, values in arrays.items():
         role = f"the tensor {name!r}"
@@ -73,28 +81,27 @@ def all_readable_on_host(arrays: Mapping[str, Array]) -> dict[str, Array]:
 
 
 def to_send(group: Group, values: Array) -> tuple[Array, int | None]:
-    """What an operation reads, and its stream if it stays on the GPU."""
-    # Rows without elements travel as zeros, which are made on the host.
+    """Returns the array that an operation reads, and its CUDA stream if it stays on the GPU."""
+    # An array whose rows are empty is sent as zeros, which are made on the host.
     if not (_stays_on_gpu(group, values) and all(getattr(values, "shape", ())[1:])):
         return readable_on_host(values), None
     return readable(values), stream_of(values)
 
 
 def writable(out: Array) -> Array:
-    """The same memory as `out`."""
+    """Returns an array with the memory of `out`, or raises if that may not be written."""
     _refuse_masked(out)
     if _is_a("torch", "Tensor", out):
         return _tensors.writable(out)
-    # Their DLPack does not say that they are read-only.
     if _library_of(out) in _IMMUTABLE:
         raise bad_input(f"a {type(out).__name__} cannot be written in place; pass a NumPy array")
     return out
 
 
 def writable_on_host(out: Array) -> tuple[Array, Callable[[], Array]]:
-    """What to write to, and a function to call afterwards, which returns `out`.
+    """Returns an array to write to, and a function that completes the write and returns `out`.
 
-    A PyTorch tensor on a GPU, unaligned or in another order is written through a copy.
+    A PyTorch tensor is written through a copy if it is on a GPU, unaligned or not row-major.
     """
     return _writable_dense(out, on_host=True)
 
@@ -102,9 +109,9 @@ def writable_on_host(out: Array) -> tuple[Array, Callable[[], Array]]:
 def to_overwrite(
     group: Group, out: Array, *, on_any_gpu: bool = False
 ) -> tuple[Array, int | None, Callable[[], Array]]:
-    """The same for an operation, with the stream of an array that stays on the GPU.
+    """Like `writable_on_host`, but leaves the array on its GPU if it can, and returns its stream.
 
-    With `on_any_gpu`, a tensor goes through the host unless distinit can work on its GPU.
+    With `on_any_gpu`, a tensor on a GPU that distinit cannot use goes through host memory.
     """
     stays = _stays_on_gpu(group, out)
     if stays and on_any_gpu and _is_a("torch", "Tensor", out):
@@ -128,7 +135,10 @@ def _writable_dense(out: Array, *, on_host: bool) -> tuple[Array, Callable[[], A
 
 
 def result_like(values: Array, stream: int | None, work: _core.Work) -> Callable[[], Array]:
-    """Fetches `work`'s result: as a tensor on the same device for a tensor, else for NumPy."""
+    """Returns a function that fetches the result of `work`.
+
+    The result is a tensor on the same device if `values` is a tensor, and else a NumPy array.
+    """
     if not _is_a("torch", "Tensor", values):
         return lambda: work.result(False)
     if stream is not None:
@@ -138,7 +148,7 @@ def result_like(values: Array, stream: int | None, work: _core.Work) -> Callable
 
 
 def result_on_gpu(work: _core.Work, dtype: object, device: object) -> Array:
-    """In PyTorch's own memory, for its current stream."""
+    """Moves the result of `work` into a new PyTorch tensor, on PyTorch's current stream."""
     result = sys.modules["torch"].empty(work.result_shape(), dtype=dtype, device=device)
     work.move_result(result, stream_of(result))
     return result
@@ -151,14 +161,14 @@ def is_on_gpu(values: Array) -> bool:
 
 
 def stream_of(values: Array) -> int:
-    """That on which an array of a GPU is ready. DLPack makes any other ready on the default one."""
+    """The CUDA stream on which a GPU array is ready. It is the default one, except in PyTorch."""
     if not _is_a("torch", "Tensor", values):
         return 0
     return int(sys.modules["torch"].cuda.current_stream(values.device).cuda_stream)
 
 
 def as_this_caller(arrays: Sequence[Array]) -> Callable[[], AbstractContextManager[None]]:
-    """For later work on PyTorch's tensors, on any thread: with this caller's stream and mode."""
+    """Captures the caller's CUDA stream and inference mode, for later work on any thread."""
     tensors = [values for values in arrays if _is_a("torch", "Tensor", values)]
     return _tensors.as_this_caller(tensors) if tensors else nullcontext
 
@@ -189,7 +199,7 @@ def _library_of(values: Array) -> str:
 
 
 def _is_a(module: str, name: str, value: object) -> bool:
-    """Without importing the module."""
+    """Tests for the class `module.name`, without importing the module."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 

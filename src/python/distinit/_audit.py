@@ -53,7 +53,7 @@ def _by_name(tensors: Tensors) -> dict[str, Array]:
 
 
 def _flattened(value: Tensors, path: tuple[str, ...]) -> Iterator[tuple[str, Array]]:
-    """With names such as "state/0/exp_avg"."""
+    """Yields the arrays in nested containers, with names such as "state/0/exp_avg"."""
     if not isinstance(value, (list, tuple, Mapping)):
         if value is not None:
             yield "/".join(path), value

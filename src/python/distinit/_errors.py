@@ -13,9 +13,10 @@ class Error(RuntimeError):
     """What distinit's calls raise. A collective call raises the same one on every rank."""
 
     kind: ErrorKind
-    # None unless all ranks raise it; then whether this is the one rank to print it.
+    # If all ranks raise this error, whether this rank is the one that prints it. Otherwise None.
     _is_reporter: bool | None = None
-    # A call from the wrong thread, process or handler, for which no other rank waits.
+    # Whether the call came from the wrong thread, process or signal handler. No other rank waits
+    # for such a call, so the error is not sent to them.
     _is_refusal = False
 
     def __init__(self, message: str, kind: ErrorKind = ErrorKind.system) -> None:
@@ -28,6 +29,7 @@ class DistinitWarning(RuntimeWarning):
 
 
 def bad_input(message: str) -> Error:
+    """An error for the user's mistake, whose message starts with this rank's name."""
     return Error(_core.with_own_name(message), ErrorKind.input)
 
 
@@ -41,7 +43,12 @@ def is_interactive() -> bool:
 
 
 class FailureReporter:
-    """As `sys.excepthook`, ends the job with one message, however many ranks fail alike."""
+    """The job's `sys.excepthook`, which ends all ranks when one has an uncaught exception.
+
+    It hands the traceback to the library, which prints one message for all ranks that have failed
+    in the same way. A process that has no other ranks to tell (`is_alone`), or is interactive,
+    keeps Python's usual behaviour.
+    """
 
     def __init__(self) -> None:
         self._previous_hook = sys.excepthook

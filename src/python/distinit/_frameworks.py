@@ -1,4 +1,8 @@
-"""Gives each framework that the script uses this rank's plan."""
+"""Applies this rank's seed, threads, GPUs and determinism to each framework that the script uses.
+
+The tables at the end of this file name a function for each module. `configure` calls it at once if
+the module has been imported, and otherwise right after its import.
+"""
 
 import contextlib
 import functools
@@ -27,7 +31,10 @@ _TENSORFLOW_LEVELS = {
 
 
 def configure(dist: Context, *, seeds: bool) -> None:
-    """Collective. If it is too late for a framework on one rank, all raise."""
+    """Collective. Sets up the frameworks, and with `seeds` also seeds them.
+
+    If one rank's framework has started too early to be set up, all ranks raise.
+    """
     # TensorFlow reads this as it is imported.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", _TENSORFLOW_LEVELS[dist.options["log_level"]][1])
     if dist.gpus:
@@ -59,7 +66,7 @@ def configure(dist: Context, *, seeds: bool) -> None:
 
 
 def suggest_nccl() -> None:
-    """PyTorch can be imported only after its own NCCL, so distinit must load that one."""
+    """Points the library at pip's NCCL, since PyTorch fails to import after any other one."""
     spec = importlib.util.find_spec("nvidia")
     folders = (spec and spec.submodule_search_locations) or []
     paths = (Path(folder, "nccl/lib/libnccl.so.2") for folder in folders)
@@ -69,7 +76,7 @@ def suggest_nccl() -> None:
 
 @contextlib.contextmanager
 def generators_kept() -> Iterator[None]:
-    """Puts the global generators of `random`, NumPy and PyTorch's CPU back as they were."""
+    """Restores the global generators of `random`, NumPy and PyTorch's CPU when the block ends."""
     with contextlib.ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         # A module whose import has only begun is still empty.
@@ -100,8 +107,9 @@ def _set_up_torch(dist: Context, torch: ModuleType) -> None:
     if dist.options["tf32"] == "off":
         require_no_tf32_request(dist, torch, has_forbidden_it=False)
         _forbid_tf32(torch)
-    # Even asking for CUDA starts the driver, which a process that is forked later cannot use.
-    # Device 0 is current anyway, and a worker must never start it.
+    # Even asking whether CUDA is available starts the driver, and a process that is forked
+    # afterwards cannot use it. So CUDA is left alone in a worker, and if the default device will
+    # do.
     needs_cuda = bool(dist.gpus) and (
         dist.gpus[0].ordinal != 0 or any(gpu.memory_limit_bytes for gpu in dist.gpus)
     )
@@ -115,7 +123,10 @@ def _set_up_torch(dist: Context, torch: ModuleType) -> None:
 
 
 def asks_for_tf32(torch: ModuleType, *, has_forbidden_it: bool = False) -> bool:
-    """cuDNN's switch is on by default, so it counts only after it has been turned off."""
+    """Whether the program has turned on one of PyTorch's TF32 switches.
+
+    cuDNN's switches are on by default, so they count only once distinit has turned them off.
+    """
     backends = torch.backends
     if not hasattr(backends, "fp32_precision"):
         return bool(torch.get_float32_matmul_precision() != "highest")
@@ -126,7 +137,7 @@ def asks_for_tf32(torch: ModuleType, *, has_forbidden_it: bool = False) -> bool:
 
 
 def require_no_tf32_request(dist: Context, torch: ModuleType, *, has_forbidden_it: bool) -> None:
-    """For a job whose option `tf32` is off, and would override the request."""
+    """Refuses a request for TF32, which the option `tf32=off` would silently override."""
     if asks_for_tf32(torch, has_forbidden_it=has_forbidden_it):
         _strict.refuse(
             dist,
@@ -137,7 +148,7 @@ def require_no_tf32_request(dist: Context, torch: ModuleType, *, has_forbidden_i
 
 
 def _forbid_tf32(torch: ModuleType) -> None:
-    """PyTorch has an old and a new set of switches, and raises when it finds them at odds."""
+    """Turns off both PyTorch's old and its new switches, since it raises if they disagree."""
     backends = torch.backends
     if hasattr(backends, "fp32_precision"):
         parts = ("matmul", "conv", "rnn")
@@ -150,8 +161,8 @@ def _forbid_tf32(torch: ModuleType) -> None:
 
 
 def _seed_lightning(dist: Context, _lightning: ModuleType) -> None:
-    # What seed_everything(workers=True) leaves. Lightning shuffles with this seed before it shards
-    # the samples, so with a rank's own seed the shards would overlap.
+    # These are the variables of seed_everything(workers=True). All ranks need the same seed, since
+    # Lightning shuffles with it before it shards the samples.
     os.environ["PL_GLOBAL_SEED"] = str(dist.master_seed % 2**32)
     os.environ["PL_SEED_WORKERS"] = "1"
 
@@ -192,7 +203,7 @@ def _give_gpus_to_tensorflow(dist: Context, tf: ModuleType) -> None:
 
 
 def _seed_keras(dist: Context, keras: ModuleType) -> None:
-    # Keras seeds the others too, which may have been drawn from since init().
+    # Keras also seeds Python and NumPy, whose generators may have advanced since init().
     with generators_kept():
         keras.utils.set_random_seed(dist.seed % 2**32)
 

@@ -1,4 +1,9 @@
-"""Python orders sets of strings by a seed that it draws or reads only when it starts."""
+"""Keeps Python's hash seed fixed under the option `deterministic`.
+
+The order of a set of strings follows that seed, which Python chooses as it starts. So a random seed
+can be fixed only by restarting Python. If that is not safe, `init()` warns and a training step is
+refused.
+"""
 
 import functools
 import sys
@@ -11,12 +16,12 @@ _VARIABLE = b"PYTHONHASHSEED"
 
 
 def variables_for_restart() -> dict[bytes, bytes]:
-    # The master seed is not known yet.
+    # The value cannot follow the job's seed, which is not known yet.
     return {_VARIABLE: b"0"} if _is_random() and not _reason_to_stay_random() else {}
 
 
 def warn_if_random(dist: Context) -> None:
-    """Collective. Rank 0 warns for all if it can, but it may be the only one that restarted."""
+    """Collective. If rank 0's seed is random, it warns for all. Otherwise each such rank warns."""
     is_random = _is_random()
     rank_zero_warns = broadcast_object(dist, is_random, name="distinit.init")
     if not is_random or (rank_zero_warns and dist.rank != 0):
@@ -24,13 +29,8 @@ def warn_if_random(dist: Context) -> None:
     _log.warn(_describe_problem())
 
 
-def restart_if_random() -> None:
-    """For the import of an adapter, which starts distinit too late in the script to restart it."""
-    _restart.restart_if_safe(variables_for_restart())
-
-
 def require_fixed(group: Group) -> None:
-    """For a training step under `deterministic`. Does not communicate."""
+    """Refuses a training step if the hash seed is random. Does not communicate."""
     if _is_random():
         _strict.refuse(group, _describe_problem())
 

@@ -1,4 +1,9 @@
-"""Runs a function once a module has been imported, without importing it."""
+"""Runs a function once a module has been imported, without importing it.
+
+The usual post-import hooks, such as wrapt's, lack two things that frameworks need. An import may
+draw random numbers, so it runs inside a guard. And frameworks import each other, so the hooks wait
+until the outermost import has ended.
+"""
 
 import importlib.util
 import sys
@@ -13,12 +18,14 @@ Hook = Callable[[ModuleType], None]
 Guard = Callable[[], AbstractContextManager[None]]
 
 
-def after_import(hooks: Mapping[str, Hook], guard: Guard) -> None:
-    """Calls each hook with its module, once that has been imported within `guard`."""
-    sys.meta_path.insert(0, _Watcher(hooks, guard))
+def after_import(hooks: Mapping[str, Hook], guard: Guard = nullcontext) -> None:
+    """Imports of the named modules will run within `guard`, and then call the module's hook."""
+    sys.meta_path.insert(0, _Finder(hooks, guard))
 
 
 class _ThreadState(threading.local):
+    """One thread's imports of watched modules: how many are running, and which have ended."""
+
     is_searching = False
     open_imports = 0
 
@@ -26,8 +33,8 @@ class _ThreadState(threading.local):
         self.finished: set[str] = set()
 
 
-class _Watcher:
-    """A finder that lets the others find, and wraps their loader."""
+class _Finder:
+    """An entry of `sys.meta_path`. It lets the other finders search, and wraps their loader."""
 
     def __init__(self, hooks: Mapping[str, Hook], guard: Guard) -> None:
         self._hooks = dict(hooks)
@@ -45,7 +52,7 @@ class _Watcher:
         finally:
             self._thread.is_searching = False
         if spec is not None and hasattr(spec.loader, "exec_module"):
-            loader: Any = _WatchedLoader(self, spec)
+            loader: Any = _Loader(self, spec)
             spec.loader = loader
         return spec
 
@@ -68,9 +75,11 @@ class _Watcher:
             self._hooks.pop(name)(sys.modules[name])
 
 
-class _WatchedLoader:
-    def __init__(self, watcher: _Watcher, spec: ModuleSpec) -> None:
-        self._watcher = watcher
+class _Loader:
+    """Acts as a module's real loader, but runs the module through `_Finder.execute`."""
+
+    def __init__(self, finder: _Finder, spec: ModuleSpec) -> None:
+        self._finder = finder
         self._spec = spec
         self._loader = spec.loader
 
@@ -80,4 +89,4 @@ class _WatchedLoader:
     def exec_module(self, module: ModuleType) -> None:
         # The module's own code should see its real loader.
         module.__loader__ = self._spec.loader = self._loader
-        self._watcher.execute(self._spec.name, self._loader, module)
+        self._finder.execute(self._spec.name, self._loader, module)

@@ -12,6 +12,7 @@ from distinit import _caller, _core
 from distinit._errors import DistinitWarning
 
 _logger = logging.getLogger("distinit")
+# By thread, the warnings that wait for the end of `warnings_deferred`.
 _deferred: dict[int, list[str]] = {}
 
 
@@ -38,7 +39,7 @@ def deliver(level: int, message: str) -> None:
 
 
 def write(level: int, message: str) -> None:
-    """To the log, or else to stderr. Reports of a stall come here, where no filter hides them."""
+    """Writes to the logger, or to stderr if that has no handler. No warning filter applies."""
     if _logger.hasHandlers():
         _logger.log(level, "%s", message)
     else:
@@ -48,7 +49,10 @@ def write(level: int, message: str) -> None:
 
 @contextlib.contextmanager
 def warnings_deferred() -> Iterator[None]:
-    """Issues this thread's warnings at the end, where a filter can make them exceptions."""
+    """Holds this thread's warnings back until the block ends.
+
+    A filter may turn a warning into an exception, which must not interrupt the library's C++.
+    """
     thread = threading.get_ident()
     if thread in _deferred:
         yield

@@ -1,4 +1,9 @@
-"""The wheel has a build for each MPI ABI. This picks one, and loads an MPI library that has it."""
+"""Loads an MPI library when the package is imported, and picks the extension that fits it.
+
+The wheel has one build of the extension for Open MPI's ABI and one for MPICH's. The library is the
+one that is loaded already, or the one in `DISTINIT_LIBMPI`, or else the first that `_search` finds.
+This runs before any C++, so it has its own tables of launchers.
+"""
 
 import contextlib
 import ctypes
@@ -20,10 +25,11 @@ _LIBRARIES = {
     "openmpi": ("libmpi.so.40",),
     "mpich": ("libmpi.so.12", "libmpich.so.12", "libmpi_cray.so.12"),
 }
-# Where both MPIs share a folder, the plain name may be the other's.
+# If both MPIs are installed in one folder, the plain `mpiexec` may belong to the other.
 _LAUNCHERS = {"openmpi": ("mpiexec.openmpi", "mpiexec"), "mpich": ("mpiexec.hydra", "mpiexec")}
 _DAEMONS = re.compile(r"(orterun|orted|prterun|prted?|hydra_pmi_proxy|mpirun|mpiexec)\b")
-# Innermost launcher first: Hydra may run within an allocation that has PMIx.
+# The ABIs that may go with each launcher's variable. The innermost launcher comes first, since
+# Hydra may run within an allocation that has PMIx.
 _LAUNCH_VARIABLES = {
     "OMPI_COMM_WORLD_RANK": ("openmpi",),
     "MPI_LOCALRANKID": ("mpich",),
@@ -63,7 +69,8 @@ def _load() -> Library:
         ctypes.CDLL(str(library.path), ctypes.RTLD_GLOBAL)
     except OSError as error:
         raise ImportError(f"distinit cannot load {library.path}: {error}. {_INSTALL}") from None
-    # UCX takes SIGHUP as it is loaded, which would undo nohup. Python still knows what it was.
+    # UCX installs a handler for SIGHUP as it is loaded, which would undo nohup. Python still
+    # remembers the earlier setting.
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         with contextlib.suppress(ValueError):
             signal.signal(signal.SIGHUP, signal.SIG_IGN)
@@ -77,7 +84,7 @@ def _abi_of(path: Path) -> str | None:
 
 
 def _in_use() -> Library | None:
-    """A process can have only one, and mpi4py may have loaded it."""
+    """The MPI library that is loaded already, as by mpi4py. A process can have only one."""
     for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
         path = Path(line[line.find("/") :]) if "/libmpi" in line else None
         if path and (abi := _abi_of(path)):
@@ -98,6 +105,8 @@ def _named_by_user() -> Library | None:
 
 
 def _search(abis: tuple[str, ...], is_launched: bool) -> Iterator[Library]:
+    """Yields the libraries that have one of the ABIs, with the most suitable first."""
+
     def within(*folders: Path, abis: tuple[str, ...] = abis) -> Iterator[Library]:
         for abi in abis:
             paths = (folder / name for folder in folders for name in _LIBRARIES[abi])
@@ -130,7 +139,7 @@ def _folders_of(prefix: Path) -> list[Path]:
 
 
 def _launcher_of_this_rank() -> Path | None:
-    """Wrapper scripts may stand between it and this process."""
+    """The nearest ancestor process that is an MPI launcher. Scripts may run in between."""
     process = os.getppid()
     with contextlib.suppress(OSError):
         while process > 0:
@@ -145,7 +154,7 @@ try:
     # A build from source is linked to its MPI.
     LOADED = _load() if _BUILDS.is_dir() else None
 except ImportError as error:
-    # The command imports the package before it can catch anything.
+    # The `distinit` command imports the package before it can catch an error.
     if Path(sys.argv[0]).name != "distinit":
         raise
     print(f"distinit: error: {error}", file=sys.stderr)

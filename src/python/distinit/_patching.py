@@ -1,11 +1,13 @@
-"""For the adapters, which must step into a framework's loop.
+"""The two ways in which distinit changes another package: `replaced` and `wrap`.
 
-They replace private names, which any release of a framework may change. A name that is gone is an
-error, since the adapter would otherwise stop acting without a word.
+Both often name private attributes, which any release of that package may remove. A missing name is
+an error, since the patch would otherwise have no effect and nobody would notice. The architecture
+page lists what is patched, and why.
 """
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from distinit._errors import bad_input
@@ -16,7 +18,7 @@ _TESTED_VERSIONS = (
 
 
 def require_attributes(owner: object, *names: str) -> None:
-    """Does not evaluate a property."""
+    """Raises if `owner` lacks one of the attributes. It does not evaluate a property."""
     for name in names:
         if name in vars(owner) or hasattr(type(owner), name) or hasattr(owner, name):
             continue
@@ -29,14 +31,40 @@ def require_attributes(owner: object, *names: str) -> None:
 
 @contextlib.contextmanager
 def replaced(owner: object, **attributes: Any) -> Iterator[None]:
-    """Gives an object's attributes other values for a while. These also hide its methods."""
+    """Gives attributes of an object, module or class other values until the block ends.
+
+    An object's dictionary is written directly, which bypasses any `__setattr__` that it has. A
+    class must define the attributes itself, and not inherit them.
+    """
     require_attributes(owner, *attributes)
-    fields = vars(owner)
-    before = {name: fields[name] for name in attributes if name in fields}
-    fields.update(attributes)
+    before = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
+    _set_all(owner, attributes)
     try:
         yield
     finally:
-        for name in attributes:
-            fields.pop(name, None)
-        fields.update(before)
+        for name in attributes.keys() - before.keys():
+            vars(owner).pop(name, None)
+        _set_all(owner, before)
+
+
+def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    """Makes each later call of a class's method a call of `wrapper(original, *arguments)`.
+
+    This lasts until the process ends, so use `replaced` wherever a block can hold the calls.
+    """
+    require_attributes(owner, name)
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def method(*arguments: Any, **options: Any) -> Any:
+        return wrapper(original, *arguments, **options)
+
+    setattr(owner, name, method)
+
+
+def _set_all(owner: object, attributes: dict[str, Any]) -> None:
+    if isinstance(owner, type):
+        for name, value in attributes.items():
+            setattr(owner, name, value)
+    else:
+        vars(owner).update(attributes)

@@ -1,4 +1,9 @@
-"""In Python, the option `portable` must come before NumPy and PyTorch, and then checks them."""
+"""The Python side of the option `portable`, which gives the same bits on all kinds of CPU.
+
+NumPy and PyTorch choose their kernels from environment variables as they are imported. If the
+script has imported them before `init()`, Python must restart with those variables set. `CHECKS` has
+a function for each module, which runs once that module has been imported.
+"""
 
 import sys
 import warnings
@@ -13,7 +18,7 @@ _imported_too_early: list[str] | None = None
 
 
 def note_imports() -> None:
-    """NumPy and PyTorch's MKL choose their kernels as they are imported."""
+    """Records which of the two libraries were imported before the first `init()`."""
     global _imported_too_early
     if _imported_too_early is None:
         _imported_too_early = [name for name in ("torch", "numpy") if sys.modules.get(name)]
@@ -24,8 +29,12 @@ def variables_for_restart() -> dict[bytes, bytes]:
 
 
 def prepare() -> None:
-    """Too late is an error also where it would do no harm, so a script runs on all CPUs or none."""
-    # The variable has the names of several versions, and each warns of those that it lacks.
+    """Raises if a restart was needed and has not happened.
+
+    It raises even on a CPU where that would do no harm, so that a script runs on all or none.
+    """
+    # This variable lists the feature names of several NumPy versions, and each version warns of the
+    # names that it does not know.
     warnings.filterwarnings("ignore", ".*NPY_DISABLE_CPU_FEATURES", ImportWarning)
     if _imported_too_early and variables_for_restart():
         raise bad_input(
@@ -63,7 +72,7 @@ def _not_covered(what: str) -> str:
 CHECKS: dict[str, Callable[[Context, ModuleType], None]] = {
     "numpy": _check_numpy,
     "torch": _check_torch,
-    # Other packages import these without computing anything with them.
+    # These only warn, since other packages import them without computing anything.
     "jax": lambda *_: _log.warn(_not_covered("JAX")),
     "tensorflow": lambda *_: _log.warn(_not_covered("TensorFlow")),
     # PyTorch imports this when it first generates code for the CPU.

@@ -89,6 +89,7 @@ class RandomStream:
     """
 
     def __init__(self, seed: Context | int, purpose: str) -> None:
+        # A pickle stores the root stream's arguments, and the calls that lead from it to this one.
         self._origin = (master_seed_of(seed), purpose)
         self._path: tuple[tuple[str, tuple[int, ...]], ...] = ()
         self._stream = _core.RandomStream(*self._origin)

@@ -1,8 +1,14 @@
-"""Starts the script again, with variables that are read only as Python or a library starts."""
+"""Restarts Python with environment variables that only take effect at a start.
+
+Python reads its hash seed as it starts, and NumPy and PyTorch read the variables of `portable` as
+they are imported. The restart runs the script's first lines again, so it happens only if that is
+safe.
+"""
 
 import os
 import sys
 import threading
+import traceback
 from pathlib import Path
 
 from distinit import _core
@@ -10,11 +16,15 @@ from distinit._errors import is_interactive
 
 _RUNNERS = ("unittest", "pdb", "cProfile", "profile")
 
+# Messages quote this when a variable was needed and Python was not restarted.
 reason_not_restarted = "distinit had started already"
 
 
 def restart_if_safe(variables: dict[bytes, bytes]) -> None:
-    """Runs the command line again in this process. Returns if it may not, or need not."""
+    """Replaces this process by the same command line, with `variables` added.
+
+    It returns if there are no variables, or if a restart is not safe.
+    """
     global reason_not_restarted
     if not variables:
         return
@@ -23,7 +33,7 @@ def restart_if_safe(variables: dict[bytes, bytes]) -> None:
         return
     emulator = _core.emulator_command()
     words = [*emulator, sys.executable, *sys.orig_argv[1:]] if emulator else sys.orig_argv
-    # No flush: the new interpreter prints it all again.
+    # Buffered output is dropped on purpose, since the new interpreter prints it again.
     try:
         os.execve(words[0] if emulator else sys.executable, words, first_environment() | variables)
     except OSError as error:
@@ -31,7 +41,7 @@ def restart_if_safe(variables: dict[bytes, bytes]) -> None:
 
 
 def first_environment() -> dict[bytes, bytes]:
-    """As Python found it. Scripts often set the variable themselves, which does nothing."""
+    """The environment as Python found it, without what the script has set since then."""
     try:
         entries = Path("/proc/self/environ").read_bytes().split(b"\0")
     except OSError:
@@ -59,7 +69,7 @@ def _reason_not_to_restart() -> str | None:
 
 
 def _main_module_name() -> str:
-    """Of `python -m NAME`, else empty."""
+    """NAME if Python was started as `python -m NAME`, and else an empty string."""
     return getattr(getattr(sys.modules.get("__main__"), "__spec__", None), "name", "")
 
 
@@ -69,7 +79,7 @@ def _is_under_a_runner() -> bool:
 
 
 def _is_pytest_running() -> bool:
-    """Importing it is not enough. As it starts, it sets a variable and hooks all imports."""
+    """A script may only import pytest. A running pytest sets a variable and an import hook."""
     variable = b"PYTEST_VERSION"
     has_set_variable = variable in os.environb and variable not in first_environment()
     hooks = (type(finder).__module__ for finder in sys.meta_path)
@@ -101,15 +111,17 @@ def _can_find_script_again() -> bool:
 
 
 def _has_left_first_folder() -> bool:
-    """As far as the shell or launcher has said where Python started."""
+    """Compares the working folder with `PWD`, if the shell or launcher has set that."""
     first = first_environment().get(b"PWD")
     return first is not None and Path(os.fsdecode(first)).resolve() != Path.cwd()
 
 
 def _mentions_standard_input() -> bool:
-    frame = sys._getframe()
-    while frame.f_back is not None:
-        frame = frame.f_back
-        if {"stdin", "input", "fileinput"}.intersection(frame.f_code.co_names):
-            return True
-    return False
+    """Whether the running code names standard input, whose data a restart could lose.
+
+    A pipe does not tell whether it has been read, so this has to look at the code. A false alarm
+    only prevents the restart.
+    """
+    frames = traceback.walk_stack(sys._getframe(1))
+    names = (name for frame, _ in frames for name in frame.f_code.co_names)
+    return not {"stdin", "input", "fileinput"}.isdisjoint(names)

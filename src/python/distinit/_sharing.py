@@ -1,6 +1,7 @@
-"""Makes one rank's error on the way to a collective an error on all ranks of the group.
+"""Makes an error that one rank meets before a collective an error on all ranks of the group.
 
-Otherwise the others would pair their call with this rank's next.
+The failing rank joins the collective with its error in place of data. Otherwise the other ranks
+would match their call with this rank's next one.
 """
 
 import contextlib
@@ -16,7 +17,8 @@ from distinit._work import Work
 
 _Result = TypeVar("_Result")
 
-# Any other type may come from a signal handler, and the program catches it by that type.
+# These become the same `Error` on all ranks. Any other exception is shared too, but this rank
+# raises the original, since it may come from a signal handler whose type the program catches.
 _ARGUMENT_ERRORS = (Error, TypeError, ValueError, OverflowError, AttributeError, pickle.PickleError)
 
 
@@ -34,7 +36,7 @@ def require_group(group: object) -> None:
 
 @contextlib.contextmanager
 def errors_shared(group: Group) -> Iterator[None]:
-    """Around a blocking collective and what leads up to it."""
+    """Wraps a blocking collective and the code that prepares it, and shares their errors."""
     require_group(group)
     try:
         yield
@@ -49,6 +51,7 @@ def errors_shared(group: Group) -> Iterator[None]:
 
 
 def run_blocking(group: Group, start: Callable[[Mode], Work[_Result]]) -> _Result:
+    """Runs the collective that `start` begins, and returns its result."""
     with errors_shared(group):
         work = start(Mode.blocking)
     # Copying the result comes after the collective, so its errors are this rank's alone.
@@ -56,7 +59,7 @@ def run_blocking(group: Group, start: Callable[[Mode], Work[_Result]]) -> _Resul
 
 
 def run_async(group: Group, start: Callable[[Mode], Work[_Result]]) -> Work[_Result]:
-    """Never blocks. After a bad argument on any rank, every rank's `Work` raises."""
+    """Begins a collective without blocking. A bad argument makes every rank's `Work` raise."""
     require_group(group)
     try:
         return start(Mode.asynchronous)

@@ -1,4 +1,9 @@
-"""`init()`: the library's start-up, and what Python needs besides."""
+"""`init()` and its variants, which start the C++ library and then configure Python.
+
+`init` is the user's call. `init_unless_done` serves the adapters, and `init_for_script` serves
+Horovod and the back end. A worker is a child process of `multiprocessing`, such as a loader's,
+which gets a copy of its parent's context and starts no MPI.
+"""
 
 import functools
 import math
@@ -47,11 +52,12 @@ class Options(TypedDict, total=False):
 
 # In seconds. It is the default of collective_timeout, and of PyTorch, Transformers and Lightning.
 _DEFAULT_TIMEOUT = 1800
-# The most that the option accepts.
+# The longest timeout that the option accepts.
 _LONGEST_TIMEOUT = 1e9
 
 _lock = threading.RLock()
 _context: Context | None = None
+# Whether the frameworks have been configured too. That can fail after the library has started.
 _is_complete = False
 
 
@@ -71,9 +77,9 @@ def init(*, comm: "Intracomm | None" = None, **options: "Unpack[Options]") -> Co
 
 
 def init_unless_done(options: Options) -> Context:
-    """For a framework's adapter, in the middle of a script: no restart, and no new seeds.
+    """Starts distinit in the middle of a script, without restarting or reseeding anything.
 
-    Its `options` give way to the user's own call of `init()`.
+    If the user has called `init()` already, `options` are ignored.
     """
     if _context is not None and _is_complete:
         return _context
@@ -82,25 +88,25 @@ def init_unless_done(options: Options) -> Context:
 
 
 def prepare_for_adapter() -> None:
-    """When an adapter is imported, which is near the top of a script. It may restart Python."""
-    is_worker = _has_parent() or _is_importing_for_a_worker()
-    if _context is None and not is_worker and _wants_same_bits():
-        _hash_seed.restart_if_random()
+    """Restarts Python if the hash seed is random. An adapter calls this as it is imported.
 
-
-def _wants_same_bits() -> bool:
-    """The adapters turn `deterministic` on, unless its variable says otherwise."""
-    return not os.environ.get("DISTINIT_DETERMINISTIC") or _core.asks_for("deterministic", {})
+    The import is near the top of a script, while the adapter's `init` is too late for a restart.
+    """
+    if _context is not None or _has_parent() or _is_importing_for_a_worker():
+        return
+    # The adapters turn `deterministic` on, unless its variable says otherwise.
+    if not os.environ.get("DISTINIT_DETERMINISTIC") or _core.asks_for("deterministic", {}):
+        _restart.restart_if_safe(_hash_seed.variables_for_restart())
 
 
 def init_for_script(comm: "Intracomm | None" = None, **options: "Unpack[Options]") -> Context:
-    """The same for a script that was written for Horovod or torchrun.
+    """Starts distinit, unless it runs, for a script that was written for Horovod or torchrun.
 
-    It seeds nothing at all, and leaves the host's GPUs visible, since the script picks one itself.
+    It seeds nothing, and leaves the host's GPUs visible, since such a script picks one itself.
     """
     if _context is not None and _is_complete:
         return _context
-    # A seed that was drawn would be announced, though nothing uses it.
+    # Without a seed, the library would draw one and print it, although nothing uses it.
     defaults: Options = {"gpu_visibility": "select", "seed": 0, **options}
     return _start(comm, {}, may_restart=False, seeds=False, defaults=defaults)
 
@@ -149,7 +155,7 @@ def _variables_for_restart(texts: dict[str, bytes]) -> dict[bytes, bytes]:
 
 
 def limit_of(dist: Context, option: str) -> float:
-    """A timeout in seconds, or infinity."""
+    """The value of a timeout option in seconds, or infinity if it is 0."""
     return float(dist.options[option].removesuffix("s")) or math.inf
 
 
@@ -200,7 +206,7 @@ def _texts_of(options: Options) -> dict[str, bytes]:
 
 
 def _text_of(value: object) -> str:
-    """As a flag would spell it. The library validates the text, so that all ranks fail together."""
+    """Spells a value as a flag would. The library validates it, so all ranks fail together."""
     if isinstance(value, (str, bytes, os.PathLike)):
         return os.fsdecode(value)
     if isinstance(value, signal.Signals):

@@ -11,6 +11,7 @@ from distinit._collectives import barrier
 from distinit._core import Context, Group
 from distinit._sharing import errors_shared
 
+# A worker catches the signals for as long as this list keeps the object alive.
 _for_this_worker: list[_core.StopSignals] = []
 
 
@@ -24,12 +25,13 @@ def should_stop(dist: Group, *, name: str = "") -> bool:
 
 
 def signals_of(dist: Context) -> str:
-    """Those at which the framework adapters stop."""
+    """The signals at which the adapters save and stop."""
     return dist.options.get("stop_signals", "TERM,USR1")
 
 
 @contextlib.contextmanager
 def signals_caught(dist: Context) -> Iterator[None]:
+    """Within the block, these signals only make `should_stop` return True."""
     caught = _core.StopSignals(signals_of(dist), os.getpid())
     try:
         yield
@@ -37,17 +39,22 @@ def signals_caught(dist: Context) -> Iterator[None]:
         del caught
 
 
-def worker_shield() -> Callable[[], None]:
-    """For a loader's workers to call. Launchers signal those too, and PyTorch fails if one dies."""
-    return functools.partial(_shield, signals_of(_startup.init_unless_done({})), os.getpid())
+def worker_signal_catcher() -> Callable[[], None]:
+    """Returns a function with which a loader's worker survives the stop signals.
+
+    Launchers signal the workers too, and PyTorch raises if one of them dies.
+    """
+    return functools.partial(
+        _catch_in_worker, signals_of(_startup.init_unless_done({})), os.getpid()
+    )
 
 
-def _shield(signals: str, rank_process: int) -> None:
+def _catch_in_worker(signals: str, rank_process: int) -> None:
     _for_this_worker.append(_core.StopSignals(signals, rank_process))
 
 
 def exit_after_saving(dist: Context, advice: str) -> NoReturn:
-    """Collective. The rest of the script would take the training for finished."""
+    """Collective. Ends the script, whose remaining lines would treat the training as finished."""
     barrier(dist, name="the last checkpoint")
     if dist.rank == 0:
         _core.notify(f"the training is unfinished; go on with {advice}")

@@ -5,16 +5,14 @@ from distinit._core import Group
 from distinit._errors import printable
 
 
-def refuse(group: Group, message: str, *, topic: str = "") -> None:
-    """Raises on this rank. With `strict=off` it warns instead, once for each topic or message."""
-    with _log.warnings_deferred():
-        _core.refuse_if_strict(group, printable(topic or message), printable(message), False)
+def refuse(group: Group, message: str, *, topic: str = "", on_all_ranks: bool = False) -> None:
+    """Raises an error. With `strict=off` it warns instead, once for each topic or message.
 
-
-def refuse_together(group: Group, message: str, *, topic: str = "") -> None:
-    """The same for a problem that all ranks of `group` have found. It does not communicate."""
+    It does not communicate. Pass `on_all_ranks` if every rank of `group` has found the problem and
+    makes this call, so that only one of them prints it.
+    """
     with _log.warnings_deferred():
-        _core.refuse_if_strict(group, printable(topic or message), printable(message), True)
+        _core.refuse_if_strict(group, printable(topic or message), printable(message), on_all_ranks)
 
 
 def is_strict(group: Group) -> bool:

@@ -1,4 +1,7 @@
-"""PyTorch's tensors, many kinds of which have no plain memory. This never imports PyTorch."""
+"""Checks and prepares PyTorch tensors, many kinds of which have no ordinary memory.
+
+This file never imports PyTorch. It is only called with a tensor, so PyTorch is loaded already.
+"""
 
 import contextlib
 import sys
@@ -11,13 +14,13 @@ Tensor: TypeAlias = Any
 
 
 def readable(tensor: Tensor, role: str) -> Tensor:
-    """Dense, aligned and in row-major order, on its own device."""
+    """Returns the values dense, aligned and in row-major order, on their own device."""
     require_values(tensor, role)
     return aligned(tensor.detach().to_dense().resolve_conj().resolve_neg().contiguous())
 
 
 def writable(tensor: Tensor) -> Tensor:
-    """The same memory. Autograd counts it as changed, as after any operation in place."""
+    """Returns a tensor with the same memory, and tells autograd that it has changed."""
     torch = sys.modules["torch"]
     require_values(tensor, "the tensor")
     if tensor.is_conj() or tensor.is_neg() or tensor.layout != torch.strided:
@@ -28,13 +31,14 @@ def writable(tensor: Tensor) -> Tensor:
 
 
 def aligned(tensor: Tensor) -> Tensor:
-    """Weights that are mapped from a file may start at any byte."""
+    """Copies a tensor that is not aligned, as weights that are mapped from a file may be."""
     return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
 
 
 def as_this_caller(
     tensors: Sequence[Tensor],
 ) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Captures the caller's CUDA stream and inference mode, as a context to enter later."""
     torch = sys.modules["torch"]
     is_inference = torch.is_inference_mode_enabled() or any(map(torch.is_inference, tensors))
     gpu = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
@@ -42,7 +46,7 @@ def as_this_caller(
 
     @contextlib.contextmanager
     def context() -> Iterator[None]:
-        """The stream that is current outside it then waits for what was queued inside."""
+        """When the block ends, the outer stream waits for the work that was queued inside."""
         with contextlib.ExitStack() as undo:
             if is_inference:
                 undo.enter_context(torch.inference_mode())
@@ -55,10 +59,19 @@ def as_this_caller(
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether it has an element in ordinary memory. Quick, and False for any subclass."""
+    """A quick test for a strided tensor that has memory. It is False for any subclass."""
     torch = sys.modules["torch"]
     is_ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter)
     return is_ordinary and tensor.layout == torch.strided and tensor.data_ptr() != 0
+
+
+def has_plain_values(tensor: Tensor) -> bool:
+    """Whether the tensor's values lie in ordinary strided memory."""
+    # This is a quick form of the test below, for the usual tensor.
+    is_dense = is_plain(tensor) and not (tensor.is_nested or tensor.is_quantized)
+    if is_dense and tensor.storage_offset() == 0:
+        return True
+    return problem_with(tensor) is None and tensor.layout == sys.modules["torch"].strided
 
 
 def require_values(tensor: Tensor, role: str) -> None:
@@ -67,6 +80,7 @@ def require_values(tensor: Tensor, role: str) -> None:
 
 
 def problem_with(tensor: Tensor) -> str | None:
+    """Says why the tensor's values cannot be read, and what to do. None if they can."""
     torch = sys.modules["torch"]
     if torch.nn.parameter.is_lazy(tensor):
         return "it is uninitialized; run the lazy module once first"

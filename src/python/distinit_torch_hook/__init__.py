@@ -10,6 +10,7 @@ from typing import Any
 
 
 def install() -> None:
+    """Wraps `init_process_group` once. Calls for other back ends pass through unchanged."""
     import torch.distributed
 
     start = getattr(torch.distributed, "init_process_group", None)

@@ -5,7 +5,7 @@ trainer = lightning.Trainer(strategy=distinit.lightning.Strategy(micro_batches=8
 
 from distinit._startup import prepare_for_adapter
 
-# First, since a restart would repeat the slow imports.
+# This comes before the slow imports, which a restart of Python would repeat.
 prepare_for_adapter()
 
 from distinit.lightning._strategy import Strategy  # noqa: E402

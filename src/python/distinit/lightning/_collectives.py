@@ -1,4 +1,4 @@
-"""Lightning's collectives as ours, so that they are checked and name a rank that is late."""
+"""Runs the strategy's collectives on distinit's, which check each call and name a late rank."""
 
 import functools
 import sys
@@ -25,6 +25,11 @@ FOR_ONE_RANK = "For a value that is meant to differ, such as a time, log with ra
 
 
 class Collectives:
+    """The barrier, broadcast, gather and reductions behind `Strategy`'s methods.
+
+    A gather or a reduction over the ranks is refused if its result would depend on their number.
+    """
+
     def __init__(self, dist: Context) -> None:
         self._dist = dist
 
@@ -50,7 +55,7 @@ class Collectives:
         )
 
     def all_gather(self, group: Group, tensor: torch.Tensor, *, is_share: bool) -> torch.Tensor:
-        """`is_share` says that the ranks have just evaluated different batches."""
+        """Stacks the ranks' tensors. `is_share` says that they have evaluated different batches."""
         if len(set(allgather_object(group, tensor.shape, name="all_gather"))) > 1:
             raise bad_input(
                 f"all_gather got the shape {list(tensor.shape)} here, and another elsewhere, since"
@@ -58,10 +63,11 @@ class Collectives:
             )
         values = _stacked(group, tensor)
         if is_share and not _are_equal(values):
-            _strict.refuse_together(
+            _strict.refuse(
                 group,
                 "all_gather joins the ranks' shares of an evaluation, whose order and sizes depend"
                 f" on their number; {REMEDY}",
+                on_all_ranks=True,
             )
         return values
 
@@ -80,11 +86,12 @@ class Collectives:
             is_mean or (name == "sum" and not _are_counts(values))
         ):
             verb = "averaged" if is_mean else "summed"
-            _strict.refuse_together(
+            _strict.refuse(
                 group,
                 f"a value that each rank has computed for itself is {verb} over the ranks, as with"
                 " sync_dist=True, so the result would depend on their number;"
                 f" {REMEDY}. {FOR_ONE_RANK}",
+                on_all_ranks=True,
             )
         total = functools.reduce(_OPERATORS[name], values)
         return total / len(values) if is_mean else total
@@ -95,10 +102,11 @@ def _stacked(group: Group, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _are_counts(values: torch.Tensor) -> bool:
-    """Whether they surely add up to one total on any layout.
+    """Whether the ranks' values surely have the same sum on any layout.
 
-    Whole numbers add exactly. But equal ones may be a total already, which a sum would multiply.
-    Logged values are floats, while integers are Lightning's own, such as the lengths of loaders.
+    Whole numbers add exactly. But equal ones may each be the total already, which a sum would
+    multiply. An integer tensor is Lightning's own, such as a loader's length, since logged values
+    are floats.
     """
     if len(values) == 1 or not values.is_floating_point() or not values.any():
         return True

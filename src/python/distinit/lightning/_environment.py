@@ -8,7 +8,7 @@ from distinit._core import Context
 
 
 class Environment(ClusterEnvironment):
-    """MPI has started the ranks, and `torch.distributed` runs already."""
+    """Tells Lightning this process's ranks. MPI has started the job, so nothing is launched."""
 
     def __init__(self, dist: Context) -> None:
         self._ranks = dist.rank, dist.size, dist.local_rank, dist.node_rank
@@ -42,7 +42,7 @@ class Environment(ClusterEnvironment):
         return self._ranks[3]
 
     def set_global_rank(self, rank: int) -> None:
-        """Lightning derives one from `devices` and `num_nodes`, which is wrong on uneven hosts."""
+        """Ignores Lightning's value, which assumes that all hosts have equally many ranks."""
 
     def set_world_size(self, size: int) -> None:
-        """Likewise."""
+        """Ignores Lightning's value, which comes from `devices` and `num_nodes`."""

@@ -1,4 +1,8 @@
-"""Feeds Lightning's loops. Training sees one batch a step, and the others this rank's share."""
+"""The fetchers that hand batches to Lightning's loops.
+
+The training loop gets one batch for each step. An evaluation or prediction loop gets this rank's
+share of the batches.
+"""
 
 import contextlib
 import copy
@@ -8,11 +12,10 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from lightning.pytorch.loops import evaluation_loop, fit_loop, prediction_loop
-from lightning.pytorch.loops.fetchers import _DataFetcher, _DataLoaderIterDataFetcher
-from lightning.pytorch.loops.utilities import _select_data_fetcher
 from lightning.pytorch.trainer.states import RunningStage
 
-from distinit._patching import replaced, require_attributes
+from distinit._patching import replaced
+from distinit.lightning._internals import DataFetcher, IteratorFetcher
 from distinit.lightning._metrics import Record
 from distinit.torch._evaluation_buffers import EvaluationBuffers
 from distinit.torch._loader import Step, StepLoader
@@ -21,8 +24,12 @@ from distinit.torch._reading import batch_count
 from distinit.torch._training import gather, unsupported
 
 
-class Loader:
-    """What `trainer.train_dataloader` and its kin are: the user's, but for a length in steps."""
+class LoaderView:
+    """What `trainer.train_dataloader` and the other loaders become.
+
+    It acts as the user's loader, and gives the fetchers its `StepLoader`. With `counts_steps`, its
+    length is the number of steps.
+    """
 
     def __init__(self, steps: StepLoader, *, counts_steps: bool) -> None:
         self.steps = steps
@@ -38,30 +45,38 @@ class Loader:
         yield from self.steps.loader
 
 
-def install(strategy_type: type) -> None:
-    """Lightning has no public way to choose a fetcher. Other strategies keep theirs."""
+@contextlib.contextmanager
+def fetchers_replaced(own_trainer: Any) -> Iterator[None]:
+    """Makes a trainer's loops use our fetchers. Lightning has no public way to choose them."""
+    # This may be the function of another trainer, in one of whose hooks this one runs.
+    outer = fit_loop._select_data_fetcher
 
-    def select(trainer: Any, stage: RunningStage) -> _DataFetcher:
-        stock = _select_data_fetcher(trainer, stage)
-        if not isinstance(trainer.strategy, strategy_type):
+    def select(trainer: Any, stage: RunningStage) -> Any:
+        stock = outer(trainer, stage)
+        if trainer is not own_trainer:
             return stock
-        if isinstance(stock, _DataLoaderIterDataFetcher):
+        if isinstance(stock, IteratorFetcher):
             raise unsupported("a step that takes dataloader_iter", "let it take one batch")
         return (_TrainingFetcher if stage == RunningStage.TRAINING else _EvaluationFetcher)(trainer)
 
-    for loop in (fit_loop, evaluation_loop, prediction_loop):
-        require_attributes(loop, "_select_data_fetcher")
-        loop._select_data_fetcher = select
+    with (
+        replaced(fit_loop, _select_data_fetcher=select),
+        replaced(evaluation_loop, _select_data_fetcher=select),
+        replaced(prediction_loop, _select_data_fetcher=select),
+    ):
+        yield
 
 
-class _Fetcher(_DataFetcher):
+class _Fetcher(DataFetcher):
+    """A fetcher whose batches come from a generator, which it closes when a loop restarts."""
+
     def __init__(self, trainer: Any) -> None:
         super().__init__()
         self._trainer = trainer
         self._items: Generator[Any, None, None] | None = None
 
     def __iter__(self) -> "_Fetcher":
-        # It sets the length, and starts none of the user's loaders, whose __iter__ is lazy.
+        # This sets the length. It starts no loader, since `LoaderView.__iter__` is lazy.
         super().__iter__()
         self._close()
         return self
@@ -77,10 +92,10 @@ class _Fetcher(_DataFetcher):
 
 
 class _TrainingFetcher(_Fetcher):
-    """Follows Lightning's counters, so it goes on wherever a checkpoint has put them."""
+    """Fetches the step that Lightning's counters name, so it follows a loaded checkpoint."""
 
     def setup(self, combined_loader: Any) -> None:
-        if not isinstance(combined_loader.iterables, Loader):
+        if not isinstance(combined_loader.iterables, LoaderView):
             raise unsupported(
                 "a collection of training DataLoaders",
                 "join their data sets in one, such as a StackDataset",
@@ -90,24 +105,29 @@ class _TrainingFetcher(_Fetcher):
 
     def __next__(self) -> tuple[Any, int, int]:
         trainer, steps = self._trainer, self.combined_loader.iterables.steps
-        place = trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_progress.current.ready
-        if self._items is None or place != self._expected:
-            steps._seek(*place)
+        position = trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        if self._items is None or position != self._expected:
+            steps._seek(*position)
             self._items = iter(steps)
-        self._expected = place[0], place[1] + 1
+        self._expected = position[0], position[1] + 1
 
         self._start_profiler()
-        step = next(self._items, None) if place[1] < trainer.num_training_batches else None
+        step = next(self._items, None) if position[1] < trainer.num_training_batches else None
         self._stop_profiler()
-        self.done = step is None or step.is_last or place[1] + 1 >= trainer.num_training_batches
+        self.done = step is None or step.is_last or position[1] + 1 >= trainer.num_training_batches
         if step is None:
             raise StopIteration
         self.fetched += 1
-        return trainer.strategy._begin_step(step), place[1], 0
+        return trainer.strategy._begin_step(step), position[1], 0
 
 
 class _EvaluationFetcher(_Fetcher):
-    """Lightning's loop runs this rank's batches. Between them, all ranks take in all results."""
+    """Shares an evaluation's batches among the ranks, in rounds of one batch for each.
+
+    Lightning's loop runs this rank's batch, while what it logs goes into a `Record`. The ranks then
+    exchange their records, and each applies all of them in order. So every rank's metrics and
+    counters are those of one process that has run all batches.
+    """
 
     def __next__(self) -> tuple[Any, int, int]:
         if self._items is None:
@@ -118,7 +138,7 @@ class _EvaluationFetcher(_Fetcher):
     def _batches(self) -> Generator[tuple[Any, int, int], None, None]:
         trainer, loaders = self._trainer, self.combined_loader.flattened
         loop = trainer._active_loop
-        is_single = isinstance(self.combined_loader.iterables, Loader)
+        is_single = isinstance(self.combined_loader.iterables, LoaderView)
         if self.combined_loader._mode != "sequential" and not is_single:
             raise unsupported(
                 f"a CombinedLoader with mode={self.combined_loader._mode!r}",
@@ -143,6 +163,7 @@ class _EvaluationFetcher(_Fetcher):
     def _run(
         self, loop: Any, step: Step, index: int, limit: float
     ) -> Iterator[tuple[Any, int, int]]:
+        """One round: yields this rank's batch, if it has one, and then applies all records."""
         metrics, records = self._trainer.strategy._metrics, []
         is_shared = step._group is self._trainer.strategy._dist
         self._has_shared |= is_shared
@@ -157,8 +178,8 @@ class _EvaluationFetcher(_Fetcher):
                 if is_shared:
                     record.problems += self._buffers.undo_writes()
                 records.append(record.to_cpu())
-        everyones = gather(step._group, records, "evaluation")
-        for position, record in zip(itertools.count(step._position(0)), everyones):
+        all_records = gather(step._group, records, "evaluation")
+        for position, record in zip(itertools.count(step._position(0)), all_records):
             is_last = position + 1 >= limit or (
                 step.is_last and position + 1 == step._position(step.size)
             )
@@ -166,7 +187,7 @@ class _EvaluationFetcher(_Fetcher):
             self._count(loop, record, index, is_last=is_last and is_last_loader)
 
     def _count(self, loop: Any, record: Record, index: int, *, is_last: bool) -> None:
-        """What Lightning's loop does for a batch, without the hooks, which have run."""
+        """Does the bookkeeping of Lightning's loop for one batch, whose hooks have run already."""
         trainer, connector = self._trainer, self._trainer._logger_connector
         loop.batch_progress.increment_by(1)
         loop.batch_progress.is_last_batch = is_last
@@ -183,7 +204,7 @@ class _EvaluationFetcher(_Fetcher):
 
 
 def _uncounted(loop: Any) -> contextlib.AbstractContextManager[None]:
-    """Counters that follow one rank's share would tie a checkpoint to the layout."""
+    """Hides a batch from the loop's counters, since `_count` counts the batches of all ranks."""
     blanks = {"batch_progress": copy.deepcopy(loop.batch_progress)}
     if not loop.trainer.predicting:
         blanks.update(_seen_batches_per_dataloader=defaultdict(int), _logged_outputs=[])

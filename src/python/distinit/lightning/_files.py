@@ -1,4 +1,4 @@
-"""Writes Lightning's checkpoints so that each is whole or absent."""
+"""Writes and removes Lightning's checkpoints so that a kill always leaves a complete one."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -9,11 +9,11 @@ import torch
 from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 
-from distinit._whole_files import whole_file
+from distinit._atomic_files import atomic_file
 
 
-class WholeFileIO(TorchCheckpointIO):
-    """Lightning writes to the temporary folder, and then copies that file over the old one."""
+class AtomicFileIO(TorchCheckpointIO):
+    """Saves by renaming. Lightning's own class may copy the new file over the old one."""
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
@@ -23,12 +23,12 @@ class WholeFileIO(TorchCheckpointIO):
         if storage_options is not None or not isinstance(file_system, LocalFileSystem):
             super().save_checkpoint(checkpoint, path, storage_options)
             return
-        with whole_file(Path(local_path)) as written, written.open("wb") as file:
+        with atomic_file(Path(local_path)) as written, written.open("wb") as file:
             torch.save(checkpoint, file)
 
 
 def after_pending_saves(io: CheckpointIO, remove: Callable[[], None]) -> None:
-    """An old checkpoint must stay until the one that is written in the background is whole."""
+    """Calls `remove` for an old checkpoint only after the background saves have succeeded."""
     if not isinstance(io, AsyncCheckpointIO) or io._executor is None:
         remove()
         return
@@ -37,5 +37,5 @@ def after_pending_saves(io: CheckpointIO, remove: Callable[[], None]) -> None:
         if io._error is None:
             remove()
 
-    # It has one thread, so it keeps the order.
+    # The executor has one thread, so it keeps the order.
     io._executor.submit(remove_unless_a_save_failed)

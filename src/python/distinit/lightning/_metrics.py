@@ -1,18 +1,13 @@
-"""What a micro-batch logs and measures. It is recorded where it ran, and applied on every rank."""
+"""Makes `self.log` and torchmetrics cover the micro-batches of all ranks, in their order."""
 
 import contextlib
-import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any
 
 import torch
-from lightning.pytorch.trainer.connectors.logger_connector.result import (
-    _Metadata,
-    _ResultCollection,
-    _Sync,
-)
 from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.data import extract_batch_size
 from torchmetrics import Metric, MetricCollection
@@ -22,9 +17,11 @@ from torchmetrics.wrappers import MinMaxMetric, Running
 from distinit import _strict
 from distinit._core import Context
 from distinit._patching import replaced
+from distinit.lightning._internals import Metadata, ResultCollection, no_sync
 from distinit.torch._assignments import is_plain_attribute
 
 _MERGEABLE = (dim_zero_sum, dim_zero_max, dim_zero_min, dim_zero_cat)
+# These wrappers remember earlier values of the metric inside them, so order matters to both.
 _WITH_HISTORY = (MinMaxMetric, Running)
 
 
@@ -40,8 +37,9 @@ class _Logged:
 
 @dataclass
 class Record:
-    """Of one micro-batch."""
+    """What one micro-batch has logged, and what it has done to the metrics."""
 
+    # By the hook's name and the logged name.
     logged: dict[tuple[str, str], list[_Logged]] = field(default_factory=dict)
     # By the metric's name in the module: its number of updates, and the state that they made.
     updates: dict[str, tuple[int, dict[str, Any]]] = field(default_factory=dict)
@@ -50,7 +48,7 @@ class Record:
     resets: list[str] = field(default_factory=list)
     # Whether the micro-batch has set `trainer.should_stop`.
     stops: bool = False
-    # What is wrong with it. All ranks refuse these together.
+    # Messages about what the micro-batch must not do. All ranks raise them together.
     problems: list[str] = field(default_factory=list)
 
     def to_cpu(self) -> "Record":
@@ -59,20 +57,26 @@ class Record:
 
 
 class Metrics:
+    """Records what each micro-batch logs and measures, and applies the records on every rank.
+
+    During a micro-batch, `recording` redirects `self.log` and gives each metric a blank state. The
+    ranks exchange the resulting `Record`s. `apply` then merges them in order into the real metrics
+    and into Lightning's results, so all ranks hold the same totals.
+    """
+
     def __init__(self, dist: Context, module: Any) -> None:
         self._module = module
         self._dist = dist
-        self._counts: dict[str, int] = {}
         # The names of the metrics that an evaluation step has updated.
         self.of_evaluation: set[str] = set()
-        # Kept until they are used, since a state may be large and belong to another stage.
+        # Blank states that no micro-batch has changed. They are reused, since a state may be large.
         self._blanks: dict[tuple[str, int], dict[str, Any]] = {}
 
     @contextlib.contextmanager
     def recording(self, loop: Any, batch: Any, *, is_shared: bool) -> Iterator[Record]:
-        """Around a micro-batch. `self.log` reaches no logger, and each metric starts afresh.
+        """Wraps a micro-batch, and yields the record that it fills.
 
-        `is_shared` is false if every rank runs this batch.
+        `is_shared` is false if every rank runs this same batch.
         """
         record, trainer = Record(), self._module.trainer
         with contextlib.ExitStack() as stack:
@@ -84,13 +88,13 @@ class Metrics:
             for name, metric in metrics.items():
                 stack.enter_context(replaced(metric, distributed_available_fn=_never))
                 if not _can_merge(name, metrics):
-                    unmergeable[name] = metric._update_count
-                elif metric._defaults:
-                    stack.enter_context(self._afresh(name, metric, record))
+                    unmergeable[name] = metric.update_count
+                elif metric.metric_state:
+                    stack.enter_context(self._with_blank_state(name, metric, record))
             yield record
             record.stops = bool(trainer.should_stop)
         for name, count in unmergeable.items():
-            if metrics[name]._update_count == count:
+            if metrics[name].update_count == count:
                 continue
             if not is_shared:
                 # Every rank has the whole state.
@@ -109,42 +113,29 @@ class Metrics:
                 if calls[0].options["rank_zero_only"]
             ]
 
-    def note_counts(self) -> None:
-        self._counts = {name: metric._update_count for name, metric in self.by_name().items()}
-
-    def check_batch_hooks(self) -> None:
-        """Names a metric that has been updated since `note_counts`, unless by an evaluation."""
-        for name, metric in self.by_name().items():
-            if metric._update_count > self._counts.get(name, metric._update_count):
-                _strict.refuse(
-                    self._dist,
-                    f"the metric {name!r} is updated in a hook that sees only some of the"
-                    " micro-batches; update it in training_step or validation_step",
-                )
-
     def apply(self, records: list[Record], results: Any) -> None:
-        """As if the records' micro-batches had been one batch."""
+        """Merges the records, and logs to `results` as if they had been one batch."""
         records = move_data_to_device(records, self._module.device)
         metrics, calls = self.by_name(), defaultdict(list)
         for metric in metrics.values():
-            # Otherwise a rank that was idle would keep its result, while the others sum theirs.
+            # Drop the cached result, which a rank without a micro-batch would otherwise keep.
             metric._computed = None
         for record in records:
             for problem in record.problems:
-                _strict.refuse_together(self._dist, problem)
+                _strict.refuse(self._dist, problem, on_all_ranks=True)
             self._module.trainer.should_stop |= record.stops
             for name in record.resets:
                 metrics[name].reset()
             for name, (count, state) in record.updates.items():
                 _merge(metrics[name], count, state)
-                self._counts.pop(name, None)
                 if not self._module.trainer.training:
                     self.of_evaluation.add(name)
             for name, attributes in record.new_attributes.items():
                 vars(metrics[name]).update(attributes | _attributes_of(metrics[name]))
             for key, own in record.logged.items():
                 for turn, call in enumerate(own):
-                    # DDP would keep the value of its rank 0, which micro-batch 0 stands for.
+                    # With rank_zero_only, DDP keeps the value of rank 0. Here that is micro-batch
+                    # 0.
                     if record is records[0] or not call.options["rank_zero_only"]:
                         calls[key, turn].append(call)
         for ((hook, name), _), alike in calls.items():
@@ -154,11 +145,11 @@ class Metrics:
                 metric._forward_cache, value = value, metric
             size = sum(call.batch_size for call in alike)
             # The value is the same on all ranks already.
-            synced = {"sync_dist": True, "sync_dist_fn": _Sync.no_op}
+            synced = {"sync_dist": True, "sync_dist_fn": no_sync}
             results.log(hook, name, value, **options, **synced, batch_size=size)
 
     def by_name(self) -> dict[str, Metric]:
-        """The module's, and those that callbacks hold."""
+        """The metrics of the module and of the callbacks."""
         layers = dict(self._module.named_modules())
         for index, callback in enumerate(self._module.trainer.callbacks):
             for name, value in (vars(type(callback)) | vars(callback)).items():
@@ -166,29 +157,25 @@ class Metrics:
                     layers.update(value.named_modules(prefix=f"callbacks[{index}].{name}"))
         for layer in layers.values():
             if isinstance(layer, MetricCollection):
-                # Its members would share their states once this rank has updated it.
+                # Compute groups make members share a state after the first update, which not every
+                # rank may have seen.
                 layer._enable_compute_groups = layer._groups_checked = False
         return {name: layer for name, layer in layers.items() if isinstance(layer, Metric)}
 
     @contextlib.contextmanager
-    def _afresh(self, name: str, metric: Metric, record: Record) -> Iterator[None]:
-        def reset() -> None:
-            # forward() resets too, and then puts the state back.
-            if sys._getframe(1).f_globals["__name__"] != Metric.__module__:
-                record.resets.append(name)
-            type(metric).reset(metric)
-
+    def _with_blank_state(self, name: str, metric: Metric, record: Record) -> Iterator[None]:
         blank = self._blanks.pop((name, id(metric)), None) or _blank_state(metric)
-        fresh = {"_update_count": 0, "_computed": None, "_forward_cache": None, "reset": reset}
+        fresh = {"_update_count": 0, "_computed": None, "_forward_cache": None}
         known = _attributes_of(metric)
-        with replaced(metric, **blank, **fresh):
+        with replaced(metric, **blank, **fresh), _resets_recorded(name, metric, record):
             yield
-            state = {key: getattr(metric, key) for key in blank}
+            state = metric.metric_state
             if metric.update_called:
-                record.updates[name] = metric._update_count, state
+                record.updates[name] = metric.update_count, state
             elif all(state[key] is blank[key] for key in blank):
                 self._blanks[name, id(metric)] = blank
-        # A rank that has had no batch needs these too. FID, for one, notes its features' type.
+        # An update may set attributes that `compute` needs, as FID does with its features' type. A
+        # rank without a batch must get them too.
         if new := {
             key: value
             for key, value in _attributes_of(metric).items()
@@ -197,8 +184,38 @@ class Metrics:
             record.new_attributes[name] = new
 
 
-class _Recorder(_ResultCollection):
-    """Holds no result, so Lightning finds nothing to report."""
+def _resets_recorded(
+    name: str, metric: Metric, record: Record
+) -> contextlib.AbstractContextManager[None]:
+    """Records the program's calls of `metric.reset()`.
+
+    `forward` calls `reset` too, but then restores the state, so those calls must not count. The
+    replacements are bound methods, so that a clone of the metric gets methods of its own.
+    """
+    kind = type(metric)
+
+    def reset(self: Metric) -> None:
+        if self is metric:
+            record.resets.append(name)
+        kind.reset(self)
+
+    def unrecorded(method: Any) -> MethodType:
+        def call(self: Metric, *arguments: Any, **options: Any) -> Any:
+            with replaced(self, reset=MethodType(kind.reset, self)):
+                return method(self, *arguments, **options)
+
+        return MethodType(call, metric)
+
+    return replaced(
+        metric,
+        reset=MethodType(reset, metric),
+        _forward_full_state_update=unrecorded(kind._forward_full_state_update),
+        _forward_reduce_state_update=unrecorded(kind._forward_reduce_state_update),
+    )
+
+
+class _Recorder(ResultCollection):
+    """Takes the place of a loop's results, and writes each call of `self.log` to a `Record`."""
 
     def __init__(self, record: Record, batch: Any) -> None:
         super().__init__(training=False)
@@ -232,6 +249,7 @@ def _can_merge(name: str, metrics: dict[str, Metric]) -> bool:
 
 
 def _combined(calls: list[_Logged]) -> Any:
+    """Reduces the micro-batches' values of one logged name to the value of the step."""
     if len(calls) == 1 or any(call.value is None for call in calls):
         return calls[0].value
     values = torch.stack([call.value for call in calls])
@@ -243,8 +261,8 @@ def _combined(calls: list[_Logged]) -> Any:
     return ((values.double().movedim(0, -1) * sizes).sum(-1) / sizes.sum()).to(dtype)
 
 
-def _meta(options: dict[str, Any]) -> _Metadata:
-    return _Metadata("", "", reduce_fx=options["reduce_fx"])
+def _meta(options: dict[str, Any]) -> Metadata:
+    return Metadata("", "", reduce_fx=options["reduce_fx"])
 
 
 def _attributes_of(metric: Metric) -> dict[str, Any]:
@@ -270,6 +288,13 @@ def _merge(metric: Metric, count: int, state: dict[str, Any]) -> None:
             setattr(metric, key, reduce(torch.stack(torch.broadcast_tensors(old, new))))
     metric._update_count += count
     mark_merged(metric)
+
+
+def load_state(metric: Metric, state: dict[str, Any], update_count: int) -> None:
+    for key, value in state.items():
+        stays_on_cpu = metric.compute_on_cpu and isinstance(value, list)
+        setattr(metric, key, value if stays_on_cpu else move_data_to_device(value, metric.device))
+    metric._update_count, metric._computed = update_count, None
 
 
 def mark_merged(metric: Metric) -> None:

@@ -1,4 +1,4 @@
-"""Saves and exits at a signal."""
+"""Saves and exits at a stop signal, and finds that checkpoint when Slurm requeues the job."""
 
 import itertools
 import os
@@ -6,18 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from distinit import _stopping
+from distinit._atomic_files import atomic_file
 from distinit._collectives import broadcast_object
 from distinit._core import Context
-from distinit._whole_files import whole_file
 
 # Counts the script's calls of `fit`, with all its trainers.
 _fits = itertools.count(1)
 
 
 class Requeue:
-    """Leads a Slurm job that is requeued to the checkpoint that it saved before, and to no other.
+    """Lets a requeued Slurm job resume the checkpoint that it saved before, and no other.
 
-    A small file beside the checkpoint has its path. The file's name has the job and the `fit`.
+    A small pointer file holds the checkpoint's path. The file's name contains the job's id and the
+    number of the call of `fit`.
     """
 
     def __init__(self, dist: Context) -> None:
@@ -25,7 +26,7 @@ class Requeue:
         self._pointer: Path | None = None
 
     def begin_fit(self, trainer: Any) -> str | None:
-        """Collective. Returns the checkpoint that this call has saved in the job's earlier life."""
+        """Collective. Returns the checkpoint that this `fit` saved before the requeue, if any."""
         job, fit = os.environ.get("SLURM_JOB_ID", ""), next(_fits)
         self._pointer, path = None, None
         if job.isdecimal() and self._dist.rank == 0 and "://" not in trainer.default_root_dir:
@@ -36,12 +37,12 @@ class Requeue:
 
     def point_to(self, checkpoint: str) -> None:
         if self._pointer is not None:
-            with whole_file(self._pointer) as written:
+            with atomic_file(self._pointer) as written:
                 written.write_bytes(os.fsencode(checkpoint))
 
 
 def stop_if_signalled(dist: Context, trainer: Any, requeue: Requeue) -> None:
-    """Collective, at the end of a step."""
+    """Collective, at the end of a step. After a signal, it saves a checkpoint and exits."""
     if not _stopping.should_stop(dist) or _is_last_step(trainer):
         return
     # Rank 0's folder counts, since hosts may not share one.

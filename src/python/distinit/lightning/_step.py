@@ -15,8 +15,12 @@ from distinit.torch._training import Training, seed_between_micro_batches, unsup
 
 
 class TrainingStep:
-    """Hooks of the user's see the step's first micro-batch on all ranks, and so act alike on any
-    layout. Without such hooks, a rank shows Lightning one of its own, and loads no other.
+    """One step, which Lightning's loop sees as a single batch.
+
+    Lightning moves `first_batch()` to the device and passes it to the batch hooks. `transfer_rest`
+    moves the other micro-batches, and `run` computes them all. If a hook may read the batch, every
+    rank shows Lightning micro-batch 0, so that the hook acts alike on any layout. Otherwise a rank
+    shows one of its own.
     """
 
     def __init__(self, module: Any, step: Step, training: Training, metrics: Metrics) -> None:
@@ -24,13 +28,13 @@ class TrainingStep:
         self._step = step
         self._training = training
         self._metrics = metrics
-        self._has_hooks = step._pass.spare == "always"
+        self._has_hooks = step._plan.extra_load == "always"
         self._first_leaf = 0 if self._has_hooks else next(iter(step._batches), 0)
         self._gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         self.is_transferred = False
 
     def first_batch(self) -> Any:
-        """The transfer hooks run next."""
+        """The batch for Lightning's loop. This seeds the transfer hooks, which run next."""
         self._step._seed(self._first_leaf, "transfer")
         batch = self._step._share.batches[self._first_leaf]
         if batch is None:
@@ -38,6 +42,7 @@ class TrainingStep:
         return batch
 
     def transfer_rest(self, first: Any) -> None:
+        """Runs the transfer hooks on the other micro-batches. `first` has been through them."""
         self.is_transferred = True
         step, trainer = self._step, self._module.trainer
         for leaf, batch in step._batches.items():
@@ -48,7 +53,7 @@ class TrainingStep:
             batch = trainer.precision_plugin.convert_input(batch)
             batch = self._module._on_before_batch_transfer(batch, dataloader_idx=0)
             step._batches[leaf] = trainer.strategy.batch_to_device(batch)
-        self._shown = first, _marks_of(first)
+        self._shown = first, _versions_of(first)
         seed_between_micro_batches(step)
 
     def run(self, training_step: Callable[[Any], Any]) -> dict[str, Any]:
@@ -56,15 +61,13 @@ class TrainingStep:
         step, trainer = self._step, self._module.trainer
         self._refuse_unsupported()
         loop, precision = trainer.fit_loop.epoch_loop, trainer.precision_plugin
-        if self._has_hooks:
-            self._metrics.check_batch_hooks()
 
         def compute(leaf: int, batch: Any) -> tuple[torch.Tensor | None, tuple[Record, Any]]:
             with self._metrics.recording(loop, batch, is_shared=True) as record:
                 # A short step is not scaled up, as under accumulate_grad_batches.
                 output = ClosureResult.from_training_step_output(training_step(batch))
                 if output.closure_loss is not None and not trainer.fit_loop._skip_backward:
-                    loss = output.closure_loss / step._pass.micro_batches
+                    loss = output.closure_loss / step._plan.micro_batches
                     loss = precision.pre_backward(loss, self._module)
                     precision.backward(loss, self._module, trainer.optimizers[0])
             is_shown = leaf == 0 and self._has_hooks
@@ -73,9 +76,8 @@ class TrainingStep:
 
         losses, results = self._training.run(step, trainer.global_step, compute)
         self._metrics.apply([record for record, _ in results], loop._results)
-        if self._has_hooks:
-            self._metrics.note_counts()
-        # Lightning clears the gradients between a step and its backward pass.
+        # Lightning clears the gradients after `training_step`, so they are kept here until
+        # `restore_gradients`.
         self._gradients = [(tensor, tensor.grad) for tensor in self._module.parameters()]
         for tensor, _ in self._gradients:
             tensor.grad = None
@@ -98,26 +100,18 @@ class TrainingStep:
                 "multiply micro_batches by it instead",
             )
         batch, marks = self._shown
-        self._shown = None, _marks_of(None)
-        if _marks_of(batch) != marks:
+        self._shown = None, _versions_of(None)
+        if _versions_of(batch) != marks:
             raise unsupported(
                 "changing the batch in on_train_batch_start",
                 "that hook sees only one of a rank's micro-batches; use on_after_batch_transfer",
             )
 
 
-def _marks_of(batch: Any) -> list[tuple[str, int, int]]:
+def _versions_of(batch: Any) -> list[tuple[str, int, int]]:
+    """The name, identity and write count of each tensor, by which a change is noticed."""
     return [
         (name, id(part), 0 if part.is_inference() else part._version)
         for name, part in parts_of(batch)
         if isinstance(part, torch.Tensor)
     ]
-
-
-def has_batch_hooks(trainer: Any) -> bool:
-    """Lightning's own callbacks and ours leave the model alone, whatever the batch."""
-    return any(
-        not getattr(getattr(owner, hook), "__module__", "").startswith(("lightning.", "distinit."))
-        for owner in (trainer.lightning_module, *trainer.callbacks)
-        for hook in ("on_train_batch_start", "on_train_batch_end")
-    )

@@ -1,4 +1,8 @@
-"""The class that users see. It stands where DDP would, and wraps no model."""
+"""The Lightning strategy, which connects the other files of this package to Lightning's hooks.
+
+It derives from `DDPStrategy`, so that Lightning treats the job as distributed, but it does not wrap
+the model in DDP.
+"""
 
 import contextlib
 import functools
@@ -13,24 +17,23 @@ from typing import Any
 import torch
 from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
 from lightning.pytorch.plugins import CheckpointIO
-from lightning.pytorch.plugins.io.wrapper import _WrappingCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from distinit._collectives import allgather_object, broadcast_object
 from distinit._core import Group
-from distinit._patching import replaced, require_attributes
+from distinit._patching import replaced
 from distinit._stopping import signals_caught, signals_of
 from distinit.lightning import _connectors, _fetchers
 from distinit.lightning._checkpoints import Resumption
 from distinit.lightning._collectives import Collectives
 from distinit.lightning._environment import Environment
-from distinit.lightning._files import WholeFileIO, after_pending_saves
-from distinit.lightning._metric_check import metrics_compared
+from distinit.lightning._files import AtomicFileIO, after_pending_saves
+from distinit.lightning._hooks import has_batch_hooks, hooks_watched
+from distinit.lightning._internals import WrappingCheckpointIO, require_internals
 from distinit.lightning._metrics import Metrics
 from distinit.lightning._preemption import Requeue, stop_if_signalled
-from distinit.lightning._save_order import saves_come_last
-from distinit.lightning._step import TrainingStep, has_batch_hooks
+from distinit.lightning._step import TrainingStep
 from distinit.torch._loader import Step, StepLoader, require_micro_batches
 from distinit.torch._rank import device
 from distinit.torch._state import broadcast_parameters
@@ -41,8 +44,6 @@ from distinit.torch._training import (
     start,
     unsupported,
 )
-
-require_attributes(DDPStrategy, "_configure_launcher", "_setup_model", "setup_distributed")
 
 
 class Strategy(DDPStrategy):
@@ -65,14 +66,13 @@ class Strategy(DDPStrategy):
         self.micro_batches = micro_batches
         self._shard_evaluation = shard_evaluation
         self._collectives = Collectives(dist)
-        self._resumption = Resumption()
+        self._resumption = Resumption(dist)
         self._requeue = Requeue(dist)
         self._step: TrainingStep | None = None
         self._calls: Counter[str] = Counter()
         self._is_loading_training = False
         self._patches = contextlib.ExitStack()
         _connectors.install(Strategy)
-        _fetchers.install(Strategy)
 
     # The devices and the ranks are distinit's, whatever `devices` and `num_nodes` say.
 
@@ -103,44 +103,49 @@ class Strategy(DDPStrategy):
         return {"num_replicas": 1, "rank": 0}
 
     def _configure_launcher(self) -> None:
-        """MPI has started the ranks."""
+        """Does nothing, since MPI has started the ranks."""
 
     def setup_distributed(self) -> None:
         trainer = self.lightning_module.trainer
         self._refuse_unsupported(trainer)
-        require_attributes(trainer._accelerator_connector, "use_distributed_sampler")
+        require_internals(trainer)
         trainer._accelerator_connector.use_distributed_sampler = False
         seed = int(os.environ.get("PL_GLOBAL_SEED", self._dist.master_seed))
         self._resumption.begin(broadcast_object(self._dist, seed, name="seed"))
         self._calls[trainer.state.fn] += 1
-        loop = trainer.fit_loop
-        load = functools.partial(self._load_training_data, loop.setup_data)
-        self._patches.enter_context(replaced(loop, setup_data=load))
-        if signals_of(self._dist) != "none":
-            # Lightning's would replace ours, and in the end reset every signal's.
-            connector = trainer._signal_connector
-            self._patches.enter_context(replaced(connector, register_signal_handlers=lambda: None))
-        self._patches.enter_context(
-            replaced(loop.epoch_loop, _broadcast_sigterm_tensor=self._share_sigterm)
-        )
-        self._patches.enter_context(metrics_compared(self._dist, trainer))
-        if trainer.state.fn == "fit":
-            self._patches.enter_context(signals_caught(self._dist))
-            stop = functools.partial(stop_if_signalled, self._dist, trainer, self._requeue)
-            self._patches.enter_context(saves_come_last(trainer, stop))
         self._metrics = Metrics(self._dist, self.lightning_module)
+        self._patch(trainer)
+
+    def _patch(self, trainer: Any) -> None:
+        """Changes the trainer's loops until `teardown`."""
+        enter, loop = self._patches.enter_context, trainer.fit_loop
+        enter(_fetchers.fetchers_replaced(trainer))
+        load = functools.partial(self._load_training_data, loop.setup_data)
+        enter(replaced(loop, setup_data=load, run=functools.partial(self._run_fit_loop, loop.run)))
+        enter(replaced(loop.epoch_loop, _broadcast_sigterm_tensor=self._share_sigterm))
+        stop = functools.partial(stop_if_signalled, self._dist, trainer, self._requeue)
+        enter(hooks_watched(self._dist, trainer, self._metrics, at_end_of_step=stop))
+        if signals_of(self._dist) != "none":
+            # Lightning's signal handlers would replace ours, and reset all handlers at the end.
+            enter(replaced(trainer._signal_connector, register_signal_handlers=lambda: None))
+        if trainer.state.fn == "fit":
+            enter(signals_caught(self._dist))
+
+    def _run_fit_loop(self, run: Callable[[], None]) -> None:
+        run()
+        self._resumption.on_loop_end(self.lightning_module.trainer)
 
     def setup(self, trainer: Any) -> None:
         super(DDPStrategy, self).setup(trainer)
         if trainer.state.fn == "fit":
-            self._resumption.note_model_as_built(self.lightning_module)
+            self._resumption.baseline.note_model(self.lightning_module)
             self._resumption.restore_tensors(trainer)
             self._training = Training(self._dist, self.lightning_module, self.micro_batches)
         else:
             broadcast_parameters(self._dist, self.lightning_module)
 
     def _share_sigterm(self) -> None:
-        """Lightning's own broadcast would wait on Gloo, where nobody names a rank that is late."""
+        """Replaces Lightning's broadcast of SIGTERM by ours, which names a rank that is late."""
         trainer = self.lightning_module.trainer
         if signals_of(self._dist) == "none" and self.broadcast(trainer.received_sigterm):
             raise SIGTERMException
@@ -167,7 +172,7 @@ class Strategy(DDPStrategy):
     # Data
 
     def _load_training_data(self, load: Callable[[], None]) -> None:
-        """Lightning calls this before each epoch, and makes the loader anew if that is due."""
+        """Seeds around `load`, Lightning's method that makes an epoch's loader when one is due."""
         trainer, seed = self.lightning_module.trainer, self._resumption.seed
         epoch, period = trainer.current_epoch, trainer.reload_dataloaders_every_n_epochs
         seed_epoch(self._dist, seed, epoch - epoch % period if period else 0, "loader")
@@ -175,24 +180,24 @@ class Strategy(DDPStrategy):
             load()
         seed_epoch(self._dist, seed, epoch)
 
-    def process_dataloader(self, dataloader: Any) -> _fetchers.Loader:
+    def process_dataloader(self, dataloader: Any) -> _fetchers.LoaderView:
         trainer, seed = self.lightning_module.trainer, self._resumption.seed
-        if isinstance(dataloader, _fetchers.Loader):
+        if isinstance(dataloader, _fetchers.LoaderView):
             dataloader = dataloader.steps.loader
         if self._is_loading_training:
             steps = StepLoader(self._dist, dataloader, self.micro_batches, seed=seed)
             # Lightning's loop wants a batch on a rank that has nothing to compute, too.
-            steps._spare = "always" if has_batch_hooks(trainer) else "when idle"
+            steps._extra_load = "always" if has_batch_hooks(trainer) else "when idle"
             self._resumption.steps = steps
-            return _fetchers.Loader(steps, counts_steps=True)
+            return _fetchers.LoaderView(steps, counts_steps=True)
         group = self._dist if self._shard_evaluation or trainer.predicting else self._alone
         steps = StepLoader(group, dataloader, group.size, seed=seed)
-        return _fetchers.Loader(steps, counts_steps=False)
+        return _fetchers.LoaderView(steps, counts_steps=False)
 
     def _evaluation_steps(self, steps: StepLoader) -> StepLoader:
         trainer = self.lightning_module.trainer
         if trainer.sanity_checking:
-            # Its two batches would leave most ranks without an output.
+            # Every rank runs the whole sanity check, whose two batches would leave most ranks idle.
             return StepLoader(self._alone, steps.loader, 1, seed=self._resumption.seed)
         # Within a training, augmentation is the same each time. Separate calls draw anew.
         steps.set_epoch(0 if trainer.state.fn == "fit" else self._calls[trainer.state.fn] - 1)
@@ -200,13 +205,15 @@ class Strategy(DDPStrategy):
 
     @functools.cached_property
     def _alone(self) -> Group:
+        """A group of only this rank, for an evaluation that is not shared."""
         group = self._dist.split(self._dist.rank, name="evaluation")
         assert group is not None
         return group
 
     def _begin_step(self, step: Step) -> Any:
         """Returns the batch that Lightning moves to the device and shows to its hooks."""
-        self._resumption.on_step()
+        # A tuner loads a checkpoint in the middle of a `fit`, and no `on_train_start` follows.
+        self._resumption.forget_checkpoint()
         self._step = TrainingStep(self.lightning_module, step, self._training, self._metrics)
         return self._step.first_batch()
 
@@ -253,7 +260,7 @@ class Strategy(DDPStrategy):
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
         if isinstance(exception, SIGTERMException):
-            # It would end the unfinished job with status 0.
+            # Lightning's exception would end the unfinished job with status 0.
             exception.code = 128 + signal.SIGTERM
 
     def teardown(self) -> None:
@@ -266,10 +273,10 @@ class Strategy(DDPStrategy):
     @property
     def checkpoint_io(self) -> CheckpointIO:
         if self._checkpoint_io is None:
-            self._checkpoint_io: CheckpointIO | None = WholeFileIO()
-        elif isinstance(self._checkpoint_io, _WrappingCheckpointIO):
+            self._checkpoint_io: CheckpointIO | None = AtomicFileIO()
+        elif isinstance(self._checkpoint_io, WrappingCheckpointIO):
             # A wrapper keeps the one that the user has given it.
-            self._checkpoint_io.checkpoint_io = WholeFileIO()
+            self._checkpoint_io.checkpoint_io = AtomicFileIO()
         return self._checkpoint_io
 
     @checkpoint_io.setter
@@ -300,7 +307,7 @@ class Strategy(DDPStrategy):
             # Lightning would convert it later, after the saved weights were rounded to float32.
             self.precision_plugin.convert_module(module)
         if module.trainer.state.fn == "fit":
-            self._resumption.note_model_as_built(module)
+            self._resumption.baseline.note_model(module)
         super().load_model_state_dict(*arguments, **options)
 
     # Collectives. A group of the user's own stays with torch.distributed.
@@ -314,7 +321,7 @@ class Strategy(DDPStrategy):
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if not isinstance(tensor, torch.Tensor) or not _is_world(group):
             return super().reduce(tensor, group, reduce_op)
-        return self._collectives.reduce(self._sharers(), tensor, reduce_op)
+        return self._collectives.reduce(self._reduction_group(), tensor, reduce_op)
 
     def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> Any:
         self._collectives.check_call("all_gather")
@@ -322,13 +329,13 @@ class Strategy(DDPStrategy):
             return super().all_gather(tensor, group, sync_grads)
         trainer = self.lightning_module.trainer
         is_share = trainer.evaluating and not trainer.sanity_checking
-        return self._collectives.all_gather(self._sharers(), tensor, is_share=is_share)
+        return self._collectives.all_gather(self._reduction_group(), tensor, is_share=is_share)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         return self._collectives.decide(decision, needs_all=all)
 
-    def _sharers(self) -> Group:
-        """A rank that evaluates everything has nothing to add from the others."""
+    def _reduction_group(self) -> Group:
+        """The ranks that a reduction covers. A rank that evaluates all batches is alone in it."""
         trainer = getattr(self.lightning_module, "_trainer", None)
         is_evaluating = trainer is not None and (trainer.evaluating or trainer.sanity_checking)
         return self._alone if is_evaluating and not self._shard_evaluation else self._dist
@@ -339,6 +346,6 @@ def _is_world(group: object) -> bool:
 
 
 def _scripts_seed() -> int | None:
-    """That of `seed_everything`, or else of `torch.manual_seed`. PyTorch's own have 64 bits."""
+    """The seed that the script has set, if any. PyTorch's own random seeds have 64 bits."""
     seed = int(os.environ.get("PL_GLOBAL_SEED", torch.initial_seed()))
     return seed if seed < 2**32 else None

@@ -1,10 +1,9 @@
-"""Undoes and redoes what a micro-batch assigns to a model, as opposed to what it writes in place.
+"""Undoes and redoes what a micro-batch assigns to a model. The C++ driver undoes writes in place.
 
-It may give a tensor new memory (`weight.data = ...`), put another tensor into a layer
-(`self.center = ...`), or freeze a parameter. A layer whose tensors it changes often keeps plain
-attributes in step with them, such as a queue's position or a flag that says they are initialized.
-So may the layers above it. Those attributes go with the tensors, since the model would otherwise be
-left half undone.
+A micro-batch may give a tensor new memory (`weight.data = ...`), put another tensor into a layer
+(`self.center = ...`), or freeze a parameter. A layer whose tensors change often updates plain
+attributes with them, such as a queue's position, and so may the layers above it. Those attributes
+are undone too, since the model would otherwise be inconsistent.
 """
 
 import io
@@ -20,10 +19,11 @@ from distinit._errors import bad_input, printable
 from distinit.torch._counters import Counters
 from distinit.torch._snapshot import Snapshot
 
+# The three dictionaries in which a layer keeps its state.
 _KINDS = _PARAMETERS, _BUFFERS, _ATTRIBUTES = "_parameters", "_buffers", "__dict__"
 _PLAIN_TYPES = (type(None), bool, int, float, str, torch.Size, torch.dtype, torch.device)
 _FIXED_IF_TRAINED = ("dtype", "shape", "device")
-# What stands for an entry that a layer does not have.
+# Marks an entry that a layer does not have, since None is a valid value.
 _ABSENT: Any = object()
 
 # A change is one of these:
@@ -38,7 +38,12 @@ _Change = tuple[Any, ...]
 
 
 class Assignments:
-    """Of one step. `snapshot` is the model as the step began, and `gpu` the rank's device."""
+    """Tracks the assignments to a model during one step.
+
+    After each micro-batch, `undo` puts the model back and describes the changes in bytes. After the
+    step, every rank calls `redo` with the description from micro-batch 0. `snapshot` is the model
+    as the step began, and `gpu` is the rank's device.
+    """
 
     def __init__(self, snapshot: Snapshot, gpu: torch.device, counters: Counters) -> None:
         self._snapshot = snapshot
@@ -63,9 +68,10 @@ class Assignments:
         self._keeps_values = False
 
     def undo(self, written: Sequence[int], keeps_values: bool) -> tuple[bytes, list[int]]:
-        """`written` are the indices of the tensors that were written in place.
+        """Returns the description of the changes, and the indices of the assigned tensors.
 
-        Returns the description, and the indices of the tensors that were assigned.
+        `written` has the indices of the tensors that were written in place. With `keeps_values`,
+        the assigned values are copied, so that `redo` can use them on this rank.
         """
         self._keeps_values = keeps_values
         tensors = self._snapshot.tensors
@@ -97,7 +103,7 @@ class Assignments:
         return description.getvalue(), indices
 
     def redo(self, description: bytes) -> list[str]:
-        """Returns the names of the tensors whose values the driver must fill in."""
+        """Makes the changes. Returns the names of the tensors whose values the driver must send."""
         snapshot, renewed = self._snapshot, []
         by_name = {snapshot.name_of(index): tensor for index, tensor in enumerate(snapshot.tensors)}
         for action, place, *details in torch.load(io.BytesIO(description), weights_only=True):
@@ -125,7 +131,7 @@ class Assignments:
         return renewed
 
     def release(self) -> None:
-        """Lets go of the tensors that it has saved."""
+        """Frees the saved tensors."""
         self._saved, self._entries, self._kept = {}, [], {}
         self._counters.release()
 
@@ -192,7 +198,8 @@ class Assignments:
         else:
             del entries[key]
         if value is _ABSENT:
-            # The order decides that of `buffers()`, and so of any sum over them.
+            # Restore the order of the entries, which is that of `buffers()` and so of any sum over
+            # them.
             entries.update({name: entries.pop(name) for name in before if name in entries})
             return "removed", path, kind, key
         is_persistent = key not in layer._non_persistent_buffers_set
@@ -203,7 +210,10 @@ class Assignments:
         return "value", path, kind, key, value.detach().cpu().clone(), value.is_cuda, is_persistent
 
     def _keep(self, name: str, tensor: Tensor) -> tuple[Any, ...]:
-        """Returns the tensor's form. The copy shares no memory, as on the ranks that receive it."""
+        """Copies the tensor if values are kept, and returns its form.
+
+        The copy shares no memory with another tensor, just as on the ranks that receive it.
+        """
         if self._keeps_values:
             self._kept[name] = tensor.detach().clone()
         return _form_of(tensor)
@@ -226,7 +236,8 @@ def _put(layer: torch.nn.Module, kind: str, key: str, value: Any, is_persistent:
 
 
 def differing_keys(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    # A TorchScript module has only a stand-in for a dictionary.
+    """The keys that only one dictionary has, or whose values are not the same object."""
+    # A TorchScript module has only a dictionary-like wrapper.
     now = dict(now)
     return [key for key in before | now if before.get(key, _ABSENT) is not now.get(key, _ABSENT)]
 
@@ -251,7 +262,10 @@ def _is_trained(parameter: Tensor | None) -> bool:
 
 
 def is_plain_attribute(value: Any) -> bool:
-    """A tensor that is part of a graph is no state: each forward pass computes it again."""
+    """Whether an attribute is simple state, which can be undone and sent to other ranks.
+
+    A tensor that is part of a graph is not, since each forward pass computes it again.
+    """
     if isinstance(value, Tensor):
         return type(value) is Tensor and not value.requires_grad
     if type(value) in (tuple, torch.Size):

@@ -7,16 +7,16 @@ PyTorch has no hook here, and a script has often imported `async_save` before th
 so the private class that owns the thread is wrapped.
 """
 
-import contextlib
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed
 
 from distinit import _imports
-from distinit._patching import require_attributes
+from distinit._patching import require_attributes, wrap
 
 _MODULE = "torch.distributed.checkpoint._async_thread_executor"
 
@@ -24,21 +24,17 @@ _MODULE = "torch.distributed.checkpoint._async_thread_executor"
 @functools.cache
 def separate_saves_on(backend_type: type) -> None:
     """Does not import PyTorch's checkpoint package, which is slow."""
-    wrap = functools.partial(_wrap_executor, backend_type)
+    patch = functools.partial(_wrap_executor, backend_type)
     if _MODULE in sys.modules:
-        wrap(sys.modules[_MODULE])
+        patch(sys.modules[_MODULE])
     else:
-        _imports.after_import({_MODULE: wrap}, guard=contextlib.nullcontext)
+        _imports.after_import({_MODULE: patch})
 
 
 def _wrap_executor(backend_type: Any, module: Any) -> None:
-    require_attributes(module, "_ThreadBasedAsyncCheckpointExecutor")
-    kind = module._ThreadBasedAsyncCheckpointExecutor
-    require_attributes(kind, "execute_save")
-    stock = kind.execute_save
-
-    @functools.wraps(stock)
-    def execute_save(executor: Any, *arguments: Any, **options: Any) -> Any:
+    def execute_save(
+        stock: Callable[..., Any], executor: Any, *arguments: Any, **options: Any
+    ) -> Any:
         group = options.get("process_group") or torch.distributed.group.WORLD
         if group is not None and not options.get("no_dist"):
             backend = group._get_backend(torch.device("cpu"))
@@ -47,4 +43,5 @@ def _wrap_executor(backend_type: Any, module: Any) -> None:
                 executor._executor.submit(backend.use_on_this_thread, backend.duplicate())
         return stock(executor, *arguments, **options)
 
-    kind.execute_save = execute_save
+    require_attributes(module, "_ThreadBasedAsyncCheckpointExecutor")
+    wrap(module._ThreadBasedAsyncCheckpointExecutor, "execute_save", execute_save)

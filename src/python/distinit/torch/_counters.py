@@ -1,11 +1,10 @@
-"""Finds a write to a model that may depend on a counter which is not one of its buffers.
+"""Refuses a change to a model's tensors that may depend on a counter outside its buffers.
 
-A layer's plain attributes are undone only in a micro-batch that also changes its tensors, or those
-of a layer below it. Otherwise they stay, since they may be a total that the program adds up over
-the ranks later. So a counter that moves in between follows this rank's share of the micro-batches.
-If the tensors are changed after that, as by a codebook that is reset at every tenth call, the
-result is not known to be right. The same holds for a plain tensor that is written in place, since
-it has no copy.
+A layer's plain attributes are undone only after a micro-batch that also changes the layer's
+tensors. Otherwise they stay, since they may be totals that the program sums over the ranks later.
+Such a counter counts only this rank's micro-batches. If the layer later changes its tensors, as a
+codebook does that is reset at every tenth call, the result may depend on the number of ranks. A
+tensor attribute that is written in place counts as a counter too, since it cannot be undone.
 """
 
 from collections.abc import Collection, Mapping
@@ -18,11 +17,12 @@ from distinit._core import Group
 
 
 class Counters:
-    """Of one module, through all its steps."""
+    """Remembers through all steps which layers of one module have such a counter."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        # By layer, an attribute that has moved in a micro-batch and was not undone.
+        # By the path of a layer, an attribute that a micro-batch has changed and that was not
+        # undone.
         self._moved: dict[str, str] = {}
         # The layers' plain tensors: the layer, the name, the tensor and its count of writes.
         self._tensors: list[tuple[str, str, torch.Tensor, int]] = []
@@ -42,6 +42,7 @@ class Counters:
         self._tensors = []
 
     def note_moves(self, path: str, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+        """Notes the layer's numbers that differ between its attributes `before` and `now`."""
         for key, value in now.items():
             is_number = type(value) in (int, float) and type(before.get(key)) in (int, float)
             if is_number and value != before[key]:
@@ -62,7 +63,7 @@ class Counters:
                 )
 
     def refuse_any_change(self) -> None:
-        """After a step's micro-batches."""
+        """Raises the problem that the step's micro-batches have shown, if there is one."""
         problem, self._problem = self._problem, ""
         if problem:
             _strict.refuse(self._group, problem)

@@ -1,4 +1,4 @@
-"""A `DataLoader` whose batches depend on neither the number of ranks nor that of its workers."""
+"""Feeds a `DataLoader` from a `distinit.Sampler`. New programs use `StepLoader` instead."""
 
 from collections.abc import Iterator
 from typing import Any

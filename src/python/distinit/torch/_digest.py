@@ -1,4 +1,4 @@
-"""What can be told of a batch, whose form is the user's own."""
+"""Hashes a batch, which may be any nesting of the user's containers."""
 
 import numbers
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ _DEEPEST = 8
 
 
 def digest_of(value: object) -> str:
-    """A fingerprint of its tensors, arrays, numbers and text. Anything else is left out."""
+    """A fingerprint of the tensors, arrays, numbers and text in `value`. It ignores the rest."""
     arrays, words = [], []
     for _, part in parts_of(value):
         if isinstance(part, (str, numbers.Number)):
@@ -30,9 +30,9 @@ def digest_of(value: object) -> str:
 
 
 def parts_of(value: Any, path: tuple[object, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """What its dictionaries, lists and tuples hold, with names such as "0/input_ids"."""
+    """Yields the items of nested dictionaries, lists and tuples, with names like "0/input_ids"."""
     if isinstance(value, list) and all(type(item) is int for item in value):
-        # Indices and tokens come in thousands.
+        # A list of indices or tokens may have thousands, so it counts as one item.
         yield "/".join(map(str, path)), repr(value)
     elif isinstance(value, (Mapping, list, tuple)) and len(path) < _DEEPEST:
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):

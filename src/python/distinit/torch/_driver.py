@@ -1,7 +1,7 @@
-"""The library's step driver, with what Python adds to a step: its generators and its optimizers."""
+"""The Python side of the step driver."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,22 +19,29 @@ from distinit.torch._rank import all_generators_kept
 
 @dataclass(frozen=True)
 class StepRequest:
-    """The library's `StepRequest`, and how to seed a micro-batch."""
+    """Describes one step to the driver."""
 
     number: int
+    # A name and an index for the step's random numbers, by which a repeated step is noticed.
     draws: tuple[str, int] | None
+    # False if some micro-batches have no samples.
     is_full: bool
+    # Seeds the random generators for the micro-batch with that index.
     seed: Callable[[int], None]
 
 
 class Driver:
-    """Runs a module's steps. Making one is collective. A step looks like this:
+    """Runs a module's training steps, for `GradientSum` and the adapters. Making one is collective.
 
-    with driver.step(request):
-        for leaf in driver.my_leaves:
-            with driver.micro_batch(leaf):  # Or driver.skip(leaf).
+    The state machine is the C++ `StepDriver`. This class adds what only Python knows: it seeds the
+    random generators for each micro-batch, and tells the module's `StepTracker` where the step
+    stands. A step looks like this:
+
+        driver.optimizers.begin_step(group, number)
+        with driver.step(request):
+            for leaf in driver.micro_batches(with_samples):
                 ...
-        driver.finish()
+            driver.finish()
     """
 
     def __init__(
@@ -63,7 +70,11 @@ class Driver:
 
     @contextlib.contextmanager
     def step(self, request: StepRequest) -> Iterator[None]:
-        """Collective. A step that is left before `finish` has no effect on the module."""
+        """Collective. Begins a step, and restores the random generators when the block ends.
+
+        If the block is left before `finish`, the gradients are dropped and the writes to buffers
+        are undone. Writes to trained parameters may remain.
+        """
         _core.leave_micro_batch()
         _subsets.compare_pending(self.group)
         self._request, self._has_worked = request, False
@@ -71,7 +82,7 @@ class Driver:
             with _log.warnings_deferred(), errors_shared(self.group):
                 self._core.begin_step(request.number, request.draws, request.is_full)
             self._generators = _own_generators.generators_of_layers(self._model.layers)
-            # Otherwise draws after the step would go on from this rank's last micro-batch.
+            # Without restoring, later random numbers would follow this rank's last micro-batch.
             with (
                 all_generators_kept(_core.context_of(self.group)),
                 _own_generators.kept(self._generators),
@@ -81,42 +92,47 @@ class Driver:
         except BaseException:
             # A loop that was left may be closed only after a later step has begun.
             if self._request is request and self.optimizers.open_step == request.number:
-                self.optimizers.forget_leaf()
+                self.optimizers.forget_micro_batch()
                 self._core.abandon()
             raise
 
-    @contextlib.contextmanager
-    def micro_batch(self, leaf: int, loop: _optimizers.Loop | None = None) -> Iterator[None]:
-        """`loop` is the `for` loop that runs the micro-batch, if the user has written it."""
+    def micro_batches(self, with_samples: Container[int]) -> Iterator[int]:
+        """Yields this rank's leaves that have samples. The loop's body is their micro-batch."""
+        for leaf in self.my_leaves:
+            if leaf in with_samples:
+                before = self._begin_micro_batch(leaf)
+                yield leaf
+                self._end_micro_batch(leaf, before)
+            else:
+                with errors_shared(self.group):
+                    self._core.skip_micro_batch(leaf)
+
+    def _begin_micro_batch(self, leaf: int) -> _micro_batch.Activity:
         assert self._request is not None
         self._request.seed(leaf)
         if self._generators:
             _own_generators.reseed(self._generators, RandomStream(torch.initial_seed(), "layers"))
         with errors_shared(self.group):
             self._core.begin_micro_batch(leaf)
-        self.optimizers.begin_leaf(loop)
+        self.optimizers.begin_micro_batch()
         self._has_worked = True
-        before = _micro_batch.Activity.so_far()
-        yield
+        return _micro_batch.Activity.so_far()
+
+    def _end_micro_batch(self, leaf: int, before: _micro_batch.Activity) -> None:
         with errors_shared(self.group):
             try:
                 before.check_since(self.group)
             finally:
                 _core.leave_micro_batch()
-            self.optimizers.end_leaf()
+            self.optimizers.end_micro_batch()
             self._core.end_micro_batch(leaf)
-
-    def skip(self, leaf: int) -> None:
-        """For a micro-batch without samples."""
-        with errors_shared(self.group):
-            self._core.skip_micro_batch(leaf)
 
     def finish(self, results: bytes = b"") -> list[bytes]:
         """Collective. Sets the gradients, and returns the `results` of all ranks."""
         with _log.warnings_deferred():
             with errors_shared(self.group):
                 all_results = self._core.finish(results)
-            self.optimizers.end()
+            self.optimizers.end_step()
         if not self._has_worked:
             _optimizers.initialize_scalers_without_a_loss()
         return all_results

@@ -23,7 +23,11 @@ _MOST_BYTES = 64 << 20
 
 
 class EvaluationBuffers:
-    """Make one as an evaluation begins."""
+    """Watches a module's buffers through one evaluation.
+
+    Make one as the evaluation begins, call `undo_writes` after each batch, and call
+    `check_large_buffers` at the end.
+    """
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._layers = [
@@ -34,7 +38,7 @@ class EvaluationBuffers:
         self._compared: dict[torch.device, list[Tensor]] = defaultdict(list)
         self._hashed: list[tuple[str, Tensor, str]] = []
         budget = _MOST_BYTES
-        plain = [item for item in module.named_buffers() if _has_plain_values(item[1])]
+        plain = [item for item in module.named_buffers() if _tensors.has_plain_values(item[1])]
         for name, buffer in sorted(plain, key=lambda item: item[1].nbytes):
             budget -= buffer.nbytes
             if budget >= 0:
@@ -49,7 +53,7 @@ class EvaluationBuffers:
         self._bytes = {place: _joined(buffers) for place, buffers in self._compared.items()}
 
     def undo_writes(self) -> list[str]:
-        """After a batch. Puts the caches back, and returns a message for each other write."""
+        """Restores the caches that a batch has written. Returns a message for each other write."""
         written = {
             id(buffer)
             for place, buffers in self._compared.items()
@@ -71,15 +75,18 @@ class EvaluationBuffers:
         return problems
 
     def check_large_buffers(self, group: Group) -> None:
-        """Collective, after the last batch."""
+        """Collective. Refuses a write to a buffer that was too large to copy."""
         own = [name for name, buffer, before in self._hashed if fingerprint(buffer) != before]
         for names in allgather_object(group, own, name="buffers after an evaluation"):
             for name in names:
-                _strict.refuse_together(group, _describe_write(name), topic="evaluation writes")
+                _strict.refuse(
+                    group, _describe_write(name), topic="evaluation writes", on_all_ranks=True
+                )
 
     def _put_back(
         self, layer: Any, buffers: dict[str, Any], attributes: dict[str, Any], written: set[int]
     ) -> None:
+        """Gives a layer its earlier buffers, and the plain attributes that go with them."""
         layer._buffers.clear()
         layer._buffers.update(buffers)
         for buffer in buffers.values():
@@ -100,12 +107,8 @@ def _describe_write(name: str) -> str:
     )
 
 
-def _has_plain_values(buffer: Tensor) -> bool:
-    return _tensors.problem_with(buffer) is None and buffer.layout == torch.strided
-
-
 def _joined(buffers: list[Tensor]) -> Tensor:
-    """Their bytes, so that one comparison serves all, and NaN equals NaN."""
+    """Concatenates the buffers' bytes, so that one comparison covers all, and NaN equals NaN."""
     flat = (buffer.detach().reshape(-1) for buffer in buffers)
     dense = (
         part if part.stride(0) == 1 else part.new_empty(len(part)).copy_(part) for part in flat

@@ -1,7 +1,7 @@
-"""The loop over this rank's leaves."""
+"""`GradientSum`, the step driver for a training loop of the user's own."""
 
 import operator
-import sys
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
@@ -12,7 +12,6 @@ from distinit._core import Group
 from distinit._errors import bad_input
 from distinit._random import Sampler
 from distinit._sharing import errors_shared
-from distinit.torch import _optimizers
 from distinit.torch._driver import Driver, StepRequest
 from distinit.torch._loader import Step
 from distinit.torch._rank import seed_generators
@@ -88,8 +87,7 @@ class GradientSum:
             is_full=sampler is None or sampler.batch_size(step) >= self._count,
             seed=lambda leaf: seed_generators(dist, step, leaf, stream or ""),
         )
-        self._driver.optimizers.begin(self._group, step)
-        return self._run(request, work)
+        return _Loop(self._driver, request, work)
 
     def micro_batches(self, step: Step, *, stream: str | None = None) -> Iterator[Any]:
         """As `leaves`, but yields this rank's batches of a `StepLoader`'s step."""
@@ -97,21 +95,38 @@ class GradientSum:
         with errors_shared(self._group):
             if not isinstance(step, Step):
                 raise bad_input(f"the step cannot be a {type(step).__name__}; use a StepLoader's")
-            if (step._pass.micro_batches, step._pass.my_leaves) != (self._count, self.my_leaves()):
+            if (step._plan.micro_batches, step._plan.my_leaves) != (self._count, self.my_leaves()):
                 raise bad_input(
-                    f"the StepLoader deals {step._pass.micro_batches} micro-batches, and this"
+                    f"the StepLoader has {step._plan.micro_batches} micro-batches, and this"
                     f" GradientSum adds {self._count}; give both the same number and the same group"
                 )
-        self._driver.optimizers.begin(self._group, step.number)
-        return self._run(step._request(stream), step._batches)
+        return _Loop(self._driver, step._request(stream), step._batches)
 
-    def _run(self, request: StepRequest, work: Mapping[int, _Item]) -> Iterator[_Item]:
-        driver = self._driver
-        with driver.step(request):
-            for leaf in driver.my_leaves:
-                if leaf in work:
-                    with driver.micro_batch(leaf, _optimizers.loop_of(sys._getframe(1))):
-                        yield work[leaf]
-                else:
-                    driver.skip(leaf)
-            driver.finish()
+
+class _Loop(Iterator[_Item]):
+    """The iterator that runs one step. It yields `work[leaf]` for each of this rank's leaves.
+
+    An optimizer may run in the body of the user's `for` loop, but not after a `break`. The program
+    may keep this object in a variable, so its lifetime does not tell the two apart. Each `for`
+    loop therefore gets an iterator of its own, which Python destroys when that loop is left.
+    """
+
+    def __init__(self, driver: Driver, request: StepRequest, work: Mapping[int, _Item]) -> None:
+        self._running_loops: weakref.WeakSet[Iterator[_Item]] = weakref.WeakSet()
+        driver.optimizers.begin_step(driver.group, request.number, self._running_loops)
+        self._items = _run_step(driver, request, work)
+
+    def __iter__(self) -> Iterator[_Item]:
+        loop = (item for item in self._items)
+        self._running_loops.add(loop)
+        return loop
+
+    def __next__(self) -> _Item:
+        return next(self._items)
+
+
+def _run_step(driver: Driver, request: StepRequest, work: Mapping[int, _Item]) -> Iterator[_Item]:
+    with driver.step(request):
+        for leaf in driver.micro_batches(work):
+            yield work[leaf]
+        driver.finish()

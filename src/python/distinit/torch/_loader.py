@@ -1,4 +1,8 @@
-"""The user's `DataLoader`, cut into steps of a fixed number of micro-batches."""
+"""`StepLoader`, which groups a `DataLoader`'s batches into steps of a fixed number of them.
+
+`_reading.py` loads the data. This file keeps the position, and checks that all ranks see the same
+samples. A leaf is the index of a micro-batch within its step.
+"""
 
 import operator
 from collections.abc import Iterator, Mapping
@@ -18,10 +22,10 @@ from distinit.torch._driver import StepRequest
 from distinit.torch._rank import all_generators_kept, seed_all_generators
 from distinit.torch._reading import (
     REPEAT,
+    EpochPlan,
+    ExtraLoad,
     IndexedReader,
-    Pass,
-    Share,
-    Spare,
+    StepShare,
     StreamReader,
     batch_count,
 )
@@ -41,9 +45,9 @@ class Step:
     To train on them, iterate over `GradientSum.micro_batches(step)`.
     """
 
-    def __init__(self, group: Group, wish: Pass, share: Share, number: int) -> None:
+    def __init__(self, group: Group, plan: EpochPlan, share: StepShare, number: int) -> None:
         """Not part of the public API."""
-        self.epoch = wish.epoch
+        self.epoch = plan.epoch
         """The epoch that it belongs to, from 0."""
         self.number = number
         """Counts the loader's steps from 0, through all epochs."""
@@ -53,10 +57,10 @@ class Step:
         """Whether its epoch ends with it."""
         self._group = group
         self._dist = _core.context_of(group)
-        self._pass = wish
+        self._plan = plan
         self._share = share
         self._batches = {
-            leaf: batch for leaf, batch in share.batches.items() if leaf in wish.my_leaves
+            leaf: batch for leaf, batch in share.batches.items() if leaf in plan.my_leaves
         }
 
     def for_evaluation(self) -> Iterator[Any]:
@@ -64,6 +68,7 @@ class Step:
         return (batch for _, batch in self._by_leaf())
 
     def _by_leaf(self) -> Iterator[tuple[int, Any]]:
+        """Yields this rank's leaves with their batches, after seeding the generators for each."""
         with all_generators_kept(self._dist):
             for leaf, batch in self._batches.items():
                 self._seed(leaf, "")
@@ -71,19 +76,19 @@ class Step:
 
     def _request(self, stream: str | None) -> StepRequest:
         # The draws follow from the seed and the position in the epoch, whatever the step's number.
-        draws = f"{self._pass.seed}/{self.epoch}", self._share.index
+        draws = f"{self._plan.seed}/{self.epoch}", self._share.index
         return StepRequest(
             self.number,
             draws=draws if stream is None else None,
-            is_full=self.size == self._pass.micro_batches,
+            is_full=self.size == self._plan.micro_batches,
             seed=lambda leaf: self._seed(leaf, stream or ""),
         )
 
     def _position(self, leaf: int) -> int:
-        return self._pass.position(self._share.index, leaf)
+        return self._plan.position(self._share.index, leaf)
 
     def _seed(self, leaf: int, stream: str) -> None:
-        seed_all_generators(self._dist, self._pass.stream(f"step/{stream}", self._position(leaf)))
+        seed_all_generators(self._dist, self._plan.stream(f"step/{stream}", self._position(leaf)))
 
 
 class StepLoader:
@@ -117,11 +122,13 @@ class StepLoader:
             self._reader = IndexedReader(loader, -(-self.micro_batches // dist.size))
         _subsets.defer_comparison(loader.dataset)
 
-        # Without strict, a single rank does not pay for a second load.
+        # The probe loads the first micro-batch again, to find loading that does not repeat. Without
+        # `strict`, a single rank skips it.
         self._has_probed = dist.size == 1 and not _strict.is_strict(dist)
-        self._spare: Spare = "never"
+        self._extra_load: ExtraLoad = "never"
         self._number = 0
-        # Where the next pass starts, and where a resumed run would: an epoch and a step in it.
+        # Each is an epoch and a step in it: where the next pass starts, and where a resumed run
+        # would start.
         self._start = self._reached = (0, 0)
         self._last_digest = ""
 
@@ -169,37 +176,45 @@ class StepLoader:
             self._last_digest = state["digest"]
 
     def __iter__(self) -> Iterator[Step]:
-        # A loop that was written for DDP tells the sampler.
+        # A loop that was written for DDP calls `set_epoch` on the sampler.
         if isinstance(sampler := self.loader.sampler, DistributedSampler):
             self.set_epoch(max(self.epoch, sampler.epoch))
         epoch, first_step = self._start
         self._start = epoch + 1, 0
-        wants = (not self._has_probed, self._spare, self._group.size == 1)
-        wish = Pass(self._seed, epoch, first_step, self.micro_batches, self._my_leaves, *wants)
-        return self._steps(wish)
+        plan = EpochPlan(
+            self._seed,
+            epoch,
+            first_step,
+            self.micro_batches,
+            self._my_leaves,
+            wants_probe=not self._has_probed,
+            extra_load=self._extra_load,
+            is_alone=self._group.size == 1,
+        )
+        return self._steps(plan)
 
-    def _steps(self, wish: Pass) -> Iterator[Step]:
+    def _steps(self, plan: EpochPlan) -> Iterator[Step]:
         _subsets.compare_pending(self._group)
-        shares = self._reader.shares(wish)
-        if wish.first_step > 0:
-            self._check_resumed(wish.first_step - 1, next(shares, None))
+        shares = self._reader.shares(plan)
+        if plan.first_step > 0:
+            self._check_resumed(plan.first_step - 1, next(shares, None))
         for share in shares:
             end = ", the last" if share.is_last else ""
-            summary = f"step {share.index} of epoch {wish.epoch}{end}, with samples {share.digest}"
+            summary = f"step {share.index} of epoch {plan.epoch}{end}, with samples {share.digest}"
             _core.require_same_value(self._group, summary, "StepLoader", _ORDERS_DIFFER)
             if not self._has_probed:
                 self._probe(share)
-            self._reached = (wish.epoch + 1, 0) if share.is_last else (wish.epoch, share.index + 1)
+            self._reached = (plan.epoch + 1, 0) if share.is_last else (plan.epoch, share.index + 1)
             self._last_digest = share.digest
             self._number += 1
-            yield Step(self._group, wish, share, self._number - 1)
+            yield Step(self._group, plan, share, self._number - 1)
 
     def _seek(self, epoch: int, step: int) -> None:
         if (epoch, step) != self._reached:
             self._last_digest = ""
         self._start = self._reached = epoch, step
 
-    def _check_resumed(self, index: int, before: Share | None) -> None:
+    def _check_resumed(self, index: int, before: StepShare | None) -> None:
         if before is None or self._last_digest not in ("", before.digest):
             _strict.refuse(
                 self._group,
@@ -208,7 +223,7 @@ class StepLoader:
                 " batch size",
             )
 
-    def _probe(self, share: Share) -> None:
+    def _probe(self, share: StepShare) -> None:
         """Compares loads of one micro-batch: one on each rank, or two on a single rank."""
         self._has_probed = True
         own = digest_of(share.batches[0])
@@ -222,11 +237,12 @@ class StepLoader:
             if other is None:
                 return
             finding = f"ranks 0 and {other} load different values for the same samples"
-        _strict.refuse_together(
+        _strict.refuse(
             self._group,
             f"{finding}, so the result would depend on the run and on the number of ranks; build,"
             " shuffle and split the data set with one seed on all ranks, keep no state from one"
             " sample for the next, and draw from the generators of PyTorch, NumPy or random",
+            on_all_ranks=True,
         )
 
 
@@ -257,7 +273,7 @@ def require_state(state: Any) -> None:
 def _require_plain(loader: object) -> None:
     if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
         raise bad_input(
-            f"cannot deal out the batches of a {type(loader).__name__}, which iterates in its own"
-            " way; pass a torch.utils.data.DataLoader. Any iterable fits into one as an"
-            " IterableDataset, with batch_size=None"
+            f"distinit needs a plain torch.utils.data.DataLoader, not a {type(loader).__name__},"
+            " which iterates in its own way; pass the loader before anything wraps it. Any other"
+            " iterable fits into a DataLoader as an IterableDataset, with batch_size=None"
         )

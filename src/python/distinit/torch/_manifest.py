@@ -1,6 +1,7 @@
-"""The settings that a checkpoint was made with, and that a resumed run must keep.
+"""The manifest of a checkpoint: the settings that made it, which a resumed run must keep.
 
-The library knows the job's settings and compares manifests. This adds the training's.
+The C++ library lists the job's settings and compares two manifests. This file adds the settings of
+the training.
 """
 
 import importlib.metadata
@@ -26,7 +27,7 @@ MANIFEST, FINGERPRINTS = "manifest", "fingerprints"
 def settings_of(
     steps: StepLoader, module: torch.nn.Module, framework: str, options: Mapping[str, object]
 ) -> dict[str, str]:
-    """`framework` is the name of its package, and `options` are those of its that affect bits."""
+    """The manifest's entries. `options` are the arguments of `framework` that affect the bits."""
     is_on_gpu = any(parameter.is_cuda for parameter in module.parameters())
     job = _core.manifest_of_job(steps._group, torch.get_num_threads(), is_on_gpu)
     training = {
@@ -53,7 +54,10 @@ def describe_checkpoint(settings: Mapping[str, str], module: torch.nn.Module) ->
 def require_same_settings(
     steps: StepLoader, saved: Mapping[str, Any], settings: Mapping[str, str], checkpoint: str
 ) -> None:
-    """Collective. `saved` is what an adapter has added to the checkpoint at that path."""
+    """Collective. Refuses settings that differ from the manifest in `saved`.
+
+    `saved` is what an adapter has added to the checkpoint, whose path is `checkpoint`.
+    """
 
     def compare() -> None:
         # The checkpoints of release 0.2 have no manifest.
@@ -66,7 +70,7 @@ def require_same_settings(
 
 
 def require_readable(saved: Mapping[str, Any], checkpoint: str, *other_keys: str) -> None:
-    """Each of our keys, and of the adapter's `other_keys`, holds a dictionary if it is there."""
+    """Raises if one of our keys, or of the adapter's `other_keys`, holds no dictionary."""
     for key in (MANIFEST, FINGERPRINTS, *other_keys):
         if not isinstance(saved.get(key, {}), Mapping):
             raise bad_input(

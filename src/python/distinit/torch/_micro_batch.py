@@ -18,13 +18,15 @@ from typing import Any
 import torch
 import torch.distributed
 
-from distinit import _core, _log
+from distinit import _core, _log, _strict
 from distinit._core import Context, Group
 from distinit._errors import bad_input
-from distinit.torch import _compilation
+from distinit._patching import wrap
+from distinit.torch import _internals
 from distinit.torch._backend import FROM_CPP, Backend, Collectives
 
-# The methods of `ProcessGroup`, and those of `Collectives` that do the same.
+# For each method of `ProcessGroup`, the method of `Collectives` that does the same. An empty name
+# means that there is none.
 _METHODS = {
     name: name
     for name in vars(Collectives)
@@ -39,23 +41,25 @@ _METHODS = {
     "alltoall_base": "all_to_all_single",
 }
 
-# Their counts say nothing about a micro-batch. An asynchronous checkpoint uses such a group.
+# The process groups that another thread uses, as an asynchronous checkpoint does. Their counts of
+# operations say nothing about a micro-batch.
 _used_by_other_threads: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @functools.cache
 def watch_collectives(dist: Context) -> None:
+    """Wraps the methods of `ProcessGroup`, once."""
     if not torch.distributed.is_available():
         return
     kind = torch.distributed.ProcessGroup
     for name in _METHODS:
         if hasattr(kind, name):
-            setattr(kind, name, _watched(dist, name, getattr(kind, name)))
+            wrap(kind, name, _watcher_of(dist, name))
 
 
 @contextlib.contextmanager
 def evaluating(group: Group) -> Iterator[None]:
-    """Around one of the batches that the ranks of `group` share in an evaluation."""
+    """Refuses collectives in one batch of an evaluation that the ranks of `group` share."""
     watch_collectives(_core.context_of(group))
     refusal = (
         "The ranks run different numbers of an evaluation's batches; make the call in a callback or"
@@ -69,66 +73,57 @@ def evaluating(group: Group) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Activity:
-    """Counts what PyTorch does out of distinit's sight."""
+    """How many collectives and compiled graphs PyTorch has started, which no hook reports."""
 
-    # By process group.
+    # The count for each process group.
     collectives: dict[Any, int]
     compiled_graphs: int
 
     @classmethod
     def so_far(cls) -> "Activity":
-        return cls(_collectives_so_far(), _compilation.graphs_so_far())
+        # Our back end keeps no count, and checks each call itself.
+        collectives = {
+            group: _internals.collective_count(group, ignored_backend=Backend)
+            for group in _internals.process_groups()
+            if group not in _used_by_other_threads
+        }
+        return cls(collectives, _internals.compiled_graph_count())
 
     def check_since(self, group: Group) -> None:
-        """At the end of a micro-batch that began with these counts, and that `group` shares."""
+        """Refuses what has happened since these counts were taken, at a micro-batch's start."""
         now = self.so_far()
         for used, count in now.collectives.items():
             if count > self.collectives.get(used, 0):
                 ranks = torch.distributed.get_process_group_ranks(used)
                 with _log.warnings_deferred():
                     _core.check_collective_in_micro_batch(ranks, FROM_CPP, False)
-        if now.compiled_graphs > self.compiled_graphs:
-            _compilation.require_static_shapes(group)
-
-
-def _collectives_so_far() -> dict[Any, int]:
-    if not torch.distributed.is_available():
-        return {}
-    groups = list(torch.distributed.distributed_c10d._world.pg_map)
-    return {group: _count_of(group) for group in groups if group not in _used_by_other_threads}
-
-
-def _count_of(group: Any) -> int:
-    """A group may have one back end for the CPU, and another for GPUs."""
-    count = 0
-    for place in group._device_types:
-        backend = group._get_backend(place)
-        # Ours keeps no count, and checks each call itself.
-        if not isinstance(backend, Backend):
-            count += backend._get_sequence_number_for_group()
-    return count
+        if now.compiled_graphs > self.compiled_graphs and _internals.has_dynamic_shapes():
+            _strict.refuse(
+                group,
+                "torch.compile has met a second shape, and now picks its kernels by the shapes that"
+                " this rank has seen, so the bits would depend on the number of ranks; pad to one"
+                " shape, or pass dynamic=False",
+            )
 
 
 def check_collective(dist: Context, call: str) -> None:
-    """Refuses a collective of the whole job under the name by which the user knows it."""
+    """Checks a collective of all ranks inside a micro-batch. `call` names it in the error."""
     if _core.is_in_micro_batch():
         with _log.warnings_deferred():
             _core.check_collective_in_micro_batch(list(range(dist.size)), call, False)
 
 
-def _watched(dist: Context, name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
+def _watcher_of(dist: Context, name: str) -> Callable[..., Any]:
     training_thread = threading.get_ident()
 
-    @functools.wraps(stock)
-    def method(group: Any, *arguments: Any, **options: Any) -> Any:
+    def method(stock: Callable[..., Any], group: Any, *arguments: Any, **options: Any) -> Any:
         if threading.get_ident() != training_thread:
             _used_by_other_threads.add(group)
         if not _core.is_in_micro_batch():
             return stock(group, *arguments, **options)
         ranks = torch.distributed.get_process_group_ranks(group)
-        is_in_backward = torch._C._current_graph_task_id() != -1
         call = f"torch.distributed's {name}"
-        if not _core.check_collective_in_micro_batch(ranks, call, is_in_backward):
+        if not _core.check_collective_in_micro_batch(ranks, call, _internals.is_in_backward_pass()):
             return stock(group, *arguments, **options)
         if not _METHODS[name]:
             raise bad_input(f"{call} is not supported inside a micro-batch; call all_gather")

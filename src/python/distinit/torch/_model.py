@@ -1,7 +1,4 @@
-"""The step driver's hooks into a module.
-
-The library's `StepModel` says what each method must do. They make no decisions.
-"""
+"""Gives the C++ step driver access to a PyTorch module."""
 
 import contextlib
 import functools
@@ -10,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.hooks import RemovableHandle
 
 from distinit import _core, _tensors
@@ -18,6 +14,7 @@ from distinit._core import Group
 from distinit._errors import bad_input
 from distinit.torch._assignments import Assignments
 from distinit.torch._counters import Counters
+from distinit.torch._internals import BatchNorm
 from distinit.torch._rank import device
 from distinit.torch._settings import require_same_bits_possible
 from distinit.torch._snapshot import Snapshot
@@ -26,6 +23,13 @@ _HOST = torch.device("cpu")
 
 
 class Model:
+    """Implements the C++ interface `StepModel`, whose header explains each method.
+
+    The driver calls these methods through `src/python/step.cpp`. They list the module's tensors in
+    a table, lend their memory as addresses, and hook autograd. An index is a row of that table. The
+    driver makes all decisions.
+    """
+
     def __init__(self, group: Group, module: torch.nn.Module, leaves: int, overlap: bool) -> None:
         self._group = group
         self._module = module
@@ -33,7 +37,7 @@ class Model:
         self._overlap = overlap
         self._own_device = device(_core.context_of(group))
         # Where the step's gradients are summed.
-        self._place = _HOST
+        self._sum_device = _HOST
 
         self._snapshot = Snapshot(torch.nn.Module(), self._own_device)
         self._counters = Counters(group)
@@ -43,7 +47,7 @@ class Model:
         self._uncounted_calls: list[int] = []
 
         self._hooks: list[RemovableHandle] = []
-        # Compiled autograd would otherwise trace it.
+        # Compiled autograd must not trace the hook.
         self._hook = torch.compiler.disable(_offer_gradient)
         # The gradients of the most recent micro-batch, and those that a GPU may still have to read.
         self._gradients: list[Tensor] = []
@@ -63,7 +67,7 @@ class Model:
 
     @property
     def layers(self) -> dict[str, torch.nn.Module]:
-        """By their paths, as the step began."""
+        """The module's layers by their paths, as they were when the step began."""
         return self._snapshot.layers
 
     def release_memories(self) -> None:
@@ -81,13 +85,13 @@ class Model:
     # The GPU
 
     def use_gpu(self, uses_gpu: bool) -> None:
-        self._place = self._own_device if uses_gpu else _HOST
+        self._sum_device = self._own_device if uses_gpu else _HOST
 
     def stream(self) -> int:
-        return _stream_on(self._place)
+        return _stream_on(self._sum_device)
 
     def allocate(self, size: int, for_sum: bool) -> Tensor:
-        memory = torch.empty(size, dtype=torch.uint8, device=self._place)
+        memory = torch.empty(size, dtype=torch.uint8, device=self._sum_device)
         if for_sum:
             self._totals = memory
         return memory
@@ -108,9 +112,10 @@ class Model:
                     memory.copy_(copy)
 
     def _address_of(self, memory: Any) -> int:
+        """Lends a tensor's values, through a copy if they are not dense or not within reach."""
         if not memory.untyped_storage().data_ptr():
             return 0
-        is_reachable = memory.is_cpu or memory.device == self._place
+        is_reachable = memory.is_cpu or memory.device == self._sum_device
         if not memory.is_contiguous():
             memory = memory.permute(sorted(range(memory.ndim), key=memory.stride, reverse=True))
         elif is_reachable:
@@ -130,12 +135,12 @@ class Model:
 
     @contextlib.contextmanager
     def counting_calls(self) -> Iterator[None]:
-        """Around a step's micro-batches. InstanceNorm does not count its batches itself."""
+        """Counts the calls of InstanceNorm layers, which do not count their batches themselves."""
         layers = self._snapshot.normalization_layers
         self._uncounted_calls = [0] * len(layers)
         with contextlib.ExitStack() as undo:
             for index, layer in enumerate(layers):
-                if not isinstance(layer, _BatchNorm):
+                if not isinstance(layer, BatchNorm):
                     hook = layer.register_forward_pre_hook(functools.partial(self._count, index))
                     undo.callback(hook.remove)
             yield
@@ -154,15 +159,15 @@ class Model:
         self._gradients = []
         for position, index in enumerate(indices):
             tensor = self._snapshot.tensors[index]
-            if tensor.requires_grad and tensor.is_leaf and tensor.device == self._place:
+            if tensor.requires_grad and tensor.is_leaf and tensor.device == self._sum_device:
                 offer_own = functools.partial(offer, position)
                 hook = functools.partial(
-                    self._hook, offer_own, self._offered, self._form_at(index), self._place
+                    self._hook, offer_own, self._offered, self._form_at(index), self._sum_device
                 )
                 self._hooks.append(tensor.register_post_accumulate_grad_hook(hook))
 
     def take_gradients(self, indices: list[int]) -> list[int | None]:
-        """Leaves none behind, so that autograd moves the next one in and adds nothing."""
+        """Clears each `grad`, so that autograd does not add the next micro-batch's to it."""
         self._unhook()
         self._gradients = []
         return [self._take_gradient(index) for index in indices]
@@ -172,13 +177,13 @@ class Model:
         self._release_gradients()
         parameters = [self._snapshot.tensors[index] for index in indices]
         flat, self._totals = self._totals, None
-        if self._place != _HOST:
+        if self._sum_device != _HOST:
             totals = _tensors_in(flat, totals, parameters)
         # torch.save refuses a storage that is seen as several types.
         shared_type = max(totals, key=Tensor.numel).dtype if totals else None
         for parameter, total in zip(parameters, totals, strict=True):
             # The default is ordinary tensors, whose storage a program may resize or keep.
-            may_share = self._overlap and (self._place == _HOST or total.dtype == shared_type)
+            may_share = self._overlap and (self._sum_device == _HOST or total.dtype == shared_type)
             parameter.grad = _laid_out_like(parameter, total if may_share else total.clone())
 
     def drop_gradients(self, indices: list[int]) -> None:
@@ -199,7 +204,7 @@ class Model:
         # The driver refuses a parameter that has been converted or resized.
         if gradient is None or (tensor.dtype, tensor.shape) != form:
             return None
-        dense = _dense_on(self._place, gradient)
+        dense = _dense_on(self._sum_device, gradient)
         if (dense.dtype, dense.shape) != form:
             raise bad_input(
                 f"the gradient of {self._snapshot.name_of(index)!r} is {dense.dtype}"
@@ -221,31 +226,37 @@ def _offer_gradient(
     offer: Callable[[int, int], None],
     offered: list[Tensor],
     form: tuple[torch.dtype, torch.Size],
-    place: torch.device,
+    sum_device: torch.device,
     parameter: Tensor,
 ) -> None:
-    """Leaves any odd gradient to the end of the micro-batch, where an error reaches all ranks."""
+    """Hands a finished gradient to the driver, which may send it during the backward pass.
+
+    A gradient of an unexpected form is left for the end of the micro-batch, where an error can
+    reach all ranks.
+    """
     gradient = parameter.grad
     if gradient is None or (gradient.dtype, gradient.shape) != form:
         return
     if _tensors.is_plain(gradient):
-        dense = _dense_on(place, gradient)
+        dense = _dense_on(sum_device, gradient)
         if dense.is_cuda:
             offered.append(dense)
-        offer(dense.data_ptr(), _stream_on(place))
+        offer(dense.data_ptr(), _stream_on(sum_device))
 
 
-def _dense_on(place: torch.device, gradient: Tensor) -> Tensor:
-    dense: Tensor = _tensors.readable(gradient.to(place), "a gradient")
+def _dense_on(sum_device: torch.device, gradient: Tensor) -> Tensor:
+    dense: Tensor = _tensors.readable(gradient.to(sum_device), "a gradient")
     return dense
 
 
-def _stream_on(place: torch.device) -> int:
-    return int(torch.cuda.current_stream(place).cuda_stream) if place.type == "cuda" else 0
+def _stream_on(sum_device: torch.device) -> int:
+    return (
+        int(torch.cuda.current_stream(sum_device).cuda_stream) if sum_device.type == "cuda" else 0
+    )
 
 
 def _tensors_in(flat: Any, addresses: list[int], parameters: list[Tensor]) -> list[Tensor]:
-    """They share one storage, but are no views, which could not be detached in place."""
+    """Makes a tensor at each address in `flat`. Views would not allow `detach_()`."""
     storage, start = flat.untyped_storage(), flat.data_ptr()
     return [
         flat.new_empty(0, dtype=like.dtype).set_(

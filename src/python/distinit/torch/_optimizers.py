@@ -1,12 +1,8 @@
 """Keeps an optimizer from applying gradients that were not summed."""
 
-import dis
 import functools
-import inspect
-import traceback
 import weakref
-from collections.abc import Callable
-from types import CodeType, FrameType
+from collections.abc import Callable, Sized
 from typing import Any
 
 import torch
@@ -16,64 +12,67 @@ from distinit import _core, _log
 from distinit._audit import fingerprint
 from distinit._core import Group
 from distinit._errors import bad_input
+from distinit._patching import wrap
 
 _REMEDY = "run the loop over leaves() to its end: do not break out of it or zip it"
 
-# A frame's id, its code, and the instruction at which its `for` loop took an item.
-Loop = tuple[int, CodeType, int]
-
-
-def loop_of(frame: FrameType) -> Loop:
-    """It does not hold the frame itself, which would keep the loop from being closed."""
-    return id(frame), frame.f_code, frame.f_lasti
-
 
 class StepTracker:
-    """Tracks whether one module's gradients have been summed."""
+    """Knows where one module's step stands, and so whether an optimizer may update the module.
+
+    An update after the sum is the normal case. One inside a micro-batch is allowed too, as in
+    meta-learning, if the weights have their old values again when the micro-batch ends. Any other
+    update during a step is an error, since the program has left its loop before the sum.
+    """
 
     def __init__(self, group: Group) -> None:
-        # That of the GradientSum that ran last, since a module may have several.
+        # The group of the GradientSum that ran last. A module may have several.
         self.group = group
+        # The step that has begun, and whose gradients have not been summed yet.
         self.open_step: int | None = None
-        # The parameters outside the module whose gradients were compared since the last sum.
+        # The ids of parameters outside the module whose gradients were compared since the last sum.
         self.compared: set[int] | None = None
         self._has_warned = False
-        self._is_in_leaf = False
-        self._loop: Loop | None = None
+        self._is_in_micro_batch = False
+        self._running_loops: Sized | None = None
+        # By id, each tensor that an optimizer has updated in the micro-batch, and its old hash.
         self._updated: dict[int, tuple[torch.Tensor, str]] = {}
 
-    def begin(self, group: Group, step: int) -> None:
-        self.group = group
+    def begin_step(self, group: Group, step: int, running_loops: Sized | None = None) -> None:
+        """`running_loops` holds the user's loops over the step. An adapter has none to pass."""
+        if self._is_running_micro_batch():
+            # The program has abandoned that micro-batch, but still holds its loop's iterator.
+            self.end_micro_batch()
+        self.forget_micro_batch()
+        self.group, self._running_loops = group, running_loops
         skipped, self.open_step = self.open_step, step
-        self.forget_leaf()
         if skipped not in (None, step) and not self._has_warned:
             self._has_warned = True
             _log.warn(f"the gradients of step {skipped} were never summed; {_REMEDY}")
 
-    def begin_leaf(self, loop: Loop | None) -> None:
-        """Without a `loop`, the caller will say when the leaf ends or is left."""
-        self._is_in_leaf, self._loop = True, loop
+    def begin_micro_batch(self) -> None:
+        self._is_in_micro_batch = True
 
-    def end_leaf(self) -> None:
+    def end_micro_batch(self) -> None:
         updated = self._updated
-        self.forget_leaf()
+        self.forget_micro_batch()
         if any(fingerprint(tensor) != before for tensor, before in updated.values()):
             raise bad_input(
-                f"an optimizer changed the weights inside a leaf of step {self.open_step};"
-                " step after the loop, or put the weights back before the leaf ends"
+                f"an optimizer changed the weights inside a micro-batch of step {self.open_step};"
+                f" put them back before the micro-batch ends, or step afterwards and {_REMEDY}"
             )
 
-    def forget_leaf(self) -> None:
-        self._is_in_leaf, self._loop, self._updated = False, None, {}
+    def forget_micro_batch(self) -> None:
+        self._is_in_micro_batch, self._updated = False, {}
 
-    def end(self) -> None:
+    def end_step(self) -> None:
         self.open_step, self.compared = None, set()
 
     def before_update(self, optimizer: torch.optim.Optimizer, tensors: list[torch.Tensor]) -> None:
-        """A leaf may take steps of its own and undo them, as in meta-learning."""
+        """`tensors` are the module's parameters that `optimizer` is about to update."""
         if self.open_step is None:
             return
-        if not self._is_in_leaf or (self._loop and not _is_in_body(*self._loop)):
+        if not self._is_running_micro_batch():
             raise bad_input(
                 f"{type(optimizer).__name__}.step() was called before the gradients of step"
                 f" {self.open_step} were summed; {_REMEDY}"
@@ -82,20 +81,12 @@ class StepTracker:
             if id(tensor) not in self._updated:
                 self._updated[id(tensor)] = tensor, fingerprint(tensor)
 
-
-def _is_in_body(frame_id: int, code: CodeType, start: int) -> bool:
-    """Whether that frame is still inside the `for` loop that took an item at instruction `start`.
-
-    A generator that a variable holds is not told when its loop is left.
-    """
-    loop = [item for item in dis.get_instructions(code) if item.offset <= start][-1]
-    return loop.opname == "FOR_ITER" and any(
-        id(frame) == frame_id and frame.f_code is code and start <= frame.f_lasti < loop.argval
-        for frame, _ in traceback.walk_stack(inspect.currentframe())
-    )
+    def _is_running_micro_batch(self) -> bool:
+        loops = self._running_loops
+        return self._is_in_micro_batch and (loops is None or len(loops) > 0)
 
 
-# By module, since a loop that was left early outlives its GradientSum.
+# The trackers belong to the modules, since an unfinished step may outlive its GradientSum.
 _trackers: weakref.WeakKeyDictionary[torch.nn.Module, StepTracker] = weakref.WeakKeyDictionary()
 
 
@@ -110,14 +101,15 @@ def _hook_all_optimizers() -> None:
 
 
 def _before_step(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
+    """Every optimizer calls this before it changes a weight."""
     held = {id(tensor): tensor for group in optimizer.param_groups for tensor in group["params"]}
-    outside = dict(held)
-    summed = None
-    for module, state in list(_trackers.items()):
+    outside = dict(held)  # The optimizer's parameters that belong to no tracked module.
+    summed = None  # The tracker of one of the optimizer's modules whose step has ended.
+    for module, tracker in list(_trackers.items()):
         if shared := [tensor for tensor in module.parameters() if id(tensor) in held]:
-            state.before_update(optimizer, shared)
+            tracker.before_update(optimizer, shared)
             _refuse_sparse_adam(optimizer, shared)
-            summed = state if state.open_step is None else summed
+            summed = tracker if tracker.open_step is None else summed
         for tensor in shared:
             outside.pop(id(tensor), None)
     if summed is None or summed.compared is None:
@@ -139,7 +131,7 @@ def _refuse_sparse_adam(optimizer: torch.optim.Optimizer, summed: list[torch.Ten
 
 
 def _require_same_gradients(group: Group, tensors: list[torch.Tensor]) -> None:
-    """Of parameters outside the module, which the program may have summed itself."""
+    """Compares the gradients of parameters outside the module, which distinit has not summed."""
     if group.size == 1:
         return
     with_gradients = [tensor for tensor in tensors if tensor.grad is not None]
@@ -157,16 +149,13 @@ def _require_same_gradients(group: Group, tensors: list[torch.Tensor]) -> None:
 
 @functools.cache
 def initialize_scalers_without_a_loss() -> None:
-    """A GradScaler starts when it first scales a loss, which a rank without leaves never has."""
+    """Lets a GradScaler work on a rank without a micro-batch, where it never scales a loss."""
+
+    def scale_first(
+        method: Callable[..., Any], scaler: Any, optimizer: Any, *rest: Any, **options: Any
+    ) -> Any:
+        scaler.scale(torch.zeros((), device=optimizer.param_groups[0]["params"][0].device))
+        return method(scaler, optimizer, *rest, **options)
+
     for name in ("step", "unscale_"):
-        setattr(torch.amp.GradScaler, name, _after_scaling(getattr(torch.amp.GradScaler, name)))
-
-
-def _after_scaling(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def wrapper(scaler: Any, optimizer: Any, *arguments: Any, **options: Any) -> Any:
-        place = optimizer.param_groups[0]["params"][0].device
-        scaler.scale(torch.zeros((), device=place))
-        return method(scaler, optimizer, *arguments, **options)
-
-    return wrapper
+        wrap(torch.amp.GradScaler, name, scale_first)

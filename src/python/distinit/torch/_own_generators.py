@@ -1,4 +1,9 @@
-"""Generators that a data set, sampler or layer holds, whose state follows what it has done."""
+"""Finds and reseeds the random generators that a data set, sampler or layer holds itself.
+
+Such a generator advances with the samples that one rank or worker has handled, so its numbers would
+depend on the layout. PyTorch has no list of them, so they are searched for. A generator's seed
+follows from its path, so a change to the search changes the bits of released programs.
+"""
 
 import contextlib
 import functools
@@ -22,11 +27,15 @@ _METHODS = ("__getitem__", "__getitems__", "__iter__", "__call__", "forward")
 
 
 def generators_in(owner: object) -> dict[str, Any]:
-    """By their path through attributes, containers, closures and the globals that code names."""
+    """Returns the generators that `owner` can reach, by their paths.
+
+    The search is breadth-first, through attributes, containers, closures and the globals that
+    functions name.
+    """
     # The objects are kept, so that no id is used twice.
     found, seen = {}, {id(owner): owner}
     waiting: deque[tuple[str, Any]] = deque([("", owner)])
-    # These come last. A generator's seed follows from the first path that leads to it.
+    # These are searched last, so that a generator with another path is found by that one.
     long_containers: deque[tuple[str, Any]] = deque()
     while waiting or long_containers:
         if waiting:
@@ -50,7 +59,7 @@ def generators_in(owner: object) -> dict[str, Any]:
 
 
 def generators_of_layers(layers: Mapping[str, torch.nn.Module]) -> dict[str, Any]:
-    """Those that are attributes of a model's layers. This is quick enough for every step."""
+    """Returns the generators that are attributes of layers. This is quick enough for each step."""
     attributes = itertools.chain.from_iterable(vars(layer).values() for layer in layers.values())
     kinds = _generator_types()
     if not any(issubclass(kind, kinds) for kind in set(map(type, attributes))):
@@ -65,7 +74,7 @@ def generators_of_layers(layers: Mapping[str, torch.nn.Module]) -> dict[str, Any
 
 @contextlib.contextmanager
 def kept(generators: dict[str, Any]) -> Iterator[None]:
-    """Puts them back afterwards, since the rest of the program may draw from them too."""
+    """Restores the generators when the block ends, since other code may draw from them too."""
     with contextlib.ExitStack() as undo:
         for generator in generators.values():
             if isinstance(generator, torch.Generator):
@@ -81,6 +90,7 @@ def kept(generators: dict[str, Any]) -> Iterator[None]:
 
 
 def reseed(generators: dict[str, Any], stream: RandomStream) -> None:
+    """Gives each generator a seed that follows from `stream` and from the generator's path."""
     base = stream.bits()
     for path, generator in generators.items():
         seed = RandomStream(base, ascii(path)).bits()
@@ -115,6 +125,7 @@ def _active_items_of(container: Any) -> Iterator[tuple[object, object]]:
 
 
 def _parts_of(value: Any) -> Iterator[tuple[object, object]]:
+    """Yields the name and the value of everything that `value` refers to directly."""
     if isinstance(value, (dict, list, tuple)):
         for index, key in enumerate(value):
             part = dict.get(value, key) if isinstance(value, dict) else key
@@ -145,7 +156,7 @@ def _parts_of(value: Any) -> Iterator[tuple[object, object]]:
 
 
 def _is_users(module: ModuleType | None) -> bool:
-    """Of a library's class only the usual methods are searched, or the search would never end."""
+    """Whether a module is the user's own. Searching whole libraries would take too long."""
     file = str(getattr(module, "__dict__", {}).get("__file__") or "")
     is_library = not file or "-packages" in file or file.startswith(_LIBRARIES)
     return not is_library or getattr(module, "__name__", "") == "__main__"

@@ -1,4 +1,4 @@
-"""`torch.distributed` without torchrun."""
+"""Starts `torch.distributed` in an MPI job, where no torchrun has set up its rendezvous."""
 
 import inspect
 import os
@@ -55,9 +55,10 @@ def _start_with(start: Callable[..., None], dist: Context, backend: str) -> None
 
 
 def start_on_backend(start: Callable[..., None], call: inspect.BoundArguments) -> None:
-    """Makes a script's call of PyTorch's `init_process_group`, for the back end "distinit".
+    """Runs a script's own call of PyTorch's `init_process_group`, for the back end "distinit".
 
-    It stands in for torchrun, whose variables PyTorch and the script would look for.
+    `start` is PyTorch's function. This adds the arguments and the environment variables that
+    torchrun would have provided.
     """
     _backend.register()
     given: dict[str, Any] = call.arguments
@@ -82,6 +83,7 @@ def start_on_backend(start: Callable[..., None], call: inspect.BoundArguments) -
 
 
 def _make_store(dist: Context) -> "torch.distributed.Store":
+    """Collective. Rank 0 serves PyTorch's key-value store on a free port, and all connect."""
     listeners = []
     on_rank_zero(dist, lambda: listeners.append(_listen(dist)), name="init_process_group")
 

@@ -1,4 +1,4 @@
-"""This rank's device and generators."""
+"""This rank's device, and the seeding of the global random generators for each micro-batch."""
 
 import contextlib
 import random
@@ -9,11 +9,12 @@ import torch
 
 from distinit import _core, _log
 from distinit._core import Context
+from distinit._errors import bad_input
 from distinit._frameworks import generators_kept
 from distinit._random import RandomStream
 
-# Where `get_state()` keeps the Mersenne twister's 624 words, at 8 bytes each. Checkpoints hold this
-# layout, so PyTorch keeps it.
+# Where the CPU generator's `get_state()` holds the Mersenne twister's 624 words, of 8 bytes each.
+# PyTorch keeps this layout stable, since checkpoints store it.
 _TWISTER_WORDS = slice(24, 24 + 624 * 8)
 _STATE_BYTES = 5056
 
@@ -56,7 +57,7 @@ def seed_all_generators(
 
 @contextlib.contextmanager
 def all_generators_kept(dist: Context) -> Iterator[None]:
-    """Puts back all that `seed_generators` sets."""
+    """Restores all that `seed_generators` sets when the block ends, on the GPUs too."""
     load_numpy_generator()
     with generators_kept(), contextlib.ExitStack() as undo:
         for ordinal in _usable_gpus(dist):
@@ -69,7 +70,7 @@ def _usable_gpus(dist: Context) -> list[int]:
 
 
 def load_numpy_generator() -> None:
-    """NumPy imports it at first use, which would be after the seeding."""
+    """Imports `numpy.random` now. NumPy would import it at its first use, after the seeding."""
     if numpy := sys.modules.get("numpy"):
         _ = numpy.random
 
@@ -82,14 +83,19 @@ def seed_python_generators(stream: RandomStream) -> None:
 
 
 def seed_cpu_generator(stream: RandomStream) -> int:
-    """Returns the seed that it now reports."""
+    """Seeds PyTorch's CPU generator, and returns the value that `initial_seed()` now has."""
     seed = stream.bits()
     generator = torch.default_generator
     generator.manual_seed(seed)
-    # It keeps 32 bits of a seed, so that two of some 77,000 leaves would be as likely as not to
-    # share their masks. Its whole state is filled instead.
+    # `manual_seed` uses only 32 bits, so two of about 77,000 micro-batches would probably draw the
+    # same numbers. The generator's whole state is filled instead.
     state = generator.get_state()
-    if len(state) == _STATE_BYTES:
-        stream._stream.fill_words(state[_TWISTER_WORDS].view(torch.int64))
-        generator.set_state(state)
+    if len(state) != _STATE_BYTES:
+        raise bad_input(
+            f"the CPU generator of PyTorch {torch.__version__} has a state of {len(state)} bytes,"
+            f" and distinit can seed only one of {_STATE_BYTES}; upgrade distinit, or install"
+            " PyTorch 2.16"
+        )
+    stream._stream.fill_words(state[_TWISTER_WORDS].view(torch.int64))
+    generator.set_state(state)
     return seed

@@ -1,7 +1,8 @@
 """Reads this rank's micro-batches of the user's `DataLoader`, in its workers if it has any.
 
-Every rank walks the whole order of an epoch, and loads only its own share. All draws follow from
-the seed, the epoch and the micro-batch's position in the epoch.
+Every rank walks through the whole order of an epoch, and loads only its own share. The loading runs
+in a second `DataLoader` with the user's settings, whose data set wraps the user's. All random
+numbers follow from the seed, the epoch and the micro-batch's position in the epoch.
 """
 
 import contextlib
@@ -18,45 +19,47 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from distinit._errors import bad_input
 from distinit._frameworks import generators_kept
 from distinit._random import RandomStream
-from distinit._stopping import worker_shield
+from distinit._stopping import worker_signal_catcher
 from distinit.torch._digest import digest_of
+from distinit.torch._internals import hide_worker_info
 from distinit.torch._own_generators import generators_in, kept, reseed
 from distinit.torch._rank import load_numpy_generator, seed_cpu_generator, seed_python_generators
 from distinit.torch._stream_probe import independent_copy
 
-# Reseeding for each of a sampler's batches would cost more than drawing them. The value is part of
-# the order of a sampler that draws as it goes.
+# A sampler is reseeded after this many batches, since reseeding for each would be slow. Changing
+# the value changes the order of a sampler that draws as it iterates.
 _BATCHES_PER_SEEDING = 256
 
-# On a single rank, the key in `Share.batches` of a second load of micro-batch 0.
+# On a single rank, the key in `StepShare.batches` of a second load of micro-batch 0.
 REPEAT = -1
 
-Spare = Literal["never", "when idle", "always"]
+# In which steps a rank loads micro-batch 0 although another rank computes it. Lightning needs this.
+ExtraLoad = Literal["never", "when idle", "always"]
 
 
 @dataclass(frozen=True)
-class Pass:
-    """What one rank wants of one epoch."""
+class EpochPlan:
+    """Says which micro-batches of one epoch this rank loads. A leaf is an index within a step."""
 
     seed: int
     epoch: int
     first_step: int
     micro_batches: int
     my_leaves: range
-    # When it wants leaf 0 besides its own: in the first step, and in those that `spare` names.
+    # Whether every rank loads leaf 0 of the first step, so that the loads can be compared.
     wants_probe: bool
-    spare: Spare
+    extra_load: ExtraLoad
     is_alone: bool
 
     def position(self, step: int, leaf: int) -> int:
-        """Among the epoch's micro-batches."""
+        """The micro-batch's index in the epoch."""
         return step * self.micro_batches + leaf
 
     def is_probe(self, step: int) -> bool:
         return self.wants_probe and step == self.first_step
 
     def wants_repeat(self, step: int) -> bool:
-        """A rank that loads every micro-batch has no other rank's load to compare with."""
+        """Whether to load leaf 0 twice, because there is no other rank to compare with."""
         return self.is_probe(step) and self.is_alone
 
     def stream(self, purpose: str, position: int) -> RandomStream:
@@ -64,20 +67,30 @@ class Pass:
 
 
 @dataclass
-class Share:
-    """One rank's part of a step. The one before `first_step` comes too, without batches."""
+class StepShare:
+    """One rank's part of a step.
+
+    A resumed epoch first yields the last step before the resume, without batches, so that its
+    digest can be checked.
+    """
 
     index: int
+    # A hash of the step's samples, which must be the same on all ranks.
     digest: str
+    # The number of micro-batches on all ranks together.
     size: int = 0
     is_last: bool = False
     batches: dict[int, Any] = field(default_factory=dict)
-    # How many samples each holds, which means something only if the loader forms batches.
+    # By leaf, the number of samples. It has a meaning only if the loader forms the batches.
     lengths: dict[int, int] = field(default_factory=dict)
 
 
 class IndexedReader:
-    """For a map-style data set, whose order comes from the user's sampler."""
+    """Reads a map-style data set, in the order of the user's sampler.
+
+    The sampler runs in this process. Each micro-batch becomes a job for `_JobDataset`, which the
+    workers load ahead.
+    """
 
     def __init__(self, loader: DataLoader, most_leaves: int) -> None:
         is_batched = loader.batch_sampler is not None
@@ -87,12 +100,12 @@ class IndexedReader:
         generator = getattr(sampler, "generator", None)
         own_seed = generator.initial_seed() if isinstance(generator, torch.Generator) else ""
         self._purpose = f"order/{own_seed}"
-        self._jobs = _Refillable()
+        self._jobs = _JobSampler()
 
         workers = loader.num_workers
         self._loader = _loader_like(
             loader,
-            _Loads(loader.dataset, loader.collate_fn, is_batched),
+            _JobDataset(loader.dataset, loader.collate_fn, is_batched),
             sampler=self._jobs,
             num_workers=workers,
             persistent_workers=loader.persistent_workers,
@@ -100,16 +113,16 @@ class IndexedReader:
             prefetch_factor=workers and max(loader.prefetch_factor, -(-most_leaves // workers)),
         )
 
-    def shares(self, wish: Pass) -> Iterator[Share]:
+    def shares(self, plan: EpochPlan) -> Iterator[StepShare]:
         for owner in (self._dataset, self._order, getattr(self._order, "sampler", None)):
-            _set_epoch(owner, wish.epoch)
-        draws = functools.partial(wish.stream, self._purpose)
+            _set_epoch(owner, plan.epoch)
+        draws = functools.partial(plan.stream, self._purpose)
         order = _seeded(self._order, generators_in(self._order), draws, _BATCHES_PER_SEEDING)
-        dealt = _dealt(order, wish, digests_all=True)
-        ahead, shares = itertools.tee(_with_repeat(share, wish) for share in dealt)
+        steps = _split_into_steps(order, plan, digests_all=True)
+        ahead, shares = itertools.tee(_with_repeat(share, plan) for share in steps)
         # An idle step gets an empty job, or prefetching would search the whole epoch for one.
         self._jobs.items = itertools.chain.from_iterable(
-            [(wish, share.index, *item) for item in share.batches.items()] or [None]
+            [(plan, share.index, *item) for item in share.batches.items()] or [None]
             for share in ahead
         )
         loaded = iter(self._loader)
@@ -120,31 +133,31 @@ class IndexedReader:
 
 
 class StreamReader:
-    """For an `IterableDataset`. One worker reads it whole, since several would split it."""
+    """Reads an `IterableDataset`, in at most one worker, since several would split the stream."""
 
     def __init__(self, loader: DataLoader) -> None:
         self._loader = loader
 
-    def shares(self, wish: Pass) -> Iterator[Share]:
-        _set_epoch(self._loader.dataset, wish.epoch)
-        stream = _Stream(self._loader, wish)
+    def shares(self, plan: EpochPlan) -> Iterator[StepShare]:
+        _set_epoch(self._loader.dataset, plan.epoch)
+        stream = _StreamDataset(self._loader, plan)
         # A resumed run compares the stream with its checkpoint instead.
-        twin = independent_copy(stream) if wish.wants_repeat(0) else None
-        repeat = None if twin is None else next(self._read(twin), None)
+        second_copy = independent_copy(stream) if plan.wants_repeat(0) else None
+        repeat = None if second_copy is None else next(self._read(second_copy), None)
         with _node_splitter_explained():
             for share in self._read(stream):
                 if repeat:
                     share.batches[REPEAT], repeat = repeat.batches[0], None
                 yield share
 
-    def _read(self, stream: "_Stream") -> Iterator[Share]:
+    def _read(self, stream: "_StreamDataset") -> Iterator[StepShare]:
         for fields in _loader_like(
             self._loader,
             stream,
             num_workers=min(self._loader.num_workers, 1),
             prefetch_factor=self._loader.prefetch_factor,
         ):
-            yield Share(**fields)
+            yield StepShare(**fields)
 
 
 @contextlib.contextmanager
@@ -161,8 +174,8 @@ def _node_splitter_explained() -> Iterator[None]:
         ) from error
 
 
-class _Refillable:
-    """A `DataLoader` keeps its sampler, and its persistent workers, from epoch to epoch."""
+class _JobSampler:
+    """A sampler whose items are replaced for each epoch, so that persistent workers can stay."""
 
     items: Iterator[Any]
 
@@ -170,7 +183,7 @@ class _Refillable:
         return self.items
 
 
-class _Reseeding:
+class _SeededCaller:
     """Calls the user's code with the global generators seeded, and those that `owner` holds."""
 
     def __init__(self, owner: object) -> None:
@@ -190,26 +203,32 @@ class _Reseeding:
         return result
 
 
-class _Loads(Dataset):
+class _JobDataset(Dataset):
+    """Loads and collates a whole micro-batch for each job, which takes the place of an index."""
+
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], is_batched: bool) -> None:
         self.dataset = dataset
         self._collate = collate
         self._is_batched = is_batched
         self._epoch: int | None = None
 
-    def __getitem__(self, job: tuple[Pass, int, int, Any] | None) -> Any:
+    def __getitem__(self, job: tuple[EpochPlan, int, int, Any] | None) -> Any:
         if job is None:
             return None
-        wish, step, leaf, indices = job
-        if wish.epoch != self._epoch:
+        plan, step, leaf, indices = job
+        if plan.epoch != self._epoch:
             # A persistent worker has a copy of the data set, which may make new generators now.
             if torch.utils.data.get_worker_info() is not None and self._epoch is not None:
-                _set_epoch(self.dataset, wish.epoch)
-            self._epoch, self._reseeding = wish.epoch, _Reseeding((self.dataset, self._collate))
-        # State that the search has missed makes a second load differ from rank 0's first.
-        for _ in range(1 + (wish.is_probe(step) and leaf == 0 and 0 not in wish.my_leaves)):
-            stream = wish.stream("loading", wish.position(step, 0 if leaf == REPEAT else leaf))
-            batch = self._reseeding(lambda: self._collate(self._samples(indices)), stream)
+                _set_epoch(self.dataset, plan.epoch)
+            self._epoch, self._call_seeded = (
+                plan.epoch,
+                _SeededCaller((self.dataset, self._collate)),
+            )
+        # In the probe, other ranks load leaf 0 twice. If the data set keeps state between samples,
+        # their result then differs from rank 0's.
+        for _ in range(1 + (plan.is_probe(step) and leaf == 0 and 0 not in plan.my_leaves)):
+            stream = plan.stream("loading", plan.position(step, 0 if leaf == REPEAT else leaf))
+            batch = self._call_seeded(lambda: self._collate(self._samples(indices)), stream)
         return batch
 
     def _samples(self, indices: Any) -> Any:
@@ -220,29 +239,32 @@ class _Loads(Dataset):
         return [self.dataset[index] for index in indices]
 
 
-class _Stream(IterableDataset):
-    def __init__(self, loader: DataLoader, wish: Pass) -> None:
+class _StreamDataset(IterableDataset):
+    """Reads the user's whole stream, and yields the fields of this rank's `StepShare`s."""
+
+    def __init__(self, loader: DataLoader, plan: EpochPlan) -> None:
         self.dataset = loader.dataset
         self._collate = loader.collate_fn
         self._batch_size = loader.batch_size
         self._drop_last = loader.drop_last
-        self._wish = wish
+        self._plan = plan
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        wish, reseeding = self._wish, _Reseeding(self._collate)
-        # Some streams shuffle otherwise in a worker, even in the only one.
-        torch.utils.data._utils.worker._worker_info = None
+        plan, call_seeded = self._plan, _SeededCaller(self._collate)
+        # Some streams shuffle differently inside a worker, even if it is the only one.
+        hide_worker_info()
         own = generators_in(self.dataset)
-        # They start each epoch anew, as in a new worker, so later epochs need seeds of their own.
+        # The data set's own generators are restored after each epoch, as if a new worker had
+        # started. So later epochs need seeds of their own.
         with kept(own):
-            if wish.epoch > 0:
-                reseed(own, wish.stream("stream", 0))
-            order = _seeded(self._micro_batches(), {}, functools.partial(wish.stream, "reading"), 1)
-            for share in _dealt(order, wish, digests_all=False):
+            if plan.epoch > 0:
+                reseed(own, plan.stream("stream", 0))
+            order = _seeded(self._micro_batches(), {}, functools.partial(plan.stream, "reading"), 1)
+            for share in _split_into_steps(order, plan, digests_all=False):
                 for leaf, samples in share.batches.items():
                     collate = functools.partial(self._collate, samples)
-                    stream = wish.stream("loading", wish.position(share.index, leaf))
-                    share.batches[leaf] = reseeding(collate, stream)
+                    stream = plan.stream("loading", plan.position(share.index, leaf))
+                    share.batches[leaf] = call_seeded(collate, stream)
                 yield vars(share)  # Pinning looks into dictionaries only.
 
     def _micro_batches(self) -> Iterator[Any]:
@@ -254,28 +276,32 @@ class _Stream(IterableDataset):
             )
 
 
-def _dealt(order: Iterator[Any], wish: Pass, *, digests_all: bool) -> Iterator[Share]:
+def _split_into_steps(
+    order: Iterator[Any], plan: EpochPlan, *, digests_all: bool
+) -> Iterator[StepShare]:
     """Cuts an epoch's micro-batches into steps, and keeps those that this rank wants."""
     end = object()
     item = next(order, end)
     for index in itertools.count():
         if item is end:
             return
-        share, digested = Share(index, ""), []
-        while item is not end and share.size < wish.micro_batches:
+        share, digested = StepShare(index, ""), []
+        while item is not end and share.size < plan.micro_batches:
             if share.size == 0 or digests_all:
                 digested.append(item)
-            if share.size == 0 or share.size in wish.my_leaves:
+            if share.size == 0 or share.size in plan.my_leaves:
                 share.batches[share.size] = item
             share.size += 1
             item = next(order, end)
-        if index < wish.first_step - 1:
+        if index < plan.first_step - 1:
             continue
         share.is_last, share.digest = item is end, digest_of(digested)
-        is_spare = wish.spare == "always" or (wish.spare != "never" and len(share.batches) == 1)
-        if index < wish.first_step:
+        wants_extra = plan.extra_load == "always" or (
+            plan.extra_load != "never" and len(share.batches) == 1
+        )
+        if index < plan.first_step:
             share.batches = {}
-        elif not (0 in wish.my_leaves or wish.is_probe(index) or is_spare):
+        elif not (0 in plan.my_leaves or plan.is_probe(index) or wants_extra):
             del share.batches[0]
         share.lengths = {
             leaf: len(samples) for leaf, samples in share.batches.items() if type(samples) is list
@@ -283,8 +309,8 @@ def _dealt(order: Iterator[Any], wish: Pass, *, digests_all: bool) -> Iterator[S
         yield share
 
 
-def _with_repeat(share: Share, wish: Pass) -> Share:
-    if wish.wants_repeat(share.index):
+def _with_repeat(share: StepShare, plan: EpochPlan) -> StepShare:
+    if plan.wants_repeat(share.index):
         share.batches[REPEAT] = share.batches[0]
     return share
 
@@ -334,7 +360,7 @@ def _unsharded(sampler: Any) -> Any:
 
 
 def batch_count(loader: DataLoader) -> int:
-    """On all ranks together. Raises `TypeError` if that is not known."""
+    """The number of batches on all ranks together. Raises `TypeError` if that is not known."""
     if isinstance(loader.dataset, IterableDataset):
         return len(loader)
     return len(_unsharded(loader.sampler if loader.batch_sampler is None else loader.batch_sampler))
@@ -354,6 +380,7 @@ def _set_epoch(owner: object, epoch: int) -> None:
 def _loader_like(
     loader: DataLoader, dataset: Any, *, prefetch_factor: int | None, **options: Any
 ) -> DataLoader:
+    """A `DataLoader` over `dataset` that has the user's settings, and forms no batches itself."""
     return DataLoader(
         dataset,
         batch_size=None,
@@ -362,7 +389,9 @@ def _loader_like(
         pin_memory=loader.pin_memory,
         timeout=loader.timeout,
         multiprocessing_context=loader.multiprocessing_context,
-        worker_init_fn=functools.partial(_start_worker, worker_shield(), loader.worker_init_fn),
+        worker_init_fn=functools.partial(
+            _start_worker, worker_signal_catcher(), loader.worker_init_fn
+        ),
         # Without one it would draw its workers' seeds from the global generator.
         generator=torch.Generator(),
         **options,
@@ -370,9 +399,9 @@ def _loader_like(
 
 
 def _start_worker(
-    shield: Callable[[], None], users_start: Callable[[int], None] | None, number: int
+    catch_signals: Callable[[], None], users_start: Callable[[int], None] | None, number: int
 ) -> None:
-    shield()
+    catch_signals()
     # The user's code expects to find its own data set in the worker's info.
     info = torch.utils.data.get_worker_info()
     object.__setattr__(info, "dataset", info.dataset.dataset)

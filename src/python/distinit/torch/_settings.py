@@ -11,7 +11,7 @@ from distinit._core import Group
 def require_same_bits_possible(
     group: Group, layers: Mapping[str, torch.nn.Module], micro_batches: int
 ) -> None:
-    """Does not communicate. `layers` are the model's, by their paths."""
+    """Checks PyTorch's switches and the model's `layers`, by their paths. Does not communicate."""
     dist = _core.context_of(group)
     if dist.deterministic:
         _require_deterministic_switches(group)
@@ -48,8 +48,9 @@ def _require_deterministic_switches(group: Group) -> None:
 def _require_fitting_layer(
     group: Group, path: str, layer: torch.nn.Module, micro_batches: int
 ) -> None:
-    """The collectives of these two layers cannot be seen: DDP makes them in C++, and SyncBatchNorm
-    leaves them out on one rank.
+    """Checks the two layers whose collectives cannot be observed.
+
+    DDP makes its collectives in C++, and SyncBatchNorm leaves them out on a single rank.
     """
     title = f"{path or 'the model'!r} ({type(layer).__name__})"
     if not isinstance(layer, torch.nn.SyncBatchNorm):

@@ -5,14 +5,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _NormBase
 
 from distinit import _tensors
 from distinit._errors import printable
+from distinit.torch._internals import NormalizationLayer
 
 
 class Snapshot:
-    """`rows` and `layer_rows` have the fields of the library's `TensorTable`."""
+    """Lists a module's parameters and buffers for the step driver, without copying their values.
+
+    `tensors` and `rows` have one entry for each tensor, at the same index. A row has the fields of
+    the C++ `TensorInfo`. `layer_rows` describe the layers that have running statistics, by the
+    indices of their three buffers and their momentum.
+    """
 
     def __init__(self, module: torch.nn.Module, gpu: torch.device) -> None:
         """`gpu` is the rank's device."""
@@ -33,7 +38,9 @@ class Snapshot:
         self.layer_rows: list[tuple[Any, ...]] = []
         for layer in self.layers.values():
             # SyncBatchNorm gives all micro-batches one update, so micro-batch 0's is the right one.
-            if isinstance(layer, _NormBase) and not isinstance(layer, torch.nn.SyncBatchNorm):
+            if isinstance(layer, NormalizationLayer) and not isinstance(
+                layer, torch.nn.SyncBatchNorm
+            ):
                 self._add_normalization_layer(layer)
 
     def name_of(self, index: int) -> str:
@@ -41,7 +48,7 @@ class Snapshot:
 
     @functools.cached_property
     def memories(self) -> list[Tensor | None]:
-        """By index, each tensor's memory, which stays here if the tensor is given another."""
+        """By index, an alias of each tensor's memory. It survives an assignment to `data`."""
         return [
             tensor.data if is_readable else None
             for tensor, is_readable in zip(self.tensors, self._is_readable, strict=True)
@@ -49,7 +56,7 @@ class Snapshot:
 
     def _add(self, name: str, tensor: Tensor, is_parameter: bool) -> None:
         is_trainable = is_parameter and tensor.requires_grad
-        is_readable = _is_readable(tensor)
+        is_readable = _tensors.has_plain_values(tensor)
         shape, version, gradient_version = (), 0, 0
         if is_readable:
             shape = tensor.shape
@@ -57,6 +64,7 @@ class Snapshot:
             _tensors.require_values(tensor, f"parameter {name!r}")
             shape = tensor.shape
         elif not (torch.nn.parameter.is_lazy(tensor) or tensor.is_inference()):
+            # Its values cannot be hashed, so only this counter shows a write.
             version = tensor._version
         if is_parameter and not is_trainable and tensor.is_leaf and tensor.grad is not None:
             gradient_version = id(tensor.grad) + tensor.grad._version
@@ -92,13 +100,3 @@ class Snapshot:
 @functools.cache
 def _name_of_type(dtype: torch.dtype) -> str:
     return str(dtype)
-
-
-def _is_readable(tensor: Tensor) -> bool:
-    # The first test is a quick form of the second, for the usual tensor.
-    is_usual = (
-        _tensors.is_plain(tensor)
-        and not (tensor.is_nested or tensor.is_quantized)
-        and tensor.storage_offset() == 0
-    )
-    return is_usual or (_tensors.problem_with(tensor) is None and tensor.layout == torch.strided)

@@ -1,4 +1,4 @@
-"""A module's parameters and buffers, across ranks."""
+"""Broadcasts and audits a module's parameters and buffers."""
 
 import torch
 

@@ -20,7 +20,7 @@ class _LimitedFile(io.BytesIO):
 
 
 def independent_copy(value: Any) -> Any | None:
-    """None if it is large, or holds what cannot be copied, such as a generator or an open file."""
+    """A deep copy, or None if `value` is large or cannot be pickled, as with an open file."""
     # Code is shared with the original, so that lambdas and local classes work too.
     shared: list[object] = []
 

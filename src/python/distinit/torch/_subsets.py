@@ -1,4 +1,8 @@
-"""Finds a `Subset` that differs between ranks: one would train on what another holds out."""
+"""Finds a `Subset` that differs between ranks, as after a `random_split` with each rank's seed.
+
+One rank would then train on samples that another holds out. Not every rank need make the same data
+sets, so a comparison waits in `_pending` until the ranks are sure to meet.
+"""
 
 import array
 import itertools
@@ -18,21 +22,23 @@ _PROBLEM = (
     " torch.Generator().manual_seed(dist.master_seed)"
 )
 
-# What each data set holds, and where it was made.
+# For each data set that waits: a description of its indices, and the lines that made it.
 _pending: list[tuple[str, str]] = []
 
 
 def require_same(dist: Context, dataset: Any) -> None:
+    """Compares the data set's subsets now if that is safe, and else at the next step."""
     if not defer_comparison(dataset):
         return
-    # The other ranks may make no such data set, and wait for this one in another group or library.
+    # The other ranks may make no such data set. If they wait for this rank in another group or
+    # library meanwhile, comparing now would deadlock.
     uses_gloo_or_nccl = torch.distributed.is_available() and torch.distributed.is_initialized()
     if not (uses_gloo_or_nccl or "mpi4py.MPI" in sys.modules or _core.uses_groups(dist)):
         compare_pending(dist)
 
 
 def defer_comparison(dataset: Any) -> bool:
-    """Returns whether it holds a `Subset`."""
+    """Adds the data set to `_pending` if it holds a `Subset`, and returns whether it does."""
     indices = [array.array("q", map(int, subset.indices)) for subset in _subsets_in(dataset)]
     if indices:
         count = len(dataset) if isinstance(dataset, Sized) else "some"
@@ -42,13 +48,13 @@ def defer_comparison(dataset: Any) -> bool:
 
 
 def compare_pending(group: Group) -> None:
-    """Waits for the group's next collective. Data sets that not all its ranks have are skipped."""
+    """Compares the waiting data sets. One that some ranks of the group lack is skipped."""
     while _pending:
         _core.require_same_value(group, *_pending.pop(0), _PROBLEM)
 
 
 def _subsets_in(dataset: Any) -> list[Any]:
-    """Through wrappers such as ConcatDataset and the user's own, which hold data sets as fields."""
+    """Searches through wrappers, such as ConcatDataset, that hold data sets as attributes."""
     found, seen, waiting = [], set(), [dataset]
     while waiting:
         item = waiting.pop()

@@ -1,4 +1,4 @@
-"""What the adapters of Trainer and Lightning share."""
+"""What the adapters of Trainer and Lightning share: their start-up, and the training step."""
 
 import atexit
 import os
@@ -47,7 +47,7 @@ def start(seed: int | None, timeout: timedelta | None, *, wants_tf32: bool = Fal
     was_deterministic = torch.are_deterministic_algorithms_enabled()
     dist = _startup.init_unless_done(options)
     if torch.are_deterministic_algorithms_enabled() and not was_deterministic:
-        # It would write every new tensor twice, and matters only to a program with a bug.
+        # Filling would write every new tensor twice, and matters only to a program with a bug.
         torch.utils.deterministic.fill_uninitialized_memory = False
     if _core.is_child_process():
         return dist
@@ -72,7 +72,7 @@ def unsupported(feature: str, reason: str) -> Error:
 
 
 def announce(dist: Context, steps: StepLoader) -> None:
-    """Lets the user see that distinit is active, and what it has made of the script's settings."""
+    """Prints one line, which shows that distinit is active and which global batch it uses."""
     if dist.rank != 0:
         return
     count, size = steps.micro_batches, batch_size_of(steps.loader)
@@ -89,9 +89,10 @@ def gather(group: Group, results: list[_Result], name: str) -> list[_Result]:
 
 
 class Training:
-    """One model's optimizer steps. Making one is collective, and copies rank 0's model.
+    """Runs one model's training steps for an adapter, and records them in the trace.
 
-    A step's `number` counts the steps before it. The trace counts from 1, as checkpoints do.
+    Making one is collective, and copies rank 0's model to all ranks. A step's `number` counts the
+    steps before it. The trace counts from 1, as checkpoints do.
     """
 
     def __init__(self, dist: Context, module: torch.nn.Module, micro_batches: int) -> None:
@@ -109,27 +110,23 @@ class Training:
         number: int,
         compute: Callable[[int, Any], tuple[torch.Tensor | None, _Result]],
     ) -> tuple[list[float], list[_Result]]:
-        """Collective. `compute(leaf, batch)` runs a backward pass, and returns its loss and more.
+        """Collective. Runs this rank's micro-batches of `step`, and sums the gradients.
 
-        Leaves the gradients summed, and returns the losses and the rest from all micro-batches.
+        `compute(leaf, batch)` runs a forward and a backward pass. It returns the loss and any other
+        result that can be pickled. This method returns the losses and the other results of all
+        ranks' micro-batches, in their order.
         """
         step.number = number
-        driver, own = self._driver, {}
-        driver.optimizers.begin(self._dist, number)
+        driver, batches = self._driver, step._batches
+        driver.optimizers.begin_step(self._dist, number)
         # Optimizers such as L-BFGS run a step several times, and want the same draws.
         with driver.step(step._request(stream="")):
-            for leaf in driver.my_leaves:
-                if leaf not in step._batches:
-                    driver.skip(leaf)
-                    continue
-                if self._audit is not None:
-                    self._audit.record(
-                        number + 1, "batch", leaf, {"digest": digest_of(step._batches[leaf])}
-                    )
-                with driver.micro_batch(leaf):
-                    own[leaf] = compute(leaf, step._batches[leaf])
+            if self._audit is not None:
+                for leaf, batch in batches.items():
+                    self._audit.record(number + 1, "batch", leaf, {"digest": digest_of(batch)})
+            own = {leaf: compute(leaf, batches[leaf]) for leaf in driver.micro_batches(batches)}
             with errors_shared(self._dist):
-                # Only now, since reading a loss waits for its GPU.
+                # The losses are read only now, since reading one waits for the GPU.
                 results = [
                     (0.0 if loss is None else loss.item(), rest) for loss, rest in own.values()
                 ]
@@ -142,18 +139,18 @@ class Training:
         return [loss for loss, _ in results], [rest for _, rest in results]
 
     def audit(self, number: int) -> None:
-        """Collective, after the optimizer's step."""
+        """Collective. Records the gradients and weights after the optimizer's step, if tracing."""
         if self._audit is not None:
             audit_module(self._audit, number + 1, self._module)
 
 
 def seed_between_micro_batches(step: Step) -> None:
-    """So that callbacks and optimizers draw alike on all ranks, and after a resume."""
+    """Gives callbacks and optimizers the same random numbers on all ranks, and after a resume."""
     step._seed(0, "between micro-batches")
 
 
 def seed_epoch(dist: Context, seed: int, epoch: int, purpose: str = "epoch") -> None:
-    """The same, for what runs before an epoch's first step."""
+    """Gives the code before an epoch's first step the same random numbers on all ranks."""
     seed_all_generators(dist, RandomStream(seed, purpose).for_seed(epoch))
 
 

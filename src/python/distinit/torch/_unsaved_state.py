@@ -16,16 +16,28 @@ from distinit.torch._weights import fingerprints_of, tensors_of, unsaved_buffer_
 
 
 class Baseline:
-    """A model as its script has built it, before any checkpoint is loaded into it."""
+    """Remembers a model as its script has built it, to tell later what training has changed.
 
-    def __init__(self, module: torch.nn.Module) -> None:
-        self.module = module
-        self._fingerprints = fingerprints_of(module)
-        self._requires_grad = _requires_grad_of(module)
+    An adapter keeps one for as long as it lives. It calls `note_model` before it loads a
+    checkpoint or trains, and `note_attributes` after the hooks that start a training.
+    """
+
+    def __init__(self) -> None:
+        self.module: Any = None
+        self._fingerprints: dict[str, str] = {}
+        self._requires_grad: dict[str, bool] = {}
+        # By the path of a layer, its attributes that are numbers.
         self._numbers: dict[str, dict[str, float]] | None = None
 
+    def note_model(self, module: torch.nn.Module) -> None:
+        """Only the first call for a module counts, so a second training keeps the baseline."""
+        if module is not self.module:
+            self.module, self._numbers = module, None
+            self._fingerprints = fingerprints_of(module)
+            self._requires_grad = _requires_grad_of(module)
+
     def note_attributes(self) -> None:
-        """After the hooks that start a training. What they set, such as a clock, is no state."""
+        """Records the layers' numbers once. What a start hook sets, like a clock, is not state."""
         if self._numbers is None:
             self._numbers = {
                 path: _numbers_of(layer) for path, layer in self.module.named_modules()
@@ -34,7 +46,7 @@ class Baseline:
     def unsaved_state(
         self, fingerprints: Mapping[str, str], is_saved: Callable[[str], bool]
     ) -> dict[str, Any]:
-        """The argument for `restore`, which is empty for most models.
+        """Returns what has changed and is not saved, for `restore`. It is empty for most models.
 
         `fingerprints` are the model's current ones. `is_saved` tells by its name whether the
         framework has saved a tensor of `state_dict()`.
@@ -60,8 +72,10 @@ class Baseline:
         return {part: values for part, values in state.items() if values}
 
     def _changed_numbers(self, buffer_owners: set[str]) -> Iterator[tuple[str, float]]:
-        """A whole number or a flag often describes a cache or a hook, which cannot be saved. So it
-        counts as state only beside a buffer that has changed, as the position in a queue does.
+        """Yields the layers' numbers that have changed and count as state.
+
+        An integer or a flag often describes a cache or a hook, which cannot be saved. So it counts
+        only in a layer whose buffers have changed, as the position in a queue does.
         """
         if self._numbers is None:
             return
@@ -72,9 +86,9 @@ class Baseline:
                     yield f"{path}.{name}", value
 
     def _tensor_attributes(self, buffer_owners: set[str]) -> Iterator[tuple[str, Any]]:
-        """Each is a tensor or a tuple of them, which the numbers beside it may describe.
+        """Yields the attributes of those layers that are tensors, or tuples of tensors.
 
-        The value says whether it is a tuple, and for each tensor whether it is on a GPU.
+        Each value says whether it is a tuple, and for each tensor whether it is on a GPU.
         """
         for path in sorted(buffer_owners):
             for name, value in vars(self.module.get_submodule(path)).items():
@@ -85,7 +99,7 @@ class Baseline:
 
 
 def restore_tensors(module: torch.nn.Module, state: Mapping[str, Any], gpu: torch.device) -> None:
-    """The parameters and buffers. `gpu` is the rank's device."""
+    """Restores the parameters and buffers in `state`. `gpu` is the rank's device."""
     for layer, name, value in _entries(module, state, "tensors"):
         _restore_tensor(layer, name, value, gpu)
     for layer, name, value in _entries(module, state, "requires_grad"):
@@ -94,7 +108,7 @@ def restore_tensors(module: torch.nn.Module, state: Mapping[str, Any], gpu: torc
 
 
 def restore(module: torch.nn.Module, state: Mapping[str, Any], gpu: torch.device) -> None:
-    """The attributes too. A `Baseline` must have noted them first."""
+    """Restores the tensors and the attributes. Call `Baseline.note_attributes` first."""
     restore_tensors(module, state, gpu)
     for layer, name, value in _entries(module, state, "attributes"):
         setattr(layer, name, value)
@@ -106,7 +120,7 @@ def restore(module: torch.nn.Module, state: Mapping[str, Any], gpu: torch.device
 def _entries(
     module: torch.nn.Module, state: Mapping[str, Any], part: str
 ) -> Iterator[tuple[torch.nn.Module, str, Any]]:
-    """What has no layer in this model is left out. The check of the loaded weights names it."""
+    """Yields layer, name and value. A missing layer is skipped, and `require_loaded` reports it."""
     layers = dict(module.named_modules())
     for full_name, value in state.get(part, {}).items():
         path, _, name = full_name.rpartition(".")

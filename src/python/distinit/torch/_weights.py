@@ -14,7 +14,7 @@ _MOST_NAMES_SHOWN = 5
 
 
 def tensors_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Its parameters and buffers by name, without those whose values cannot be read."""
+    """The module's parameters and buffers by name, without those whose values cannot be read."""
     named = (*module.named_parameters(), *module.named_buffers())
     return {name: tensor for name, tensor in named if _tensors.problem_with(tensor) is None}
 

@@ -7,7 +7,7 @@ From this import on, `TrainingArguments` take their rank and device from distini
 
 from distinit._startup import prepare_for_adapter
 
-# First, since a restart would repeat the slow imports.
+# This comes before the slow imports, which a restart of Python would repeat.
 prepare_for_adapter()
 
 from distinit.transformers._accelerate import take_over_device_setup  # noqa: E402

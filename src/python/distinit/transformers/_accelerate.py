@@ -1,13 +1,13 @@
-"""Tells Accelerate about the job: the truth in the user's code, and a job of one in Trainer's.
+"""Tells Accelerate about the job. Callbacks see the real job, and Trainer sees a job of one rank.
 
-A Trainer that believes itself alone wraps no model, shards no loader, and scales no loss by the
-number of ranks. It still knows its rank, so that only one saves and logs.
+A Trainer that believes itself alone does not wrap the model, shard a loader or scale the loss by
+the number of ranks. It still knows its rank, so that only one rank saves and logs.
 """
 
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -17,19 +17,17 @@ from accelerate.utils import DistributedType, operations, parse_flag_from_env
 from transformers import TrainingArguments
 
 from distinit._core import Context
-from distinit._patching import replaced, require_attributes
+from distinit._patching import replaced, require_attributes, wrap
 from distinit.torch._rank import device
 from distinit.torch._training import start, unsupported
 
 
 def take_over_device_setup() -> None:
-    """`TrainingArguments` would otherwise take GPU 0, or start Gloo, before a Trainer exists."""
-    require_attributes(TrainingArguments, "__post_init__", "_setup_devices")
-    stock_post_init = TrainingArguments.__post_init__
+    """Makes `TrainingArguments` start distinit. They would otherwise take GPU 0 or start Gloo."""
+    require_attributes(TrainingArguments, "_setup_devices")
     stock_set_up = TrainingArguments._setup_devices.func
 
-    @functools.wraps(stock_post_init)
-    def post_init(args: TrainingArguments) -> None:
+    def post_init(stock_post_init: Callable[..., None], args: TrainingArguments) -> None:
         # Checking bf16 starts CUDA, after which a rank can no longer be given its own GPU.
         if not _is_under_torchrun():
             _start_for(args)
@@ -41,13 +39,14 @@ def take_over_device_setup() -> None:
         join_job(args)
         return args.device
 
-    TrainingArguments.__post_init__ = post_init
+    wrap(TrainingArguments, "__post_init__", post_init)
+    # Transformers caches this property, and `wrap` handles only methods.
     TrainingArguments._setup_devices = functools.cached_property(set_up)
     TrainingArguments._setup_devices.__set_name__(TrainingArguments, "_setup_devices")
 
 
 def join_job(args: TrainingArguments) -> Context:
-    """Collective, the first time."""
+    """Starts distinit, and fills in Accelerate's state and `args`. The first call is collective."""
     dist = _start_for(args)
     on_cpu = args.use_cpu or parse_flag_from_env("ACCELERATE_USE_CPU")
     place = torch.device("cpu") if on_cpu else device(dist)
@@ -69,7 +68,7 @@ def join_job(args: TrainingArguments) -> Context:
 
 
 def _start_for(args: TrainingArguments) -> Context:
-    """`args` may not have filled in its defaults yet."""
+    """Starts distinit with the seed and timeout of `args`, whose defaults may still be unset."""
     compiles = args.torch_compile or args.torch_compile_backend or args.torch_compile_mode
     # Transformers turns TF32 on for a compiled model.
     wants_tf32 = compiles if args.tf32 is None else args.tf32
@@ -77,7 +76,7 @@ def _start_for(args: TrainingArguments) -> Context:
 
 
 def _is_under_torchrun() -> bool:
-    """Only the stock Trainer can run there."""
+    """Only the stock Trainer can run under torchrun, so the arguments are left alone there."""
     return "LOCAL_RANK" in os.environ
 
 
@@ -87,6 +86,7 @@ def plain_loader(loader: Any) -> Any:
 
 @contextlib.contextmanager
 def seen_as_job_of(size: int) -> Iterator[None]:
+    """Makes Accelerate report `size` ranks within the block."""
     before = PartialState().num_processes
     _set_size(size)
     try:
@@ -97,15 +97,15 @@ def seen_as_job_of(size: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def seen_as_only_rank() -> Iterator[None]:
-    """For code that makes a loader, which must then shard nothing."""
+    """Also makes this process rank 0, so that code which makes a loader shards nothing."""
     with seen_as_job_of(1), replaced(PartialState(), process_index=0, local_process_index=0):
         yield
 
 
 def without_collectives() -> contextlib.AbstractContextManager[None]:
-    """Around the user's code for one micro-batch, where Accelerate believes itself alone.
+    """Refuses Accelerate's collectives within a micro-batch, where they would cover one rank.
 
-    Each of Accelerate's collectives first asks for its state, however it was imported.
+    Each of them first calls `PartialState`, however it was imported, so that name is replaced.
     """
     return replaced(operations, PartialState=_refuse_collective)
 
@@ -125,6 +125,6 @@ def _set_size(size: int) -> None:
 
 
 def _size_fields(size: int) -> dict[str, Any]:
-    # On GPUs too, since MULTI_GPU takes the local rank for a device's number.
+    # MULTI_CPU is used on GPUs too, since MULTI_GPU takes the local rank for a device's number.
     kind = DistributedType.MULTI_CPU if size > 1 else DistributedType.NO
     return {"num_processes": size, "distributed_type": kind}

@@ -15,7 +15,10 @@ from transformers.trainer_callback import ExportableState
 
 
 class Callbacks:
-    """Those of one call of `train()`."""
+    """Calls the callbacks during one `train()`, and saves and restores their declared state.
+
+    It also remembers which callback has stopped the training, so that a resumed run stops too.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer

@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import Trainer
 
-from distinit import _core, _strict, _whole_files
+from distinit import _atomic_files, _core, _strict
 from distinit._collectives import broadcast_object, on_every_rank
 from distinit._patching import replaced
 from distinit.torch import _manifest, _unsaved_state, _weights
@@ -19,7 +19,7 @@ from distinit.transformers import _folders
 from distinit.transformers._callbacks import Callbacks
 from distinit.transformers._loading import Resumed
 from distinit.transformers._progress import Progress
-from distinit.transformers._saving import save_whole
+from distinit.transformers._saving import save_atomically
 
 # The arguments that affect the bits. The learning rate and its like are in the optimizer's state.
 # A run may be extended, so max_steps and num_train_epochs are not among them.
@@ -45,7 +45,12 @@ _ARGUMENTS = (
 
 
 class Checkpoints:
-    """Of one call of `train()`. All methods are collective."""
+    """Saves and restores distinit's part of the checkpoints, during one call of `train()`.
+
+    A resume calls `load_position`, `before_training` and `after_start_hooks` in that order.
+    Restoring is spread over them because Trainer makes the optimizer and runs `on_train_begin` in
+    between. `resumed` is None for a new run. All methods are collective.
+    """
 
     def __init__(
         self,
@@ -64,16 +69,17 @@ class Checkpoints:
         self._has_saved = False
 
     def save(self, folder: Path, save_stock_files: Callable[[], None]) -> None:
+        """Writes `folder` atomically, with Trainer's files from `save_stock_files` and ours."""
         trainer, state = self._trainer, self._trainer.state
         best = state.best_model_checkpoint
         if not self._has_saved:
             self._has_saved = True
-            clean_up = functools.partial(_whole_files.remove_partial_writes, folder.parent)
+            clean_up = functools.partial(_atomic_files.remove_partial_writes, folder.parent)
             on_every_rank(self._group, clean_up, name="the removal of partial checkpoints")
 
         def add_files(staged: Path) -> None:
-            # Trainer takes the best step's folder if there is one. The new folder is not there
-            # yet, and one that a signal has caused must not change which model is the best.
+            # Trainer records the best step's folder only if that exists, and the new folder is
+            # still staged. A checkpoint that a signal has caused must never become the best.
             if state.best_global_step in self.progress.unscheduled_steps:
                 state.best_model_checkpoint = best
             elif state.best_global_step == state.global_step:
@@ -83,11 +89,11 @@ class Checkpoints:
         # Every rank has the same generators, and the stock method writes on all ranks.
         save_generators = trainer._save_rng_state if trainer.args.should_save else lambda _: None
         with replaced(trainer, _save_rng_state=save_generators):
-            save_whole(self._group, trainer, folder, save_stock_files, add_files)
+            save_atomically(self._group, trainer, folder, save_stock_files, add_files)
         self._share_best_checkpoint()
 
     def load_position(self) -> None:
-        """After Trainer has read its own state, and before it has made the optimizer."""
+        """Checks the manifest and restores the loader, after Trainer has read its own state."""
         assert self._resumed is not None
         saved, folder = self._resumed.state, self._resumed.folder
         if saved:
@@ -97,7 +103,7 @@ class Checkpoints:
         self._share_best_checkpoint()
 
     def before_training(self) -> None:
-        """Once the optimizer has been made for the model as it was built."""
+        """Restores losses, callbacks and tensors, once Trainer has made the optimizer."""
         trainer = self._trainer
         self.progress.restore_losses(trainer)
         if self._resumed is not None:
@@ -105,7 +111,7 @@ class Checkpoints:
             _unsaved_state.restore_tensors(trainer.model, self._unsaved, trainer.args.device)
 
     def after_start_hooks(self) -> None:
-        """`on_train_begin` may have reset some state, or changed the weights."""
+        """Restores and verifies the state again, since `on_train_begin` may have changed it."""
         self._baseline.note_attributes()
         if self._resumed is not None:
             self._restore_state()
@@ -113,9 +119,9 @@ class Checkpoints:
 
     @contextlib.contextmanager
     def changes_undone(self) -> Iterator[None]:
-        """Around an event that the saved run had seen already, and the resumed run sees again.
+        """Undoes what callbacks do in an event that the saved run had seen already.
 
-        Callbacks may need the call, but the checkpoint already has its effect on the training.
+        Callbacks may need the call again, but the checkpoint has its effect on the training.
         """
         assert self._resumed is not None
         trainer, groups = self._trainer, self._trainer.optimizer.param_groups
@@ -162,10 +168,11 @@ class Checkpoints:
         return stopped_by is not None or state.global_step >= state.max_steps
 
     def refuse_repeated_samples(self) -> None:
-        _strict.refuse_together(
+        _strict.refuse(
             self._group,
             "with ignore_data_skip, the resumed run would repeat the samples of the epoch's first"
             " steps; leave it off, since distinit skips them without loading them",
+            on_all_ranks=True,
         )
 
     def _state_dict(self) -> dict[str, Any]:
@@ -189,7 +196,7 @@ class Checkpoints:
         return _manifest.settings_of(self._steps, trainer.model, "transformers", options)
 
     def _share_best_checkpoint(self) -> None:
-        """Hosts may not share the disk that rank 0 saves to."""
+        """Broadcasts the best checkpoint's path, since other hosts may not see rank 0's disk."""
         state = self._trainer.state
         best = broadcast_object(self._group, state.best_model_checkpoint, name="checkpoint")
         state.best_model_checkpoint = best

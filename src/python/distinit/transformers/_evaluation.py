@@ -1,4 +1,4 @@
-"""Shares an evaluation's batches out, and shows Trainer's loop all their results in order."""
+"""Distributes an evaluation's batches over the ranks, without padding or repeating any."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -22,7 +22,12 @@ Prediction = tuple[Any, Any, Any]
 
 
 class SharedEvaluation:
-    """Stands in for the `DataLoader`. `options` are those of `prediction_step`."""
+    """Takes the place of the `DataLoader` in Trainer's evaluation loop.
+
+    In each round, every rank runs `prediction_step` on one batch, with `options`, and the ranks
+    exchange the results. The loop is then given every batch in order, while `prediction_step` is
+    replaced by the stored result. So each rank computes the metrics that one process would.
+    """
 
     def __init__(self, trainer: Any, steps: StepLoader, **options: Any) -> None:
         self._trainer = trainer
@@ -50,7 +55,9 @@ class SharedEvaluation:
                 ]
                 for leaf, (result, problems) in enumerate(gather(step._group, own, "evaluation")):
                     for problem in problems:
-                        _strict.refuse_together(step._group, problem, topic="evaluation writes")
+                        _strict.refuse(
+                            step._group, problem, topic="evaluation writes", on_all_ranks=True
+                        )
                     self.end_of_dataloader = step.is_last and leaf == step.size - 1
                     yield from self._replay(*send_to_device(result, self._trainer.args.device))
             buffers.check_large_buffers(self._steps._group)
@@ -65,13 +72,15 @@ class SharedEvaluation:
         with evaluating(self._steps._group), without_collectives():
             batch = send_to_device(batch, args.device)
             loss, logits, labels = trainer.prediction_step(trainer.model, batch, **self._options)
-            # Before they travel, since this is how users make them small.
+            # This runs before the logits are sent, since users shrink them with it.
             if logits is not None and trainer.preprocess_logits_for_metrics is not None:
                 logits = trainer.preprocess_logits_for_metrics(logits, labels)
         return inputs, length, send_to_device((loss, logits, labels), "cpu")
 
     def _replay(self, inputs: Any, length: int, prediction: Prediction) -> Iterator[Any]:
-        # Trainer gathers the loss first, and has repeated it as if every batch were full.
+        """Yields one batch to Trainer's loop, which gets `prediction` as its result."""
+        # Trainer repeats the loss as if every batch were full, and gathers it first. That gather is
+        # given the loss with the batch's real length.
         losses = [] if prediction[0] is None else [prediction[0].repeat(length)]
         with replaced(
             self._trainer,

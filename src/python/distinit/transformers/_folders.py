@@ -27,7 +27,7 @@ _UNSAVED_STATE_FILE = "distinit_model_state.pt"
 
 
 def write_additions(folder: Path, state: dict[str, Any], baseline: Baseline) -> None:
-    """After Trainer has written its files. `state` has the manifest and the fingerprints."""
+    """Adds our files after Trainer has written its own. `state` includes the fingerprints."""
     fingerprints = state[_manifest.FINGERPRINTS]
     is_saved = _saved_tensors_in(folder, baseline.module, fingerprints)
     if unsaved := baseline.unsaved_state(fingerprints, is_saved):
@@ -39,7 +39,7 @@ def write_additions(folder: Path, state: dict[str, Any], baseline: Baseline) -> 
 
 
 def read_state(folder: Path) -> dict[str, Any]:
-    """It is empty for a checkpoint of the stock Trainer."""
+    """Reads our state file. The result is empty for a checkpoint of the stock Trainer."""
     file = folder / _STATE_FILE
     if not file.exists():
         return {}
@@ -92,7 +92,7 @@ def require_intact(group: Group, folder: Path, state: dict[str, Any], suffix: st
 
 
 def newest_whole_checkpoint(parent: Path) -> str | None:
-    """The stock Trainer writes in place, so the newest of its folders may be torn."""
+    """Skips incomplete folders, which the stock Trainer leaves if it is killed in a save."""
     steps = {
         int(match[1]): folder
         for folder in parent.glob("checkpoint-*")
@@ -106,7 +106,7 @@ def newest_whole_checkpoint(parent: Path) -> str | None:
 
 
 def _is_whole(folder: Path) -> bool:
-    """Trainer writes this file last."""
+    """Whether the folder has a readable state file, which Trainer writes last."""
     try:
         json.loads((folder / TRAINER_STATE_NAME).read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -117,6 +117,7 @@ def _is_whole(folder: Path) -> bool:
 def _saved_tensors_in(
     folder: Path, model: torch.nn.Module, fingerprints: dict[str, str]
 ) -> Callable[[str], bool]:
+    """Returns a function that tells by a tensor's name whether Trainer has saved it."""
     adapters = list(folder.rglob(ADAPTER_SAFE_WEIGHTS_NAME))
     if adapters and not weight_files_in(folder):
         # PEFT saves tensors under other names, so they are recognised by their values.

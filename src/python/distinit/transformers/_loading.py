@@ -9,18 +9,14 @@ from typing import Any
 
 import transformers.trainer
 
-from distinit import _strict, _whole_files
+from distinit import _atomic_files, _strict
 from distinit._collectives import broadcast_object, on_every_rank, on_rank_zero
 from distinit._core import Context
-from distinit._patching import replaced, require_attributes
+from distinit._patching import replaced
 from distinit.torch import _manifest, _unsaved_state, _weights
 from distinit.torch._state import broadcast_parameters
 from distinit.transformers import _folders
 from distinit.transformers._renamed_weights import read_converted_weights
-
-require_attributes(
-    transformers.Trainer, "_issue_warnings_after_load", "_load_best_model", "_load_from_checkpoint"
-)
 
 
 @dataclasses.dataclass
@@ -33,17 +29,21 @@ class Resumed:
 
 
 class Loading:
-    """Of one Trainer. All methods but `baseline` are collective."""
+    """Checks and corrects the two places where one Trainer loads weights.
+
+    They are a resume and `load_best_model_at_end`. During `train()`, Trainer's methods for both are
+    replaced by ones that verify the files and convert renamed weights. All methods are collective.
+    """
 
     def __init__(self, trainer: transformers.Trainer, dist: Context) -> None:
         self._trainer = trainer
         self._dist = dist
-        self._baseline: _unsaved_state.Baseline | None = None
+        self.baseline = _unsaved_state.Baseline()
         self._resumed: Resumed | None = None
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
-        """Around a call of `train()`."""
+        """Replaces Trainer's loading methods during one call of `train()`."""
         trainer, self._resumed = self._trainer, None
         on_every_rank(self._dist, self._recover, name="the recovery of checkpoints")
         with (
@@ -58,14 +58,8 @@ class Loading:
         ):
             yield
 
-    def baseline(self) -> _unsaved_state.Baseline:
-        """The model before its first training. With `model_init`, each call makes a new one."""
-        if self._baseline is None or self._baseline.module is not self._trainer.model:
-            self._baseline = _unsaved_state.Baseline(self._trainer.model)
-        return self._baseline
-
     def open(self, checkpoint: str | None) -> Resumed | None:
-        """Refuses a folder that is torn or damaged on any host."""
+        """Reads our part of a checkpoint. Refuses a folder that is damaged on any host."""
         if checkpoint is None:
             return None
         folder = Path(checkpoint)
@@ -81,10 +75,10 @@ class Loading:
 
     def _recover(self) -> None:
         if self._trainer.args.should_save:
-            _whole_files.finish_replacements(Path(self._trainer.args.output_dir))
+            _atomic_files.finish_replacements(Path(self._trainer.args.output_dir))
 
     def _find_newest(self, parent: str) -> str | None:
-        """Rank 0's choice counts, since another host's disk may lag or hold an older run."""
+        """Returns rank 0's newest checkpoint, since another host's disk may hold older ones."""
         own = _folders.newest_whole_checkpoint(Path(parent)) if self._dist.rank == 0 else None
         return broadcast_object(self._dist, own, name="the newest checkpoint")
 
@@ -93,8 +87,7 @@ class Loading:
     ) -> None:
         resumed = self.open(checkpoint)
         assert resumed is not None
-        # It must be taken before the weights are loaded.
-        self.baseline()
+        self.baseline.note_model(self._trainer.model)
         self._load_weights(
             resumed.folder, resumed.state, functools.partial(load, checkpoint, *rest, **options)
         )
@@ -121,7 +114,7 @@ class Loading:
         broadcast_parameters(dist, trainer.model)
 
     def _load_weights(self, folder: Path, state: dict[str, Any], load: Callable[[], None]) -> None:
-        """`load` is Trainer's method, or a subclass's, which may load further files."""
+        """Calls `load`, which is Trainer's method or a subclass's, with the weights converted."""
         trainer = self._trainer
         model, warn = trainer.model, trainer._issue_warnings_after_load
 

@@ -1,4 +1,4 @@
-"""Trainer's own loop runs, and takes each of our steps for one batch."""
+"""Runs distinit's steps inside Trainer's own training loop, which sees each as one batch."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ from accelerate.utils import send_to_device
 from distinit import _stopping
 from distinit._core import Context
 from distinit._frameworks import generators_kept
-from distinit._patching import replaced, require_attributes
+from distinit._patching import replaced
 from distinit.torch._loader import Step, StepLoader
 from distinit.torch._training import (
     Training,
@@ -26,15 +26,16 @@ from distinit.torch._unsaved_state import Baseline
 from distinit.transformers._accelerate import plain_loader, seen_as_job_of, without_collectives
 from distinit.transformers._checkpoints import Checkpoints
 from distinit.transformers._loading import Resumed
-from distinit.transformers._saving import removals_made_whole
+from distinit.transformers._saving import atomic_removals
 
 
 class Loop:
-    """One call of `train()`. It is also the `DataLoader` that Trainer iterates over.
+    """Adapts one call of `train()`, and is also the `DataLoader` that Trainer iterates over.
 
-    It replaces some of the Trainer's methods for the duration of the call. A checkpoint that was
-    saved before its epoch had ended resumes into that epoch, even if no step of it is left. So the
-    epoch's last logs, evaluation and callbacks run as they would have.
+    `in_place` replaces some of the Trainer's methods during the call. The loop then gets a `Step`
+    as each batch, and its `training_step` runs all of this rank's micro-batches. A checkpoint that
+    was saved before its epoch had ended resumes into that epoch, even if no step of it is left. So
+    the epoch's last logs, evaluation and callbacks run as they would have.
     """
 
     def __init__(
@@ -46,24 +47,16 @@ class Loop:
     ) -> None:
         self._trainer = trainer
         self._dist = dist
-        require_attributes(
-            trainer,
-            "_finalize_training",
-            "_get_output_dir",
-            "_init_training_state",
-            "_load_rng_state",
-            "_maybe_log_save_evaluate",
-            "_save_checkpoint",
-            "_track_num_input_tokens",
-        )
-        # These may be a subclass's, and each still sees one micro-batch.
+        # The original methods, which may be a subclass's. They are called for each micro-batch, or
+        # from the replacements.
         self._get_batch_samples = trainer.get_batch_samples
         self._training_step = trainer.training_step
         self._count_operations = trainer.floating_point_ops
         self._count_tokens = trainer._track_num_input_tokens
         self._init_state = trainer._init_training_state
         self._log_save_evaluate = trainer._maybe_log_save_evaluate
-        # The class's method is looked up at each save, when `save_whole` has wrapped the stock one.
+        # The class's method is looked up at each save, after `save_atomically` has replaced the
+        # stock one.
         self._save_files = vars(trainer).get("_save_checkpoint") or (
             lambda model, trial: type(trainer)._save_checkpoint(trainer, model, trial)
         )
@@ -97,7 +90,7 @@ class Loop:
 
     @property
     def seed(self) -> int:
-        """A resumed run keeps the checkpoint's."""
+        """The seed of the data. A resumed run keeps the checkpoint's."""
         return int(self._seed)
 
     @contextlib.contextmanager
@@ -106,7 +99,7 @@ class Loop:
         evaluates_first = trainer.args.eval_on_start and self._resumed is None
         with (
             _stopping.signals_caught(self._dist),
-            removals_made_whole(),
+            atomic_removals(),
             replaced(trainer.args, gradient_accumulation_steps=1, eval_on_start=evaluates_first),
             replaced(trainer.callback_handler, call_event=self._on_event),
             replaced(
@@ -134,7 +127,7 @@ class Loop:
         return iter(() if self._only_ends_epoch else self._steps)
 
     def _arguments_as_given(self) -> contextlib.AbstractContextManager[None]:
-        """The user's code sees the arguments of one device that computes every micro-batch."""
+        """Shows the user's code the arguments of one device that computes every micro-batch."""
         return replaced(self._trainer.args, **self._given_arguments)
 
     # Starting and resuming
@@ -169,6 +162,7 @@ class Loop:
         return epoch, step
 
     def _on_event(self, event: str, *arguments: Any, **options: Any) -> Any:
+        """Calls the callbacks for one event, with distinit's own work before and after them."""
         trainer, checkpoints = self._trainer, self._checkpoints
         repeated: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if event == "on_train_begin":
@@ -245,7 +239,7 @@ class Loop:
     def _next_step(
         self, steps: Iterator[Step], _count: int, device: torch.device
     ) -> tuple[list[Step], torch.Tensor | None]:
-        """Also returns the number of tokens in the whole step, if the loss is scaled by it."""
+        """Returns the next step in a list, and its number of tokens if that scales the loss."""
         step = next(steps, None)
         if step is None:
             return [], None
@@ -261,6 +255,7 @@ class Loop:
         return [step], torch.tensor(sum(filter(None, counts), 0.0), device=device)
 
     def _run_step(self, model: torch.nn.Module, step: Step, tokens: Any) -> torch.Tensor:
+        """Runs this rank's micro-batches, and returns the sum of all ranks' losses."""
         trainer = self._trainer
         state = trainer.state
 
@@ -272,7 +267,8 @@ class Loop:
                 self._count_tokens(batch)
                 work = float(self._count_operations(batch)), state.num_input_tokens_seen
             if leaf < step.size - 1:
-                # Not through the handler of the moment, which shows callbacks the whole job.
+                # This bypasses `_on_event`, which would show callbacks the whole job inside a
+                # micro-batch.
                 handler = trainer.callback_handler
                 type(handler).call_event(
                     handler, "on_substep_end", trainer.args, state, trainer.control

@@ -12,11 +12,14 @@ from distinit._patching import replaced
 
 @dataclasses.dataclass
 class Progress:
-    """It is stored as JSON, under the names of its fields."""
+    """The losses, flags and callback states that a resumed run needs to log as before.
+
+    It is stored as JSON under the names of its fields, so a field must keep its name.
+    """
 
     # The epoch, and the number of its steps so far, until `on_epoch_end` has been called.
     open_epoch: list[int] | None = None
-    # The last step's, for a log at the end of the epoch.
+    # The values of the last step, for a log at the end of the epoch.
     grad_norm: float | None = None
     learning_rate: float | None = None
 
@@ -58,7 +61,7 @@ class Progress:
         trainer._tr_loss.fill_(self.unlogged_loss)
 
     def finish(self, trainer: Trainer, finalize: Callable[[], Any]) -> Any:
-        """Runs Trainer's last part. Its `train_loss` would leave out the steps before a resume."""
+        """Calls Trainer's `finalize`, and makes `train_loss` cover the steps before a resume."""
         self.read_losses(trainer)
         steps = trainer.state.global_step - self.first_step
         mean = (self.logged_loss + self.unlogged_loss) / max(steps, 1)

@@ -57,7 +57,7 @@ def weight_files_in(folder: Path) -> list[Path]:
 
 
 def _conversions_of(model: transformers.PreTrainedModel) -> list[Any]:
-    """Those that `save_pretrained` reverts: the ones that loaded the model, or else its class's."""
+    """The conversions that `save_pretrained` reverts: those used in loading, or the class's."""
     used_in_loading = getattr(model, "_weight_conversions", None)
     if used_in_loading is not None:
         return list(used_in_loading)

@@ -1,4 +1,4 @@
-"""Lets Trainer write a checkpoint in a scratch folder, which becomes the real one in one step."""
+"""Makes Trainer's checkpoints atomic: it writes in a scratch folder, which is then renamed."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ from typing import Any
 import transformers.trainer
 import transformers.trainer_utils
 
-from distinit import _whole_files
+from distinit import _atomic_files
 from distinit._collectives import broadcast_object
 from distinit._core import Group
 from distinit._patching import replaced
@@ -23,9 +23,9 @@ _WRITERS = ("save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_sav
 
 
 @contextlib.contextmanager
-def removals_made_whole() -> Iterator[None]:
-    """Trainer deletes an old checkpoint file by file, so a kill would leave a torn one."""
-    careful = types.SimpleNamespace(**vars(shutil) | {"rmtree": _whole_files.remove_whole})
+def atomic_removals() -> Iterator[None]:
+    """Makes Trainer rename an old checkpoint before deleting it, so a kill leaves no part."""
+    careful = types.SimpleNamespace(**vars(shutil) | {"rmtree": _atomic_files.remove_atomically})
     with (
         replaced(transformers.trainer, shutil=careful),
         replaced(transformers.trainer_utils, shutil=careful),
@@ -33,7 +33,7 @@ def removals_made_whole() -> Iterator[None]:
         yield
 
 
-def save_whole(
+def save_atomically(
     group: Group, trainer: Any, folder: Path, save: Callable[[], None], add_files: AddFiles
 ) -> None:
     """Collective. `save` calls the Trainer's `_save_checkpoint`, which may be a subclass's.
@@ -46,24 +46,23 @@ def save_whole(
     def save_staged(*arguments: Any, **options: Any) -> None:
         nonlocal was_staged
         was_staged = True
-        with _written_whole(group, trainer, folder, add_files):
+        with _staged(group, trainer, folder, add_files):
             stock(*arguments, **options)
 
-    transformers.Trainer._save_checkpoint = save_staged
-    try:
+    with replaced(transformers.Trainer, _save_checkpoint=save_staged):
         save()
-    finally:
-        transformers.Trainer._save_checkpoint = stock
     if not was_staged and trainer.args.should_save and folder.is_dir():
         add_files(folder)
 
 
 @contextlib.contextmanager
-def _written_whole(group: Group, trainer: Any, folder: Path, add_files: AddFiles) -> Iterator[None]:
-    """Trainer writes its state last, and then uploads the folder and deletes older ones. So that
-    write is the moment to add our files and to commit.
+def _staged(group: Group, trainer: Any, folder: Path, add_files: AddFiles) -> Iterator[None]:
+    """Redirects Trainer's writes for `folder` to a scratch folder, and commits that.
+
+    Trainer writes its state last, and then uploads the folder and deletes older ones. So that write
+    is the moment to add our files and to commit.
     """
-    with _whole_files.staged_folder(folder) as staged, contextlib.ExitStack() as redirections:
+    with _atomic_files.staged_folder(folder) as staged, contextlib.ExitStack() as redirections:
 
         def redirected(write: Callable[..., None]) -> Callable[..., None]:
             @functools.wraps(write)

@@ -1,26 +1,26 @@
 """Says when a script that has imported our Trainer uses another, such as TRL's."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import transformers
 
 from distinit import _core
+from distinit._patching import wrap
 from distinit.transformers._trainer import Trainer
 
 
 def report_stock_trainers() -> None:
-    """Such a trainer runs, since a script may want to compare the two."""
-    stock = transformers.Trainer.__init__
+    """Prints one line for each such class. It is no error, since a script may compare the two."""
 
-    @functools.wraps(stock)
-    def initialize(trainer: Any, *arguments: Any, **options: Any) -> None:
-        stock(trainer, *arguments, **options)
+    def initialize(stock: Callable[..., None], trainer: Any, *rest: Any, **options: Any) -> None:
+        stock(trainer, *rest, **options)
         if not isinstance(trainer, Trainer) and trainer.is_world_process_zero():
             kind: type = type(trainer)
             _report(kind)
 
-    transformers.Trainer.__init__ = initialize
+    wrap(transformers.Trainer, "__init__", initialize)
 
 
 @functools.cache

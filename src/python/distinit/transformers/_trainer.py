@@ -1,4 +1,4 @@
-"""The class that users see."""
+"""The public `Trainer`. It overrides a few entry points, and keeps its state in an `_Adapter`."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ from accelerate.utils import parse_flag_from_env
 
 from distinit._core import Context
 from distinit._errors import bad_input
-from distinit._patching import replaced, require_attributes
+from distinit._patching import replaced
 from distinit.torch._loader import StepLoader, require_micro_batches
 from distinit.torch._state import broadcast_parameters
 from distinit.torch._training import unsupported
@@ -22,18 +22,11 @@ from distinit.transformers._accelerate import (
     seen_as_only_rank,
 )
 from distinit.transformers._evaluation import SharedEvaluation
+from distinit.transformers._internals import require_trainer_methods
 from distinit.transformers._loading import Loading
 from distinit.transformers._loop import Loop
 
 _SHARDS = "it splits the model or the optimizer by the number of ranks"
-
-# Our Trainer overrides these, which has no effect once Transformers stops calling them.
-require_attributes(
-    transformers.Trainer,
-    "_inner_training_loop",
-    "create_accelerator_and_postprocess",
-    "get_total_train_batch_size",
-)
 
 
 class Trainer(transformers.Trainer):
@@ -46,7 +39,7 @@ class Trainer(transformers.Trainer):
     """
 
     def __init__(self, *arguments: Any, micro_batches: int | None = None, **options: Any) -> None:
-        # Subclasses are free to use any other name.
+        # All state is in this one attribute, so that it cannot clash with a subclass's names.
         self._distinit = _Adapter(self)
         with self._distinit.construction:
             super().__init__(*arguments, **options)
@@ -114,13 +107,18 @@ class Trainer(transformers.Trainer):
 
 
 class _Adapter:
-    """All that distinit keeps for one Trainer."""
+    """All that distinit keeps for one Trainer.
+
+    It joins the job during the constructor, makes a `Loop` for each call of `train()`, and makes
+    the `StepLoader`s of evaluations.
+    """
 
     dist: Context
     loading: Loading
 
     def __init__(self, trainer: Trainer) -> None:
-        # What lasts until the end of the Trainer's constructor.
+        require_trainer_methods()
+        # The patches that last until the Trainer's constructor returns.
         self.construction = contextlib.ExitStack()
         self._trainer = trainer
         self._given_micro_batches: int | None = None
@@ -129,7 +127,7 @@ class _Adapter:
         self._persistent_steps: dict[tuple[object, int], StepLoader] = {}
 
     def join_job(self) -> None:
-        """From within the constructor, as soon as the Trainer has its arguments."""
+        """Starts distinit. The constructor calls this as soon as the Trainer has its arguments."""
         if hasattr(self, "dist"):
             return
         trainer = self._trainer
@@ -160,12 +158,14 @@ class _Adapter:
         trainer = self._trainer
         _refuse_unsupported(trainer.args, trainer.model)
         self.choose_micro_batches(self._given_micro_batches)
+        self.loading.baseline.note_model(trainer.model)
         with self.alone():
-            loop = Loop(trainer, self.dist, self.loading.baseline(), self.loading.open(checkpoint))
+            loop = Loop(trainer, self.dist, self.loading.baseline, self.loading.open(checkpoint))
             with loop.in_place(), replaced(self, _loop=loop):
                 yield
 
     def require_own_loop(self, begin: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Wraps `on_train_begin`, to refuse a subclass whose loop has bypassed ours."""
         if self._loop is None:
             raise unsupported(
                 f"the training loop of {type(self._trainer).__name__}",
@@ -188,6 +188,8 @@ class _Adapter:
 
 
 def _taking_micro_batches(construct: Callable[..., None]) -> Callable[..., None]:
+    """Adds the keyword `micro_batches` to another Trainer's constructor."""
+
     @functools.wraps(construct)
     def construct_and_choose(
         self: Trainer, *arguments: Any, micro_batches: int | None = None, **options: Any

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from distinit import _whole_files
+from distinit import _atomic_files
 
 OLD = {"weights": "old", "state": "old", "notes": "the user's"}
 NEW = OLD | {"weights": "new", "state": "new"}
@@ -44,13 +44,13 @@ def is_killed(work, folder, operation):
 
 
 def replace_folder(folder):
-    with _whole_files.staged_folder(folder) as staged:
+    with _atomic_files.staged_folder(folder) as staged:
         fill(staged.path, {"weights": "new", "state": "new"})
         staged.commit()
 
 
 def replace_file(folder):
-    with _whole_files.whole_file(folder / "weights") as file, file.open("w") as stream:
+    with _atomic_files.atomic_file(folder / "weights") as file, file.open("w") as stream:
         stream.write("ne")
         stream.flush()
         # A moment to be killed at.
@@ -63,9 +63,9 @@ def outcomes_of(work, parent):
     for operation in itertools.count():
         fill(folder := parent / str(operation) / "checkpoint", OLD)
         was_killed = is_killed(work, folder, operation)
-        _whole_files.finish_replacements(folder.parent)
-        _whole_files.remove_partial_writes(folder.parent)
-        _whole_files.remove_partial_writes(folder)
+        _atomic_files.finish_replacements(folder.parent)
+        _atomic_files.remove_partial_writes(folder.parent)
+        _atomic_files.remove_partial_writes(folder)
         assert set(folder.parent.iterdir()) <= {folder}
         outcomes.append(content_of(folder))
         if not was_killed:
@@ -77,7 +77,7 @@ def outcomes_of(work, parent):
     [
         (replace_folder, NEW),
         (replace_file, OLD | {"weights": "new"}),
-        (_whole_files.remove_whole, None),
+        (_atomic_files.remove_atomically, None),
     ],
 )
 def test_a_kill_leaves_the_old_state_or_the_new_one(tmp_path, work, result):
@@ -99,7 +99,7 @@ def test_the_next_save_of_a_file_removes_what_a_killed_one_has_left(tmp_path):
 
 def test_what_is_written_beside_a_staged_folder_or_without_a_commit_is_kept(tmp_path):
     fill(tmp_path / "checkpoint", {"rank 1": "an older run's", "weights": "rank 0's"})
-    with _whole_files.staged_folder(tmp_path / "checkpoint") as staged:
+    with _atomic_files.staged_folder(tmp_path / "checkpoint") as staged:
         fill(staged.path, {"rank 1": "state", "weights": "rank 1's"})
         staged.committed = {"weights"}
         fill(staged.path.parent / "projector", {"step 1": "weights"})

@@ -1,6 +1,6 @@
-"""Writes and removes files and folders so that a kill at any moment leaves each whole or absent.
+"""Writes and removes files and folders atomically, so that a kill leaves each complete or absent.
 
-Everything is written in a scratch folder beside its destination, flushed to the disk, and then
+Everything is written in a scratch folder next to its destination, flushed to the disk, and then
 renamed. The names of the scratch folders start with an underscore, so that neither a framework's
 search for checkpoints nor its upload finds them.
 """
@@ -14,12 +14,13 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-# What a scratch folder holds: something that is not whole, or a folder that is being replaced.
+# The prefixes of scratch folders that hold an unfinished write, and an old folder that is being
+# replaced.
 _PARTIAL, _REPLACED = "_distinit-partial-", "_distinit-replaced-"
 
 
 @contextlib.contextmanager
-def whole_file(destination: Path) -> Iterator[Path]:
+def atomic_file(destination: Path) -> Iterator[Path]:
     """Yields the path to write. The file replaces `destination` if the block ends normally."""
     # Other jobs may be writing other files here, so only this file's remains are removed.
     prefix = f"{_PARTIAL}{zlib.crc32(os.fsencode(destination.name)):08x}-"
@@ -34,7 +35,11 @@ def whole_file(destination: Path) -> Iterator[Path]:
 
 
 class StagedFolder:
-    """A folder that is written at `path`, and becomes `destination` in one step."""
+    """A folder that is written at `path`, and renamed to `destination` by `commit`.
+
+    A rename cannot replace a folder that has entries. So an old folder is first moved aside, and
+    `finish_replacements` puts it back if the job is killed at that moment.
+    """
 
     def __init__(self, scratch: Path, destination: Path) -> None:
         self.path = scratch / destination.name
@@ -43,7 +48,7 @@ class StagedFolder:
         self.committed: set[str] = set()
 
     def commit(self) -> None:
-        """If there is an older folder, those of its entries that the new one lacks are kept."""
+        """Renames the folder. An old folder's entries are kept if the new one lacks them."""
         for entry in [*self.path.rglob("*"), self.path]:
             if not entry.is_symlink():
                 _flush(entry)
@@ -61,7 +66,7 @@ class StagedFolder:
 
 @contextlib.contextmanager
 def staged_folder(destination: Path) -> Iterator[StagedFolder]:
-    """What the block writes without committing it is added to `destination` at the block's end."""
+    """Yields a `StagedFolder`. Files that were not committed join `destination` at the end."""
     with _scratch_folder(destination.parent) as scratch:
         staged = StagedFolder(scratch, destination)
         yield staged
@@ -76,7 +81,7 @@ def staged_folder(destination: Path) -> Iterator[StagedFolder]:
             _move_into(destination.parent, entry)
 
 
-def remove_whole(folder: str | os.PathLike[str], *, ignore_errors: bool = False) -> None:
+def remove_atomically(folder: str | os.PathLike[str], *, ignore_errors: bool = False) -> None:
     """Like `shutil.rmtree`, but the folder is gone before the first of its files is."""
     path = Path(folder)
     ignored = (OSError,) if ignore_errors else ()
@@ -85,13 +90,13 @@ def remove_whole(folder: str | os.PathLike[str], *, ignore_errors: bool = False)
 
 
 def finish_replacements(parent: Path) -> None:
-    """A job that is killed as it replaces a folder in `parent` leaves the old one set aside."""
+    """Completes or undoes each replacement of a folder in `parent` that a kill has interrupted."""
     for scratch in parent.glob(f"{_REPLACED}*"):
         _finish_replacement(scratch)
 
 
 def remove_partial_writes(parent: Path) -> None:
-    """Those that a killed job has left in `parent`. No job may be writing there now."""
+    """Removes what killed jobs have left in `parent`. No job may be writing there now."""
     for scratch in parent.glob(f"{_PARTIAL}*"):
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -111,7 +116,7 @@ def _finish_replacement(scratch: Path) -> None:
             destination = scratch.parent / old.name
             if not _try_to_rename(old, destination):
                 _move_missing_entries(old, destination)
-        remove_whole(scratch)
+        remove_atomically(scratch)
 
 
 def _move_into(folder: Path, entry: Path) -> None:
