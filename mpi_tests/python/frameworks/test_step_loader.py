@@ -249,7 +249,7 @@ def test_bad_arguments_are_refused(dist):
         with pytest.raises(distinit.Error, match=type(loader).__name__):
             StepLoader(dist, loader, 1)
     [step] = StepLoader(dist, DataLoader([1]), 2)
-    with pytest.raises(distinit.Error, match="2 micro-batches.* 3"):
+    with pytest.raises(distinit.Error, match=r"2 micro-batches.* 3"):
         GradientSum(dist, torch.nn.Linear(1, 1), 3).micro_batches(step)
 
 
