@@ -12,11 +12,13 @@ namespace detail {
 class JobAudit;
 }
 
-/// Checks that ranks agree and, with the `trace` option, writes what `distinit check` and
-/// `distinit diff` compare. The first NaN or infinity that it meets is logged as a warning.
+/// Checks that the ranks hold the same tensors. With the option `trace`, it also writes the trace
+/// that `distinit check` and `distinit diff` compare. The first NaN or infinity in an audited
+/// tensor is logged as a warning.
 ///
-/// All of a job's share one trace, and copies are cheap. A rank that audits nothing needs none.
-/// In a list, a tensor is called "name/its name", or by one of the two if the other is empty.
+/// All `Audit` objects of a job share one trace, and copies are cheap. A rank that audits nothing
+/// needs no `Audit`. A tensor in a list is called "name/tensor's name". If either part is empty, it
+/// is called by the other.
 class Audit {
  public:
   /// Does not communicate. In a child process of a rank it does nothing.
@@ -27,9 +29,10 @@ class Audit {
 
   [[nodiscard]] const Group& group() const noexcept { return group_; }
 
-  /// Collective, and one collective however long the list. Unless all ranks hold the same names,
-  /// types, shapes and bits, all throw `ErrorKind::divergence`, naming the step, the tensor, the
-  /// odd ranks and the first differing element. All throw too if the trace cannot be written.
+  /// Collective. Checks that all ranks hold the same names, types, shapes and bits, with one
+  /// collective for the whole list. If they do not, all ranks throw `ErrorKind::divergence`. The
+  /// message names the step, the tensor, the ranks that differ and the first differing element. All
+  /// ranks also throw if the trace cannot be written.
   void replicated(std::int64_t step, std::string_view name, std::span<const TensorView> tensors);
 
   template <ElementRange Range>
@@ -38,10 +41,10 @@ class Audit {
     replicated(step, name, std::span(&tensor, 1));
   }
 
-  /// Notes values that `leaf` produced on this rank. Does not communicate, and is safe from several
-  /// threads: the note reaches the trace with the next `replicated`, or when the job ends. Throws
-  /// if the leaf is negative or a shape does not fit its data. With `trace` it also throws in a
-  /// child process, and if the notes that wait have filled the disk.
+  /// Records values that micro-batch `leaf` produced on this rank. Does not communicate, and is
+  /// safe from several threads. The record reaches the trace with the next `replicated`, or when
+  /// the job ends. Throws if the leaf is negative, or if a shape does not fit its data. With
+  /// `trace`, it also throws in a child process, and when the waiting records have filled the disk.
   void record(std::int64_t step, std::string_view name, int leaf,
               std::span<const TensorView> tensors);
 

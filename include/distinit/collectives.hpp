@@ -11,35 +11,27 @@
 #include <string>
 #include <vector>
 
-// Every call here is collective: all ranks of the group make it, in the same order, one thread at a
-// time. Ranks whose calls differ all throw, and so do ranks that wait past `collective_timeout`.
-// An `_async` form returns at once, matches the blocking form, and throws from its `Work`.
+// Every call here is collective: all ranks of the group make it, in the same order, from one thread
+// at a time. If the ranks' calls differ, all of them throw. A rank also throws when it has waited
+// longer than `collective_timeout`. An `_async` form returns at once, and its `Work` throws any
+// error. One rank's `_async` call matches another rank's blocking call.
 //
 // `values` is a span, a vector or an array of any trivially copyable type.
 
 namespace distinit {
 
 /// Returns once every rank has called it.
-void barrier(const Context& group, Label label = {});
+void barrier(const Group& group, Label label = {});
 
 inline Work barrier_async(const Group& group, Label label = {}) {
   return detail::barrier(group, label, detail::Mode::async);
 }
 
-/// Copies `root`'s values over every other rank's, which must be as many.
-template <class T, std::size_t Extent>
-  requires std::is_trivially_copyable_v<T>
-void broadcast(const Context& group, std::span<T, Extent> values, int root = 0, Label label = {}) {
-  static_assert(!std::is_const_v<T>, "broadcast writes to its values");
-  detail::broadcast(group, detail::values_of(values), root, label, detail::Mode::blocking).wait();
-}
-
-/// The same for a vector or an array.
+/// Copies `root`'s values to every other rank. All ranks must pass the same number of values.
 template <detail::WritableValues Range>
-  requires(!std::ranges::view<std::remove_cvref_t<Range>> &&
-           !std::is_convertible_v<Range, std::string&>)
-void broadcast(const Context& group, Range&& values, int root = 0, Label label = {}) {
-  broadcast(group, std::span(values), root, label);
+  requires(!std::is_convertible_v<Range, std::string&>)
+void broadcast(const Group& group, Range&& values, int root = 0, Label label = {}) {
+  detail::broadcast(group, detail::values_of(values), root, label, detail::Mode::blocking).wait();
 }
 
 template <detail::WritableValues Range>
@@ -48,7 +40,7 @@ Work broadcast_async(const Group& group, Range&& values, int root = 0, Label lab
 }
 
 /// Replaces `text` with `root`'s, whatever their lengths.
-void broadcast(const Context& group, std::string& text, int root = 0, Label label = {});
+void broadcast(const Group& group, std::string& text, int root = 0, Label label = {});
 
 /// Sets `result` to all ranks' values, joined in rank order. Their lengths may differ.
 template <detail::ValueRange Range>
@@ -88,7 +80,7 @@ template <detail::ValueRange Range>
   return result;
 }
 
-/// `counts` are copied.
+/// Starts `alltoall`. It copies `counts`, so they need not outlive the call.
 template <detail::BorrowedValues Range>
 Work alltoall_async(const Group& group, Range&& values, detail::VectorOf<Range>& result,
                     std::span<const std::size_t> counts = {}, Label label = {}) {
@@ -96,16 +88,17 @@ Work alltoall_async(const Group& group, Range&& values, detail::VectorOf<Range>&
                           label, detail::Mode::async);
 }
 
-/// True on all ranks at once, and from then on, after a signal of the option `stop_signals` has
-/// reached any. Call it once a step; then save, and end the program.
+/// Whether a signal of the option `stop_signals` has reached any rank. It becomes true on all ranks
+/// in the same call, and stays true. Call it once in each step; when it is true, save and end the
+/// program.
 [[nodiscard]] bool should_stop(const Group& group, Label label = {});
 
 /// Runs `work` on the group's rank 0 while the others wait. If it throws, every rank throws an
 /// `Error`.
-void on_rank_zero(const Context& group, const std::function<void()>& work, Label label = {});
+void on_rank_zero(const Group& group, const std::function<void()>& work, Label label = {});
 
 /// Runs `work` on every rank. If it throws anywhere, every rank throws the same `Error`.
 /// `work` must make no collective call.
-void on_every_rank(const Context& group, const std::function<void()>& work, Label label = {});
+void on_every_rank(const Group& group, const std::function<void()>& work, Label label = {});
 
 }  // namespace distinit

@@ -14,8 +14,8 @@
 #include <span>
 #include <vector>
 
-// Link distinit::cuda. Ranks without a GPU make the same calls, with host memory, and CUDA is never
-// started for them. Sums and communicators use the rank's first GPU.
+// To use this header, link `distinit::cuda`. Sums and communicators use the rank's first GPU. A
+// rank without a GPU makes the same calls with host memory, and never starts CUDA.
 
 namespace distinit::detail::device {
 struct Communicator;
@@ -24,8 +24,8 @@ class TreeSum;
 
 namespace distinit::cuda {
 
-/// The number by which CUDA knows `dist.gpus()[index]`, found by its UUID. Starts CUDA, but makes
-/// no context. Throws if the rank has no such GPU, or CUDA does not show it.
+/// CUDA's device number for `dist.gpus()[index]`, found by the GPU's UUID. Starts CUDA, but creates
+/// no CUDA context. Throws if the rank has no such GPU, or if CUDA does not show it.
 [[nodiscard]] int device(const Context& dist, int index = 0);
 
 /// Makes `dist.gpus()[index]` the calling thread's device: call it first in each thread that uses
@@ -33,7 +33,8 @@ namespace distinit::cuda {
 /// without GPUs.
 void bind_thread(const Context& dist, int index = 0);
 
-/// A non-blocking NCCL communicator, which distinit ends with the job.
+/// An NCCL communicator for your own NCCL calls. It is in NCCL's non-blocking mode, so pass each
+/// call's result to `check`. distinit destroys it when the job ends.
 class Communicator {
  public:
   explicit Communicator(detail::device::Communicator& comm) noexcept : comm_(&comm) {}
@@ -46,8 +47,9 @@ class Communicator {
   /// The job's rank for each of NCCL's, ascending.
   [[nodiscard]] DISTINIT_VECTOR_ABI const std::vector<int>& members() const noexcept;
 
-  // If NCCL or CUDA fails in these two, or they wait past `collective_timeout`, they abort the
-  // communicator and throw, as do the other ranks when they next wait. The job cannot go on.
+  // The next two functions abort the communicator and throw if NCCL or CUDA fails, or if they wait
+  // longer than `collective_timeout`. The other ranks throw when they next wait, and the job cannot
+  // go on.
 
   /// Takes the result of an NCCL call, and returns once the call's work is on its stream.
   void check(ncclResult_t result) const;
@@ -58,8 +60,9 @@ class Communicator {
   detail::device::Communicator* comm_;
 };
 
-/// The communicator of all ranks that have a GPU. The first call is collective, for ranks without
-/// one too, and throws on all if ranks share a GPU or differ in NCCL's version or settings.
+/// The communicator of all ranks that have a GPU. The first call is collective, and ranks without a
+/// GPU make it too. It throws on all ranks if ranks share a GPU, or differ in NCCL's version or
+/// settings.
 [[nodiscard]] Communicator world_communicator(const Context& dist);
 
 /// The same for the ranks of this host. The first call is collective for the whole job.
@@ -82,12 +85,13 @@ class TreeSum {
 
   [[nodiscard]] LeafRange my_leaves() const noexcept;
 
-  /// Queues the next of `my_leaves()` on `stream`, whose later work may reuse `values`. Does not
-  /// communicate. Throws, and changes nothing, if the leaf is out of order, of the wrong size or
-  /// not on this rank's GPU.
+  /// Queues the addition of the next of `my_leaves()` on `stream`. Later work on that stream may
+  /// reuse `values`. Does not communicate. Throws, and changes nothing, if the leaf is out of
+  /// order, has the wrong size or is not on this rank's GPU.
   void add(int leaf, std::span<const T> values, cudaStream_t stream);
 
-  /// The same for a list, which is itself in host memory. An empty span stands for zeros.
+  /// The same for a list of tensors. The list itself is in host memory. An empty span stands for a
+  /// tensor of zeros.
   void add(int leaf, std::span<const std::span<const T>> tensors, cudaStream_t stream);
 
   /// Collective. Writes the total after `stream`'s earlier work, and returns when it is there. If a
@@ -111,16 +115,14 @@ class TreeSum {
   std::shared_ptr<detail::device::TreeSum> sum_;
 };
 
-/// Collective. `distinit::allreduce_sum` for device memory, with the same bits. Runs after
-/// `stream`'s earlier work, and returns when the total is there.
-void allreduce_sum(const Context& group, std::span<float> values, cudaStream_t stream,
-                   Label label = {});
-void allreduce_sum(const Context& group, std::span<double> values, cudaStream_t stream,
-                   Label label = {});
-void allreduce_sum(const Context& group, std::span<Float16> values, cudaStream_t stream,
-                   Label label = {});
-void allreduce_sum(const Context& group, std::span<BFloat16> values, cudaStream_t stream,
-                   Label label = {});
+/// Collective. `distinit::allreduce_sum` for device memory, with the same bits. `values` is a span
+/// of floats or a `{pointer, count}`. Runs after `stream`'s earlier work, and returns when the
+/// total has been written.
+inline void allreduce_sum(const Group& group, detail::Summands values, cudaStream_t stream,
+                          Label label = {}) {
+  const detail::DeviceCall call{detail::DeviceKind::allreduce, values, stream};
+  detail::on_device(group, call, label, detail::Mode::blocking).wait();
+}
 
 /// Device tensors copied to pinned host memory, where `Audit` can hash them:
 ///

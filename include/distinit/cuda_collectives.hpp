@@ -10,15 +10,16 @@
 #include <span>
 #include <type_traits>
 
-// The collectives for memory of the rank's first GPU, with the checks, deadlines and bits of those
-// for host memory. Each runs after `stream`'s earlier work, but does not hold up its later work.
-// When the call has returned, or its `Work` has finished, the result is there for every stream.
+// The collectives for memory on the rank's first GPU. They have the same checks, deadlines and bits
+// as those for host memory. Each runs after `stream`'s earlier work, but the stream's later work
+// does not wait for it. Once the call has returned, or its `Work` has finished, every stream can
+// use the result.
 //
-// A result must have exactly its size, and must not overlap the values.
+// A `result` or `shard` must have exactly the size of the result, and must not overlap `values`.
 
 namespace distinit::cuda {
 
-/// Copies `root`'s values over every other rank's, which must be as many.
+/// Copies `root`'s values to every other rank. All ranks must pass the same number of values.
 template <class T>
 void broadcast(const Group& group, std::span<T> values, int root, cudaStream_t stream,
                Label label = {}) {

@@ -8,8 +8,9 @@
 #include <span>
 #include <string>
 
-// For nvcc. A kernel of your own needs only <distinit/random.hpp>: pass it a stream and a
-// distribution, and `random.peek(i, distribution)` is the host's value for element i.
+// Compile this header with nvcc. Your own kernel needs only <distinit/random.hpp>: pass it a
+// `RandomStream` and a distribution. `random.peek(i, distribution)` then gives the value that the
+// host would draw for element i.
 
 namespace distinit::detail::cuda {
 
@@ -25,7 +26,7 @@ __global__ void fill_kernel(RandomStream random, Distribution<Map> distribution,
 namespace distinit::cuda {
 
 /// `random.fill(values, distribution)` for memory of the current device, with the same values.
-/// Queues the work on `stream`, and moves `random` on. Throws if the kernel cannot be launched.
+/// Queues the kernel on `stream`, and advances `random`. Throws if the kernel cannot be launched.
 template <class Map>
 void fill(RandomStream& random, std::span<typename Map::Value> values,
           detail::Distribution<Map> distribution, cudaStream_t stream) {

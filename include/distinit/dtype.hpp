@@ -19,6 +19,7 @@ struct BFloat16 {
   std::uint16_t bits;
 };
 
+/// The type of a tensor's elements.
 enum class DType {
   boolean,
   int8,
@@ -63,10 +64,10 @@ template <Element T>
   }
 }
 
-/// Such as "float32".
+/// The type's name, such as "float32".
 [[nodiscard]] std::string_view name_of(DType dtype) noexcept;
 
-/// The bytes of one element.
+/// The size of one element in bytes.
 [[nodiscard]] std::size_t size_of(DType dtype) noexcept;
 
 }  // namespace distinit

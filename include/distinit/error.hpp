@@ -15,7 +15,8 @@ enum class ErrorKind {
   rank_left,   ///< A rank ended while others needed it. The job cannot go on.
 };
 
-/// What every distinit call throws. A collective call throws the same one on every rank.
+/// The exception that distinit's calls throw. A collective call throws the same error on every
+/// rank.
 class Error : public std::runtime_error {
  public:
   Error(ErrorKind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}
@@ -26,8 +27,9 @@ class Error : public std::runtime_error {
   ErrorKind kind_;
 };
 
-/// Gives up on this rank: logs `error` once for the whole job, however many ranks caught it, and
-/// returns the status for `main` to return (2 for `ErrorKind::input`, else 1).
+/// Call this from the `catch` block of `main`. It ends this rank's part in the job, and logs
+/// `error` once, however many ranks have caught it. Returns the exit status for `main`: 2 for
+/// `ErrorKind::input`, and otherwise 1.
 [[nodiscard]] int report_failure(const std::exception& error) noexcept;
 
 }  // namespace distinit

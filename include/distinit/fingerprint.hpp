@@ -10,7 +10,8 @@
 
 namespace distinit {
 
-/// The 128-bit XXH3 hash of some bytes. It tells accidents apart; it does not resist forgery.
+/// The 128-bit XXH3 hash of some bytes. It detects accidental differences, but is not a
+/// cryptographic hash.
 struct Fingerprint {
   std::uint64_t high = 0;
   std::uint64_t low = 0;
@@ -29,7 +30,7 @@ template <ElementRange Range>
   return fingerprint(std::span<const std::byte>(std::as_bytes(std::span(values))));
 }
 
-/// Of the tensors' bytes laid end to end. Names, types and shapes play no part.
+/// The hash of the tensors' bytes, laid end to end. Names, types and shapes do not affect it.
 [[nodiscard]] Fingerprint fingerprint(std::span<const TensorView> tensors);
 
 }  // namespace distinit

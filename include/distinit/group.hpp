@@ -12,13 +12,13 @@ class Channel;
 struct Job;
 }  // namespace detail
 
-/// Some of the job's ranks, numbered from 0. Its members make the same collective calls on it in
-/// the same order, from one thread at a time. Groups need not keep step with each other.
+/// A subset of the job's ranks, numbered from 0. Its members make the same collective calls on it,
+/// in the same order and from one thread at a time. Different groups are independent of each other.
 ///
-/// Copies are cheap and stand for the same group. Dropping the last one does not communicate.
+/// Copies are cheap, and refer to the same group. Destroying the last copy does not communicate.
 class Group {
  public:
-  /// No group, as `split` returns to a rank that joins none. Calls on it throw.
+  /// An empty group, which `split` returns to a rank that joins none. Collectives on it throw.
   Group() noexcept = default;
 
   /// Not part of the public API.
@@ -31,14 +31,14 @@ class Group {
   [[nodiscard]] int rank() const noexcept { return rank_; }
   [[nodiscard]] int size() const noexcept { return size_; }
 
-  /// Collective, as `MPI_Comm_split`. Ranks with the same `color`, from 0 up, form a group, ordered
-  /// by `key` and then by their rank here. A rank that passes `MPI_UNDEFINED` joins none. Messages
-  /// call the group "name/color", after the label's name or else this group's. All
-  /// ranks pass the same name.
+  /// Collective, like `MPI_Comm_split`. Ranks with the same `color`, from 0 up, form a group. They
+  /// are ordered by `key`, and then by their rank in this group. A rank that passes `MPI_UNDEFINED`
+  /// joins none. Messages call the new group "name/color", where the name is the label's, or else
+  /// this group's. All ranks pass the same name.
   [[nodiscard]] Group split(int color, int key = 0, Label label = {}) const;
 
-  /// For your own MPI calls, while the group lives and until the job is finalized. Do not free
-  /// it. distinit's traffic uses another communicator.
+  /// A communicator for your own MPI calls, which distinit's messages do not use. It is valid while
+  /// the group exists and the job has not been finalized. Do not free it.
   [[nodiscard]] MPI_Comm comm() const noexcept;
 
   /// Not part of the public API.

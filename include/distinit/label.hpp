@@ -7,8 +7,8 @@
 
 namespace distinit {
 
-/// Tells one collective call from another, in messages and in the check that all ranks make the
-/// same call. Leave it out to use the caller's file and line, or pass a name.
+/// Identifies a collective call, in error messages and in the check that all ranks make the same
+/// call. Pass a name, or leave the argument out to use the caller's file and line.
 class Label {
  public:
   // NOLINTBEGIN(google-explicit-constructor): callers write a bare string, or nothing.
@@ -28,7 +28,7 @@ class Label {
 
 namespace detail {
 
-/// A `Label` that outlives the caller's name.
+/// A copy of a `Label` that owns its name, and so can outlive the caller's string.
 class StoredLabel {
  public:
   void assign(Label label) {

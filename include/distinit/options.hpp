@@ -11,6 +11,7 @@
 
 namespace distinit {
 
+/// How a rank's own seed is derived from the master seed.
 enum class SeedDerivation {
   offset,  ///< Master seed plus rank.
   hashed,  ///< Neighbouring master seeds share no rank seed.
@@ -25,6 +26,7 @@ enum class GpuOverflow {
   error,      ///< Every rank throws.
 };
 
+/// Which of the host's GPUs a rank can see.
 enum class GpuVisibility {
   narrow,  ///< The rank sees only its own GPUs.
   select,  ///< All stay visible, and the rank's own is made current.
@@ -35,14 +37,16 @@ enum class Bind { none, cores };
 
 using Seconds = std::chrono::duration<double>;
 
-/// An unset field takes its `DISTINIT_*` variable, then rank 0's value, then its default.
+/// The options of `dist_init()`. A field that is not set takes the value of its `DISTINIT_*`
+/// variable. Without that variable it takes rank 0's value, or else its default.
 struct DISTINIT_STRING_ABI Options {
   /// The master seed. By default rank 0 draws one and prints it.
   std::optional<std::uint64_t> seed{};
   std::optional<SeedDerivation> seed_derivation{};
-  /// One intra-op thread unless given, and the libraries' deterministic switches.
+  /// Turns on the libraries' deterministic switches, and makes one intra-op thread the default.
   std::optional<bool> deterministic{};
-  /// "auto", "none", "-1", indices or UUIDs such as "1,2", "free" or "free:0.5".
+  /// Which GPUs the job may use: "auto", "none", "-1", indices or UUIDs such as "1,2", "free" or
+  /// "free:0.5".
   std::optional<std::string> gpus{};
   /// How many GPUs each rank gets.
   std::optional<int> gpus_per_rank{};
@@ -54,7 +58,7 @@ struct DISTINIT_STRING_ABI Options {
   std::optional<bool> gpu_memory_growth{};
   /// Off means one intra-op and one inter-op thread.
   std::optional<bool> allow_parallel_threads{};
-  /// A count, or 0 for automatic.
+  /// A thread count, or 0 to let distinit choose one.
   std::optional<int> intra_op_threads{};
   std::optional<int> inter_op_threads{};
   std::optional<Bind> bind{};
@@ -65,20 +69,21 @@ struct DISTINIT_STRING_ABI Options {
   /// The folder, on rank 0's host, for the audit trace.
   std::optional<std::string> trace{};
   std::optional<LogLevel> log_level{};
-  /// Off keeps the libraries from multiplying floats as TensorFloat-32; on leaves that to your
-  /// program. By default it is off with `deterministic`.
+  /// Off keeps the libraries from multiplying floats as TensorFloat-32. On leaves the choice to
+  /// your program. With `deterministic`, the default is off.
   std::optional<bool> tf32{};
-  /// Signals that only make `should_stop` true, such as "TERM,USR1"; or "none".
+  /// Signals that make `should_stop` true instead of ending the rank, such as "TERM,USR1"; or
+  /// "none".
   std::optional<std::string> stop_signals{};
-  /// The same bits from PyTorch, LibTorch, NumPy and libm on any x86-64 CPU with AVX2.
+  /// Makes PyTorch, LibTorch, NumPy and libm give the same bits on any x86-64 CPU with AVX2.
   std::optional<bool> portable{};
   /// A result that is known to be wrong, or to depend on the layout, is an error. Off makes it a
   /// warning.
   std::optional<bool> strict{};
 };
 
-/// Options as a user typed them. `dist_init()` checks the values, so that a bad one on one rank
-/// fails every rank.
+/// Options as text, usually from a command line. `dist_init()` parses and checks the values, so a
+/// bad value on one rank is an error on every rank.
 class DISTINIT_STRING_ABI DISTINIT_VECTOR_ABI Flags {
  public:
   using Entry = std::pair<std::string, std::string>;

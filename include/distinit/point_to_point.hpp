@@ -5,11 +5,11 @@
 #include <distinit/label.hpp>
 #include <distinit/work.hpp>
 
-// Only the two ranks take part. One rank's sends to another pair up in order with that rank's
-// receives from it, whatever else the group does. If the two differ in type, count or name, both
-// throw. `peer` is a rank of the group.
+// These calls involve only two ranks, and `peer` is the other one's rank in the group. The sends
+// from one rank to another match the receives in order, independently of the group's collectives.
+// If a send and its receive differ in type, count or name, both ranks throw.
 //
-// A send waits for its receive, at any size. Two ranks that send to each other use `send_async`.
+// A send waits for its receive, at any size. So two ranks that send to each other use `send_async`.
 
 namespace distinit {
 
@@ -23,7 +23,7 @@ Work send_async(const Group& group, Range&& values, int peer, Label label = {}) 
   return detail::send(group, detail::values_of(values), peer, label, detail::Mode::async);
 }
 
-/// Fills `values`, which must be as many as were sent.
+/// Fills `values`, which must have as many elements as were sent.
 template <detail::WritableValues Range>
 void receive(const Group& group, Range&& values, int peer, Label label = {}) {
   detail::receive(group, detail::values_of(values), peer, label, detail::Mode::blocking).wait();

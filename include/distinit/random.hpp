@@ -25,14 +25,15 @@ void fill(Source source, std::uint64_t position, const Map& map,
 
 }  // namespace detail::draw
 
-/// 2^64 random draws, fixed by the master seed and the stream's name. They are the same under any
-/// compiler, on any CPU, in a CUDA kernel and in every later release.
+/// A sequence of 2^64 random draws, determined by the master seed and the stream's name. The draws
+/// are the same under any compiler, on any CPU, in a CUDA kernel and in every later release.
 ///
 ///     RandomStream(dist, "weights").fill(weights, Normal(0.0F, 0.02F));
 ///     RandomStream(dist, "dropout").for_leaf(step, leaf).fill(mask, Bernoulli(0.9));
 ///
-/// A stream is a value of 24 bytes: asking for it again starts it again, and nothing needs saving.
-/// Each draw takes one position, whatever its distribution. No call communicates or throws.
+/// A stream is a value of 24 bytes. Constructing it again gives the same draws again, so a
+/// checkpoint need not save it. Each draw takes one position, whatever its distribution. No call
+/// communicates or throws.
 class RandomStream {
  public:
   /// The stream for `purpose` that all ranks share.
@@ -47,7 +48,7 @@ class RandomStream {
     return child(Tag::step, step).child(Tag::leaf, leaf);
   }
 
-  /// For one sample, whichever leaf holds it. `step` may as well count epochs.
+  /// For one sample, whichever micro-batch holds it. `step` may also be the number of an epoch.
   [[nodiscard]] DISTINIT_HOST_DEVICE RandomStream for_sample(std::uint64_t step,
                                                              std::uint64_t sample) const noexcept {
     return child(Tag::step, step).child(Tag::sample, sample);
@@ -58,7 +59,7 @@ class RandomStream {
     return child(Tag::seed, seed);
   }
 
-  /// For one rank. A result that depends on it depends on the number of ranks.
+  /// For one rank. A result that uses this stream depends on the number of ranks.
   [[nodiscard]] DISTINIT_HOST_DEVICE RandomStream for_rank(int rank) const noexcept {
     return child(Tag::rank, static_cast<std::uint64_t>(rank));
   }
@@ -70,7 +71,8 @@ class RandomStream {
   /// Skips draws, in constant time.
   DISTINIT_HOST_DEVICE void discard(std::uint64_t draws) noexcept { position_ += draws; }
 
-  /// What `fill` would write to element `ahead`, in constant time and without moving on.
+  /// The value that `fill` would write to element `ahead`. Takes constant time, and does not change
+  /// the position.
   template <class Map>
   [[nodiscard]] DISTINIT_HOST_DEVICE typename Map::Value peek(
       std::uint64_t ahead, const detail::Distribution<Map>& distribution) const noexcept {
@@ -112,7 +114,8 @@ class RandomStream {
     }
   }
 
-  // A standard random bit generator. The distributions of <random> differ between libraries.
+  // A stream is also a uniform random bit generator for the standard library. Note that the
+  // distributions of <random> give different values in different standard libraries.
   using result_type = std::uint64_t;
   [[nodiscard]] DISTINIT_HOST_DEVICE static constexpr result_type min() noexcept { return 0; }
   [[nodiscard]] DISTINIT_HOST_DEVICE static constexpr result_type max() noexcept { return ~min(); }

@@ -21,12 +21,12 @@ struct SamplerOptions {
   std::string_view purpose = "samples";
 };
 
-/// Says which samples each leaf of each step trains on: one shuffle of the whole data set for each
-/// epoch, cut into steps and leaves. An epoch has every sample exactly once, and its last step may
-/// be short. Steps count from 0 through all epochs.
+/// Assigns samples to the leaves (micro-batches) of each step. It shuffles the whole data set once
+/// for each epoch, and cuts that order into steps and leaves. An epoch has every sample exactly
+/// once, so its last step may be short. Steps count from 0 through all epochs.
 ///
-/// A sampler knows no ranks and has no state, so any step can be asked for at any time, from any
-/// thread, in constant memory. No call communicates. An argument out of range throws.
+/// A sampler does not depend on the ranks, and has no state. You can ask for any step at any time
+/// and from any thread, in constant memory. No call communicates. An argument out of range throws.
 class Sampler {
  public:
   Sampler(const Context& dist, const SamplerOptions& options);
@@ -36,10 +36,10 @@ class Sampler {
   /// Steps and epochs count from 0.
   [[nodiscard]] std::int64_t epoch_of(std::int64_t step) const;
 
-  /// How many samples all leaves of `step` hold together: what to divide their sum by.
+  /// The number of samples in all leaves of `step`. Divide the step's sum by it to get a mean.
   [[nodiscard]] std::int64_t batch_size(std::int64_t step) const;
 
-  /// The numbers of one leaf's samples. The leaves of a step differ in size by one at most, so in a
+  /// The indices of one leaf's samples. The leaves of a step differ in size by at most one, so in a
   /// short step some may be empty.
   [[nodiscard]] DISTINIT_VECTOR_ABI std::vector<std::int64_t> samples(std::int64_t step,
                                                                       int leaf) const;

@@ -12,9 +12,9 @@
 #include <span>
 #include <vector>
 
-// Two sums of one size could be mistaken for each other, so without a name all ranks must reach a
-// sum or another reduction (or make a TreeSum) on the same source line. To sum from different
-// branches, give both one name.
+// Two sums of the same size could be mistaken for each other. So all ranks must call an unnamed
+// reduction, or construct an unnamed `TreeSum`, on the same source line. To sum from different
+// branches, give both calls the same name.
 
 namespace distinit {
 
@@ -26,11 +26,14 @@ class TreeSumState;
 using LeafRange = std::ranges::iota_view<int, int>;
 
 /// The consecutive leaves, out of `leaves`, that this rank computes. There may be none.
-[[nodiscard]] LeafRange leaves_of(const Context& group, int leaves);
+[[nodiscard]] LeafRange leaves_of(const Group& group, int leaves);
 
-/// Adds a fixed number of leaves (micro-batches) in one fixed tree, so that the total has the same
-/// bits on any number of ranks. 16-bit floats add as float32 and round once. A NaN in the total is
-/// the canonical quiet NaN. Holds O(log leaves) buffers, and can be used again after `finish`.
+/// Adds a fixed number of leaves (micro-batches) in a fixed binary tree, so that the total has the
+/// same bits on any number of ranks. Each rank adds `my_leaves()` in order, and then all ranks call
+/// `finish`. After that the object can be used for the next step.
+///
+/// 16-bit floats are added as float32, and rounded once. A NaN in the total is the canonical quiet
+/// NaN. The object holds O(log leaves) buffers.
 template <Summable T>
 class TreeSum {
  public:
@@ -47,8 +50,8 @@ class TreeSum {
   /// The leaves that this rank computes. There may be none.
   [[nodiscard]] LeafRange my_leaves() const noexcept;
 
-  /// Takes the next of `my_leaves()`; `values` can be reused at once. Does not communicate. Throws,
-  /// and changes nothing, if the leaf is out of order or of the wrong size.
+  /// Adds the next of `my_leaves()`. You can reuse `values` at once. Does not communicate. Throws,
+  /// and changes nothing, if the leaf is out of order or has the wrong size.
   void add(int leaf, std::span<const T> values);
 
   /// The same for a list. An empty span stands for a tensor of zeros.
@@ -59,7 +62,7 @@ class TreeSum {
   void finish(std::span<T> total);
   void finish(std::span<const std::span<T>> totals);
 
-  /// The same in flight. Until the `Work` has finished, `add` and `finish` throw and `reset` does
+  /// Starts `finish`. Until the `Work` has finished, `add` and `finish` throw, and `reset` does
   /// nothing.
   Work finish_async(std::span<T> total);
   Work finish_async(std::span<const std::span<T>> totals);
@@ -76,14 +79,8 @@ class TreeSum {
   std::shared_ptr<detail::TreeSumState<T>> state_;
 };
 
-/// Collective. Sums in place, with rank r as leaf r of the tree. The bits do not depend on hosts or
-/// placement, but they do depend on the number of ranks.
-void allreduce_sum(const Context& group, std::span<float> values, Label label = {});
-void allreduce_sum(const Context& group, std::span<double> values, Label label = {});
-void allreduce_sum(const Context& group, std::span<Float16> values, Label label = {});
-void allreduce_sum(const Context& group, std::span<BFloat16> values, Label label = {});
-
-/// Collective. Reduces in place, in the order of `allreduce_sum`, whose bits `Op::sum` gives.
+/// Collective. Reduces in place, in the order of `TreeSum`'s tree with rank r as leaf r. The bits
+/// do not depend on hosts or placement, but they do depend on the number of ranks.
 template <detail::WritableValues Range>
   requires Element<std::ranges::range_value_t<Range>>
 void allreduce(const Group& group, Range&& values, Op op = Op::sum, Label label = {}) {
@@ -94,6 +91,12 @@ template <detail::WritableValues Range>
   requires Element<std::ranges::range_value_t<Range>>
 Work allreduce_async(const Group& group, Range&& values, Op op = Op::sum, Label label = {}) {
   return detail::allreduce(group, detail::values_of(values), op, label, detail::Mode::async);
+}
+
+/// Collective. The same as `allreduce` with `Op::sum`, for a range of floats or for a
+/// `{pointer, count}`.
+inline void allreduce_sum(const Group& group, detail::Summands values, Label label = {}) {
+  detail::allreduce(group, values, Op::sum, label, detail::Mode::blocking).wait();
 }
 
 /// Collective. Sets `shard` to this rank's part of the sum, with the bits that `allreduce` gives
@@ -128,9 +131,8 @@ Work reduce_scatter_sum_async(const Group& group, Range&& values, detail::Vector
 
 /// Collective. The sum of all ranks' values as if computed exactly and rounded once to nearest, so
 /// it does not depend on how they are split or ordered. Ranks may pass any number of values.
-[[nodiscard]] double exact_sum(const Context& group, std::span<const double> values,
+[[nodiscard]] double exact_sum(const Group& group, std::span<const double> values,
                                Label label = {});
-[[nodiscard]] double exact_sum(const Context& group, std::span<const float> values,
-                               Label label = {});
+[[nodiscard]] double exact_sum(const Group& group, std::span<const float> values, Label label = {});
 
 }  // namespace distinit

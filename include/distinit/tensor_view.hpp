@@ -12,12 +12,12 @@
 
 namespace distinit {
 
-/// Elements that lie side by side: a span, a vector, an array.
+/// A contiguous range of elements that have a `DType`: a span, a vector or an array.
 template <class Range>
 concept ElementRange = std::ranges::contiguous_range<Range> && std::ranges::sized_range<Range> &&
                        Element<std::ranges::range_value_t<Range>>;
 
-/// A dense tensor in host memory, which it does not own.
+/// A view of a dense tensor in host memory. The view does not own the memory.
 struct DISTINIT_STRING_ABI DISTINIT_VECTOR_ABI TensorView {
   std::string name{};
   DType dtype = DType::uint8;

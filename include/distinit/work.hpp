@@ -8,28 +8,31 @@ namespace detail {
 struct Operation;
 }
 
-/// An operation in flight. Leave its buffers alone, and keep them alive, until it has finished.
+/// The handle of an asynchronous operation. Until the operation has finished, keep its buffers
+/// alive and do not touch them.
 ///
-/// A group's collectives run in the order in which they were started, and may be waited for in any
-/// order. They advance while you compute if MPI runs with `MPI_THREAD_MULTIPLE`, as it does when
-/// `dist_init()` starts it. Otherwise they advance whenever this rank tests or waits for anything.
+/// A group's collectives run in the order in which they were started, and you may wait for them in
+/// any order. They advance while you compute if MPI runs with `MPI_THREAD_MULTIPLE`, as it does
+/// when `dist_init()` starts it. Otherwise they advance whenever this rank tests or waits for
+/// anything.
 class [[nodiscard]] Work {
  public:
-  /// One that has finished.
+  /// A `Work` that has already finished.
   Work() noexcept;
   /// Not part of the public API.
   explicit Work(std::unique_ptr<detail::Operation> operation) noexcept;
 
   Work(Work&&) noexcept;
-  /// These two wait for an unfinished operation, and log an error that nobody has seen.
+  /// Assignment and destruction wait for an unfinished operation. If it has failed and neither
+  /// `test` nor `wait` has thrown the error, they log it.
   Work& operator=(Work&&) noexcept;
   ~Work();
 
-  /// Whether it has finished. Does not block. Throws as `wait` does; a loop that only tests has the
-  /// same deadline.
+  /// Whether the operation has finished. Does not block. Throws as `wait` does, and a loop of tests
+  /// has the same deadline as a wait.
   [[nodiscard]] bool test();
 
-  /// Returns once it has finished. Throws what the blocking call would have, each time.
+  /// Returns once the operation has finished. If it has failed, every call throws its error.
   void wait();
 
   /// Not part of the public API. Null for a blocking collective's.

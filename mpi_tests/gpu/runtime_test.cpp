@@ -261,13 +261,13 @@ TEST_CASE("gpu-check sees an abort, and leaves NCCL alone once it has hung", "[l
 
 TEST_CASE("the inventory knows a GPU by its UUID, whatever MPI takes for a host") {
   using detail::device::GpuReport;
-  const detail::Roster roster{.host_of = {0, 1, 1}, .host_names = {"a", "b"}};
+  const detail::HostMap host_map{.host_of = {0, 1, 1}, .host_names = {"a", "b"}};
   const GpuReport first{.uuid = "GPU-1", .pci_bus_id = "0000:3b:00.0"};
   const GpuReport second{.uuid = "GPU-2", .pci_bus_id = "0000:3b:00.0"};
-  CHECK_THAT(make_inventory(std::vector{first, second, first}, roster).shared_gpus,
+  CHECK_THAT(make_inventory(std::vector{first, second, first}, host_map).shared_gpus,
              contains("ranks 0,2") && contains("GPU-1"));
 
-  const auto inventory = make_inventory(std::vector{first, GpuReport{}, second}, roster);
+  const auto inventory = make_inventory(std::vector{first, GpuReport{}, second}, host_map);
   CHECK(inventory.shared_gpus.empty());
   CHECK(inventory.members == std::vector{0, 2});
   CHECK_THAT(inventory.host_fallback_reason, contains("no GPU for rank 1"));

@@ -110,7 +110,7 @@ TEMPLATE_TEST_CASE("a device allreduce_sum has the CPU's bits", "", float, doubl
 
 TEST_CASE("a device sum in three stages has the CPU's bits", "[.stages]") {
   const Context& dist = job();
-  const std::vector<int>& host_of = detail::channel_of(dist).roster().host_of;
+  const std::vector<int>& host_of = detail::channel_of(dist).host_map().host_of;
   REQUIRE(detail::make_schedule(dist.size(), dist.size(), dist.rank(), host_of).size() == 3);
   REQUIRE(cuda::world_communicator(dist).size() == dist.size());
   check_tree_sum<float>(dist.size(), 5003, Stream());

@@ -85,7 +85,7 @@ TEST_CASE("a rank that waits polls MPI from the start, and does not sleep while 
 
 TEST_CASE("ranks with different versions are named") {
   CHECK_THAT(run_disturbed("2", {"unequal-versions"}).out,
-             contains("has distinit 1.2.3, but rank 1 (host) has 0.1.0"));
+             contains("rank 0 has distinit 1.2.3") && contains("rank 1 has 0.4.0"));
 }
 
 }  // namespace

@@ -138,17 +138,14 @@ void exits_in_handler(const distinit::Flags& flags) {
   barrier(dist);
 }
 
-/// The signal finds rank 1 in MPI's own code, which then blocks as if it held a lock.
+/// The signal finds rank 1 in one of distinit's MPI calls. MPI then blocks as if it held a lock.
 void exits_inside_mpi(const distinit::Flags& flags) {
   const Context& dist = start(flags);
   exit_at_alarm();
   if (dist.rank() == 1) {
-    before_send = pause;
-    MPI_Op raising{};
-    MPI_Op_create([](void*, void*, int*, MPI_Datatype*) { std::raise(SIGALRM); }, 1, &raising);
-    const int term = 0;
-    int total = 0;
-    MPI_Reduce_local(&term, &total, 1, MPI_INT, raising);
+    before_send = [is_locked = false]() mutable {
+      return std::exchange(is_locked, true) ? pause() : std::raise(SIGALRM);
+    };
   }
   barrier(dist);
 }
@@ -212,12 +209,8 @@ void busy_mpi(const distinit::Flags& flags) {
 
 void unequal_versions(const distinit::Flags& flags) {
   const Context& dist = start(flags);
-  distinit::detail::Job& job = dist.job();
-  const distinit::detail::Members members{
-      .roster = {{0, 0}, {"host"}}, .rank = dist.rank(), .id = 1, .tag_ranges = {9}};
-  distinit::detail::Channel channel(*job.connection, *job.progress, members, {},
-                                    dist.rank() == 0 ? 10203 : 0);
-  show_refusal([&] { channel.agree({.kind = "dist_init"}); });
+  const distinit::detail::Comm& world = dist.job().connection->world();
+  show_refusal([&] { require_same_version(world, dist.rank() == 0 ? 10203 : 400); });
 }
 
 }  // namespace

@@ -83,6 +83,42 @@ def test_work_advances_alone_in_any_order_and_keeps_its_arrays(job):
         assert "of 3 float64" in message
 
 
+def test_a_continuation_runs_when_its_work_finishes_or_times_out_although_nobody_waits(job):
+    def rank():
+        import queue
+
+        import numpy as np
+
+        import distinit
+        from distinit import _continuations
+
+        dist = distinit.init(seed=1, collective_timeout=1)
+        outcomes = queue.Queue()
+
+        def receive_twice():
+            try:
+                for _ in range(2):
+                    work = distinit.receive_async(dist, np.empty(1, int), 0)
+                    while not work.test():
+                        outcomes.put("suspended")
+                        yield work
+                    outcomes.put(work.wait().item())
+            except distinit.Error as error:
+                outcomes.put(error.kind.name)
+
+        def next_outcome():
+            while (outcome := outcomes.get(timeout=100)) == "suspended":
+                pass
+            return outcome
+
+        _continuations.start(receive_twice())
+        assert outcomes.get(timeout=100) == "suspended"
+        distinit.send_async(dist, np.array([7]), 0)
+        return [next_outcome(), next_outcome()]
+
+    assert job(None, rank, **LIMIT).results == [[7, "timeout"]]
+
+
 def test_a_dropped_work_has_no_deadline(job):
     def rank():
         import time

@@ -25,7 +25,7 @@ std::string audit_error(const std::vector<TensorView>& tensors,
 }
 
 std::string named_ranks(const std::vector<int>& ranks) {
-  return detail::channel_of(job()).roster().describe(ranks);
+  return detail::channel_of(job()).host_map().describe(ranks);
 }
 
 std::string all_ranks_but(int odd) {

@@ -96,7 +96,7 @@ TEST_CASE("TreeSum gives the serial tree's bits for random counts") {
 
 TEST_CASE("a sum in three stages gives the serial tree's bits", "[.stages]") {
   const Context& dist = job();
-  const std::vector<int>& host_of = detail::channel_of(dist).roster().host_of;
+  const std::vector<int>& host_of = detail::channel_of(dist).host_map().host_of;
   REQUIRE(detail::make_schedule(dist.size(), dist.size(), dist.rank(), host_of).size() == 3);
   check_tree_sum<float>(dist.size(), 1100001);
   check_tree_sum<BFloat16>(2 * dist.size(), 1001);

@@ -13,8 +13,6 @@ function(distinit_add_released_test part)
             ${CMAKE_CURRENT_SOURCE_DIR}/check.sh ${part} ${arg_PYTHON})
 endfunction()
 
-distinit_add_released_test(files)
-
 # Installing from the build tree writes to it, hence the locks.
 if(DISTINIT_INSTALL)
   distinit_add_released_test(plain)

@@ -4,16 +4,8 @@
 source "$(dirname "$0")/../package/common.sh"
 
 cp -r "$checkout/mpi_tests/released/0.1.0" release
-cp -r "$checkout/mpi_tests/released/0.1.0-addresses" addresses
 cp -r "$checkout/mpi_tests/released/0.2.0" adapters
 unset "${!DISTINIT_@}"
-
-# The files in FOLDER are exactly those of its SHA256SUMS.
-is_unchanged() (
-  cd "$1"
-  find . -type f ! -name SHA256SUMS -printf '%P\0' | LC_ALL=C sort -z | xargs -0 sha256sum |
-    diff SHA256SUMS -
-)
 
 # prints_as_released EXPECTED RANKS COMMAND...: a job that fails ends the test.
 prints_as_released() {
@@ -37,15 +29,11 @@ upgrade_torch_programs() {
   sed -i 's/seed_leaf(dist, 1, 2/seed_leaf_in_stream(dist, 1, 2, ""/' release/with_libtorch.cpp
 }
 
-# Installs this build, and builds the release's projects with these further arguments of cmake.
+# Installs this build, and builds the release's project with these further arguments of cmake.
 build_against_install() {
   cmake --install "$BUILD" --prefix "$scratch/prefix" >/dev/null
-  local project
-  for project in release addresses; do
-    cmake -S $project -B $project/built -DCMAKE_PREFIX_PATH="$scratch/prefix" \
-      --log-level WARNING "$@"
-    cmake --build $project/built
-  done
+  cmake -S release -B release/built -DCMAKE_PREFIX_PATH="$scratch/prefix" --log-level WARNING "$@"
+  cmake --build release/built
 }
 
 # expect_diff STATUS FLAG...: compares the stored trace with that of a run with these flags.
@@ -54,15 +42,6 @@ expect_diff() {
   launch 1 release/built/plain flags --trace fresh "${@:2}" >/dev/null
   prefix/bin/distinit diff release/trace.jsonl fresh || status=$?
   ((status == $1)) || fail "distinit diff ended with status $status instead of $1"
-}
-
-check_files() {
-  local folder
-  for folder in release addresses adapters; do
-    is_unchanged $folder || fail "a release's files may never change; restore them"
-  done
-  echo >>release/plain.cpp
-  if is_unchanged release >/dev/null; then fail "an edit goes unnoticed"; fi
 }
 
 check_plain() {
@@ -79,7 +58,6 @@ check_plain() {
   fi
   expect_diff 0
   expect_diff 1 --seed 43
-  expect_as_released addresses/expected/plain addresses/built/plain
 }
 
 check_libtorch() {

@@ -26,9 +26,9 @@ RankState leaving(std::string reason) {
 }
 
 /// What rank 0 concludes.
-detail::Verdict verdict_on(const States& states) {
-  const detail::Roster roster{std::vector<int>(states.size()), {"h"}};
-  return diagnose_stall(*states[0], Seconds(5), states, roster);
+detail::Fault verdict_on(const States& states) {
+  const detail::HostMap host_map{std::vector<int>(states.size()), {"h"}};
+  return diagnose_stall(*states[0], Seconds(5), states, host_map);
 }
 
 TEST_CASE("a wait is followed through other groups to the silent rank") {

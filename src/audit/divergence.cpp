@@ -131,7 +131,7 @@ std::string own_complaint(Channel& channel, int root, std::span<const Record> re
   const ElementComparison found =
       compare_with(channel, root, comparable ? &tensors[index] : nullptr);
 
-  const int root_in_job = channel.roster().job_rank(root);
+  const int root_in_job = channel.host_map().job_rank(root);
   if (!comparable) return fmt::format("|{}, where rank {} has {}", form, root_in_job, their_form);
   if (found.differing == 0) return "|the name differs past the part shown";
   const TensorView& tensor = tensors[index];
@@ -142,7 +142,7 @@ std::string own_complaint(Channel& channel, int root, std::span<const Record> re
                      found.differing == 1 ? "differs" : "differ");
 }
 
-void explain(Divergence& divergence, const Roster& roster, std::span<const Ranks> sides,
+void explain(Divergence& divergence, const HostMap& host_map, std::span<const Ranks> sides,
              std::span<const std::string> complaints) {
   Ranks others;
   for (const Ranks& side : sides.subspan(1)) others.insert(others.end(), side.begin(), side.end());
@@ -150,8 +150,8 @@ void explain(Divergence& divergence, const Roster& roster, std::span<const Ranks
   const bool tied = sides[0].size() == sides[1].size();
   divergence.message =
       fmt::format("ranks disagree at step {} on {}: {} {} from {}{}", divergence.step,
-                  in_quotes(divergence.tensor), roster.describe(others),
-                  others.size() == 1 ? "differs" : "differ", roster.describe(sides[0]),
+                  in_quotes(divergence.tensor), host_map.describe(others),
+                  others.size() == 1 ? "differs" : "differ", host_map.describe(sides[0]),
                   tied ? ", and no side has a majority" : "");
 
   divergence.ranks = others;
@@ -166,7 +166,7 @@ void explain(Divergence& divergence, const Roster& roster, std::span<const Ranks
     }
     if (side > sides_shown) continue;
     divergence.message +=
-        fmt::format("\n  {}: {}", roster.describe(sides[side]), complaint.substr(bar + 1));
+        fmt::format("\n  {}: {}", host_map.describe(sides[side]), complaint.substr(bar + 1));
   }
   if (sides.size() - 1 > sides_shown) {
     divergence.message +=
@@ -208,7 +208,7 @@ Divergence locate_divergence(Channel& channel, std::int64_t step, std::span<cons
       .step = step, .tensor = shared_text_from(channel, namer, present ? records[index].name : "")};
   const std::vector<std::string> complaints =
       channel.gather(own_complaint(channel, root, records, tensors, index));
-  if (channel.rank() == 0) explain(divergence, channel.roster(), sides, complaints);
+  if (channel.rank() == 0) explain(divergence, channel.host_map(), sides, complaints);
   return divergence;
 }
 

@@ -48,9 +48,9 @@ std::string one_line(const HeaderJson& json) {
 }
 
 /// The ranks of each host, such as "2+1".
-std::string layout_of(const Roster& roster) {
-  std::vector<int> sizes(roster.host_names.size());
-  for (const int host : roster.host_of) ++sizes[host];
+std::string layout_of(const HostMap& host_map) {
+  std::vector<int> sizes(host_map.host_names.size());
+  for (const int host : host_map.host_of) ++sizes[host];
   std::string layout;
   for (const int size : sizes) layout += (layout.empty() ? "" : "+") + std::to_string(size);
   return layout;
@@ -104,15 +104,15 @@ std::string rank_setting(const Context& dist) {
 }
 
 std::string trace_header(const Context& dist, std::span<const std::string> settings) {
-  const Roster& roster = channel_of(dist).roster();
+  const HostMap& host_map = channel_of(dist).host_map();
   HeaderJson options = HeaderJson::object();
   for (const auto& [name, value] : option_texts(dist.options())) options[name] = value;
   return one_line({{"type", "header"},
                    {"format", trace_format},
                    {"seed", std::to_string(dist.master_seed())},
                    {"ranks", dist.size()},
-                   {"layout", layout_of(roster)},
-                   {"hosts", roster.host_names},
+                   {"layout", layout_of(host_map)},
+                   {"hosts", host_map.host_names},
                    {"adapters_count_from", 1},
                    {"options", options},
                    {"groups", groups_of(settings)}});

@@ -116,18 +116,18 @@ std::string doctor_json(const Placement& job, const Diagnoses& found) {
 }
 
 std::string doctor_text(const Placement& job, const Diagnoses& found) {
-  const detail::Roster roster = roster_of(job);
+  const detail::HostMap host_map = host_map_of(job);
   std::vector<std::vector<std::string>> rows;
   for (const auto& [name, value] : build_features()) rows.push_back({name, value});
   if (!job.facts.empty()) {
     const std::string& launcher = job.facts.front().launcher.name;
     rows.push_back({"job", fmt::format("{} on {}, started by {}", counted(job.facts.size(), "rank"),
-                                       counted(roster.host_names.size(), "host"),
+                                       counted(host_map.host_names.size(), "host"),
                                        launcher.empty() ? "no launcher" : launcher)});
   }
   rows.emplace_back();
   for (const Diagnosis& finding : found) {
-    std::string text = finding.ranks.empty() ? "" : roster.describe(finding.ranks) + ": ";
+    std::string text = finding.ranks.empty() ? "" : host_map.describe(finding.ranks) + ": ";
     text += finding.message + (finding.remedy.empty() ? "" : "\n-> " + finding.remedy);
     std::string label = severity_names.at(static_cast<std::size_t>(finding.severity));
     for (const std::string_view line : detail::split(text, '\n')) {

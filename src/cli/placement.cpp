@@ -101,14 +101,15 @@ std::string placement_table(const Placement& placement) {
                      detail::counted(hosts, "host"), master_seed_of(placement), aligned(rows));
 }
 
-detail::Roster roster_of(const Placement& placement) {
-  detail::Roster roster;
+detail::HostMap host_map_of(const Placement& placement) {
+  detail::HostMap host_map;
   for (const detail::RankFacts& rank : placement.facts) {
-    roster.host_of.push_back(rank.node_rank);
-    roster.host_names.resize(std::max<std::size_t>(roster.host_names.size(), rank.node_rank + 1));
-    roster.host_names[rank.node_rank] = rank.host;
+    host_map.host_of.push_back(rank.node_rank);
+    host_map.host_names.resize(
+        std::max<std::size_t>(host_map.host_names.size(), rank.node_rank + 1));
+    host_map.host_names[rank.node_rank] = rank.host;
   }
-  return roster;
+  return host_map;
 }
 
 std::string aligned(std::span<const std::vector<std::string>> rows) {

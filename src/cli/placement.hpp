@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "plan/plan.hpp"
-#include "transport/roster.hpp"
+#include "transport/host_map.hpp"
 
 // Prints the GPUs, CPUs, threads and seed of each rank, for `info` and `plan`.
 
@@ -20,7 +20,7 @@ using detail::Placement;
 
 [[nodiscard]] std::string placement_table(const Placement& placement);
 
-[[nodiscard]] detail::Roster roster_of(const Placement& placement);
+[[nodiscard]] detail::HostMap host_map_of(const Placement& placement);
 
 /// Rows of cells as aligned columns. A row's last cell may run on past its column.
 [[nodiscard]] std::string aligned(std::span<const std::vector<std::string>> rows);

@@ -87,7 +87,7 @@ void throw_planned_errors(const Placement& placement) {
   for (const detail::RankPlan& plan : placement.plans) {
     by_rank.push_back(fmt::to_string(fmt::join(plan.findings.errors, "; ")));
   }
-  if (const std::string errors = roster_of(placement).fold(by_rank); !errors.empty()) {
+  if (const std::string errors = host_map_of(placement).fold(by_rank); !errors.empty()) {
     detail::fail_input("this job would not start\n  {}", printable(errors));
   }
 }

@@ -12,7 +12,7 @@
 namespace distinit::detail {
 
 Activity::Activity() {
-  // So that a steady step allocates nothing.
+  // Reserve room in the strings, so that recording a call allocates nothing.
   const std::string room(128, ' ');
   for (Entry& entry : entries_) {
     entry.call.assign({.kind = room, .label = room, .arguments = room});

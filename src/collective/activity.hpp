@@ -17,7 +17,7 @@ namespace distinit::detail {
 
 struct Queue;
 
-/// A thread as Linux knows it, and as Python does.
+/// The two ids of a thread: Linux's, and the pthread handle, which Python uses.
 struct ThreadId {
   pid_t in_kernel = 0;
   pthread_t handle = 0;
@@ -27,36 +27,38 @@ struct ThreadId {
 struct Waits {
   Clock::duration period{};
   Clock::duration waited{};
-  /// Without the longest few waits, such as that for a checkpoint.
+  /// `waited` without the few longest waits, such as a wait for a checkpoint.
   Clock::duration waited_regularly{};
-  /// Its part of the work: the leaves that it has of the latest sum.
+  /// The rank's share of the work: how many leaves of the most recent sum it has computed.
   int share = 1;
 };
 
-/// What this rank has done lately. The notes are made under the job's lock, and read without it,
-/// since a rank may be stuck while it holds that lock.
+/// A record of this rank's recent calls and waits, from which src/watch reports stuck and slow
+/// ranks. The `note_` functions write it, mostly under the job's lock. Readers do not need that
+/// lock, since a rank may be stuck while it holds the lock.
 class Activity {
  public:
   Activity();
 
-  /// The queue's operation begins.
+  /// Records that the queue's current operation begins.
   void note_call(const Queue& queue);
-  /// It is in a call, and running.
+  /// Records a sign of life from a thread that is inside a call.
   void note_poll() { polls_.store(polls_.load(relaxed) + 1, relaxed); }
-  /// A wait may be noted in parts, with one `id` other than 0.
+  /// Records time spent waiting. Consecutive notes with the same non-zero `id` are parts of one
+  /// wait.
   void note_wait(Clock::duration time, std::uint64_t id = 0);
   void note_caller();
   void note_share(int leaves) { share_.store(leaves, relaxed); }
 
-  /// Changes whenever one of the first three is called.
+  /// A counter that changes with each `note_call`, `note_poll` and `note_wait`.
   [[nodiscard]] std::uint64_t polls() const { return polls_.load(relaxed); }
   /// The thread that last made a collective call, or zeros.
   [[nodiscard]] ThreadId caller() const {
     return {caller_.load(relaxed), caller_handle_.load(relaxed)};
   }
-  /// Oldest first.
+  /// Descriptions of the most recent calls, oldest first.
   [[nodiscard]] std::vector<std::string> last_calls() const;
-  /// Since it was last taken.
+  /// Returns the waits since the previous call of this function.
   [[nodiscard]] Waits take_waits();
 
  private:
@@ -80,7 +82,7 @@ class Activity {
 
   Clock::time_point period_start_ = Clock::now();
   Clock::duration waited_{};
-  /// Without the latest wait, which may go on.
+  /// These exclude the latest wait, which may still grow.
   std::array<Clock::duration, 4> longest_waits_{};
   Clock::duration latest_wait_{};
   std::uint64_t latest_id_ = 0;

@@ -1,3 +1,6 @@
+// The allgather for host memory. A rank's contribution is called its block. Small blocks travel in
+// the exchange that opens the collective, and large ones through `BlockExchange`.
+
 #include "collective/allgather.hpp"
 
 #include <algorithm>
@@ -13,14 +16,16 @@
 namespace distinit::detail {
 namespace {
 
-/// Opens an allgather. The blocks follow it for as long as they fit, so that a small allgather is
-/// over once its call has been checked.
+/// The payload that opens an allgather: the shortest, longest and total size of the blocks so far.
+/// The blocks themselves follow the header as long as all of them fit. So a small allgather is
+/// complete once its call has been checked.
 struct GatherHeader {
   std::uint64_t shortest;
   std::uint64_t longest;
   std::uint64_t total;
   std::uint64_t lacks_host_memory;
 
+  /// How many bytes of blocks follow this header.
   [[nodiscard]] std::size_t carried() const {
     return total <= Channel::max_payload - sizeof(GatherHeader) ? total : 0;
   }
@@ -43,7 +48,7 @@ struct GatherHeader {
                             std::max(first.longest, second.longest), first.total + second.total,
                             first.lacks_host_memory | second.lacks_host_memory};
     if (both.carried() > 0) {
-      // The upper blocks first, since the result may lie on them.
+      // The upper blocks move first, since `result` may be the same buffer as `upper`.
       std::memmove(result + sizeof both + first.total, upper + sizeof both, second.total);
       if (result != lower) std::memcpy(result + sizeof both, lower + sizeof both, first.total);
     }
@@ -51,8 +56,9 @@ struct GatherHeader {
   }
 };
 
-/// Fills in the blocks of all ranks. Each goes to one proxy in every other run, and then each
-/// member of a run passes what it holds through its outbox.
+/// Gives every rank the blocks of all ranks, in two phases. First each rank sends its block over
+/// MPI to one proxy in every other `HostRun`. Then the members of a run pass all blocks that they
+/// hold to each other, in pieces, through their outboxes in shared memory.
 class BlockExchange {
  public:
   /// Rank r's block is `all` from `offsets[r]` to `offsets[r + 1]`.
@@ -83,8 +89,9 @@ class BlockExchange {
   }
 
  private:
-  /// On one host, short enough to stay in the cache between its writer and its readers. On several,
-  /// the network costs more than the cache saves, and fewer rounds leave more time to serve it.
+  /// On one host, a piece is small enough to stay in the cache between its writer and its readers.
+  /// On several hosts, the network costs more than the cache saves, and larger pieces leave more
+  /// time to serve the network.
   [[nodiscard]] std::size_t piece_bytes() const {
     return std::size_t{runs_.size() == 1 ? 64U : 1024U} << 10U;
   }
@@ -118,9 +125,9 @@ class BlockExchange {
     }
   }
 
-  /// Each rank puts its next piece where it has just read the other's last. A cache line then moves
-  /// between the cores once for each piece, and not twice, which halves the time where that is
-  /// slow.
+  /// A faster `share_within_run` for a group of two. Each rank writes its next piece where it has
+  /// just read the other rank's last one. A cache line then moves between the cores once for each
+  /// piece, and not twice.
   Task trade_within_pair() {
     HostMemory& memory = *channel_.host_memory();
     const int self = channel_.rank();
@@ -183,11 +190,12 @@ std::vector<std::size_t> equal_offsets(int ranks, std::size_t bytes) {
   return offsets;
 }
 
+/// If the blocks differ in size, the ranks first gather the sizes.
 Task gather_large(Channel& channel, GatherHeader header, std::span<const std::byte> own,
                   std::byte* all) {
   const int ranks = channel.size();
   const std::vector<HostRun> runs =
-      host_runs(channel.roster().host_of, header.lacks_host_memory == 0);
+      host_runs(channel.host_map().host_of, header.lacks_host_memory == 0);
   const bool are_equal = header.shortest == header.longest;
   std::vector<std::size_t> offsets =
       equal_offsets(ranks, are_equal ? own.size() : sizeof(std::size_t));
@@ -226,8 +234,14 @@ Work allgather_as(const Group& group, const Call& call, Values values, Result re
 }
 
 Work allgather(const Group& group, Values values, Result result, Label label, Mode mode) {
-  const JoiningCall call("allgather", label, values, result);
-  return allgather_as(group, call.get(), values, result, mode);
+  return allgather_as(group,
+                      {.kind = "allgather",
+                       .label = label,
+                       .dtype = values.dtype,
+                       .elements = std::nullopt,
+                       .arguments = describe_rows(values),
+                       .failure = overlap_problem("allgather", values, result)},
+                      values, result, mode);
 }
 
 }  // namespace distinit::detail

@@ -4,10 +4,10 @@
 
 namespace distinit::detail {
 
-/// An allgather as the data of another collective, which `call` describes.
+/// Runs an allgather on behalf of another collective. The ranks compare `call`, and errors name it.
 Work allgather_as(const Group& group, const Call& call, Values values, Result result, Mode mode);
 
-/// The same within another task. It opens `call`.
+/// The same as a part of another task. It begins by opening `call`.
 Task allgather_task(Channel& channel, const Call& call, Values values, Result result);
 
 }  // namespace distinit::detail

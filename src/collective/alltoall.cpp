@@ -12,6 +12,7 @@
 namespace distinit::detail {
 namespace {
 
+/// Says what is wrong with `counts`, or returns an empty string.
 std::string counts_problem(std::span<const std::size_t> counts, std::size_t rows, int ranks) {
   if (counts.empty()) {
     if (rows % ranks == 0) return "";
@@ -84,8 +85,16 @@ Work alltoall(const Group& group, Values values, std::span<const std::size_t> co
               Label label, Mode mode) {
   const int ranks = channel_of(group).size();
   const std::size_t rows = values.count / values.row;
-  const JoiningCall call("alltoall", label, values, result, counts_problem(counts, rows, ranks));
-  return start_on_values(group, call.get(), mode, values, result,
+  const std::string arguments = describe_rows(values);
+  std::string failure = counts_problem(counts, rows, ranks);
+  if (failure.empty()) failure = overlap_problem("alltoall", values, result);
+  const Call call{.kind = "alltoall",
+                  .label = label,
+                  .dtype = values.dtype,
+                  .elements = std::nullopt,
+                  .arguments = arguments,
+                  .failure = failure};
+  return start_on_values(group, call, mode, values, result,
                          [sizes = part_sizes(values, counts, ranks)](
                              Channel& channel, const Call& kept, Values own, Result all) {
                            return alltoall_task(channel, kept, own.bytes().data(), sizes, all);

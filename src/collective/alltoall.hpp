@@ -8,12 +8,13 @@
 
 namespace distinit::detail {
 
-/// The bytes that an alltoall sends to each rank. `counts` are in rows; none make equal parts.
+/// The number of bytes that an alltoall sends to each rank. `counts` are in rows. If they are
+/// empty, the parts are equal.
 [[nodiscard]] std::vector<std::size_t> part_sizes(const Values& values,
                                                   std::span<const std::size_t> counts, int ranks);
 
-/// In a collective that has opened, tells each rank its number of `sizes`. Sets `received` to what
-/// the ranks have told this one, which lasts until the next collective.
+/// Sends `sizes[r]` to each rank r, within a collective that has already opened. Sets `received` to
+/// the sizes that the ranks have sent to this one. That span is valid until the next collective.
 Task exchange_sizes(Channel& channel, std::span<const std::size_t> sizes,
                     std::span<const std::size_t>& received);
 

@@ -6,20 +6,18 @@
 #include <functional>
 #include <string>
 #include <string_view>
-#include <utility>
 
-#include "collective/call.hpp"
-
-// Checks of arguments that several operations share. A problem is an empty text if all is well.
+// Argument checks that several operations share. Each `_problem` function returns an error message,
+// or an empty string if the argument is valid.
 
 namespace distinit::detail {
 
-/// For a call's arguments.
+/// The row size in words, for `Call::arguments`.
 [[nodiscard]] inline std::string describe_rows(const Values& values) {
   return values.row == 1 ? "" : fmt::format("in rows of {}", values.row);
 }
 
-/// `role` is such as "the root".
+/// `kind` names the operation, and `role` the argument, such as "the root".
 [[nodiscard]] inline std::string rank_problem(std::string_view kind, std::string_view role,
                                               int rank, int ranks) {
   if (rank >= 0 && rank < ranks) return "";
@@ -35,31 +33,5 @@ namespace distinit::detail {
     return "";
   return fmt::format("{}: the values lie within the result; pass another vector for it", kind);
 }
-
-/// The call of an operation that joins rows into a result, and its texts.
-class JoiningCall {
- public:
-  /// `problem` is one that the caller has found.
-  JoiningCall(std::string_view kind, Label label, const Values& values, const Result& result,
-              std::string problem = "")
-      : arguments_(describe_rows(values)),
-        failure_(problem.empty() ? overlap_problem(kind, values, result) : std::move(problem)),
-        // It has no count, since ranks may differ in that.
-        call_{.kind = kind,
-              .label = label,
-              .dtype = values.dtype,
-              .elements = std::nullopt,
-              .arguments = arguments_,
-              .failure = failure_} {}
-  JoiningCall(const JoiningCall&) = delete;
-  JoiningCall& operator=(const JoiningCall&) = delete;
-
-  [[nodiscard]] const Call& get() const { return call_; }
-
- private:
-  std::string arguments_;
-  std::string failure_;
-  Call call_;
-};
 
 }  // namespace distinit::detail

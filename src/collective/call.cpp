@@ -8,7 +8,7 @@
 namespace distinit::detail {
 namespace {
 
-/// Without its folder, which may differ between the builds on two hosts.
+/// The name of the label's source file. The folder is left out, since it may differ between hosts.
 std::string_view file_of(const Label& label) {
   const std::string_view path = label.site().file_name();
   return path.substr(path.rfind('/') + 1);

@@ -10,20 +10,22 @@
 
 namespace distinit::detail {
 
-/// One collective call, as all ranks must make it.
+/// The description of one collective call. Before any data moves, the ranks compare its
+/// `signature`, and so find calls that do not match. Error messages show it through `describe`. It
+/// does not own its strings; `StoredCall` does.
 struct Call {
   /// The public function, such as "allreduce_sum".
   std::string_view kind;
-  /// Its name is compared. Its site is shown, and compared too if `same_site`.
+  /// The label's name is always compared. Its source line is compared only if `same_site` is set.
   Label label = "";
   bool same_site = false;
   std::optional<DType> dtype{};
-  /// Unset if ranks may differ in it.
+  /// The number of elements. It is unset if the ranks may pass different numbers.
   std::optional<std::uint64_t> elements = 0;
   /// Whatever else must match, in words: "from rank 0", "8 leaves".
   std::string_view arguments{};
-  /// If some ranks make another call, this one returns with its payload as it was, and theirs goes
-  /// on waiting.
+  /// An optional call is dropped if some ranks make another call. It then returns with its payload
+  /// unchanged, and the other ranks' call goes on waiting.
   bool is_optional = false;
   /// Where a script has made the call, such as "train.py:12". It is shown, and never compared.
   std::string_view script_site{};
@@ -32,7 +34,7 @@ struct Call {
   std::string_view failure{};
   ErrorKind failure_kind = ErrorKind::input;
 
-  /// Equal for calls that match.
+  /// A hash that is equal for calls that match.
   [[nodiscard]] std::uint64_t signature() const;
   /// Such as "allreduce_sum of 1024 float32 at train.cpp:40".
   [[nodiscard]] std::string describe() const;
@@ -42,7 +44,7 @@ struct Call {
 /// it, since only the compiler can make a `std::source_location`.
 [[nodiscard]] std::string& script_site_of_thread();
 
-/// A call that outlives its caller's texts. Assigning allocates only for longer ones.
+/// A copy of a `Call` that owns its strings. `assign` reuses their memory, so it rarely allocates.
 class StoredCall {
  public:
   StoredCall() = default;

@@ -1,4 +1,5 @@
-// How a collective opens, and how it fails. channel_transfers.cpp moves its data.
+// The exchange that opens every collective, and what happens when the ranks' calls differ.
+// channel_transfers.cpp has the transfers that follow it.
 
 #include "collective/channel.hpp"
 
@@ -15,13 +16,6 @@ namespace distinit::detail {
 namespace {
 
 using namespace std::chrono_literals;
-
-constexpr std::size_t envelope_header_bytes = 16;
-
-std::string version_text(std::uint32_t number) {
-  if (number == 0) return "0.1.0";
-  return fmt::format("{}.{}.{}", number / 10000, number / 100 % 100, number % 100);
-}
 
 std::size_t size_at(const Payload& payload, const std::byte* start) {
   return payload.size_of != nullptr ? payload.size_of(start) : payload.bytes.size();
@@ -52,21 +46,14 @@ Channel::Collective::~Collective() {
     channel_->progress_->interrupt(channel_->queue_);
 }
 
-Channel::Channel(const Connection& connection, Progress& progress, Members members, Comm comm,
-                 std::uint32_t version)
+Channel::Channel(const Connection& connection, Progress& progress, Members members, Comm comm)
     : progress_(&progress),
       traffic_(connection.traffic()),
       comm_(std::move(comm)),
       members_(std::move(members)),
       rounds_(butterfly_rounds(size(), rank())),
       queue_(members_, traffic_, members_.id),
-      has_neighbours_(roster().on_host_of(rank()).size() > 1) {
-  own_.version = version;
-  if (members_.is_world()) {
-    host_memory_ = connection.share_host_memory(static_cast<int>(rounds_.size()));
-    has_tried_host_memory_ = true;
-  }
-}
+      has_neighbours_(host_map().on_host_of(rank()).size() > 1) {}
 
 Channel::Claim Channel::claim(std::string_view kind) {
   refuse_in_child(kind);
@@ -104,14 +91,14 @@ Task Channel::open(const Call& call, Payload payload) {
       const std::byte* message = nullptr;
       co_await until([&] { return (message = opening_message(round.source, index)) != nullptr; });
 
-      // The source may now finish and exit, while a slow rank holds up what is passed on.
+      // The source may exit from now on, so it must not be blamed if the sends below are slow.
       queue_.awaited = -1;
       merge(message, index, payload);
       for (const int peer : round.passes_to) post(peer, index, payload);
       co_await transfers_done();
     }
 
-    if (own_.has_trouble == 0) {
+    if (own_.has_problem == 0) {
       if (!std::exchange(has_tried_host_memory_, true) && has_neighbours_) {
         co_await share_host_memory();
       }
@@ -125,9 +112,9 @@ void Channel::begin_exchange(const Payload& payload) {
   const Call& call = queue_.call.get();
   ++queue_.sequence;
   progress_->activity().note_call(queue_);
-  // Ranks may end for different reasons, and still end together.
+  // Exits always match each other, even if the ranks exit for different reasons.
   own_.signature = queue_.is_leaving ? 0 : call.signature() + members_.id;
-  own_.has_trouble = call.failure.empty() ? 0 : 1;
+  own_.has_problem = call.failure.empty() ? 0 : 1;
   combined_ = payload.bytes.data();
   if (payload.tail.empty()) return;
   combined_ = own_.payload.data();
@@ -145,19 +132,17 @@ void Channel::post(int peer, int round, const Payload& payload) {
   queue_.send(peer, tags::opening, envelope.first(envelope_header_bytes + body.size()));
 }
 
-/// Null until it has come.
+/// Returns null until the message has arrived.
 const std::byte* Channel::opening_message(int peer, int round) {
   if (shares_memory_with(peer)) return host_memory_->message(round, queue_.sequence);
   return queue_.transfers.test() ? reinterpret_cast<const std::byte*>(&incoming_) : nullptr;
 }
 
+/// Compares the header of a received message with this rank's, and combines the two payloads.
 void Channel::merge(const std::byte* message, int index, const Payload& payload) {
   const ButterflyRound& round = rounds_[index];
-  if (std::memcmp(message, &own_, envelope_header_bytes) != 0) {
-    check_version(round.source, message);
-    own_.has_trouble = 1;
-  }
-  if (own_.has_trouble != 0 || payload.bytes.empty()) return;
+  if (std::memcmp(message, &own_, envelope_header_bytes) != 0) own_.has_problem = 1;
+  if (own_.has_problem != 0 || payload.bytes.empty()) return;
 
   // After the last round nothing can go wrong, so the caller's buffer may be written.
   const bool is_final = payload.result != nullptr && index + 1 == std::ssize(rounds_);
@@ -173,26 +158,17 @@ void Channel::merge(const std::byte* message, int index, const Payload& payload)
   combined_ = merged;
 }
 
-/// Another release may speak another protocol, so this cannot wait for the usual diagnosis.
-void Channel::check_version(int peer, const std::byte* message) {
-  std::uint32_t theirs = 0;
-  std::memcpy(&theirs, message + offsetof(Envelope, version), sizeof theirs);
-  if (theirs == own_.version) return;
-  progress_->abandon(
-      ErrorKind::input,
-      fmt::format("has distinit {}, but {} has {}; install one version on every host",
-                  version_text(own_.version), roster().describe(std::array{peer}),
-                  version_text(theirs)));
-}
-
-/// Throws, unless some rank's call is optional. Then this rank drops its call, or makes it again.
+/// Runs on all ranks after an exchange has found a problem. It throws, unless some rank's call is
+/// optional. In that case it sets `drops_call` to whether this rank drops its call or makes it
+/// again.
 Task Channel::settle_mismatch(bool& drops_call) {
-  Verdict verdict;
-  co_await diagnose(verdict);
-  if (verdict.kind == ErrorKind::rank_left) progress_->break_with(verdict);
-  if (!verdict.message.empty()) throw_together(verdict.kind, verdict.message);
+  Fault fault;
+  co_await diagnose(fault);
+  if (fault.kind == ErrorKind::rank_left) progress_->throw_fault(fault);
+  if (!fault.message.empty()) throw_together(fault.kind, fault.message);
 
-  // Rank 0 is the one that makes calls of its own, so the others first wait for its next.
+  // Usually it is rank 0 that makes extra calls. So if rank 0's call is optional, only rank 0 drops
+  // its call, and the other ranks try to match its next one.
   const bool is_optional = queue_.call.get().is_optional;
   bool* const only_rank_zero_drops = scratch_.room_for<bool>(1);
   *only_rank_zero_drops = is_optional;
@@ -200,7 +176,8 @@ Task Channel::settle_mismatch(bool& drops_call) {
   drops_call = is_optional && (rank() == 0 || !*only_rank_zero_drops);
 }
 
-Task Channel::diagnose(Verdict& verdict) {
+/// Rank 0 gathers what each rank is doing, writes the error message, and sends it to all ranks.
+Task Channel::diagnose(Fault& fault) {
   if (queue_.is_leaving && !progress_->extend_exit_deadline()) {
     // A signal that ends this rank may reach the others a moment later.
     const Clock::time_point end = Clock::now() + 500ms;
@@ -213,17 +190,17 @@ Task Channel::diagnose(Verdict& verdict) {
   if (rank() == 0) {
     std::vector<RankState> states(texts_.size());
     std::ranges::transform(texts_, states.begin(), RankState::decode);
-    verdict = diagnose_meeting(states, roster());
-    if (!verdict.message.empty()) {
-      verdict.message = members_.about(verdict.message);
-      // Logged before any rank can end, since the launcher then stops the rest.
-      if (queue_.is_leaving || verdict.kind == ErrorKind::rank_left)
-        log_verbatim(LogLevel::error, verdict.message);
+    fault = diagnose_meeting(states, host_map());
+    if (!fault.message.empty()) {
+      fault.message = members_.about(fault.message);
+      // Log it before any rank can exit, since the launcher then kills the other ranks.
+      if (queue_.is_leaving || fault.kind == ErrorKind::rank_left)
+        log_verbatim(LogLevel::error, fault.message);
     }
-    bytes = verdict.encode();
+    bytes = fault.encode();
   }
   co_await broadcast_text(bytes, 0);
-  verdict = Verdict::decode(bytes);
+  fault = Fault::decode(bytes);
 }
 
 void Channel::throw_together(ErrorKind kind, const std::string& message) {
@@ -236,9 +213,16 @@ void Channel::fail_together(ErrorKind kind, std::string message) {
   throw_together(kind, members_.about(message));
 }
 
-void Channel::fail_with_sides(ErrorKind kind, std::string_view problem, std::string_view own) {
+std::string Channel::list_by_rank(std::string_view own) {
   [[maybe_unused]] const Collective collective = enter({.kind = "the report of an error"});
-  fail_together(kind, fmt::format("{}\n  {}", problem, roster().fold(gather(own))));
+  std::string list = host_map().fold(gather(own));
+  broadcast(list, 0);
+  return list;
+}
+
+void Channel::fail_with_list(ErrorKind kind, std::string_view problem, std::string_view own) {
+  const std::string message = fmt::format("{}\n  {}", problem, list_by_rank(own));
+  throw SharedError(kind, members_.about(message), /*is_reporter=*/rank() == 0);
 }
 
 bool Channel::meet_to_leave(const ExitInfo& exit) {

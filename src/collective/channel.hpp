@@ -30,34 +30,40 @@ namespace distinit::detail {
 void combine_or(const std::byte* lower, const std::byte* upper, std::byte* result,
                 std::size_t bytes);
 
-/// Data that travels with the check of a call, and is combined in the sum tree's order.
+/// A small amount of data that travels in the exchange that opens a collective. The ranks' payloads
+/// are combined in the order of the sum tree.
 struct Payload {
   std::span<const std::byte> bytes{};
   Combine combine = nullptr;
-  /// For a payload that grows as it is combined: what follows `bytes` at first, and how to tell its
-  /// size from its start. Otherwise matching calls must have payloads of one size.
+  /// These two are for a payload that grows as it is combined. `tail` initially follows `bytes`,
+  /// and `size_of` reads a payload's size from its header. Without them, all ranks' payloads have
+  /// one size.
   std::span<const std::byte> tail{};
   std::size_t (*size_of)(const std::byte* payload) = nullptr;
-  /// Where the combined payload goes, which may be `bytes`. If null, see `Channel::payload`.
+  /// Where the combined payload goes, which may be `bytes`. If this is null, read the result from
+  /// `Channel::payload`.
   std::byte* result = nullptr;
 };
 
 /// Throws if this process is no member of `group`.
 [[nodiscard]] Channel& channel_of(const Group& group);
 
-/// The state behind a `Group`, and the one way for its ranks to talk. Every collective opens with
-/// an exchange that numbers it and checks that all ranks make the same call. Then its data moves.
+/// The state behind a `Group`: its members, its queue of collectives and its shared memory. Every
+/// collective begins with `open`, an exchange that checks that all ranks make the same call. Its
+/// data then moves through `send`, `receive` or `host_memory`.
 ///
-/// The collectives of training are tasks, which `start` runs or queues. Others, which only ever
-/// block, are a series of calls that begins with `enter`.
+/// There are two ways to write a collective. One that has an asynchronous form is a `Task`, which
+/// `start` runs or queues. One that always blocks is ordinary code that begins with `enter`.
 class Channel {
  public:
   static constexpr std::size_t max_payload = 16384;
 
+  /// The right to make a collective call on this group, which one thread has at a time.
   using Claim = std::unique_lock<std::recursive_mutex>;
 
-  /// A blocking collective that is under way on this rank. While it lives, any other on the group
-  /// is refused. If an exception leaves it on this rank alone, the job cannot go on.
+  /// A guard for a blocking collective that is under way on this rank. While it exists, other
+  /// collectives on the group are refused. If an exception destroys it on this rank alone, the
+  /// ranks are out of step, and the job fails.
   class [[nodiscard]] Collective {
    public:
     Collective(Collective&&) noexcept = default;
@@ -73,25 +79,23 @@ class Channel {
     int exceptions_ = std::uncaught_exceptions();
   };
 
-  /// `comm` is the program's. The first call throws if the ranks differ in `version`, which is such
-  /// as 10203 for 1.2.3. The world's constructor is collective, and no other is.
-  Channel(const Connection& connection, Progress& progress, Members members, Comm comm,
-          std::uint32_t version);
+  /// Does not communicate. `comm` is the communicator that the program gets from `Group::comm`.
+  Channel(const Connection& connection, Progress& progress, Members members, Comm comm);
 
   [[nodiscard]] int rank() const { return members_.rank; }
-  [[nodiscard]] int size() const { return roster().size(); }
+  [[nodiscard]] int size() const { return host_map().size(); }
   [[nodiscard]] const Members& members() const { return members_; }
-  [[nodiscard]] const Roster& roster() const { return members_.roster; }
+  [[nodiscard]] const HostMap& host_map() const { return members_.host_map; }
   [[nodiscard]] const Comm& comm() const { return comm_; }
   /// The number of the last collective that has opened.
   [[nodiscard]] std::uint64_t sequence() const { return queue_.sequence; }
   [[nodiscard]] Progress& progress() const { return *progress_; }
   [[nodiscard]] Attachments& attachments() { return attachments_; }
 
-  /// Keeps other threads out of a call that is made of several collectives. Throws if the call,
-  /// which `kind` names, comes at the wrong time or place.
+  /// Keeps other threads out of the group, also during a call that consists of several collectives.
+  /// Throws if this thread may not make a call now. `kind` names the call in that error.
   [[nodiscard]] Claim claim(std::string_view kind);
-  /// The same without any check. It owns nothing if another thread is in a collective.
+  /// The same without the checks. The claim is empty if another thread is in a collective.
   [[nodiscard]] Claim try_claim() { return {in_use_, std::try_to_lock}; }
 
   /// Runs a collective on `group`, or queues it. `make_task` gets the channel, and a copy of `call`
@@ -111,21 +115,23 @@ class Channel {
 
   // For tasks.
 
-  /// Ends once all ranks have made the same call. Else all throw the same error.
+  /// Finishes once all ranks have made the same call. If their calls differ, or one has a
+  /// `failure`, all ranks throw the same error.
   Task open(const Call& call, Payload payload);
-  /// The same, and replaces `bytes` by the payload of all ranks.
+  /// The same, and replaces `bytes` with the combined payload of all ranks.
   Task open(const Call& call, std::span<std::byte> bytes = {}, Combine combine = nullptr) {
     return open(call, {.bytes = bytes, .combine = combine, .result = bytes.data()});
   }
   /// The combined payload, until the next call opens.
   [[nodiscard]] const std::byte* payload() const { return combined_; }
-  /// Whether the last call was optional, and some ranks made another.
-  [[nodiscard]] bool has_dropped_call() const { return own_.has_trouble != 0; }
+  /// Whether the last call was optional, and was dropped because some ranks made another call.
+  [[nodiscard]] bool has_dropped_call() const { return own_.has_problem != 0; }
 
-  /// For an error that all ranks have found at the same point.
+  /// Throws an error that all ranks have found at the same point, so the job can go on.
   [[noreturn]] void throw_together(ErrorKind kind, const std::string& message);
 
-  /// Start transfers. Those between two ranks with one `tag`, from 0 up, pair up in order.
+  /// These start a transfer. Transfers between two ranks with the same `tag`, from 0 up, match in
+  /// order.
   void send(int peer, int tag, std::span<const std::byte> bytes) {
     queue_.send(peer, tags::first_data + tag, bytes);
   }
@@ -136,7 +142,8 @@ class Channel {
   /// For a task that waits for its older transfers while newer ones are in flight.
   [[nodiscard]] Transfers& transfers() { return queue_.transfers; }
 
-  /// As `until`, for something that this rank's program does, which then calls `unpark`.
+  /// Like `until`, for a condition that this rank's own program makes true. The progress thread
+  /// sleeps meanwhile, so the program must then call `unpark`.
   [[nodiscard]] auto parked_until(auto is_ready) {
     return until([this, is_ready] { return !(queue_.is_parked = !is_ready()); });
   }
@@ -144,22 +151,24 @@ class Channel {
 
   Task broadcast_task(std::span<std::byte> bytes, int root);
 
-  /// Null if this host's ranks talk through MPI. It may change as the group's first call opens.
+  /// Null if the ranks of this host communicate through MPI. Read it only after `open`, since the
+  /// group's first call maps the memory.
   [[nodiscard]] HostMemory* host_memory() const { return host_memory_.get(); }
   /// Whether this rank has neighbours on its host, and no memory that it shares with them.
   [[nodiscard]] bool lacks_host_memory() const { return has_neighbours_ && !host_memory_; }
-  /// For the running collective's own messages. Unlike a task's frame, it outlives a failure.
+  /// Memory for the running collective's own messages. MPI may still write to a buffer after a
+  /// failure, so a task's local variables are not safe for that.
   [[nodiscard]] Buffer& scratch() { return scratch_; }
 
-  /// Of the messages to `peer`, or of those from it.
+  /// The queue of the point-to-point messages to `peer`, or of those from `peer`.
   [[nodiscard]] Queue& message_queue(int peer, bool is_sending);
 
   // For collectives that only block.
 
-  /// As `open`. Keep the result until the call's data has moved.
+  /// A blocking `open`. Keep the returned guard until the call's data has moved.
   Collective enter(const Call& call, std::span<std::byte> payload = {}, Combine combine = nullptr);
 
-  /// A whole collective that has no further data.
+  /// A whole collective that consists only of the opening exchange.
   void agree(const Call& call, std::span<std::byte> payload = {}, Combine combine = nullptr) {
     static_cast<void>(enter(call, payload, combine));
   }
@@ -167,31 +176,35 @@ class Channel {
   void broadcast(std::span<std::byte> bytes, int root) { run(broadcast_task(bytes, root)); }
   void broadcast(std::string& text, int root) { run(broadcast_text(text, root)); }
 
-  /// Every rank's text, by rank, on rank 0; nothing on the others.
+  /// Returns every rank's text on rank 0, and an empty list on the others.
   [[nodiscard]] std::vector<std::string> gather(std::string_view text);
 
-  /// Polls `done`, under the deadline.
+  /// Polls `done` until it returns true. The wait has the usual deadline.
   void wait_until(const std::function<bool()>& done);
 
   /// Throws rank 0's `message` on every rank.
   [[noreturn]] void fail_together(ErrorKind kind, std::string message);
 
-  /// A whole collective. Throws `problem` on every rank, followed by what each gives as its `own`
-  /// side of it.
-  [[noreturn]] void fail_with_sides(ErrorKind kind, std::string_view problem, std::string_view own);
+  /// A whole collective. Returns the ranks' `own` texts as a list for a message, on every rank. The
+  /// list is empty if all texts are.
+  [[nodiscard]] std::string list_by_rank(std::string_view own);
 
-  /// The world's last collective. Returns whether all ranks end cleanly, and throws if some go on.
+  /// A whole collective. Throws `problem` on every rank, followed by that list.
+  [[noreturn]] void fail_with_list(ErrorKind kind, std::string_view problem, std::string_view own);
+
+  /// The world's last collective, which each rank makes when it exits. Returns whether all ranks
+  /// exit cleanly. Throws if some ranks are not exiting.
   [[nodiscard]] bool meet_to_leave(const ExitInfo& exit);
 
  private:
-  /// What travels in the opening exchange.
+  /// One message of the opening exchange.
   struct alignas(64) Envelope {
     std::uint64_t signature;
-    std::uint32_t has_trouble;
-    /// Every release has it here. It is 0 in 0.1.0.
-    std::uint32_t version;
+    /// Not 0 once any rank has seen another signature, or has a failure to report.
+    std::uint64_t has_problem;
     std::array<std::byte, max_payload> payload;
   };
+  static constexpr std::size_t envelope_header_bytes = offsetof(Envelope, payload);
   static_assert(sizeof(Envelope) <= HostMemory::message_bytes);
 
   void run(Task task) { progress_->run(queue_, std::move(task)); }
@@ -200,8 +213,7 @@ class Channel {
   void post(int peer, int round, const Payload& payload);
   [[nodiscard]] const std::byte* opening_message(int peer, int round);
   void merge(const std::byte* message, int index, const Payload& payload);
-  void check_version(int peer, const std::byte* message);
-  Task diagnose(Verdict& verdict);
+  Task diagnose(Fault& fault);
   Task settle_mismatch(bool& drops_call);
 
   [[nodiscard]] bool shares_memory_with(int peer) const {
@@ -214,7 +226,7 @@ class Channel {
 
   Envelope own_{};
   Envelope incoming_{};
-  /// The payload of the ranks that this one has heard from so far.
+  /// The combined payload of this rank and the ranks that it has heard from so far.
   const std::byte* combined_ = nullptr;
   Progress* progress_;
   MPI_Comm traffic_;
@@ -222,17 +234,18 @@ class Channel {
   Members members_;
   std::vector<ButterflyRound> rounds_;
   Queue queue_;
-  /// By peer, and whether this rank sends.
+  /// The key is the peer, and whether this rank is the sender.
   std::map<std::pair<int, bool>, Queue> message_queues_;
 
   bool has_neighbours_;
   bool has_tried_host_memory_ = false;
   std::unique_ptr<HostMemory> host_memory_;
 
-  /// Held while a thread is in a blocking collective. Recursive, since one may make others.
+  /// The mutex behind a `Claim`. It is recursive, since one call may consist of several
+  /// collectives.
   std::recursive_mutex in_use_;
   Buffer scratch_;
-  /// What `gather` and the broadcast of a text move. They outlive a call that fails.
+  /// The buffers of `gather_texts` and `broadcast_text`. Like `scratch_`, they outlive a failure.
   std::vector<std::string> texts_;
   Attachments attachments_;
 };

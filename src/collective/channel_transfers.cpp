@@ -14,8 +14,8 @@ std::span<std::byte> bytes_at(T* values, std::size_t count = 1) {
 
 }  // namespace
 
-/// Down a binary tree, in pieces: a rank passes one on while the next comes in. MPI's own
-/// broadcast could not be cancelled after a fault.
+/// Sends the bytes down a binary tree, in pieces. A rank forwards one piece while it receives the
+/// next. MPI's own broadcast is not used, because it cannot be cancelled after a fault.
 Task Channel::broadcast_task(std::span<std::byte> bytes, int root) {
   static constexpr std::size_t longest = std::size_t{2} << 20U;
   const auto piece_at = [&](std::size_t start) {
@@ -74,16 +74,17 @@ void Channel::wait_until(const std::function<bool()>& done) {
   progress_->wait_for(queue_, [&done] { return done() ? Step::done : Step::blocked; });
 }
 
-/// A group maps its memory as its first call opens, so that one which is never used costs nothing.
-/// The host's first rank sends the handle, hears who has mapped it, and sends the outcome.
+/// Maps the group's shared memory. This runs in the group's first call, so an unused group costs
+/// nothing. The host's first rank sends the file's handle to the others, and each replies whether
+/// it could map the file. The first rank then tells them whether all could.
 Task Channel::share_host_memory() {
-  const std::vector<int> neighbours = roster().on_host_of(rank());
+  const std::vector<int> neighbours = host_map().on_host_of(rank());
   const bool is_first = rank() == neighbours.front();
   const std::span<const int> peers =
       is_first ? std::span(neighbours).subspan(1) : std::span(neighbours).first(1);
   auto memory = std::make_unique<HostMemory>(neighbours, rank(), static_cast<int>(rounds_.size()));
 
-  // The envelope is idle between two openings, and outlives a failure.
+  // These messages borrow the `incoming_` envelope, which is unused now and outlives a failure.
   auto* const handle =
       new (incoming_.payload.data()) ShmHandle(is_first ? memory->create() : ShmHandle());
   for (const int peer : peers) {

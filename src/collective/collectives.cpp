@@ -1,3 +1,5 @@
+// The barrier, the broadcasts, `on_rank_zero` and `on_every_rank`.
+
 #include <cxxabi.h>
 #include <fmt/format.h>
 
@@ -11,7 +13,7 @@
 namespace distinit {
 namespace {
 
-/// The call of a broadcast, and its texts.
+/// The `Call` of a broadcast, with the strings to which it refers.
 struct BroadcastCall {
   BroadcastCall(const Group& group, detail::Call plain, int root)
       : arguments(fmt::format("from rank {}", root)),
@@ -32,13 +34,16 @@ detail::Task broadcast_values(detail::Channel& channel, const detail::Call& call
   co_await channel.broadcast_task(bytes, root);
 }
 
-void work_then_enter(const Group& group, detail::Call call, const std::function<void()>& work) {
+/// Runs `work`, and then the collective `call`, which throws on all ranks if `work` threw on any.
+void run_and_share_failure(const Group& group, detail::Call call,
+                           const std::function<void()>& work) {
   detail::refuse_in_child(call.kind);
   std::string failure;
   try {
     work();
   } catch (const detail::SharedError&) {
-    // `work` made a collective call after all. The others have thrown this too, and are gone.
+    // `work` has made a collective call, which failed. The other ranks have thrown the same error,
+    // and will not come to `call`.
     throw;
   } catch (const std::exception& error) {
     failure = *error.what() != '\0' ? detail::without_own_name(error.what())
@@ -62,7 +67,7 @@ Work detail::barrier(const Group& group, Label label, Mode mode) {
                         [](Channel& channel, const Call& call) { return channel.open(call); });
 }
 
-void barrier(const Context& group, Label label) {
+void barrier(const Group& group, Label label) {
   detail::barrier(group, label, detail::Mode::blocking).wait();
 }
 
@@ -76,21 +81,21 @@ Work detail::broadcast(const Group& group, Values values, int root, Label label,
                          });
 }
 
-void broadcast(const Context& group, std::string& text, int root, Label label) {
+void broadcast(const Group& group, std::string& text, int root, Label label) {
   const BroadcastCall checked(group, {.kind = "broadcast of a string", .label = label}, root);
   detail::Channel& channel = detail::channel_of(group);
   const auto collective = channel.enter(checked.call);
   channel.broadcast(text, root);
 }
 
-void on_rank_zero(const Context& group, const std::function<void()>& work, Label label) {
-  work_then_enter(group, {.kind = "on_rank_zero", .label = label}, [&] {
+void on_rank_zero(const Group& group, const std::function<void()>& work, Label label) {
+  run_and_share_failure(group, {.kind = "on_rank_zero", .label = label}, [&] {
     if (group.rank() == 0) work();
   });
 }
 
-void on_every_rank(const Context& group, const std::function<void()>& work, Label label) {
-  work_then_enter(group, {.kind = "on_every_rank", .label = label}, work);
+void on_every_rank(const Group& group, const std::function<void()>& work, Label label) {
+  run_and_share_failure(group, {.kind = "on_every_rank", .label = label}, work);
 }
 
 }  // namespace distinit

@@ -4,7 +4,8 @@
 
 namespace distinit::detail {
 
-/// Merges what two neighbouring sets of ranks hold. `result` may be one of the two.
+/// Combines the payloads of two neighbouring blocks of ranks. `lower` is from the block with the
+/// lower ranks. `result` may be the same buffer as either input.
 using Combine = void (*)(const std::byte* lower, const std::byte* upper, std::byte* result,
                          std::size_t bytes);
 

@@ -34,32 +34,35 @@ std::string describe_waiting(const RankState& rank) {
 }
 
 template <class Ranks, class Text>
-std::string fold_each(const Ranks& ranks, const Roster& roster, Text text_of) {
+std::string fold_each(const Ranks& ranks, const HostMap& host_map, Text text_of) {
   std::vector<std::string> texts(ranks.size());
   std::ranges::transform(ranks, texts.begin(), text_of);
-  return roster.fold(texts);
+  return host_map.fold(texts);
 }
 
-/// Those that left come first, since they are the cause.
-Verdict departure(Answers ranks, const Roster& roster) {
+/// The error for ranks that exit while others wait. It lists the exiting ranks first, since they
+/// are the cause.
+Fault departure(Answers ranks, const HostMap& host_map) {
   // The rank that would log a shared error may not have looked at its `Work` yet.
   const bool is_logged =
       std::ranges::any_of(ranks, [](const auto& rank) { return rank && rank->has_logged; });
-  std::string message = fold_each(ranks, roster, [&](const auto& rank) {
+  std::string message = fold_each(ranks, host_map, [&](const auto& rank) {
     if (!rank || !rank->is_leaving) return std::string();
     if (!is_logged && !rank->shared_error.empty()) return rank->shared_error;
     return rank->failure.empty() ? rank->activity + " while others went on" : rank->failure;
   });
-  const std::string others = fold_each(ranks, roster, [](const auto& rank) {
+  const std::string others = fold_each(ranks, host_map, [](const auto& rank) {
     return rank && !rank->is_leaving ? describe_waiting(*rank) : "";
   });
   if (!others.empty()) message += "\n  " + others;
   return {ErrorKind::rank_left, std::move(message)};
 }
 
-/// Follows a wait from rank to rank, through other groups, to where it ends.
-struct Blame {
-  Blame(const RankState& own, Answers answers) : lines(answers.size()) {
+/// Finds the cause of a wait. A missing rank may itself be waiting in another group, for ranks that
+/// wait elsewhere too. The constructor follows those waits, breadth first, to the ranks at their
+/// end.
+struct WaitChain {
+  WaitChain(const RankState& own, Answers answers) : lines(answers.size()) {
     std::vector<int> everyone(answers.size());
     std::iota(everyone.begin(), everyone.end(), 0);
     std::vector<bool> is_seen(answers.size());
@@ -85,24 +88,25 @@ struct Blame {
     }
   }
 
-  /// The ranks that this one needs and that have not come.
+  /// The ranks that this rank's own operation needs, and that have not arrived.
   std::vector<int> missing;
-  /// Those at the end of the chain, which gave no answer.
+  /// The ranks at the end of the chain, which have not answered the probe.
   std::vector<int> silent;
-  /// By rank: what those do that wait elsewhere, and those whom they wait for.
+  /// For each rank in the chain, what it is doing. The other ranks' entries are empty.
   std::vector<std::string> lines;
+  /// Some rank in the chain is exiting.
   bool has_exit = false;
 };
 
-std::string describe_wait(const RankState& own, Seconds waited, const Blame& blame,
-                          const Roster& roster, std::string_view cause) {
-  const std::string chain = roster.fold(blame.lines);
+std::string describe_wait(const RankState& own, Seconds waited, const WaitChain& chain,
+                          const HostMap& host_map, std::string_view cause) {
+  const std::string lines = host_map.fold(chain.lines);
   std::string whom = own.is_own_peer ? "" : ", though every rank has arrived";
-  if (!blame.missing.empty()) whom = " for " + roster.describe(blame.missing);
+  if (!chain.missing.empty()) whom = " for " + host_map.describe(chain.missing);
   const std::string who = own.is_leaving ? with_own_name(own.activity + ", and")
                                          : fmt::format("{} ({})", own.activity, own.place);
   return fmt::format("{} has waited {:.0f} s{}{}{}{}", who, waited.count(), whom, cause,
-                     chain.empty() ? "" : "\n  ", chain);
+                     lines.empty() ? "" : "\n  ", lines);
 }
 
 }  // namespace
@@ -135,65 +139,66 @@ RankState RankState::decode(std::string_view bytes) {
   return state;
 }
 
-std::string Verdict::encode() const {
-  return fmt::format("{} {}", static_cast<int>(kind), message);
+std::string Fault::encode() const {
+  return fmt::format("{} {:d} {}", static_cast<int>(kind), is_interruption, message);
 }
 
-Verdict Verdict::decode(std::string_view bytes) {
+Fault Fault::decode(std::string_view bytes) {
   const auto kind = static_cast<ErrorKind>(take_number(bytes));
-  return {kind, std::string(bytes)};
+  const bool is_interruption = take_number(bytes) == 1;
+  return {kind, std::string(bytes), is_interruption};
 }
 
-Verdict diagnose_meeting(std::span<const RankState> ranks, const Roster& roster) {
+Fault diagnose_meeting(std::span<const RankState> ranks, const HostMap& host_map) {
   if (std::ranges::any_of(ranks, &RankState::is_optional)) return {};
   const auto leaving = std::ranges::count(ranks, true, &RankState::is_leaving);
   if (leaving > 0 && leaving < std::ssize(ranks)) {
-    return departure(std::vector<std::optional<RankState>>(ranks.begin(), ranks.end()), roster);
+    return departure(std::vector<std::optional<RankState>>(ranks.begin(), ranks.end()), host_map);
   }
   const auto failed =
       std::ranges::find_if(ranks, [](const RankState& rank) { return !rank.failure.empty(); });
   if (failed != ranks.end())
-    return {failed->failure_kind, fold_each(ranks, roster, &RankState::failure)};
+    return {failed->failure_kind, fold_each(ranks, host_map, &RankState::failure)};
 
   return {
       ErrorKind::mismatch,
       fmt::format(
           "ranks made different calls as collective {}\n  {}\n  All ranks must make "
           "the same calls in the same order. To make one sum on different lines, give it one name.",
-          ranks.front().sequence, fold_each(ranks, roster, &RankState::activity))};
+          ranks.front().sequence, fold_each(ranks, host_map, &RankState::activity))};
 }
 
 std::string describe_stall(const RankState& own, Seconds waited, Answers answers,
-                           const Roster& roster) {
-  return describe_wait(own, waited, Blame(own, answers), roster, "");
+                           const HostMap& host_map) {
+  return describe_wait(own, waited, WaitChain(own, answers), host_map, "");
 }
 
-Verdict diagnose_stall(const RankState& own, Seconds waited, Answers answers,
-                       const Roster& roster) {
-  const Blame blame(own, answers);
+Fault diagnose_stall(const RankState& own, Seconds waited, Answers answers,
+                     const HostMap& host_map) {
+  const WaitChain chain(own, answers);
   if (!own.mpi_error.empty()) {
-    return {
-        ErrorKind::system,
-        with_own_name(fmt::format(
-            "MPI failed in {} ({}): {}{}", own.activity, own.place, own.mpi_error,
-            blame.silent.empty() ? ""
-                                 : ". There is no answer from " + roster.describe(blame.silent)))};
+    return {ErrorKind::system,
+            with_own_name(
+                fmt::format("MPI failed in {} ({}): {}{}", own.activity, own.place, own.mpi_error,
+                            chain.silent.empty()
+                                ? ""
+                                : ". There is no answer from " + host_map.describe(chain.silent)))};
   }
-  if (own.is_leaving || blame.has_exit) return departure(answers, roster);
+  if (own.is_leaving || chain.has_exit) return departure(answers, host_map);
   std::string cause =
       ". Such a rank is stuck, stopped, dead or cut off. If it is only slow, raise "
       "collective_timeout";
   if (own.is_own_peer) {
     cause = ". The rank waits for itself: start its send or its receive with the async form";
-  } else if (blame.missing.empty()) {
+  } else if (chain.missing.empty()) {
     cause = ". Some hosts cannot reach each other: run distinit doctor under the same launcher";
-  } else if (blame.silent.empty()) {
+  } else if (chain.silent.empty()) {
     cause =
         ". The ranks wait for each other: make these calls in one order, or use their async forms";
-  } else if (blame.silent != blame.missing) {
-    cause = ". The wait leads to " + roster.describe(blame.silent) + cause;
+  } else if (chain.silent != chain.missing) {
+    cause = ". The wait leads to " + host_map.describe(chain.silent) + cause;
   }
-  return {ErrorKind::timeout, "timed out: " + describe_wait(own, waited, blame, roster, cause)};
+  return {ErrorKind::timeout, "timed out: " + describe_wait(own, waited, chain, host_map, cause)};
 }
 
 }  // namespace distinit::detail

@@ -1,3 +1,6 @@
+// Creates groups, by `Group::split` or `subgroup`. Each new group takes a range of tags for
+// distinit's messages, and an MPI communicator for the program's own.
+
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -16,14 +19,15 @@ namespace distinit {
 namespace detail {
 namespace {
 
-/// What a rank brings to a split.
+/// What each rank tells the others in a split.
 struct SplitRequest {
   int color;
   int key;
   int tag_range;
 };
 
-/// What a new group has taken from the job, until it is dropped or its split fails.
+/// Owns a group's channel, tag range and communicator. It returns the last two to the job when the
+/// group is destroyed, or when its split fails.
 struct GroupLease {
   explicit GroupLease(GroupResources& from) : resources(&from), tag_range(from.take_tag_range()) {}
   GroupLease(const GroupLease&) = delete;
@@ -38,7 +42,8 @@ struct GroupLease {
   std::optional<Channel> channel;
 };
 
-/// After a fault MPI may still write to a group's buffers, and in a child they are not ours.
+/// Leaks the group after a fault, when MPI may still write to its buffers. It does the same in a
+/// forked child, where the group belongs to the parent.
 void drop_group(GroupLease* lease) {
   if (!is_child_process() && !buffers_are_kept()) delete lease;
 }
@@ -66,7 +71,7 @@ Members members_after_split(const Channel& parent, std::span<const SplitRequest>
   }
   std::ranges::stable_sort(ranks, {}, [&](int rank) { return requests[rank].key; });
 
-  Members members{.roster = parent.roster().subset(ranks),
+  Members members{.host_map = parent.host_map().subset(ranks),
                   .rank = static_cast<int>(std::ranges::find(ranks, parent.rank()) - ranks.begin()),
                   .id = mixed(split_id + color) | 1U,
                   .name = fmt::format("{}/{}", name.empty() ? parent.members().name : name, color),
@@ -75,8 +80,8 @@ Members members_after_split(const Channel& parent, std::span<const SplitRequest>
   return members;
 }
 
-/// Below MPI_THREAD_MULTIPLE, MPI's split keeps all other threads out of MPI. Two ranks whose
-/// threads took two splits in different orders would wait for each other for ever.
+/// Allows one split at a time below MPI_THREAD_MULTIPLE. There a split holds the job's lock while
+/// it blocks. So two ranks whose threads began two splits in different orders would deadlock.
 std::unique_lock<std::mutex> claim_split(Job& job) {
   struct Splitting {
     std::mutex mutex;
@@ -91,22 +96,24 @@ std::unique_lock<std::mutex> claim_split(Job& job) {
   return claim;
 }
 
-/// MPI's own calls have no deadline, but every rank is known to have reached `make`.
+/// Calls `make`, which is a blocking MPI call without a deadline. That is safe, because every rank
+/// is known to have arrived.
 std::optional<Comm> new_comm(Job& job, const auto& make) {
   Progress::Lock lock = job.progress->lock();
-  // Another thread may be splitting another group, which the peers may do first.
+  // Release the lock if MPI allows it. Another thread may be splitting another group, and the peers
+  // may make that split first.
   if (allows_concurrent_calls()) lock.unlock();
   job.group_resources->free_dropped();
   return make();
 }
 
 Group group_of(Job& job, const std::shared_ptr<GroupLease>& lease, Members members) {
-  Channel& channel = lease->channel.emplace(*job.connection, *job.progress, std::move(members),
-                                            lease->comm, DISTINIT_VERSION_NUMBER);
+  Channel& channel =
+      lease->channel.emplace(*job.connection, *job.progress, std::move(members), lease->comm);
   return {job, std::shared_ptr<Channel>(lease, &channel), channel.rank(), channel.size()};
 }
 
-/// Everybody's `own`, by way of the first rank.
+/// An allgather of one number among `ranks`, made of messages to and from the first of them.
 std::vector<int> gather_among(const Group& parent, std::span<const int> ranks, int own,
                               const std::string& name) {
   std::vector<int> all(ranks.size(), own);
@@ -143,7 +150,7 @@ Group subgroup(const Group& parent, std::span<const int> ranks, const std::strin
   // No other group has the first rank's range while this one lives.
   const std::uint64_t id = hash_of(listed, outer.members().id + tag_ranges.front()) | 1U;
   return group_of(job, lease,
-                  {.roster = outer.roster().subset(ranks),
+                  {.host_map = outer.host_map().subset(ranks),
                    .rank = comm->rank,
                    .id = id,
                    .name = name,

@@ -9,16 +9,18 @@
 
 namespace distinit::detail {
 
-/// What a rank's groups take from MPI. Safe from several threads.
+/// Hands out this rank's ranges of MPI tags to its groups, and frees the communicators of groups
+/// that have been destroyed. It is safe from several threads.
 class GroupResources {
  public:
   GroupResources();
 
-  /// Nothing if all are taken. A range is reused as late as possible, so that a stray message to a
-  /// group that was dropped finds no other.
+  /// Returns nothing if all ranges are taken. A range is reused as late as possible, so that a
+  /// stray message for a destroyed group does not reach a new one.
   [[nodiscard]] std::optional<int> take_tag_range();
 
-  /// Does not call MPI, since a group may be dropped on any thread, and after MPI has ended.
+  /// Does not call MPI, since a group may be destroyed on any thread, or after MPI has ended.
+  /// `free_dropped` frees the communicator later.
   void give_back(int tag_range, const Comm& comm);
   void free_dropped();
 
@@ -26,7 +28,7 @@ class GroupResources {
   std::mutex mutex_;
   int ranges_;
   int last_taken_ = 0;
-  /// The first is the world's.
+  /// Range 0 belongs to the world group.
   std::set<int> taken_{0};
   std::vector<Comm> dropped_;
 };

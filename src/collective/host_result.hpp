@@ -9,7 +9,9 @@
 
 namespace distinit::detail {
 
-/// The result of an operation on the host. Its memory outlives a fault.
+/// Host memory for a result whose size becomes known only during the operation. Pass `result()` to
+/// the operation, and read `bytes` afterwards. The memory stays valid after a fault, when MPI may
+/// still write to it.
 struct HostResult {
   [[nodiscard]] Result result() {
     return {this,
@@ -24,7 +26,8 @@ struct HostResult {
             offered};
   }
 
-  /// The caller's memory, which takes the result if it has just its size.
+  /// The caller's own memory. The result goes there if it has exactly this size, and otherwise into
+  /// `buffer`.
   std::span<std::byte> offered;
   Buffer buffer;
   std::span<std::byte> bytes;

@@ -6,8 +6,9 @@
 
 namespace distinit::detail {
 
-/// Consecutive ranks of a group that share memory. Data crosses the network once for each run,
-/// rather than once for each rank: within a run, one member stands in for each outside rank.
+/// Consecutive ranks of a group that share memory, from `first` up to but not including `last`. For
+/// each rank outside the run, one member acts as the proxy that communicates with it. So data
+/// crosses the network once for each run, and not once for each rank.
 struct HostRun {
   int first = 0;
   int last = 0;
@@ -20,8 +21,8 @@ struct HostRun {
   }
 };
 
-/// The runs of ranks that are on these hosts. Without `shares_memory`, which all ranks must agree
-/// on, each rank is a run of its own.
+/// Divides a group into runs, given the host of each rank. Without `shares_memory`, each rank is a
+/// run of its own. All ranks must pass the same value for it.
 [[nodiscard]] inline std::vector<HostRun> host_runs(std::span<const int> host_of,
                                                     bool shares_memory) {
   std::vector<HostRun> runs;

@@ -10,12 +10,12 @@
 namespace distinit::detail {
 namespace {
 
-/// The ranks that have the place `local_rank` on their hosts.
-std::vector<int> cross_ranks(const Roster& roster, int local_rank) {
-  std::vector<int> seen(roster.host_names.size());
+/// The ranks whose local rank is `local_rank`.
+std::vector<int> cross_ranks(const HostMap& host_map, int local_rank) {
+  std::vector<int> seen(host_map.host_names.size());
   std::vector<int> ranks;
-  for (int rank = 0; rank < roster.size(); ++rank) {
-    if (seen[roster.host_of[rank]]++ == local_rank) ranks.push_back(rank);
+  for (int rank = 0; rank < host_map.size(); ++rank) {
+    if (seen[host_map.host_of[rank]]++ == local_rank) ranks.push_back(rank);
   }
   return ranks;
 }
@@ -32,7 +32,9 @@ void run_teardown_steps(Job& job, bool together) {
   }
 }
 
-/// The fault wakes that thread, which the program may be about to join, and the other ranks.
+/// Fails the job, because this rank exits while another of its threads is in a collective. The
+/// fault wakes that thread, which the program may be about to join. It also reaches the other
+/// ranks.
 void end_despite_other_thread(Progress& progress, const ExitInfo& exit) noexcept {
   try {
     progress.abandon(ErrorKind::rank_left,
@@ -42,7 +44,8 @@ void end_despite_other_thread(Progress& progress, const ExitInfo& exit) noexcept
   }
 }
 
-/// Returns whether all ranks have come.
+/// Finishes the pending operations, and makes the world's last collective. Returns whether all
+/// ranks have arrived there.
 bool meet_for_last_time(Job& job, const ExitInfo& exit) noexcept {
   try {
     if (job.progress->has_failed()) return false;
@@ -62,23 +65,22 @@ void Job::connect(MPI_Comm parent) {
   group_resources.emplace();
   const auto channel_for = [&](Members members, const Comm& comm) {
     members.rank = comm.rank;
-    return std::make_shared<Channel>(made, *progress, std::move(members), comm,
-                                     DISTINIT_VERSION_NUMBER);
+    return std::make_shared<Channel>(made, *progress, std::move(members), comm);
   };
   const auto part_of_world = [&](const std::string& name, const std::vector<int>& ranks_in_world,
                                  const Comm& comm) {
-    // Every rank takes these ranges first, so all get the same.
-    return channel_for({.roster = made.roster().subset(ranks_in_world),
+    // These are the first ranges that any rank takes, so all ranks get the same ones.
+    return channel_for({.host_map = made.host_map().subset(ranks_in_world),
                         .id = hash_of(name),
                         .name = name,
                         .tag_ranges = {*group_resources->take_tag_range()}},
                        comm);
   };
-  world = channel_for({.roster = made.roster()}, made.world());
+  world = channel_for({.host_map = made.host_map()}, made.world());
   local = part_of_world(fmt::format("local/{}", made.node_rank()),
-                        made.roster().on_host_of(made.world().rank), made.local());
+                        made.host_map().on_host_of(made.world().rank), made.local());
   cross = part_of_world(fmt::format("cross/{}", made.local().rank),
-                        cross_ranks(made.roster(), made.local().rank), made.cross());
+                        cross_ranks(made.host_map(), made.local().rank), made.cross());
 }
 
 bool Job::leave(const ExitInfo& exit) noexcept {

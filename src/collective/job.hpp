@@ -17,7 +17,7 @@
 
 namespace distinit::detail {
 
-/// Where a rank stands in its job.
+/// A rank's numbers in the job, on its host, and across hosts. `Context` documents them.
 struct RankNumbers {
   int rank = 0, size = 1;
   int local_rank = 0, local_size = 1;
@@ -25,17 +25,20 @@ struct RankNumbers {
   int cross_rank = 0, cross_size = 1;
 };
 
-/// The state behind the one `Context` of a process. `dist_init()` fills it in.
+/// All that distinit knows in one process, and the state behind its `Context`. `dist_init()` calls
+/// `connect`, and then fills in the facts, the options and the plan. Higher layers keep their own
+/// state in `attachments`. When the process exits, `leave` ends the job together with the other
+/// ranks.
 struct Job {
   /// Collective over `parent`. Makes the connection, and the groups that every job has.
   DISTINIT_HIDDEN void connect(MPI_Comm parent);
 
-  /// This rank's exit. Returns whether all ranks are ending, so that MPI can be finalized; if not,
-  /// the reason is logged.
+  /// Ends this rank's part in the job. Returns whether all ranks are exiting, so that MPI can be
+  /// finalized. If they are not, the reason has been logged.
   [[nodiscard]] bool leave(const ExitInfo& exit) noexcept;
 
-  /// These outlive a start-up that fails, so that the ranks can try again or end together. A worker
-  /// process has none of them.
+  /// These remain after a failed start-up, so that the ranks can try again or exit together. In a
+  /// worker process, such as a data loader's, they are empty.
   std::optional<Connection> connection;
   std::optional<Progress> progress;
   std::optional<GroupResources> group_resources;
@@ -49,20 +52,21 @@ struct Job {
   /// How long MPI_Init took, if we called it.
   Seconds mpi_init_time{};
 
-  /// The program has other groups than the world, or sends messages, so the other ranks' next call
-  /// may not be one of the world's.
+  /// Set once the program uses a group other than the world, or point-to-point messages. From then
+  /// on, the other ranks' next call may not be a collective of the world.
   std::atomic<bool> uses_groups = false;
   Attachments attachments;
 
-  /// They run when the job ends, last added first, while MPI still works. With `together`, all
-  /// ranks run a step and it may make collective calls; without, the job has failed and it must
-  /// not.
+  /// These run in reverse order when the job ends, while MPI still works. If `together` is true,
+  /// all ranks run the step, and it may make collective calls. Otherwise the job has failed, and
+  /// the step must not communicate.
   std::vector<std::function<void(bool together)>> teardown_steps;
-  /// For those steps: the ranks end together, but not all of them cleanly.
+  /// The teardown steps can read this: the ranks exit together, but not all of them cleanly.
   bool has_ended_in_failure = false;
-  /// One of those steps has thrown, so this process must not exit with 0.
+  /// A teardown step has thrown, so this process must not exit with status 0.
   bool has_teardown_failed = false;
-  /// At exit, runs them before the exit handlers of the libraries that have started so far.
+  /// Call this after starting a library that a teardown step needs, such as CUDA. The steps then
+  /// run before that library's exit handlers.
   void (*tear_down_before_libraries)() = nullptr;
 };
 

@@ -19,14 +19,14 @@ std::atomic<int> live_scopes = 0;
 }  // namespace
 
 struct MicroBatchScope::State {
-  State(Group group, std::string reason) : sharers(std::move(group)), refusal(std::move(reason)) {
+  State(Group ranks, std::string reason) : group(std::move(ranks)), refusal(std::move(reason)) {
     ++live_scopes;
   }
   State(const State&) = delete;
   State& operator=(const State&) = delete;
   ~State() { --live_scopes; }
 
-  Group sharers;
+  Group group;
   std::string refusal;
   std::thread::id thread = std::this_thread::get_id();
 };
@@ -42,23 +42,23 @@ std::shared_ptr<const ScopeState> current_scope() {
 
 std::vector<int> job_ranks_of(const Channel& channel) {
   std::vector<int> ranks(channel.size());
-  for (int rank = 0; rank < channel.size(); ++rank) ranks[rank] = channel.roster().job_rank(rank);
+  for (int rank = 0; rank < channel.size(); ++rank) ranks[rank] = channel.host_map().job_rank(rank);
   return ranks;
 }
 
-/// Whether these ranks of the job hold a sharer besides this rank. Tensor parallelism, for one,
-/// uses other ranks.
-bool has_other_sharer(const ScopeState& scope, std::span<const int> ranks) {
+/// Whether `ranks` of the job include another member of the scope's group. The collectives of
+/// tensor parallelism, for example, do not.
+bool includes_other_member(const ScopeState& scope, std::span<const int> ranks) {
   std::set<int> others(ranks.begin(), ranks.end());
-  others.erase(scope.sharers.job().ranks.rank);
-  return std::ranges::any_of(job_ranks_of(channel_of(scope.sharers)),
-                             [&](int sharer) { return others.contains(sharer); });
+  others.erase(scope.group.job().ranks.rank);
+  return std::ranges::any_of(job_ranks_of(channel_of(scope.group)),
+                             [&](int member) { return others.contains(member); });
 }
 
 void require_allowed(const ScopeState& scope, std::string_view kind) {
   if (scope.refusal.empty()) return;
   try {
-    refuse_if_strict(scope.sharers, "a collective in a micro-batch",
+    refuse_if_strict(scope.group, "a collective in a micro-batch",
                      fmt::format("{} was called inside a micro-batch. {}", kind, scope.refusal));
   } catch (const Error& error) {
     throw RefusedCall(error.what());
@@ -67,8 +67,8 @@ void require_allowed(const ScopeState& scope, std::string_view kind) {
 
 }  // namespace
 
-MicroBatchScope::MicroBatchScope(const Group& sharers, std::string refusal)
-    : state_(std::make_shared<State>(sharers, std::move(refusal))) {
+MicroBatchScope::MicroBatchScope(const Group& group, std::string refusal)
+    : state_(std::make_shared<State>(group, std::move(refusal))) {
   immortal<CurrentScope>().store(state_);
 }
 
@@ -79,7 +79,8 @@ bool is_in_micro_batch() { return current_scope() != nullptr; }
 void check_collective_in_micro_batch(const Channel& channel, std::string_view kind) {
   const auto scope = current_scope();
   if (!scope || scope->thread != std::this_thread::get_id()) return;
-  if (&channel == scope->sharers.channel().get() || has_other_sharer(*scope, job_ranks_of(channel)))
+  if (&channel == scope->group.channel().get() ||
+      includes_other_member(*scope, job_ranks_of(channel)))
     require_allowed(*scope, kind);
 }
 
@@ -88,9 +89,9 @@ bool check_collective_in_micro_batch(std::span<const int> ranks, std::string_vie
   const auto scope = current_scope();
   if (!scope || (scope->thread != std::this_thread::get_id() && !is_in_backward)) return false;
   // A job of one rank must refuse what a larger job would.
-  const bool is_whole_job = scope->sharers.channel() == scope->sharers.job().world &&
-                            std::ssize(ranks) == scope->sharers.size();
-  if (!is_whole_job && !has_other_sharer(*scope, ranks)) return false;
+  const bool is_whole_job = scope->group.channel() == scope->group.job().world &&
+                            std::ssize(ranks) == scope->group.size();
+  if (!is_whole_job && !includes_other_member(*scope, ranks)) return false;
   require_allowed(*scope, kind);
   return true;
 }

@@ -10,17 +10,17 @@ namespace distinit::detail {
 
 class Channel;
 
-/// While it lives, the calling thread is inside a micro-batch.
+/// Marks the calling thread as being inside a micro-batch, for as long as the object exists.
 ///
-/// The ranks that share a step's micro-batches may each run another number of them. A collective
-/// between those ranks would then hang, or pair micro-batches differently on each layout. So such a
-/// call is refused, unless every rank has exactly one micro-batch. A rank has one scope at a time,
-/// and a new one replaces the old.
+/// The ranks that share a step may each run a different number of micro-batches. A collective
+/// between those ranks would then hang, or would pair micro-batches differently on each layout. So
+/// such a call is refused, unless every rank has exactly one micro-batch. A rank has one scope at a
+/// time, and a new scope replaces the old one.
 class MicroBatchScope {
  public:
-  /// `sharers` share the micro-batches. `refusal` says why they may not make a collective call, and
-  /// what to do instead. It is empty if they may.
-  MicroBatchScope(const Group& sharers, std::string refusal);
+  /// The ranks of `group` share the step. `refusal` says why they may not make a collective call,
+  /// and what to do instead. It is empty if they may.
+  MicroBatchScope(const Group& group, std::string refusal);
 
   struct State;
 
@@ -28,15 +28,16 @@ class MicroBatchScope {
   std::shared_ptr<const State> state_;
 };
 
-/// Ends the current scope, if there is one. A loop that was left early may still hold it.
+/// Ends the current scope, if there is one, even though its object still exists. That happens when
+/// a Python loop over micro-batches is left early.
 void leave_micro_batch();
 
 /// Refuses the collective `kind` on `channel` if the current scope does not allow it.
 void check_collective_in_micro_batch(const Channel& channel, std::string_view kind);
 
 /// The same for another library's collective between these ranks of the job. Returns whether the
-/// call is inside a micro-batch and joins its sharers. Autograd's threads work for the thread that
-/// is in the scope, so `is_in_backward` counts as being that thread.
+/// call is inside a micro-batch and involves the ranks that share the step. Autograd's threads work
+/// for the thread that is in the scope, so a call with `is_in_backward` counts as that thread's.
 [[nodiscard]] bool check_collective_in_micro_batch(std::span<const int> ranks,
                                                    std::string_view kind, bool is_in_backward);
 

@@ -1,3 +1,6 @@
+// Send and receive. The two ranks first exchange headers, which show whether their calls match.
+// Then the data moves.
+
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -15,7 +18,7 @@ namespace {
 struct MessageHeader {
   std::uint64_t signature;
   bool has_detour;
-  /// The call in words, cut if need be.
+  /// The call in words, truncated to fit.
   std::array<char, 247> text;
 };
 
@@ -32,8 +35,8 @@ MessageHeader header_of(Call call, const Queue& queue, bool has_detour) {
                                const MessageHeader& theirs) {
   const Members& members = *queue.members;
   std::array lines{
-      fmt::format("{}: {}", members.roster.describe(std::array{members.rank}), own.text.data()),
-      fmt::format("{}: {}", members.roster.describe(std::array{queue.peer}), theirs.text.data())};
+      fmt::format("{}: {}", members.host_map.describe(std::array{members.rank}), own.text.data()),
+      fmt::format("{}: {}", members.host_map.describe(std::array{queue.peer}), theirs.text.data())};
   if (!is_sending) std::swap(lines[0], lines[1]);
   throw SharedError(
       ErrorKind::mismatch,
@@ -43,7 +46,8 @@ MessageHeader header_of(Call call, const Queue& queue, bool has_detour) {
       /*is_reporter=*/is_sending);
 }
 
-/// An operation that a fault has stopped is never destroyed, so MPI may use this task's frame.
+/// MPI may use this task's local variables as buffers, because an operation that a fault has
+/// stopped is never destroyed.
 Task message_task(Activity& activity, Queue& queue, const Call& call, bool is_sending,
                   std::span<std::byte> bytes, std::shared_ptr<Detour> detour) {
   queue.call.assign(call);

@@ -1,4 +1,5 @@
-// How operations start and advance. progress_waiting.cpp waits, and progress_faults.cpp ends them.
+// How operations start and advance, and the background thread. progress_waiting.cpp has the waits,
+// and progress_faults.cpp has faults and the rank's exit.
 
 #include "collective/progress.hpp"
 
@@ -27,11 +28,11 @@ Progress::Progress(const Connection& connection)
     : connection_(&connection),
       needs_main_thread_(needs_main_thread()),
       allows_thread_(allows_concurrent_calls()),
-      monitor_(connection, [this](std::uint64_t queue) { return state_in(queue); }) {}
+      stall_detector_(connection, [this](std::uint64_t queue) { return state_in(queue); }) {}
 
 void Progress::check_caller(std::string_view kind) const {
   refuse_in_child(kind);
-  if (has_failed_) throw SharedError(fault_->kind, fault_->message, /*is_reporter=*/false);
+  throw_if_failed();
   if (current_queue != nullptr) {
     refuse_call("{} was called from a handler during {}; have the handler set a flag instead", kind,
                 current_queue->call.get().describe());
@@ -49,7 +50,7 @@ void Progress::set_timeout(Seconds timeout) {
 
 void Progress::set_stack_source(StackSource* stacks) {
   const Lock lock(mutex_);
-  monitor_.set_stack_source(stacks);
+  stall_detector_.set_stack_source(stacks);
 }
 
 void Progress::set_interrupt_check(std::function<void()> check) {
@@ -57,7 +58,7 @@ void Progress::set_interrupt_check(std::function<void()> check) {
   interrupt_check_ = std::move(check);
 }
 
-void Progress::set_fault_handler(std::function<void(const Verdict&)> stop) {
+void Progress::set_fault_handler(std::function<void(const Fault&)> stop) {
   const Lock lock(mutex_);
   fault_handler_ = std::move(stop);
 }
@@ -72,10 +73,16 @@ Work Progress::submit(std::unique_ptr<Operation> operation, bool is_waited_for) 
   active_.reserve(active_.size() + 1);
   queue.pending.push_back(operation.get());
   if (queue.pending.size() == 1) active_.push_back(&queue);
-  // One step here spares the peers the time that the thread needs to wake up.
+  // Take the first step now, so that the peers need not wait for the background thread to wake up.
   advance_all();
   if (!is_waited_for) has_work_.notify_one();
   return Work(std::move(operation));
+}
+
+void Progress::when_done(const Operation& operation, std::function<void()> callback) {
+  const Lock lock(mutex_);
+  if (operation.is_done || has_failed_) return callback();
+  operation.queue->callbacks[&operation] = std::move(callback);
 }
 
 void Progress::unpark(Queue& queue) {
@@ -92,7 +99,8 @@ bool Progress::advance_all() {
   return has_advanced;
 }
 
-/// Returns whether the queue is still active.
+/// Polls the queue's operations in order until one must wait. Returns whether the queue is still
+/// active.
 bool Progress::advance_queue(Queue& queue, bool& has_advanced) {
   const InCall in_call(queue);
   for (;;) {
@@ -117,12 +125,16 @@ bool Progress::advance_queue(Queue& queue, bool& has_advanced) {
     queue.pending.pop_front();
     const bool is_idle = queue.pending.empty();
     if (is_idle) std::erase(active_, &queue);
-    // Its owner may now destroy the operation, and with it the queue.
+    const auto callback = queue.callbacks.extract(&operation);
+    // The owner of the `Work` may now destroy the operation, and with it the queue.
     operation.is_done = true;
+    if (callback) callback.mapped()();
     if (is_idle || has_failed_) return !is_idle;
   }
 }
 
+/// Polls while no other thread does. The longer nothing has advanced, the longer it sleeps between
+/// polls.
 void Progress::run_in_background() {
   constexpr auto yielding_time = 100us;
   constexpr auto longest_pause = 1ms;
@@ -138,7 +150,7 @@ void Progress::run_in_background() {
       last_advance = Clock::now();
       continue;
     }
-    // A thread that waits does this work itself.
+    // A waiting thread polls all operations itself.
     if (!waiters_.empty()) {
       has_work_.wait_for(lock, longest_pause);
       continue;
@@ -148,9 +160,12 @@ void Progress::run_in_background() {
     if (has_advanced) last_advance = now;
     if (now - last_served > time_between_messages && !has_failed_) {
       last_served = now;
-      if (const auto verdict = monitor_.serve()) set_fault(*verdict);
+      if (const auto fault = stall_detector_.serve()) set_fault(*fault);
     }
     if (const Clock::duration idle = now - last_advance; idle > yielding_time) {
+      for (Queue* const queue : active_) {
+        if (!queue->callbacks.empty() && !has_failed_) check_polled_wait(*queue);
+      }
       has_work_.wait_for(lock, std::min<Clock::duration>(idle / 16, longest_pause));
     } else {
       lock.unlock();

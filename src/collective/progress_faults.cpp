@@ -1,4 +1,4 @@
-// How operations end when the job does: by a fault, or by this rank's exit.
+// How operations end when the job ends: by a fault, or because this rank exits.
 
 #include <fmt/format.h>
 
@@ -14,16 +14,20 @@ namespace {
 using namespace std::chrono_literals;
 
 /// How long a failing rank waits for the others before it ends the job.
-constexpr Seconds patience_after_failure = 2s;
+constexpr Seconds wait_after_failure = 2s;
 
 }  // namespace
 
-std::optional<Verdict> Progress::fault() const { return has_failed_ ? fault_ : std::nullopt; }
+std::optional<Fault> Progress::fault() const { return has_failed_ ? fault_ : std::nullopt; }
 
-void Progress::set_fault(const Verdict& verdict, Queue* interrupted) {
+void Progress::throw_if_failed() const {
+  if (has_failed_) throw SharedError(fault_->kind, fault_->message, /*is_reporter=*/false);
+}
+
+void Progress::set_fault(const Fault& fault, Queue* interrupted) {
   const Lock lock(mutex_);
   if (has_failed_) return;
-  fault_ = verdict;
+  fault_ = fault;
   has_failed_ = true;
   has_work_.notify_one();
 
@@ -32,25 +36,28 @@ void Progress::set_fault(const Verdict& verdict, Queue* interrupted) {
   for (Queue* const queue : active_) all.insert(&queue->transfers);
   for (const Waiter& waiter : waiters_) all.insert(&waiter.queue->transfers);
   if (!Transfers::cancel(all)) keep_buffers_for_ever();
-  if (fault_handler_) fault_handler_(verdict);
+  if (fault_handler_) fault_handler_(fault);
+  for (Queue* const queue : active_) {
+    for (const auto& [operation, callback] : std::exchange(queue->callbacks, {})) callback();
+  }
 }
 
 void Progress::look_for_fault() {
   const Lock lock(mutex_, std::try_to_lock);
   if (!lock || !waiters_.empty() || has_failed_ || is_exiting_) return;
-  if (const auto verdict = monitor_.serve()) set_fault(*verdict);
+  if (const auto fault = stall_detector_.serve()) set_fault(*fault);
 }
 
-void Progress::break_with(const Verdict& verdict) {
-  set_fault(verdict);
-  throw SharedError(verdict.kind, verdict.message, /*is_reporter=*/false);
+void Progress::throw_fault(const Fault& fault) {
+  set_fault(fault);
+  throw SharedError(fault.kind, fault.message, /*is_reporter=*/false);
 }
 
 void Progress::abandon(ErrorKind kind, const std::string& message) {
   const Lock lock(mutex_);
-  const Verdict verdict{kind, with_own_name(without_own_name(message))};
-  if (!has_failed_) monitor_.announce(verdict);
-  break_with(verdict);
+  const Fault fault{kind, with_own_name(without_own_name(message))};
+  if (!has_failed_) stall_detector_.announce(fault);
+  throw_fault(fault);
 }
 
 void Progress::interrupt(Queue& queue) {
@@ -92,7 +99,8 @@ bool Progress::begin_exit() {
     return waiter.thread != std::this_thread::get_id();
   };
   if (std::ranges::any_of(waiters_, is_other)) return false;
-  // Neither a signal handler that exits nor an uncaught exception unwinds the call that it ends.
+  // A signal handler that exits, or an uncaught exception, leaves the current call without
+  // unwinding it.
   if (Queue* const queue = std::exchange(current_queue, nullptr)) {
     if (!queue->fails_together) interrupt(*queue);
   }
@@ -104,7 +112,7 @@ bool Progress::begin_exit() {
 void Progress::finish_pending(const ExitInfo& exit) {
   Lock lock(mutex_);
   is_exiting_ = true;
-  if (!exit.is_clean) limits_ = {.deadline = patience_after_failure};
+  if (!exit.is_clean) limits_ = {.deadline = wait_after_failure};
   failing_exit_ = exit.is_clean ? nullptr : &exit;
   while (!active_.empty()) {
     // The queue must outlive its last operation, whose `Work` another thread may own.
@@ -115,7 +123,7 @@ void Progress::finish_pending(const ExitInfo& exit) {
     lock.lock();
   }
   if (exit.is_clean) limits_.deadline.reset();
-  monitor_.announce_exit();
+  stall_detector_.announce_exit();
 }
 
 bool Progress::extend_exit_deadline() {
@@ -132,9 +140,9 @@ void Progress::end_last_meeting() {
 void Progress::announce_interruption(const ExitInfo& exit) {
   const Lock lock(mutex_);
   if (!std::exchange(must_announce_, false)) return;
-  Verdict verdict = *fault_;
-  verdict.message += ", and " + exit.reason;
-  monitor_.announce_unless_told(verdict);
+  Fault fault = *fault_;
+  fault.message += ", and " + exit.reason;
+  stall_detector_.announce_unless_told(fault);
 }
 
 bool Progress::close(const ExitInfo& exit, bool has_met) {
@@ -142,24 +150,24 @@ bool Progress::close(const ExitInfo& exit, bool has_met) {
   is_closed_ = true;
   has_work_.notify_one();
   const bool all_leave = has_failed_ ? close_after_interruption(exit) : has_met;
-  if (all_leave) monitor_.drain();
+  if (all_leave) stall_detector_.drain();
   return all_leave;
 }
 
-/// The ranks are out of step but alive. If all end, as when a signal reaches each, they can still
-/// finalize MPI, and the launcher then reports their own statuses.
+/// After an interruption the ranks are out of step, but alive. If all of them exit, as when a
+/// signal reaches each, they can still finalize MPI. The launcher then reports their own exit
+/// statuses. Returns whether all ranks have arrived at a barrier in time.
 bool Progress::close_after_interruption(const ExitInfo& exit) {
   if (!fault_->is_interruption) return false;
   announce_interruption(exit);
   if (buffers_are_kept()) return false;
 
-  const auto patience = exit.is_clean ? limits_.deadline : patience_after_failure;
+  const auto limit = exit.is_clean ? limits_.deadline : wait_after_failure;
   Transfers barrier(connection_->traffic());
   barrier.start_barrier();
   RunningClock clock(Clock::now());
   for (const Clock::time_point start = clock.now(); !barrier.test();) {
-    if (barrier.error() != MPI_SUCCESS || (patience && clock.now() - start >= patience))
-      return false;
+    if (barrier.error() != MPI_SUCCESS || (limit && clock.now() - start >= limit)) return false;
     std::this_thread::sleep_for(1ms);
   }
   return true;

@@ -1,4 +1,5 @@
-// How a thread waits: it spins, then yields, then sleeps under the monitor's eye.
+// How a thread waits. It first spins, then yields, and then sleeps for growing periods. While it
+// sleeps, the stall detector warns of the wait and enforces its deadline.
 
 #include <sched.h>
 
@@ -14,28 +15,36 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// A peer that is running answers within microseconds. Yielding lets one run that shares our core,
-/// but may hand a whole time slice to a data loader. After that the peer is busy, and we sleep for
-/// a small part of the time waited so far. MPI moves data only while it is polled, so that starts
-/// later once all ranks are in the collective.
+/// A peer that is running answers within microseconds, so a wait begins by spinning.
 constexpr auto spinning_time = 100us;
+
+/// Then the thread yields, which lets a peer on the same core run. MPI moves data only while it is
+/// polled, so the thread yields for longer once all ranks have arrived and only data is missing.
 constexpr auto yielding_time_for_ranks = 5ms;
 constexpr auto yielding_time_for_data = 500ms;
-constexpr auto longest_sleep = 10ms;
 
-/// Reading the clock and dropping the lock would each delay a spinning rank as much as a poll does.
+/// After that the thread wakes once in each period, which grows with the time waited up to this.
+constexpr auto longest_period = 10ms;
+
+/// In each period, MPI gets one poll for this much of the period's length. Idle polls are quick,
+/// and leave nearly all of the period for sleep. Polls that copy data use the period up.
+constexpr auto time_per_mpi_poll = 20us;
+
+/// A spinning thread reads the clock and releases the lock only after this many polls, since each
+/// of those costs as much as a poll.
 constexpr int polls_between_clock_readings = 16;
 
-/// The program's own transfers also move only while MPI is polled. A call that is about to return
-/// should not pay for that.
+/// A wait also polls MPI, so that the program's own transfers move. It starts to do so only after
+/// this time, so that a short wait does not pay for it.
 constexpr auto time_before_polling = 20us;
 
-/// A rank that has waited this long asks whether its peer has exited. If so, it allows as long
-/// again for a message that is still on its way.
+/// A rank that has waited this long asks whether its peer has exited. If the peer has, the rank
+/// waits this long again for a message that may still be on its way.
 constexpr auto time_before_asking = 1s;
 
-/// The exception that destroys a `Work` may be the very reason that its peers never come.
-constexpr auto patience_while_unwinding = 10s;
+/// How long the destructor of a `Work` waits while an exception unwinds the stack. That exception
+/// may be the very reason why the peers never arrive.
+constexpr auto wait_while_unwinding = 10s;
 
 void relax_processor() {
 #if defined(__x86_64__)
@@ -47,6 +56,7 @@ void relax_processor() {
 
 }  // namespace
 
+/// Registers the calling thread as waiting, so that the background thread leaves the polling to it.
 class Progress::Waiting {
  public:
   Waiting(Progress& progress, Queue& queue, Lock& lock)
@@ -98,11 +108,25 @@ void Progress::wait(Operation& operation) {
   wait_for(*operation.queue, poll_of(*operation.queue, [&] { return operation.is_done.load(); }));
 }
 
+bool Progress::wait_for_callbacks(const std::function<bool()>& is_over) {
+  check_caller("Work::wait");
+  Lock lock(mutex_);
+  const auto found =
+      std::ranges::find_if(active_, [](const Queue* queue) { return !queue->callbacks.empty(); });
+  if (found == active_.end()) return false;
+  Queue& queue = **found;
+  // Another thread may drop the last `Work` of this group while this thread waits.
+  const std::shared_ptr<Channel> owner = queue.pending.front()->channel;
+  lock.unlock();
+  wait_for(queue, poll_of(queue, is_over));
+  return true;
+}
+
 bool Progress::wait_quietly(Operation& operation) noexcept {
   Queue& queue = *operation.queue;
   const bool is_unwinding = std::uncaught_exceptions() > operation.exceptions_at_start;
   RunningClock clock(Clock::now());
-  const Clock::time_point end = clock.now() + patience_while_unwinding;
+  const Clock::time_point end = clock.now() + wait_while_unwinding;
   try {
     check_caller("the destructor of a Work");
     wait_for(queue, poll_of(queue, [&] {
@@ -126,18 +150,23 @@ bool Progress::test(Operation& operation) {
   const InCall in_call(queue);
   const auto poll = [&] { return operation.is_done ? Step::done : Step::blocked; };
   if (poll_once(poll) == Step::done) return true;
-
-  if (!operation.testing || operation.testing->steps != queue.steps) {
-    const Clock::time_point now = Clock::now();
-    operation.testing = {queue.steps, RunningClock(now), now, start_waiting(queue, now)};
-  }
-  Operation::Testing& testing = *operation.testing;
-  const Clock::time_point now = testing.clock.now();
-  // A longer gap means that the rank has computed.
-  if (const Clock::duration gap = now - std::exchange(testing.last_test, now); gap < longest_sleep)
-    activity_.note_wait(gap, testing.wait.id);
-  watch(queue, testing.wait, now);
+  check_polled_wait(queue);
+  throw_if_failed();
   return false;
+}
+
+void Progress::check_polled_wait(Queue& queue) {
+  const InCall in_call(queue);
+  if (!queue.polled_wait || queue.polled_wait->steps != queue.steps) {
+    const Clock::time_point now = Clock::now();
+    queue.polled_wait = {queue.steps, RunningClock(now), now, start_waiting(queue, now)};
+  }
+  Queue::PolledWait& polled = *queue.polled_wait;
+  const Clock::time_point now = polled.clock.now();
+  // A longer gap between two polls means that the rank has computed, and not waited.
+  if (const Clock::duration gap = now - std::exchange(polled.last_poll, now); gap < longest_period)
+    activity_.note_wait(gap, polled.wait.id);
+  check_for_stall(queue, polled.wait, now);
 }
 
 void Progress::poll_until_done(Queue& queue, const Poll& poll, Lock& lock) {
@@ -148,9 +177,9 @@ void Progress::poll_until_done(Queue& queue, const Poll& poll, Lock& lock) {
 Step Progress::poll_once(const Poll& poll) {
   if (is_closed_ && !has_failed_)
     refuse_call("the job was finalized while this thread was in a call");
-  if (!active_.empty() && advance_all()) ++fruitful_polls_;
+  if (!active_.empty() && advance_all()) ++advancing_polls_;
   // Another operation may just have found a fault, which has cancelled this one's transfers.
-  if (has_failed_) break_with(*fault_);
+  throw_if_failed();
   return poll();
 }
 
@@ -168,8 +197,9 @@ Step Progress::wait_for_step(Queue& queue, const Poll& poll, Lock& lock) {
       }
       relax_processor();
     }
-    // Once all ranks are in the call, polling would slow a sum in shared memory. But between hosts,
-    // a send that MPI calls complete may still wait in its queue.
+    // Once all ranks have arrived, polling MPI would slow down a sum in shared memory. Between
+    // hosts it is needed anyway, since a send that MPI reports as complete may still be in MPI's
+    // queue.
     const bool polls = all_have_arrived ? !spins && connection_->node_count() > 1
                                         : !spins || waited > time_before_polling;
     if (polls && queue.transfers.empty()) queue.transfers.poll_mpi();
@@ -182,47 +212,48 @@ Step Progress::wait_for_step(Queue& queue, const Poll& poll, Lock& lock) {
 
 Step Progress::wait_slowly(Queue& queue, const Poll& poll, Lock& lock, Clock::time_point start) {
   RunningClock clock(start);
-  Monitor::Wait wait = start_waiting(queue, start);
-  // Other operations may be moving, and should not pay for this one's sleep.
+  StallDetector::Wait wait = start_waiting(queue, start);
+  // The sleeps stay short as long as any other operation advances.
   Clock::time_point last_activity = start;
-  for (std::uint64_t fruitful = fruitful_polls_;;) {
+  for (std::uint64_t seen = advancing_polls_;;) {
     const Clock::time_point now = clock.now();
     if (const Step step = poll_once(poll); step != Step::blocked) {
       activity_.note_wait(now - start);
       return step;
     }
-    if (std::exchange(fruitful, fruitful_polls_) != fruitful_polls_) last_activity = now;
-    watch(queue, wait, now);
+    if (std::exchange(seen, advancing_polls_) != advancing_polls_) last_activity = now;
+    check_for_stall(queue, wait, now);
+    throw_if_failed();
     check_interrupts(queue, lock);
-    const bool has_mpi_work = let_mpi_progress(queue.transfers, lock);
-    lock.unlock();
-    if (!has_mpi_work)
-      std::this_thread::sleep_for(
-          std::min<Clock::duration>((now - last_activity) / 64, longest_sleep));
-    lock.lock();
+    poll_mpi_then_sleep(queue.transfers,
+                        std::min<Clock::duration>((now - last_activity) / 64, longest_period),
+                        lock);
   }
 }
 
-Monitor::Wait Progress::start_waiting(const Queue& queue, Clock::time_point start) {
-  return monitor_.start_waiting(start, limits_, [this, &queue] { return state_of(queue); });
+StallDetector::Wait Progress::start_waiting(const Queue& queue, Clock::time_point start) {
+  return stall_detector_.start_waiting(start, limits_, [this, &queue] { return state_of(queue); });
 }
 
-void Progress::watch(const Queue& queue, Monitor::Wait& wait, Clock::time_point now) {
+/// Warns of a long wait, and fails the job at the deadline.
+void Progress::check_for_stall(const Queue& queue, StallDetector::Wait& wait,
+                               Clock::time_point now) {
   activity_.note_poll();
   if (const auto hook = waiting_hook.load()) hook();
   // MPI may fail because a peer has died. The probe names that peer, which MPI's text does not.
-  if (queue.transfers.error() != MPI_SUCCESS) monitor_.give_up_by(wait, now);
-  // A rank's exit is itself a collective of the world, so there it shows as a mismatch.
+  if (queue.transfers.error() != MPI_SUCCESS) stall_detector_.give_up_by(wait, now);
+  // The world's collectives need no exit notice. An exit is itself a collective of the world, so
+  // there it shows up as a mismatch.
   if (!queue.holds_world_collectives() && queue.awaited >= 0 &&
       now - wait.since > time_before_asking &&
-      monitor_.has_exited(queue.members->roster.job_rank(queue.awaited))) {
-    monitor_.give_up_by(wait, now + time_before_asking);
+      stall_detector_.has_exited(queue.members->host_map.job_rank(queue.awaited))) {
+    stall_detector_.give_up_by(wait, now + time_before_asking);
   }
-  if (const auto verdict = monitor_.poll(wait, now)) break_with(*verdict);
+  if (const auto fault = stall_detector_.poll(wait, now)) set_fault(*fault);
 }
 
 void Progress::check_interrupts(Queue& queue, Lock& lock) {
-  // A copy, since the handler that it runs may end the job.
+  // This is a copy, since a signal handler that `check` runs may end the job and reset the member.
   if (const auto check = interrupt_check_) {
     lock.unlock();
     try {
@@ -233,31 +264,19 @@ void Progress::check_interrupts(Queue& queue, Lock& lock) {
     }
     lock.lock();
   }
-  if (has_failed_) break_with(*fault_);
+  throw_if_failed();
 }
 
-/// Returns whether MPI still has work. MPI does not say whether a poll has moved data, but such a
-/// poll takes much longer than an idle one. The first after a sleep is always slow, since the
-/// caches are cold.
-bool Progress::let_mpi_progress(const Transfers& transfers, Lock& lock) {
-  constexpr auto look = 20us;
-  constexpr auto look_after_work = 300us;
-  transfers.poll_mpi();
-  const Clock::time_point start = Clock::now();
-  for (Clock::time_point now = start, end = start + look;
-       now < end && !has_failed_ && !is_closed_;) {
-    if (now - start > longest_sleep) return true;
+/// Takes one `period`. The polls also move other groups' transfers, and the program's own.
+void Progress::poll_mpi_then_sleep(const Transfers& transfers, Clock::duration period, Lock& lock) {
+  const Clock::time_point end = Clock::now() + period;
+  for (auto left = period / time_per_mpi_poll; left >= 0 && !has_failed_ && !is_closed_; --left) {
     transfers.poll_mpi();
-    const Clock::duration took = Clock::now() - now;
-    quickest_mpi_poll_ = std::min(quickest_mpi_poll_, took);
-    const bool has_worked = took > 4 * quickest_mpi_poll_ + 5us;
     lock.unlock();
-    if (connection_->is_oversubscribed() && now - start > look) sched_yield();
+    if (left == 0) std::this_thread::sleep_until(end);
     lock.lock();
-    now = Clock::now();
-    if (has_worked) end = now + look_after_work;
+    if (Clock::now() >= end) return;
   }
-  return false;
 }
 
 }  // namespace distinit::detail

@@ -19,9 +19,9 @@ int tag_of(const Members& members, int receiver, int offset) {
 }  // namespace
 
 std::string Members::describe() const {
-  std::vector<int> all(roster.size());
+  std::vector<int> all(host_map.size());
   std::iota(all.begin(), all.end(), 0);
-  return fmt::format("group {} of {}", in_quotes(name), roster.describe(all));
+  return fmt::format("group {} of {}", in_quotes(name), host_map.describe(all));
 }
 
 std::string Members::about(std::string_view message) const {
@@ -29,11 +29,11 @@ std::string Members::about(std::string_view message) const {
 }
 
 void Queue::send(int to, int tag, std::span<const std::byte> bytes) {
-  transfers.send(members->roster.job_rank(to), tag_of(*members, to, tag), bytes);
+  transfers.send(members->host_map.job_rank(to), tag_of(*members, to, tag), bytes);
 }
 
 void Queue::receive(int from, int tag, std::span<std::byte> bytes) {
-  transfers.receive(members->roster.job_rank(from), tag_of(*members, members->rank, tag), bytes);
+  transfers.receive(members->host_map.job_rank(from), tag_of(*members, members->rank, tag), bytes);
 }
 
 std::string Queue::place() const {
@@ -44,18 +44,18 @@ std::string Queue::place() const {
 RankState Queue::state() const {
   const Call& current = call.get();
   const int error = transfers.error();
-  return {
-      .queue = id,
-      .sequence = sequence,
-      .activity = current.describe(),
-      .place = place(),
-      .peers = peer < 0 ? members->roster.job_ranks : std::vector{members->roster.job_rank(peer)},
-      .is_leaving = is_leaving,
-      .is_optional = current.is_optional,
-      .failure_kind = current.failure_kind,
-      .failure = std::string(current.failure),
-      .mpi_error = error != MPI_SUCCESS ? mpi_error_text(error) : "",
-      .is_own_peer = peer == members->rank};
+  return {.queue = id,
+          .sequence = sequence,
+          .activity = current.describe(),
+          .place = place(),
+          .peers = peer < 0 ? members->host_map.job_ranks
+                            : std::vector{members->host_map.job_rank(peer)},
+          .is_leaving = is_leaving,
+          .is_optional = current.is_optional,
+          .failure_kind = current.failure_kind,
+          .failure = std::string(current.failure),
+          .mpi_error = error != MPI_SUCCESS ? mpi_error_text(error) : "",
+          .is_own_peer = peer == members->rank};
 }
 
 }  // namespace distinit::detail

@@ -3,7 +3,9 @@
 #include <atomic>
 #include <cstdint>
 #include <exception>
+#include <functional>
 #include <list>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -11,10 +13,10 @@
 #include <vector>
 
 #include "collective/call.hpp"
-#include "collective/monitor.hpp"
+#include "collective/stall_detector.hpp"
 #include "support/float_mode.hpp"
 #include "support/task.hpp"
-#include "transport/roster.hpp"
+#include "transport/host_map.hpp"
 #include "transport/transfers.hpp"
 
 namespace distinit::detail {
@@ -22,28 +24,32 @@ namespace distinit::detail {
 class Channel;
 struct Operation;
 
-/// Who a group's ranks are, and how to reach them. It never changes.
+/// The ranks of a group, and how to address them. It never changes.
 struct Members {
-  Roster roster;
+  HostMap host_map;
+  /// This rank's number in the group.
   int rank = 0;
-  /// The same on all members. It is 0 for the world.
+  /// The group's id, which is the same on all members. It is 0 for the world.
   std::uint64_t id = 0;
   /// Such as "world/1".
   std::string name = "world";
-  /// Each rank's range of tags for this group; just one if all have the same.
+  /// Each rank's range of MPI tags for this group. There is only one entry if all ranks have the
+  /// same.
   std::vector<int> tag_ranges{0};
 
   [[nodiscard]] bool is_world() const { return id == 0; }
   /// Such as "group 'world/1' of ranks 2-3 (node0)".
   [[nodiscard]] std::string describe() const;
-  /// `message`, which says which group it is about unless that is the world.
+  /// Puts the group's description in front of `message`, unless the group is the world.
   [[nodiscard]] std::string about(std::string_view message) const;
 };
 
-/// Operations that run one after another: a group's collectives, or the messages from one of its
-/// ranks to another. Different queues run side by side. `Progress` guards what is in here.
+/// Operations that run one after another. Each group has one queue for its collectives, and one for
+/// each direction of point-to-point messages with each peer. Different queues advance
+/// independently. The lock of `Progress` guards all fields.
 struct Queue {
-  /// `only_peer` is the other end of a queue of messages. Both ends have the same `queue_id`.
+  /// `only_peer` is the other rank of a point-to-point queue. All ranks of a queue pass the same
+  /// `queue_id`.
   Queue(const Members& group, MPI_Comm traffic, std::uint64_t queue_id, int only_peer = -1)
       : members(&group), id(queue_id), peer(only_peer), transfers(traffic) {}
 
@@ -51,7 +57,7 @@ struct Queue {
   void send(int to, int tag, std::span<const std::byte> bytes);
   void receive(int from, int tag, std::span<std::byte> bytes);
 
-  /// To be awaited.
+  /// `co_await` this to wait for all transfers that have been started.
   [[nodiscard]] auto transfers_done() {
     return until([this] { return transfers.test(); });
   }
@@ -67,25 +73,38 @@ struct Queue {
   int peer;
   Transfers transfers;
 
-  /// Those that were started asynchronously and have not finished. The first is running.
+  /// The asynchronous operations that have not finished. The first one is running.
   std::list<Operation*> pending;
-  /// Grows whenever one of them advances.
+  /// Increases whenever a pending operation advances.
   std::uint64_t steps = 0;
+  /// The completion callbacks of pending operations; see `Progress::when_done`.
+  std::map<const Operation*, std::function<void()>> callbacks;
 
-  // The operation that is running, or ran last.
+  /// A wait in which no thread blocks: the program tests a `Work` again and again, or expects a
+  /// callback. It begins anew whenever `steps` changes.
+  struct PolledWait {
+    std::uint64_t steps;
+    RunningClock clock;
+    Clock::time_point last_poll;
+    StallDetector::Wait wait;
+  };
+  std::optional<PolledWait> polled_wait;
+
+  // The remaining fields describe the operation that is running, or that ran last.
   std::uint64_t sequence = 0;
   StoredCall call;
   /// The rank of the group whose opening message is due, or -1 if none is.
   int awaited = -1;
-  /// It waits for its own caller, so the progress thread need not poll it.
+  /// The operation waits for this rank's own program, so the background thread need not poll it.
   bool is_parked = false;
-  /// It is this rank's exit.
+  /// The operation is this rank's exit.
   bool is_leaving = false;
-  /// The exception in flight is thrown on every rank.
+  /// The operation is throwing an error that every rank throws, so the ranks stay in step.
   bool fails_together = false;
 };
 
-/// What a `Work` owns.
+/// The state of one asynchronous operation. Its `Work` owns it, and its queue points to it until it
+/// has finished.
 struct Operation {
   Operation(std::shared_ptr<Channel> owner, Queue& own_queue, Call own_call)
       : channel(std::move(owner)), queue(&own_queue) {
@@ -97,7 +116,8 @@ struct Operation {
   Queue* queue;
   StoredCall call;
   Task task;
-  /// Its caller's, so that the bits do not depend on which thread polls it.
+  /// The floating-point mode of the thread that started the operation. Every poll uses this mode,
+  /// so that the bits do not depend on which thread polls.
   FloatMode float_mode;
   int exceptions_at_start = std::uncaught_exceptions();
 
@@ -105,15 +125,6 @@ struct Operation {
   std::atomic<bool> is_done = false;
   std::exception_ptr error;
   std::atomic<bool> has_thrown = false;
-
-  /// The wait that a series of tests makes up, since the queue last advanced.
-  struct Testing {
-    std::uint64_t steps;
-    RunningClock clock;
-    Clock::time_point last_test;
-    Monitor::Wait wait;
-  };
-  std::optional<Testing> testing;
 };
 
 }  // namespace distinit::detail

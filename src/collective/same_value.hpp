@@ -5,9 +5,9 @@
 
 namespace distinit::detail {
 
-/// Collective, but optional: unless all ranks make this call next, it does nothing. So it can be
-/// added to a function that programs may call on some ranks only. If the ranks' values differ, all
-/// throw `problem`, with what each has.
+/// Checks that all ranks pass the same `value`. If they do not, all throw `problem`, followed by
+/// each rank's value. This is an optional collective: it does nothing unless it is the next call of
+/// every rank. So it can be added to a function that programs may call on some ranks only.
 void require_same_value(const Group& group, std::string_view value, std::string_view name,
                         std::string_view problem);
 

@@ -6,8 +6,9 @@
 
 namespace distinit::detail {
 
-/// The group of these ranks of `parent`, in this order. Unlike `split`, only they call it. It uses
-/// the messages between the first of them and the others.
+/// Creates the group of these `ranks` of `parent`, in this order. Unlike with `split`, only those
+/// ranks make the call. It sends point-to-point messages on `parent`, between the first of them and
+/// the others.
 [[nodiscard]] Group subgroup(const Group& parent, std::span<const int> ranks,
                              const std::string& name);
 

@@ -44,7 +44,8 @@ Work::~Work() {
     log_unseen_error(*operation_);
     return;
   }
-  // Its queue still points to it, and will never run again.
+  // The job has failed, or this is a forked child. The queue still points to the operation and MPI
+  // may still use its memory, so it is leaked on purpose.
   [[maybe_unused]] const auto* const kept = operation_.release();
 }
 

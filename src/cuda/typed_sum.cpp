@@ -99,24 +99,4 @@ template class TreeSum<double>;
 template class TreeSum<Float16>;
 template class TreeSum<BFloat16>;
 
-void allreduce_sum(const Context& group, std::span<float> values, cudaStream_t stream,
-                   Label label) {
-  allreduce(group, values, Op::sum, stream, label);
-}
-
-void allreduce_sum(const Context& group, std::span<double> values, cudaStream_t stream,
-                   Label label) {
-  allreduce(group, values, Op::sum, stream, label);
-}
-
-void allreduce_sum(const Context& group, std::span<Float16> values, cudaStream_t stream,
-                   Label label) {
-  allreduce(group, values, Op::sum, stream, label);
-}
-
-void allreduce_sum(const Context& group, std::span<BFloat16> values, cudaStream_t stream,
-                   Label label) {
-  allreduce(group, values, Op::sum, stream, label);
-}
-
 }  // namespace distinit::cuda

@@ -21,7 +21,7 @@ constexpr auto longest_abort = 20s;
 class Running {
  public:
   explicit Running(Job& job) : job_(&job) {
-    job.progress->set_fault_handler([this](const Verdict& fault) { abort(fault.message); });
+    job.progress->set_fault_handler([this](const Fault& fault) { abort(fault.message); });
     job.teardown_steps.emplace_back([this](bool together) { end(together); });
   }
 
@@ -110,7 +110,7 @@ Task start_communicator(const Party& party, std::vector<int> members, Communicat
   communicator.job = &job;
   for (const int member : members) {
     if (member == party.rank) communicator.rank = static_cast<int>(communicator.members.size());
-    communicator.members.push_back(party.roster.job_rank(member));
+    communicator.members.push_back(party.host_map.job_rank(member));
   }
   if (communicator.rank >= 0) {
     ids.copy(id.data(), id.size(), members.front() * id.size());

@@ -46,7 +46,7 @@ struct Party {
   using Meeting = std::function<Task(std::string own, Failure failure, std::string& all)>;
 
   Job* job;
-  Roster roster;
+  HostMap host_map;
   int rank;
   Meeting meet;
 };

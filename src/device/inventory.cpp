@@ -24,13 +24,13 @@ bool is_mig(const GpuReport& report) { return is_mig_device(report.uuid); }
 
 /// NCCL knows a GPU by its host and bus id, which the slices of a MIG device have in common.
 std::string find_shared_gpus(std::span<const GpuReport> by_rank, const std::vector<int>& members,
-                             const Roster& roster) {
+                             const HostMap& host_map) {
   std::map<std::tuple<int, std::string_view, std::string_view>, std::vector<int>> users;
   for (const int rank : members) {
     const GpuReport& report = by_rank[rank];
     // The UUID also finds one GPU in two containers, which MPI takes for two hosts.
     const bool by_bus = is_mig(report);
-    users[{by_bus ? roster.host_of[rank] : -1, by_bus ? report.pci_bus_id : report.uuid,
+    users[{by_bus ? host_map.host_of[rank] : -1, by_bus ? report.pci_bus_id : report.uuid,
            report.host_id}]
         .push_back(rank);
   }
@@ -43,13 +43,13 @@ std::string find_shared_gpus(std::span<const GpuReport> by_rank, const std::vect
   const std::vector<int>& first = *std::ranges::min_element(groups);
   const GpuReport& gpu = by_rank[first.front()];
   return fmt::format(
-      "{} share {}{}", roster.describe(first),
+      "{} share {}{}", host_map.describe(first),
       is_mig(gpu) ? "MIG slices of the GPU at " + gpu.pci_bus_id : gpu.uuid,
       groups.size() > 1 ? ", and other ranks " + counted(groups.size() - 1, "more GPU") : "");
 }
 
 std::string find_unequal_settings(std::span<const GpuReport> by_rank,
-                                  const std::vector<int>& members, const Roster& roster) {
+                                  const std::vector<int>& members, const HostMap& host_map) {
   if (members.empty()) return "";
   const std::vector<std::string>& usual = by_rank[members.front()].settings;
   std::vector<std::string> differences(by_rank.size());
@@ -60,11 +60,11 @@ std::string find_unequal_settings(std::span<const GpuReport> by_rank,
       differences[rank] += (differences[rank].empty() ? "" : ", ") + by_rank[rank].settings[i];
     }
   }
-  return differences[members.front()].empty() ? "" : roster.fold(differences);
+  return differences[members.front()].empty() ? "" : host_map.fold(differences);
 }
 
 std::string find_fallback_reason(std::span<const GpuReport> by_rank, const GpuInventory& inventory,
-                                 const Roster& roster) {
+                                 const HostMap& host_map) {
   std::vector<int> without_gpu;
   std::vector<int> on_mig;
   for (int rank = 0; rank < std::ssize(by_rank); ++rank) {
@@ -72,18 +72,19 @@ std::string find_fallback_reason(std::span<const GpuReport> by_rank, const GpuIn
     if (is_mig(by_rank[rank])) on_mig.push_back(rank);
   }
   if (!inventory.shared_gpus.empty()) return inventory.shared_gpus;
-  if (!without_gpu.empty()) return "there is no GPU for " + roster.describe(without_gpu);
+  if (!without_gpu.empty()) return "there is no GPU for " + host_map.describe(without_gpu);
   if (by_rank.size() == 1) return "";
-  if (!on_mig.empty()) return "NCCL does not support the MIG device of " + roster.describe(on_mig);
+  if (!on_mig.empty())
+    return "NCCL does not support the MIG device of " + host_map.describe(on_mig);
   return inventory.nccl_problem;
 }
 
 std::string find_nccl_problem(std::span<const GpuReport> by_rank, const std::vector<int>& members,
-                              const Roster& roster) {
+                              const HostMap& host_map) {
   std::vector<std::string> problems(by_rank.size());
   std::ranges::transform(by_rank, problems.begin(), &GpuReport::nccl_problem);
-  if (!std::ranges::all_of(problems, &std::string::empty)) return roster.fold(problems);
-  const std::string unequal = find_unequal_settings(by_rank, members, roster);
+  if (!std::ranges::all_of(problems, &std::string::empty)) return host_map.fold(problems);
+  const std::string unequal = find_unequal_settings(by_rank, members, host_map);
   if (unequal.empty()) return "";
   return fmt::format(
       "NCCL would hang, because ranks differ in its version or settings. Give all the same "
@@ -125,14 +126,14 @@ std::vector<std::string> nccl_settings(const Environment& environment) {
   return settings;
 }
 
-GpuInventory make_inventory(std::span<const GpuReport> by_rank, const Roster& roster) {
+GpuInventory make_inventory(std::span<const GpuReport> by_rank, const HostMap& host_map) {
   GpuInventory inventory;
   for (int rank = 0; rank < std::ssize(by_rank); ++rank) {
     if (!by_rank[rank].uuid.empty()) inventory.members.push_back(rank);
   }
-  inventory.shared_gpus = find_shared_gpus(by_rank, inventory.members, roster);
-  inventory.nccl_problem = find_nccl_problem(by_rank, inventory.members, roster);
-  inventory.host_fallback_reason = find_fallback_reason(by_rank, inventory, roster);
+  inventory.shared_gpus = find_shared_gpus(by_rank, inventory.members, host_map);
+  inventory.nccl_problem = find_nccl_problem(by_rank, inventory.members, host_map);
+  inventory.host_fallback_reason = find_fallback_reason(by_rank, inventory, host_map);
   return inventory;
 }
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "support/environment.hpp"
-#include "transport/roster.hpp"
+#include "transport/host_map.hpp"
 
 // Whether NCCL can join a group's GPUs, settled before NCCL is asked.
 
@@ -43,6 +43,7 @@ void add_nccl_conf(Environment& environment, std::string_view text);
 /// One phrase for each variable that ranks must agree on, such as "NCCL_ALGO unset".
 [[nodiscard]] std::vector<std::string> nccl_settings(const Environment& environment);
 
-[[nodiscard]] GpuInventory make_inventory(std::span<const GpuReport> by_rank, const Roster& roster);
+[[nodiscard]] GpuInventory make_inventory(std::span<const GpuReport> by_rank,
+                                          const HostMap& host_map);
 
 }  // namespace distinit::detail::device

@@ -15,9 +15,9 @@ struct Links {
   std::vector<std::shared_ptr<Link>> all;
 
   [[nodiscard]] std::shared_ptr<Link> find_idle(const Party& party) const {
-    std::vector<int> members(party.roster.size());
-    for (int rank = 0; rank < party.roster.size(); ++rank)
-      members[rank] = party.roster.job_rank(rank);
+    std::vector<int> members(party.host_map.size());
+    for (int rank = 0; rank < party.host_map.size(); ++rank)
+      members[rank] = party.host_map.job_rank(rank);
     for (const std::shared_ptr<Link>& link : all) {
       const Communicator* const used = link->communicator();
       if (link.use_count() == 1 &&
@@ -146,7 +146,7 @@ const Route& route_of(Channel& channel) { return channel.attachments().get<Route
 Team team_of(Job& job, const Channel& channel, int leaves) {
   const auto& tuning = job.attachments.get<Tuning>();
   const bool has_made_up_hosts = !tuning.host_of.empty() && channel.members().is_world();
-  return {leaves, channel.rank(), has_made_up_hosts ? tuning.host_of : channel.roster().host_of,
+  return {leaves, channel.rank(), has_made_up_hosts ? tuning.host_of : channel.host_map().host_of,
           tuning.piece_bytes};
 }
 

@@ -194,7 +194,7 @@ class DeviceOperation final : public Detour {
     auto& holder = job_->attachments.get<MessageTurn>().holder;
     const auto is_free = [&holder] { return holder.expired(); };
     const auto turn = std::make_shared<bool>();
-    const bool is_first = ends.roster.job_rank(ends.rank) < ends.roster.job_rank(1 - ends.rank);
+    const bool is_first = ends.host_map.job_rank(ends.rank) < ends.host_map.job_rank(1 - ends.rank);
     if (is_first) {
       co_await until(is_free);
       holder = turn;

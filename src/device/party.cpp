@@ -86,7 +86,7 @@ GpuReport own_report(const Context& dist) {
 }  // namespace
 
 Party party_of(Job& job, Channel& channel) {
-  return {&job, channel.roster(), channel.rank(),
+  return {&job, channel.host_map(), channel.rank(),
           [&channel](std::string own, Failure failure, std::string& all) {
             return meet_in_group(channel, std::move(own), std::move(failure), all);
           }};
@@ -97,7 +97,7 @@ Party party_of(Job& job, Queue& messages, bool is_sending) {
   std::array<int, 2> ends{};
   ends[rank] = messages.members->rank;
   ends[1 - rank] = messages.peer;
-  return {&job, messages.members->roster.subset(ends), rank,
+  return {&job, messages.members->host_map.subset(ends), rank,
           [&messages, rank](std::string own, Failure failure, std::string& all) {
             return meet_as_pair(messages, rank, std::move(own), std::move(failure), all);
           }};
@@ -114,7 +114,7 @@ Task survey(const Party& party, GpuInventory& inventory) {
   std::vector<GpuReport> reports;
   for (const std::string_view text : split(all, '\0'))
     reports.push_back(GpuReport::from_text(text));
-  inventory = make_inventory(reports, party.roster);
+  inventory = make_inventory(reports, party.host_map);
 }
 
 }  // namespace distinit::detail::device

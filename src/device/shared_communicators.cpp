@@ -23,7 +23,7 @@ Task start_shared(Job& job, const Call& call, Scope scope, Communicator*& starte
   if (!inventory.nccl_problem.empty())
     world.throw_together(ErrorKind::input, inventory.nccl_problem);
 
-  const std::vector<int>& host_of = party.roster.host_of;
+  const std::vector<int>& host_of = party.host_map.host_of;
   if (scope == Scope::host)
     std::erase_if(inventory.members,
                   [&](int rank) { return host_of[rank] != host_of[party.rank]; });

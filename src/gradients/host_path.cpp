@@ -17,7 +17,7 @@ class HostPath final : public GradientPath {
   explicit HostPath(const GradientSumShape& shape)
       : shape_(shape),
         // Within a host a sum is work for the cores, and there is no waiting to hide.
-        overlaps_(shape.overlap && channel_of(shape.group).roster().host_names.size() > 1),
+        overlaps_(shape.overlap && channel_of(shape.group).host_map().host_names.size() > 1),
         stack_(std::make_shared<LeafStack>(shape.leaves)),
         reducer_(channel_of(shape.group), shape.leaves) {}
 

@@ -105,7 +105,7 @@ Array::Array(nb::handle object, Role role, Access access, Memory memory) : role_
 }
 
 Array::~Array() {
-  // MPI may still have a transfer of the call that is failing.
+  // After a fault, MPI may still write to the array of the failing call, so it is kept for ever.
   if (std::uncaught_exceptions() > 0 && detail::buffers_are_kept())
     detail::immortal<std::vector<AnyArray>>().push_back(std::move(array_));
 }

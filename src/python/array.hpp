@@ -33,7 +33,8 @@ using Stream = std::optional<std::uintptr_t>;
   return on_gpus && !Context(group.job()).gpus().empty() ? Memory::cuda : Memory::host;
 }
 
-/// Names an argument in messages. It refers to its texts, and joins them only for an error.
+/// Names an argument in error messages, such as "the tensor 'weight'". It does not own its two
+/// strings, and they are joined only when there is an error.
 struct Role {
   // NOLINTNEXTLINE(google-explicit-constructor): most callers have only a literal.
   constexpr Role(const char* text, std::string_view own_name = {}) : noun(text), name(own_name) {}
@@ -42,8 +43,9 @@ struct Role {
   std::string_view name;
 };
 
-/// The elements of a Python object, taken through DLPack or the buffer protocol and never copied.
-/// Make and destroy it with the GIL held; the rest needs no GIL.
+/// A view of the elements of a Python array or tensor, taken through DLPack or the buffer protocol.
+/// It keeps that object alive, and never copies the elements. Construct and destroy it with the GIL
+/// held. The other functions need no GIL.
 class Array {
  public:
   /// Throws unless the elements are dense, aligned, in row-major order and in `memory`.
@@ -62,10 +64,11 @@ class Array {
   }
   [[nodiscard]] nb::dlpack::dtype dlpack_dtype() const { return array_.dtype(); }
 
-  /// The elements as the core takes them. A type that `DType` lacks travels as bytes.
+  /// The elements as the library's operations take them. A type that `DType` lacks travels as
+  /// bytes.
   [[nodiscard]] detail::Values values() const;
 
-  /// The type in words if `DType` lacks it, so that it travels as bytes. Otherwise empty.
+  /// The name of the element type if `DType` lacks it, such as "complex64". Otherwise it is empty.
   [[nodiscard]] std::string foreign_type() const;
 
   /// Throws if `DType` lacks the type.
@@ -78,7 +81,7 @@ class Array {
     return {static_cast<T*>(data()), size()};
   }
 
-  /// A type that `DType` lacks is seen as bytes, along one more dimension.
+  /// The array as a `TensorView`. A type that `DType` lacks becomes bytes, with one more dimension.
   [[nodiscard]] TensorView view(std::string name) const;
 
  private:
@@ -86,11 +89,11 @@ class Array {
   Role role_;
 };
 
-/// Throws unless it names a float of 16, 32 or 64 bits.
+/// The type with this name. Throws unless it is a float of 16, 32 or 64 bits.
 [[nodiscard]] DType summable_named(const std::string& name);
 [[nodiscard]] nb::dlpack::dtype dlpack_float(DType dtype);
 
-/// An array of NumPy or PyTorch, which holds `memory` and does not copy it.
+/// Wraps `memory` as a NumPy array or a PyTorch tensor, which keeps it alive and does not copy it.
 [[nodiscard]] nb::object array_over(const std::shared_ptr<void>& memory,
                                     std::span<const std::size_t> shape, nb::dlpack::dtype dtype,
                                     bool as_tensor);

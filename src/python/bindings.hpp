@@ -49,6 +49,7 @@ nb::object for_mpi4py(MPI_Comm comm);
 void bind_groups(nb::module_& module);
 void bind_context(nb::module_& module);
 void bind_work(nb::module_& module);
+void bind_wakeups(nb::module_& module);
 void bind_collectives(nb::module_& module);
 void bind_rendezvous(nb::module_& module);
 void bind_random(nb::module_& module);

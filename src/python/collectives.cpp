@@ -1,4 +1,5 @@
-// The operations on arrays, and the sharing of one rank's error.
+// The Python bindings of the collectives on arrays, and of the calls that turn one rank's error
+// into an error on all ranks.
 
 #include <fmt/ranges.h>
 
@@ -18,8 +19,8 @@ using detail::DeviceCall;
 using detail::DeviceKind;
 using detail::Mode;
 
-/// The core compares types that it knows, counts and names. The rest of what must match goes in the
-/// name.
+/// Appends `detail` to a call's name. The library compares only counts, names and the types that it
+/// knows. So anything else that must match, such as a shape, becomes part of the name.
 std::string with_detail(const std::string& name, const std::string& detail) {
   return fmt::format("{}{}{}", name, name.empty() || detail.empty() ? "" : ", ", detail);
 }
@@ -32,7 +33,7 @@ std::string message_name(const std::string& name, const Array& array) {
 
 /// The arguments of an operation that divides or joins arrays along their first dimension.
 struct Rows {
-  /// `work` keeps `array`, and gets the result.
+  /// `work` must keep `array` alive already. The result goes into `work`, or into `out` if it fits.
   Rows(PendingWork& work, const Array& array, const std::string& own_name, std::span<std::byte> out)
       : values(array.values()), name(with_detail(own_name, array.foreign_type())) {
     std::vector<std::size_t> shape = array.shape();
@@ -60,7 +61,8 @@ PendingWork start_barrier(const Group& group, const std::string& name, Mode mode
   return work;
 }
 
-/// An operation on one array, which is on the GPU if it comes with a stream.
+/// Starts an operation on one array. The array is on the GPU if a CUDA stream is given, and
+/// otherwise in host memory.
 class ArrayCall {
  public:
   ArrayCall(const Group& group, nb::handle object, Role role, Access access, Stream stream,
@@ -166,8 +168,8 @@ void share_failure(const Group& group, const std::string& failure, ErrorKind kin
   on_every_rank(group, rethrow, name);
 }
 
-/// For a rank that fails on its way to a collective, where the others wait. Returns if it is alone,
-/// or cannot reach them.
+/// Makes the other ranks throw `failure`, when this rank has failed on its way to a collective in
+/// which they wait. It throws too, unless this rank is alone or cannot reach them.
 void fail_collective(const Group& group, const std::string& failure, ErrorKind kind) {
   if (group.size() == 1 || detail::is_child_process()) return;
   try {

@@ -1,4 +1,4 @@
-// Start-up and the context.
+// The Python bindings of start-up and of `Context`.
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -34,7 +34,7 @@ nb::dict dict_of(const detail::Environment& environment) {
   return variables;
 }
 
-/// The values are bytes, since a path need not be UTF-8.
+/// Converts Python's options. Their values are bytes, since a path need not be UTF-8.
 detail::OptionSources sources_of(const nb::dict& options) {
   detail::OptionSources sources{.origin_of_flags = detail::Origin::code};
   for (const auto [name, value] : options)
@@ -42,7 +42,8 @@ detail::OptionSources sources_of(const nb::dict& options) {
   return sources;
 }
 
-/// Whether this rank turns a switch on. Rank 0's value overrides it, but only once MPI runs.
+/// Whether this rank's own options and variables turn the switch `name` on. It works before MPI has
+/// started, so it cannot see rank 0's value, which overrides this one later.
 bool asks_for(const std::string& name, const nb::dict& options) {
   detail::Findings findings;
   const auto settings =
@@ -50,7 +51,8 @@ bool asks_for(const std::string& name, const nb::dict& options) {
   return detail::find_option(name)->field.print(detail::options_of(settings)) == "on";
 }
 
-/// Runs Python's signal handlers during a long wait; seldom, since taking the GIL can be slow.
+/// Runs Python's signal handlers during a long wait. It does so at most every 50 ms, since taking
+/// the GIL can be slow.
 void check_signals() {
   using namespace std::chrono_literals;
   thread_local detail::Clock::time_point last;
@@ -83,7 +85,7 @@ Context start(const nb::dict& options, const nb::dict& defaults, std::optional<M
   return dist;
 }
 
-/// The variables that start-up may have set, as they are now.
+/// The current values of the environment variables that start-up may have set.
 nb::dict planned_variables(const Context& dist) {
   detail::Environment planned =
       detail::variables_for(dist.job().plan, dist.options(), {}, detail::Target::own_process);
@@ -96,7 +98,8 @@ nb::dict planned_variables(const Context& dist) {
   return dict_of(variables);
 }
 
-/// What `inherited` lacks for the option `portable`. Nothing if start-up is going to refuse it.
+/// The variables that the option `portable` needs in addition to `inherited`. The result is empty
+/// if start-up is going to refuse the option.
 nb::dict portable_variables(const nb::dict& inherited) {
   detail::Environment environment;
   for (const auto [name, value] : inherited) environment[text_of(name)] = text_of(value);

@@ -1,3 +1,5 @@
+// The Python bindings of `Group`.
+
 #include <distinit/group.hpp>
 
 #include "collective/job.hpp"
@@ -22,7 +24,7 @@ nb::object group_comm(const Group& group) {
 }
 
 std::string describe(const Group& group) {
-  // A worker process has its parent's numbers, but no channel.
+  // In a worker process a group has its parent's rank and size, but no channel.
   const std::string name = group.channel() ? " '" + group.channel()->members().name + "'" : "";
   return fmt::format("<distinit.Group{}: rank {} of {}>", name, group.rank(), group.size());
 }
@@ -36,7 +38,7 @@ nb::object for_mpi4py(MPI_Comm comm) {
 }
 
 void bind_groups(nb::module_& module) {
-  nb::class_<Group>(module, "Group", "Some of the job's ranks, numbered from 0.")
+  nb::class_<Group>(module, "Group", "A subset of the job's ranks, numbered from 0.")
       .def_prop_ro("rank", &Group::rank)
       .def_prop_ro("size", &Group::size)
       .def_prop_ro("comm", group_comm, nb::for_getter(nb::keep_alive<0, 1>()))

@@ -1,4 +1,5 @@
-// The module itself, and what crosses between the languages: errors and the log.
+// The entry point of the extension module `distinit._core`. It also passes the library's errors and
+// log messages to Python.
 
 #include <array>
 #include <distinit/context.hpp>
@@ -11,7 +12,7 @@
 namespace distinit::python {
 namespace {
 
-/// A message may quote a path or a variable that is not UTF-8.
+/// Escapes invalid bytes, since a message may quote a path or a variable that is not UTF-8.
 nb::object decoded(std::string_view text) {
   // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size goes along.
   return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
@@ -41,8 +42,8 @@ void raise_in_python(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
-/// Calls that function of `distinit._log`. It holds no Python object, since the library outlives
-/// the interpreter.
+/// A log handler that calls `function` of `distinit._log`. It looks the function up each time and
+/// holds no Python object, since the library outlives the interpreter.
 LogHandler handler_in_python(const char* function) {
   return [function](LogLevel level, std::string_view message) {
     constexpr std::array logging_levels{10, 20, 30, 40, 50};
@@ -98,6 +99,7 @@ NB_MODULE(_core, module) {
   bind_groups(module);
   bind_context(module);
   bind_work(module);
+  bind_wakeups(module);
   bind_collectives(module);
   bind_rendezvous(module);
   bind_random(module);

@@ -5,8 +5,8 @@
 #include <list>
 #include <mutex>
 
+#include "collective/channel.hpp"
 #include "collective/host_result.hpp"
-#include "collective/queue.hpp"
 #include "device/gpu.hpp"
 #include "python/backlog.hpp"
 #include "support/buffer.hpp"
@@ -34,7 +34,7 @@ struct PendingWork::State {
   std::uint64_t number = works_made++;
   std::list<Array> arrays;
   detail::Buffer zeros;
-  /// The progress thread may allocate these two, so they hold nothing of Python's.
+  /// The progress thread may allocate the next two, so they must hold no Python object.
   std::shared_ptr<detail::HostResult> result;
   std::optional<detail::device::Memory> on_device;
   nb::dlpack::dtype dtype;
@@ -45,8 +45,8 @@ struct PendingWork::State {
 
 namespace {
 
-/// The operations whose Python object is gone. It is never destroyed, so that their arrays outlive
-/// the interpreter: the job finishes them when the process exits.
+/// The operations whose Python object is gone. This registry is never destroyed, so their arrays
+/// outlive the interpreter. The job finishes those operations when the process exits.
 struct Dropped {
   /// Nothing that may take the GIL runs while this is held.
   std::mutex mutex;
@@ -117,6 +117,13 @@ void PendingWork::wait() {
     work().wait();
   }
   free_finished();
+}
+
+void PendingWork::when_done(void (*callback)()) {
+  const detail::Operation* const operation = work().operation();
+  if (operation == nullptr) return callback();
+  const GilReleased released;
+  operation->channel->progress().when_done(*operation, callback);
 }
 
 nb::object PendingWork::result(bool as_tensor) {

@@ -10,10 +10,11 @@
 
 namespace distinit::python {
 
-/// A `Work` and the memory that it uses. Call it, and destroy it, with the GIL held.
+/// Python's `_core.Work`: a `Work`, together with the arrays that it uses and the memory for its
+/// result. Call its functions, and destroy it, with the GIL held.
 ///
-/// Destroying it never blocks. An unfinished one moves to a registry, from which a later call
-/// removes it once it has finished.
+/// Unlike a `Work`, it never blocks when it is destroyed. If the operation has not finished, its
+/// state moves to a registry. A later call frees that state once the operation has finished.
 class PendingWork {
  public:
   struct State;
@@ -25,17 +26,17 @@ class PendingWork {
   /// Keeps `array` alive for the operation.
   const Array& keep(Array array);
 
-  /// Memory of this many zeros, which lasts as long as the operation.
+  /// Returns this many zero bytes, which live as long as the operation.
   [[nodiscard]] std::byte* zeros(std::size_t bytes);
 
-  /// Storage for a result of rows of `row_shape`, each of which arrives as `row_bytes`. It is
-  /// `offered`, if that has the result's size.
+  /// Prepares storage for a result whose rows have `row_shape`, and arrive as `row_bytes` bytes
+  /// each. The result goes into `offered` if that has exactly its size.
   [[nodiscard]] detail::Result expect_rows(nb::dlpack::dtype dtype,
                                            std::vector<std::size_t> row_shape,
                                            std::size_t row_bytes,
                                            std::span<std::byte> offered = {});
 
-  /// Where that result goes instead, in an operation on GPUs.
+  /// The storage for that result in an operation on GPUs.
   [[nodiscard]] detail::Destination device_result();
 
   /// Calls `operation` without the GIL, and takes the `Work` that it returns.
@@ -49,11 +50,14 @@ class PendingWork {
 
   [[nodiscard]] bool test();
   void wait();
+  /// Makes `callback` the operation's completion callback; see `Progress::when_done`.
+  void when_done(void (*callback)());
 
-  /// Once it has finished, the result as an array of NumPy or PyTorch. Only one on a GPU is copied.
+  /// The result of a finished operation, as an array of NumPy or PyTorch in host memory. It is
+  /// copied only if it is on a GPU.
   [[nodiscard]] nb::object result(bool as_tensor);
   [[nodiscard]] std::vector<std::size_t> result_shape() const;
-  /// Queues the copy of a result on a GPU into `out`, which has that shape.
+  /// Queues a copy of a result that is on a GPU into `out`, which must have `result_shape()`.
   void move_result(nb::handle out, Stream stream);
   [[nodiscard]] nb::bytes result_bytes() const;
 
@@ -64,7 +68,8 @@ class PendingWork {
   std::unique_ptr<State> state_;
 };
 
-/// For the end of the job, which may come after that of the interpreter. Needs no GIL.
+/// Logs the errors of operations whose Python object is gone. It runs at the end of the job, which
+/// may be after the interpreter has ended, so it needs no GIL.
 void log_errors_of_dropped();
 
 }  // namespace distinit::python

@@ -91,19 +91,6 @@ Call reduction_call(std::string_view kind, const Values& values, Label label) {
           .elements = values.count};
 }
 
-Work start_allreduce(const Group& group, const Call& call, Values values, Op op, Mode mode) {
-  return start_on_values(group, call, mode, values, {},
-                         [op](Channel& channel, const Call& kept, Values own, Result /*none*/) {
-                           return allreduce_task(channel, kept, own, op);
-                         });
-}
-
-void sum_in_place(const Group& group, Values values, Label label) {
-  start_allreduce(group, reduction_call("allreduce_sum", values, label), values, Op::sum,
-                  Mode::blocking)
-      .wait();
-}
-
 }  // namespace
 
 Work allreduce(const Group& group, Values values, Op op, Label label, Mode mode) {
@@ -112,7 +99,10 @@ Work allreduce(const Group& group, Values values, Op op, Label label, Mode mode)
   if (op != Op::sum) call.arguments = name_of(op);
   if (name_of(op).empty())
     call.failure = "allreduce: the operation is no Op; use sum, min, max or product";
-  return start_allreduce(group, call, values, op, mode);
+  return start_on_values(group, call, mode, values, {},
+                         [op](Channel& channel, const Call& kept, Values own, Result /*none*/) {
+                           return allreduce_task(channel, kept, own, op);
+                         });
 }
 
 Work reduce_scatter_sum(const Group& group, Values values, Result result, Label label, Mode mode) {
@@ -125,21 +115,5 @@ Work reduce_scatter_sum(const Group& group, Values values, Result result, Label 
 }
 
 }  // namespace detail
-
-void allreduce_sum(const Context& group, std::span<float> values, Label label) {
-  detail::sum_in_place(group, detail::values_of(values), label);
-}
-
-void allreduce_sum(const Context& group, std::span<double> values, Label label) {
-  detail::sum_in_place(group, detail::values_of(values), label);
-}
-
-void allreduce_sum(const Context& group, std::span<Float16> values, Label label) {
-  detail::sum_in_place(group, detail::values_of(values), label);
-}
-
-void allreduce_sum(const Context& group, std::span<BFloat16> values, Label label) {
-  detail::sum_in_place(group, detail::values_of(values), label);
-}
 
 }  // namespace distinit

@@ -35,11 +35,11 @@ double exact_sum_of(const Group& group, std::span<const T> values, const Label& 
 
 }  // namespace
 
-double exact_sum(const Context& group, std::span<const double> values, Label label) {
+double exact_sum(const Group& group, std::span<const double> values, Label label) {
   return exact_sum_of(group, values, label);
 }
 
-double exact_sum(const Context& group, std::span<const float> values, Label label) {
+double exact_sum(const Group& group, std::span<const float> values, Label label) {
   return exact_sum_of(group, values, label);
 }
 

@@ -19,7 +19,7 @@ constexpr std::size_t widest_window = 8;
 /// A piece of each of a rank's partials fills at most half an outbox. Within one host it should
 /// stay in the cache; between hosts, each rank's part of it should fill a message.
 std::size_t piece_bytes_for(std::size_t most_partials, const Channel& channel) {
-  const bool is_one_host = channel.roster().host_names.size() == 1;
+  const bool is_one_host = channel.host_map().host_names.size() == 1;
   const std::size_t bytes_per_rank = is_one_host ? std::size_t{32} << 10U : longest_message_bytes;
   const std::size_t bytes =
       std::min(HostMemory::outbox_bytes / 2 / most_partials, bytes_per_rank * channel.size());
@@ -312,7 +312,7 @@ class Reducer::Pipeline {
 
 Reducer::Reducer(Channel& channel, int leaves)
     : channel_(&channel),
-      stages_(make_schedule(leaves, channel.size(), channel.rank(), channel.roster().host_of,
+      stages_(make_schedule(leaves, channel.size(), channel.rank(), channel.host_map().host_of,
                             Swap::where_possible)),
       received_(stages_.size()),
       made_(stages_.size()) {

@@ -55,14 +55,14 @@ class ScatterRounds {
         self_(channel.rank()),
         ranks_(channel.size()),
         most_partials_(most_partials_of_a_rank(sum.leaves, ranks_)),
-        runs_(host_runs(channel.roster().host_of,
+        runs_(host_runs(channel.host_map().host_of,
                         shares_memory && largest_slice() >= cache_line_bytes)),
         run_(run_of(self_, runs_)),
         members_(single_ranks(run_), sum.leaves, ranks_),
         all_runs_(runs_, sum.leaves, ranks_),
         shard_(shard) {
     const std::size_t wanted =
-        channel.roster().host_names.size() == 1 ? slice_within_host : slice_between_hosts;
+        channel.host_map().host_names.size() == 1 ? slice_within_host : slice_between_hosts;
     slice_bytes_ = std::max(std::min(wanted, largest_slice()), cache_line_bytes);
     slice_ = slice_bytes_ / sum.reduction.wide_bytes();
     // What a round may take: every partial widened, its run's sums for each rank that it stands in

@@ -4,7 +4,7 @@
 
 namespace distinit {
 
-LeafRange leaves_of(const Context& group, int leaves) {
+LeafRange leaves_of(const Group& group, int leaves) {
   if (leaves < 1) detail::fail_input("a sum cannot have {} leaves; use 1 or more", leaves);
   const detail::LeafSpan own = detail::owned_leaves(leaves, group.size(), group.rank());
   if (group.channel() && group.size() > 1)

@@ -56,7 +56,7 @@ void merge_summaries(const std::byte* lower, const std::byte* upper, std::byte* 
 }
 
 /// Logs each distinct warning once, with its ranks. A rank's warnings are separated by NUL.
-void log_folded(const std::vector<std::string>& by_rank, const Roster& roster) {
+void log_folded(const std::vector<std::string>& by_rank, const HostMap& host_map) {
   std::map<std::string_view, std::vector<int>> ranks_by_warning;
   for (int rank = 0; rank < std::ssize(by_rank); ++rank) {
     for (const std::string_view warning : split(by_rank[rank], '\0')) {
@@ -64,7 +64,7 @@ void log_folded(const std::vector<std::string>& by_rank, const Roster& roster) {
     }
   }
   for (const auto& [warning, ranks] : ranks_by_warning) {
-    log_verbatim(LogLevel::warn, fmt::format("{}: {}", roster.describe(ranks), warning));
+    log_verbatim(LogLevel::warn, fmt::format("{}: {}", host_map.describe(ranks), warning));
   }
 }
 
@@ -76,7 +76,8 @@ void warn_of_differences(Channel& channel, const Traits& traits, std::string_vie
     findings.warnings.push_back(fmt::format(
         "{} is on, but ranks differ in {}, so the bits will depend on which rank computes a "
         "micro-batch{}\n  {}",
-        option, all_traits[trait].name, all_traits[trait].remedy, channel.roster().fold(by_rank)));
+        option, all_traits[trait].name, all_traits[trait].remedy,
+        channel.host_map().fold(by_rank)));
     log_verbatim(LogLevel::warn, findings.warnings.back());
   }
 }
@@ -106,7 +107,7 @@ void agree_on_warnings(Channel& channel, const Options& options, RankPlan& plan)
   const auto collective = channel.enter(
       {.kind = "dist_init"}, std::as_writable_bytes(std::span(&summary, 1)), merge_summaries);
   if (summary.has_anything_to_report == 0) return;
-  log_folded(channel.gather(for_rank_zero), channel.roster());
+  log_folded(channel.gather(for_rank_zero), channel.host_map());
   if (!wants_same_bits) return;
   warn_of_differences(channel, traits, *options.deterministic ? "deterministic" : "portable",
                       plan.findings);

@@ -42,7 +42,7 @@ void connect(const StartRequest& request, Job& job, InitTimeout& init_timeout) {
 
   init_timeout.enter(StartupPhase::exchange);
   job.connect(request.comm.value_or(MPI_COMM_WORLD));
-  set_own_name(job.connection->roster().describe(std::array{job.connection->world().rank}));
+  set_own_name(job.connection->host_map().describe(std::array{job.connection->world().rank}));
   arrange_teardown();
 }
 

@@ -111,7 +111,7 @@ bool should_stop(const Group& group, Label label) {
   caught_signal = signal;
   if (!state.has_announced.exchange(true) && group.rank() == 0) {
     const std::array rank{static_cast<int>(first[0] / signals)};
-    log_notice(fmt::format("{} got SIG{}, so the job stops", channel.roster().describe(rank),
+    log_notice(fmt::format("{} got SIG{}, so the job stops", channel.host_map().describe(rank),
                            name_of_signal(signal)));
   }
   return true;

@@ -45,16 +45,6 @@ std::vector<TensorSummary> summaries_of(const StepTable& table,
   return summaries;
 }
 
-/// Collective. Returns the ranks' texts as a list for a message, which is empty if all texts are
-/// empty.
-std::string list_by_rank(const Group& group, std::string_view own) {
-  Channel& channel = channel_of(group);
-  const auto collective = channel.enter({.kind = "the comparison of the ranks' models"});
-  std::string list = channel.roster().fold(channel.gather(own));
-  channel.broadcast(list, 0);
-  return list;
-}
-
 /// Collective. Throws on all ranks unless they sum the same parameters in the same order.
 void require_same_roles(const Group& group, const StepTable& table,
                         std::span<const TensorSummary> summaries, std::int64_t step) {
@@ -80,7 +70,7 @@ void require_same_roles(const Group& group, const StepTable& table,
     side = fmt::format("{} is {} and {}", entry.title(), entry.form(),
                        entry.is_trainable ? "requires a gradient" : "frozen");
   }
-  channel_of(group).fail_with_sides(
+  channel_of(group).fail_with_list(
       ErrorKind::mismatch,
       fmt::format("the ranks' modules differ at step {}; make each change on all ranks", step),
       side);
@@ -111,11 +101,11 @@ void compare_replicas(const Group& group, const StepTable& table,
     return theirs != reference.end() && theirs->second.form == summary.form &&
            theirs->second.values != summary.values;
   });
-  const std::string list = list_by_rank(
-      group, differing == own.end()
-                 ? ""
-                 : fmt::format("{} differs from rank {}'s", table[differing - own.begin()].title(),
-                               channel_of(group).roster().job_rank(0)));
+  const std::string list = channel_of(group).list_by_rank(
+      differing == own.end()
+          ? ""
+          : fmt::format("{} differs from rank {}'s", table[differing - own.begin()].title(),
+                        channel_of(group).host_map().job_rank(0)));
   if (list.empty()) return;
   refuse_if_strict(
       group, ErrorKind::divergence, "replicas",
@@ -132,7 +122,7 @@ void refuse_different_hardware(const Group& group, const std::string& own_hardwa
       fmt::format("the ranks differ in thread count or hardware, so the bits would depend on which "
                   "rank computes a micro-batch. Give all ranks one thread count and one kind of "
                   "GPU. For CPUs of several kinds, set the option portable\n  {}",
-                  list_by_rank(group, own_hardware)),
+                  channel_of(group).list_by_rank(own_hardware)),
       FoundBy::all_ranks);
 }
 

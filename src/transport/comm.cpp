@@ -25,6 +25,7 @@ struct Packed {
   std::string bytes;
 };
 
+/// Attaches an MPI attribute whose delete function sets `comm.was_freed`.
 Comm noticing_free(Comm comm) {
   using Flag = std::shared_ptr<std::atomic<bool>>;
   static const int key = [] {
@@ -43,6 +44,8 @@ Comm noticing_free(Comm comm) {
   return comm;
 }
 
+/// Calls `make` to derive a communicator from `parent`. A failure is returned instead of going to
+/// the parent's error handler, which would usually abort the job.
 std::optional<Comm> made_from(MPI_Comm parent, const auto& make) {
   MPI_Errhandler handler = MPI_ERRHANDLER_NULL;
   MPI_Comm_get_errhandler(parent, &handler);

@@ -14,13 +14,15 @@
 
 namespace distinit::detail {
 
-/// An MPI communicator and this rank's place in it. Its collectives are MPI's own and have no
-/// deadline, so they are for start-up, which `InitTimeout` limits.
+/// An MPI communicator, with this rank's number in it. The collectives here exchange strings
+/// through MPI's own blocking calls, which have no deadline. So only start-up uses them, since
+/// start-up as a whole has a deadline.
 struct Comm {
   MPI_Comm handle = MPI_COMM_NULL;
   int rank = 0;
   int size = 1;
-  /// For one that `split` made. The program may free it, and MPI may then reuse the handle.
+  /// Set for a communicator that `split` or `subset` has made. The program may free such a
+  /// communicator, and MPI may then reuse the handle.
   std::shared_ptr<std::atomic<bool>> was_freed{};
 
   [[nodiscard]] bool is_valid() const {
@@ -29,19 +31,19 @@ struct Comm {
 
   [[nodiscard]] DISTINIT_HIDDEN static Comm of(MPI_Comm handle);
 
-  /// The new communicator treats errors as this one does. Nothing if MPI cannot make it; a null
-  /// handle for the color MPI_UNDEFINED.
+  /// The new communicator gets this one's error handler. Returns nothing if MPI cannot make it, and
+  /// a null handle for the color MPI_UNDEFINED.
   [[nodiscard]] std::optional<Comm> split(int color, int key) const;
-  /// The same for a call that only `ranks` make. `tag` tells apart those of several threads.
+  /// The same, but only `ranks` make the call. `tag` distinguishes the calls of several threads.
   [[nodiscard]] std::optional<Comm> subset(std::span<const int> ranks, int tag) const;
   void free();
 
-  /// From rank 0.
+  /// Replaces `text` with rank 0's.
   void broadcast(std::string& text) const;
-  /// To rank 0.
+  /// Returns all ranks' texts on rank 0, and an empty list on the others.
   [[nodiscard]] std::vector<std::string> gather(std::string_view text) const;
   [[nodiscard]] std::vector<std::string> all_gather(std::string_view text) const;
-  /// From rank 0, which has a text for each rank.
+  /// Rank 0 passes a text for each rank, and each rank gets its own.
   [[nodiscard]] std::string scatter(const std::vector<std::string>& texts) const;
 };
 

@@ -1,5 +1,6 @@
 #include "transport/connection.hpp"
 
+#include <array>
 #include <bitset>
 #include <utility>
 
@@ -19,7 +20,18 @@ Comm made_by(Make make) {
   return Comm::of(handle);
 }
 
-Roster exchange_roster(const Comm& world, const Comm& local, const Comm& cross) {
+std::string version_text(int number) {
+  return fmt::format("{}.{}.{}", number / 10000, number / 100 % 100, number % 100);
+}
+
+/// The versions are compared in the first exchange, since all later ones may differ between them.
+Comm duplicate_world(MPI_Comm parent) {
+  Comm world = made_by([&](MPI_Comm* comm) { return MPI_Comm_dup(parent, comm); });
+  require_same_version(world, DISTINIT_VERSION_NUMBER);
+  return world;
+}
+
+HostMap exchange_host_map(const Comm& world, const Comm& local, const Comm& cross) {
   if (local.size == world.size) return {std::vector<int>(world.size), {host_name()}};
 
   // The first ranks of the hosts make up one cross communicator, in the order of their ranks.
@@ -31,11 +43,11 @@ Roster exchange_roster(const Comm& world, const Comm& local, const Comm& cross) 
   MPI_Bcast(&node, 1, MPI_INT, 0, local.handle);
   local.broadcast(names);
 
-  Roster roster{.host_of = std::vector<int>(world.size), .host_names = {}};
-  MPI_Allgather(&node, 1, MPI_INT, roster.host_of.data(), 1, MPI_INT, world.handle);
+  HostMap host_map{.host_of = std::vector<int>(world.size), .host_names = {}};
+  MPI_Allgather(&node, 1, MPI_INT, host_map.host_of.data(), 1, MPI_INT, world.handle);
   names.pop_back();
-  for (const std::string_view name : split(names, '\0')) roster.host_names.emplace_back(name);
-  return roster;
+  for (const std::string_view name : split(names, '\0')) host_map.host_names.emplace_back(name);
+  return host_map;
 }
 
 bool outnumber_cpus(const Comm& local) {
@@ -47,9 +59,20 @@ bool outnumber_cpus(const Comm& local) {
 
 }  // namespace
 
+void require_same_version(const Comm& comm, int version) {
+  // The maxima are the newest version and the negated oldest, each with a rank that has it.
+  std::array<std::array<int, 2>, 2> extremes{{{version, comm.rank}, {-version, comm.rank}}};
+  MPI_Allreduce(MPI_IN_PLACE, extremes.data(), 2, MPI_2INT, MPI_MAXLOC, comm.handle);
+  const auto [newest, newest_rank] = extremes[0];
+  const auto [negated_oldest, oldest_rank] = extremes[1];
+  if (newest == -negated_oldest) return;
+  fail_input("rank {} has distinit {}, but rank {} has {}; install one version on every host",
+             newest_rank, version_text(newest), oldest_rank, version_text(-negated_oldest));
+}
+
 Connection::Connection(MPI_Comm parent)
     : parent_(parent),
-      world_(made_by([&](MPI_Comm* comm) { return MPI_Comm_dup(parent, comm); })),
+      world_(duplicate_world(parent)),
       local_(made_by([&](MPI_Comm* comm) {
         return MPI_Comm_split_type(world_.handle, MPI_COMM_TYPE_SHARED, world_.rank, MPI_INFO_NULL,
                                    comm);
@@ -60,19 +83,8 @@ Connection::Connection(MPI_Comm parent)
       })),
       traffic_(made_by([&](MPI_Comm* comm) { return MPI_Comm_dup(world_.handle, comm); })),
       is_oversubscribed_(outnumber_cpus(local_)),
-      roster_(exchange_roster(world_, local_, cross_)) {
+      host_map_(exchange_host_map(world_, local_, cross_)) {
   MPI_Comm_set_errhandler(traffic_.handle, MPI_ERRORS_RETURN);
-}
-
-std::unique_ptr<HostMemory> Connection::share_host_memory(int rounds) const {
-  if (local_.size < 2) return nullptr;
-  auto memory = std::make_unique<HostMemory>(roster_.on_host_of(world_.rank), world_.rank, rounds);
-  ShmHandle handle = local_.rank == 0 ? memory->create() : ShmHandle{};
-  MPI_Bcast(&handle, sizeof handle, MPI_BYTE, 0, local_.handle);
-  int all_mapped = memory->map(handle) ? 1 : 0;
-  MPI_Allreduce(MPI_IN_PLACE, &all_mapped, 1, MPI_INT, MPI_MIN, local_.handle);
-  memory->close_file();
-  return all_mapped == 1 ? std::move(memory) : nullptr;
 }
 
 void Connection::inherit_error_handler() const {

@@ -2,43 +2,40 @@
 
 #include <mpi.h>
 
-#include <memory>
-
 #include "support/hidden.hpp"
 #include "transport/comm.hpp"
-#include "transport/host_memory.hpp"
-#include "transport/roster.hpp"
+#include "transport/host_map.hpp"
 
 namespace distinit::detail {
 
-/// The ranks of a job, sorted into hosts. Hosts are MPI's shared-memory groups, never their names.
-///
-/// Every release makes the same MPI calls here, so that ranks with different versions get as far as
-/// the first collective, which names them.
+/// Collective. Throws on all ranks unless they pass the same `version`, such as 10203 for 1.2.3.
+void require_same_version(const Comm& comm, int version);
+
+/// The MPI communicators of a job, and the host of each rank. A host is a group of ranks that MPI
+/// says can share memory; host names are used only in messages. The program gets `world`, `local`
+/// and `cross` for its own MPI calls, and all of distinit's messages travel on `traffic`.
 class Connection {
  public:
   /// Collective over `parent`.
   DISTINIT_HIDDEN explicit Connection(MPI_Comm parent);
 
   [[nodiscard]] MPI_Comm parent() const { return parent_; }
-  /// The program's.
+  /// The communicators that the program may use.
   [[nodiscard]] const Comm& world() const { return world_; }
   [[nodiscard]] const Comm& local() const { return local_; }
   [[nodiscard]] const Comm& cross() const { return cross_; }
-  /// Carries distinit's own traffic, of all groups. It returns its errors.
+  /// Carries distinit's own messages, for all groups. MPI returns errors on it and does not abort.
   [[nodiscard]] MPI_Comm traffic() const { return traffic_.handle; }
 
-  [[nodiscard]] const Roster& roster() const { return roster_; }
-  [[nodiscard]] int node_rank() const { return roster_.host_of[world_.rank]; }
-  [[nodiscard]] int node_count() const { return static_cast<int>(roster_.host_names.size()); }
-  /// This host's ranks outnumber their CPUs.
+  [[nodiscard]] const HostMap& host_map() const { return host_map_; }
+  [[nodiscard]] int node_rank() const { return host_map_.host_of[world_.rank]; }
+  [[nodiscard]] int node_count() const { return static_cast<int>(host_map_.host_names.size()); }
+  /// Whether this host has more ranks than CPUs for them.
   [[nodiscard]] bool is_oversubscribed() const { return is_oversubscribed_; }
 
-  /// Collective. The world's; null on all ranks of a host if one cannot map it.
-  [[nodiscard]] std::unique_ptr<HostMemory> share_host_memory(int rounds) const;
-
-  /// The program's communicators then treat errors as their parent does, or return them.
+  /// Gives the program's communicators the error handler of their parent.
   void inherit_error_handler() const;
+  /// Makes MPI return errors on the program's communicators.
   void return_errors() const;
 
   /// Collective. Frees the communicators; the ranks and sizes stay.
@@ -53,7 +50,7 @@ class Connection {
   Comm cross_;
   Comm traffic_;
   bool is_oversubscribed_;
-  Roster roster_;
+  HostMap host_map_;
 };
 
 }  // namespace distinit::detail

@@ -3,15 +3,18 @@
 #include <algorithm>
 #include <cstring>
 
+#include "transport/mpi.hpp"
+
 namespace distinit::detail {
 namespace {
 
-/// The kind and the number, as in every release.
+/// A message starts with its kind and its number.
 constexpr std::size_t control_header_bytes = 1 + sizeof(std::uint64_t);
 
 }  // namespace
 
 void ControlMessages::send(const Message& message) {
+  const InMpiCall in_mpi;
   Outgoing& sent =
       outgoing_.emplace_back(Outgoing{std::string(control_header_bytes, message.kind)});
   std::memcpy(&sent.bytes[1], &message.number, sizeof message.number);
@@ -21,6 +24,7 @@ void ControlMessages::send(const Message& message) {
 }
 
 std::optional<ControlMessages::Message> ControlMessages::receive() {
+  const InMpiCall in_mpi;
   int has_come = 0;
   MPI_Status status;
   if (MPI_Iprobe(MPI_ANY_SOURCE, tag_, comm_, &has_come, &status) != MPI_SUCCESS || has_come == 0)
@@ -37,6 +41,7 @@ std::optional<ControlMessages::Message> ControlMessages::receive() {
 }
 
 bool ControlMessages::flush() {
+  const InMpiCall in_mpi;
   outgoing_.remove_if([](Outgoing& sent) {
     int is_done = 0;
     return MPI_Test(&sent.request, &is_done, MPI_STATUS_IGNORE) != MPI_SUCCESS || is_done != 0;

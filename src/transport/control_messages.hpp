@@ -10,7 +10,9 @@
 
 namespace distinit::detail {
 
-/// Short messages that any rank may send at any time, and that nobody waits for.
+/// Short messages that any rank may send to any other at any time, outside the order of the
+/// collectives. Nothing here blocks: the sender does not wait, and the receiver polls. Each user,
+/// such as the stall detector, has its own MPI tag.
 class ControlMessages {
  public:
   /// Short enough that MPI sends it eagerly, so that receiving cannot block on a dead sender.
@@ -26,13 +28,13 @@ class ControlMessages {
 
   ControlMessages(MPI_Comm comm, int tag) : comm_(comm), tag_(tag) {}
 
-  /// Cuts its text to the longest.
+  /// Truncates the text to `longest_text` bytes.
   void send(const Message& message);
   [[nodiscard]] std::optional<Message> receive();
 
-  /// Returns whether all that were sent have left.
+  /// Advances the sends. Returns whether all of them have completed.
   bool flush();
-  /// Drops those that have come.
+  /// Discards the messages that have arrived.
   void drain();
 
  private:

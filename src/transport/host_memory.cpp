@@ -17,9 +17,9 @@
 namespace distinit::detail {
 namespace {
 
-// A rank's area: a page with its outbox counter and skews, two outboxes, then two mailboxes for
-// each round. A mailbox starts with its counter, on the same cache line as the start of the
-// message.
+// Each rank's area holds a page with its outbox counter and skews, then two outboxes, and then two
+// mailboxes for each round. A mailbox starts with its counter, which shares a cache line with the
+// start of the message.
 constexpr std::size_t page_bytes = 4096;
 constexpr std::size_t skews_offset = 128;
 constexpr std::size_t message_offset = 16;
@@ -94,7 +94,7 @@ const std::byte* HostMemory::message(int round, std::uint64_t sequence) const {
 
 void HostMemory::turn_outboxes(std::size_t skew) {
   ++turn_;
-  // A needless store would take the line from its readers.
+  // An unnecessary store would evict the cache line from the readers' cores.
   if (skew_of(rank_) != skew) skew_of(rank_) = skew;
 }
 

@@ -1,11 +1,8 @@
 #include "transport/mpi.hpp"
 
-#include <dlfcn.h>
 #include <unistd.h>
-#include <unwind.h>
 
 #include <array>
-#include <bit>
 
 #include "facts/files.hpp"
 #include "support/fail.hpp"
@@ -18,14 +15,6 @@ int thread_level() {
   int level = 0;
   MPI_Query_thread(&level);
   return level;
-}
-
-bool is_in_mpi_library(_Unwind_Ptr address) {
-  Dl_info mpi{};
-  Dl_info other{};
-  return dladdr(reinterpret_cast<const void*>(&PMPI_Query_thread), &mpi) != 0 &&
-         dladdr(std::bit_cast<const void*>(address), &other) != 0 &&
-         other.dli_fbase == mpi.dli_fbase;
 }
 
 }  // namespace
@@ -73,22 +62,7 @@ bool is_mpi_running() {
   return has_mpi_started() && has_ended == 0;
 }
 
-bool has_signal_interrupted_mpi() {
-  struct Walk {
-    bool is_below_handler = false;
-    bool has_found_mpi = false;
-  } walk;
-  const auto visit = [](_Unwind_Context* frame, void* state) {
-    auto& [is_below_handler, has_found_mpi] = *static_cast<Walk*>(state);
-    int was_interrupted = 0;
-    const _Unwind_Ptr address = _Unwind_GetIPInfo(frame, &was_interrupted);
-    is_below_handler = is_below_handler || was_interrupted != 0;
-    has_found_mpi = is_below_handler && is_in_mpi_library(address);
-    return has_found_mpi ? _URC_END_OF_STACK : _URC_NO_REASON;
-  };
-  _Unwind_Backtrace(visit, &walk);
-  return walk.has_found_mpi;
-}
+bool has_signal_interrupted_mpi() { return InMpiCall::is_marked; }
 
 int mpi_world_size() {
   int size = 0;

@@ -11,26 +11,36 @@
 
 namespace distinit::detail {
 
-/// Starts MPI unless it runs, and returns whether it had to.
+/// Starts MPI unless it is running. Returns whether this call has started it.
 bool start_mpi();
 void finalize_mpi();
 
-/// Has MPI_Finalize call `hook` first, while MPI still works.
+/// Makes MPI_Finalize call `hook` first, while MPI still works.
 void before_mpi_finalize(void (*hook)());
 
 [[nodiscard]] bool has_mpi_started();
 [[nodiscard]] bool is_mpi_running();
 [[nodiscard]] int mpi_world_size();
 
-/// Whether this thread is in the handler of a signal that came during a call of MPI, ours or the
-/// program's.
+/// Marks this thread as being inside one of the MPI calls by which distinit moves messages.
+struct InMpiCall {
+  InMpiCall() noexcept { is_marked = true; }
+  InMpiCall(const InMpiCall&) = delete;
+  InMpiCall& operator=(const InMpiCall&) = delete;
+  ~InMpiCall() { is_marked = false; }
+
+  static inline thread_local bool is_marked = false;
+};
+
+/// For a rank that is exiting: whether this thread is still marked, which means that a signal
+/// handler has interrupted the MPI call.
 [[nodiscard]] bool has_signal_interrupted_mpi();
 
-/// For a job that ends without MPI_Finalize. Open MPI's launcher removes the job's files in
-/// /dev/shm, but not on a host that it cannot reach.
+/// Removes MPI's files from /dev/shm, for a job that ends without MPI_Finalize. Open MPI's launcher
+/// removes them too, but not on a host that it cannot reach.
 void remove_mpi_segments();
 
-/// The first phrase of MPI's version text, as MPI spaces it. It can be asked before MPI starts.
+/// The first phrase of MPI's version text, with MPI's own spacing. It works before MPI has started.
 [[nodiscard]] std::string mpi_version();
 /// The same with single blanks, such as "Open MPI v4.1.4".
 [[nodiscard]] std::string mpi_name();
@@ -46,7 +56,7 @@ void remove_mpi_segments();
 /// Throws on any thread but the one that started MPI.
 void refuse_off_main_thread(std::string_view call);
 
-/// The handles by which other languages know communicators.
+/// Convert between a communicator and its Fortran handle, which is how mpi4py passes it.
 [[nodiscard]] MPI_Comm comm_from_handle(MPI_Fint handle);
 [[nodiscard]] MPI_Fint handle_of_comm(const Comm& comm);
 

@@ -1,20 +1,21 @@
 #pragma once
 
-// All groups share one communicator, so making or dropping one costs MPI nothing more. Each rank
-// gives each of its groups a range of tags, and its peers send to it within that range.
+// The MPI tags of distinit's messages. All groups share one communicator for them, so only the tags
+// keep groups apart. Each rank gives each of its groups a range of tags, and its peers send to it
+// within that range.
 
 namespace distinit::detail::tags {
 
 inline constexpr int range_width = 32;
 
-/// These are not within a range. Nobody sends with the last.
+/// Tags that belong to no group. They are multiples of `range_width`, since no group uses offset 0.
+/// Nothing is sent with `unused`, so a probe for it only makes MPI progress.
 inline constexpr int control = 0;
 inline constexpr int survey = 2 * range_width;
 inline constexpr int handover = 3 * range_width;
 inline constexpr int unused = range_width;
 
-/// Offsets within a range. The world's range is the first, and every release opens its calls with
-/// the same tag.
+/// Offsets within a group's range.
 inline constexpr int opening = 1;
 inline constexpr int first_data = 2;
 inline constexpr int send_header = 29;

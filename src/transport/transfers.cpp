@@ -5,6 +5,7 @@
 
 #include "support/chunks.hpp"
 #include "support/clock.hpp"
+#include "transport/mpi.hpp"
 #include "transport/tags.hpp"
 
 namespace distinit::detail {
@@ -16,6 +17,7 @@ constexpr std::size_t most_bytes_for_mpi = std::size_t{1} << 30U;
 }  // namespace
 
 void Transfers::send(int peer, int tag, std::span<const std::byte> bytes) {
+  const InMpiCall in_mpi;
   for_each_chunk(bytes, most_bytes_for_mpi, [&](std::span<const std::byte> message) {
     note(MPI_Isend(message.data(), static_cast<int>(message.size()), MPI_BYTE, peer, tag, comm_,
                    new_request()));
@@ -23,6 +25,7 @@ void Transfers::send(int peer, int tag, std::span<const std::byte> bytes) {
 }
 
 void Transfers::receive(int peer, int tag, std::span<std::byte> bytes) {
+  const InMpiCall in_mpi;
   for_each_chunk(bytes, most_bytes_for_mpi, [&](std::span<std::byte> message) {
     note(MPI_Irecv(message.data(), static_cast<int>(message.size()), MPI_BYTE, peer, tag, comm_,
                    new_request()));
@@ -46,6 +49,7 @@ bool Transfers::test_first(std::uint64_t count) {
 }
 
 void Transfers::test_oldest(std::size_t count) {
+  const InMpiCall in_mpi;
   statuses_.resize(count);
   int all_done = 0;
   const int code =
@@ -65,7 +69,8 @@ void Transfers::test_oldest(std::size_t count) {
 }
 
 void Transfers::poll_mpi() const {
-  // MPI does not advance when the probe finds a message.
+  const InMpiCall in_mpi;
+  // MPI makes progress only if the probe finds no message, so this uses a tag that nobody sends.
   int has_come = 0;
   MPI_Iprobe(MPI_ANY_SOURCE, tags::unused, comm_, &has_come, MPI_STATUS_IGNORE);
 }

@@ -10,12 +10,15 @@
 
 namespace distinit::detail {
 
-/// Sends and receives that a rank has started and waits for together.
+/// A set of non-blocking MPI requests that a rank has started, and tests together. Nothing here
+/// waits: the owner polls `test`. The first MPI error is kept in `error`, and after it the set
+/// never completes.
 class Transfers {
  public:
   explicit Transfers(MPI_Comm comm) : comm_(comm) {}
 
-  /// Of any size; an empty one is left out. Those with one peer and tag pair up in order.
+  /// Start a transfer of any size. An empty one is skipped. Transfers with the same peer and tag
+  /// match in order.
   void send(int peer, int tag, std::span<const std::byte> bytes);
   void receive(int peer, int tag, std::span<std::byte> bytes);
 
@@ -23,20 +26,21 @@ class Transfers {
   void start_barrier();
   void start_sum(std::span<std::int64_t> values);
 
-  /// Whether all are complete, and so forgotten. Never after an error or `cancel`.
+  /// Whether all transfers are complete. It is always false after an error or `cancel`.
   [[nodiscard]] bool test() { return test_first(started()); }
-  /// How many have ever been started, and the same test for the first `count` of those.
+  /// How many requests have ever been started.
   [[nodiscard]] std::uint64_t started() const { return forgotten_ + requests_.size(); }
+  /// Whether the first `count` of all those requests are complete.
   [[nodiscard]] bool test_first(std::uint64_t count);
   [[nodiscard]] bool empty() const { return requests_.empty(); }
   /// MPI's code for the first failure, or MPI_SUCCESS.
   [[nodiscard]] int error() const { return error_; }
 
-  /// Has MPI advance all that it is doing, for the program too.
+  /// Lets MPI advance all its transfers, including the program's own.
   void poll_mpi() const;
 
-  /// Takes the buffers back from MPI. A large transfer that the peer has stopped serving cannot be
-  /// cancelled, and stays. Returns whether none has.
+  /// Cancels the transfers, so that MPI no longer uses their buffers. MPI cannot cancel a large
+  /// transfer that the peer has stopped serving halfway. Returns whether all transfers have ended.
   [[nodiscard]] static bool cancel(const std::set<Transfers*>& all);
 
  private:
@@ -46,6 +50,7 @@ class Transfers {
 
   MPI_Comm comm_;
   std::vector<MPI_Request> requests_;
+  /// The number of completed requests that have been removed from `requests_`.
   std::uint64_t forgotten_ = 0;
   std::vector<MPI_Status> statuses_;
   int error_ = MPI_SUCCESS;

@@ -59,7 +59,7 @@ class DiagnosticsThread final : public StackSource {
  public:
   explicit DiagnosticsThread(Job& job)
       : progress_(*job.progress),
-        roster_(job.connection->roster()),
+        host_map_(job.connection->host_map()),
         rank_(job.connection->world().rank),
         survey_(*job.connection, [this](Question question) { return answer(question); }) {
     job.teardown_steps.emplace_back([this](bool /*together*/) { stop(); });
@@ -80,7 +80,7 @@ class DiagnosticsThread final : public StackSource {
 
   std::string describe(std::span<const int> late) override {
     const std::scoped_lock lock(mutex_);
-    return requests_served_ == requests_ ? describe_job(gathered_stacks_, late, roster_) : "";
+    return requests_served_ == requests_ ? describe_job(gathered_stacks_, late, host_map_) : "";
   }
 
  private:
@@ -91,7 +91,7 @@ class DiagnosticsThread final : public StackSource {
       serve_stack_request();
       timeout_ = std::chrono::duration_cast<Clock::duration>(progress_.timeout());
       if (rank_ < ranks_that_ask && timeout_ > 0s) look_for_idle_job();
-      if (rank_ == 0 && roster_.size() > 1) look_for_stragglers();
+      if (rank_ == 0 && host_map_.size() > 1) look_for_stragglers();
     }
   }
 
@@ -120,7 +120,7 @@ class DiagnosticsThread final : public StackSource {
   Survey::Answers ask(Question question) {
     // MPICH crashes on a first message to a rank that has ended.
     progress_.look_for_fault();
-    if (progress_.has_failed()) return Survey::Answers(roster_.size());
+    if (progress_.has_failed()) return Survey::Answers(host_map_.size());
     return survey_.ask(question, [this] { return pause(busy_pause); });
   }
 
@@ -211,7 +211,7 @@ class DiagnosticsThread final : public StackSource {
     warn_on_stderr(
         fmt::format("no rank has entered a collective for {:.0f} s. The job goes on, since "
                     "it may be healthy; if so, raise collective_timeout{}",
-                    Seconds(idle).count(), describe_job(ranks, {}, roster_)));
+                    Seconds(idle).count(), describe_job(ranks, {}, host_map_)));
   }
 
   void look_for_stragglers() {
@@ -223,11 +223,11 @@ class DiagnosticsThread final : public StackSource {
       if (!waits) return;
       by_rank.push_back(*waits);
     }
-    if (const auto warning = stragglers_.add_period(by_rank, roster_)) warn_on_stderr(*warning);
+    if (const auto warning = stragglers_.add_period(by_rank, host_map_)) warn_on_stderr(*warning);
   }
 
   Progress& progress_;
-  const Roster& roster_;
+  const HostMap& host_map_;
   const int rank_;
   Clock::duration timeout_{};
   /// The thread that called dist_init().

@@ -79,13 +79,13 @@ std::vector<std::vector<int>> merged(std::span<const int> ranks, const auto& tex
 }
 
 std::string describe_histories(std::span<const std::optional<RankStack>> all,
-                               std::span<const int> ranks, const Roster& roster) {
+                               std::span<const int> ranks, const HostMap& host_map) {
   const auto groups =
       merged(ranks, [&](int rank) -> std::string_view { return all[rank]->last_calls; });
   std::string text;
   for (const auto& group : std::span(groups).first(std::min(groups.size(), most_histories))) {
     text += fmt::format("\n    last calls{}:{}",
-                        groups.size() > 1 ? " of " + roster.describe(group) : "",
+                        groups.size() > 1 ? " of " + host_map.describe(group) : "",
                         indented(all[group[0]]->last_calls, 3));
   }
   if (groups.size() > most_histories) text += "\n    the other ranks made other calls";
@@ -118,7 +118,7 @@ Lines describe_stack(std::span<const Frame> frames, std::string_view python, boo
 }
 
 std::string describe_job(std::span<const std::optional<RankStack>> ranks, std::span<const int> late,
-                         const Roster& roster) {
+                         const HostMap& host_map) {
   std::vector<int> answering;
   std::vector<int> silent;
   for (int rank = 0; rank < std::ssize(ranks); ++rank)
@@ -142,14 +142,14 @@ std::string describe_job(std::span<const std::optional<RankStack>> ranks, std::s
   if (!silent.empty()) {
     text = fmt::format(
         "\n  {}: no answer. Such a rank is stopped, dead or cut off, or runs MPI without threads",
-        roster.describe(silent));
+        host_map.describe(silent));
   }
   for (const std::vector<int>& group : groups) {
-    text +=
-        fmt::format("\n  {}, most recent call last:{}{}", roster.describe(group),
-                    indented(ranks[group[0]]->stack, 2), describe_histories(ranks, group, roster));
+    text += fmt::format("\n  {}, most recent call last:{}{}", host_map.describe(group),
+                        indented(ranks[group[0]]->stack, 2),
+                        describe_histories(ranks, group, host_map));
   }
-  if (!left_out.empty()) text += fmt::format("\n  {}: other stacks", roster.describe(left_out));
+  if (!left_out.empty()) text += fmt::format("\n  {}: other stacks", host_map.describe(left_out));
   return text;
 }
 

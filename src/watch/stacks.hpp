@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "transport/roster.hpp"
+#include "transport/host_map.hpp"
 #include "watch/symbols.hpp"
 
 // Formats the ranks' stack traces for the warning about a stuck job. The most recent call comes
@@ -35,6 +35,6 @@ struct RankStack {
 /// the rarest. A rank without a value has not answered. Each line of the result starts with a line
 /// break.
 [[nodiscard]] std::string describe_job(std::span<const std::optional<RankStack>> ranks,
-                                       std::span<const int> late, const Roster& roster);
+                                       std::span<const int> late, const HostMap& host_map);
 
 }  // namespace distinit::detail

@@ -31,7 +31,7 @@ Clock::duration loss_to(const Waits& rank, const Waits& median) {
 }  // namespace
 
 std::optional<std::string> StragglerDetector::add_period(std::span<const Waits> by_rank,
-                                                         const Roster& roster) {
+                                                         const HostMap& host_map) {
   std::vector<Waits> sorted(by_rank.begin(), by_rank.end());
   std::ranges::sort(sorted, {}, &Waits::waited_regularly);
   const Waits& median = sorted[sorted.size() / 2];
@@ -53,7 +53,7 @@ std::optional<std::string> StragglerDetector::add_period(std::span<const Waits> 
       "{} {} the others waiting step after step: they have lost {:.0f} s or more of the last "
       "{:.0f} "
       "s. Look for uneven batches, slow data, a throttled GPU, or other work on the host",
-      roster.describe(ranks), ranks.size() == 1 ? "keeps" : "keep", lost.count(),
+      host_map.describe(ranks), ranks.size() == 1 ? "keeps" : "keep", lost.count(),
       both_periods.count());
 }
 

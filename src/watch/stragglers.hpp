@@ -7,7 +7,7 @@
 #include <string>
 
 #include "collective/activity.hpp"
-#include "transport/roster.hpp"
+#include "transport/host_map.hpp"
 
 namespace distinit::detail {
 
@@ -19,7 +19,7 @@ class StragglerDetector {
   /// Takes every rank's waiting time in the latest period. Returns a warning if it finds a new
   /// straggler.
   [[nodiscard]] std::optional<std::string> add_period(std::span<const Waits> by_rank,
-                                                      const Roster& roster);
+                                                      const HostMap& host_map);
 
  private:
   /// The ranks that were slow in the previous period, each with the time that the median rank lost

@@ -1,8 +1,9 @@
 #pragma once
 
-// Two settings of libstdc++ change the layout of its types, but not the symbols of functions that
-// take them inside our structs or return them. These tags do, so that a program and a library that
-// differ fail to link, and the linker's message says why.
+// Two settings of libstdc++ change the layout of std::string and std::vector. A function's symbol
+// does not show them if the type is inside one of our structs, or is a return value. These ABI tags
+// add the settings to such symbols. A program and a library that differ in them then fail to link,
+// and the missing symbol's name says why.
 
 #include <version>
 

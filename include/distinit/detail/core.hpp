@@ -6,6 +6,7 @@
 #include <distinit/label.hpp>
 #include <distinit/op.hpp>
 #include <distinit/work.hpp>
+#include <iterator>
 #include <ranges>
 #include <span>
 #include <type_traits>
@@ -18,17 +19,17 @@ namespace distinit::detail {
 
 class Detour;
 
-/// A blocking operation returns a `Work` that has finished.
+/// Whether an operation blocks. A blocking operation returns a `Work` that has already finished.
 enum class Mode { blocking, async };
 
-/// A caller's buffer. It is written only by the operations that work in place.
+/// A caller's buffer, without its C++ type. Only operations that work in place write to it.
 struct Values {
   void* data = nullptr;
   std::size_t count = 0;
   DType dtype = DType::uint8;
   /// The elements that stay together when the buffer is divided, such as the row of a matrix.
   std::size_t row = 1;
-  /// Set if they are not in host memory.
+  /// Null for host memory. For device memory, this object runs the operation.
   Detour* detour = nullptr;
 
   [[nodiscard]] std::span<std::byte> bytes() const {
@@ -36,12 +37,12 @@ struct Values {
   }
 };
 
-/// Storage for a result whose size only the operation finds out.
+/// Storage for a result whose size becomes known only during the operation.
 struct Result {
   void* owner = nullptr;
-  /// Called once, perhaps on another thread. Returns the start of the storage.
+  /// The operation calls this once, perhaps on another thread. It returns the start of the storage.
   void* (*resize)(void* owner, std::size_t bytes) = nullptr;
-  /// What it holds beforehand, which must not be the operation's input.
+  /// The memory that `owner` has before the operation. The operation's input must not lie in it.
   std::span<const std::byte> before{};
 };
 
@@ -49,7 +50,7 @@ template <class Range>
 concept ValueRange = std::ranges::contiguous_range<Range> && std::ranges::sized_range<Range> &&
                      std::is_trivially_copyable_v<std::ranges::range_value_t<Range>>;
 
-/// Not a temporary, which would be gone before the operation has finished.
+/// A range that is not a temporary container, which would be destroyed before the operation ends.
 template <class Range>
 concept BorrowedValues = ValueRange<Range> && std::ranges::borrowed_range<Range>;
 
@@ -61,7 +62,7 @@ concept WritableValues =
 template <class Range>
 using VectorOf = std::vector<std::ranges::range_value_t<Range>>;
 
-/// A type that has no `DType` travels as rows of bytes.
+/// Describes a range as `Values`. If its type has no `DType`, each element becomes a row of bytes.
 template <ValueRange Range>
 [[nodiscard]] Values values_of(Range&& range) {
   using T = std::ranges::range_value_t<Range>;
@@ -74,6 +75,17 @@ template <ValueRange Range>
   }
 }
 
+/// The argument of `allreduce_sum`. A template's parameter could not take `{pointer, count}`.
+struct Summands : Values {
+  template <WritableValues Range>
+    requires Summable<std::ranges::range_value_t<Range>>
+  Summands(Range&& range) : Values(values_of(range)) {}  // NOLINT: callers pass the range itself.
+
+  Summands(std::contiguous_iterator auto first, auto count_or_end)
+      : Summands(std::span(first, count_or_end)) {}
+};
+
+/// Makes an operation resize `vector`, and write its result there.
 template <class T>
 [[nodiscard]] Result result_in(std::vector<T>& vector) {
   static_assert(!std::is_same_v<T, bool>, "std::vector<bool> packs its bits; use std::uint8_t");

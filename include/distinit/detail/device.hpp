@@ -15,9 +15,10 @@ class Memory;
 
 /// Where a result in device memory goes.
 struct Destination {
-  /// Must have the result's size.
+  /// Existing device memory, which must have exactly the result's size.
   std::span<std::byte> bytes{};
-  /// If set, it gets new memory of that size instead. It must outlive the operation.
+  /// If this is set, the operation allocates the result here and ignores `bytes`. The object must
+  /// outlive the operation.
   device::Memory* fresh = nullptr;
 };
 
@@ -31,6 +32,8 @@ enum class DeviceKind {
   receive
 };
 
+/// The arguments of any operation on device memory. `in_place` makes them for an operation that
+/// overwrites its values, and `into` for one that has a separate result.
 struct DeviceCall {
   template <class T>
   static DeviceCall in_place(DeviceKind kind, std::span<T> values, void* stream, int peer,
@@ -50,14 +53,15 @@ struct DeviceCall {
   /// A cudaStream_t, after whose earlier work the operation runs.
   void* stream = nullptr;
   Op op = Op::sum;
-  /// The root, or the other end of a message.
+  /// The root of a broadcast, or the other rank of a send or a receive.
   int peer = 0;
-  /// Of an alltoall, in rows.
+  /// How many rows an alltoall sends to each rank.
   std::span<const std::size_t> counts{};
   Destination result{};
 };
 
-/// Matches the same operation on another rank's host memory, and gives the same bits.
+/// Runs or starts the operation. Other ranks may make the same call on host memory, and the bits
+/// are the same.
 Work on_device(const Group& group, const DeviceCall& call, Label label, Mode mode);
 
 }  // namespace distinit::detail

@@ -1,10 +1,11 @@
 #pragma once
 
 // The arithmetic of one random draw, for the library and for CUDA kernels. Not part of the public
-// API. Every constant and the order of all operations are a stored format: see docs/random.md.
+// API. Results depend on every constant and on the order of all operations, so none may change; see
+// docs/random.md.
 //
-// On the host, only the library calls the floating-point functions here. A user's flags could fuse
-// or reorder them.
+// On the host, only the library calls the floating-point functions in this file, because a user's
+// compiler flags could fuse or reorder their operations.
 
 #include <cstdint>
 #include <distinit/detail/host_device.hpp>
@@ -59,7 +60,8 @@ struct Source {
   std::uint64_t sequence = 0;
 };
 
-/// What a number stands for, so that rank 3, step 3 and sample 3 lead to different streams.
+/// The meaning of a number from which a stream is derived. It makes rank 3, step 3 and sample 3
+/// lead to different streams.
 enum class Tag : std::uint64_t {
   master_seed = 1,
   length,
@@ -72,6 +74,7 @@ enum class Tag : std::uint64_t {
   epoch
 };
 
+/// The child stream of `parent` for one number.
 DISTINIT_HOST_DEVICE constexpr Source derive(Source parent, Tag tag, std::uint64_t number) {
   const std::uint64_t key = parent.key ^ static_cast<std::uint64_t>(tag);
   const Block child = philox({number, parent.sequence}, key);
@@ -104,6 +107,7 @@ DISTINIT_HOST_DEVICE constexpr Bits bits_in(Block block, std::uint64_t slot) {
   }
 }
 
+/// The random bits of draw number `position` of a stream.
 template <class Bits>
 DISTINIT_HOST_DEVICE constexpr Bits bits_at(Source source, std::uint64_t position) {
   return bits_in<Bits>(block_at<Bits>(source, position / draws_per_block<Bits>),
@@ -221,8 +225,9 @@ DISTINIT_HOST_DEVICE inline double quantile(double p) {
   return is_central(p) ? central_quantile(p) : tail_quantile(p);
 }
 
-// A normal draw takes its sign from the top bit and its size from the others, which count from the
-// far end of the tail: the two halves are mirror images, and tails get the finest steps.
+// A normal draw takes its sign from the top bit. The other bits, called the depth, give its
+// magnitude, and count inwards from the far end of the tail. So the two halves of the distribution
+// are mirror images, and the tails have the finest resolution.
 
 DISTINIT_HOST_DEVICE inline double tail_probability(std::uint64_t bits) {
   const auto depth = static_cast<std::int64_t>(bits << 1 >> 1);
@@ -240,8 +245,9 @@ DISTINIT_HOST_DEVICE constexpr std::int32_t depth_of(std::uint32_t bits) {
 /// One float draw in 1024 has a smaller depth than this, and is computed as a double.
 inline constexpr std::int32_t tail_depth = 1 << 21;
 
-/// The other draws need no branch. As in Giles (2011), sqrt(2) erfinv(x) / x is a polynomial in
-/// -log(1 - x^2); ours interpolates it at 10 Chebyshev nodes of [0, 6.25].
+/// A float draw whose depth is at least `tail_depth`, without any branch. As in Giles (2011),
+/// sqrt(2) erfinv(x) / x is approximated by a polynomial in -log(1 - x^2). Our polynomial
+/// interpolates at 10 Chebyshev nodes of [0, 6.25].
 DISTINIT_HOST_DEVICE inline float central_normal(std::uint32_t bits) {
   const float outside = mul(add(static_cast<float>(depth_of(bits)), 0.5F), 0x1p-31F);
   const float x = mul(add(static_cast<float>(depth_of(~bits)), 0.5F), 0x1p-31F);

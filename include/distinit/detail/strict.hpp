@@ -7,11 +7,11 @@
 
 namespace distinit::detail {
 
-/// Which ranks have found a problem.
+/// Which ranks have found a problem. If all have, only the group's rank 0 logs it.
 enum class FoundBy { this_rank, all_ranks };
 
-/// For a result that is known to be wrong, or to depend on the layout. Throws `message` on the
-/// ranks that have found the problem, without communicating. With `strict=off` it warns instead,
+/// Reports a result that is known to be wrong, or to depend on the layout of the ranks. It throws
+/// `message` on the calling rank, and does not communicate. With `strict=off` it warns instead,
 /// once for each `topic`.
 void refuse_if_strict(const Group& group, std::string_view topic, std::string_view message,
                       FoundBy found_by = FoundBy::this_rank);

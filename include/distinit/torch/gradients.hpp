@@ -43,29 +43,20 @@ class GradientSum {
 
   /// Does not communicate. Throws if a parameter that requires a gradient is not of a
   /// floating-point type of 16, 32 or 64 bits. Unused parameters get no gradient.
-  GradientSum(const Group& group, const NamedTensors& parameters, int leaves, Label label = {})
-      : GradientSum(detail::source_of(parameters), group, leaves, Options(), label) {}
-
-  GradientSum(const Group& group, const Module auto& module, int leaves, Label label = {})
-      : GradientSum(detail::source_of(module), group, leaves, Options(), label) {}
+  /// `model` is a module, or a list of `NamedTensors`.
+  template <class Model = NamedTensors>
+  GradientSum(const Group& group, const Model& model, int leaves, Label label = {})
+      : GradientSum(group, model, leaves, Options(), label) {}
 
   /// The same with a choice for unused parameters.
-  GradientSum(const Group& group, const NamedTensors& parameters, int leaves, Unused unused,
-              Label label = {})
-      : GradientSum(detail::source_of(parameters), group, leaves, {.unused = unused}, label) {}
-
-  GradientSum(const Group& group, const Module auto& module, int leaves, Unused unused,
-              Label label = {})
-      : GradientSum(detail::source_of(module), group, leaves, {.unused = unused}, label) {}
+  template <class Model = NamedTensors>
+  GradientSum(const Group& group, const Model& model, int leaves, Unused unused, Label label = {})
+      : GradientSum(group, model, leaves, Options{.unused = unused}, label) {}
 
   /// The same with options, such as `{.overlap = true}`.
-  GradientSum(const Group& group, const NamedTensors& parameters, int leaves, Options options,
-              Label label = {})
-      : GradientSum(detail::source_of(parameters), group, leaves, options, label) {}
-
-  GradientSum(const Group& group, const Module auto& module, int leaves, Options options,
-              Label label = {})
-      : GradientSum(detail::source_of(module), group, leaves, options, label) {}
+  template <class Model = NamedTensors>
+  GradientSum(const Group& group, const Model& model, int leaves, Options options, Label label = {})
+      : GradientSum(detail::source_of(model), group, leaves, options, label) {}
 
   [[nodiscard]] LeafRange my_leaves() const noexcept { return my_leaves_; }
 

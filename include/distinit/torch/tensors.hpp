@@ -172,7 +172,7 @@ class HostTensors {
 
 /// Collective. Copies `root`'s values into every other rank's dense tensors. All ranks throw if
 /// names, types or shapes differ.
-inline void broadcast(const Context& group, const NamedTensors& tensors, int root = 0) {
+inline void broadcast(const Group& group, const NamedTensors& tensors, int root = 0) {
   for (const NamedTensor& item : tensors) {
     const at::Tensor& tensor = item.tensor;
     if (!tensor.defined()) continue;
@@ -191,7 +191,7 @@ inline void broadcast(const Context& group, const NamedTensors& tensors, int roo
 }
 
 /// Collective. The same for a module's parameters and buffers.
-void broadcast_parameters(const Context& group, const Module auto& module, int root = 0) {
+void broadcast_parameters(const Group& group, const Module auto& module, int root = 0) {
   broadcast(group, state_of(module), root);
 }
 

@@ -8,7 +8,9 @@ def use_every_operation():
     import functools
     import inspect
     import itertools
+    import operator
     import os
+    import time
 
     import pytest
     import torch
@@ -115,6 +117,17 @@ def use_every_operation():
         lambda done: c10d.all_reduce(torch.ones(1), async_op=True).get_future().wait()
     )
     same([future.wait(), nested.wait()], [[torch.ones(2)], [torch.tensor([3.0])]])
+
+    # A callback's collective comes first on all ranks, although only rank 0's future has ended.
+    time.sleep(0.2 * (rank == 0))
+    future = operator.methodcaller("get_future")(c10d.all_reduce(torch.ones(1), async_op=True))
+    if rank == 0:
+        future.wait()
+    in_callback, afterwards = torch.ones(1), torch.zeros(1)
+    nested = future.then(lambda _: c10d.all_reduce(in_callback))
+    c10d.all_reduce(afterwards)
+    nested.wait()
+    assert (in_callback, afterwards) == (3, 0)
 
     c10d.all_reduce(one := torch.tensor([3.0 * rank]), ReduceOp.AVG, async_op=True)
     c10d.barrier()

@@ -79,7 +79,7 @@ void compare_ranks(const JobSurvey& job_survey, DiagnosisList& diagnoses) {
     }
   }
 
-  const detail::Roster roster = roster_of(job_survey.placement);
+  const detail::HostMap host_map = host_map_of(job_survey.placement);
   for (const auto& [name, by_rank] : by_trait) {
     std::set<std::string> values(by_rank.begin(), by_rank.end());
     values.erase("");
@@ -91,7 +91,7 @@ void compare_ranks(const JobSurvey& job_survey, DiagnosisList& diagnoses) {
       remedy = "Their bits and speed may differ: ask for hosts of one kind (Slurm: --constraint)";
     }
     diagnoses.add(std::nullopt, name.starts_with("NCCL_") ? "nccl-settings" : "hosts-differ",
-                  problem, fmt::format("ranks differ in {}\n  {}", name, roster.fold(by_rank)),
+                  problem, fmt::format("ranks differ in {}\n  {}", name, host_map.fold(by_rank)),
                   remedy);
   }
 }

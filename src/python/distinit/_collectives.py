@@ -1,4 +1,8 @@
-"""The collectives that do no arithmetic. `name` tells calls apart, in checks and messages."""
+"""The collectives that do no arithmetic.
+
+`name` identifies a call in error messages, and in the check that all ranks make the same call. The
+blocking and the asynchronous form of a collective share one private function, which takes a `Mode`.
+"""
 
 import io
 import operator
@@ -30,7 +34,7 @@ def barrier_async(group: Group, *, name: str = "") -> Work[None]:
 
 
 def broadcast(dist: Group, values: Array, root: int = 0, *, name: str = "") -> None:
-    """Collective. Copies `root`'s values over every other rank's, which must be as many."""
+    """Collective. Copies `root`'s values to every other rank. All must pass as many values."""
     run_blocking(dist, partial(_broadcast, dist, values, root, name))
 
 
@@ -94,7 +98,8 @@ def on_every_rank(dist: Group, work: Callable[[], object], *, name: str = "") ->
     try:
         work()
     except Error as error:
-        # `work` made a collective call after all. The others have raised this too, and are gone.
+        # `work` has made a collective call, which failed. The other ranks have raised the same
+        # error, and will not come to this call.
         if error._is_reporter is not None:
             raise
         _core.share_failure(dist, printable(str(error)) or "an error", error.kind, name)

@@ -1,10 +1,16 @@
-"""For the adapters, whose operations end with work in Python, such as a division or a copy."""
+"""Keeps the last steps of a group's operations in order.
+
+An operation of the back end or of Horovod ends with a step in Python, such as a division or a copy.
+Scripts assume that an earlier operation is complete once they have waited for a later one. So
+waiting for one operation first runs the last steps of all earlier ones.
+"""
 
 import collections
 import contextlib
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from distinit import _core
@@ -15,7 +21,7 @@ _Result = TypeVar("_Result")
 
 
 class InOrder:
-    """One group's operations. Scripts take an earlier one for finished once a later one is."""
+    """The operations of one group whose last step may not have run, oldest first."""
 
     def __init__(self) -> None:
         self._open: collections.deque[OrderedWork[Any]] = collections.deque()
@@ -24,12 +30,13 @@ class InOrder:
     def add(
         self, work: Work[_Result], as_caller: Callable[[], AbstractContextManager[None]]
     ) -> "OrderedWork[_Result]":
+        """`as_caller` gives any thread the CUDA stream and mode with which `work` was started."""
         ordered = OrderedWork(self, work, as_caller)
         self._open.append(ordered)
         return ordered
 
     def close_up_to(self, last: "OrderedWork[Any]") -> None:
-        """The group has finished `last`, so none of this blocks."""
+        """Runs the last steps. It does not block, since the group has finished `last`."""
         with self._lock:
             while last.is_open:
                 oldest = self._open.popleft()
@@ -41,35 +48,32 @@ class InOrder:
                         _core.alert(f"an operation that nobody has waited for has failed: {error}")
 
 
+@dataclass(eq=False)
 class OrderedWork(Generic[_Result]):
-    def __init__(
-        self,
-        order: InOrder,
-        work: Work[_Result],
-        as_caller: Callable[[], AbstractContextManager[None]],
-    ) -> None:
-        self.is_open = True
-        self._order = order
-        self._work = work
-        self._as_caller = as_caller
+    """A `Work` that concludes the group's earlier operations when it has finished."""
+
+    order: InOrder
+    work: Work[_Result]
+    as_caller: Callable[[], AbstractContextManager[None]]
+    is_open: bool = True
 
     def has_ended(self) -> bool:
-        """Also by an error, which `wait` raises."""
+        """An error counts as an end too. Only `wait` raises it."""
         try:
-            with self._as_caller():
-                if not self._work.test():
+            with self.as_caller():
+                if not self.work.test():
                     return False
         except Exception:
             return True
-        self._order.close_up_to(self)
+        self.order.close_up_to(self)
         return True
 
     def wait(self) -> _Result:
         with contextlib.suppress(Error):
             self.conclude()
-        self._order.close_up_to(self)
+        self.order.close_up_to(self)
         return self.conclude()
 
     def conclude(self) -> _Result:
-        with self._as_caller():
-            return self._work.wait()
+        with self.as_caller():
+            return self.work.wait()

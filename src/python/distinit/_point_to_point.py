@@ -1,4 +1,7 @@
-"""Messages between two ranks of a group. They pair up in order, and a bad argument is local."""
+"""Messages between two ranks of a group.
+
+Sends and receives match in order. A bad argument raises on the calling rank only.
+"""
 
 import operator
 

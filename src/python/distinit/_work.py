@@ -1,32 +1,28 @@
-"""An operation in flight."""
+"""`Work`, the handle of an asynchronous operation, and `after`, which combines several."""
 
 import contextlib
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, Protocol, TypeVar, final
+from typing import Any, Generic, TypeVar, final
 
+from distinit import _core
 from distinit._errors import Error
 
 _Result = TypeVar("_Result", covariant=True)
 
 
-class _Waitable(Protocol):
-    def test(self) -> bool: ...
-    def wait(self) -> object: ...
-
-
 @final
 class Work(Generic[_Result]):
-    """What an `_async` call returns. Leave its arrays alone until it has finished.
+    """The handle that an `_async` call returns. Do not touch the arrays until it has finished.
 
-    It keeps them alive. If it is dropped, the operation goes on, and any error is logged.
+    It keeps the arrays alive. If you drop it, the operation goes on, and any error is logged.
     """
 
     _result: _Result
 
-    def __init__(self, work: _Waitable, conclude: Callable[[], _Result]) -> None:
+    def __init__(self, work: "_core.Work | _All", conclude: Callable[[], _Result]) -> None:
         """Not part of the public API. `conclude` runs once, after `work` has succeeded."""
-        self._pending: tuple[_Waitable, Callable[[], _Result]] | None = work, conclude
+        self._pending: tuple[_core.Work | _All, Callable[[], _Result]] | None = work, conclude
         self._lock = threading.RLock()
 
     def test(self) -> bool:
@@ -47,6 +43,16 @@ class Work(Generic[_Result]):
             self._conclude()
         return self._result
 
+    def _wake_when_done(self) -> None:
+        """Has the library wake the threads that run continuations, once this has finished."""
+        match self._pending:
+            case _core.Work() as work, _:
+                _core.wake_when_done(work)
+            case _All(works=[*_, last]), _:
+                last._wake_when_done()
+            case _:
+                _core.wake()
+
     def _conclude(self) -> None:
         with self._lock:
             if self._pending:
@@ -55,24 +61,30 @@ class Work(Generic[_Result]):
 
 
 def after(works: Sequence[Work[Any]], conclude: Callable[..., _Result]) -> Work[_Result]:
-    """Finishes when all of `works` have, and gives their results to `conclude`."""
+    """Finishes when all of `works` have, and gives their results to `conclude`.
+
+    They must be in the order in which they finish, as a group's collectives are.
+    """
     return Work(_All(works), lambda: conclude(*(work.wait() for work in works)))
 
 
 class _All:
-    """It leaves an error to `after`, so that all have ended, and use their arrays no more."""
+    """Several operations as one. It ignores their errors, which `after` raises at the end.
+
+    So when the caller sees an error, no operation is still using its arrays.
+    """
 
     def __init__(self, works: Sequence[Work[Any]]) -> None:
-        self._works = works
+        self.works = works
 
     def test(self) -> bool:
-        for work in self._works:
+        for work in self.works:
             with contextlib.suppress(Error):
                 if not work.test():
                     return False
         return True
 
     def wait(self) -> None:
-        for work in self._works:
+        for work in self.works:
             with contextlib.suppress(Error):
                 work.wait()

@@ -1,4 +1,7 @@
-"""What Horovod has under every framework: its start, the ranks, and the operations' names."""
+"""The part of Horovod's API that is the same for every framework.
+
+It has `init`, the queries for ranks and features, and the reduction operators.
+"""
 
 import atexit
 import enum
@@ -96,7 +99,7 @@ def init(
                 f" is {dist.local_rank}. It is current already, so let the script choose none; or"
                 " show every rank the host's GPUs in CUDA_VISIBLE_DEVICES"
             )
-        # What was submitted may never be waited for, and the other ranks need it.
+        # The script may exit without waiting for an operation that the other ranks need.
         atexit.register(shutdown)
     else:
         dist = context()
@@ -146,7 +149,7 @@ def cross_size() -> int:
 
 
 def is_homogeneous() -> bool:
-    """Whether all hosts have as many ranks."""
+    """Whether all hosts have the same number of ranks."""
     context()
     return _is_homogeneous
 
@@ -178,6 +181,8 @@ gloo_enabled = ddl_built = ccl_built = rocm_built = gloo_built
 
 
 def missing(feature: str, remedy: str) -> Callable[..., NoReturn]:
+    """Returns a function that raises, in place of a feature of Horovod that distinit lacks."""
+
     def refuse(*_args: object, **_kwargs: object) -> NoReturn:
         raise NotImplementedError(f"distinit.horovod has no {feature}; {remedy}")
 

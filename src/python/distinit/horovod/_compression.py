@@ -1,4 +1,7 @@
-"""A compressor converts a tensor for its reduction, and back. Any class like this one will do."""
+"""Horovod's compressors, which convert a tensor before its reduction and back afterwards.
+
+Any class with the two methods of `NoneCompressor` is a compressor.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +22,7 @@ class NoneCompressor:
 def compressed(
     compression: Any, tensors: Sequence[Array]
 ) -> tuple[list[Array], Callable[[Sequence[Array]], list[Array]]]:
-    """What to send, and a function that converts the results."""
+    """Returns the compressed tensors, and a function that decompresses the reduced ones."""
     pairs = [compression.compress(tensor) for tensor in tensors]
     contexts = [ctx for _, ctx in pairs]
 

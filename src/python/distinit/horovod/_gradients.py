@@ -1,7 +1,8 @@
 """The collectives' gradients as Horovod defines them, for any framework.
 
-Each takes the results' gradients. Those of allgather and broadcast are averaged over the ranks,
-and that of reducescatter is `size` times the derivative.
+Each function takes the gradients of a collective's results, and returns those of its inputs. As in
+Horovod, the gradients of allgather and broadcast are averaged over the ranks, and the gradient of
+reducescatter is `size` times the true derivative.
 """
 
 from collections.abc import Sequence
@@ -27,8 +28,8 @@ def of_allgather(
 ) -> list[Array]:
     """`shapes` are those of this rank's inputs."""
     lengths = [shape[0] if shape else 1 for shape in shapes]
-    everybodys = _operations.allgather_object(lengths, None, process_set)
-    before = everybodys[: negotiator_of(process_set).group.rank]
+    by_rank = _operations.allgather_object(lengths, None, process_set)
+    before = by_rank[: negotiator_of(process_set).group.rank]
     own = []
     for index, total in enumerate(of_allreduce(gradients, Reduction(), process_set)):
         start = sum(theirs[index] for theirs in before)
@@ -58,6 +59,6 @@ def of_reducescatter(
 def of_alltoall(
     gradient: Array, received: list[int], length: int, process_set: ProcessSet
 ) -> Array:
-    """`length` is that of the input, whose last rows the splits may have left out."""
+    """`length` is the input's number of rows. Rows that were not sent get a gradient of zero."""
     rows, _ = _operations.alltoall(gradient, received, None, process_set, list).wait()
     return _operations.padded(rows, length)

@@ -1,8 +1,8 @@
 """Agrees on an order for named operations, which each rank may submit in its own.
 
-While a rank has requests, it takes part in rounds. A round shows all what each has pending, and
-they start what all have, in rank 0's order. So a round ends only when every rank has a request,
-which is the earliest that anything could start.
+A rank takes part in rounds for as long as it has pending requests. In a round, the ranks exchange
+their requests. They then start the operations that all of them have submitted, in rank 0's order.
+A round is a collective, so it ends only when every rank has a request. Nothing could start earlier.
 """
 
 import array
@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from distinit import _core, _poller, _startup
+from distinit import _continuations, _core, _startup
 from distinit._collectives import allgather_object_async
 from distinit._core import ErrorKind, Group
 from distinit._errors import Error
@@ -32,7 +32,10 @@ _LISTED = 8
 class Handle(Generic[_Result]):
     """What an `_async` call returns, for `poll` and `synchronize`."""
 
-    def __init__(self, details: str, start: Callable[[], OrderedWork[_Result]]) -> None:
+    def __init__(
+        self, group: Group, details: str, start: Callable[[], OrderedWork[_Result]]
+    ) -> None:
+        self._group = group
         self.details = details
         self.submitted = time.monotonic()
         self._start: Callable[[], OrderedWork[_Result]] | None = start
@@ -49,14 +52,14 @@ class Handle(Generic[_Result]):
         self._start, self._outcome = None, outcome
 
     def test(self) -> bool:
-        """An error counts as the end, and is left to `wait`."""
-        _poller.poll()
+        """Whether the operation has ended. An error counts as an end, and only `wait` raises it."""
+        _continuations.resume(blocking=False)
         if isinstance(self._outcome, OrderedWork):
             return self._outcome.has_ended()
         return self._outcome is not None
 
     def wait(self) -> _Result:
-        _poller.wait_until(lambda: self._outcome is not None)
+        _continuations.wait_until(lambda: self._outcome is not None, self._group)
         if isinstance(self._outcome, Exception):
             raise self._outcome
         assert self._outcome is not None
@@ -64,12 +67,17 @@ class Handle(Generic[_Result]):
 
 
 class _Request(NamedTuple):
+    """What a rank tells the others about a pending operation. `age` is in seconds."""
+
     details: str
     age: float
 
 
 class Negotiator:
-    """It alone makes collective calls on `group`, whose members are `ranks` of the job."""
+    """Runs the rounds of one process set, and starts its operations.
+
+    Nothing else may make collective calls on `group`. `ranks` are its members' ranks in the job.
+    """
 
     def __init__(self, group: Group, ranks: list[int]) -> None:
         self.group = group
@@ -103,17 +111,20 @@ class Negotiator:
                         " this one another name"
                     )
                 )
-            handle = self._pending[title] = Handle(f"{kind}{details}", lambda: start(title))
-            if not self._is_running:
+            handle = Handle(self.group, f"{kind}{details}", lambda: start(title))
+            self._pending[title] = handle
+            if self._is_running:
+                _core.wake()  # It ends a pause between two rounds.
+            else:
                 self._is_running = True
-                _poller.start(self._run())
+                _continuations.start(self._run())
         return handle
 
     def finish(self) -> None:
         """Waits until all that was submitted has started."""
-        _poller.wait_until(lambda: not self._is_running)
+        _continuations.wait_until(lambda: not self._is_running, self.group)
 
-    def _run(self) -> _poller.Task:
+    def _run(self) -> _continuations.Continuation:
         while True:
             with self._lock:
                 own = dict(self._pending)
@@ -123,7 +134,8 @@ class Negotiator:
             try:
                 yield from self._round(own)
             except Error as error:
-                # The fault's message lacks these names. The first rank may be its cause.
+                # The job's error does not name the pending operations. Two ranks report them,
+                # because one of the two may be the rank that has failed.
                 if self.group.rank < 2:
                     _core.alert(f"it had submitted {_listed(own)}")
                 for title in own.keys() & self._pending.keys():
@@ -135,8 +147,9 @@ class Negotiator:
                     self._take(title).settle(Error(f"{title} was interrupted"))
                 raise
 
-    def _round(self, own: dict[str, Handle[Any]]) -> _poller.Task:
-        # Usually all have the same, which a few bytes show.
+    def _round(self, own: dict[str, Handle[Any]]) -> _continuations.Continuation:
+        # Usually all ranks have the same requests, and comparing a hash of them is enough. One
+        # "max" over the hash and its complement gives both the highest and the lowest hash.
         text = repr([(title, handle.details) for title, handle in own.items()])
         digest = hashlib.blake2b(text.encode(), digest_size=8).digest()
         bounds = array.array("Q", digest + bytes(255 - byte for byte in digest))
@@ -160,16 +173,17 @@ class Negotiator:
         for title, submitted in by_title.items():
             self._decide(title, submitted)
 
+        # If none of this rank's requests could start, it pauses until it has a new one.
         if all(self._pending.get(title) is handle for title, handle in own.items()):
             youngest = min(request.age for request in requests.values())
             resume = time.monotonic() + min(youngest / 8, _LONGEST_PAUSE)
             while len(self._pending) == len(own) and time.monotonic() < resume:
-                yield
+                yield resume
 
     def _decide(self, title: str, submitted: dict[int, _Request]) -> None:
-        """All ranks decide alike, since they have the same facts."""
+        """Starts or fails an operation. All ranks see the same requests, and so decide alike."""
         if len(submitted) < self.group.size:
-            return self._watch(title, submitted)
+            return self._check_age(title, submitted)
         ranks_by_details = defaultdict(list)
         for rank, request in submitted.items():
             ranks_by_details[request.details].append(rank)
@@ -181,7 +195,7 @@ class Negotiator:
         message = f"the ranks differ in {title}{sides}\n  Give it the same arguments on all ranks."
         return self._fail(title, submitted, Error(message, ErrorKind.mismatch))
 
-    def _watch(self, title: str, submitted: dict[int, _Request]) -> None:
+    def _check_age(self, title: str, submitted: dict[int, _Request]) -> None:
         age = max(request.age for request in submitted.values())
         if age < min(60, self._deadline / 2):
             return
@@ -210,9 +224,9 @@ class Negotiator:
             return self._pending.pop(title)
 
 
-def _result_of(work: Work[_Result]) -> Generator[None, None, _Result]:
+def _result_of(work: Work[_Result]) -> Generator[Work[Any], None, _Result]:
     while not work.test():
-        yield
+        yield work
     return work.wait()
 
 

@@ -1,7 +1,8 @@
 """Horovod's operations on lists of NumPy's arrays or PyTorch's tensors.
 
-Each checks its arguments, which raises on this rank alone, and submits one request. Its handle
-gives what `conclude` makes of the list of results.
+Each function checks its arguments, and raises on this rank alone if one is bad. It then submits one
+request to the process set's `Negotiator`, which starts the operation once all ranks have submitted
+it. Waiting for the handle calls `conclude` with the list of results, and returns its value.
 """
 
 import itertools
@@ -45,10 +46,12 @@ _OPS: dict[str, Op] = {
 
 @dataclass(frozen=True)
 class Reduction:
+    """A reduction's operator and scale factors. The ranks compare its text."""
+
     op: ReduceOp = Average
     prescale_factor: float = 1.0
     postscale_factor: float = 1.0
-    # What else must be equal on all ranks.
+    # Any further setting that must be equal on all ranks, in words.
     note: str = ""
 
     @classmethod
@@ -91,7 +94,7 @@ def allreduce(
     *,
     in_place: bool = False,
 ) -> Handle[Any]:
-    """Arrays of one type travel as one, which changes no bit."""
+    """Joins arrays of the same type and device into one buffer, which does not change any bit."""
     ranks = negotiator_of(process_set).group.size
     _require_numbers(arrays)
     indices_by_kind = defaultdict(list)
@@ -177,7 +180,7 @@ def broadcast(
     process_set: ProcessSet,
     conclude: Conclude,
 ) -> Handle[Any]:
-    """In place."""
+    """Overwrites `arrays` with those of `root_rank`."""
     root = _place_of(root_rank, process_set)
     return _submit(
         "broadcast",
@@ -240,7 +243,7 @@ def broadcast_object(value: Any, root_rank: int, name: str | None, process_set: 
 
 
 def padded(rows: Array, length: int) -> Array:
-    """With rows of zeros at the end."""
+    """Appends rows of zeros until there are `length` rows."""
     if len(rows) == length:
         return rows
     library = _library_of(rows)
@@ -259,7 +262,7 @@ def _gather_bytes(own: bytes, name: str | None, process_set: ProcessSet, details
         details,
         [],
         lambda group, title: [allgather_object_async(group, own, name=title)],
-        lambda everybodys: everybodys,
+        lambda by_rank: by_rank,
     ).wait()
 
 
@@ -302,12 +305,12 @@ def _counts_like(values: Array, counts: list[int]) -> Array:
 
 
 def _joined(arrays: Sequence[Array]) -> Array:
-    """Always a copy."""
+    """Flattens the arrays into one new array, even if there is only one."""
     return _library_of(arrays[0]).concatenate([values.reshape(-1) for values in arrays])
 
 
 def _scale(values: Array, factor: float, divisor: int = 1) -> Array:
-    """In place. As in Horovod, integers are scaled as float64, and rounded toward zero."""
+    """Scales in place. As in Horovod, integers are scaled as float64, and rounded toward zero."""
     if factor == divisor == 1:
         return values
     library = _library_of(values)
@@ -353,6 +356,7 @@ def _counts_of(splits: Sequence[int] | None, rows: int, ranks: int) -> list[int]
 
 
 def _place_of(root_rank: int, process_set: ProcessSet) -> int:
+    """Converts a rank of the job to a rank of the process set."""
     negotiator_of(process_set)
     ranks = process_set.ranks or []
     if operator.index(root_rank) not in ranks:

@@ -38,7 +38,7 @@ class ProcessSet:
         return None if self.process_set_id is None else len(self.ranks or [])
 
     def rank(self) -> int | None:
-        """Within the set. A `root_rank` is always a rank of the whole job."""
+        """This rank's number in the set. A `root_rank`, however, is a rank of the whole job."""
         if self.process_set_id is not None and self._negotiator is None:
             raise bad_value(f"this rank is no member of {self}; ask included() first")
         return None if self._negotiator is None else self._negotiator.group.rank
@@ -56,7 +56,8 @@ class ProcessSet:
 global_process_set = ProcessSet([])
 
 _dist: Context | None = None
-# The ranks by id. A communicator that was split stands for another set on each of its parts.
+# For each registered set, its ranks by id. A set has several ids if it was made from a split
+# communicator, since each part of that communicator is a set of its own.
 _registered: dict[ProcessSet, dict[int, list[int]]] = {}
 
 
@@ -107,8 +108,8 @@ def add_process_set(process_set: ProcessSet | Sequence[int]) -> ProcessSet:
     if added.mpi_comm is not None:
         added.ranks = sorted(added.mpi_comm.allgather(dist.rank))
     own = added.ranks or []
-    everybodys = allgather_object(dist, own, name="add_process_set")
-    parts = sorted(map(list, set(map(tuple, everybodys))))
+    by_rank = allgather_object(dist, own, name="add_process_set")
+    parts = sorted(map(list, set(map(tuple, by_rank))))
     if added.mpi_comm is None and len(parts) > 1:
         raise bad_value(f"the ranks add different process sets, {parts}; add each on all ranks")
     taken = {number: ranks for sets in _registered.values() for number, ranks in sets.items()}
@@ -130,7 +131,7 @@ def add_process_set(process_set: ProcessSet | Sequence[int]) -> ProcessSet:
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
-    """For all ranks to call. Returns False for the global set, and for an unregistered one."""
+    """Every rank calls this. Returns False for the global set, and for an unregistered one."""
     context()
     if process_set is global_process_set or process_set not in _registered:
         return False

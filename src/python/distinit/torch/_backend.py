@@ -1,4 +1,8 @@
-"""The `torch.distributed` back end "distinit": PyTorch's names for `_backend_operations`."""
+"""The `torch.distributed` back end "distinit".
+
+PyTorch creates one `Backend` for each of its process groups, and calls the methods by these names.
+They only unpack PyTorch's arguments. `_backend_operations.py` has the operations themselves.
+"""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -16,7 +20,7 @@ from distinit._errors import bad_input
 from distinit._work import Work
 from distinit.torch import _async_save
 from distinit.torch import _backend_operations as operations
-from distinit.torch._backend_work import BackendWork, WorkQueue
+from distinit.torch._backend_work import BackendWork, WorkQueue, notice_futures_for_python
 
 NAME = "distinit"
 # What messages call a collective that starts in PyTorch's C++.
@@ -38,7 +42,7 @@ def register() -> None:
 
 
 def _create(request: Any, _options: object) -> "Backend":
-    """PyTorch calls this on the new group's members alone."""
+    """Creates the back end of a process group. PyTorch calls this only on the group's members."""
     if not is_supported():
         raise bad_input(
             f'the back end "distinit" cannot run on PyTorch {torch.__version__}; use 2.16 or newer'
@@ -52,6 +56,7 @@ def _create(request: Any, _options: object) -> "Backend":
         )
     _startup.honour_timeout(dist, request.timeout, may_shorten=False)
     _async_save.separate_saves_on(Backend)
+    notice_futures_for_python()
     return Backend(_core.subgroup(dist, ranks, f"torch/{request.group_id}"), ranks, request)
 
 
@@ -151,6 +156,8 @@ class Collectives:
 
 
 class Backend(Collectives, BackendBase):
+    """What PyTorch holds. A background thread can redirect its own calls to a `duplicate`."""
+
     def __init__(self, group: Group, ranks: list[int], request: Any) -> None:
         BackendBase.__init__(self, group.rank, group.size)
         Collectives.__init__(self, group)
@@ -168,7 +175,7 @@ class Backend(Collectives, BackendBase):
         return NAME
 
     def duplicate(self) -> Collectives:
-        """Collective. Its calls are ordered independently of this back end's."""
+        """Collective. Returns a second group of the same ranks, with its own order of calls."""
         dist, name = _core.context_of(self._group), f"torch/{self._options.group_name}/background"
         return Collectives(_core.subgroup(dist, self._ranks, name))
 
@@ -178,7 +185,8 @@ class Backend(Collectives, BackendBase):
     def _start(
         self, results: Tensors, operation: Operation, calls: Sequence[tuple[object, ...]]
     ) -> BackendWork:
-        # Other collectives inside a micro-batch have been checked before they get here.
+        # `_micro_batch.py` has checked the collectives that start in Python, but not those from
+        # C++.
         if _core.is_in_micro_batch():
             is_in_backward = torch._C._current_graph_task_id() != -1
             _core.check_collective_in_micro_batch(self._ranks, FROM_CPP, is_in_backward)

@@ -1,7 +1,9 @@
 """PyTorch's collectives in terms of distinit's.
 
-As on Gloo and NCCL, only the number of elements counts, and autograd does not see the writes. What
-else must be equal on all ranks goes in a call's name. A list of one tensor stands for equal parts.
+Each function starts its operation and returns a `Work`. As on Gloo and NCCL, shapes may differ if
+the numbers of elements match, and autograd does not see the writes. Anything else that must be
+equal on all ranks becomes part of the call's name, which the library compares. Where a function
+takes one tensor for each rank, a list of a single tensor is divided into equal parts.
 """
 
 import functools
@@ -34,7 +36,7 @@ _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bi
 
 
 def _one_collective(start: Callable[..., Work[Any]]) -> Callable[..., Work[Any]]:
-    """For a function that starts one collective: its bad argument fails that on all ranks."""
+    """Decorates a function that starts one collective, so that its errors reach all ranks."""
 
     @functools.wraps(start)
     def start_or_fail(group: Group, *arguments: object) -> Work[Any]:
@@ -45,7 +47,7 @@ def _one_collective(start: Callable[..., Work[Any]]) -> Callable[..., Work[Any]]
 
 @_one_collective
 def reduce(group: Group, tensor: Tensor, op: ReduceOp, root: int | None) -> Work[Any]:
-    """To all ranks if `root` is None."""
+    """Reduces into `root`'s tensor, or into every rank's if `root` is None."""
     values = _dense(tensor)
     if root is None:
         return _allreduce(group, values, op, "all_reduce")
@@ -107,7 +109,7 @@ def alltoall(
     inputs: list[Tensor],
     rows_out: list[int],
 ) -> Work[Any]:
-    """The sizes travel too, since parts of the wrong sizes may still fill the output."""
+    """Also compares the parts' sizes, since wrong ones may add up to the right total."""
     expected: list[int] = []
 
     def sizes_out() -> list[int]:
@@ -154,6 +156,7 @@ def _allreduce(group: Group, values: Tensor, op: ReduceOp, name: str) -> Work[Te
 
 
 def _addend(values: Tensor, op: ReduceOp) -> Tensor:
+    """What this rank contributes to the reduction: `values`, or a scaled or widened copy."""
     if op.op.name == "AVG" and values.dtype == torch.bool:
         raise bad_input("ReduceOp.AVG cannot take torch.bool; pass numbers")
     if op.op.name == "PREMUL_SUM":
@@ -172,7 +175,7 @@ def _conclude_sum(group: Group, total: Tensor, op: ReduceOp, output: Tensor) -> 
 def _into(
     group: Group, outputs: list[Tensor], values: Tensor, start: Any, *arguments: object
 ) -> Work[Any]:
-    """Calls `start`, an operation of the extension that has a result."""
+    """Calls `start`, an operation of `_core` that has a result, and writes that to `outputs`."""
     _require_alike(outputs, values)
     flat, copy_back = _flat_place(outputs, values)
     if flat.untyped_storage().data_ptr() == values.untyped_storage().data_ptr():
@@ -184,7 +187,7 @@ def _into(
 
 
 def _flat_place(outputs: list[Tensor], like: Tensor) -> tuple[Tensor, Callable[[], object]]:
-    """Where the outputs' elements arrive, and a function to call afterwards."""
+    """Returns a flat tensor to receive into, and a function that then copies it to `outputs`."""
     if len(outputs) == 1 and outputs[0].is_contiguous():
         return _dense(outputs[0]).view(-1), lambda: None
     flat = like.new_empty(sum(output.numel() for output in outputs))
@@ -215,7 +218,11 @@ def _dense(tensor: Tensor) -> Tensor:
 
 
 def _sizes_of(group: Group, tensors: list[Tensor], rows: Sequence[int], role: str) -> list[int]:
-    """The elements for each rank: of one tensor each, of so many `rows`, or of equal parts."""
+    """The number of elements for each rank.
+
+    `tensors` has one tensor for each rank, or a single one. That is divided by `rows` if there are
+    any, and otherwise equally.
+    """
     if len(tensors) == group.size and not rows:
         return [tensor.numel() for tensor in tensors]
     if len(tensors) != 1:

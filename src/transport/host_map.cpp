@@ -1,4 +1,4 @@
-#include "transport/roster.hpp"
+#include "transport/host_map.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -11,7 +11,7 @@
 
 namespace distinit::detail {
 
-std::vector<int> Roster::on_host_of(int rank) const {
+std::vector<int> HostMap::on_host_of(int rank) const {
   std::vector<int> neighbours;
   for (int other = 0; other < size(); ++other) {
     if (host_of[other] == host_of[rank]) neighbours.push_back(other);
@@ -19,8 +19,8 @@ std::vector<int> Roster::on_host_of(int rank) const {
   return neighbours;
 }
 
-Roster Roster::subset(std::span<const int> ranks) const {
-  Roster part;
+HostMap HostMap::subset(std::span<const int> ranks) const {
+  HostMap part;
   std::map<int, int> new_hosts;
   for (const int rank : ranks) {
     const auto [host, is_new] = new_hosts.emplace(host_of[rank], new_hosts.size());
@@ -31,7 +31,7 @@ Roster Roster::subset(std::span<const int> ranks) const {
   return part;
 }
 
-std::string Roster::describe(std::span<const int> ranks) const {
+std::string HostMap::describe(std::span<const int> ranks) const {
   constexpr std::size_t most_hosts = 4;
   constexpr std::size_t longest_list = 200;
   std::set<int> hosts;
@@ -56,7 +56,7 @@ std::string Roster::describe(std::span<const int> ranks) const {
                      fmt::join(names, ", "));
 }
 
-std::string Roster::fold(std::span<const std::string> by_rank) const {
+std::string HostMap::fold(std::span<const std::string> by_rank) const {
   constexpr std::size_t most_lines = 8;
   std::map<std::string_view, std::vector<int>> ranks_by_message;
   for (int rank = 0; rank < std::ssize(by_rank); ++rank) {

@@ -1,0 +1,80 @@
+"""Runs Python code that must follow an operation, also while the program computes.
+
+A continuation is a generator that raises nothing. Whenever it cannot go on, it yields the `Work`
+that it needs, or the `time.monotonic()` at which it wants to run again. It may be resumed earlier,
+so it checks its condition in a loop.
+
+The library advances the operations and keeps their deadlines. Its completion callback wakes a
+thread, which resumes all continuations. That thread sleeps outside the library's calls, so the rank
+can end at any time. If MPI allows no threads, continuations run only in `resume` and `wait_until`.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from distinit import _core
+from distinit._errors import Error
+from distinit._work import Work
+
+Continuation = Iterator[Work[Any] | float]
+
+_LONGEST_SLEEP = 3600.0
+
+_continuations: list[Continuation] = []
+_resuming = threading.Lock()
+_starting = threading.Lock()
+
+
+def start(continuation: Continuation) -> None:
+    _continuations.append(continuation)
+    with _starting:
+        if _thread.ident is None and _core.allows_concurrent_calls():
+            _thread.start()
+    _core.wake()
+
+
+def can_run_in_background() -> bool:
+    """Whether continuations would run while the calling thread blocks."""
+    return threading.current_thread() is not _thread and _core.allows_concurrent_calls()
+
+
+def resume(*, blocking: bool) -> float:
+    """Resumes each continuation once, and returns the seconds until one wants to run again.
+
+    Unless `blocking`, it does nothing while another thread is resuming them.
+    """
+    if not _resuming.acquire(blocking):
+        return 0.0
+    try:
+        next_time = time.monotonic() + _LONGEST_SLEEP
+        for continuation in _continuations.copy():
+            awaited = next(continuation, None)
+            if awaited is None:
+                _continuations.remove(continuation)
+            elif isinstance(awaited, Work):
+                awaited._wake_when_done()
+            else:
+                next_time = min(next_time, awaited)
+        return next_time - time.monotonic()
+    finally:
+        _resuming.release()
+
+
+def wait_until(is_done: Callable[[], object], group: _core.Group | None) -> None:
+    """Runs continuations until `is_done`. Given a group, this thread advances operations too."""
+    while not is_done():
+        # It is read first, so that no wake-up during `resume` is lost.
+        seen = _core.wakeup_count()
+        seconds = resume(blocking=True)
+        if not is_done():
+            # The continuations get the same error from their own operations.
+            with contextlib.suppress(Error):
+                _core.wait_for_wakeup(seen, seconds, group)
+
+
+_thread = threading.Thread(
+    target=wait_until, args=(lambda: False, None), name="distinit", daemon=True
+)
