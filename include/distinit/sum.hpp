@@ -19,8 +19,7 @@
 namespace distinit {
 
 namespace detail {
-template <Summable T>
-class TreeSumState;
+class HostTreeSum;
 }
 
 using LeafRange = std::ranges::iota_view<int, int>;
@@ -76,7 +75,7 @@ class TreeSum {
   void reset() noexcept;
 
  private:
-  std::shared_ptr<detail::TreeSumState<T>> state_;
+  std::shared_ptr<detail::HostTreeSum> sum_;
 };
 
 /// Collective. Reduces in place, in the order of `TreeSum`'s tree with rank r as leaf r. The bits

@@ -141,7 +141,7 @@ TEST_CASE("a new group of the same ranks takes over a dropped one's communicator
   if (!has_nccl()) return;
   const auto link_of = [](const Group& group) {
     check_reductions<float>(group, Op::max, 10);
-    return detail::device::route_of(detail::channel_of(group)).link.get();
+    return detail::device::route_of(detail::channel_of(group)).runner.get();
   };
   Group first = dist.split(0, dist.rank());
   const auto* const dropped = link_of(first);

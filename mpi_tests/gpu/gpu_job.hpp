@@ -3,7 +3,7 @@
 #include <cstring>
 #include <vector>
 
-#include "device/link.hpp"
+#include "device/plan_runner.hpp"
 #include "gpu/device_array.hpp"
 #include "support/job.hpp"
 #include "support/serial_reference.hpp"
@@ -55,7 +55,7 @@ class SmallPieces {
 /// Whether the job's GPUs are joined by NCCL. Collective.
 inline bool has_nccl() {
   const cuda::TreeSum<float> sum(job(), 1, 0);
-  return detail::device::route_of(detail::channel_of(job())).link != nullptr;
+  return detail::device::route_of(detail::channel_of(job())).runner != nullptr;
 }
 
 template <class T>

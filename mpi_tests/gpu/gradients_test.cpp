@@ -29,7 +29,7 @@ class MadeUpFramework {
  public:
   MadeUpFramework(int leaves, bool overlap)
       : leaves_(leaves),
-        reducer_(detail::make_gradient_reducer(job(), leaves, overlap, "model")),
+        reducer_(std::make_unique<detail::GradientReducer>(job(), leaves, overlap, "model")),
         random_(job().rank()) {}
 
   [[nodiscard]] detail::GradientReducer& reducer() { return *reducer_; }

@@ -56,9 +56,10 @@ double share_of_a_copy(const Context& dist, DType dtype, int inputs) {
   constexpr std::size_t bytes = gib / 4;
   const Zeros memory((inputs + 1) * bytes);
   const auto buffer = [&](int index) { return memory.as<std::byte>() + index * bytes; };
-  core::Merge merge{dtype, Op::sum, {}, {core::address_of(buffer(inputs))}, bytes / size_of(dtype)};
+  detail::Merge merge{
+      dtype, Op::sum, {}, {detail::address_of(buffer(inputs))}, bytes / size_of(dtype)};
   for (int i = 0; i < inputs; ++i)
-    merge.inputs.push_back({core::address_of(buffer(i)), {i, i + 1}});
+    merge.inputs.push_back({detail::address_of(buffer(i)), {i, i + 1}});
   core::Driver& driver = core::OwnGpu::of(dist).driver();
   const auto [adding, copying] = race(
       {[&] { launch(driver, {&merge, 1}, nullptr); },

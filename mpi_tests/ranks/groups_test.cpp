@@ -158,7 +158,7 @@ TEST_CASE("a bad argument on one member throws on all") {
   check("root cannot be -1", [&] { broadcast_async(group, values, is_odd ? -1 : 0).wait(); });
   check("color cannot be -5", [&] { void(group.split(is_odd ? -5 : 0)); });
   // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange)
-  check("is no Op", [&] { allreduce(group, values, static_cast<Op>(is_odd ? 9 : 0)); });
+  check("min, max or product", [&] { allreduce(group, values, static_cast<Op>(is_odd ? 9 : 0)); });
   check("within the result", [&] { allgather(group, values, result); });
   check("within the result", [&] { reduce_scatter_sum(group, values, result); });
   check("within the result", [&] { alltoall_async(group, values, result).wait(); });

@@ -55,7 +55,7 @@ class Program {
   Program(Forms forms, int leaves, bool overlap)
       : forms_(std::move(forms)),
         leaves_(leaves),
-        reducer_(detail::make_gradient_reducer(job(), leaves, overlap, "program")) {}
+        reducer_(std::make_unique<GradientReducer>(job(), leaves, overlap, "program")) {}
 
   [[nodiscard]] GradientReducer& reducer() { return *reducer_; }
   void set_forms(Forms forms) { forms_ = std::move(forms); }

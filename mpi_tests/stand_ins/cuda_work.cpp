@@ -9,7 +9,7 @@
 #include <span>
 #include <string>
 
-#include "device/host_kernels.hpp"
+#include "../support/host_kernels.hpp"
 #include "gpu.hpp"
 #include "machine.hpp"
 #include "support/immortal.hpp"
@@ -38,8 +38,8 @@ struct CUmemPoolHandle_st {
 namespace {
 
 using distinit::detail::immortal;
+using distinit::detail::pointer_to;
 using distinit::detail::device::HashTable;
-using distinit::detail::device::pointer_to;
 using distinit::detail::device::ReduceTable;
 
 int current_ordinal() {

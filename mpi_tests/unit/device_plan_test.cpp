@@ -4,8 +4,10 @@
 #include <map>
 #include <numeric>
 
-#include "device/gpu.hpp"
-#include "device/partials.hpp"
+#include "device/no_gpu_driver.hpp"
+#include "device/plan.hpp"
+#include "reduce/leaf_stack.hpp"
+#include "support/host_kernels.hpp"
 #include "support/property.hpp"
 #include "support/serial_reference.hpp"
 
@@ -13,6 +15,26 @@ namespace distinit::test {
 namespace {
 
 using namespace detail::device;
+using detail::address_of;
+using detail::LeafStack;
+using detail::pointer_to;
+using detail::Segment;
+
+/// Runs the kernels' threads on the CPU.
+class EmulatingDriver final : public NoGpuDriver {
+ public:
+  void launch(const ReduceTable& table, unsigned blocks, Stream /*stream*/) override {
+    run_on_host(table, blocks);
+  }
+  void launch(const HashTable& table, unsigned blocks, Stream /*stream*/) override {
+    run_on_host(table, blocks);
+  }
+};
+
+Driver& emulated_gpu() {
+  static EmulatingDriver driver;
+  return driver;
+}
 
 struct PlannedRank {
   Bytes partials;
@@ -28,16 +50,16 @@ struct PlannedJob {
   std::size_t piece_bytes;
 };
 
-/// A tick's merges run as late as they may, or as early.
+/// A round's merges run as late as they may, or as early.
 void run_plans(std::vector<PlannedRank>& ranks, bool merges_late) {
-  std::size_t ticks = 0;
-  for (const PlannedRank& rank : ranks) ticks = std::max(ticks, rank.plan.size());
-  for (PlannedRank& rank : ranks) rank.plan.resize(ticks + 1);
+  std::size_t rounds = 0;
+  for (const PlannedRank& rank : ranks) rounds = std::max(rounds, rank.plan.size());
+  for (PlannedRank& rank : ranks) rank.plan.resize(rounds + 1);
 
-  for (std::size_t tick = 0; tick <= ticks; ++tick) {
+  for (std::size_t round = 0; round <= rounds; ++round) {
     std::map<std::pair<int, int>, std::deque<Bytes>> messages;
     for (int rank = 0; rank < std::ssize(ranks); ++rank) {
-      for (const Move& move : ranks[rank].plan[tick].moves) {
+      for (const Move& move : ranks[rank].plan[round].moves) {
         const std::byte* const from = pointer_to<std::byte>(move.from);
         if (move.kind == Move::Kind::send)
           messages[{rank, move.peer}].emplace_back(from, from + move.bytes);
@@ -46,15 +68,15 @@ void run_plans(std::vector<PlannedRank>& ranks, bool merges_late) {
       }
     }
     for (int rank = 0; rank < std::ssize(ranks); ++rank) {
-      for (const Move& move : ranks[rank].plan[tick].moves) {
+      for (const Move& move : ranks[rank].plan[round].moves) {
         if (move.kind != Move::Kind::receive) continue;
         std::deque<Bytes>& waiting = messages[{move.peer, rank}];
         RC_ASSERT(!waiting.empty() && waiting.front().size() == move.bytes);
         std::ranges::copy(waiting.front(), pointer_to<std::byte>(move.to));
         waiting.pop_front();
       }
-      if (tick > 0 || !merges_late)
-        launch(host_driver(), ranks[rank].plan[tick - (merges_late ? 1 : 0)].merges, nullptr);
+      if (round > 0 || !merges_late)
+        launch(emulated_gpu(), ranks[rank].plan[round - (merges_late ? 1 : 0)].merges, nullptr);
     }
     for (const auto& [pair, waiting] : messages) RC_ASSERT(waiting.empty());
   }
@@ -62,27 +84,27 @@ void run_plans(std::vector<PlannedRank>& ranks, bool merges_late) {
 
 /// Adds the rank's leaves, and plans the rest. Without `bounds` every rank gets the whole total.
 template <Summable T>
-void plan_rank(PlannedRank& rank, const Team& team, std::size_t elements,
+void plan_rank(PlannedRank& rank, const SumTopology& topology, std::size_t elements,
                std::span<const std::size_t> bounds) {
   const std::array forms{detail::GradientForm{dtype_of<T>(), elements}};
-  const std::array<std::size_t, 1> tensors{0};
-  const Buckets buckets(forms, tensors, SIZE_MAX);
-  const detail::LeafSpan own = detail::owned_leaves(team.leaves, team.size(), team.rank);
-  DevicePartials partials(team.leaves, own, /*spares_earlier=*/bounds.empty());
-  rank.partials.resize(partials.bytes_for(buckets));
-  rank.total.resize(buckets.total_bytes());
-  partials.place(buckets, address_of(rank.partials.data()), address_of(rank.total.data()));
+  const detail::SumLayout layout(forms, {.alignment = tensor_alignment, .widens = false});
+  const detail::LeafSpan own =
+      detail::owned_leaves(topology.leaves, topology.size(), topology.rank);
+  LeafStack stack(layout, topology.leaves, own,
+                  bounds.empty() ? LeafStack::InTotals::last : LeafStack::InTotals::none);
+  rank.partials.resize(stack.bytes());
+  rank.total.resize(layout.total_bytes());
+  stack.place(address_of(rank.partials.data()), address_of(rank.total.data()));
   for (int leaf = own.first; leaf < own.last; ++leaf) {
     const Bytes values = made_up_values<T>(1, leaf, elements);
-    launch(host_driver(),
-           partials.merges_of(leaf, tensors, std::array<const void*, 1>{values.data()}), nullptr);
+    launch(emulated_gpu(), {&stack.merge_for(leaf, 0, values.data()), 1}, nullptr);
   }
 
-  const Segment segment = partials.segment_of(0);
+  const Segment segment = stack.segment_of(layout[0]);
   Scratch scratch;
   const auto make_plan = [&] {
-    return bounds.empty() ? plan_allreduce(team, {&segment, 1}, scratch)
-                          : plan_reduce_scatter(team, segment, bounds, scratch);
+    return bounds.empty() ? plan_allreduce(topology, {&segment, 1}, scratch)
+                          : plan_reduce_scatter(topology, segment, bounds, scratch);
   };
   make_plan();
   rank.scratch.resize(scratch.bytes());
@@ -122,7 +144,29 @@ TEST_CASE("the GPUs' plans give the tree's bits on any layout, in pieces of any 
   });
 }
 
-TEST_CASE("so do three stages, and a merge too deep for vectors") {
+TEST_CASE("a leaf stack asks for exactly the buffers that its merges write") {
+  check_property([] {
+    const int leaves = pick(1, 70);
+    const int first = pick(0, leaves);
+    const detail::LeafSpan own{first, pick(first, leaves) + 1};
+    const auto in_totals = static_cast<LeafStack::InTotals>(pick(0, 3));
+    const std::array forms{detail::GradientForm{DType::bfloat16, 128}};
+    const bool widens = in_totals == LeafStack::InTotals::first || pick(0, 2) == 0;
+    const detail::SumLayout layout(forms, {.widens = widens});
+    LeafStack stack(layout, leaves, own, in_totals);
+    constexpr detail::Address totals = 1U << 30U;
+    stack.place(/*memory=*/0, totals);
+
+    std::size_t used = 0;
+    for (int leaf = own.first; leaf < own.last; ++leaf) {
+      const detail::Address result = stack.merge_for(leaf, 0, nullptr).result.address;
+      if (result != totals) used = std::max(used, result + layout.partial_bytes());
+    }
+    RC_ASSERT(stack.bytes() == used);
+  });
+}
+
+TEST_CASE("three stages, and a merge too deep for vectors, give the tree's bits") {
   PlannedJob staged{{}, 68, 5000, 8000};
   for (int rank = 0; rank < 68; ++rank) staged.host_of.push_back(rank / 2);
   check_plans<BFloat16>(staged, /*scatters=*/false, /*merges_late=*/true);
@@ -137,8 +181,8 @@ TEST_CASE("a single 16-bit leaf travels in 16 bits, and the scratch is bounded")
   const Segment segment{DType::bfloat16, Op::sum, elements, {{0, {3, 4}}}};
   Scratch scratch;
   std::size_t sent = 0;
-  for (const Tick& tick : plan_allreduce({8, 3, host_of, piece_bytes}, {&segment, 1}, scratch)) {
-    for (const Move& move : tick.moves) sent += move.kind == Move::Kind::send ? move.bytes : 0;
+  for (const Round& round : plan_allreduce({8, 3, host_of, piece_bytes}, {&segment, 1}, scratch)) {
+    for (const Move& move : round.moves) sent += move.kind == Move::Kind::send ? move.bytes : 0;
   }
   // A ring's bytes.
   CHECK(sent == elements * sizeof(BFloat16) / 8 * 14);
@@ -153,9 +197,9 @@ TEST_CASE("a buffer's hash shows a changed bit and swapped words, wherever the b
     std::uint64_t sum = 0;
     const std::array hashed{
         Hashed{address_of(values.data()), values.size_bytes(), address_of(&sum)}};
-    launch(host_driver(), hashed, /*subtracts=*/false, nullptr);
+    launch(emulated_gpu(), hashed, /*subtracts=*/false, nullptr);
     edit();
-    launch(host_driver(), hashed, /*subtracts=*/true, nullptr);
+    launch(emulated_gpu(), hashed, /*subtracts=*/true, nullptr);
     return sum;
   };
   CHECK(change_by([] {}) == 0);
@@ -173,7 +217,7 @@ TEST_CASE("equal bytes of any length have one hash at every alignment") {
     bytes.back() = last;
     std::uint64_t sum = 0;
     const std::array hashed{Hashed{address_of(bytes.data()), length, address_of(&sum)}};
-    launch(host_driver(), hashed, /*subtracts=*/false, nullptr);
+    launch(emulated_gpu(), hashed, /*subtracts=*/false, nullptr);
     return sum;
   };
   for (const std::size_t offset : {1, 2, 8}) CHECK(hash_at(offset, 5) == hash_at(0, 5));

@@ -9,7 +9,7 @@
 #include <numeric>
 
 #include "collective/arguments.hpp"
-#include "collective/detour.hpp"
+#include "collective/device_dispatch.hpp"
 #include "collective/host_runs.hpp"
 #include "support/copies.hpp"
 

@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "collective/arguments.hpp"
-#include "collective/detour.hpp"
+#include "collective/device_dispatch.hpp"
 #include "support/text.hpp"
 
 namespace distinit::detail {

@@ -6,7 +6,7 @@
 #include <distinit/collectives.hpp>
 
 #include "collective/arguments.hpp"
-#include "collective/detour.hpp"
+#include "collective/device_dispatch.hpp"
 #include "support/fail.hpp"
 #include "support/fork.hpp"
 

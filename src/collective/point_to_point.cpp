@@ -7,7 +7,7 @@
 #include <array>
 
 #include "collective/arguments.hpp"
-#include "collective/detour.hpp"
+#include "collective/device_dispatch.hpp"
 #include "collective/job.hpp"
 #include "support/fail.hpp"
 
@@ -17,14 +17,14 @@ namespace {
 /// Both ends send one before any data moves, so that both can throw if their calls differ.
 struct MessageHeader {
   std::uint64_t signature;
-  bool has_detour;
+  bool uses_device;
   /// The call in words, truncated to fit.
   std::array<char, 247> text;
 };
 
-MessageHeader header_of(Call call, const Queue& queue, bool has_detour) {
+MessageHeader header_of(Call call, const Queue& queue, bool uses_device) {
   MessageHeader header{};
-  header.has_detour = has_detour;
+  header.uses_device = uses_device;
   call.describe().copy(header.text.data(), header.text.size() - 1);
   call.kind = call.arguments = "";
   header.signature = call.signature() + queue.id;
@@ -49,12 +49,12 @@ MessageHeader header_of(Call call, const Queue& queue, bool has_detour) {
 /// MPI may use this task's local variables as buffers, because an operation that a fault has
 /// stopped is never destroyed.
 Task message_task(Activity& activity, Queue& queue, const Call& call, bool is_sending,
-                  std::span<std::byte> bytes, std::shared_ptr<Detour> detour) {
+                  std::span<std::byte> bytes, std::shared_ptr<DeviceDispatch> dispatch) {
   queue.call.assign(call);
   ++queue.sequence;
   activity.note_call(queue);
   queue.awaited = queue.peer;
-  const MessageHeader own = header_of(call, queue, detour != nullptr);
+  const MessageHeader own = header_of(call, queue, dispatch != nullptr);
   MessageHeader theirs{};
   queue.receive(queue.peer, is_sending ? tags::receive_header : tags::send_header,
                 std::as_writable_bytes(std::span(&theirs, 1)));
@@ -64,8 +64,8 @@ Task message_task(Activity& activity, Queue& queue, const Call& call, bool is_se
   queue.awaited = -1;
   if (own.signature != theirs.signature) fail_as_pair(queue, is_sending, own, theirs);
 
-  Task data = detour ? detour->run_message(queue, theirs.has_detour)
-                     : move_message(queue, is_sending, bytes);
+  Task data = dispatch ? dispatch->run_message(queue, theirs.uses_device)
+                       : move_message(queue, is_sending, bytes);
   co_await std::move(data);
 }
 
@@ -90,7 +90,7 @@ Work start_message(const Group& group, bool is_sending, Values values, int peer,
   auto operation = std::make_unique<Operation>(group.channel(), queue, call);
   operation->task = message_task(
       channel.progress().activity(), queue, operation->call.get(), is_sending, values.bytes(),
-      values.detour != nullptr ? values.detour->shared_from_this() : nullptr);
+      values.dispatch != nullptr ? values.dispatch->shared_from_this() : nullptr);
   Work work = channel.progress().submit(std::move(operation), mode == Mode::blocking);
   if (mode == Mode::blocking) work.wait();
   return work;

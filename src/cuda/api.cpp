@@ -42,13 +42,13 @@ HostCopy::HostCopy(const Context& dist, std::span<const TensorView> tensors, cud
   std::size_t bytes = 0;
   for (const TensorView& tensor : tensors) bytes += tensor.data.size();
   const core::OwnGpu& gpu = core::OwnGpu::of(dist);
-  const core::OnGpu current(dist);
+  const core::DeviceGuard current(dist);
   bytes_ = core::pinned_memory(gpu, bytes);
 
   std::byte* next = bytes_.get();
   for (TensorView& tensor : tensors_) {
     if (!tensor.data.empty())
-      gpu.driver().copy(core::address_of(next), core::address_of(tensor.data.data()),
+      gpu.driver().copy(detail::address_of(next), detail::address_of(tensor.data.data()),
                         tensor.data.size(), stream);
     tensor.data = {next, tensor.data.size()};
     next += tensor.data.size();

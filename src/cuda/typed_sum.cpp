@@ -3,19 +3,8 @@
 #include "device/tree_sum.hpp"
 
 namespace distinit::cuda {
-namespace {
 
 using detail::Mode;
-
-template <class T>
-std::vector<detail::device::Output> outputs_of(std::span<const std::span<T>> totals) {
-  std::vector<detail::device::Output> outputs;
-  outputs.reserve(totals.size());
-  for (const std::span<T> total : totals) outputs.push_back({total.data(), total.size()});
-  return outputs;
-}
-
-}  // namespace
 
 template <Summable T>
 TreeSum<T>::TreeSum(const Group& group, int leaves, std::size_t elements, Label label)
@@ -41,22 +30,12 @@ LeafRange TreeSum<T>::my_leaves() const noexcept {
 
 template <Summable T>
 void TreeSum<T>::add(int leaf, std::span<const T> values, cudaStream_t stream) {
-  const detail::device::Input input{values.data(), values.size()};
-  sum_->add(leaf, {&input, 1}, stream);
+  sum_->add(leaf, std::span(&values, 1), /*may_be_empty=*/false, stream);
 }
 
 template <Summable T>
 void TreeSum<T>::add(int leaf, std::span<const std::span<const T>> tensors, cudaStream_t stream) {
-  const std::span<const std::size_t> sizes = sum_->sizes();
-  std::vector<detail::device::Input> inputs(tensors.size());
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    if (!tensors[i].empty()) {
-      inputs[i] = {tensors[i].data(), tensors[i].size()};
-    } else if (i < sizes.size()) {
-      inputs[i].elements = sizes[i];
-    }
-  }
-  sum_->add(leaf, inputs, stream);
+  sum_->add(leaf, tensors, /*may_be_empty=*/true, stream);
 }
 
 template <Summable T>
@@ -66,7 +45,7 @@ void TreeSum<T>::finish(std::span<T> total, cudaStream_t stream) {
 
 template <Summable T>
 void TreeSum<T>::finish(std::span<const std::span<T>> totals, cudaStream_t stream) {
-  sum_->finish(outputs_of(totals), stream, Mode::blocking).wait();
+  sum_->finish(totals, Mode::blocking, stream).wait();
 }
 
 template <Summable T>
@@ -76,7 +55,7 @@ Work TreeSum<T>::finish_async(std::span<T> total, cudaStream_t stream) {
 
 template <Summable T>
 Work TreeSum<T>::finish_async(std::span<const std::span<T>> totals, cudaStream_t stream) {
-  return sum_->finish(outputs_of(totals), stream, Mode::async);
+  return sum_->finish(totals, Mode::async, stream);
 }
 
 template <Summable T>

@@ -17,10 +17,11 @@ using namespace std::chrono_literals;
 
 constexpr auto longest_abort = 20s;
 
-/// All that a fault or the job's end must stop.
-class Running {
+/// An attachment of the job, which owns its communicators and their streams. It aborts them at a
+/// fault, and otherwise destroys them in an orderly way when the job ends.
+class NcclResources {
  public:
-  explicit Running(Job& job) : job_(&job) {
+  explicit NcclResources(Job& job) : job_(&job) {
     job.progress->set_fault_handler([this](const Fault& fault) { abort(fault.message); });
     job.teardown_steps.emplace_back([this](bool together) { end(together); });
   }
@@ -29,7 +30,8 @@ class Running {
   std::vector<Stream> streams;
 
  private:
-  /// NCCL or the driver may never return from this, and nothing can interrupt them.
+  /// NCCL or the driver may hang in an abort, and cannot be interrupted. A timer then ends the
+  /// process.
   // NOLINTNEXTLINE(bugprone-exception-escape): without the timer, ending is the safe way out.
   void abort(const std::string& cause) noexcept {
     std::vector<NcclHandle> handles;
@@ -91,26 +93,26 @@ class Running {
 void Communicator::issue(const std::function<void()>& call) const {
   if (issuer == nullptr) return call();
   issuer->run([&] {
-    const OnGpu current{Context(*job)};
+    const DeviceGuard current{Context(*job)};
     call();
   });
 }
 
-Task start_communicator(const Party& party, std::vector<int> members, Communicator*& started) {
+Task start_communicator(const NcclGroup& group, std::vector<int> members, Communicator*& started) {
   NcclId id{};
   const Failure failure = failure_of([&] {
-    if (!members.empty() && members.front() == party.rank) id = nccl().make_id();
+    if (!members.empty() && members.front() == group.rank) id = nccl().make_id();
   });
   std::string ids;
-  Task meeting = party.meet(std::string(id.data(), id.size()), failure, ids);
-  co_await std::move(meeting);
+  Task exchange = group.allgather(std::string(id.data(), id.size()), failure, ids);
+  co_await std::move(exchange);
 
-  Job& job = *party.job;
-  Communicator& communicator = job.attachments.get<Running>(job).communicators.emplace_back();
+  Job& job = *group.job;
+  Communicator& communicator = job.attachments.get<NcclResources>(job).communicators.emplace_back();
   communicator.job = &job;
   for (const int member : members) {
-    if (member == party.rank) communicator.rank = static_cast<int>(communicator.members.size());
-    communicator.members.push_back(party.host_map.job_rank(member));
+    if (member == group.rank) communicator.rank = static_cast<int>(communicator.members.size());
+    communicator.members.push_back(group.host_map.job_rank(member));
   }
   if (communicator.rank >= 0) {
     ids.copy(id.data(), id.size(), members.front() * id.size());
@@ -121,25 +123,26 @@ Task start_communicator(const Party& party, std::vector<int> members, Communicat
     job.tear_down_before_libraries();
     co_await communicator.queued("starting NCCL");
   }
-  // So that a rank without a GPU learns of a failure here too.
-  meeting = party.meet("", {}, ids);
-  co_await std::move(meeting);
+  // This exchange lets a rank without a GPU learn of a failure before it goes on.
+  exchange = group.allgather("", {}, ids);
+  co_await std::move(exchange);
   started = &communicator;
 }
 
 Stream make_watched_stream(const OwnGpu& gpu) {
   Job& job = gpu.dist().job();
-  return job.attachments.get<Running>(job).streams.emplace_back(gpu.driver().make_stream());
+  return job.attachments.get<NcclResources>(job).streams.emplace_back(gpu.driver().make_stream());
 }
 
 Task guarded(Job& job, const OwnGpu* gpu, Task task) {
   co_await Task::Awaiter([&] {
     try {
-      std::optional<OnGpu> current;
+      std::optional<DeviceGuard> current;
       if (gpu != nullptr) current.emplace(gpu->dist());
       return task.poll();
     } catch (const GpuError& error) {
-      // The others hear of it before the abort, so they report this and not a closed connection.
+      // The other ranks are told before the abort, so they report this error and not a closed
+      // connection.
       job.progress->abandon(error.kind(), error.what());
     }
   });

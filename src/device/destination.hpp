@@ -7,7 +7,8 @@
 
 namespace distinit::detail::device {
 
-/// The place for a result of `bytes`. Throws if the caller's has another size, or there is no room.
+/// Returns the address for a result of `bytes`, and allocates it if the caller has asked for that.
+/// Throws if the caller's buffer has another size. `kind` names the operation in that error.
 [[nodiscard]] inline Address place_result(const OwnGpu& gpu, const Destination& destination,
                                           std::size_t bytes, DType dtype, std::string_view kind) {
   if (destination.fresh != nullptr) return (*destination.fresh = Memory(gpu, bytes)).address();

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "collective/job.hpp"
+#include "device/no_gpu_driver.hpp"
 #include "facts/cuda_driver.hpp"
 #include "facts/gpus.hpp"
 #include "plan/visible_devices.hpp"
@@ -15,10 +16,12 @@
 namespace distinit::detail::device {
 namespace {
 
+/// The process's state for all its GPUs.
 struct RankDevices {
   std::recursive_mutex mutex;
-  /// For each of the rank's GPUs, once CUDA has been asked.
+  /// CUDA's ordinal for each of the rank's GPUs. Empty until CUDA has started.
   std::vector<int> ordinals;
+  /// The ordinals whose memory pool has been configured.
   std::set<int> configured;
   std::unique_ptr<OwnGpu> first;
   std::shared_ptr<std::byte> pinned;
@@ -43,7 +46,7 @@ std::vector<int> find_ordinals(const std::vector<Gpu>& gpus) {
   return ordinals;
 }
 
-/// Never changes once it has been returned.
+/// The result never changes, so the caller may use it without the lock.
 const std::vector<int>& ordinals_of(const Context& dist) {
   auto& devices = immortal<RankDevices>();
   const std::scoped_lock lock(devices.mutex);
@@ -55,7 +58,7 @@ const std::vector<int>& ordinals_of(const Context& dist) {
 
 int ordinal_of(const Context& dist, int index) {
   if (index < 0 || index >= std::ssize(dist.gpus())) {
-    fail_input("this rank has {}, so none with index {}. Look at dist.gpus() first.",
+    fail_input("this rank has {}, so none with index {}. Check dist.gpus() first.",
                counted(dist.gpus().size(), "GPU"), index);
   }
   return ordinals_of(dist)[index];
@@ -77,7 +80,7 @@ OwnGpu& OwnGpu::of(const Context& dist) {
   auto& devices = immortal<RankDevices>();
   const std::scoped_lock lock(devices.mutex);
   if (!devices.first) {
-    const OnGpu current(dist);
+    const DeviceGuard current(dist);
     devices.first.reset(new OwnGpu(Context(dist.job())));
     // Operations in flight must end before CUDA's own exit handlers run.
     if (!dist.gpus().empty()) dist.job().tear_down_before_libraries();
@@ -86,13 +89,13 @@ OwnGpu& OwnGpu::of(const Context& dist) {
 }
 
 OwnGpu::OwnGpu(const Context& dist)
-    : dist_(dist), driver_(dist.gpus().empty() ? &host_driver() : &plugin().driver()) {
+    : dist_(dist), driver_(dist.gpus().empty() ? &immortal<NoGpuDriver>() : &plugin().driver()) {
   driver_->load_kernels();
   prompt_stream_ = driver_->make_stream();
   release_stream_ = driver_->make_stream();
 }
 
-void OwnGpu::require_reach(const void* data, std::size_t bytes, std::string_view what) const {
+void OwnGpu::require_accessible(const void* data, std::size_t bytes, std::string_view what) const {
   if (bytes == 0) return;
   const Driver::Place place = driver_->place_of(address_of(data));
   if (place.is_pageable) {
@@ -114,7 +117,7 @@ void OwnGpu::copy_now(Address to, Address from, std::size_t bytes) const {
 
 void OwnGpu::release_after(const Event& event) const { event.precede(release_stream_); }
 
-OnGpu::OnGpu(const Context& dist) {
+DeviceGuard::DeviceGuard(const Context& dist) {
   if (dist.gpus().size() > 1) {
     const std::vector<int>& own = ordinals_of(dist);
     const std::optional<int> current = plugin().driver().current_device();
@@ -123,7 +126,7 @@ OnGpu::OnGpu(const Context& dist) {
   bind_thread(dist, 0);
 }
 
-OnGpu::~OnGpu() {
+DeviceGuard::~DeviceGuard() {
   if (previous_)
     static_cast<void>(failure_of([&] { plugin().driver().select_device(*previous_); }));
 }
@@ -131,7 +134,7 @@ OnGpu::~OnGpu() {
 void release_quietly(const OwnGpu& gpu, const std::function<void()>& release) noexcept {
   if (is_child_process()) return;
   static_cast<void>(failure_of([&] {
-    const OnGpu current(gpu.dist());
+    const DeviceGuard current(gpu.dist());
     release();
   }));
 }
@@ -151,7 +154,7 @@ Memory::Memory(const OwnGpu& gpu, std::size_t bytes) : gpu_(&gpu), bytes_(bytes)
 
 void Memory::move_to(void* to, Stream stream) {
   if (!memory_) return;
-  const OnGpu current(gpu_->dist());
+  const DeviceGuard current(gpu_->dist());
   gpu_->driver().copy(address_of(to), address(), bytes_, stream);
   Event copied(*gpu_);
   copied.record(stream);
@@ -161,14 +164,14 @@ void Memory::move_to(void* to, Stream stream) {
 
 void Memory::move_to_host(void* to) {
   if (!memory_) return;
-  const OnGpu current(gpu_->dist());
+  const DeviceGuard current(gpu_->dist());
   gpu_->copy_now(address_of(to), address(), bytes_);
   memory_.reset();
 }
 
 std::shared_ptr<std::byte> pinned_memory(const OwnGpu& gpu, std::size_t bytes) {
   auto& devices = immortal<RankDevices>();
-  // Releasing it waits for the device, so that must come after the lock is dropped.
+  // Releasing pinned memory waits for the device, so the old block must outlive the lock.
   std::shared_ptr<std::byte> outgrown;
   const std::scoped_lock lock(devices.mutex);
   if (devices.pinned.use_count() == 1 && devices.pinned_bytes >= bytes) return devices.pinned;
@@ -193,7 +196,7 @@ Failure failure_of(const std::function<void()>& work) {
   return {};
 }
 
-std::string gpu_obstacle(const Context& dist) {
+std::string gpu_fallback_reason(const Context& dist) {
   if (dist.gpus().empty()) return "it has no GPU";
   if (!built_with_cuda()) return "its distinit was built without CUDA";
   return failure_of([&] { static_cast<void>(OwnGpu::of(dist)); }).message;

@@ -11,34 +11,33 @@
 
 #include "device/plugin.hpp"
 
-// A rank's first GPU, and what is taken from it. On a rank that has none, all of this works in host
-// memory and never starts CUDA.
+// A rank's first GPU, and the events and memory that distinit takes from it. On a rank without a
+// GPU, all of these work in host memory and never start CUDA.
 
 namespace distinit::detail::device {
 
-[[nodiscard]] inline Address address_of(const void* pointer) {
-  return reinterpret_cast<Address>(pointer);
-}
-
-/// These two are `cuda::device` and `cuda::bind_thread`.
+/// These two implement `cuda::device` and `cuda::bind_thread`.
 [[nodiscard]] int ordinal_of(const Context& dist, int index);
 void bind_thread(const Context& dist, int index);
 
 class Event;
 
-/// Its members, and those of the classes below, need an `OnGpu` on the calling thread.
+/// The rank's first GPU, on which all of distinit's device work runs. The process has one such
+/// object, which holds the driver and two private streams, and is never destroyed. The calling
+/// thread needs a `DeviceGuard` to use this class, an `Event` or a `Memory`.
 class OwnGpu {
  public:
-  /// The first call that succeeds makes a context, and loads the kernels.
+  /// The first call that succeeds creates a CUDA context, and loads the kernels.
   [[nodiscard]] static OwnGpu& of(const Context& dist);
 
   [[nodiscard]] const Context& dist() const { return dist_; }
   [[nodiscard]] Driver& driver() const { return *driver_; }
 
   /// Throws unless the GPU can use these bytes. `what` is such as "the total".
-  void require_reach(const void* data, std::size_t bytes, std::string_view what) const;
+  void require_accessible(const void* data, std::size_t bytes, std::string_view what) const;
 
-  /// Between any two kinds of memory, for data that is there already. Waits for the copy.
+  /// Copies between any two kinds of memory, and waits. It does not follow the program's streams,
+  /// so the data must have been written already.
   void copy_now(Address to, Address from, std::size_t bytes) const;
 
   /// Memory that is dropped from now on is released only after `event`.
@@ -50,29 +49,31 @@ class OwnGpu {
 
   Context dist_;
   Driver* driver_;
-  /// The host waits for the first, so it never waits for the program's work, as the second does.
+  /// The host waits for this stream, so the stream must never wait for the program's work.
   Stream prompt_stream_;
+  /// Memory is released on this stream, which may wait for the program's work.
   Stream release_stream_;
 };
 
-/// Makes the rank's first GPU current. Afterwards it goes back only to another GPU of the rank:
-/// going back to a new thread's device 0 would leave a context there.
-class OnGpu {
+/// Makes the rank's first GPU the thread's current device. The destructor restores the previous
+/// device only if that is another GPU of this rank. A new thread starts on device 0, and selecting
+/// that again would create a context on another rank's GPU.
+class DeviceGuard {
  public:
-  explicit OnGpu(const Context& dist);
-  OnGpu(const OnGpu&) = delete;
-  OnGpu& operator=(const OnGpu&) = delete;
-  ~OnGpu();
+  explicit DeviceGuard(const Context& dist);
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+  ~DeviceGuard();
 
  private:
   std::optional<int> previous_;
 };
 
-/// For a destructor, on any thread. It drops any error, since CUDA may have failed or been
-/// unloaded.
+/// Runs `release` with the GPU current, for a destructor on any thread. It ignores any error, since
+/// CUDA may have failed or been unloaded.
 void release_quietly(const OwnGpu& gpu, const std::function<void()>& release) noexcept;
 
-/// A point in a stream's work. One that was never recorded has been reached.
+/// A CUDA event, which marks a point in a stream's work. It counts as done until it is recorded.
 class Event {
  public:
   explicit Event(const OwnGpu& gpu) : gpu_(&gpu), handle_(gpu.driver().make_event()) {}
@@ -92,7 +93,7 @@ class Event {
   EventHandle handle_;
 };
 
-/// Device memory that any stream may use at once. Drop it only when that work is done, or after
+/// Device memory that any stream may use immediately. Drop it only when that work is done, or after
 /// `OwnGpu::release_after`.
 class Memory {
  public:
@@ -102,7 +103,7 @@ class Memory {
   [[nodiscard]] Address address() const { return address_of(memory_.get()); }
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
 
-  /// Queues a copy of all of it on `stream`, and drops it after that.
+  /// Queues a copy of the whole memory on `stream`, and releases the memory after the copy.
   void move_to(void* to, Stream stream);
   /// The same for host memory. Waits for the copy.
   void move_to_host(void* to);
@@ -113,19 +114,20 @@ class Memory {
   std::size_t bytes_ = 0;
 };
 
-/// Pinned host memory. The largest that was dropped is used again, since pinning is slow.
+/// Pinned host memory. The largest block is kept for reuse, since pinning is slow.
 [[nodiscard]] std::shared_ptr<std::byte> pinned_memory(const OwnGpu& gpu, std::size_t bytes);
 
-/// Runs `work`, and returns the message of the `Error` that it throws, if any. A collective call
-/// takes that to all ranks.
+/// An error of this rank as data, so that a collective call can report it to all ranks. The message
+/// is empty if nothing has failed.
 struct Failure {
   std::string message;
   ErrorKind kind = ErrorKind::input;
 };
+/// Runs `work`, and returns the `Error` that it throws, if any.
 [[nodiscard]] Failure failure_of(const std::function<void()>& work);
 
-/// Why this rank cannot work on its GPU, such as an old driver; empty if it can. For calls that
-/// have not asked for the GPU, and can go through the host.
-[[nodiscard]] std::string gpu_obstacle(const Context& dist);
+/// Why this rank cannot work on its GPU, such as an old driver; empty if it can. This is for calls
+/// that can fall back on host memory.
+[[nodiscard]] std::string gpu_fallback_reason(const Context& dist);
 
 }  // namespace distinit::detail::device

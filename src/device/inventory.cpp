@@ -22,7 +22,7 @@ constexpr std::array compared_variables{
 
 bool is_mig(const GpuReport& report) { return is_mig_device(report.uuid); }
 
-/// NCCL knows a GPU by its host and bus id, which the slices of a MIG device have in common.
+/// NCCL identifies a GPU by its host and bus id, so two MIG slices of one GPU count as shared.
 std::string find_shared_gpus(std::span<const GpuReport> by_rank, const std::vector<int>& members,
                              const HostMap& host_map) {
   std::map<std::tuple<int, std::string_view, std::string_view>, std::vector<int>> users;

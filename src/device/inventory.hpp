@@ -8,32 +8,35 @@
 #include "support/environment.hpp"
 #include "transport/host_map.hpp"
 
-// Whether NCCL can join a group's GPUs, settled before NCCL is asked.
+// Decides whether NCCL can connect a group's GPUs, from a report by each rank. distinit checks this
+// first, since NCCL itself would hang or give an unclear error. These functions are pure.
 
 namespace distinit::detail::device {
 
-/// What a rank says of itself. All is empty if it has no GPU.
+/// One rank's GPU and NCCL setup. All fields are empty if the rank has no GPU.
 struct GpuReport {
   std::string uuid{};
   std::string pci_bus_id{};
   /// NCCL takes ranks with different values of NCCL_HOSTID for different hosts.
   std::string host_id{};
-  /// Why it cannot load NCCL, in one line.
+  /// Why the rank cannot load NCCL, in one line.
   std::string nccl_problem{};
-  /// What all ranks must have alike, in words: the version, then `nccl_settings`.
+  /// What must be equal on all ranks, in words: the version, then `nccl_settings`.
   std::vector<std::string> settings{};
 
   [[nodiscard]] std::string to_text() const;
   [[nodiscard]] static GpuReport from_text(std::string_view text);
 };
 
+/// The verdict on all ranks' reports. Each text is empty if there is no such problem.
 struct GpuInventory {
   /// The ranks that have a GPU.
   std::vector<int> members;
-  /// Why NCCL would refuse, or else is missing or would hang; empty if all is well.
+  /// Which ranks share a GPU, which NCCL refuses.
   std::string shared_gpus;
+  /// Why NCCL cannot be loaded, or would hang.
   std::string nccl_problem;
-  /// Why data cannot travel by NCCL; empty if it can.
+  /// Why distinit's own operations must go through the host. It may be one of the two above.
   std::string host_fallback_reason;
 };
 

@@ -5,11 +5,14 @@
 #include <distinit/dtype.hpp>
 #include <distinit/op.hpp>
 
+#include "reduce/address.hpp"
 #include "reduce/arithmetic.hpp"
 #include "support/mix.hpp"
 
-// What one thread of each kernel does. The host can run the threads too, which serves a rank that
-// has no GPU. Kernels cannot call std::array's members, so the tables are plain arrays.
+// The code that one thread of each GPU kernel runs: one kernel reduces, and one hashes. A launch
+// takes a table in which each row is a separate buffer, so that one launch serves many tensors. The
+// tests run the same code on the CPU. The tables use plain arrays, since a kernel cannot call the
+// members of std::array.
 
 #ifdef __CUDA_ARCH__
 #define DISTINIT_UNROLLED _Pragma("unroll")
@@ -19,19 +22,11 @@
 
 namespace distinit::detail::device {
 
-/// In device memory, so the host must not follow it.
-using Address = std::uintptr_t;
-
 inline constexpr unsigned block_threads = 256;
-/// So that finding a block's row in the table costs little beside its work.
-inline constexpr unsigned rounds_of_a_thread = 4;
+/// Each thread repeats its work this often, so that the search for its row costs little.
+inline constexpr unsigned iterations_per_thread = 4;
 
-template <class T>
-DISTINIT_HOST_DEVICE inline T* pointer_to(Address address) {
-  return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
-}
-
-/// The row that `block` works on: the last that does not start after it.
+/// The row that `block` works on: the last row whose first block is not greater.
 template <class Row>
 DISTINIT_HOST_DEVICE inline const Row& row_of(const Row* rows, int count, unsigned block) {
   int low = 0;
@@ -44,17 +39,18 @@ DISTINIT_HOST_DEVICE inline const Row& row_of(const Row* rows, int count, unsign
 
 // ---- Reducing
 
-/// The argument of one launch: reductions of one type, each of which is a stack program. It pushes
-/// an input, and then `merges` times replaces the top two values with their combination.
+/// The argument of one launch. Each row reduces several inputs of the table's type with a stack
+/// program: for each input it pushes the value, and then combines the top two values `merges`
+/// times.
 struct ReduceTable {
   static constexpr int max_rows = 256;
   static constexpr int max_inputs = 1024;
-  /// How many values a thread can stack, if it takes vectors and if it takes single elements.
+  /// The depth of a thread's stack when it loads vectors, and when it loads single elements.
   static constexpr int vector_depth = 5;
   static constexpr int scalar_depth = 11;
 
   struct Row {
-    /// It may be any input of the same type.
+    /// The result may overwrite any input of the same type.
     Address result;
     std::uint64_t elements;
     std::uint32_t first_block;
@@ -62,9 +58,9 @@ struct ReduceTable {
     std::uint16_t input_count;
     /// "Narrow" is the table's own type, as opposed to that in which it is added.
     bool is_result_narrow;
-    /// Every address allows vectors, and the program is shallow enough.
+    /// Every address is aligned for vectors, and the program is shallow enough.
     bool takes_vectors;
-    /// Each input after the first is merged at once, so it needs no stack.
+    /// Each input after the first is merged at once, so the program needs no stack.
     bool is_chain;
   };
   struct Step {
@@ -73,7 +69,7 @@ struct ReduceTable {
   };
 
   Row rows[max_rows];
-  /// Zero stands for zeros.
+  /// Address 0 means that all values are zero.
   Address inputs[max_inputs];
   Step steps[max_inputs];
   int row_count;
@@ -82,8 +78,8 @@ struct ReduceTable {
   Op op;
 };
 
-/// The elements of a vector: 16 bytes of floats. Integers are rarely many, and narrow ones would
-/// take too many registers to unpack.
+/// The number of elements in a vector, which is 16 bytes of wide floats. Integers use no vectors:
+/// their buffers are rarely large, and unpacking small integers would take too many registers.
 template <class T>
 inline constexpr int lanes_of = !Summable<T>     ? 1
                                 : sizeof(T) == 8 ? 2
@@ -94,13 +90,14 @@ struct alignas(sizeof(T) * Lanes) Pack {
   T values[Lanes];
 };
 
-/// Keeps its values in registers, since every index is known when it is compiled.
+/// A stack whose top is always at index 0. Every index is then a compile-time constant, so the
+/// values stay in registers.
 template <class T, int Lanes, int Depth>
 class RegisterStack {
  public:
   [[nodiscard]] DISTINIT_HOST_DEVICE const Pack<T, Lanes>& top() const { return levels_[0]; }
 
-  /// Pushes `pack`, and then merges so many times.
+  /// Pushes `pack`, and then combines the top two values `merges` times.
   DISTINIT_HOST_DEVICE void take(const Pack<T, Lanes>& pack, int merges, Op op) {
     if (merges == 0) {
       DISTINIT_UNROLLED
@@ -188,44 +185,44 @@ DISTINIT_HOST_DEVICE inline void store_pack(const Pack<Wide<T>, Lanes>& wide, Ad
   *pointer_to<Pack<T, Lanes>>(result + first * sizeof(T)) = pack;
 }
 
-/// The shape of a thread's work. It should have many bytes on their way at a time: those of
-/// `loads` inputs, in each of `rounds` packs that lie a block apart.
+/// How a thread arranges its work so that many loads are in flight together. It loads from `loads`
+/// inputs at a time, and from each it takes `iterations` vectors that lie one block apart.
 struct Shape {
   int lanes;
   int depth;
   int loads;
-  int rounds;
+  int iterations;
 };
 
 template <class T, Shape Work>
 DISTINIT_HOST_DEVICE inline void reduce_packs(const ReduceTable& table, const ReduceTable::Row& row,
                                               std::size_t first) {
   constexpr std::size_t stride = std::size_t{block_threads} * Work.lanes;
-  RegisterStack<Wide<T>, Work.lanes, Work.depth> stacks[Work.rounds];
+  RegisterStack<Wide<T>, Work.lanes, Work.depth> stacks[Work.iterations];
   const int end = row.first_input + row.input_count;
   for (int next = row.first_input; next < end; next += Work.loads) {
-    LoadedPack<T, Work.lanes> loaded[Work.loads * Work.rounds];
+    LoadedPack<T, Work.lanes> loaded[Work.loads * Work.iterations];
     DISTINIT_UNROLLED
-    for (int i = 0; i < Work.loads * Work.rounds; ++i) {
-      const int input = next + i / Work.rounds;
+    for (int i = 0; i < Work.loads * Work.iterations; ++i) {
+      const int input = next + i / Work.iterations;
       if (input < end)
         loaded[i].load(table.inputs[input], table.steps[input].is_narrow,
-                       first + i % Work.rounds * stride);
+                       first + i % Work.iterations * stride);
     }
     DISTINIT_UNROLLED
-    for (int i = 0; i < Work.loads * Work.rounds; ++i) {
-      const int input = next + i / Work.rounds;
+    for (int i = 0; i < Work.loads * Work.iterations; ++i) {
+      const int input = next + i / Work.iterations;
       if (input >= end) break;
       const ReduceTable::Step step = table.steps[input];
-      stacks[i % Work.rounds].take(loaded[i].wide(step.is_narrow), step.merges, table.op);
+      stacks[i % Work.iterations].take(loaded[i].wide(step.is_narrow), step.merges, table.op);
     }
   }
   DISTINIT_UNROLLED
-  for (int round = 0; round < Work.rounds; ++round) {
+  for (int n = 0; n < Work.iterations; ++n) {
     if (row.is_result_narrow) {
-      store_pack<T, Work.lanes>(stacks[round].top(), row.result, first + round * stride);
+      store_pack<T, Work.lanes>(stacks[n].top(), row.result, first + n * stride);
     } else {
-      store_pack<Wide<T>, Work.lanes>(stacks[round].top(), row.result, first + round * stride);
+      store_pack<Wide<T>, Work.lanes>(stacks[n].top(), row.result, first + n * stride);
     }
   }
 }
@@ -234,19 +231,19 @@ template <class T>
 DISTINIT_HOST_DEVICE inline void run_reduce_thread(const ReduceTable& table, unsigned block,
                                                    unsigned thread) {
   constexpr int vector_lanes = lanes_of<T>;
-  constexpr Shape chain{vector_lanes, 1, 1, rounds_of_a_thread};
+  constexpr Shape chain{vector_lanes, 1, 1, iterations_per_thread};
   constexpr Shape tree{vector_lanes, ReduceTable::vector_depth, 4, 1};
   constexpr Shape scalar{1, ReduceTable::scalar_depth, 1, 1};
 
   const ReduceTable::Row& row = row_of(table.rows, table.row_count, block);
   const std::size_t lanes = row.takes_vectors ? vector_lanes : 1;
-  const std::size_t block_elements = lanes * rounds_of_a_thread * block_threads;
+  const std::size_t block_elements = lanes * iterations_per_thread * block_threads;
   const std::size_t start = (block - row.first_block) * block_elements;
   std::size_t first = start + thread * lanes;
   if (row.takes_vectors && row.is_chain && start + block_elements <= row.elements)
     return reduce_packs<T, chain>(table, row, first);
 
-  for (unsigned round = 0; round < rounds_of_a_thread && first < row.elements; ++round) {
+  for (unsigned n = 0; n < iterations_per_thread && first < row.elements; ++n) {
     if (row.takes_vectors && first + lanes <= row.elements) {
       reduce_packs<T, tree>(table, row, first);
     } else {
@@ -263,7 +260,7 @@ DISTINIT_HOST_DEVICE inline void run_reduce_thread(const ReduceTable& table, uns
 /// their shares in any order. It does not depend on the buffer's address, and is never stored.
 struct HashTable {
   static constexpr int max_rows = 120;
-  /// Of a thread in one round.
+  /// The bytes that a thread hashes in one iteration.
   static constexpr std::size_t share_bytes = 64;
 
   struct Row {
@@ -284,7 +281,7 @@ DISTINIT_HOST_DEVICE inline std::uint64_t run_hash_thread(const HashTable& table
                                                           const HashTable::Row& row, unsigned block,
                                                           unsigned thread) {
   using Words = Pack<std::uint64_t, 2>;
-  constexpr std::size_t loads = HashTable::share_bytes / sizeof(Words) * rounds_of_a_thread;
+  constexpr std::size_t loads = HashTable::share_bytes / sizeof(Words) * iterations_per_thread;
   const auto term = [](std::uint64_t word, std::uint64_t place) {
     return mixed(word + (place + 1) * 0x9E3779B97F4A7C15U);
   };

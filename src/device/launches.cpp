@@ -7,7 +7,8 @@
 namespace distinit::detail::device {
 namespace {
 
-/// Where the right child of the subtree that `inputs` make up begins among them.
+/// `inputs` make up one subtree. Returns the index of the first input in that subtree's right
+/// child.
 std::size_t middle_of(std::span<const Partial> inputs) {
   const int first = inputs.front().leaves.first;
   const auto size = static_cast<unsigned>(inputs.back().leaves.last - first);
@@ -16,8 +17,8 @@ std::size_t middle_of(std::span<const Partial> inputs) {
   return std::ranges::partition_point(inputs, starts_before) - inputs.begin();
 }
 
-/// The stack that `inputs` need if the deeper child is always evaluated first. That is at most
-/// 1 + log2 of their number, even for a long chain.
+/// The depth of the stack that `inputs` need if the deeper child is always evaluated first. That is
+/// at most 1 + log2 of their number, even for a long chain.
 int depth_of(std::span<const Partial> inputs) {
   if (inputs.size() == 1) return 1;
   const std::size_t middle = middle_of(inputs);
@@ -26,7 +27,8 @@ int depth_of(std::span<const Partial> inputs) {
   return left == right ? left + 1 : std::max(left, right);
 }
 
-/// Writes the stack program, from input `next` on.
+/// Appends the stack program for `inputs` to the table, at index `next`. It may swap the two
+/// children of a node, which changes no bit because each operation is commutative.
 void write_program(std::span<const Partial> inputs, ReduceTable& table, int& next) {
   if (inputs.size() == 1) {
     table.inputs[next] = inputs.front().address;
@@ -53,21 +55,12 @@ bool takes_vectors(const Merge& merge) {
          depth_of(merge.inputs) <= ReduceTable::vector_depth;
 }
 
-unsigned blocks_for(std::size_t size, std::size_t size_of_a_round) {
-  const std::size_t block = size_of_a_round * rounds_of_a_thread * block_threads;
+unsigned blocks_for(std::size_t size, std::size_t size_per_iteration) {
+  const std::size_t block = size_per_iteration * iterations_per_thread * block_threads;
   return static_cast<unsigned>((size + block - 1) / block);
 }
 
 }  // namespace
-
-std::size_t Partial::element_bytes(DType dtype) const {
-  const bool widens = dtype == DType::float16 || dtype == DType::bfloat16;
-  return widens && !is_narrow ? sizeof(float) : size_of(dtype);
-}
-
-Partial Partial::from(std::size_t first, DType dtype) const {
-  return {address + first * element_bytes(dtype), leaves, is_narrow};
-}
 
 void launch(Driver& driver, std::span<const Merge> merges, Stream stream) {
   const auto table = std::make_unique<ReduceTable>();

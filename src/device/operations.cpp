@@ -1,4 +1,4 @@
-// The core's operations on device memory.
+// Collectives and point-to-point messages on device memory.
 
 #include "device/operations.hpp"
 
@@ -7,10 +7,10 @@
 
 #include "collective/allgather.hpp"
 #include "collective/alltoall.hpp"
-#include "collective/detour.hpp"
+#include "collective/device_dispatch.hpp"
 #include "collective/host_result.hpp"
 #include "device/destination.hpp"
-#include "device/link.hpp"
+#include "device/plan_runner.hpp"
 #include "reduce/scatter.hpp"
 
 namespace distinit::detail {
@@ -19,12 +19,16 @@ namespace {
 
 using Kind = DeviceKind;
 
-/// An attachment of the job.
-struct MessageTurn {
+/// An attachment of the job, which lets its GPU run one message at a time. The lock is held while
+/// `holder` has not expired.
+struct MessageLock {
   std::weak_ptr<bool> holder;
 };
 
-class DeviceOperation final : public Detour {
+/// One collective or message on device memory. The constructor checks the buffers, and records an
+/// event on the caller's stream, after which the data is ready. The data then travels by NCCL if
+/// all ranks can use it. Otherwise it is copied to the host, and the host's operation runs on it.
+class DeviceOperation final : public DeviceDispatch {
  public:
   DeviceOperation(const Group& group, const DeviceCall& call)
       : job_(&group.job()),
@@ -35,9 +39,9 @@ class DeviceOperation final : public Detour {
     channel_->progress().check_caller("an operation on device memory");
     failure_ = failure_of([&] {
       gpu_ = &OwnGpu::of(Context(*job_));
-      const OnGpu current(gpu_->dist());
-      gpu_->require_reach(call.values.data, bytes(), "the buffer");
-      gpu_->require_reach(call.result.bytes.data(), call.result.bytes.size(), "the result");
+      const DeviceGuard current(gpu_->dist());
+      gpu_->require_accessible(call.values.data, bytes(), "the buffer");
+      gpu_->require_accessible(call.result.bytes.data(), call.result.bytes.size(), "the result");
       ready_.emplace(*gpu_).record(call.stream);
     });
     if (is_message() && !failure_.message.empty()) fail(failure_.kind, "{}", failure_.message);
@@ -47,8 +51,8 @@ class DeviceOperation final : public Detour {
     return guarded(*job_, gpu_, collective(shared_from_this(), call, std::move(on_host)));
   }
 
-  Task run_message(Queue& queue, bool peer_has_detour) override {
-    return guarded(*job_, gpu_, message(queue, peer_has_detour));
+  Task run_message(Queue& queue, bool peer_uses_device) override {
+    return guarded(*job_, gpu_, message(queue, peer_uses_device));
   }
 
  private:
@@ -58,13 +62,14 @@ class DeviceOperation final : public Detour {
   [[nodiscard]] Address values() const { return address_of(call_.values.data); }
   [[nodiscard]] std::size_t bytes() const { return call_.values.bytes().size(); }
 
-  /// Another rank may have passed host memory, and knows nothing of GPUs. So this rank first makes
-  /// an optional call, and if that is dropped, the usual one.
-  Task collective(std::shared_ptr<Detour> /*self*/, const Call& usual, HostTask on_host) {
+  /// Another rank may have passed host memory, and then makes only the usual call. So this rank
+  /// first makes an optional call that says "on GPUs". If that is dropped because some rank made a
+  /// different call, this rank falls back on the usual one.
+  Task collective(std::shared_ptr<DeviceDispatch> /*self*/, const Call& usual, HostTask on_host) {
     const Call call = failing_with(usual, failure_);
     const Route& route = route_of(*channel_);
     bool is_mixed = false;
-    if (call.failure.empty() && (!route.is_known || route.link)) {
+    if (call.failure.empty() && (!route.is_known || route.runner)) {
       Call offer = call;
       const std::string arguments =
           fmt::format("{}{}on GPUs", call.arguments, call.arguments.empty() ? "" : ", ");
@@ -77,8 +82,8 @@ class DeviceOperation final : public Detour {
 
     if (!call.failure.empty()) {
       co_await channel_->open(call);
-    } else if (route.link && !is_mixed) {
-      co_await by_nccl(call, *route.link);
+    } else if (route.runner && !is_mixed) {
+      co_await by_nccl(call, *route.runner);
     } else {
       co_await by_host(call, on_host);
       if (is_mixed && channel_->rank() == 0 && !gpu_->dist().gpus().empty())
@@ -86,8 +91,8 @@ class DeviceOperation final : public Detour {
     }
   }
 
-  Task by_nccl(const Call& call, Link& link) {
-    // What each rank sends to this one, where the arguments do not say.
+  Task by_nccl(const Call& call, PlanRunner& runner) {
+    // An allgather or alltoall first learns over MPI how many bytes each rank sends to this one.
     std::span<const std::size_t> incoming;
     HostResult gathered;
     std::vector<std::size_t> outgoing;
@@ -104,14 +109,14 @@ class DeviceOperation final : public Detour {
     }
 
     Plan plan;
-    const Failure failure = failure_of([&] { plan = plan_for(call, link, outgoing, incoming); });
+    const Failure failure = failure_of([&] { plan = plan_for(call, runner, outgoing, incoming); });
     const Call checked = failing_with(call, failure);
     co_await channel_->open(checked);
-    Task running = link.run(std::move(plan), *ready_);
+    Task running = runner.run(std::move(plan), *ready_);
     co_await std::move(running);
   }
 
-  Plan plan_for(const Call& call, Link& link, std::span<const std::size_t> outgoing,
+  Plan plan_for(const Call& call, PlanRunner& runner, std::span<const std::size_t> outgoing,
                 std::span<const std::size_t> incoming) const {
     const int rank = channel_->rank();
     const int ranks = channel_->size();
@@ -126,21 +131,21 @@ class DeviceOperation final : public Detour {
       return plan_alltoall(rank, values(), outgoing, result(all_incoming), incoming);
     if (call_.kind == Kind::broadcast) {
       if (ranks == 1 || bytes() == 0) return {};
-      return {Tick{{{Move::Kind::broadcast, values(), values(), bytes(), call_.peer}}, {}}};
+      return {Round{{{Move::Kind::broadcast, values(), values(), bytes(), call_.peer}}, {}}};
     }
 
-    const Team team = team_of(*job_, *channel_, ranks);
+    const SumTopology topology = topology_of(*job_, *channel_, ranks);
     Segment segment{dtype, call_.op, call_.values.count, {{values(), {rank, rank + 1}}}, values()};
     if (call_.kind == Kind::allreduce)
-      return link.prepare(
-          [&](Scratch& scratch) { return plan_allreduce(team, {&segment, 1}, scratch); });
+      return runner.prepare(
+          [&](Scratch& scratch) { return plan_allreduce(topology, {&segment, 1}, scratch); });
 
     std::vector<std::size_t> bounds(ranks + 1, segment.elements);
     for (int owner = 0; owner < ranks; ++owner)
       bounds[owner] = shard_of(segment.elements, call_.values.row, ranks, owner).first;
     segment.total = result((bounds[rank + 1] - bounds[rank]) * size_of(dtype));
-    return link.prepare(
-        [&](Scratch& scratch) { return plan_reduce_scatter(team, segment, bounds, scratch); });
+    return runner.prepare(
+        [&](Scratch& scratch) { return plan_reduce_scatter(topology, segment, bounds, scratch); });
   }
 
   Task by_host(const Call& call, const HostTask& on_host) {
@@ -158,22 +163,22 @@ class DeviceOperation final : public Detour {
     const Failure failure = failure_of([&] {
       place = place_result(*gpu_, call_.result, result.bytes.size(), copy.dtype, call.kind);
     });
-    // The other ranks have finished, and think that this one has too.
+    // The other ranks have already finished, so this error can only end the whole job.
     if (!failure.message.empty()) job_->progress->abandon(failure.kind, failure.message);
     gpu_->copy_now(place, address_of(result.bytes.data()), result.bytes.size());
   }
 
-  Task message(Queue& queue, bool peer_has_detour) {
+  Task message(Queue& queue, bool peer_uses_device) {
     const bool is_sending = call_.kind == Kind::send;
     // Each direction has a queue of its own, and so needs a communicator of its own.
     Route& route = channel_->attachments().get<std::map<std::uint64_t, Route>>()[queue.id];
-    const bool may_use_nccl = peer_has_detour && queue.peer != channel_->rank();
+    const bool may_use_nccl = peer_uses_device && queue.peer != channel_->rank();
     if (may_use_nccl) {
-      Task finding = find_route(party_of(*job_, queue, is_sending), route);
+      Task finding = find_route(nccl_group_of(*job_, queue, is_sending), route);
       co_await std::move(finding);
     }
-    if (may_use_nccl && route.link) {
-      Task moving = message_by_nccl(party_of(*job_, queue, is_sending), *route.link);
+    if (may_use_nccl && route.runner) {
+      Task moving = message_by_nccl(nccl_group_of(*job_, queue, is_sending), *route.runner);
       co_await std::move(moving);
       co_return;
     }
@@ -185,37 +190,38 @@ class DeviceOperation final : public Detour {
   }
 
   /// A kernel that waits for its peer can hold up the GPU's later ones, so ranks that send in a
-  /// circle could deadlock. Each GPU therefore runs one message at a time, and a message takes its
-  /// two GPUs in the order of their ranks.
-  Task message_by_nccl(Party ends, Link& link) {
+  /// circle could deadlock. Each GPU therefore runs one message at a time. A message locks its two
+  /// GPUs in the order of their ranks, so that the locks cannot deadlock either.
+  Task message_by_nccl(NcclGroup ends, PlanRunner& runner) {
     if (bytes() == 0) co_return;
     co_await until([this] { return ready_->is_done(); });
 
-    auto& holder = job_->attachments.get<MessageTurn>().holder;
+    auto& holder = job_->attachments.get<MessageLock>().holder;
     const auto is_free = [&holder] { return holder.expired(); };
-    const auto turn = std::make_shared<bool>();
+    const auto lock = std::make_shared<bool>();
     const bool is_first = ends.host_map.job_rank(ends.rank) < ends.host_map.job_rank(1 - ends.rank);
     if (is_first) {
       co_await until(is_free);
-      holder = turn;
+      holder = lock;
     }
     std::string nothing;
-    Task step = ends.meet("", {}, nothing);
+    Task step = ends.allgather("", {}, nothing);
     co_await std::move(step);
     if (!is_first) {
       co_await until(is_free);
-      holder = turn;
+      holder = lock;
     }
 
     Plan plan(1);
     plan[0].moves.push_back(call_.kind == Kind::send
                                 ? Move{Move::Kind::send, values(), 0, bytes(), 1}
                                 : Move{Move::Kind::receive, 0, values(), bytes(), 0});
-    step = link.run(std::move(plan), *ready_);
+    step = runner.run(std::move(plan), *ready_);
     co_await std::move(step);
   }
 
-  /// Sets `copy` to the values' stand-in in host memory.
+  /// Sets `copy` to a host buffer for the values, and fills it if `is_read`. A rank without a GPU
+  /// uses the caller's buffer itself.
   Task fetch(Buffer& staging, Values& copy, bool is_read) {
     co_await until([this] { return ready_->is_done(); });
     copy = call_.values;
@@ -235,7 +241,7 @@ class DeviceOperation final : public Detour {
   Failure failure_;
   /// Null if CUDA has not started.
   const OwnGpu* gpu_ = nullptr;
-  /// The earlier work of the caller's stream.
+  /// Marks the end of the earlier work on the caller's stream.
   std::optional<Event> ready_;
 };
 
@@ -244,9 +250,9 @@ class DeviceOperation final : public Detour {
 
 Work on_device(const Group& group, const DeviceCall& call, Label label, Mode mode) {
   const auto operation = std::make_shared<device::DeviceOperation>(group, call);
-  DeviceCall with_detour = call;
-  with_detour.values.detour = operation.get();
-  return start_operation(group, with_detour, {.before = call.result.bytes}, label, mode);
+  DeviceCall dispatched = call;
+  dispatched.values.dispatch = operation.get();
+  return start_operation(group, dispatched, {.before = call.result.bytes}, label, mode);
 }
 
 Work start_operation(const Group& group, const DeviceCall& call, Result result, Label label,

@@ -12,12 +12,12 @@
 #include "device/kernels.hpp"
 #include "support/fail.hpp"
 
-// All that distinit asks of CUDA and NCCL. libdistinit_cuda answers it, and loads both only when
-// they are needed, so nothing else has to be built or run with them.
+// The interface through which libdistinit uses CUDA and NCCL. The plug-in libdistinit_cuda
+// implements it, and loads both libraries on demand. Nothing else is built or linked with them.
 
 namespace distinit::detail::device {
 
-/// CUDA or NCCL refused on this rank, and no other rank knows of it yet.
+/// A call of CUDA or NCCL has failed on this rank, and no other rank knows of the failure yet.
 class GpuError : public Error {
  public:
   explicit GpuError(std::string_view message) : Error(ErrorKind::system, with_own_name(message)) {}
@@ -28,22 +28,22 @@ using Stream = void*;
 using EventHandle = void*;
 using NcclHandle = void*;
 
-/// CUDA's driver. A call works on the thread's current device, and throws a `GpuError`. None waits
-/// for the whole device, where another group's transfer may be waiting for this rank.
+/// CUDA's driver. Each call works on the thread's current device, and may throw a `GpuError`. No
+/// call waits for the whole device, since another group's transfer may be waiting for this rank.
 class Driver {
  public:
   virtual ~Driver() = default;
 
-  /// Unset if the thread has none.
+  /// Unset if the thread has no current device.
   [[nodiscard]] virtual std::optional<int> current_device() = 0;
   virtual void select_device(int ordinal) = 0;
-  /// The pool behind `cudaMallocAsync`. A limit of 0 is none.
+  /// Configures the pool behind `cudaMallocAsync`. A limit of 0 means no limit.
   virtual void configure_pool(int ordinal, std::uint64_t limit, bool growth) = 0;
-  /// Before any other of the calls below. Loading a kernel later could wait for the whole device.
+  /// Call this before the members below. Loading a kernel later could wait for the whole device.
   virtual void load_kernels() = 0;
 
   struct Place {
-    /// It is neither device memory, nor managed, nor pinned.
+    /// The memory is neither device memory, nor managed, nor pinned.
     bool is_pageable = false;
     /// Set for memory that only this device can use.
     std::optional<int> device{};
@@ -59,7 +59,7 @@ class Driver {
   virtual void copy(Address to, Address from, std::size_t bytes, Stream stream) = 0;
   virtual void zero(Address memory, std::size_t bytes, Stream stream) = 0;
 
-  /// It has a high priority, keeps no order with the default stream, and lasts for ever.
+  /// The stream has a high priority, does not wait for the default stream, and is never destroyed.
   [[nodiscard]] virtual Stream make_stream() = 0;
   virtual void synchronize(Stream stream) = 0;
 
@@ -74,23 +74,23 @@ class Driver {
   virtual void launch(const HashTable& table, unsigned blocks, Stream stream) = 0;
 };
 
-/// Bytes that change their place. A send has no `to`, and a receive no `from`.
+/// One copy or NCCL transfer. A send has no `to`, and a receive no `from`.
 struct Move {
   enum class Kind { copy, send, receive, broadcast, allgather };
 
   Kind kind;
   Address from;
   Address to;
-  /// Of one rank, in an allgather.
+  /// In an allgather, this is the size of one rank's part.
   std::size_t bytes;
-  /// The root of a broadcast.
+  /// The other end of a send or a receive, or the root of a broadcast.
   int peer = 0;
 };
 
 using NcclId = std::array<char, 128>;
 
 /// NCCL. Its communicators do not block, so that every wait for one has a deadline: after a call,
-/// poll `is_ready` before the next. Each call throws a `GpuError`.
+/// poll `is_ready` before the next. Each call may throw a `GpuError`.
 class Nccl {
  public:
   virtual ~Nccl() = default;
@@ -109,14 +109,15 @@ class Nccl {
   /// Takes the result of a call that the program has made.
   virtual void check(int result, std::string_view action) = 0;
 
-  /// As one group, and without the copies. Those between two ranks keep their order.
+  /// Queues the moves between one ncclGroupStart and ncclGroupEnd, and skips the copies. Moves
+  /// between the same two ranks keep their order.
   virtual void move(NcclHandle comm, std::span<const Move> moves, Stream stream) = 0;
-  /// NCCL's own sum, in place. It serves only to try NCCL.
+  /// NCCL's own sum, in place. It is used only to test that NCCL works.
   virtual void add_doubles(NcclHandle comm, Address values, std::size_t count, Stream stream) = 0;
 
   virtual void finalize(NcclHandle comm) = 0;
   virtual void destroy(NcclHandle comm) = 0;
-  /// All at once: the abort of one may wait for the kernels of another.
+  /// Aborts them concurrently, since the abort of one may wait for the kernels of another.
   virtual void abort(std::span<const NcclHandle> comms) noexcept = 0;
 };
 
@@ -124,7 +125,7 @@ class Plugin {
  public:
   virtual ~Plugin() = default;
 
-  /// That of the toolkit that built the kernels, such as "13.0".
+  /// The version of the toolkit that built the kernels, such as "13.0".
   [[nodiscard]] virtual std::string cuda_version() = 0;
   /// Starts CUDA, but makes no context. Throws if the driver is missing or too old.
   [[nodiscard]] virtual Driver& driver() = 0;
@@ -135,7 +136,7 @@ class Plugin {
 /// Whether libdistinit_cuda was built along with this library.
 [[nodiscard]] bool built_with_cuda() noexcept;
 
-/// Loads it from this library's folder, once. Throws the reason if it cannot.
+/// Loads libdistinit_cuda from this library's folder, once. Throws if that fails.
 [[nodiscard]] Plugin& plugin();
 
 /// Loads NCCL, once. A copy from pip comes before the system's, since PyTorch could not be imported
@@ -146,8 +147,5 @@ void suggest_nccl(std::string path);
 
 /// Such as "CUDA 13.0, NCCL 2.28.9". Does not start CUDA.
 [[nodiscard]] std::string library_versions();
-
-/// Does a driver's work at once, in host memory, for a rank that has no GPU.
-[[nodiscard]] Driver& host_driver();
 
 }  // namespace distinit::detail::device

@@ -1,3 +1,5 @@
+// Loads the CUDA plug-in, and through it NCCL, when they are first needed.
+
 #include <dlfcn.h>
 
 #include <filesystem>
@@ -9,7 +11,8 @@
 namespace distinit::detail::device {
 namespace {
 
-/// With the whole version, since the interface may change in any release.
+/// The name has the whole version, since the plug-in's interface may change in any release. It is
+/// empty in a build without CUDA.
 constexpr std::string_view plugin_file = DISTINIT_CUDA_PLUGIN;
 
 Plugin& load_plugin() {

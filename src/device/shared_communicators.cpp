@@ -10,9 +10,9 @@ namespace {
 Task start_shared(Job& job, const Call& call, Scope scope, Communicator*& started) {
   Channel& world = *job.world;
   co_await world.open(call);
-  const Party party = party_of(job, world);
+  const NcclGroup group = nccl_group_of(job, world);
   GpuInventory inventory;
-  co_await survey(party, inventory);
+  co_await collect_inventory(group, inventory);
   if (!inventory.shared_gpus.empty()) {
     world.throw_together(
         ErrorKind::input,
@@ -23,15 +23,15 @@ Task start_shared(Job& job, const Call& call, Scope scope, Communicator*& starte
   if (!inventory.nccl_problem.empty())
     world.throw_together(ErrorKind::input, inventory.nccl_problem);
 
-  const std::vector<int>& host_of = party.host_map.host_of;
+  const std::vector<int>& host_of = group.host_map.host_of;
   if (scope == Scope::host)
     std::erase_if(inventory.members,
-                  [&](int rank) { return host_of[rank] != host_of[party.rank]; });
-  Task starting = start_communicator(party, inventory.members, started);
+                  [&](int rank) { return host_of[rank] != host_of[group.rank]; });
+  Task starting = start_communicator(group, inventory.members, started);
   co_await std::move(starting);
 }
 
-/// Polls `is_done` under the deadline.
+/// Polls `is_done` until the job's timeout. An error of CUDA or NCCL inside it fails the whole job.
 void wait_guarded(const Communicator& communicator, const std::function<bool()>& is_done) {
   const auto waiting = [](const std::function<bool()>& test) -> Task {
     co_await until([&test] { return test(); });
@@ -41,8 +41,8 @@ void wait_guarded(const Communicator& communicator, const std::function<bool()>&
   job.world->wait_until([&task] { return task.poll() == Step::done; });
 }
 
-/// Has each GPU add its number plus one, and says whether all of the total is right.
-bool nccl_adds_up(const Context& dist, const Communicator& world) {
+/// Sums a buffer that each GPU has filled with its NCCL rank plus one, and checks the total.
+bool nccl_sums_correctly(const Context& dist, const Communicator& world) {
   constexpr std::size_t elements = std::size_t{1} << 18U;
   std::vector<double> values(elements, world.rank + 1.0);
   const OwnGpu& gpu = OwnGpu::of(dist);
@@ -62,7 +62,7 @@ bool nccl_adds_up(const Context& dist, const Communicator& world) {
 }  // namespace
 
 Communicator& shared_communicator(const Context& dist, Scope scope) {
-  // The job has one of each, whichever group asks first.
+  // The job has one communicator for each scope, whichever group asks for it.
   Job& job = dist.job();
   const Call call{.kind = scope == Scope::world ? "the start of NCCL for the program"
                                                 : "the start of NCCL on each host"};
@@ -72,11 +72,11 @@ Communicator& shared_communicator(const Context& dist, Scope scope) {
   if (started != nullptr) return *started;
 
   const OwnGpu* gpu = nullptr;
-  // The survey tries again, and tells all ranks what went wrong.
+  // If this fails, `collect_inventory` tries again and tells all ranks what went wrong.
   static_cast<void>(failure_of([&] { gpu = &OwnGpu::of(dist); }));
-  Channel::start(Context(job), call, Mode::blocking, [&](Channel& /*world*/, const Call& kept) {
-    return guarded(job, gpu, start_shared(job, kept, scope, started));
-  }).wait();
+  run_blocking(Context(job), call, gpu, [&](Channel& /*world*/, const Call& kept) {
+    return start_shared(job, kept, scope, started);
+  });
   return *started;
 }
 
@@ -101,7 +101,7 @@ void wait_until_done(const Communicator& communicator, Stream stream) {
 int try_nccl(const Context& dist) {
   const Communicator& world = shared_communicator(dist, Scope::world);
   distinit::barrier(dist, "a trial of NCCL");
-  const bool is_right = world.rank < 0 || nccl_adds_up(dist, world);
+  const bool is_right = world.rank < 0 || nccl_sums_correctly(dist, world);
   on_every_rank(dist, [&] {
     if (!is_right) fail(ErrorKind::system, "ncclAllReduce gave a wrong sum. Run NCCL's own tests.");
   });

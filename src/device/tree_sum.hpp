@@ -1,91 +1,68 @@
 #pragma once
 
-#include <atomic>
 #include <distinit/detail/device.hpp>
-#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
 
-#include "device/link.hpp"
-#include "device/partials.hpp"
+#include "device/plan_runner.hpp"
 #include "device/stream_order.hpp"
-#include "reduce/leaf_ledger.hpp"
+#include "reduce/any_tree_sum.hpp"
 #include "reduce/reducer.hpp"
 
 namespace distinit::detail::device {
 
-/// Elements on the rank's GPU, or in host memory on a rank that has none.
-template <class Void>
-struct Span {
-  Void* data = nullptr;
-  std::size_t elements = 0;
-
-  [[nodiscard]] std::size_t size() const noexcept { return elements; }
-};
-
-/// An input that has its number of elements but no data stands for zeros.
-using Input = Span<const void>;
-using Output = Span<void>;
-
-/// A `cuda::TreeSum` of any type. It takes one span for each of its sizes.
-class TreeSum : public std::enable_shared_from_this<TreeSum> {
+/// A `cuda::TreeSum` of any element type, whose partial sums lie on the rank's GPU.
+///
+/// Each leaf is one kernel launch on the caller's stream. `finish` sends the partial sums by NCCL,
+/// or through host memory if NCCL cannot serve the group. A rank without a GPU takes part too: it
+/// passes host memory, and adds its leaves on the CPU.
+class TreeSum final : public AnyTreeSum {
  public:
-  /// Collective. Takes all the memory that it needs.
+  /// Collective. Allocates all the memory that the sum needs.
   TreeSum(const Group& group, DType dtype, int leaves, std::span<const std::size_t> sizes,
           Label label);
-  TreeSum(const TreeSum&) = delete;
-  TreeSum& operator=(const TreeSum&) = delete;
-  ~TreeSum();
+  ~TreeSum() override;
 
-  [[nodiscard]] LeafRange own_leaves() const noexcept { return ledger_.own_leaves(); }
-  [[nodiscard]] std::span<const std::size_t> sizes() const noexcept { return ledger_.sizes(); }
-
-  void add(int leaf, std::span<const Input> tensors, Stream stream);
-  /// Returns once the leaves so far have been read.
+  /// Returns once the GPU has read all leaves that were added so far.
   void wait_for_leaves();
-  Work finish(std::span<const Output> totals, Stream stream, Mode mode);
   Work finish_scatter(Destination shard, Stream stream, Mode mode);
-  void reset() noexcept;
 
  private:
-  /// Elements of the total, from `first` on in its bucket, and where the caller wants them.
-  struct Delivery {
+  /// A part of the total, which starts at element `first` of the bucket, and where it must go.
+  struct Output {
     std::size_t first;
     std::size_t elements;
     Address to;
   };
+  /// What one call of `finish` or `finish_scatter` asks for.
   struct Request {
     Failure failure;
-    std::vector<Delivery> deliveries;
-    /// For shards: where each rank's starts in the bucket, and where the last ends.
+    std::vector<Output> outputs;
+    /// Only for a scatter: where each rank's shard starts in the bucket, and where the last ends.
     std::vector<std::size_t> bounds;
   };
 
-  Task connect(const Call& call);
-  void take_memory();
-  void refuse_while_finishing(std::string_view kind) const;
-  void deliver_shard(Request& request, Destination shard) const;
-  Work start(std::string_view kind, Request request, Stream stream, Mode mode);
-  Task run(std::shared_ptr<void> hold, const Call& call, Request request);
-  [[nodiscard]] Plan plan_for(const Request& request, Scratch& scratch) const;
-  Task by_host(const Request& request);
+  void add_leaf(int leaf, Stream stream) override;
+  Work start_finish(const Call& call, Mode mode, Stream stream) override;
 
-  Group group_;
-  DType dtype_;
-  int leaves_;
-  LeafLedger ledger_;
-  std::vector<std::size_t> tensors_;
-  Buckets buckets_;
-  DevicePartials partials_;
-  std::atomic<bool> is_finishing_ = false;
+  void allocate();
+  void require_accessible_tensors(std::string_view what) const;
+  void request_shard(Request& request, Destination shard) const;
+  /// `describe` fills in the request. If it throws, the call fails on all ranks.
+  Work start_request(const Call& call, Mode mode, Stream stream,
+                     const std::function<void(Request&)>& describe);
+  Task run(Channel& channel, const Call& call, Request request);
+  [[nodiscard]] SumLayout::Range bucket() const;
+  [[nodiscard]] Plan plan_for(const Request& request, Scratch& scratch) const;
+  Task sum_through_host(const Request& request);
 
   const OwnGpu* gpu_ = nullptr;
   std::optional<StreamOrder> order_;
   Memory memory_;
-  /// Where the totals of several tensors are made.
+  /// The buffer in which the totals of several tensors are computed, before they are copied out.
   Address totals_ = 0;
-  /// For a group that NCCL cannot serve.
+  /// Set once a sum has gone through the host.
   std::optional<Reducer> host_reducer_;
 };
 

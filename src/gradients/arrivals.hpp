@@ -7,40 +7,47 @@
 
 namespace distinit::detail {
 
-/// Guesses from earlier steps when a gradient of a rank's last leaf is final. The guess is checked
-/// by value, since a framework's version counter misses writes through `.data`.
+/// Predicts when each gradient of a rank's last micro-batch is final, so that it can be sent early.
+///
+/// Autograd may write a gradient several times, and the program may change it afterwards, as
+/// clipping does. This class learns both habits from earlier steps. It also records the order in
+/// which the gradients arrive, which becomes the order in which the next step sends them.
 class Arrivals {
  public:
-  /// A turn is a place in the order of arrival. Ranks take the latest that any of them has seen.
+  /// The position of a gradient that changed after it had been sent. It sorts behind all others.
   static constexpr std::uint32_t changed = std::numeric_limits<std::uint32_t>::max();
 
   explicit Arrivals(std::size_t gradients = 0) : gradients_(gradients) {}
 
   void begin_step();
 
-  /// Returns whether the gradient is probably final, and should be sent.
+  /// Notes a write by autograd. Returns true if the gradient is probably final and should be sent.
   [[nodiscard]] bool arrive(std::size_t index);
   [[nodiscard]] bool was_sent(std::size_t index) const { return gradients_[index].was_sent; }
-  /// When the leaf has ended, with whether its values differ from those that were sent.
-  void check(std::size_t index, bool has_changed);
+  /// Call this for each gradient after the micro-batch, with whether it differs from what was sent.
+  void learn(std::size_t index, bool has_changed);
 
-  /// For each gradient. It is `changed` for one that was sent too early.
-  [[nodiscard]] std::vector<std::uint32_t> turns() const;
+  /// Each gradient's position in the order of arrival, or `changed`. The ranks take the maximum.
+  [[nodiscard]] std::vector<std::uint32_t> positions() const;
 
  private:
+  /// The position of a gradient that was not sent before the micro-batch ended.
+  static constexpr std::uint32_t never_arrived = changed - 1;
+
   struct Gradient {
-    /// The most writes that a leaf has made, as with several backward passes.
+    /// The most writes that one micro-batch has made so far, as with several backward passes.
     int usual_writes = 1;
-    /// The program has changed it after autograd's last write, as in clipping.
+    /// The program has changed this gradient after autograd's last write, so it is not sent early.
     bool is_edited = false;
 
+    // These describe the current step.
     int writes = 0;
-    std::uint32_t turn = 0;
+    std::uint32_t position = 0;
     bool was_sent = false;
   };
 
   std::vector<Gradient> gradients_;
-  std::uint32_t last_turn_ = 0;
+  std::uint32_t last_position_ = 0;
 };
 
 }  // namespace distinit::detail

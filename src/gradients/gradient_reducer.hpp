@@ -1,60 +1,89 @@
 #pragma once
 
-#include <cstddef>
-#include <distinit/group.hpp>
-#include <distinit/label.hpp>
-#include <functional>
 #include <memory>
+#include <mutex>
+#include <optional>
 #include <span>
-#include <string_view>
+#include <string>
 #include <vector>
 
-#include "reduce/gradient_form.hpp"
+#include "gradients/arrivals.hpp"
+#include "gradients/executor.hpp"
 
 namespace distinit::detail {
 
-/// Sums lists of gradients in the tree of `TreeSum`. A step calls the members in their order here,
-/// and `abandon` if it is left before its end.
+/// Sums a model's gradients over a fixed number of leaves (micro-batches), in the tree of
+/// `TreeSum`. A step calls the public members in the order in which they are declared, or `abandon`
+/// if it ends early. The work runs on a `GradientExecutor` for host memory or for GPUs. A `stream`
+/// is the framework's current CUDA stream, which the host ignores.
 ///
-/// With overlap, the gradients of a rank's last leaf are sent as they arrive. Nobody can know then
-/// that they are final, so each is compared when the leaf ends, and summed again if it has changed.
-///
-/// A `stream` is the framework's current one, if the sum runs on GPUs.
+/// With overlap, the gradients of a rank's last leaf are sent while the backward pass still runs.
+/// Nobody can know at that time whether a gradient is final. So it is hashed when it is sent and
+/// again when the leaf ends, and it is summed a second time if it has changed on any rank. Each
+/// element is added in the same tree in either case, so timing never affects the bits.
 class GradientReducer {
  public:
-  /// Takes device memory from the framework, for work on the current stream.
-  using Allocate = std::function<std::shared_ptr<void>(std::size_t bytes)>;
+  /// Does not communicate.
+  GradientReducer(const Group& group, int leaves, bool overlap, Label label);
 
-  virtual ~GradientReducer() = default;
+  /// Collective. Returns true if all ranks sum this step on their GPUs, and false if all use host
+  /// memory. `fallback_reason` says why this rank cannot use its GPU, or is empty. If a GPU goes
+  /// unused, the first rank that has a reason logs it as a warning.
+  [[nodiscard]] bool choose_gpus(std::string fallback_reason);
 
-  /// Collective. Returns whether the step's gradients and totals are on the rank's GPU, and not in
-  /// host memory. `obstacle` is why this rank's cannot be, or empty. If any rank has a GPU and the
-  /// host is chosen, one warns.
-  [[nodiscard]] virtual bool choose_gpus(std::string_view obstacle) = 0;
-
-  /// Waits for what is in flight of a step that was abandoned. Its errors are this rank's alone. On
-  /// GPUs, the totals lie in the last memory that it allocates.
-  virtual void prepare(std::span<const GradientForm> forms, const Allocate& allocate) = 0;
-  /// Collective with overlap, or on GPUs.
-  virtual void begin(void* stream) = 0;
+  /// Allocates the step's memory, after waiting for any sum that an abandoned step left running.
+  /// It throws on this rank alone. On GPUs, the last call of `allocate` is for the totals.
+  void prepare(std::span<const GradientForm> forms, const GradientExecutor::Allocate& allocate);
+  /// Collective with overlap, and on GPUs.
+  void begin(void* stream);
 
   /// Returns whether this leaf's gradients should be offered as they arrive.
-  [[nodiscard]] virtual bool begin_leaf(int leaf) = 0;
-  /// Autograd has written to gradient number `index`. Safe from several threads. On a GPU, `values`
-  /// must last until `finish` has returned.
-  virtual void offer(std::size_t index, const void* values, void* stream) = 0;
-  /// Null stands for zeros. The last leaf's gradients must last until `finish` has returned.
-  virtual void end_leaf(int leaf, std::span<const void* const> gradients, void* stream) = 0;
+  [[nodiscard]] bool begin_leaf(int leaf);
+  /// Reports that autograd has written gradient number `index`. Any thread may call this. On a GPU,
+  /// `values` must stay valid until `finish` has returned.
+  void offer(std::size_t index, const void* values, void* stream);
+  /// A null gradient means zeros. The last leaf's must stay valid until `finish` has returned.
+  void end_leaf(int leaf, std::span<const void* const> gradients, void* stream);
 
-  /// Collective. Returns the totals, which are not written again while anyone holds them.
-  [[nodiscard]] virtual std::vector<std::shared_ptr<void>> finish() = 0;
+  /// Collective. Returns the totals, which are not overwritten while anyone holds them.
+  [[nodiscard]] std::vector<std::shared_ptr<void>> finish();
 
-  /// Never blocks. All ranks must leave the step, since some of its data may have been sent.
-  virtual void abandon() noexcept = 0;
+  /// Never blocks. All ranks must abandon the step, since some of its data may have been sent.
+  void abandon() noexcept;
+
+ private:
+  [[nodiscard]] bool all_can_use_gpus(std::string fallback_reason);
+  /// Throws unless the step has reached `leaf`, and has or has not begun it.
+  void require_leaf(int leaf, bool has_begun) const;
+  void end_overlapped_leaf(std::span<const void* const> gradients, void* stream);
+  [[nodiscard]] std::vector<std::shared_ptr<void>> finish_early_sum();
+
+  GradientSumInfo info_;
+  std::unique_ptr<GradientExecutor> on_host_;
+  std::unique_ptr<GradientExecutor> on_gpus_;
+  /// The executor of this step, and the one for which the layout was made.
+  GradientExecutor* executor_;
+  const GradientExecutor* layout_owner_ = nullptr;
+  /// Once this is false it stays false on all ranks, and `choose_gpus` no longer communicates.
+  bool may_use_gpus_ = true;
+
+  /// Protects the state of a leaf from autograd's threads.
+  std::mutex mutex_;
+  /// Unset once the step has been abandoned.
+  std::optional<int> next_leaf_;
+  bool is_in_leaf_ = false;
+  bool takes_offers_ = false;
+
+  // The remaining members serve overlap.
+  std::unique_ptr<EarlySum> early_sum_;
+  Arrivals arrivals_;
+  /// The indices of the gradients that were sent early in this step.
+  std::vector<std::size_t> sent_;
+  /// How many gradients at the start of the layout's order have been added.
+  std::size_t ready_ = 0;
+  /// The last leaf's gradients and stream, for adding a changed gradient again.
+  std::vector<const void*> last_gradients_;
+  void* last_stream_ = nullptr;
 };
-
-/// Does not communicate.
-[[nodiscard]] std::unique_ptr<GradientReducer> make_gradient_reducer(const Group& group, int leaves,
-                                                                     bool overlap, Label label);
 
 }  // namespace distinit::detail

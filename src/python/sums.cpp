@@ -1,11 +1,12 @@
+// The Python bindings of TreeSum, allreduce_sum and exact_sum.
+
 #include <distinit/sum.hpp>
 #include <mutex>
 
 #include "device/tree_sum.hpp"
 #include "python/work.hpp"
-#include "reduce/kernels.hpp"
+#include "reduce/host_tree_sum.hpp"
 #include "reduce/summable.hpp"
-#include "reduce/tree_sum_state.hpp"
 #include "support/fail.hpp"
 #include "support/fork.hpp"
 #include "support/text.hpp"
@@ -16,129 +17,68 @@ namespace {
 using detail::fail_input;
 using detail::Mode;
 using detail::with_summable;
-using detail::device::Input;
-using detail::device::Output;
 
-/// A sum of any type, in host memory or on GPUs.
-class ErasedSum {
- public:
-  virtual ~ErasedSum() = default;
+/// The memory of an array, in the form that `AnyTreeSum` takes. An empty view means zeros.
+struct ArrayView {
+  void* start = nullptr;
+  std::size_t elements = 0;
 
-  virtual void add(int leaf, std::span<const Input> tensors, Stream stream) = 0;
-  virtual Work finish(std::span<const Output> totals, Stream stream, Mode mode) = 0;
-  virtual Work finish_scatter(PendingWork& work, detail::Result shard, Mode mode) = 0;
-  virtual void reset() noexcept = 0;
+  [[nodiscard]] void* data() const { return start; }
+  [[nodiscard]] std::size_t size() const { return elements; }
 };
 
-class GpuSum final : public ErasedSum {
+/// The core of `distinit.TreeSum`. It converts Python's arrays, releases the GIL while the sum
+/// works, and keeps a second thread out meanwhile.
+class PythonTreeSum {
  public:
-  GpuSum(const Group& group, DType dtype, int leaves, std::span<const std::size_t> sizes,
-         Label label)
-      : sum_(std::make_shared<detail::device::TreeSum>(group, dtype, leaves, sizes, label)) {}
-
-  /// Without a stream, the work goes to the default one and is waited for.
-  void add(int leaf, std::span<const Input> tensors, Stream stream) override {
-    sum_->add(leaf, tensors, handle_of(stream));
-    if (!stream) sum_->wait_for_leaves();
-  }
-
-  Work finish(std::span<const Output> totals, Stream stream, Mode mode) override {
-    return sum_->finish(totals, handle_of(stream), mode);
-  }
-
-  Work finish_scatter(PendingWork& work, detail::Result /*shard*/, Mode mode) override {
-    return sum_->finish_scatter(work.device_result(), /*stream=*/nullptr, mode);
-  }
-
-  void reset() noexcept override { sum_->reset(); }
-
- private:
-  std::shared_ptr<detail::device::TreeSum> sum_;
-};
-
-template <Summable T>
-class HostSum final : public ErasedSum {
- public:
-  HostSum(const Group& group, int leaves, std::span<const std::size_t> sizes, Label label)
-      : sum_(std::make_shared<detail::TreeSumState<T>>(group, leaves, sizes, label)) {}
-
-  void add(int leaf, std::span<const Input> tensors, Stream /*stream*/) override {
-    sum_->add(leaf, typed<const T>(tensors), /*may_be_empty=*/true);
-  }
-
-  Work finish(std::span<const Output> totals, Stream /*stream*/, Mode mode) override {
-    return sum_->finish(typed<T>(totals), mode);
-  }
-
-  Work finish_scatter(PendingWork& /*work*/, detail::Result shard, Mode mode) override {
-    return sum_->finish_scatter(shard, mode);
-  }
-
-  void reset() noexcept override { sum_->reset(); }
-
- private:
-  template <class Value>
-  static std::vector<std::span<Value>> typed(const auto& tensors) {
-    std::vector<std::span<Value>> spans;
-    spans.reserve(tensors.size());
-    for (const auto& [data, elements] : tensors) {
-      spans.emplace_back(static_cast<Value*>(data), data != nullptr ? elements : 0);
-    }
-    return spans;
-  }
-
-  std::shared_ptr<detail::TreeSumState<T>> sum_;
-};
-
-class AnySum {
- public:
-  AnySum(const Group& group, int leaves, const std::vector<std::size_t>& sizes,
-         const std::string& dtype, bool on_gpus, const std::string& name)
+  PythonTreeSum(const Group& group, int leaves, const std::vector<std::size_t>& sizes,
+                const std::string& dtype, bool on_gpus, const std::string& name)
       : sizes_(sizes), dtype_(summable_named(dtype)), memory_(memory_of(group, on_gpus)) {
     const GilReleased released;
     if (on_gpus) {
-      sum_ = std::make_unique<GpuSum>(group, dtype_, leaves, sizes, name);
-      return;
+      sum_ = on_gpus_ =
+          std::make_shared<detail::device::TreeSum>(group, dtype_, leaves, sizes, name);
+    } else {
+      sum_ = on_host_ = std::make_shared<detail::HostTreeSum>(group, dtype_, leaves, sizes, name);
     }
-    with_summable(dtype_, [&]<class T>(T /*type*/) {
-      sum_ = std::make_unique<HostSum<T>>(group, leaves, sizes, name);
-    });
   }
 
-  /// None stands for zeros.
+  /// None in `tensors` means zeros.
   void add(int leaf, const nb::list& tensors, Stream stream) {
     std::vector<Array> arrays;
-    std::vector<Input> inputs;
+    std::vector<ArrayView> views;
     for (const nb::handle tensor : tensors) {
-      const std::size_t size = inputs.size() < sizes_.size() ? sizes_[inputs.size()] : 0;
       if (tensor.is_none()) {
-        inputs.push_back({nullptr, size});
+        views.emplace_back();
         continue;
       }
       const Array& array = arrays.emplace_back(tensor, "a leaf", Access::read, memory_);
       array.require(dtype_);
-      if (array.size() == 0 && size != 0) {
+      const std::size_t expected = views.size() < sizes_.size() ? sizes_[views.size()] : 0;
+      if (array.size() == 0 && expected != 0) {
         fail_input("leaf {} has an empty array in place of {}; for zeros, pass None", leaf,
-                   detail::counted(size, "element"));
+                   detail::counted(expected, "element"));
       }
-      inputs.push_back({array.data(), array.size()});
+      views.push_back({array.data(), array.size()});
     }
 
     const auto lock = exclusive_use();
     const GilReleased released;
-    sum_->add(leaf, inputs, stream);
+    sum_->add(leaf, views, /*may_be_empty=*/true, handle_of(stream));
+    // Without a stream to order its later writes, the caller may reuse the arrays at once.
+    if (on_gpus_ && !stream) on_gpus_->wait_for_leaves();
   }
 
   PendingWork finish(const nb::list& totals, Stream stream, Mode mode) {
     PendingWork work;
-    std::vector<Output> outputs;
+    std::vector<ArrayView> views;
     for (const nb::handle total : totals) {
       const Array& array = work.keep({total, "the total", Access::write, memory_});
       array.require(dtype_);
-      outputs.push_back({array.data(), array.size()});
+      views.push_back({array.data(), array.size()});
     }
     const auto lock = exclusive_use();
-    work.start([&] { return sum_->finish(outputs, stream, mode); });
+    work.start([&] { return sum_->finish(views, mode, handle_of(stream)); });
     return work;
   }
 
@@ -146,7 +86,10 @@ class AnySum {
     PendingWork work;
     const detail::Result shard = work.expect_rows(dlpack_float(dtype_), {}, size_of(dtype_));
     const auto lock = exclusive_use();
-    work.start([&] { return sum_->finish_scatter(work, shard, mode); });
+    work.start([&] {
+      return on_gpus_ ? on_gpus_->finish_scatter(work.device_result(), /*stream=*/nullptr, mode)
+                      : on_host_->finish_scatter(shard, mode);
+    });
     return work;
   }
 
@@ -166,7 +109,10 @@ class AnySum {
   std::vector<std::size_t> sizes_;
   DType dtype_;
   Memory memory_;
-  std::unique_ptr<ErasedSum> sum_;
+  /// One of these two is set, and `sum_` points to the same object.
+  std::shared_ptr<detail::HostTreeSum> on_host_;
+  std::shared_ptr<detail::device::TreeSum> on_gpus_;
+  std::shared_ptr<detail::AnyTreeSum> sum_;
   std::mutex in_use_;
 };
 
@@ -182,7 +128,7 @@ void allreduce_array(const Group& group, nb::handle values, bool on_gpus, Stream
   });
 }
 
-/// Doubles whose exact sum is that of the integers.
+/// Returns a few doubles whose exact sum equals the sum of the array's integers.
 template <std::integral T>
 std::vector<double> terms_of(const Array& array) {
   __extension__ using Wide = __int128;
@@ -194,10 +140,10 @@ std::vector<double> terms_of(const Array& array) {
   return terms;
 }
 
-template <Summable T>
 std::vector<float> widened(const Array& array) {
   std::vector<float> values(array.size());
-  detail::widen(array.elements<T>().data(), values.data(), values.size());
+  detail::Reduction(array.dtype(), Op::sum)
+      .widen(array.bytes().data(), reinterpret_cast<std::byte*>(values.data()), values.size());
   return values;
 }
 
@@ -205,42 +151,24 @@ double exact_sum_of(const Group& group, nb::handle values, const std::string& na
   const Array array(values, "the array to sum", Access::read);
   const GilReleased released;
   const auto sum = [&](const auto& terms) { return exact_sum(group, terms, name); };
-  switch (array.dtype()) {
-    case DType::boolean:
-    case DType::uint8:
-      return sum(terms_of<std::uint8_t>(array));
-    case DType::uint16:
-      return sum(terms_of<std::uint16_t>(array));
-    case DType::uint32:
-      return sum(terms_of<std::uint32_t>(array));
-    case DType::uint64:
-      return sum(terms_of<std::uint64_t>(array));
-    case DType::int8:
-      return sum(terms_of<std::int8_t>(array));
-    case DType::int16:
-      return sum(terms_of<std::int16_t>(array));
-    case DType::int32:
-      return sum(terms_of<std::int32_t>(array));
-    case DType::int64:
-      return sum(terms_of<std::int64_t>(array));
-    case DType::float16:
-      return sum(widened<Float16>(array));
-    case DType::bfloat16:
-      return sum(widened<BFloat16>(array));
-    case DType::float32:
-      return sum(array.elements<float>());
-    default:
-      return sum(array.elements<double>());
-  }
+  return detail::with_reduced_type(array.dtype(), [&]<class T>(T /*type*/) {
+    if constexpr (std::integral<T>) {
+      return sum(terms_of<T>(array));
+    } else if constexpr (std::floating_point<T>) {
+      return sum(array.elements<T>());
+    } else {
+      return sum(widened(array));
+    }
+  });
 }
 
-/// If not, the group's first rank says why.
+/// Whether this rank can work on its GPU. If the group's rank 0 cannot, it warns with the reason.
 bool can_use_gpu(const Group& group) {
   detail::refuse_in_child("an operation on device memory");
-  const std::string obstacle = detail::device::gpu_obstacle(Context(group.job()));
-  if (!obstacle.empty() && group.rank() == 0)
-    detail::device::warn_of_host_route(group.job(), detail::with_own_name(obstacle));
-  return obstacle.empty();
+  const std::string reason = detail::device::gpu_fallback_reason(Context(group.job()));
+  if (!reason.empty() && group.rank() == 0)
+    detail::device::warn_of_host_route(group.job(), detail::with_own_name(reason));
+  return reason.empty();
 }
 
 }  // namespace
@@ -254,13 +182,15 @@ void bind_sums(nb::module_& module) {
     const LeafRange own = leaves_of(group, leaves);
     return std::pair(*own.begin(), *own.end());
   });
-  nb::class_<AnySum>(module, "TreeSum")
+  nb::class_<PythonTreeSum>(module, "TreeSum")
       .def(nb::init<const Group&, int, const std::vector<std::size_t>&, const std::string&, bool,
                     const std::string&>())
-      .def("add", &AnySum::add, nb::arg("leaf"), nb::arg("tensors"), nb::arg("stream").none())
-      .def("finish", &AnySum::finish, nb::arg("totals"), nb::arg("stream").none(), nb::arg("mode"))
-      .def("finish_scatter", &AnySum::finish_scatter)
-      .def("reset", &AnySum::reset);
+      .def("add", &PythonTreeSum::add, nb::arg("leaf"), nb::arg("tensors"),
+           nb::arg("stream").none())
+      .def("finish", &PythonTreeSum::finish, nb::arg("totals"), nb::arg("stream").none(),
+           nb::arg("mode"))
+      .def("finish_scatter", &PythonTreeSum::finish_scatter)
+      .def("reset", &PythonTreeSum::reset);
   module.def("allreduce_sum", allreduce_array, nb::arg("group"), nb::arg("values"),
              nb::arg("on_gpus"), nb::arg("stream").none(), nb::arg("name"));
   module.def("exact_sum", exact_sum_of);

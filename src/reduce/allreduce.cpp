@@ -1,4 +1,4 @@
-// The reductions in which each rank is one leaf.
+// `allreduce` and `reduce_scatter_sum` in host memory. Rank r is leaf r of the sum tree.
 
 #include <fmt/format.h>
 
@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "collective/arguments.hpp"
-#include "collective/detour.hpp"
+#include "collective/device_dispatch.hpp"
 #include "reduce/reducer.hpp"
 #include "reduce/scatter.hpp"
 
@@ -15,13 +15,14 @@ namespace distinit {
 namespace detail {
 namespace {
 
-/// What a group keeps for them.
+/// An attachment of the group, so that its reductions allocate nothing after the first.
 struct RankSums {
   std::optional<Reducer> reducer;
   Buffer widened;
 };
 
-/// A small reduction travels with the check of its call, which follows the same tree.
+/// Every collective opens with an exchange that checks the call, in the order of the sum tree. A
+/// small reduction travels in those same messages, and needs no others.
 bool fits_opening(const Channel& channel, const Reduction& reduction, const Values& values) {
   return values.count * reduction.wide_bytes() <= Channel::max_payload && channel.size() > 1;
 }
@@ -94,11 +95,11 @@ Call reduction_call(std::string_view kind, const Values& values, Label label) {
 }  // namespace
 
 Work allreduce(const Group& group, Values values, Op op, Label label, Mode mode) {
-  // A sum matches allreduce_sum, whose bits it gives.
+  // Op::sum is the same operation as allreduce_sum, so one rank may call either.
   Call call = reduction_call(op == Op::sum ? "allreduce_sum" : "allreduce", values, label);
   if (op != Op::sum) call.arguments = name_of(op);
   if (name_of(op).empty())
-    call.failure = "allreduce: the operation is no Op; use sum, min, max or product";
+    call.failure = "allreduce: the operation is not a valid Op; use sum, min, max or product";
   return start_on_values(group, call, mode, values, {},
                          [op](Channel& channel, const Call& kept, Values own, Result /*none*/) {
                            return allreduce_task(channel, kept, own, op);

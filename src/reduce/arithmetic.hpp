@@ -11,11 +11,15 @@
 
 namespace distinit::detail {
 
-/// The type in which a `T` is added.
+/// The "wide" type, in which a `T` is added: float for the 16-bit floats, and otherwise `T` itself.
 template <class T>
 using Wide = std::conditional_t<std::is_arithmetic_v<T>, T, float>;
 
-/// Processors disagree on which NaN an addition returns, so a total holds only this one.
+constexpr DType wide_type_of(DType dtype) {
+  return dtype == DType::float16 || dtype == DType::bfloat16 ? DType::float32 : dtype;
+}
+
+/// Processors disagree on which NaN an addition returns, so every NaN in a total becomes this one.
 DISTINIT_HOST_DEVICE inline float canonical(float value) {
   return value == value ? value : same_bits<float>(0x7FC00000U);
 }
@@ -24,6 +28,7 @@ DISTINIT_HOST_DEVICE inline double canonical(double value) {
   return value == value ? value : same_bits<double>(std::uint64_t{0x7FF8} << 48U);
 }
 
+/// Converts a value to its wide type, which is always exact.
 DISTINIT_HOST_DEVICE inline float widened(float value) { return value; }
 
 DISTINIT_HOST_DEVICE inline double widened(double value) { return value; }
@@ -59,7 +64,7 @@ DISTINIT_HOST_DEVICE inline std::uint16_t float16_bits(float value) {
   return static_cast<std::uint16_t>(value == value ? result : 0x7E00U);
 }
 
-/// The one rounding of a total, to nearest with ties to even. NaN becomes the canonical one.
+/// Rounds a total to the caller's type, to nearest with ties to even. A NaN becomes canonical.
 template <Summable T>
 DISTINIT_HOST_DEVICE inline T narrowed(Wide<T> value) {
   if constexpr (std::is_same_v<T, Float16>) {
@@ -72,7 +77,8 @@ DISTINIT_HOST_DEVICE inline T narrowed(Wide<T> value) {
   }
 }
 
-/// Each gives the same bits with its operands swapped, once a NaN has been made canonical.
+/// Applies the operation to two values. Swapping them changes no bit, once a NaN has been made
+/// canonical. For that reason min and max treat -0 as less than +0.
 template <Op Kind, std::floating_point T>
 DISTINIT_HOST_DEVICE inline T combined(T lower, T upper) {
   if constexpr (Kind == Op::sum) {
@@ -89,7 +95,7 @@ DISTINIT_HOST_DEVICE inline T combined(T lower, T upper) {
 
 template <Op Kind, std::integral T>
 DISTINIT_HOST_DEVICE inline T combined(T lower, T upper) {
-  // Unsigned and no narrower than int, so that it wraps around.
+  // This type is unsigned and no narrower than int, so an overflow wraps around.
   using Word = std::common_type_t<std::make_unsigned_t<T>, unsigned>;
   if constexpr (Kind == Op::sum) return static_cast<T>(Word(lower) + Word(upper));
   if constexpr (Kind == Op::product) return static_cast<T>(Word(lower) * Word(upper));

@@ -20,7 +20,7 @@ struct Ieee {
   static constexpr int width = 8 * sizeof(T);
   static constexpr int fraction_bits = std::numeric_limits<T>::digits - 1;
   static constexpr Bits hidden_bit = Bits{1} << fraction_bits;
-  /// That of infinities and NaNs.
+  /// The exponent of infinities and NaNs.
   static constexpr int top_exponent = 2 * std::numeric_limits<T>::max_exponent - 1;
 
   explicit Ieee(T value) : bits(std::bit_cast<Bits>(value)) {}
@@ -42,7 +42,9 @@ struct Ieee {
 
 }  // namespace
 
-/// One call of `add`: takes each block by the fastest way that fits it.
+/// The state of one call of `add`. It takes the values in blocks, each by the fastest of three
+/// exact methods that applies: with AVX2 if the block's exponents lie in a narrow window (see
+/// `exact_window.hpp`), or else through one bin for each exponent, or else one value at a time.
 template <class T>
 class ExactAccumulator::Adder {
  public:
@@ -129,7 +131,8 @@ class ExactAccumulator::Adder {
       bins[bin] = total;
       if (wrapped) spill(bin);
     }
-    // After an infinity or a NaN only their kinds matter, not that the rest is counted twice.
+    // If the block has an infinity or a NaN, `add_each` notes which. That counts the finite values
+    // twice, but they no longer affect the result.
     const std::uint64_t plus = std::exchange(bins[Number::top_exponent], 0);
     const std::uint64_t minus = std::exchange(bins[bin_count - 1], 0);
     if (plus != 0 || minus != 0) add_each(block);
@@ -152,7 +155,7 @@ class ExactAccumulator::Adder {
   Instructions instructions_;
   /// The first guess is for values from 2^-37 to 2^16.
   int base_ = Number::top_exponent / 2 - 37;
-  /// Blocks to go before the window is tried again, so that wide data is not read twice.
+  /// How many blocks to skip before the window is tried again. Each failed try reads a block twice.
   int pause_ = 0;
   int next_pause_ = 0;
   std::vector<std::uint64_t> bins_;

@@ -9,8 +9,10 @@
 
 namespace distinit::detail {
 
-/// The exact sum of up to 2^64 floats and doubles, as one wide fixed-point number. It can be sent
-/// as bytes. It uses integer arithmetic alone, so rounding modes and flush-to-zero do not reach it.
+/// Holds the exact sum of up to 2^64 floats and doubles, as one very long fixed-point number.
+/// Nothing is rounded before `rounded`, so the order of the values does not matter. It uses only
+/// integer arithmetic, which rounding modes and flush-to-zero cannot affect. It is trivially
+/// copyable, so ranks can send it as bytes.
 class ExactAccumulator {
  public:
   void add(std::span<const double> values, Instructions instructions = best_instructions());
@@ -26,9 +28,10 @@ class ExactAccumulator {
   class Adder;
 
   static constexpr int digit_bits = 32;
-  /// Doubles span 2098 bits, and 2^64 of them 64 more.
+  /// The range of double spans 2098 bits, and adding 2^64 values needs 64 more.
   static constexpr std::size_t digit_count = 68;
 
+  /// The special values that have occurred, which the digits cannot express.
   enum Seen : std::uint64_t {
     minus_zero = 1,
     other_value = 2,
@@ -42,8 +45,8 @@ class ExactAccumulator {
   void carry();
   [[nodiscard]] std::uint64_t rounded_size() const;
 
-  /// In units of 2^-1074, lowest first. After `carry` all are below 2^32, and only the last can be
-  /// negative.
+  /// In units of 2^-1074, lowest first. After `carry`, all digits are below 2^32, and only the
+  /// last can be negative.
   std::array<std::int64_t, digit_count> digits_{};
   std::uint64_t seen_ = 0;
 };

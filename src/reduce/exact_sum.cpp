@@ -1,3 +1,6 @@
+// `exact_sum`: each rank adds its values without rounding, and the ranks merge their accumulators
+// in the exchange that opens the collective.
+
 #include <cstring>
 #include <distinit/sum.hpp>
 #include <type_traits>

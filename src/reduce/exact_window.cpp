@@ -24,6 +24,8 @@ DISTINIT_AVX2 WindowSum sum_window_avx2(std::span<const T> block, int base) {
   constexpr int fraction_bits = std::numeric_limits<T>::digits - 1;
   constexpr auto magnitude_mask = static_cast<long long>(~0ULL >> (65 - 8 * sizeof(T)));
   constexpr long long hidden_bit = 1LL << fraction_bits;
+  // Each significand is shifted to its place above `base`. The lowest `window_bits` bits of the
+  // result are added to `low`, and the rest to `high`.
   __m256i low{};
   __m256i high{};
   __m256i flips{};

@@ -1,62 +1,94 @@
 #include "reduce/leaf_stack.hpp"
 
 #include <algorithm>
+#include <bit>
 
-#include "support/copies.hpp"
+#include "support/cache_line.hpp"
 
 namespace distinit::detail {
 
-void LeafStack::reset(std::size_t bytes, std::byte* bottom) noexcept {
-  bytes_ = bytes;
-  bottom_ = bottom;
-  subtrees_.clear();
+LeafStack::LeafStack(const SumLayout& layout, int leaves, LeafSpan own, InTotals in_totals)
+    : layout_(&layout),
+      leaves_(leaves),
+      own_(own),
+      in_totals_(in_totals),
+      final_subtrees_(subtrees_of(own, leaves)) {
+  if (final_subtrees_.empty()) return;
+  // While a subtree of n leaves is incomplete, it takes up to log2(n) entries of the stack.
+  for (std::size_t depth = 0; depth < final_subtrees_.size(); ++depth) {
+    const std::size_t entries = std::bit_width<unsigned>(final_subtrees_[depth].size()) - 1;
+    greatest_height_ = std::max(greatest_height_, depth + entries);
+  }
+  last_buffer_ = in_totals == InTotals::last ? subtrees_of({own.first, own.last - 1}, leaves).size()
+                                             : final_subtrees_.size() - 1;
 }
 
-std::byte* LeafStack::buffer_at(std::size_t depth) {
-  return depth == 0 && bottom_ != nullptr ? bottom_ : buffers_[depth].room_for<std::byte>(bytes_);
+std::size_t LeafStack::bytes() const {
+  if (final_subtrees_.empty()) return 0;
+  const bool needs_last_buffer = std::ranges::any_of(
+      layout_->buckets(), [this](const auto& bucket) { return !last_fits_totals(bucket.dtype); });
+  const std::size_t buffers = std::max(greatest_height_, needs_last_buffer ? last_buffer_ + 1 : 0);
+  return (buffers - (in_totals_ == InTotals::first && buffers > 0 ? 1 : 0)) * buffer_bytes();
 }
 
-void LeafStack::push(int leaf, std::byte* result) {
-  // Allocate before anything changes.
-  next_subtrees_ = subtrees_;
-  const int merges = push_subtree(next_subtrees_, {leaf, leaf + 1}, leaves_);
-  const std::size_t top = next_subtrees_.size() - 1;
-  partials_[top] = result != nullptr ? result : buffer_at(top);
-  merges_ = merges;
-  subtrees_.swap(next_subtrees_);
-}
-
-void LeafStack::add(const Reduction& reduction, const void* values, std::size_t count,
-                    std::size_t offset) {
-  const auto* const bytes = static_cast<const std::byte*>(values);
-  if (bytes != nullptr && !reduction.widens()) return add_wide(reduction, bytes, count, offset);
-
-  alignas(64) std::array<std::byte, 8192> block{};
-  const std::size_t longest = block.size() / reduction.wide_bytes();
-  for (std::size_t done = 0; done < count; done += longest) {
-    const std::size_t length = std::min(longest, count - done);
-    if (bytes != nullptr)
-      reduction.widen(bytes + done * reduction.element_bytes(), block.data(), length);
-    add_wide(reduction, block.data(), length, offset + done * reduction.wide_bytes());
+void LeafStack::place(Address memory, Address totals) {
+  memory_ = memory;
+  totals_ = totals;
+  host_partials_.clear();
+  for (const LeafSpan subtree : final_subtrees_) {
+    const Partial start = partial_of({}, subtree, host_partials_.size());
+    host_partials_.push_back(pointer_to<std::byte>(start.address));
   }
 }
 
-void LeafStack::add_wide(const Reduction& reduction, const std::byte* values, std::size_t count,
-                         std::size_t offset) {
-  const std::size_t top = subtrees_.size() - 1;
-  std::byte* const sum = partials_[top] + offset;
-  if (merges_ == 0) {
-    const std::span bytes(values, count * reduction.wide_bytes());
-    if (bytes_ > largest_cached_bytes) return copy_non_temporal(bytes, sum);
-    std::ranges::copy(bytes, sum);
-    return;
-  }
-  std::array<const std::byte*, deepest> inputs;
-  std::array<std::uint8_t, deepest> program{};
-  for (std::size_t i = 0; i < merges_; ++i) inputs[i] = buffer_at(top + i) + offset;
-  inputs[merges_] = values;
-  program[merges_] = static_cast<std::uint8_t>(merges_);
-  reduction.reduce(std::span(inputs).first(merges_ + 1), program, sum, count);
+const Merge& LeafStack::merge_for(int leaf, std::size_t tensor, const void* values) {
+  // Find the subtree that ends with this leaf, which becomes the top of the stack.
+  std::size_t depth = 0;
+  LeafSpan top = first_subtree_of({own_.first, leaf + 1}, leaves_);
+  for (; top.last <= leaf; ++depth) top = first_subtree_of({top.last, leaf + 1}, leaves_);
+
+  const SumLayout::Range& range = (*layout_)[tensor];
+  merge_.dtype = layout_->forms()[tensor].dtype;
+  merge_.op = Op::sum;
+  merge_.elements = range.elements;
+  merge_.result = partial_of(range, top, depth);
+  merge_.inputs.clear();
+  for (int first = top.first; first < leaf; first = merge_.inputs.back().leaves.last)
+    merge_.inputs.push_back(partial_of(range, first_subtree_of({first, leaf}, leaves_), depth++));
+  merge_.inputs.push_back({address_of(values), {leaf, leaf + 1}});
+  return merge_;
+}
+
+Segment LeafStack::segment_of(const SumLayout::Range& range) const {
+  Segment segment{
+      .dtype = range.dtype, .elements = range.elements, .total = totals_ + range.total_offset};
+  for (const LeafSpan subtree : final_subtrees_)
+    segment.partials.push_back(partial_of(range, subtree, segment.partials.size()));
+  return segment;
+}
+
+bool LeafStack::last_fits_totals(DType dtype) const {
+  return in_totals_ == InTotals::last &&
+         (final_subtrees_.back().size() == 1 || wide_type_of(dtype) == dtype);
+}
+
+std::size_t LeafStack::buffer_bytes() const {
+  return (layout_->partial_bytes() + cache_line_bytes - 1) / cache_line_bytes * cache_line_bytes;
+}
+
+Partial LeafStack::partial_of(const SumLayout::Range& range, LeafSpan subtree,
+                              std::size_t depth) const {
+  // A 16-bit leaf stays narrow only if no later leaf is added to it, which would happen in place.
+  const bool is_narrow = wide_type_of(range.dtype) != range.dtype && subtree.size() == 1 &&
+                         std::ranges::count(final_subtrees_, subtree) > 0;
+  const bool is_last = subtree.last == own_.last;
+  if ((is_last && last_fits_totals(range.dtype)) || (in_totals_ == InTotals::first && depth == 0))
+    return {totals_ + range.total_offset, subtree, is_narrow};
+
+  const std::size_t buffer =
+      (is_last ? last_buffer_ : depth) - (in_totals_ == InTotals::first ? 1 : 0);
+  const Address bucket = memory_ + buffer * buffer_bytes() + range.bucket_offset;
+  return Partial{bucket, subtree, is_narrow}.from(range.first, range.dtype);
 }
 
 }  // namespace distinit::detail

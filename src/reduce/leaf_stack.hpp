@@ -1,57 +1,74 @@
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <span>
 #include <vector>
 
-#include "reduce/reduction.hpp"
-#include "reduce/tree.hpp"
-#include "support/buffer.hpp"
+#include "reduce/layout.hpp"
+#include "reduce/partial.hpp"
 
 namespace distinit::detail {
 
-/// The sums of the whole subtrees among the leaves that a rank has added so far, as wide values.
+/// The partial sums of the leaves (micro-batches) that one rank adds up before it communicates.
+///
+/// The stack works like a binary counter. It holds one partial sum for each complete subtree, and a
+/// new leaf is merged with the subtrees that it completes, so it needs O(log leaves) buffers.
+/// This class only computes addresses, and never touches the memory. An executor runs the merges
+/// that it describes: `add_on_host` on the CPU, or `device::launch` on a GPU.
 class LeafStack {
  public:
-  explicit LeafStack(int leaves) : leaves_(leaves) {}
+  /// Which partial sum lies in the buffer of totals, to save a buffer of its own.
+  enum class InTotals {
+    none,
+    /// The bottom of the stack. The layout must widen its tensors.
+    first,
+    /// The partial sum that includes the rank's last leaf, if it has the totals' type. That leaf
+    /// then overwrites no earlier partial sum, so its tensors can be added a second time.
+    last,
+  };
 
-  [[nodiscard]] int leaves() const { return leaves_; }
+  /// The tree has `leaves`, of which this rank adds `own`. `layout` must outlive the stack.
+  LeafStack(const SumLayout& layout, int leaves, LeafSpan own, InTotals in_totals);
 
-  /// Drops all leaves. From now on a partial has `bytes`, and the first is in `bottom` if given.
-  void reset(std::size_t bytes, std::byte* bottom = nullptr) noexcept;
+  [[nodiscard]] const SumLayout& layout() const { return *layout_; }
 
-  [[nodiscard]] std::span<const std::byte* const> partials() const {
-    return {partials_.data(), subtrees_.size()};
-  }
+  /// The memory that the stack needs in addition to the totals.
+  [[nodiscard]] std::size_t bytes() const;
+  /// Gives the stack that memory, and the buffer of totals.
+  void place(Address memory, Address totals);
 
-  /// The buffer of the first partial, which can take the total in its place.
-  [[nodiscard]] std::byte* bottom() { return buffer_at(0); }
+  /// The merge that adds one tensor of `leaf`. Null `values` mean zeros. The result is valid until
+  /// the next call.
+  [[nodiscard]] const Merge& merge_for(int leaf, std::size_t tensor, const void* values);
 
-  /// Begins the next leaf. The partial that it ends goes to `result` if given, which must then be
-  /// the last leaf. The earlier partials stay as they are, so its tensors can be added again.
-  void push(int leaf, std::byte* result = nullptr);
-
-  /// Adds one of that leaf's tensors to all the partials that it completes, in one pass. It lies
-  /// `offset` bytes into each. Null stands for zeros.
-  void add(const Reduction& reduction, const void* values, std::size_t count, std::size_t offset);
+  /// What the ranks must reduce for `range`, once this rank has added all its leaves.
+  [[nodiscard]] Segment segment_of(const SumLayout::Range& range) const;
+  /// The starts of those partial sums' buffers, for a layout that widens, in host memory.
+  [[nodiscard]] std::span<const std::byte* const> host_partials() const { return host_partials_; }
 
  private:
-  static constexpr std::size_t deepest = 64;
+  [[nodiscard]] bool last_fits_totals(DType dtype) const;
+  [[nodiscard]] std::size_t buffer_bytes() const;
+  /// `depth` is the position of `subtree` on the stack.
+  [[nodiscard]] Partial partial_of(const SumLayout::Range& range, LeafSpan subtree,
+                                   std::size_t depth) const;
 
-  [[nodiscard]] std::byte* buffer_at(std::size_t depth);
-  void add_wide(const Reduction& reduction, const std::byte* values, std::size_t count,
-                std::size_t offset);
-
+  const SumLayout* layout_;
   int leaves_;
-  std::size_t bytes_ = 0;
-  std::byte* bottom_ = nullptr;
-  std::vector<LeafSpan> subtrees_;
-  std::vector<LeafSpan> next_subtrees_;
-  /// How many partials the current leaf completes.
-  std::size_t merges_ = 0;
-  std::array<Buffer, deepest> buffers_;
-  std::array<std::byte*, deepest> partials_{};
+  LeafSpan own_;
+  InTotals in_totals_;
+  /// The subtrees that are on the stack after the last leaf.
+  std::vector<LeafSpan> final_subtrees_;
+  /// The greatest height of the stack before the last leaf is added.
+  std::size_t greatest_height_ = 0;
+  /// The buffer that receives the last leaf's partial sum, unless that lies in the totals.
+  std::size_t last_buffer_ = 0;
+
+  Address memory_ = 0;
+  Address totals_ = 0;
+  /// These two are members so that a steady step allocates nothing.
+  Merge merge_{};
+  std::vector<const std::byte*> host_partials_;
 };
 
 }  // namespace distinit::detail

@@ -12,12 +12,13 @@ namespace distinit::detail {
 namespace {
 
 /// Over TCP, MPI sends a message of up to 64 KiB at once. For a longer one it first waits for an
-/// answer, which queues behind the data that comes the other way, and the link stands idle.
+/// answer, which queues behind the data that comes the other way, and the network stands idle.
 constexpr std::size_t longest_message_bytes = std::size_t{60} << 10U;
 constexpr std::size_t widest_window = 8;
 
-/// A piece of each of a rank's partials fills at most half an outbox. Within one host it should
-/// stay in the cache; between hosts, each rank's part of it should fill a message.
+/// Within one host, a piece should stay in the cache. Between hosts, each rank's part of a piece
+/// should fill a message. In either case, one piece of all of a rank's partials may fill at most
+/// half of its outbox, which is the shared memory that it writes.
 std::size_t piece_bytes_for(std::size_t most_partials, const Channel& channel) {
   const bool is_one_host = channel.host_map().host_names.size() == 1;
   const std::size_t bytes_per_rank = is_one_host ? std::size_t{32} << 10U : longest_message_bytes;
@@ -26,13 +27,13 @@ std::size_t piece_bytes_for(std::size_t most_partials, const Channel& channel) {
   return bytes / cache_line_bytes * cache_line_bytes;
 }
 
-/// Enough pieces for the link's latency, and for a progress thread that waits for its core. They
-/// fill at most an outbox, which bounds what a stage receives.
+/// The pieces in flight must hide the network's latency, and a progress thread's wait for a core.
+/// Together they take at most the size of an outbox, which bounds the receive buffers.
 std::size_t window_for(std::size_t bytes_per_piece) {
   return std::min(widest_window, HostMemory::outbox_bytes / bytes_per_piece);
 }
 
-/// The other half of an outbox must hold the padding of its slots.
+/// The pieces take up to half of an outbox, so the padding of its slots must fit the other half.
 bool fits_shared_memory(const Stage& first, std::size_t most_partials) {
   const std::size_t ranks = first.receives.size();
   return first.within_host && ranks > 1 &&
@@ -41,6 +42,9 @@ bool fits_shared_memory(const Stage& first, std::size_t most_partials) {
 
 }  // namespace
 
+/// The state of one call of `Reducer::run`. A piece makes two hops for each stage: first forwards
+/// through all stages, and then backwards. A hop by MPI takes `window_` rounds, and a hop through
+/// shared memory takes one.
 class Reducer::Pipeline {
  public:
   Pipeline(Reducer& reducer, const Reduction& reduction, std::span<const std::byte* const> partials,
@@ -59,27 +63,27 @@ class Reducer::Pipeline {
         pieces_((count + longest_ - 1) / longest_),
         window_(std::min(reducer.window_, pieces_)) {}
 
-  Task run(const Supply* supply) {
+  Task run(const IsReady* is_ready) {
     const std::size_t hops = 2 * stages_.size();
-    // A total rests in shared memory for one more tick, until its slot is needed again.
+    // A total rests in shared memory for one more round, until its slot is needed again.
     const std::size_t last_delay = shared_ != nullptr ? delay_of(hops) : delay_of(hops) - 1;
-    // The first stage receives from each rank of this one's run, in order.
+    // With shared memory, these are this host's consecutive ranks, in order.
     const std::vector<Transfer>& members = stages_.front().receives;
     Transfers& transfers = channel_.transfers();
-    // How many transfers had started by each of the last ticks.
+    // For each of the most recent rounds: how many transfers had started by then.
     std::array<std::uint64_t, widest_window> started{};
 
-    for (std::size_t tick = 0; tick < pieces_ + last_delay; ++tick) {
-      if (supply != nullptr) co_await until([&] { return is_supplied(*supply, tick); });
-      start_transfers(tick);
-      started[tick % window_] = transfers.started();
+    for (std::size_t round = 0; round < pieces_ + last_delay; ++round) {
+      if (is_ready != nullptr) co_await until([&] { return has_input(*is_ready, round); });
+      start_transfers(round);
+      started[round % window_] = transfers.started();
       if (shared_ != nullptr) {
-        trade_in_shared_memory(piece_at(tick, 0), piece_at(tick, last_delay));
+        trade_in_shared_memory(piece_at(round, 0), piece_at(round, last_delay));
         co_await until(
             [&] { return shared_->have_published(members.front().peer, members.back().peer + 1); });
       }
-      co_await until([&] { return transfers.test_first(started[(tick + 1) % window_]); });
-      add_all(tick);
+      co_await until([&] { return transfers.test_first(started[(round + 1) % window_]); });
+      add_all(round);
     }
   }
 
@@ -87,11 +91,11 @@ class Reducer::Pipeline {
   struct Piece {
     std::size_t offset;
     std::size_t length;
-    /// Which of the window's buffers it uses.
-    std::size_t turn;
+    /// Which of the window's buffers the piece uses.
+    std::size_t buffer;
   };
 
-  /// The ticks that a piece takes for its first `hops`: forwards through each stage, then back.
+  /// The number of rounds that a piece takes for its first `hops`.
   [[nodiscard]] std::size_t delay_of(std::size_t hops) const {
     const std::size_t stages = stages_.size();
     std::size_t delay = 0;
@@ -103,40 +107,41 @@ class Reducer::Pipeline {
     return delay;
   }
 
-  [[nodiscard]] std::optional<Piece> piece_at(std::size_t tick, std::size_t delay) const {
-    if (tick < delay || tick - delay >= pieces_) return std::nullopt;
-    const std::size_t offset = (tick - delay) * longest_;
-    return Piece{offset, std::min(longest_, count_ - offset), (tick - delay) % window_};
+  /// The piece that entered the pipeline `delay` rounds before `round`, if there is one.
+  [[nodiscard]] std::optional<Piece> piece_at(std::size_t round, std::size_t delay) const {
+    if (round < delay || round - delay >= pieces_) return std::nullopt;
+    const std::size_t offset = (round - delay) * longest_;
+    return Piece{offset, std::min(longest_, count_ - offset), (round - delay) % window_};
   }
 
-  /// The piece that ends its first `hops` in this tick.
-  [[nodiscard]] std::optional<Piece> piece_after(std::size_t hops, std::size_t tick) const {
-    return piece_at(tick, delay_of(hops) - 1);
+  /// The piece that ends its first `hops` in this round.
+  [[nodiscard]] std::optional<Piece> piece_after(std::size_t hops, std::size_t round) const {
+    return piece_at(round, delay_of(hops) - 1);
   }
 
-  /// Earlier pieces go on moving while the next is not there.
-  [[nodiscard]] bool is_supplied(const Supply& supply, std::size_t tick) {
-    const std::size_t end = offset_ + std::min(count_, (tick + 1) * longest_);
-    if (supply(end * element_bytes_)) return true;
+  /// Whether this round's new piece has been written. If not, MPI advances the earlier pieces.
+  [[nodiscard]] bool has_input(const IsReady& is_ready, std::size_t round) {
+    const std::size_t end = offset_ + std::min(count_, (round + 1) * longest_);
+    if (is_ready(end * element_bytes_)) return true;
     static_cast<void>(channel_.transfers().test());
     return false;
   }
 
-  void start_transfers(std::size_t tick) {
+  void start_transfers(std::size_t round) {
     const std::size_t stages = stages_.size();
     for (std::size_t stage = shared_ != nullptr ? 1 : 0; stage < stages; ++stage) {
-      if (const auto piece = piece_at(tick, delay_of(stage))) send_partials(stage, *piece);
-      if (const auto piece = piece_at(tick, delay_of(2 * stages - 1 - stage)))
+      if (const auto piece = piece_at(round, delay_of(stage))) send_partials(stage, *piece);
+      if (const auto piece = piece_at(round, delay_of(2 * stages - 1 - stage)))
         send_totals(stage, *piece);
     }
   }
 
-  void add_all(std::size_t tick) {
+  void add_all(std::size_t round) {
     // Last stage first, since a stage reads the buffer that the one before it is about to reuse.
     for (std::size_t stage = stages_.size(); stage-- > 0;) {
-      if (const auto piece = piece_after(stage + 1, tick)) add(stage, *piece);
+      if (const auto piece = piece_after(stage + 1, round)) add(stage, *piece);
     }
-    const auto finished = piece_after(2 * stages_.size() - 1, tick);
+    const auto finished = piece_after(2 * stages_.size() - 1, round);
     if (shared_ != nullptr && finished) return_in_shared_memory(*finished);
   }
 
@@ -148,21 +153,23 @@ class Reducer::Pipeline {
     return part.size(piece.length) * element_bytes_;
   }
 
-  /// Where `part` starts in row `row` of the piece's table, whose rows each hold the stage's owned
-  /// part.
+  /// A stage's buffer is a table for each piece in flight, with one row for each partial. A row
+  /// holds the part that this rank owns. Returns where `part` starts in row number `row`.
   std::byte* cell(Buffer& table, std::size_t rows, int row, const Stage& stage, Part part,
                   Piece piece) {
-    // A shorter piece may round wider.
+    // Rounding can make a part of the last, shorter piece slightly longer than usual.
     const std::size_t width = (stage.owned.size(longest_) + 2) * element_bytes_;
-    return table.room_for<std::byte>(window_ * rows * width) + (piece.turn * rows + row) * width +
+    return table.room_for<std::byte>(window_ * rows * width) + (piece.buffer * rows + row) * width +
            (start_of(part, piece) - start_of(stage.owned, piece));
   }
 
+  /// Where one input of a stage is received.
   std::byte* received(std::size_t stage, int input, Part part, Piece piece) {
     return cell(reducer_.received_[stage], stages_[stage].inputs.size(), input, stages_[stage],
                 part, piece);
   }
 
+  /// Where one result of a stage goes. The last stage writes to the caller's total.
   std::byte* made(std::size_t stage, int partial, Part part, Piece piece) {
     if (stage + 1 == stages_.size()) return total_of(part, piece).data();
     return cell(reducer_.made_[stage], stages_[stage].additions.size(), partial, stages_[stage],
@@ -219,8 +226,9 @@ class Reducer::Pipeline {
     }
   }
 
-  /// Where `holder` puts one of its partials for `owner`, who writes a total over the first. So a
-  /// cache line moves back and forth between two cores, and nobody has to invalidate a copy.
+  /// The place in `holder`'s outbox for one of its partials, for the part that `owner` adds. The
+  /// owner writes the total over the first partial. Each cache line then just moves back and forth
+  /// between two cores, which is cheaper than invalidating a shared copy.
   [[nodiscard]] std::byte* slot(int holder, int owner, int partial) const {
     const std::vector<Transfer>& group = stages_.front().receives;
     const std::size_t width =
@@ -248,13 +256,14 @@ class Reducer::Pipeline {
     shared_->publish_outbox();
   }
 
-  /// Where shared memory carries the only stage, the addition itself serves one holder. Else this
-  /// is the rank itself.
+  /// If shared memory carries the only stage, the addition also writes the total to the next rank's
+  /// slot, which saves one copy. Returns that rank, or otherwise this rank itself.
   [[nodiscard]] int holder_served_by_addition() const {
     const bool is_only_stage = shared_ != nullptr && stages_.size() == 1;
     return is_only_stage ? (channel_.rank() + 1) % channel_.size() : channel_.rank();
   }
 
+  /// Copies this rank's part of the total to the slots of the host's other ranks.
   void return_in_shared_memory(Piece piece) {
     const int self = channel_.rank();
     for (const Transfer& to : stages_.front().receives) {
@@ -323,10 +332,11 @@ Reducer::Reducer(Channel& channel, int leaves)
 }
 
 Task Reducer::run(Reduction reduction, std::span<const std::byte* const> partials,
-                  std::size_t offset, std::byte* total, std::size_t count, const Supply* supply) {
+                  std::size_t offset, std::byte* total, std::size_t count,
+                  const IsReady* is_ready) {
   if (count == 0) co_return;
   Pipeline pipeline(*this, reduction, partials, offset, total, count);
-  co_await pipeline.run(supply);
+  co_await pipeline.run(is_ready);
 }
 
 }  // namespace distinit::detail

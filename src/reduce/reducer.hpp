@@ -12,35 +12,36 @@
 
 namespace distinit::detail {
 
-/// Runs the schedule for one number of leaves, over shared memory within a host and MPI beyond.
+/// Runs an allreduce in host memory, by the schedule of `reduce/schedule.hpp`. It uses shared
+/// memory within a host, and MPI between hosts.
 ///
-/// Pieces move through the stages as through a pipeline. In one tick every stage starts to send a
-/// piece, forwards and backwards. Then each waits for its oldest piece and adds that, while the
-/// newer ones keep the link busy in both directions.
+/// The buffer is cut into pieces, which move through the stages as through a pipeline. In each
+/// round, every stage starts to send one piece forwards and one backwards. It then waits for its
+/// oldest piece and adds that, while the newer pieces keep the network busy in both directions.
 class Reducer {
  public:
-  /// Whether the first `bytes` of the partials are there yet.
-  using Supply = std::function<bool(std::size_t bytes)>;
+  /// Says whether the first `bytes` of the partials have been written yet.
+  using IsReady = std::function<bool(std::size_t bytes)>;
 
   Reducer(Channel& channel, int leaves);
 
-  /// The data of a collective that all ranks have opened. `partials` are this rank's subtrees, of
-  /// which it reduces `count` wide elements from number `offset` on. `total` may lie on any of
-  /// them.
+  /// Moves the data of a collective that all ranks have already opened. `partials` are this rank's
+  /// partial sums, of which it reduces `count` wide elements from number `offset` on. `total` may
+  /// overwrite those elements of any partial. With `is_ready`, it waits for each piece's input.
   Task run(Reduction reduction, std::span<const std::byte* const> partials, std::size_t offset,
-           std::byte* total, std::size_t count, const Supply* supply = nullptr);
+           std::byte* total, std::size_t count, const IsReady* is_ready = nullptr);
 
  private:
   class Pipeline;
 
   Channel* channel_;
   std::vector<Stage> stages_;
-  /// These two are the same on all ranks.
+  /// The size of a piece, and how many pieces are in flight on each hop. Equal on all ranks.
   std::size_t piece_bytes_ = 0;
   std::size_t window_ = 0;
-  /// Shared memory, where the host has it, can carry the first stage.
+  /// Whether the first stage can use shared memory, if the host has any.
   bool fits_host_memory_ = false;
-  /// For each stage: what it has received, and the partials that it has made.
+  /// For each stage: the partials that this rank receives, and those that its additions make.
   std::vector<Buffer> received_;
   std::vector<Buffer> made_;
   Buffer input_pointers_;

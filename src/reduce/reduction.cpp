@@ -3,11 +3,65 @@
 #include <algorithm>
 #include <array>
 
-#include "reduce/kernels.hpp"
+#include "reduce/tree.hpp"
+#include "support/cache_line.hpp"
 #include "support/copies.hpp"
 
 namespace distinit::detail {
 namespace {
+
+/// The most inputs that `add_chain` takes.
+constexpr std::size_t longest_chain = 4;
+
+template <class W, std::same_as<W>... Later>
+DISTINIT_VECTOR_CLONES void add_each(W* sum, W* copy, std::size_t count, const W* first,
+                                     const Later*... later) {
+  if (copy == nullptr) {
+    DISTINIT_INDEPENDENT_ITERATIONS
+    for (std::size_t i = 0; i < count; ++i) sum[i] = canonical(first[i] + (later[i] + ...));
+  } else {
+    DISTINIT_INDEPENDENT_ITERATIONS
+    for (std::size_t i = 0; i < count; ++i)
+      copy[i] = sum[i] = canonical(first[i] + (later[i] + ...));
+  }
+}
+
+template <Summable T>
+DISTINIT_VECTOR_CLONES void widen_each(const T* values, Wide<T>* wide, std::size_t count) {
+  for (std::size_t i = 0; i < count; ++i) wide[i] = widened(values[i]);
+}
+
+template <Summable T>
+DISTINIT_VECTOR_CLONES void narrow_each(const Wide<T>* wide, T* values, std::size_t count) {
+  DISTINIT_INDEPENDENT_ITERATIONS
+  for (std::size_t i = 0; i < count; ++i) values[i] = narrowed<T>(wide[i]);
+}
+
+template <class W>
+void add_range(std::span<const std::byte* const> inputs, W* sum, W* copy, std::size_t first,
+               std::size_t last) {
+  const auto input = [&](int index) { return reinterpret_cast<const W*>(inputs[index]) + first; };
+  const auto chain_of = [&](auto... index) {
+    add_each(sum + first, copy != nullptr ? copy + first : nullptr, last - first, input(index)...);
+  };
+  if (inputs.size() == 2) return chain_of(0, 1);
+  if (inputs.size() == 3) return chain_of(0, 1, 2);
+  if (inputs.size() == 4) return chain_of(0, 1, 2, 3);
+  narrow_each<W>(input(0), sum + first, last - first);
+  if (copy != nullptr) narrow_each<W>(sum + first, copy + first, last - first);
+}
+
+/// Computes a + (b + (c + ...)) for floats or doubles, which is how a new leaf joins the partial
+/// sums before it. The result goes to `sum`, and also to `copy` unless that is null.
+template <class W>
+void add_chain(std::span<const std::byte* const> inputs, std::byte* sum, std::size_t count,
+               std::byte* copy) {
+  auto* const values = reinterpret_cast<W*>(sum);
+  // The second range starts on a cache line, so that no vector store spans two lines.
+  const std::size_t head = values_before_line(values, count);
+  add_range(inputs, values, reinterpret_cast<W*>(copy), 0, head);
+  add_range(inputs, values, reinterpret_cast<W*>(copy), head, count);
+}
 
 template <Op Kind, class T>
 void combine_pair(const std::byte* lower, const std::byte* upper, std::byte* result,
@@ -38,31 +92,24 @@ Combine combine_for(DType dtype, Op op) {
   });
 }
 
-/// No program needs a deeper stack: one entry for each bit of a leaf number, and the new input.
-constexpr std::size_t deepest_stack = 33;
-/// Short enough that the results in between stay in the first-level cache.
+/// A stack program runs on blocks of this size, so that intermediate results stay in the cache.
 constexpr std::size_t block_bytes = 1024;
 
 void reduce_block(Combine combine, std::span<const std::byte* const> inputs,
                   std::span<const std::uint8_t> merges, std::size_t offset,
                   std::span<std::byte> result) {
-  alignas(64) std::array<std::array<std::byte, block_bytes>, deepest_stack> between;
+  alignas(64) std::array<std::array<std::byte, block_bytes>, deepest_stack> intermediate;
   std::array<const std::byte*, deepest_stack> stack;
   std::size_t depth = 0;
   for (std::size_t input = 0; input < inputs.size(); ++input) {
     stack[depth++] = inputs[input] + offset;
     for (int merge = 0; merge < merges[input]; ++merge, --depth) {
       const bool is_last = depth == 2 && input + 1 == inputs.size();
-      std::byte* const merged = is_last ? result.data() : between[depth - 2].data();
+      std::byte* const merged = is_last ? result.data() : intermediate[depth - 2].data();
       combine(stack[depth - 2], stack[depth - 1], merged, result.size());
       stack[depth - 2] = merged;
     }
   }
-}
-
-template <Summable T>
-void narrow_as(const std::byte* wide, std::byte* values, std::size_t count) {
-  narrow(reinterpret_cast<const Wide<T>*>(wide), reinterpret_cast<T*>(values), count);
 }
 
 }  // namespace
@@ -83,6 +130,7 @@ void Reduction::reduce(std::span<const std::byte* const> inputs,
                        std::span<const std::uint8_t> merges, std::byte* result, std::size_t count,
                        std::byte* copy) const {
   const bool is_double = dtype_ == DType::float64;
+  // A short chain a + (b + (c + d)) of floats has a kernel that needs no intermediate results.
   const bool is_chain = merges[inputs.size() - 1] + 1U == inputs.size();
   if (is_chain && inputs.size() <= longest_chain &&
       (is_float_sum_ || (inputs.size() == 1 && dtype_ >= DType::float16))) {
@@ -104,13 +152,16 @@ void Reduction::reduce(std::span<const std::byte* const> inputs,
 void Reduction::widen(const std::byte* values, std::byte* wide, std::size_t count) const {
   auto* const floats = reinterpret_cast<float*>(wide);
   if (dtype_ == DType::float16)
-    return detail::widen(reinterpret_cast<const Float16*>(values), floats, count);
-  detail::widen(reinterpret_cast<const BFloat16*>(values), floats, count);
+    return widen_each(reinterpret_cast<const Float16*>(values), floats, count);
+  widen_each(reinterpret_cast<const BFloat16*>(values), floats, count);
 }
 
 void Reduction::narrow(const std::byte* wide, std::byte* values, std::size_t count) const {
-  if (dtype_ == DType::float16) return narrow_as<Float16>(wide, values, count);
-  if (dtype_ == DType::bfloat16) return narrow_as<BFloat16>(wide, values, count);
+  const auto* const floats = reinterpret_cast<const float*>(wide);
+  if (dtype_ == DType::float16)
+    return narrow_each(floats, reinterpret_cast<Float16*>(values), count);
+  if (dtype_ == DType::bfloat16)
+    return narrow_each(floats, reinterpret_cast<BFloat16*>(values), count);
   std::copy_n(wide, count * element_bytes_, values);
 }
 

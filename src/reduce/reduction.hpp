@@ -8,14 +8,16 @@
 #include <string_view>
 
 #include "collective/combine.hpp"
+#include "reduce/arithmetic.hpp"
 
 namespace distinit::detail {
 
-/// Such as "max". Empty for a value that is no `Op`.
+/// Such as "max". Empty for a value that is not a valid `Op`.
 [[nodiscard]] std::string_view name_of(Op op);
 
-/// One operation on one type, as the type-erased collectives run it. 16-bit floats are reduced as
-/// float32, and the rest as they are. "Wide" is that type.
+/// The arithmetic of one operation on one element type, for collectives that see only bytes. 16-bit
+/// floats are converted to float32 first, and all other types are reduced as they are. The type in
+/// which values are reduced is called "wide".
 class Reduction {
  public:
   Reduction(DType dtype, Op op);
@@ -23,22 +25,20 @@ class Reduction {
   /// The bytes of one of the caller's elements, and of a wide one.
   [[nodiscard]] std::size_t element_bytes() const { return element_bytes_; }
   [[nodiscard]] std::size_t wide_bytes() const { return widens() ? sizeof(float) : element_bytes_; }
-  [[nodiscard]] bool widens() const {
-    return dtype_ == DType::float16 || dtype_ == DType::bfloat16;
-  }
+  [[nodiscard]] bool widens() const { return wide_type_of(dtype_) != dtype_; }
 
-  /// For two buffers of wide values.
+  /// The function that combines two buffers of wide values.
   [[nodiscard]] Combine combine() const { return combine_; }
 
   /// Runs the stack program `merges` (see `Addition`) over `inputs`, in one pass over memory. The
-  /// result goes to `result`, and to `copy` unless that is null. Each may be one of the inputs. NaN
-  /// comes out canonical.
+  /// result goes to `result`, and to `copy` unless that is null. Both may be among the inputs. A
+  /// NaN in the result is canonical.
   void reduce(std::span<const std::byte* const> inputs, std::span<const std::uint8_t> merges,
               std::byte* result, std::size_t count, std::byte* copy = nullptr) const;
 
-  /// For a type that `widens`.
+  /// Converts 16-bit floats to float32. Call it only if `widens()`.
   void widen(const std::byte* values, std::byte* wide, std::size_t count) const;
-  /// For any other it is a copy.
+  /// Rounds wide values to the caller's type, or copies them if the two types are the same.
   void narrow(const std::byte* wide, std::byte* values, std::size_t count) const;
 
  private:

@@ -11,15 +11,14 @@
 namespace distinit::detail {
 namespace {
 
-/// The partial sums that some consecutive holders have, and how to add them.
+/// The partial sums of consecutive holders, and the additions that merge them. A holder is one
+/// rank, or the ranks of one host.
 struct Inputs {
   Inputs(std::span<const HostRun> holders, int leaves, int ranks) {
     std::vector<LeafSpan> subtrees;
     for (const HostRun& holder : holders) {
       const std::vector<LeafSpan> own =
-          subtrees_of({owned_leaves(leaves, ranks, holder.first).first,
-                       owned_leaves(leaves, ranks, holder.last - 1).last},
-                      leaves);
+          subtrees_of(owned_leaves(leaves, ranks, holder.first, holder.last), leaves);
       counts.push_back(own.size());
       subtrees.insert(subtrees.end(), own.begin(), own.end());
     }
@@ -33,7 +32,7 @@ struct Inputs {
                      addition.merges, result, count);
   }
 
-  /// By holder.
+  /// How many partial sums each holder has.
   std::vector<std::size_t> counts;
   std::vector<const std::byte*> pointers;
   std::vector<Addition> additions;
@@ -45,8 +44,11 @@ std::vector<HostRun> single_ranks(HostRun run) {
   return ranks;
 }
 
-/// Sums one slice of every shard in each round. First the members of a run add, through shared
-/// memory, what their run has for each rank; then that goes to the rank, which adds the runs'.
+/// Runs a reduce-scatter in rounds, each of which sums one slice of every rank's shard.
+///
+/// A "run" is a set of consecutive ranks on one host. For each rank of the group, one member of the
+/// run is its proxy. The proxy first adds the run's partial sums for that rank's slice, through
+/// shared memory. It then sends the result to the rank, which adds the results of all runs.
 class ScatterRounds {
  public:
   ScatterRounds(Channel& channel, const ScatteredSum& sum, bool shares_memory, std::byte* shard)
@@ -65,8 +67,8 @@ class ScatterRounds {
         channel.host_map().host_names.size() == 1 ? slice_within_host : slice_between_hosts;
     slice_bytes_ = std::max(std::min(wanted, largest_slice()), cache_line_bytes);
     slice_ = slice_bytes_ / sum.reduction.wide_bytes();
-    // What a round may take: every partial widened, its run's sums for each rank that it stands in
-    // for, those of all runs, and the total.
+    // A round needs a slice for each widened partial, for each sum that this rank makes as a proxy,
+    // for each sum that it receives, and for the total.
     const std::size_t slices = (widens_inputs() ? ranks_ * sum.partials.size() : 0) +
                                (ranks_ / run_.size() + 2) * members_.additions.size() +
                                all_runs_.pointers.size() + 1;
@@ -98,7 +100,7 @@ class ScatterRounds {
   static constexpr std::size_t slice_within_host = std::size_t{32} << 10U;
   static constexpr std::size_t slice_between_hosts = std::size_t{1} << 20U;
 
-  /// In bytes. An outbox holds one slice of each partial for each rank.
+  /// In bytes. A rank's outbox in shared memory must hold one slice of each partial for each rank.
   [[nodiscard]] std::size_t largest_slice() const {
     return HostMemory::outbox_bytes / ranks_ / most_partials_ / cache_line_bytes * cache_line_bytes;
   }
@@ -137,6 +139,7 @@ class ScatterRounds {
     return wide;
   }
 
+  /// Copies this rank's slices to shared memory, except those for which it is the proxy itself.
   void publish_slices() {
     channel_.host_memory()->turn_outboxes(0);
     for (int rank = 0; rank < ranks_; ++rank) {
@@ -154,7 +157,7 @@ class ScatterRounds {
     }
   }
 
-  /// One of this run's partials for `rank`, whose members' slices have been found.
+  /// Computes one of this run's partials for `rank`. Call `find_members_slices(rank)` first.
   [[nodiscard]] const std::byte* partial_of_run(const Addition& addition, int rank) {
     if (run_.size() == 1) return members_.pointers[addition.first_input];
     std::byte* const partial = new_slice();

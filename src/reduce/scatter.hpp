@@ -9,11 +9,12 @@
 
 namespace distinit::detail {
 
-/// A sum over the tree of which each rank gets one shard.
+/// The arguments of a reduce-scatter: a sum in the tree, of whose total each rank gets one shard.
 struct ScatteredSum {
   Reduction reduction;
   int leaves;
-  /// This rank's subtrees, each of `count` elements. They are wide, or else of the caller's type.
+  /// This rank's partial sums, each of `count` elements. Unless `are_wide`, they have the caller's
+  /// type.
   std::span<const std::byte* const> partials;
   bool are_wide;
   std::size_t count;
@@ -30,7 +31,7 @@ struct Shard {
 
 [[nodiscard]] Shard shard_of(std::size_t count, std::size_t row, int ranks, int rank);
 
-/// Opens the collective, and runs it.
+/// Opens the collective `call`, and runs the reduce-scatter in host memory.
 Task reduce_scatter(Channel& channel, const Call& call, ScatteredSum sum);
 
 }  // namespace distinit::detail

@@ -8,7 +8,7 @@
 namespace distinit::detail {
 namespace {
 
-/// Up to this many groups merge directly. More first merge in sets, to save messages.
+/// Up to this many groups merge in one stage. More groups first merge in sets, to save messages.
 constexpr int widest_merge = 32;
 
 /// Where each group of consecutive ranks starts, and at the end the number of ranks.
@@ -30,7 +30,8 @@ Bounds bounds_of(std::span<const HostRun> runs) {
   return bounds;
 }
 
-/// The groups of ranks as they merge, stage by stage.
+/// Builds a schedule stage by stage. It tracks the current groups of ranks, and which rank of each
+/// group holds which part of the piece.
 class Merger {
  public:
   Merger(int leaves, int ranks)
@@ -41,8 +42,8 @@ class Merger {
 
   [[nodiscard]] int groups() const { return static_cast<int>(bounds_.size()) - 1; }
 
-  /// Merges into sets only where that costs no extra bytes: where the groups are equally large and
-  /// each set makes one subtree.
+  /// The groups after the next stage. That is a single group, unless merging in sets costs no extra
+  /// bytes, which needs equally large groups and sets that each make up one subtree.
   [[nodiscard]] Bounds next_bounds() const {
     const int fan = std::min(groups() & -groups(), widest_merge);
     if (groups() <= widest_merge || fan == 1) return {0, ranks_};
@@ -61,7 +62,7 @@ class Merger {
   Stage merge(Bounds merged, int rank) {
     std::vector<int> owners(ranks_);
     for (std::size_t group = 0; group + 1 < merged.size(); ++group) {
-      deal_parts(merged[group], merged[group + 1], owners);
+      assign_parts(merged[group], merged[group + 1], owners);
     }
     const auto after = std::ranges::upper_bound(merged, rank);
     Stage stage = stage_of(rank, *(after - 1), *after, owners);
@@ -94,13 +95,12 @@ class Merger {
 
  private:
   [[nodiscard]] std::vector<LeafSpan> partials_of(int first_rank, int last_rank) const {
-    return subtrees_of({owned_leaves(leaves_, ranks_, first_rank).first,
-                        owned_leaves(leaves_, ranks_, last_rank - 1).last},
-                       leaves_);
+    return subtrees_of(owned_leaves(leaves_, ranks_, first_rank, last_rank), leaves_);
   }
 
-  /// Orders a merged group by the middles of its ranks' old parts, so that each keeps what it can.
-  void deal_parts(int first, int last, std::vector<int>& owners) const {
+  /// Assigns the parts of a merged group to its ranks, in the order of the middles of their old
+  /// parts. Each rank then keeps as much as possible of the data that it already has.
+  void assign_parts(int first, int last, std::vector<int>& owners) const {
     std::vector<std::pair<std::uint64_t, int>> middles;
     middles.reserve(last - first);
     for (auto group = std::ranges::lower_bound(bounds_, first); *group < last; ++group) {
@@ -115,7 +115,8 @@ class Merger {
       owners[first + index] = middles[index].second;
   }
 
-  /// One transfer with each of `peers`, who hold equal parts in that order, that overlaps `part`.
+  /// `peers` hold equal parts, in that order. Appends a copy of `like` for each peer whose part
+  /// overlaps `part`.
   static void add_overlaps(Part part, std::span<const int> peers, Transfer like,
                            std::vector<Transfer>& transfers) {
     const auto count = static_cast<int>(peers.size());

@@ -11,7 +11,8 @@ namespace distinit::detail {
   fail_input("cannot sum {}; use float16, bfloat16, float32 or float64", type);
 }
 
-/// Calls `action` with a value of the type. Throws unless that is `Summable`.
+/// Calls `action` with a value of the C++ type for `dtype`, so that a generic lambda can learn the
+/// type. Throws unless that is one of the four floating-point types.
 auto with_summable(DType dtype, const auto& action) {
   if (dtype == DType::float16) return action(Float16{});
   if (dtype == DType::bfloat16) return action(BFloat16{});

@@ -7,13 +7,15 @@
 
 namespace distinit::detail {
 
-/// What a rank moves in one sum, in lengths of the buffer.
+/// How much a rank sends and receives in one sum, as multiples of the buffer's size. Tests and
+/// benchmarks use it to judge a schedule without running it.
 struct Traffic {
   double sent = 0;
   double received = 0;
 };
 
-/// To and from the peers that `counts` accepts.
+/// Counts the partial sums and the returning totals, for each peer for which `counts(peer)` is
+/// true.
 [[nodiscard]] Traffic traffic_of(std::span<const Stage> stages, const auto& counts) {
   const auto length = [&](const Transfer& transfer) {
     const std::uint64_t part = counts(transfer.peer) ? transfer.part.to - transfer.part.from : 0;

@@ -1,6 +1,9 @@
+// The public `TreeSum<T>`, which forwards each call to the type-erased `HostTreeSum`.
+
 #include <distinit/sum.hpp>
 
-#include "reduce/tree_sum_state.hpp"
+#include "reduce/host_tree_sum.hpp"
+#include "support/fail.hpp"
 
 namespace distinit {
 
@@ -18,7 +21,7 @@ TreeSum<T>::TreeSum(const Group& group, int leaves, std::size_t elements, Label 
 
 template <Summable T>
 TreeSum<T>::TreeSum(const Group& group, int leaves, std::span<const std::size_t> sizes, Label label)
-    : state_(std::make_shared<detail::TreeSumState<T>>(group, leaves, sizes, label)) {}
+    : sum_(std::make_shared<detail::HostTreeSum>(group, dtype_of<T>(), leaves, sizes, label)) {}
 
 template <Summable T>
 TreeSum<T>::TreeSum(TreeSum&&) noexcept = default;
@@ -31,52 +34,52 @@ TreeSum<T>::~TreeSum() = default;
 
 template <Summable T>
 LeafRange TreeSum<T>::my_leaves() const noexcept {
-  return state_->own_leaves();
+  return sum_->own_leaves();
 }
 
 template <Summable T>
 void TreeSum<T>::add(int leaf, std::span<const T> values) {
-  state_->add(leaf, {&values, 1}, /*may_be_empty=*/false);
+  sum_->add(leaf, std::span(&values, 1), /*may_be_empty=*/false);
 }
 
 template <Summable T>
 void TreeSum<T>::add(int leaf, std::span<const std::span<const T>> tensors) {
-  state_->add(leaf, tensors, /*may_be_empty=*/true);
+  sum_->add(leaf, tensors, /*may_be_empty=*/true);
 }
 
 template <Summable T>
 void TreeSum<T>::finish(std::span<T> total) {
-  state_->finish({&total, 1}, detail::Mode::blocking).wait();
+  sum_->finish(std::span(&total, 1), detail::Mode::blocking).wait();
 }
 
 template <Summable T>
 void TreeSum<T>::finish(std::span<const std::span<T>> totals) {
-  state_->finish(totals, detail::Mode::blocking).wait();
+  sum_->finish(totals, detail::Mode::blocking).wait();
 }
 
 template <Summable T>
 Work TreeSum<T>::finish_async(std::span<T> total) {
-  return state_->finish({&total, 1}, detail::Mode::async);
+  return sum_->finish(std::span(&total, 1), detail::Mode::async);
 }
 
 template <Summable T>
 Work TreeSum<T>::finish_async(std::span<const std::span<T>> totals) {
-  return state_->finish(totals, detail::Mode::async);
+  return sum_->finish(totals, detail::Mode::async);
 }
 
 template <Summable T>
 void TreeSum<T>::finish_scatter(std::vector<T>& shard) {
-  state_->finish_scatter(detail::result_in(shard), detail::Mode::blocking).wait();
+  sum_->finish_scatter(detail::result_in(shard), detail::Mode::blocking).wait();
 }
 
 template <Summable T>
 Work TreeSum<T>::finish_scatter_async(std::vector<T>& shard) {
-  return state_->finish_scatter(detail::result_in(shard), detail::Mode::async);
+  return sum_->finish_scatter(detail::result_in(shard), detail::Mode::async);
 }
 
 template <Summable T>
 void TreeSum<T>::reset() noexcept {
-  state_->reset();
+  sum_->reset();
 }
 
 template class TreeSum<float>;

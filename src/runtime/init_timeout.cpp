@@ -10,7 +10,7 @@
 #include <algorithm>
 #include <set>
 
-#include "collective/monitor.hpp"
+#include "collective/stall_detector.hpp"
 #include "facts/network.hpp"
 #include "runtime/pmix_store.hpp"
 #include "support/helper_thread.hpp"

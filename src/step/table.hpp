@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "reduce/gradient_form.hpp"
+#include "reduce/layout.hpp"
 
 namespace distinit::detail {
 

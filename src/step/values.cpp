@@ -12,8 +12,6 @@
 
 namespace distinit::detail {
 
-using device::address_of;
-
 void TensorValues::use_gpu(bool uses_gpu) {
   uses_gpu_ = uses_gpu;
   model_.use_gpu(uses_gpu);
@@ -48,7 +46,7 @@ std::vector<std::uint64_t> TensorValues::hashes_of(TensorIndices tensors) {
     }
     void* const stream = model_.cuda_stream();
     const Context dist(group_.job());
-    const device::OnGpu current(dist);
+    const device::DeviceGuard current(dist);
     device::Driver& driver = device::OwnGpu::of(dist).driver();
     driver.zero(address_of(sums.get()), result_bytes, stream);
     launch(driver, buffers, /*subtracts=*/false, stream);
@@ -103,7 +101,7 @@ void TensorValues::copy(TensorIndices tensors, std::span<const TensorAddress> pl
   const std::vector<TensorAddress> values = model_.borrow_values(tensors);
   void* const stream = uses_gpu_ ? model_.cuda_stream() : nullptr;
   const Context dist(group_.job());
-  std::optional<device::OnGpu> current;
+  std::optional<device::DeviceGuard> current;
   if (uses_gpu_) current.emplace(dist);
 
   bool must_wait = false;

@@ -17,7 +17,7 @@
 
 namespace distinit::detail {
 
-class Detour;
+class DeviceDispatch;
 
 /// Whether an operation blocks. A blocking operation returns a `Work` that has already finished.
 enum class Mode { blocking, async };
@@ -30,7 +30,7 @@ struct Values {
   /// The elements that stay together when the buffer is divided, such as the row of a matrix.
   std::size_t row = 1;
   /// Null for host memory. For device memory, this object runs the operation.
-  Detour* detour = nullptr;
+  DeviceDispatch* dispatch = nullptr;
 
   [[nodiscard]] std::span<std::byte> bytes() const {
     return {static_cast<std::byte*>(data), count * size_of(dtype)};

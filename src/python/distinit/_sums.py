@@ -123,10 +123,10 @@ def exact_sum(dist: Group, values: Array | float | Sequence[float], *, name: str
 
 
 def _terms_of(numbers: Iterable[Array]) -> Array:
-    """Doubles with the same exact sum. One double would round an integer past 2^53."""
+    """Returns doubles with the same exact sum. An integer above 2^53 needs more than one."""
     terms = array.array("d")
     for number in numbers:
-        # NumPy's and PyTorch's scalars.
+        # This unwraps NumPy's and PyTorch's scalars.
         rest = number.item() if hasattr(number, "item") else number
         terms.append(rest)
         while isinstance(rest, int) and (rest := rest - int(terms[-1])):

@@ -1,4 +1,4 @@
-"""Brings tensors to the operations, and their results back into autograd."""
+"""Connects PyTorch's tensors and autograd with the framework-neutral Horovod operations."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,10 +17,12 @@ refuse_sparse = missing(
 
 
 def plain(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The same memory. As in Horovod, autograd does not see writes to it."""
+    """Checks the tensors, and returns aliases whose writes autograd does not see, as in Horovod."""
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
-            raise bad_value(f"this {type(tensor).__name__} is no tensor; pass torch.tensor(value)")
+            raise bad_value(
+                f"this {type(tensor).__name__} is not a tensor; pass torch.tensor(value)"
+            )
         if tensor.layout != torch.strided:
             refuse_sparse()
         _tensors.require_values(tensor, "the tensor")
@@ -32,7 +34,11 @@ def differentiable(
     start: Callable[[Sequence[Tensor]], Handle[Any]],
     backward: Callable[[list[Tensor]], list[Tensor]],
 ) -> list[Tensor]:
-    """`start`'s handle gives a result for each tensor, and `backward` a gradient."""
+    """Runs a collective as one node of autograd's graph.
+
+    `start` begins the collective, whose handle gives one result for each tensor. `backward` maps
+    the gradients of those results to the gradients of the tensors.
+    """
     return list(_Collective.apply(start, backward, *tensors))
 
 
@@ -40,7 +46,7 @@ class _Collective(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, start: Any, backward: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.gradients_for = backward
-        # A view could not be changed in place afterwards.
+        # Autograd would forbid in-place changes to a result that is a view, which `data` is not.
         return tuple(result.data for result in start(tensors).wait())
 
     @staticmethod

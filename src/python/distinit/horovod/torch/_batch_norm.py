@@ -10,7 +10,10 @@ from distinit.horovod.torch._collectives import grouped_allgather_async, grouped
 
 
 class SyncBatchNorm(_BatchNorm):
-    """In training, all ranks must run it together. It works on the CPU too."""
+    """Normalizes by the statistics of all ranks' samples, on GPUs or on the CPU.
+
+    In training mode, all ranks must run the layer together.
+    """
 
     def _check_input_dim(self, input: torch.Tensor) -> None:
         if input.dim() < 2:
@@ -41,7 +44,10 @@ class SyncBatchNorm(_BatchNorm):
 
 
 def _statistics_of_all(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Each channel's count, mean and variance. They combine without a difference of squares."""
+    """Each channel's count, mean and variance over all ranks.
+
+    The ranks exchange means and variances, since sums of squares would lose precision.
+    """
     others = [0, *range(2, values.dim())]
     if values.numel():
         variance, mean = torch.var_mean(values, others, correction=0)
@@ -49,12 +55,12 @@ def _statistics_of_all(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
         variance = mean = values.sum(others)
     own = torch.stack([torch.full_like(mean, values.numel() // len(mean)), mean, variance])
     # Each rank's statistics serve every rank's loss, so their gradients add up.
-    [everybodys] = differentiable(
+    [gathered] = differentiable(
         [own[None]],
         grouped_allgather_async,
         lambda gradients: grouped_reducescatter(gradients, op=Sum),
     )
-    counts, means, variances = everybodys.unbind(1)
+    counts, means, variances = gathered.unbind(1)
     count = counts.detach().sum(0)
     shares = counts.detach() / count.clamp(min=1)
     mean = (shares * means).sum(0)

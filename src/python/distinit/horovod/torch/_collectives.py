@@ -1,7 +1,7 @@
 """Horovod's collectives for PyTorch.
 
-Ranks match an operation by its name, in any order; those without one pair up in order. A name that
-ends in `_` works in place. An `_async` form returns a handle, and has no gradient.
+Ranks match operations by their `name`, in any order; unnamed operations are matched in order.
+A function that ends in `_` works in place. An `_async` form returns a handle, and has no gradient.
 """
 
 import operator

@@ -1,4 +1,4 @@
-"""The compressors for PyTorch."""
+"""Horovod's compressors for PyTorch, which convert a tensor before its reduction and back."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""`DistributedOptimizer`."""
+"""Horovod's `DistributedOptimizer`, which reduces the gradients over all ranks before each step."""
 
 import contextlib
 import warnings
@@ -52,7 +52,7 @@ def DistributedOptimizer(
     base = type(optimizer)
     wrapped: Any = object.__new__(type(base.__name__, (_Distributed, base), {}))
     vars(wrapped).update(vars(optimizer))
-    # A scheduler has put the plain class's step there.
+    # A learning-rate scheduler may have stored the base class's `step` on the instance.
     vars(wrapped).pop("step", None)
     if process_set.included() is not False and negotiator_of(process_set).group.size > 1:
         wrapped._buckets = Buckets(
@@ -64,6 +64,11 @@ def DistributedOptimizer(
 
 
 class _Distributed(torch.optim.Optimizer):
+    """A mixin that `DistributedOptimizer` puts in front of the wrapped optimizer's class.
+
+    `_buckets` does the communication, and is None if there is no other rank to reduce with.
+    """
+
     param_groups: list[dict[str, Any]]
     _buckets: Buckets | None = None
     _is_synchronized = False
@@ -97,7 +102,7 @@ class _Distributed(torch.optim.Optimizer):
             if self._skips_synchronize or not self._buckets:
                 return loss
             self.synchronize()
-            # Its line search must take the same turns on all ranks.
+            # The line search of LBFGS must make the same decisions on all ranks.
             return self._buckets.total_of(loss) if isinstance(self, torch.optim.LBFGS) else loss
 
         if self._buckets and not self._skips_synchronize:
@@ -110,6 +115,7 @@ class _Distributed(torch.optim.Optimizer):
     vars(step)["hooked"] = True
 
     def _synchronize_for_step(self, has_new_gradients: bool, *, has_closure: bool) -> None:
+        # GradScaler sets this attribute during `scaler.step()`, for a fused optimizer.
         if has_new_gradients and hasattr(self, "found_inf"):
             raise bad_value(
                 "GradScaler has seen only this rank's gradients; call optimizer.synchronize()"
@@ -126,7 +132,7 @@ class _Distributed(torch.optim.Optimizer):
         self.synchronize()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """The groups stay the same objects: a scheduler may hold them, by the plain optimizer."""
+        """Keeps the same `param_groups` objects, which a scheduler may share with this one."""
         groups = self.param_groups
         super().load_state_dict(state_dict)
         for group, loaded in zip(groups, self.param_groups, strict=True):

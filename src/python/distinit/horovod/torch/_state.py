@@ -51,6 +51,8 @@ def broadcast_optimizer_state(
     optimizer: torch.optim.Optimizer, root_rank: int, model: torch.nn.Module | None = None
 ) -> None:
     """Gives every rank `root_rank`'s state and options. `model` is not needed."""
+    # The other ranks may have no state yet. So the root first sends the structure of its state,
+    # with tensors that have no data, and then the tensors' values.
     is_root = rank() == root_rank
     state = optimizer.state_dict() if is_root else None
     forms = _pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), state)

@@ -2,7 +2,7 @@
 
 #include "device/kernels.hpp"
 
-// A launch on the host: its threads run one by one.
+// Runs a launch of the GPU kernels on the CPU, one thread after another.
 
 namespace distinit::detail::device {
 

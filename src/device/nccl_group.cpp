@@ -1,4 +1,4 @@
-// What ranks tell each other before NCCL starts.
+// Implements `NcclGroup`: what ranks tell each other over MPI before they start NCCL.
 
 #include <algorithm>
 #include <array>
@@ -13,7 +13,7 @@
 namespace distinit::detail::device {
 namespace {
 
-Task meet_in_group(Channel& channel, std::string own, Failure failure, std::string& all) {
+Task allgather_in_group(Channel& channel, std::string own, Failure failure, std::string& all) {
   const Call call{
       .kind = "the start of NCCL", .failure = failure.message, .failure_kind = failure.kind};
   Buffer sent;
@@ -24,8 +24,9 @@ Task meet_in_group(Channel& channel, std::string own, Failure failure, std::stri
   all.assign(reinterpret_cast<const char*>(received.bytes.data()), received.bytes.size());
 }
 
-/// A message's operation outlives a fault, so MPI may use this task's frame.
-Task meet_as_pair(Queue& queue, int rank, std::string own, Failure failure, std::string& all) {
+/// `rank` is 0 for the sender and 1 for the receiver. MPI may use this task's local variables as
+/// buffers, because a message's task is not destroyed after a fault.
+Task allgather_in_pair(Queue& queue, int rank, std::string own, Failure failure, std::string& all) {
   struct Header {
     std::size_t bytes;
     bool has_failed;
@@ -36,7 +37,7 @@ Task meet_as_pair(Queue& queue, int rank, std::string own, Failure failure, std:
   texts[rank] = failure.message.empty() ? std::move(own) : with_own_name(failure.message);
   headers[rank] = {texts[rank].size(), !failure.message.empty(), failure.kind};
 
-  // Data moves only from the sender on this queue, so the answers take the tag of its header.
+  // This queue carries data only from the sender, so the receiver uses the tag of its header.
   const int own_tag = rank == 0 ? tags::point_to_point : tags::receive_header;
   const int their_tag = rank == 0 ? tags::receive_header : tags::point_to_point;
   queue.send(queue.peer, own_tag, std::as_bytes(std::span(&headers[rank], 1)));
@@ -85,36 +86,36 @@ GpuReport own_report(const Context& dist) {
 
 }  // namespace
 
-Party party_of(Job& job, Channel& channel) {
+NcclGroup nccl_group_of(Job& job, Channel& channel) {
   return {&job, channel.host_map(), channel.rank(),
           [&channel](std::string own, Failure failure, std::string& all) {
-            return meet_in_group(channel, std::move(own), std::move(failure), all);
+            return allgather_in_group(channel, std::move(own), std::move(failure), all);
           }};
 }
 
-Party party_of(Job& job, Queue& messages, bool is_sending) {
+NcclGroup nccl_group_of(Job& job, Queue& messages, bool is_sending) {
   const int rank = is_sending ? 0 : 1;
   std::array<int, 2> ends{};
   ends[rank] = messages.members->rank;
   ends[1 - rank] = messages.peer;
   return {&job, messages.members->host_map.subset(ends), rank,
           [&messages, rank](std::string own, Failure failure, std::string& all) {
-            return meet_as_pair(messages, rank, std::move(own), std::move(failure), all);
+            return allgather_in_pair(messages, rank, std::move(own), std::move(failure), all);
           }};
 }
 
-Task survey(const Party& party, GpuInventory& inventory) {
+Task collect_inventory(const NcclGroup& group, GpuInventory& inventory) {
   GpuReport own;
-  const Failure failure = failure_of([&] { own = own_report(Context(*party.job)); });
+  const Failure failure = failure_of([&] { own = own_report(Context(*group.job)); });
   std::string all;
-  Task meeting = party.meet(own.to_text() + '\0', failure, all);
-  co_await std::move(meeting);
+  Task exchange = group.allgather(own.to_text() + '\0', failure, all);
+  co_await std::move(exchange);
 
   all.pop_back();
   std::vector<GpuReport> reports;
   for (const std::string_view text : split(all, '\0'))
     reports.push_back(GpuReport::from_text(text));
-  inventory = make_inventory(reports, party.host_map);
+  inventory = make_inventory(reports, group.host_map);
 }
 
 }  // namespace distinit::detail::device

@@ -1,14 +1,16 @@
+#pragma once
+
 #include <cstring>
 #include <new>
 
-#include "device/gpu.hpp"
-#include "device/host_kernels.hpp"
-#include "support/immortal.hpp"
+#include "device/plugin.hpp"
 
 namespace distinit::detail::device {
-namespace {
 
-class HostDriver final : public Driver {
+/// The `Driver` of a rank that has no GPU, which calls `distinit::cuda` with host memory. It
+/// allocates and copies at once, so its streams and events have nothing to do. It runs no kernels,
+/// because such a rank adds its values with the host's code.
+class NoGpuDriver : public Driver {
  public:
   std::optional<int> current_device() override { return std::nullopt; }
   void select_device(int /*ordinal*/) override {}
@@ -46,16 +48,12 @@ class HostDriver final : public Driver {
   bool is_done(EventHandle /*event*/) override { return true; }
   void wait(EventHandle /*event*/) override {}
 
-  void launch(const ReduceTable& table, unsigned blocks, Stream /*stream*/) override {
-    run_on_host(table, blocks);
+  void launch(const ReduceTable& /*table*/, unsigned /*blocks*/, Stream /*stream*/) override {
+    throw GpuError("cannot launch a kernel without a GPU");
   }
-  void launch(const HashTable& table, unsigned blocks, Stream /*stream*/) override {
-    run_on_host(table, blocks);
+  void launch(const HashTable& /*table*/, unsigned /*blocks*/, Stream /*stream*/) override {
+    throw GpuError("cannot launch a kernel without a GPU");
   }
 };
-
-}  // namespace
-
-Driver& host_driver() { return immortal<HostDriver>(); }
 
 }  // namespace distinit::detail::device

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "gradients/early_sum.hpp"
+#include "reduce/layout.hpp"
+#include "reduce/tree.hpp"
+
+namespace distinit::detail {
+
+/// What a `GradientReducer` shares with its executors.
+struct GradientSumInfo {
+  GradientSumInfo(const Group& ranks, int leaf_count, bool wants_overlap, Label name);
+
+  /// The result refers to this object and to `arguments`.
+  [[nodiscard]] Call call(std::string_view arguments) const;
+  /// The arguments of the call that sums the gradients. They differ if the ranks' layouts do.
+  [[nodiscard]] std::string describe() const;
+  /// Opens the collective `start`, and finds out whether all ranks have the same layout.
+  Task compare_layouts(Channel& channel, const Call& start, bool& are_equal) const;
+
+  Group group;
+  int leaves;
+  LeafSpan own;
+  bool overlap;
+  StoredLabel label;
+  SumLayout layout;
+};
+
+/// The part of a gradient sum that differs between host memory and a GPU.
+///
+/// `GradientReducer` decides what happens and when. An executor owns the memory, runs the additions
+/// and hashes, and moves the data between ranks. The host does each piece of work at once; a GPU
+/// collects the work, and queues it on the framework's `stream` in few launches. The reducer makes
+/// one call at a time. An `index` is a gradient's number in the layout, and null values mean zeros.
+class GradientExecutor {
+ public:
+  /// Allocates device memory from the framework, for work on its current stream.
+  using Allocate = std::function<std::shared_ptr<void>(std::size_t bytes)>;
+
+  virtual ~GradientExecutor() = default;
+
+  [[nodiscard]] virtual Packing packing() const = 0;
+  /// Whether the program has asked for overlap, and this executor has any waiting to hide.
+  [[nodiscard]] virtual bool overlaps() const = 0;
+
+  /// Allocates the step's memory.
+  virtual void prepare(bool has_new_layout, const Allocate& allocate) = 0;
+  /// May be collective. Returns false, on all ranks, if it finds that their layouts differ.
+  [[nodiscard]] virtual bool begin_step(void* stream) = 0;
+
+  /// Throws if this executor cannot read these gradients.
+  virtual void require_accessible(std::span<const void* const> /*gradients*/) const {}
+  /// Adds one gradient of `leaf` to the rank's partial sums, at the latest by the next `flush`.
+  virtual void add(int leaf, std::size_t index, const void* values, void* stream) = 0;
+  virtual void flush() {}
+
+  /// Collective. Sums these ranges of the ranks' partial sums into the totals, and waits.
+  virtual void sum(std::span<const SumLayout::Range> ranges) = 0;
+  /// Returns each gradient's total, by index. A total is not overwritten while anyone holds it.
+  [[nodiscard]] virtual std::vector<std::shared_ptr<void>> lend_totals() = 0;
+
+  // The remaining members serve overlap.
+
+  /// Collective. Starts to sum all buckets into the totals, and does not wait.
+  [[nodiscard]] virtual std::unique_ptr<EarlySum> start_early_sum(const Call& call) = 0;
+  /// Lets `sum` read the first `ready` gradients of the layout's order, which have been added.
+  virtual void release(EarlySum& sum, std::size_t ready, void* stream) = 0;
+  /// Adds a gradient of the rank's last leaf, remembers its hash, and then calls `release`.
+  virtual void send(EarlySum& sum, std::size_t index, const void* values, std::size_t ready,
+                    void* stream) = 0;
+  /// Hashes the gradients that were `sent` once more. `gradients` holds all of them, by index.
+  virtual void hash_again(std::span<const std::size_t> sent, std::span<const void* const> gradients,
+                          void* stream) = 0;
+  /// By index. An entry is not zero if that gradient's two hashes differ.
+  [[nodiscard]] virtual std::span<const std::uint64_t> hash_differences() = 0;
+};
+
+/// `info` must outlive the executor.
+[[nodiscard]] std::unique_ptr<GradientExecutor> make_host_executor(const GradientSumInfo& info);
+/// Collective. Returns null, after a warning, if NCCL cannot serve the group.
+[[nodiscard]] std::unique_ptr<GradientExecutor> make_device_executor(const GradientSumInfo& info);
+
+}  // namespace distinit::detail

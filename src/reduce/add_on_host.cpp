@@ -1,0 +1,61 @@
+#include "reduce/add_on_host.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "reduce/reduction.hpp"
+#include "support/copies.hpp"
+
+namespace distinit::detail {
+namespace {
+
+/// Runs `merge` for `count` elements from number `first` on. `values` are the new leaf's, and wide.
+void merge_wide_values(const Merge& merge, const Reduction& reduction, const std::byte* values,
+                       std::size_t first, std::size_t count, bool fits_cache) {
+  const std::size_t offset = first * reduction.wide_bytes();
+  std::byte* const result = pointer_to<std::byte>(merge.result.address) + offset;
+  const std::size_t earlier = merge.inputs.size() - 1;
+  if (earlier == 0) {
+    const std::span bytes(values, count * reduction.wide_bytes());
+    if (!fits_cache) return copy_non_temporal(bytes, result);
+    std::ranges::copy(bytes, result);
+    return;
+  }
+  std::array<const std::byte*, deepest_stack> inputs;
+  for (std::size_t i = 0; i < earlier; ++i)
+    inputs[i] = pointer_to<std::byte>(merge.inputs[i].address) + offset;
+  inputs[earlier] = values;
+  // All merges follow the last input, which gives a + (b + (c + leaf)).
+  std::array<std::uint8_t, deepest_stack> merges{};
+  merges[earlier] = static_cast<std::uint8_t>(earlier);
+  reduction.reduce(std::span(inputs).first(earlier + 1), merges, result, count);
+}
+
+}  // namespace
+
+void add_on_host(LeafStack& stack, int leaf, std::size_t tensor, const void* values) {
+  const Merge& merge = stack.merge_for(leaf, tensor, values);
+  const Reduction reduction(merge.dtype, Op::sum);
+  const std::size_t count = merge.elements;
+  const bool fits_cache = stack.layout().partial_bytes() <= largest_cached_bytes;
+
+  // The ranks sum the padding too, where leftover subnormal numbers would be slow.
+  std::fill_n(pointer_to<std::byte>(merge.result.from(count, merge.dtype).address),
+              (stack.layout().padded(count) - count) * reduction.wide_bytes(), std::byte{0});
+
+  const auto* const bytes = static_cast<const std::byte*>(values);
+  if (bytes != nullptr && !reduction.widens())
+    return merge_wide_values(merge, reduction, bytes, 0, count, fits_cache);
+
+  // Zeros and 16-bit values go through a small block that stays in the first-level cache.
+  alignas(64) std::array<std::byte, 8192> block{};
+  const std::size_t longest = block.size() / reduction.wide_bytes();
+  for (std::size_t done = 0; done < count; done += longest) {
+    const std::size_t length = std::min(longest, count - done);
+    if (bytes != nullptr)
+      reduction.widen(bytes + done * reduction.element_bytes(), block.data(), length);
+    merge_wide_values(merge, reduction, block.data(), done, length, fits_cache);
+  }
+}
+
+}  // namespace distinit::detail
