@@ -52,7 +52,7 @@ void GradientReducer::prepare(std::span<const GradientForm> forms,
   if (is_new) {
     info_.layout = SumLayout(forms, executor_->packing());
     info_.layout.use_reverse_order();
-    arrivals_ = Arrivals(forms.size());
+    arrivals_ = ArrivalTracker(forms.size());
     layout_owner_ = executor_;
   }
   executor_->prepare(is_new, allocate);
@@ -139,7 +139,7 @@ std::vector<std::shared_ptr<void>> GradientReducer::finish_early_sum() {
 
   std::vector<bool> has_changed(positions.size());
   for (std::size_t index = 0; index < positions.size(); ++index) {
-    has_changed[index] = positions[index] == Arrivals::changed;
+    has_changed[index] = positions[index] == ArrivalTracker::changed;
     // Every rank adds it again, since the first total has overwritten the last partial sum.
     if (has_changed[index] && has_leaves)
       executor_->add(info_.own.last - 1, index, last_gradients_[index], last_stream_);

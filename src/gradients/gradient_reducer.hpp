@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "gradients/arrivals.hpp"
+#include "gradients/arrival_tracker.hpp"
 #include "gradients/executor.hpp"
 
 namespace distinit::detail {
@@ -76,7 +76,7 @@ class GradientReducer {
 
   // The remaining members serve overlap.
   std::unique_ptr<EarlySum> early_sum_;
-  Arrivals arrivals_;
+  ArrivalTracker arrivals_;
   /// The indices of the gradients that were sent early in this step.
   std::vector<std::size_t> sent_;
   /// How many gradients at the start of the layout's order have been added.

@@ -1,10 +1,10 @@
-#include "gradients/arrivals.hpp"
+#include "gradients/arrival_tracker.hpp"
 
 #include <algorithm>
 
 namespace distinit::detail {
 
-void Arrivals::begin_step() {
+void ArrivalTracker::begin_step() {
   last_position_ = 0;
   for (Gradient& gradient : gradients_) {
     gradient.writes = 0;
@@ -13,7 +13,7 @@ void Arrivals::begin_step() {
   }
 }
 
-bool Arrivals::arrive(std::size_t index) {
+bool ArrivalTracker::arrive(std::size_t index) {
   Gradient& gradient = gradients_[index];
   if (++gradient.writes != gradient.usual_writes || gradient.is_edited) return false;
   gradient.was_sent = true;
@@ -21,7 +21,7 @@ bool Arrivals::arrive(std::size_t index) {
   return true;
 }
 
-void Arrivals::learn(std::size_t index, bool has_changed) {
+void ArrivalTracker::learn(std::size_t index, bool has_changed) {
   Gradient& gradient = gradients_[index];
   if (!gradient.was_sent) {
     // A micro-batch without any backward pass tells us nothing about the order.
@@ -33,7 +33,7 @@ void Arrivals::learn(std::size_t index, bool has_changed) {
   gradient.usual_writes = std::max(gradient.usual_writes, gradient.writes);
 }
 
-std::vector<std::uint32_t> Arrivals::positions() const {
+std::vector<std::uint32_t> ArrivalTracker::positions() const {
   std::vector<std::uint32_t> positions(gradients_.size());
   std::ranges::transform(gradients_, positions.begin(), &Gradient::position);
   return positions;

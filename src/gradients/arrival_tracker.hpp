@@ -12,12 +12,12 @@ namespace distinit::detail {
 /// Autograd may write a gradient several times, and the program may change it afterwards, as
 /// clipping does. This class learns both habits from earlier steps. It also records the order in
 /// which the gradients arrive, which becomes the order in which the next step sends them.
-class Arrivals {
+class ArrivalTracker {
  public:
   /// The position of a gradient that changed after it had been sent. It sorts behind all others.
   static constexpr std::uint32_t changed = std::numeric_limits<std::uint32_t>::max();
 
-  explicit Arrivals(std::size_t gradients = 0) : gradients_(gradients) {}
+  explicit ArrivalTracker(std::size_t gradients = 0) : gradients_(gradients) {}
 
   void begin_step();
 
