@@ -97,7 +97,7 @@ void plan_rank(PlannedRank& rank, const SumTopology& topology, std::size_t eleme
   stack.place(address_of(rank.partials.data()), address_of(rank.total.data()));
   for (int leaf = own.first; leaf < own.last; ++leaf) {
     const Bytes values = made_up_values<T>(1, leaf, elements);
-    launch(emulated_gpu(), {&stack.merge_for(leaf, 0, values.data()), 1}, nullptr);
+    launch(emulated_gpu(), std::array{stack.merge_for(leaf, 0, values.data())}, nullptr);
   }
 
   const Segment segment = stack.segment_of(layout[0]);

@@ -100,7 +100,7 @@ Task PlanRunner::run(Plan plan, Gate gate) {
     }
     if (round >= rounds_in_flight)
       co_await until([&] { return is_over(round - rounds_in_flight); });
-    // This round sends the results of that round's merges, and overwrites their inputs.
+    // These moves send the results of the merges two rounds ago, and overwrite their inputs.
     if (round >= 2) merged(round - 2).precede(moving_);
 
     bool needs_nccl = false;

@@ -48,7 +48,7 @@ void TreeSum::add_leaf(int leaf, Stream stream) {
   refuse_in_child("cuda::TreeSum::add");
   if (gpu_->dist().gpus().empty()) {
     for (std::size_t i = 0; i < tensors().size(); ++i)
-      add_on_host(stack_, leaf, i, tensors()[i].data);
+      add_on_host(stack_, Reduction(dtype_, Op::sum), leaf, i, tensors()[i].data);
     return;
   }
   const DeviceGuard current(gpu_->dist());

@@ -91,7 +91,7 @@ class HostExecutor final : public GradientExecutor {
 
   void add(int leaf, std::size_t index, const void* values, void* /*stream*/) override {
     const ScopedFloatMode mode(float_mode_);
-    add_on_host(stack_, leaf, index, values);
+    add_on_host(stack_, Reduction(layout_.forms()[index].dtype, Op::sum), leaf, index, values);
   }
 
   void sum(std::span<const SumLayout::Range> ranges) override {

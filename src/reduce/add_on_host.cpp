@@ -3,18 +3,16 @@
 #include <algorithm>
 #include <array>
 
-#include "reduce/reduction.hpp"
 #include "support/copies.hpp"
 
 namespace distinit::detail {
 namespace {
 
-/// Runs `merge` for `count` elements from number `first` on. `values` are the new leaf's, and wide.
+/// Adds `count` wide `values` of the new leaf, which belong `offset` bytes into each buffer.
 void merge_wide_values(const Merge& merge, const Reduction& reduction, const std::byte* values,
-                       std::size_t first, std::size_t count, bool fits_cache) {
-  const std::size_t offset = first * reduction.wide_bytes();
+                       std::size_t offset, std::size_t count, bool fits_cache) {
   std::byte* const result = pointer_to<std::byte>(merge.result.address) + offset;
-  const std::size_t earlier = merge.inputs.size() - 1;
+  const std::size_t earlier = merge.inputs.size();
   if (earlier == 0) {
     const std::span bytes(values, count * reduction.wide_bytes());
     if (!fits_cache) return copy_non_temporal(bytes, result);
@@ -33,19 +31,24 @@ void merge_wide_values(const Merge& merge, const Reduction& reduction, const std
 
 }  // namespace
 
-void add_on_host(LeafStack& stack, int leaf, std::size_t tensor, const void* values) {
-  const Merge& merge = stack.merge_for(leaf, tensor, values);
-  const Reduction reduction(merge.dtype, Op::sum);
-  const std::size_t count = merge.elements;
-  const bool fits_cache = stack.layout().partial_bytes() <= largest_cached_bytes;
+void add_on_host(LeafStack& stack, const Reduction& reduction, int leaf, std::size_t tensor,
+                 const void* values) {
+  const SumLayout& layout = stack.layout();
+  const std::size_t count = layout[tensor].elements;
+  const Merge& merge = stack.host_merge_for(leaf);
+  const std::size_t offset = layout[tensor].total_offset;
+  const bool fits_cache = layout.partial_bytes() <= largest_cached_bytes;
 
   // The ranks sum the padding too, where leftover subnormal numbers would be slow.
-  std::fill_n(pointer_to<std::byte>(merge.result.from(count, merge.dtype).address),
-              (stack.layout().padded(count) - count) * reduction.wide_bytes(), std::byte{0});
+  if (const std::size_t padding = layout.padded(count) - count) {
+    std::fill_n(
+        pointer_to<std::byte>(merge.result.address) + offset + count * reduction.wide_bytes(),
+        padding * reduction.wide_bytes(), std::byte{0});
+  }
 
   const auto* const bytes = static_cast<const std::byte*>(values);
   if (bytes != nullptr && !reduction.widens())
-    return merge_wide_values(merge, reduction, bytes, 0, count, fits_cache);
+    return merge_wide_values(merge, reduction, bytes, offset, count, fits_cache);
 
   // Zeros and 16-bit values go through a small block that stays in the first-level cache.
   alignas(64) std::array<std::byte, 8192> block{};
@@ -54,7 +57,8 @@ void add_on_host(LeafStack& stack, int leaf, std::size_t tensor, const void* val
     const std::size_t length = std::min(longest, count - done);
     if (bytes != nullptr)
       reduction.widen(bytes + done * reduction.element_bytes(), block.data(), length);
-    merge_wide_values(merge, reduction, block.data(), done, length, fits_cache);
+    merge_wide_values(merge, reduction, block.data(), offset + done * reduction.wide_bytes(),
+                      length, fits_cache);
   }
 }
 

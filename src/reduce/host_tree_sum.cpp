@@ -14,17 +14,17 @@ HostTreeSum::HostTreeSum(const Group& group, DType dtype, int leaves,
       reducer_(channel_of(group), leaves) {}
 
 std::byte* HostTreeSum::reserve_memory() {
+  if (bottom_ != nullptr) return bottom_;
   // A rank without leaves has an empty stack, but may need a buffer for the total.
-  auto* const memory =
-      memory_.room_for<std::byte>(std::max(stack_.bytes(), layout_.partial_bytes()));
-  stack_.place(address_of(memory), /*totals=*/0);
-  return memory;
+  bottom_ = memory_.room_for<std::byte>(std::max(stack_.bytes(), layout_.partial_bytes()));
+  stack_.place(address_of(bottom_), /*totals=*/0);
+  return bottom_;
 }
 
 void HostTreeSum::add_leaf(int leaf, void* /*stream*/) {
   reserve_memory();
   for (std::size_t i = 0; i < tensors().size(); ++i)
-    add_on_host(stack_, leaf, i, tensors()[i].data);
+    add_on_host(stack_, reduction_, leaf, i, tensors()[i].data);
 }
 
 Work HostTreeSum::start_finish(const Call& call, Mode mode, void* /*stream*/) {

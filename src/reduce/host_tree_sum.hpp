@@ -27,6 +27,7 @@ class HostTreeSum final : public AnyTreeSum {
   Reduction reduction_;
   Reducer reducer_;
   Buffer memory_;
+  std::byte* bottom_ = nullptr;
 };
 
 }  // namespace distinit::detail

@@ -33,10 +33,6 @@ void SumLayout::sort_by(std::span<const std::uint32_t> keys) {
   lay_out();
 }
 
-std::size_t SumLayout::padded(std::size_t elements) const {
-  return (elements + packing_.alignment - 1) / packing_.alignment * packing_.alignment;
-}
-
 void SumLayout::lay_out() {
   struct Bucket {
     DType dtype;

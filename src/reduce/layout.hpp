@@ -18,7 +18,7 @@ struct GradientForm {
 
 /// How a `SumLayout` arranges its tensors. None of these choices affects the bits of a sum.
 struct Packing {
-  /// Each tensor starts at a multiple of this many elements.
+  /// Each tensor starts at a multiple of this many elements, which is a power of two.
   std::size_t alignment = 1;
   /// A bucket takes no further tensor once it has this size.
   std::size_t bucket_bytes = SIZE_MAX;
@@ -70,7 +70,9 @@ class SumLayout {
   [[nodiscard]] std::size_t partial_bytes() const { return partial_bytes_; }
   [[nodiscard]] std::size_t total_bytes() const { return total_bytes_; }
   /// Rounds a number of elements up to the alignment.
-  [[nodiscard]] std::size_t padded(std::size_t elements) const;
+  [[nodiscard]] std::size_t padded(std::size_t elements) const {
+    return (elements + packing_.alignment - 1) & ~(packing_.alignment - 1);
+  }
   /// A hash of the tensors' forms and their order, by which ranks compare their layouts.
   [[nodiscard]] std::uint64_t hash() const { return hash_; }
 

@@ -34,6 +34,7 @@ std::size_t LeafStack::bytes() const {
 void LeafStack::place(Address memory, Address totals) {
   memory_ = memory;
   totals_ = totals;
+  host_merge_leaf_ = -1;
   host_partials_.clear();
   for (const LeafSpan subtree : final_subtrees_) {
     const Partial start = partial_of({}, subtree, host_partials_.size());
@@ -41,22 +42,30 @@ void LeafStack::place(Address memory, Address totals) {
   }
 }
 
-const Merge& LeafStack::merge_for(int leaf, std::size_t tensor, const void* values) {
+Merge LeafStack::merge_for(int leaf, std::size_t tensor, const void* values) const {
+  const auto [dtype, elements] = layout_->forms()[tensor];
+  Merge merge{dtype, Op::sum, {}, {}, elements};
+  find_partials(leaf, (*layout_)[tensor], merge);
+  merge.inputs.push_back({address_of(values), {leaf, leaf + 1}});
+  return merge;
+}
+
+const Merge& LeafStack::host_merge_for(int leaf) {
+  if (leaf != host_merge_leaf_) find_partials(leaf, {}, host_merge_);
+  host_merge_leaf_ = leaf;
+  return host_merge_;
+}
+
+void LeafStack::find_partials(int leaf, const SumLayout::Range& range, Merge& merge) const {
   // Find the subtree that ends with this leaf, which becomes the top of the stack.
   std::size_t depth = 0;
   LeafSpan top = first_subtree_of({own_.first, leaf + 1}, leaves_);
   for (; top.last <= leaf; ++depth) top = first_subtree_of({top.last, leaf + 1}, leaves_);
 
-  const SumLayout::Range& range = (*layout_)[tensor];
-  merge_.dtype = layout_->forms()[tensor].dtype;
-  merge_.op = Op::sum;
-  merge_.elements = range.elements;
-  merge_.result = partial_of(range, top, depth);
-  merge_.inputs.clear();
-  for (int first = top.first; first < leaf; first = merge_.inputs.back().leaves.last)
-    merge_.inputs.push_back(partial_of(range, first_subtree_of({first, leaf}, leaves_), depth++));
-  merge_.inputs.push_back({address_of(values), {leaf, leaf + 1}});
-  return merge_;
+  merge.result = partial_of(range, top, depth);
+  merge.inputs.clear();
+  for (int first = top.first; first < leaf; first = merge.inputs.back().leaves.last)
+    merge.inputs.push_back(partial_of(range, first_subtree_of({first, leaf}, leaves_), depth++));
 }
 
 Segment LeafStack::segment_of(const SumLayout::Range& range) const {

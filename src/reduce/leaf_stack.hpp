@@ -37,18 +37,25 @@ class LeafStack {
   /// Gives the stack that memory, and the buffer of totals.
   void place(Address memory, Address totals);
 
-  /// The merge that adds one tensor of `leaf`. Null `values` mean zeros. The result is valid until
-  /// the next call.
-  [[nodiscard]] const Merge& merge_for(int leaf, std::size_t tensor, const void* values);
-
+  /// The merge that adds one tensor of `leaf`. Null `values` mean zeros.
+  [[nodiscard]] Merge merge_for(int leaf, std::size_t tensor, const void* values) const;
   /// What the ranks must reduce for `range`, once this rank has added all its leaves.
   [[nodiscard]] Segment segment_of(const SumLayout::Range& range) const;
-  /// The starts of those partial sums' buffers, for a layout that widens, in host memory.
+
+  // In a layout that widens, a tensor has the same offset in every buffer. So the host needs only
+  // the starts of the buffers, which these two return without allocating.
+
+  /// The earlier partial sums that `leaf` is merged with, and the result. Valid until the next
+  /// call.
+  [[nodiscard]] const Merge& host_merge_for(int leaf);
+  /// The partial sums after the last leaf.
   [[nodiscard]] std::span<const std::byte* const> host_partials() const { return host_partials_; }
 
  private:
   [[nodiscard]] bool last_fits_totals(DType dtype) const;
   [[nodiscard]] std::size_t buffer_bytes() const;
+  /// Sets the result of `merge`, and its inputs other than the leaf itself.
+  void find_partials(int leaf, const SumLayout::Range& range, Merge& merge) const;
   /// `depth` is the position of `subtree` on the stack.
   [[nodiscard]] Partial partial_of(const SumLayout::Range& range, LeafSpan subtree,
                                    std::size_t depth) const;
@@ -66,8 +73,9 @@ class LeafStack {
 
   Address memory_ = 0;
   Address totals_ = 0;
-  /// These two are members so that a steady step allocates nothing.
-  Merge merge_{};
+  Merge host_merge_{};
+  /// The leaf that `host_merge_` describes, or -1.
+  int host_merge_leaf_ = -1;
   std::vector<const std::byte*> host_partials_;
 };
 

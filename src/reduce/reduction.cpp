@@ -157,12 +157,14 @@ void Reduction::widen(const std::byte* values, std::byte* wide, std::size_t coun
 }
 
 void Reduction::narrow(const std::byte* wide, std::byte* values, std::size_t count) const {
-  const auto* const floats = reinterpret_cast<const float*>(wide);
-  if (dtype_ == DType::float16)
-    return narrow_each(floats, reinterpret_cast<Float16*>(values), count);
-  if (dtype_ == DType::bfloat16)
-    return narrow_each(floats, reinterpret_cast<BFloat16*>(values), count);
-  std::copy_n(wide, count * element_bytes_, values);
+  with_reduced_type(dtype_, [&]<class T>(T /*type*/) {
+    if constexpr (Summable<T>) {
+      // Even for float and double, this loop is faster than memcpy on data that is not cached.
+      narrow_each(reinterpret_cast<const Wide<T>*>(wide), reinterpret_cast<T*>(values), count);
+    } else {
+      std::copy_n(wide, count * element_bytes_, values);
+    }
+  });
 }
 
 }  // namespace distinit::detail
