@@ -9,7 +9,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/bin)
 
 include(register.cmake)
 add_subdirectory(support)
-add_subdirectory(stand_ins)
+add_subdirectory(mocks)
 add_subdirectory(programs)
 
 # The library, the commands and the programs above are what is sanitized. Catch2's macros would take

@@ -30,7 +30,7 @@ FLAGS_WITH_A_VALUE = ("-isystem", "-include")
 # These change what the headers mean, so files that differ in them cannot share a unit.
 SEPARATING_FLAGS = ("-m", "-include")
 # The time for CLI11's header grows with the size of its unit, and Catch2's runner must come first.
-# The stand-in driver declares CUDA's functions without cuda.h.
+# The mock driver declares CUDA's functions without cuda.h.
 KEPT_APART = re.compile(
     r'^#include <CLI/|^#define CATCH_CONFIG|^#include "cuda_driver.hpp"', re.MULTILINE
 )

@@ -1,4 +1,4 @@
-# The probes and the sum tests check whatever CUDA they find: here the stand-ins, and through
+# The probes and the sum tests check whatever CUDA they find: here the mocks, and through
 # scripts/gpu-check a real GPU.
 
 add_executable(driver_probe driver_probe.cpp)
@@ -7,16 +7,16 @@ target_link_libraries(driver_probe PRIVATE distinit distinit_internal)
 add_executable(gpu_driver_test driver_test.cpp)
 target_link_libraries(gpu_driver_test PRIVATE distinit_test_main)
 distinit_add_catch_tests(gpu_driver_test driver_test.cpp)
-add_dependencies(gpu_driver_test driver_probe stand_in_nvidia-ml stand_in_cuda)
+add_dependencies(gpu_driver_test driver_probe mock_nvidia-ml mock_cuda)
 
 if(NOT TARGET distinit_cuda)
-  distinit_add_skipped_tests("built without CUDA" gpu/runtime gpu/stand-in gpu/real)
+  distinit_add_skipped_tests("built without CUDA" gpu/runtime gpu/mock gpu/real)
   return()
 endif()
 enable_language(CUDA)
 
 add_executable(gpu_probe gpu_probe.cpp speed.cpp random.cu)
-# The runtime is the shared one, so that the stand-in can take its place. CMake knows nvcc's C++20
+# The runtime is the shared one, so that the mock can take its place. CMake knows nvcc's C++20
 # flag only from 3.25.2.
 set_target_properties(
   gpu_probe
@@ -33,39 +33,39 @@ distinit_add_catch_tests(gpu_runtime_test runtime_test.cpp)
 
 add_executable(gpu_values_test sum_test.cpp collectives_test.cpp gradients_test.cpp)
 target_link_libraries(gpu_values_test PRIVATE distinit_cuda distinit_rank_test_main)
-add_dependencies(gpu_runtime_test driver_probe gpu_probe gpu_values_test stand_in_nvidia-ml
-                 stand_in_nccl)
+add_dependencies(gpu_runtime_test driver_probe gpu_probe gpu_values_test mock_nvidia-ml
+                 mock_nccl)
 
-set(stand_ins ${PROJECT_BINARY_DIR}/mpi_tests/stand_ins)
+set(mocks ${PROJECT_BINARY_DIR}/mpi_tests/mocks)
 
-# add_sum_test(NAME LAYOUT GPUS [LONG] [VARIABLE...]): the sums, on hosts of GPUS stand-ins each.
+# add_sum_test(NAME LAYOUT GPUS [LONG] [VARIABLE...]): the sums, on hosts of GPUS mocks each.
 function(add_sum_test name layout gpus)
   set(variables ${ARGN})
   set(length ${ARGN})
   list(FILTER variables EXCLUDE REGEX ^LONG$)
   list(FILTER length INCLUDE REGEX ^LONG$)
   distinit_add_test(
-    gpu/stand-in/${name}:${layout} ${length}
-    COMMAND $<TARGET_FILE:launch> ${layout} env LD_LIBRARY_PATH=${stand_ins}/nvml:${stand_ins}/cuda
-            STAND_IN_GPUS=${gpus} ${variables} $<TARGET_FILE:gpu_values_test>)
+    gpu/mock/${name}:${layout} ${length}
+    COMMAND $<TARGET_FILE:launch> ${layout} env LD_LIBRARY_PATH=${mocks}/nvml:${mocks}/cuda
+            MOCK_GPUS=${gpus} ${variables} $<TARGET_FILE:gpu_values_test>)
 endfunction()
 
 add_sum_test(sum 1 4)
 add_sum_test(sum 3 4 LONG DISTINIT_GPU_VISIBILITY=select)
-add_sum_test(sum-with-an-old-nccl 2+1 4 STAND_IN_NCCL_VERSION=22105)
+add_sum_test(sum-with-an-old-nccl 2+1 4 MOCK_NCCL_VERSION=22105)
 add_sum_test(sum-on-shared-gpus 3 2 DISTINIT_GPU_OVERFLOW=share)
 add_sum_test(sum-beside-a-cpu 2 1)
 distinit_add_test(
-  gpu/stand-in/circle:3
-  COMMAND $<TARGET_FILE:launch> 3 env LD_LIBRARY_PATH=${stand_ins}/nvml:${stand_ins}/cuda
-          STAND_IN_ONE_QUEUE=1 $<TARGET_FILE:gpu_values_test> [circle])
+  gpu/mock/circle:3
+  COMMAND $<TARGET_FILE:launch> 3 env LD_LIBRARY_PATH=${mocks}/nvml:${mocks}/cuda
+          MOCK_ONE_QUEUE=1 $<TARGET_FILE:gpu_values_test> [circle])
 foreach(layout 2 2+1 4 7 3+1+2 3+1+2:round-robin)
   add_sum_test(sum ${layout} 8 LONG)
 endforeach()
 distinit_add_test(
-  gpu/stand-in/sum:stages LONG
-  COMMAND $<TARGET_FILE:launch> ${many_hosts} env LD_LIBRARY_PATH=${stand_ins}/nvml:${stand_ins}/cuda
-          STAND_IN_GPUS=2 $<TARGET_FILE:gpu_values_test> [stages])
+  gpu/mock/sum:stages LONG
+  COMMAND $<TARGET_FILE:launch> ${many_hosts} env LD_LIBRARY_PATH=${mocks}/nvml:${mocks}/cuda
+          MOCK_GPUS=2 $<TARGET_FILE:gpu_values_test> [stages])
 
 # It fails if a register spills, or a thread uses local memory.
 distinit_kernels_command(compile ${CMAKE_CURRENT_BINARY_DIR}/all.fatbin 80-real 86-real 89-real

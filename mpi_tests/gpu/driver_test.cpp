@@ -2,8 +2,8 @@
 
 #include <fmt/format.h>
 
-#include "gpu/stand_in_job.hpp"
-#include "stand_ins/machine.hpp"
+#include "gpu/mock_job.hpp"
+#include "mocks/machine.hpp"
 #include "support/catch.hpp"
 
 namespace distinit::test {
@@ -38,7 +38,7 @@ TEST_CASE("select keeps all GPUs visible, with a context only on the rank's own"
   // In exclusive mode, a stray context would also lock a GPU's owner out.
   const Outcome outcome =
       run_probe("4", {"driver_probe", "report"},
-                {"DISTINIT_GPU_VISIBILITY=select", "STAND_IN_COMPUTE_MODES=3,3,3,3"});
+                {"DISTINIT_GPU_VISIBILITY=select", "MOCK_COMPUTE_MODES=3,3,3,3"});
   INFO(outcome);
   CHECK(outcome.status == 0);
   for (int rank = 0; rank < 4; ++rank) CHECK_THAT(outcome.out, contains(selected(rank, rank)));
@@ -55,8 +55,8 @@ TEST_CASE("select finds a GPU by its UUID") {
   }
   SECTION("where CUDA counts in another order than NVML") {
     const Outcome outcome = run_probe("2", {"driver_probe", "report"},
-                                      {"DISTINIT_GPU_VISIBILITY=select", "STAND_IN_GPUS=2",
-                                       "STAND_IN_NAMES=Slow,Fast", "STAND_IN_CUDA_ORDER=1,0"});
+                                      {"DISTINIT_GPU_VISIBILITY=select", "MOCK_GPUS=2",
+                                       "MOCK_NAMES=Slow,Fast", "MOCK_CUDA_ORDER=1,0"});
     INFO(outcome);
     CHECK_THAT(outcome.out, contains("own 00000000; at its ordinal 00000000; current 00000000;"));
     CHECK_THAT(outcome.out, contains("own 00000001; at its ordinal 00000001; current 00000001;"));
@@ -72,7 +72,7 @@ TEST_CASE("where CUDA ran before dist_init(), the GPU is selected instead, with 
 }
 
 TEST_CASE("where CUDA ran before dist_init(), a rank cannot be left without GPUs") {
-  const Outcome outcome = run_probe("3", {"driver_probe", "early"}, {"STAND_IN_GPUS=2"});
+  const Outcome outcome = run_probe("3", {"driver_probe", "early"}, {"MOCK_GPUS=2"});
   INFO(outcome);
   CHECK(outcome.status != 0);
   CHECK(outcome.out.empty());
@@ -90,7 +90,7 @@ TEST_CASE("an MPI that starts CUDA") {
   }
   SECTION("leads to selecting where the answer needs the exchange") {
     const Outcome outcome = run_probe("2", {"driver_probe", "in-mpi"},
-                                      {"DISTINIT_GPUS=free", "STAND_IN_FREE_MIB=10,9000,20,16000"});
+                                      {"DISTINIT_GPUS=free", "MOCK_FREE_MIB=10,9000,20,16000"});
     INFO(outcome);
     CHECK_THAT(outcome.out, contains("own 00000001; at its ordinal 00000001; current 00000001;"));
     CHECK_THAT(outcome.out, contains("own 00000003; at its ordinal 00000003; current 00000003;"));
@@ -100,7 +100,7 @@ TEST_CASE("an MPI that starts CUDA") {
 
 TEST_CASE("a GPU in prohibited mode is given to no rank") {
   const Outcome outcome =
-      run_probe("2", {"driver_probe", "report"}, {"STAND_IN_COMPUTE_MODES=0,2,0,0"});
+      run_probe("2", {"driver_probe", "report"}, {"MOCK_COMPUTE_MODES=0,2,0,0"});
   INFO(outcome);
   CHECK_THAT(outcome.out, contains(narrowed(0, 0, "")) && contains(narrowed(1, 2, "")));
 }
@@ -108,7 +108,7 @@ TEST_CASE("a GPU in prohibited mode is given to no rank") {
 TEST_CASE("a GPU in exclusive mode cannot be shared") {
   const Outcome outcome =
       run_probe("2", {"driver_probe", "report"},
-                {"DISTINIT_GPU_OVERFLOW=share", "STAND_IN_GPUS=1", "STAND_IN_COMPUTE_MODES=3"});
+                {"DISTINIT_GPU_OVERFLOW=share", "MOCK_GPUS=1", "MOCK_COMPUTE_MODES=3"});
   INFO(outcome);
   CHECK(outcome.status != 0);
   CHECK_THAT(outcome.err, contains("exclusive"));
@@ -116,11 +116,10 @@ TEST_CASE("a GPU in exclusive mode cannot be shared") {
 
 TEST_CASE("select names an exclusive GPU that another process holds") {
   const ScratchFolder locks;
-  const std::string uuid = stand_in::gpu_uuid(1);
-  const Outcome outcome =
-      run(Words{"flock", locks.path(uuid)} + mpirun("2") + Words{test_program("driver_probe")},
-          stand_in_variables(locks) +
-              Words{"DISTINIT_GPU_VISIBILITY=select", "STAND_IN_COMPUTE_MODES=3,3"});
+  const std::string uuid = mock::gpu_uuid(1);
+  const Outcome outcome = run(
+      Words{"flock", locks.path(uuid)} + mpirun("2") + Words{test_program("driver_probe")},
+      mock_variables(locks) + Words{"DISTINIT_GPU_VISIBILITY=select", "MOCK_COMPUTE_MODES=3,3"});
   INFO(outcome);
   CHECK(outcome.status != 0);
   CHECK(outcome.out.empty());
@@ -129,7 +128,7 @@ TEST_CASE("select names an exclusive GPU that another process holds") {
 
 TEST_CASE("a driver that cannot start fails select on every rank") {
   const Outcome outcome = run_probe("2", {"driver_probe", "report"},
-                                    {"DISTINIT_GPU_VISIBILITY=select", "STAND_IN_CUDA_ERROR=803"});
+                                    {"DISTINIT_GPU_VISIBILITY=select", "MOCK_CUDA_ERROR=803"});
   INFO(outcome);
   CHECK(outcome.status != 0);
   CHECK(outcome.out.empty());

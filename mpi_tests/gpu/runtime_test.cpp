@@ -1,15 +1,15 @@
-// distinit::cuda under a real launcher, on the stand-ins for CUDA and NCCL.
+// distinit::cuda under a real launcher, on the mocks for CUDA and NCCL.
 
 #include <fmt/format.h>
 
 #include "device/inventory.hpp"
-#include "gpu/stand_in_job.hpp"
+#include "gpu/mock_job.hpp"
 #include "support/catch.hpp"
 
 namespace distinit::test {
 namespace {
 
-/// The job failed with one message, and within the stand-ins' rules.
+/// The job failed with one message, and within the mocks' rules.
 void check_failure(const Outcome& outcome, const std::string& message) {
   CHECK(outcome.status != 0);
   CHECK_FALSE(outcome.timed_out);
@@ -18,7 +18,7 @@ void check_failure(const Outcome& outcome, const std::string& message) {
 }
 
 TEST_CASE("no rank or thread leaves a context on GPU 0") {
-  const Words variables{"STAND_IN_GPUS=8", "DISTINIT_GPU_VISIBILITY=select"};
+  const Words variables{"MOCK_GPUS=8", "DISTINIT_GPU_VISIBILITY=select"};
   const Outcome outcome = run_probe("8", {"gpu_probe", "threads"}, variables);
   INFO(outcome);
   CHECK(outcome.status == 0);
@@ -67,7 +67,7 @@ TEST_CASE("the memory options reach the pool") {
 }
 
 TEST_CASE("communicators span the ranks that have a GPU, and end with the job") {
-  const GpuOutcome outcome = run_probe("3+1+2", {"gpu_probe", "nccl"}, {"STAND_IN_GPUS=2"});
+  const GpuOutcome outcome = run_probe("3+1+2", {"gpu_probe", "nccl"}, {"MOCK_GPUS=2"});
   INFO(outcome);
   CHECK(outcome.status == 0);
   CHECK_THAT(outcome.out, contains("rank 1: world 1 of 5, sum 13; host 1 of 2, sum 1\n"));
@@ -88,7 +88,7 @@ TEST_CASE("a sum may outlive CUDA") {
 }
 
 TEST_CASE("ranks that share a GPU are named before NCCL starts") {
-  const Words shared{"STAND_IN_GPUS=2", "DISTINIT_GPU_OVERFLOW=share"};
+  const Words shared{"MOCK_GPUS=2", "DISTINIT_GPU_OVERFLOW=share"};
   const GpuOutcome refused = run_probe("3", {"gpu_probe", "nccl"}, shared);
   INFO(refused);
   check_failure(refused, "NCCL needs a GPU for each rank, but ranks 0-1");
@@ -105,7 +105,7 @@ TEST_CASE("ranks that share a GPU are named before NCCL starts") {
 }
 
 TEST_CASE("MIG slices of one GPU sum through the host") {
-  const Words slices{"STAND_IN_MIG_SLICES=2",
+  const Words slices{"MOCK_MIG_SLICES=2",
                      "CUDA_VISIBLE_DEVICES=MIG-00000000-0001,MIG-00000000-0000"};
   const Outcome summed = run_probe("2", {"gpu_probe", "sum"}, slices);
   INFO(summed);
@@ -116,7 +116,7 @@ TEST_CASE("MIG slices of one GPU sum through the host") {
 TEST_CASE("unequal NCCL versions and settings are named before NCCL starts") {
   const ScratchFolder folder;
   const GpuOutcome outcome =
-      run_probe("4", {"gpu_probe", "nccl", "1:STAND_IN_NCCL_VERSION=22105", "2:NCCL_DEBUG=INFO",
+      run_probe("4", {"gpu_probe", "nccl", "1:MOCK_NCCL_VERSION=22105", "2:NCCL_DEBUG=INFO",
                       "3:NCCL_CONF_FILE=" + folder.write("nccl.conf", "NCCL_ALGO=Tree\n")});
   INFO(outcome);
   check_failure(outcome, "NCCL would hang");
@@ -129,7 +129,7 @@ TEST_CASE("unequal NCCL versions and settings are named before NCCL starts") {
 TEST_CASE("sums go through the host, with one warning, where NCCL would hang or is too old") {
   const auto [variable, reason] = GENERATE(table<std::string, std::string>({
       {"1:NCCL_PROTO=LL", "NCCL_PROTO='LL'"},
-      {"1:STAND_IN_NCCL_VERSION=21304", "NCCL is older than 2.14"},
+      {"1:MOCK_NCCL_VERSION=21304", "NCCL is older than 2.14"},
   }));
   const GpuOutcome outcome = run_probe("2", {"gpu_probe", "sum", variable});
   INFO(outcome);
@@ -140,14 +140,13 @@ TEST_CASE("sums go through the host, with one warning, where NCCL would hang or 
 }
 
 TEST_CASE("a sum of 1 GiB on 8 ranks takes at most 16 NCCL groups and 16 launches") {
-  const Outcome outcome =
-      run_probe("8", {"gpu_probe", "sum-calls"}, {"STAND_IN_GPUS=8", "STAND_IN_DRY=1"});
+  const Outcome outcome = run_probe("8", {"gpu_probe", "sum-calls"}, {"MOCK_GPUS=8", "MOCK_DRY=1"});
   INFO(outcome);
   CHECK(occurrences(outcome.out, ": 10 groups, 8 launches\n") == 8);
 }
 
 TEST_CASE("no room for the scratch on one rank is an error on all, which loses nothing") {
-  const Outcome outcome = run_probe("2", {"gpu_probe", "scratch"}, {"STAND_IN_FREE_MIB=16384,5"});
+  const Outcome outcome = run_probe("2", {"gpu_probe", "scratch"}, {"MOCK_FREE_MIB=16384,5"});
   INFO(outcome);
   CHECK(outcome.status == 0);
   CHECK(occurrences(outcome.out, "out of memory (CUDA error 2). Free some") == 2);
@@ -156,13 +155,13 @@ TEST_CASE("no room for the scratch on one rank is an error on all, which loses n
 
 TEST_CASE("a fault on one rank ends the job, and every communicator is aborted") {
   const auto [fault, message] = GENERATE(table<std::string, std::string>({
-      {"1:STAND_IN_CUDA_VERSION=11080", "the driver is for CUDA 11.8, and this distinit needs"},
-      {"1:STAND_IN_CUDA_ERROR=803", "restart the host"},
-      {"1:STAND_IN_COMPUTE_MODES=0,2", "compute mode bars this process"},
-      {"1:STAND_IN_FREE_MIB=16384,0", "bytes on the GPU failed: out of memory"},
-      {"0:STAND_IN_NCCL_FAULT=id-error", "ncclGetUniqueId failed"},
-      {"1:STAND_IN_NCCL_FAULT=start-error", "Connection refused"},
-      {"1:STAND_IN_NCCL_FAULT=transfer-error", "Connection closed by remote peer"},
+      {"1:MOCK_CUDA_VERSION=11080", "the driver is for CUDA 11.8, and this distinit needs"},
+      {"1:MOCK_CUDA_ERROR=803", "restart the host"},
+      {"1:MOCK_COMPUTE_MODES=0,2", "compute mode bars this process"},
+      {"1:MOCK_FREE_MIB=16384,0", "bytes on the GPU failed: out of memory"},
+      {"0:MOCK_NCCL_FAULT=id-error", "ncclGetUniqueId failed"},
+      {"1:MOCK_NCCL_FAULT=start-error", "Connection refused"},
+      {"1:MOCK_NCCL_FAULT=transfer-error", "Connection closed by remote peer"},
   }));
   const GpuOutcome outcome = run_probe("3", {"gpu_probe", "sum", fault});
   INFO(fault << outcome << outcome.nccl_log);
@@ -176,8 +175,8 @@ TEST_CASE("a fault on one rank ends the job, and every communicator is aborted")
 
 TEST_CASE("NCCL that hangs is aborted at the deadline") {
   const auto [fault, call] = GENERATE(table<std::string, std::string>({
-      {"1:STAND_IN_NCCL_FAULT=start-hang", "the start of NCCL"},
-      {"1:STAND_IN_NCCL_FAULT=transfer-hang", "allreduce_sum of 64 float32"},
+      {"1:MOCK_NCCL_FAULT=start-hang", "the start of NCCL"},
+      {"1:MOCK_NCCL_FAULT=transfer-hang", "allreduce_sum of 64 float32"},
   }));
   const GpuOutcome outcome =
       run_probe("2", {"gpu_probe", "two-groups", fault}, {"DISTINIT_COLLECTIVE_TIMEOUT=5"});
@@ -189,7 +188,7 @@ TEST_CASE("NCCL that hangs is aborted at the deadline") {
 }
 
 TEST_CASE("an abort that hangs ends the process, with the first error", "[long]") {
-  const Outcome outcome = run_probe("2", {"gpu_probe", "sum"}, {"STAND_IN_NCCL_FAULT=abort-hang"});
+  const Outcome outcome = run_probe("2", {"gpu_probe", "sum"}, {"MOCK_NCCL_FAULT=abort-hang"});
   INFO(outcome);
   CHECK(outcome.status != 0);
   CHECK_FALSE(outcome.timed_out);
@@ -212,12 +211,12 @@ TEST_CASE("a rank that fails between sums aborts NCCL instead of waiting for it"
 }
 
 TEST_CASE("the plugin reaches NCCL from a program that does not link CUDA") {
-  const Outcome outcome = run_probe("3", {"driver_probe", "plugin"}, {"STAND_IN_GPUS=2"});
+  const Outcome outcome = run_probe("3", {"driver_probe", "plugin"}, {"MOCK_GPUS=2"});
   INFO(outcome);
   CHECK(outcome.status == 0);
   CHECK(occurrences(outcome.out, "NCCL added up on 2 GPUs") == 3);
 
-  check_failure(run_probe("2", {"driver_probe", "plugin"}, {"STAND_IN_NCCL_FAULT=bad-sum"}),
+  check_failure(run_probe("2", {"driver_probe", "plugin"}, {"MOCK_NCCL_FAULT=bad-sum"}),
                 "wrong sum");
 }
 
@@ -232,15 +231,15 @@ TEST_CASE("with the real CUDA libraries and no GPU, sums run on the CPU") {
 
 TEST_CASE("gpu-check passes what works, and fails what does not", "[long]") {
   const ScratchFolder folder;
-  const Words variables = stand_in_variables(folder) + Words{"STAND_IN_GPUS=1"};
-  // The stand-in cannot run the kernel that draws.
+  const Words variables = mock_variables(folder) + Words{"MOCK_GPUS=1"};
+  // The mock cannot run the kernel that draws.
   const Outcome outcome =
       run({source_path("scripts/gpu-check"), "--build", build_path(""), "--logs",
            folder.path("logs"), "commands", "visibility", "contexts", "memory", "nccl", "random"},
           variables);
   INFO(outcome);
   CHECK(outcome.status == 1);
-  CHECK_THAT(outcome.out, contains("(Stand-in GPU)") && contains("14 passed and 1 failed"));
+  CHECK_THAT(outcome.out, contains("(Mock GPU)") && contains("14 passed and 1 failed"));
   CHECK_THAT(read_file(folder.path("logs/15-random.log")), contains("cuda::fill failed"));
 }
 
@@ -248,12 +247,12 @@ TEST_CASE("gpu-check sees an abort, and leaves NCCL alone once it has hung", "[l
   const ScratchFolder folder;
   const Words check{source_path("scripts/gpu-check"), "--build", build_path(""), "--logs",
                     folder.path("logs")};
-  const Outcome aborted = run(check + Words{"aborts"}, stand_in_variables(folder));
+  const Outcome aborted = run(check + Words{"aborts"}, mock_variables(folder));
   INFO(aborted);
   CHECK(aborted.status == 0);
 
-  const Outcome hung = run(check + Words{"sums"},
-                           stand_in_variables(folder) + Words{"STAND_IN_NCCL_FAULT=start-hang"});
+  const Outcome hung =
+      run(check + Words{"sums"}, mock_variables(folder) + Words{"MOCK_NCCL_FAULT=start-hang"});
   INFO(hung);
   CHECK(occurrences(hung.out, "NCCL hung in an earlier row") == 2);
   CHECK_THAT(hung.out, contains("1 passed and 1 failed"));

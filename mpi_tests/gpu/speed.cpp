@@ -109,8 +109,8 @@ void count_sum_calls(const Context& dist) {
   cuda::bind_thread(dist);
   const Zeros zeros(gib);
   cuda::allreduce_sum(dist, std::span(zeros.as<float>(), gib / sizeof(float)), nullptr);
-  say(dist, fmt::format("{} groups, {} launches", call_driver("standInCount", "groups"),
-                        call_driver("standInCount", "launches")));
+  say(dist, fmt::format("{} groups, {} launches", call_driver("mockCount", "groups"),
+                        call_driver("mockCount", "launches")));
 }
 
 }  // namespace distinit::test

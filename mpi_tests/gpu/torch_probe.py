@@ -1,6 +1,6 @@
 """torch_probe.py COMMAND: a user of PyTorch's CUDA tensors that checks what it gets.
 
-`values` needs none of PyTorch's own kernels, so it also runs on the stand-in GPUs.
+`values` needs none of PyTorch's own kernels, so it also runs on the mock GPUs.
 """
 
 import copy

@@ -17,10 +17,10 @@ const Words with_loopback_name =
                 R"(mount -n --bind "$file" /etc/hosts)");
 
 TEST_CASE("where MPI sees two hosts in one machine, no GPU is given out twice") {
-  CHECK(column(run_startup(mpirun("2+2"), {}, {"STAND_IN_MACHINE=7"}), "visible") == "#0 #1 #2 #3");
+  CHECK(column(run_startup(mpirun("2+2"), {}, {"MOCK_MACHINE=7"}), "visible") == "#0 #1 #2 #3");
   CHECK(column(run_startup(mpirun("2+2"), {}), "visible") == "#0 #1 #0 #1");
 
-  const Outcome job = run_distinit(mpirun("2+2"), {"info", "--json"}, {"STAND_IN_MACHINE=7"});
+  const Outcome job = run_distinit(mpirun("2+2"), {"info", "--json"}, {"MOCK_MACHINE=7"});
   const ScratchFolder folder;
   CHECK(run_distinit({}, {"plan", "--json", "--facts", folder.write("job.json", job.out)}).out ==
         job.out);
@@ -69,7 +69,7 @@ TEST_CASE("doctor passes healthy hosts, and names those that are not") {
       contains("2 ranks on 2 hosts") && contains("No problem found") && !contains("loopback"));
 
   const Words spoiled = after_setup(
-      "if [ $(hostname) = node1 ]; then export STAND_IN_DRIVER=535.1 NCCL_PROTO=LL; "
+      "if [ $(hostname) = node1 ]; then export MOCK_DRIVER=535.1 NCCL_PROTO=LL; "
       "mount -n -t tmpfs -o size=64m tmpfs /dev/shm; fi");
   const Outcome report = run_distinit(mpirun("1+1") + spoiled, {"doctor"}, {}, 1);
   CHECK_THAT(report.out, contains("differ in NVIDIA driver") && contains("rank 1 (node1): 535.1"));

@@ -4,18 +4,18 @@
 namespace distinit::test {
 namespace {
 
-/// The stand-in for a cgroup: each of two ranks may open only the GPU of its number.
+/// The mock for a cgroup: each of two ranks may open only the GPU of its number.
 const Words behind_cgroups{
     "sh", "-c",
     "rank=${OMPI_COMM_WORLD_RANK-$PMI_RANK}; "
-    "STAND_IN_BLOCKED=$rank,$((1 - rank)),1,1 CUDA_VISIBLE_DEVICES=0 exec \"$@\"",
+    "MOCK_BLOCKED=$rank,$((1 - rank)),1,1 CUDA_VISIBLE_DEVICES=0 exec \"$@\"",
     "sh"};
 
 /// The machine that runs the tests may have problems of its own, such as a small /dev/shm.
 Outcome run_doctor(const Words& launcher, const Words& arguments, const Words& variables = {}) {
-  const std::string stand_ins = stand_in_folder("nvml") + ':' + stand_in_folder("cuda");
+  const std::string mocks = mock_folder("nvml") + ':' + mock_folder("cuda");
   Outcome outcome = run(launcher + Words{product_program("distinit"), "doctor"} + arguments,
-                        Words{"LD_LIBRARY_PATH=" + stand_ins} + variables);
+                        Words{"LD_LIBRARY_PATH=" + mocks} + variables);
   INFO(outcome);
   const bool lists_problem = occurrences(outcome.out, "\nproblem ") > 0 ||
                              occurrences(outcome.out, R"("severity": "problem")") > 0;
@@ -50,7 +50,7 @@ TEST_CASE("with the other GPUs hidden by a cgroup the job works, and doctor warn
 TEST_CASE("doctor finds busy, shared and hidden GPUs, and too many threads") {
   const Outcome report =
       run_doctor(mpirun("3"), {"--gpus=1,2", "--gpu-overflow=share"},
-                 {"STAND_IN_FREE_MIB=0,16000,4000", "OMP_NUM_THREADS=5000", "DISTINIT_SED=1"});
+                 {"MOCK_FREE_MIB=0,16000,4000", "OMP_NUM_THREADS=5000", "DISTINIT_SED=1"});
   INFO(report);
   CHECK(occurrences(report.out, "is busy") == 1);
   CHECK_THAT(report.out, contains("12384 of its 16384 MiB"));

@@ -65,7 +65,7 @@ TEST_CASE("a kept value that defeats an option is refused, or with strict off a 
 TEST_CASE("under exec, select puts the rank's own GPU first") {
   const Outcome job = run_distinit(
       mpirun("2"), Words{"exec", "--gpu-visibility", "select"} + showing({device_list}),
-      {"STAND_IN_GPUS=3"});
+      {"MOCK_GPUS=3"});
   CHECK(column(job, device_list) == "#0,#1,#2 #1,#0,#2");
 }
 
@@ -115,9 +115,8 @@ TEST_CASE("under exec --torch, LOCAL_RANK is the index of the rank's GPU") {
     CHECK(column(job, "MASTER_PORT") == "29517 29517 29517");
   }
   SECTION("with shared GPUs") {
-    const Outcome job =
-        run_distinit(mpirun("4"), Words{"exec", "--torch", "--gpu-overflow", "share"} + show,
-                     {"STAND_IN_GPUS=2"});
+    const Outcome job = run_distinit(
+        mpirun("4"), Words{"exec", "--torch", "--gpu-overflow", "share"} + show, {"MOCK_GPUS=2"});
     CHECK(column(job, "LOCAL_RANK") == "0 0 1 1");
     CHECK(column(job, device_list) == "#0,#1 #0,#1 #0,#1 #0,#1");
   }

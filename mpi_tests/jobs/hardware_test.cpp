@@ -19,8 +19,7 @@ std::string planned(const Words& flags, const Words& variables, int status = 0) 
 const std::string no_warning = R"("warnings": [])";
 
 TEST_CASE("a rank that gets a display card is told which GPUs to name") {
-  const Words cards{"STAND_IN_GPUS=3", "STAND_IN_NAMES=Display,Big,Big",
-                    "STAND_IN_TOTAL_MIB=4096,81920,81920"};
+  const Words cards{"MOCK_GPUS=3", "MOCK_NAMES=Display,Big,Big", "MOCK_TOTAL_MIB=4096,81920,81920"};
   const Outcome job = run_startup(mpirun("2"), {}, cards);
   CHECK(column(job, "warnings") == "1 0");
   CHECK_THAT(job.err, contains("gets Display with 4096 MiB") && contains("gpus=1,2"));
@@ -30,7 +29,7 @@ TEST_CASE("a rank that gets a display card is told which GPUs to name") {
 TEST_CASE("under exec --torch, each rank has its own MIG device as device 0") {
   const Outcome job = run_distinit(
       mpirun("4"), Words{"exec", "--torch"} + showing({"LOCAL_RANK", "CUDA_VISIBLE_DEVICES"}),
-      {"STAND_IN_GPUS=3", "STAND_IN_MIG_SLICES=2,0,0", "STAND_IN_MACHINE=0"});
+      {"MOCK_GPUS=3", "MOCK_MIG_SLICES=2,0,0", "MOCK_MACHINE=0"});
   CHECK(column(job, "LOCAL_RANK") == "0 0 0 1");
   CHECK(column(job, "CUDA_VISIBLE_DEVICES") ==
         "MIG-00000000-0000-bbbb-cccc-000000000000 MIG-00000000-0001-bbbb-cccc-000000000000 "
@@ -40,7 +39,7 @@ TEST_CASE("under exec --torch, each rank has its own MIG device as device 0") {
 TEST_CASE("an exclusive GPU can be shared under MPS, and only then") {
   const ScratchFolder pipes;
   const Words flags{"--ranks=2", "--gpu-overflow=share"};
-  const Words card{"STAND_IN_GPUS=1", "STAND_IN_COMPUTE_MODES=3",
+  const Words card{"MOCK_GPUS=1", "MOCK_COMPUTE_MODES=3",
                    "CUDA_MPS_PIPE_DIRECTORY=" + pipes.path()};
   CHECK_THAT(planned(flags, card, 2), contains("no MPS daemon was found"));
   REQUIRE(mkfifo(pipes.path("control").c_str(), S_IRWXU) == 0);
@@ -48,7 +47,7 @@ TEST_CASE("an exclusive GPU can be shared under MPS, and only then") {
 }
 
 TEST_CASE("where NVML reports no memory, the options that need it say what it answered") {
-  const Words card{"STAND_IN_GPUS=1", "STAND_IN_MEMORY_ERRORS=3"};
+  const Words card{"MOCK_GPUS=1", "MOCK_MEMORY_ERRORS=3"};
   const std::string answer = "nvmlDeviceGetMemoryInfo: Not Supported, code 3";
   const Words mode = GENERATE(Words{"exec"}, Words{"exec", "--mpi-program"});
   const Words limited = mode + Words{"--seed=1", "--gpu-memory-limit=4GiB", "--", "true"};
@@ -63,7 +62,7 @@ TEST_CASE("where NVML reports no memory, the options that need it say what it an
 }
 
 TEST_CASE("a GPU that NVML has lost is named, and not blamed on a cgroup") {
-  const Words lost{"STAND_IN_GPUS=3", "STAND_IN_OPEN_ERRORS=0,15,0"};
+  const Words lost{"MOCK_GPUS=3", "MOCK_OPEN_ERRORS=0,15,0"};
   CHECK_THAT(planned({"--ranks=1"}, lost),
              contains("cannot open GPU 1 (nvmlDeviceGetHandleByIndex_v2: GPU is lost, code 15)") &&
                  contains(R"("blocked": 0)"));
@@ -75,14 +74,14 @@ TEST_CASE("a GPU that NVML has lost is named, and not blamed on a cgroup") {
 }
 
 TEST_CASE("a failed query is a warning for the rank that gets the GPU, unless it is unsupported") {
-  const std::string plan = planned({"--ranks=3"}, {"STAND_IN_MODE_ERRORS=0,999,3,999"});
+  const std::string plan = planned({"--ranks=3"}, {"MOCK_MODE_ERRORS=0,999,3,999"});
   CHECK(occurrences(plan, "NVML reports errors for GPU-00000001") == 1);
   CHECK(occurrences(plan, no_warning) == 2);
 }
 
 TEST_CASE("jobs on two communicators of one host get different GPUs") {
   const Outcome job = run(mpirun("4") + Words{test_program("two_jobs")},
-                          {"LD_LIBRARY_PATH=" + stand_in_folder("nvml")});
+                          {"LD_LIBRARY_PATH=" + mock_folder("nvml")});
   INFO(job);
   CHECK(column(job, "gpu") == "#0 #1 #2 #3");
   CHECK(column(job, "warnings") == "0 0 0 0");
@@ -126,7 +125,7 @@ TEST_CASE("the thread count reaches each BLAS by the name that it gives its sett
           fmt::format(fmt::runtime(pattern), "set"), fmt::format(fmt::runtime(pattern), "get")));
   const std::string library = folder.path("libblas.so");
   if (run({"sh", "-c", R"(cc -shared -fPIC -o "$0" "$1")", library, source}).status != 0)
-    skip("no C compiler to build a stand-in BLAS with");
+    skip("no C compiler to build a mock BLAS with");
   const Outcome job = run({test_program("thread_pools"), "blas", library, "--intra-op-threads=3"});
   INFO(job);
   CHECK(column(job, "threads") == "3");

@@ -9,7 +9,7 @@ namespace {
 TEST_CASE("info --json is one document with the documented fields") {
   const Outcome info = run(mpirun("2") + Words{product_program("distinit"), "info", "--json",
                                                "--seed", "18446744073709551615", "--gpus", "3"},
-                           {"LD_LIBRARY_PATH=" + stand_in_folder("nvml")});
+                           {"LD_LIBRARY_PATH=" + mock_folder("nvml")});
   INFO(info);
   const auto document = nlohmann::json::parse(info.out);
   CHECK(document["format"] == 1);

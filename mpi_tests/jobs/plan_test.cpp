@@ -64,7 +64,7 @@ TEST_CASE("plan says of this machine and of a saved job what the job itself says
   const Outcome job = run_distinit(mpirun("3"), Words{"info"} + options);
   const ScratchFolder folder;
   const Words replay{"plan", "--json", "--facts", folder.write("job.json", job.out)};
-  CHECK(run_distinit({}, replay, {"STAND_IN_GPUS=0"}).out == job.out);
+  CHECK(run_distinit({}, replay, {"MOCK_GPUS=0"}).out == job.out);
   CHECK(run_distinit({}, replay + Words{"--gpu-overflow=share"}).out != job.out);
   CHECK(run_distinit({}, Words{"plan", "--ranks=3", "--bind=cores", "--gpus=2,0"}).out ==
         run_distinit({}, {"plan", "--facts", folder.path("job.json")}).out);
@@ -76,7 +76,7 @@ TEST_CASE("plan counts a rank for each GPU that may be used, and reads numbers a
 }
 
 TEST_CASE("with a broken NVML, the program is not blamed for starting CUDA") {
-  CHECK_THAT(run_distinit({}, {"info", "--gpus", "1"}, {"STAND_IN_NVML_ERROR=18"}).err,
+  CHECK_THAT(run_distinit({}, {"info", "--gpus", "1"}, {"MOCK_NVML_ERROR=18"}).err,
              contains("CUDA was started to count the GPUs"));
 }
 
@@ -84,8 +84,8 @@ TEST_CASE("a job saved in format 1 still opens") {
   const Outcome plan = run_distinit({}, {"plan", "--facts", source_path(stored_job)});
   INFO(plan);
   CHECK_THAT(plan.out, contains("3 ranks on 2 hosts"));
-  CHECK_THAT(plan.out, contains("GPU 0000:3c:00.0 Stand-in GPU  rank 0  cpus 1"));
-  CHECK_THAT(plan.out, contains("GPU 0000:3b:00.0 Stand-in GPU  rank 1  cpus 0"));
+  CHECK_THAT(plan.out, contains("GPU 0000:3c:00.0 Mock GPU  rank 0  cpus 1"));
+  CHECK_THAT(plan.out, contains("GPU 0000:3b:00.0 Mock GPU  rank 1  cpus 0"));
   CHECK_THAT(run_distinit({}, {"plan", "--json", "--facts", source_path(stored_job)}).out,
              contains(R"("seed": "44")"));
 }
@@ -144,8 +144,8 @@ TEST_CASE("bind=cores moves every thread next to the physical GPU") {
   if (cpus.size() < 2 || cpus[1] != cpus[0] + 1) skip("binding needs two neighbouring CPUs");
   const ScratchFolder folder;
   const std::string xml = folder.write("node.xml", MachineShape{2, 1, 1, 4, cpus[0]}.xml());
-  const Words machine{"env", "HWLOC_XMLFILE=" + xml, "LD_LIBRARY_PATH=" + stand_in_folder("nvml"),
-                      "STAND_IN_GPUS=8", "CUDA_VISIBLE_DEVICES=4,0"};
+  const Words machine{"env", "HWLOC_XMLFILE=" + xml, "LD_LIBRARY_PATH=" + mock_folder("nvml"),
+                      "MOCK_GPUS=8", "CUDA_VISIBLE_DEVICES=4,0"};
   const std::string swapped = fmt::format("{} {}", cpus[1], cpus[0]);
 
   const Words program{test_program("bound_threads")};

@@ -57,7 +57,7 @@ TEST_CASE("rank 0's gpus overrides the other ranks' default of none") {
 }
 
 TEST_CASE("a driver that hangs is named at the deadline") {
-  CHECK_THAT(run_startup({}, {"--init-timeout", "1"}, {"STAND_IN_NVML_HANGS=1"}, 1).err,
+  CHECK_THAT(run_startup({}, {"--init-timeout", "1"}, {"MOCK_NVML_HANGS=1"}, 1).err,
              contains("while listing the GPUs: the driver does not answer"));
 }
 
@@ -67,21 +67,21 @@ TEST_CASE("a second try must be on the same communicator") {
 }
 
 TEST_CASE("free picks the emptiest, in one order for the host") {
-  const Outcome job = run_startup(
-      mpirun_with({"STAND_IN_FREE_MIB=10,30,20,40", "STAND_IN_FREE_MIB=40,30,20,10", "A=1"}), {},
-      {"DISTINIT_GPUS=free"});
+  const Outcome job =
+      run_startup(mpirun_with({"MOCK_FREE_MIB=10,30,20,40", "MOCK_FREE_MIB=40,30,20,10", "A=1"}),
+                  {}, {"DISTINIT_GPUS=free"});
   CHECK(column(job, "visible") == "#3 #1 #2");
 }
 
 TEST_CASE("MIG devices and blocked GPUs come from NVML") {
-  CHECK_THAT(column(run_startup(mpirun("3"), {}, {"STAND_IN_BLOCKED=1", "STAND_IN_MIG_SLICES=0,2"}),
-                    "visible"),
-             contains("MIG-00000001-0000-") && contains("MIG-00000001-0001-") && contains("#2"));
+  CHECK_THAT(
+      column(run_startup(mpirun("3"), {}, {"MOCK_BLOCKED=1", "MOCK_MIG_SLICES=0,2"}), "visible"),
+      contains("MIG-00000001-0000-") && contains("MIG-00000001-0001-") && contains("#2"));
 }
 
 TEST_CASE("with a broken NVML the inherited entries are assigned, with a warning") {
   const Outcome job =
-      run_startup(mpirun("2"), {}, {"STAND_IN_NVML_ERROR=18", "CUDA_VISIBLE_DEVICES=3,1"});
+      run_startup(mpirun("2"), {}, {"MOCK_NVML_ERROR=18", "CUDA_VISIBLE_DEVICES=3,1"});
   CHECK(column(job, "visible") == "3 1");
   CHECK(occurrences(job.err, "version mismatch") == 1);
 }
@@ -178,7 +178,7 @@ TEST_CASE("deterministic warns once when ranks differ in what changes bits") {
                   {});
   CHECK(occurrences(job.err, "ranks differ in thread count") == 1);
   CHECK(occurrences(job.err, "ranks differ in device") == 1);
-  CHECK(occurrences(run_startup(mpirun("2"), {"--deterministic"}, {"STAND_IN_NAMES=A,B"}).err,
+  CHECK(occurrences(run_startup(mpirun("2"), {"--deterministic"}, {"MOCK_NAMES=A,B"}).err,
                     "GPU 'B'") == 1);
   CHECK(occurrences(run_startup(mpirun("2"), {"--deterministic"}).err, "ranks differ") == 0);
 }

@@ -3,7 +3,7 @@
 # shellcheck source=mpi_tests/package/common.sh
 source "$(dirname "$0")/common.sh"
 
-folders=("$BUILD"/{bin,lib,mpi_tests/{bin,stand_ins}})
+folders=("$BUILD"/{bin,lib,mpi_tests/{bin,mocks}})
 if [[ -d $BUILD/python ]]; then folders+=("$BUILD/python"); fi
 expect_absolute_run_paths "${folders[@]}"
 

@@ -8,7 +8,7 @@ endif()
 
 add_executable(python_twin twin.cpp)
 target_link_libraries(python_twin PRIVATE distinit distinit_internal)
-add_dependencies(python_twin distinit_python launch stand_in_nvidia-ml)
+add_dependencies(python_twin distinit_python launch mock_nvidia-ml)
 
 function(add_python_tests pattern python)
   # Without a cache of bytecode, each rank would compile PyTorch's sources again.

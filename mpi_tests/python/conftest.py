@@ -129,8 +129,8 @@ def dist():
 
 @pytest.fixture
 def four_gpus():
-    """The variables that give each host four stand-in GPUs."""
-    return {"LD_LIBRARY_PATH": BUILD / "mpi_tests/stand_ins/nvml"}
+    """The variables that give each host four mock GPUs."""
+    return {"LD_LIBRARY_PATH": BUILD / "mpi_tests/mocks/nvml"}
 
 
 @pytest.fixture

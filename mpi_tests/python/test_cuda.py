@@ -1,4 +1,4 @@
-"""Sums of arrays on the stand-in GPUs, whose memory the host cannot touch."""
+"""Sums of arrays on the mock GPUs, whose memory the host cannot touch."""
 
 import pytest
 
@@ -12,7 +12,7 @@ def sum_on(device, runtime_path):
 
     dist = distinit.init(seed=1, log_level="error")
     runtime = ctypes.CDLL(runtime_path)
-    ctypes.CDLL("libnccl.so.2")  # Else one from pip would come before the stand-in.
+    ctypes.CDLL("libnccl.so.2")  # Else one from pip would come before the mock.
     pointer_in = ctypes.pythonapi.PyCapsule_GetPointer
     pointer_in.argtypes = [ctypes.py_object, ctypes.c_char_p]
     pointer_in.restype = ctypes.POINTER(ctypes.c_uint64)
@@ -102,11 +102,11 @@ def sum_on(device, runtime_path):
 
 @pytest.mark.parametrize("gpus", [4, 2], ids=["by NCCL", "beside a rank on the CPU"])
 def test_gpus_give_the_bits_of_the_host(job, build, gpus):
-    stand_ins = build / "mpi_tests/stand_ins"
-    runtime = next(stand_ins.glob("cuda/libcudart.so"), None)
+    mocks = build / "mpi_tests/mocks"
+    runtime = next(mocks.glob("cuda/libcudart.so"), None)
     if runtime is None:
         pytest.skip("this build has no CUDA")
-    variables = {"LD_LIBRARY_PATH": f"{stand_ins}/nvml:{stand_ins}/cuda", "STAND_IN_GPUS": gpus}
+    variables = {"LD_LIBRARY_PATH": f"{mocks}/nvml:{mocks}/cuda", "MOCK_GPUS": gpus}
     on_host, on_gpus = (
         job(3, sum_on, device, str(runtime), variables=variables).results
         for device in ("cpu", "cuda")
@@ -127,13 +127,13 @@ def gpu_in_the_manifest():
 
 
 def test_the_manifest_tells_gpus_apart_by_their_multiprocessors(job, build):
-    stand_ins = build / "mpi_tests/stand_ins"
-    if not (stand_ins / "cuda/libcudart.so").exists():
+    mocks = build / "mpi_tests/mocks"
+    if not (mocks / "cuda/libcudart.so").exists():
         pytest.skip("this build has no CUDA")
     variables = {
-        "LD_LIBRARY_PATH": f"{stand_ins}/nvml:{stand_ins}/cuda",
-        "STAND_IN_GPUS": 2,
-        "STAND_IN_SM_COUNTS": "132,114",
+        "LD_LIBRARY_PATH": f"{mocks}/nvml:{mocks}/cuda",
+        "MOCK_GPUS": 2,
+        "MOCK_SM_COUNTS": "132,114",
     }
     kinds = job(2, gpu_in_the_manifest, variables=variables).results
-    assert kinds == [f"GPU 'Stand-in GPU' with {count} SMs" for count in (132, 114)]
+    assert kinds == [f"GPU 'Mock GPU' with {count} SMs" for count in (132, 114)]

@@ -93,7 +93,7 @@ def test_a_host_file_places_the_ranks_and_the_environment_reaches_them(run, laun
         tmp_path / "head", '[ "$1" = --version ] && exit; shift 2; unset MPIRUN; exec "$@"'
     )
     if "HYDRA" in run([*RUN, "-n", "1", "env"]).out:
-        pytest.skip("Hydra would need to be told of the stand-in for ssh")
+        pytest.skip("Hydra would need to be told of the mock for ssh")
     variables = {"MPIRUN": head, "DISTINIT_BIND": "none"}
     variables |= dict.fromkeys(["OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include"])
     command = [ON_HOSTS, "1,1,1", *RUN, "-n", "3", "--hostfile", "hosts", "job.py"]

@@ -87,7 +87,7 @@ def test_a_memory_limit_that_cannot_reach_jax_is_a_warning(job, four_gpus, memor
         sys.modules["jax"] = types.ModuleType("jax")
         distinit.init(seed=1, gpus=0, gpu_memory_limit="4GiB")
 
-    outcome = job(None, rank, variables=four_gpus | {"STAND_IN_MEMORY_ERRORS": memory_error})
+    outcome = job(None, rank, variables=four_gpus | {"MOCK_MEMORY_ERRORS": memory_error})
     assert ("does not reach JAX" in outcome.err) == bool(memory_error)
 
 

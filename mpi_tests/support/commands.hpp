@@ -6,12 +6,12 @@
 
 namespace distinit::test {
 
-/// Runs `distinit` after `launcher`, with four stand-in GPUs, and expects `status`.
+/// Runs `distinit` after `launcher`, with four mock GPUs, and expects `status`.
 inline Outcome run_distinit(const Words& launcher, const Words& arguments,
                             const Words& variables = {}, int status = 0) {
-  const std::string stand_ins = stand_in_folder("nvml") + ':' + stand_in_folder("cuda");
+  const std::string mocks = mock_folder("nvml") + ':' + mock_folder("cuda");
   Outcome outcome = run(launcher + Words{product_program("distinit")} + arguments,
-                        Words{"LD_LIBRARY_PATH=" + stand_ins} + variables);
+                        Words{"LD_LIBRARY_PATH=" + mocks} + variables);
   INFO(outcome);
   REQUIRE(outcome.status == status);
   return outcome;

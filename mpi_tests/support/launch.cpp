@@ -63,8 +63,8 @@ std::string build_path(std::string_view relative) {
   return fmt::format("{}/{}", DISTINIT_BINARY_DIR, relative);
 }
 
-std::string stand_in_folder(std::string_view name) {
-  return build_path("mpi_tests/stand_ins/").append(name);
+std::string mock_folder(std::string_view name) {
+  return build_path("mpi_tests/mocks/").append(name);
 }
 
 }  // namespace distinit::test

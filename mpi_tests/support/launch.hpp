@@ -32,7 +32,7 @@ void skip_without_hosts();
 [[nodiscard]] std::string source_path(std::string_view relative);
 [[nodiscard]] std::string build_path(std::string_view relative);
 
-/// For LD_LIBRARY_PATH: a folder of stand-ins, such as "nvml".
-[[nodiscard]] std::string stand_in_folder(std::string_view name);
+/// For LD_LIBRARY_PATH: a folder of mocks, such as "nvml".
+[[nodiscard]] std::string mock_folder(std::string_view name);
 
 }  // namespace distinit::test

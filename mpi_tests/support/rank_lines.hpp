@@ -24,7 +24,7 @@ inline std::string column(const Outcome& outcome, const std::string& key) {
     if (word == std::string::npos) continue;
     const std::size_t start = word + key.size() + 2;
     std::string value = line.substr(start, line.find(' ', start) - start);
-    // A stand-in GPU is shown by its index.
+    // A mock GPU is shown by its index.
     for (std::size_t at = 0; (at = value.find("GPU-0000000")) != std::string::npos;)
       value.replace(at, 40, "#" + value.substr(at + 11, 1));
     values += (values.empty() ? "" : " ") + (value.empty() ? "-" : value);
@@ -32,11 +32,11 @@ inline std::string column(const Outcome& outcome, const std::string& key) {
   return values;
 }
 
-/// Runs programs/startup.cpp after `launcher`, with four stand-in GPUs, and expects `status`.
+/// Runs programs/startup.cpp after `launcher`, with four mock GPUs, and expects `status`.
 inline Outcome run_startup(const Words& launcher, const Words& arguments,
                            const Words& variables = {}, int status = 0) {
   Outcome outcome = run(launcher + Words{test_program("startup")} + arguments,
-                        Words{"LD_LIBRARY_PATH=" + stand_in_folder("nvml")} + variables);
+                        Words{"LD_LIBRARY_PATH=" + mock_folder("nvml")} + variables);
   INFO(outcome);
   REQUIRE(outcome.status == status);
   return outcome;

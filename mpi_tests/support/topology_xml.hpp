@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "stand_ins/machine.hpp"
+#include "mocks/machine.hpp"
 
 namespace distinit::test {
 
@@ -15,7 +15,7 @@ struct MachineShape {
   int sockets = 2;
   int cores_per_socket = 4;
   int threads_per_core = 2;
-  /// They have the stand-ins' bus ids, and fill the sockets in order.
+  /// They have the mocks' bus ids, and fill the sockets in order.
   int gpus_per_socket = 4;
   int first_cpu = 0;
 
@@ -75,7 +75,7 @@ struct MachineShape {
     }
     text += device(1 + socket, socket == 0 ? "0300 [1a03:2000]" : "0680 [10de:1af1]");
     for (int gpu = 0; gpu < gpus_per_socket; ++gpu) {
-      text += device(stand_in::pci_bus(socket * gpus_per_socket + gpu), "0302 [10de:20b0]");
+      text += device(mock::pci_bus(socket * gpus_per_socket + gpu), "0302 [10de:20b0]");
     }
     return text + "</object>\n";
   }

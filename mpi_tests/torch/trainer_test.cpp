@@ -194,7 +194,7 @@ TEST_CASE("a LibTorch without CUDA says so once") {
   const Outcome outcome =
       finished(mpirun("2") + Words{product_program("distinit-train"), "--data", license("GPL-3"),
                                    "--steps", "1", "--gpu-memory-limit", "50%"},
-               {"LD_LIBRARY_PATH=" + stand_in_folder("nvml")});
+               {"LD_LIBRARY_PATH=" + mock_folder("nvml")});
   CHECK(occurrences(outcome.err, "the CPU is used on 2 ranks that have a GPU") == 1);
   CHECK_THAT(outcome.err, contains("rank 0 on cpu"));
 }

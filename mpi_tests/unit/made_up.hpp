@@ -5,19 +5,19 @@
 #include <vector>
 
 #include "facts/facts.hpp"
-#include "stand_ins/machine.hpp"
+#include "mocks/machine.hpp"
 
 // Made-up machines for the planner.
 
 namespace distinit::test {
 
-inline std::string made_up_uuid(int gpu) { return stand_in::gpu_uuid(gpu, 0); }
+inline std::string made_up_uuid(int gpu) { return mock::gpu_uuid(gpu, 0); }
 
 inline detail::GpuFacts made_up_gpus(int count, std::optional<std::string> inherited = {}) {
   detail::GpuFacts facts{.inherited = std::move(inherited)};
   for (int gpu = 0; gpu < count; ++gpu) {
     facts.devices.push_back({.uuid = made_up_uuid(gpu),
-                             .pci_bus_id = fmt::format("0000:{:02x}:00.0", stand_in::pci_bus(gpu)),
+                             .pci_bus_id = fmt::format("0000:{:02x}:00.0", mock::pci_bus(gpu)),
                              .name = "A",
                              .total_bytes = 1U << 30U,
                              .free_bytes = 1U << 30U});

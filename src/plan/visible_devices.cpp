@@ -107,7 +107,7 @@ std::vector<VisibleGpu> visible_gpus(const GpuFacts& facts) {
     visible =
         kind == "GPU-" || kind == "MIG-" ? by_uuid(entries, kind, facts) : by_index(entries, facts);
   }
-  for (int ordinal = 0; VisibleGpu & gpu : visible) gpu.ordinal = ordinal++;
+  for (int ordinal = 0; VisibleGpu& gpu : visible) gpu.ordinal = ordinal++;
   return visible;
 }
 

@@ -1,5 +1,5 @@
 // Sums gradients on the GPU and on the CPU, and prints both fingerprints. It needs none of
-// LibTorch's own kernels, so it also runs on the stand-in GPUs.
+// LibTorch's own kernels, so it also runs on the mock GPUs.
 
 #include <torch/csrc/autograd/custom_function.h>
 

@@ -355,9 +355,9 @@ def find_gpus():
 
 @pytest.mark.slow
 def test_the_local_rank_is_the_device_or_a_warning_says_so(job, build):
-    stand_ins = build / "mpi_tests/stand_ins"
+    mocks = build / "mpi_tests/mocks"
     variables = {
-        "LD_LIBRARY_PATH": f"{stand_ins}/nvml:{stand_ins}/cuda",
+        "LD_LIBRARY_PATH": f"{mocks}/nvml:{mocks}/cuda",
         "CUDA_VISIBLE_DEVICES": "3,1,2",
     }
     outcome = job("2", find_gpus, variables=variables)

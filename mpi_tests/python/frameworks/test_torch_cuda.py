@@ -1,4 +1,4 @@
-"""PyTorch's real CUDA tensors, streams, allocator and autograd, on the stand-in GPUs."""
+"""PyTorch's real CUDA tensors, streams, allocator and autograd, on the mock GPUs."""
 
 import importlib.util
 import sys
@@ -10,9 +10,9 @@ PROBE = Path(__file__).parents[2] / "gpu/torch_probe.py"
 
 
 @pytest.fixture
-def stand_ins(build):
+def mocks(build):
     """Their libraries come first, and NVIDIA's own serve whatever else PyTorch links."""
-    folder = build / "mpi_tests/stand_ins"
+    folder = build / "mpi_tests/mocks"
     nvidia = Path(importlib.util.find_spec("torch").origin).parents[1] / "nvidia"
     runtimes = list(folder.glob("cuda/libcudart.so.*"))
     real = [path for runtime in runtimes for path in nvidia.glob(f"*/lib/{runtime.name}")]
@@ -26,9 +26,9 @@ def stand_ins(build):
 
 
 @pytest.fixture
-def run_probe(launch, stand_ins):
+def run_probe(launch, mocks):
     def run_probe(layout, command, *settings):
-        settings += tuple(f"{name}={value}" for name, value in stand_ins.items())
+        settings += tuple(f"{name}={value}" for name, value in mocks.items())
         probe = [sys.executable, PROBE, command, "--without-kernels"]
         return launch(layout, "env", *settings, *probe)
 
@@ -57,7 +57,7 @@ def test_the_back_end_and_horovod_keep_tensors_on_gpus(run_probe):
 
 @pytest.mark.slow
 def test_with_a_driver_that_only_pytorch_can_use_data_goes_through_the_host(run_probe):
-    outcome = run_probe("2", "unasked", "STAND_IN_CUDA_VERSION=12010")
+    outcome = run_probe("2", "unasked", "MOCK_CUDA_VERSION=12010")
     assert "have the CPU's bits" in outcome.out
     assert outcome.err.count("through the host") == 1
     assert "the driver is for CUDA 12.1" in outcome.err
@@ -78,6 +78,6 @@ def import_after_init():
 
 
 @pytest.mark.slow
-def test_importing_pytorch_does_not_start_the_driver(job, stand_ins):
+def test_importing_pytorch_does_not_start_the_driver(job, mocks):
     not_initialized, started = 3, 0
-    assert job(1, import_after_init, variables=stand_ins).results == [[1, not_initialized, started]]
+    assert job(1, import_after_init, variables=mocks).results == [[1, not_initialized, started]]

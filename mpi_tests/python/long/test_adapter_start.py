@@ -55,7 +55,7 @@ def ask_for_bf16():
 
     seen, stock = [], torch.cuda.is_available
     torch.cuda.is_available = lambda: seen.append(os.environ.get("CUDA_VISIBLE_DEVICES")) or stock()
-    # It refuses bf16, since PyTorch cannot use the stand-in GPUs.
+    # It refuses bf16, since PyTorch cannot use the mock GPUs.
     with contextlib.suppress(ValueError):
         transformers.TrainingArguments(bf16=True)
     return seen

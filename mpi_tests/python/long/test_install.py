@@ -109,15 +109,15 @@ print(open("/proc/self/maps").read().count("distinit/lib/libdistinit_cuda") > 0)
 
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_the_plugin_and_pytorch_share_one_nccl(from_wheel, run, scratch, build, when):
-    stand_ins = build / "mpi_tests/stand_ins"
-    if not (stand_ins / "cuda/libcudart.so").exists():
+    mocks = build / "mpi_tests/mocks"
+    if not (mocks / "cuda/libcudart.so").exists():
         pytest.skip("this build has no CUDA")
     # Only the driver stands in.
     driver = scratch / f"driver-{when}"
     driver.mkdir()
-    (driver / "libcuda.so.1").symlink_to(stand_ins / "cuda/libcuda.so.1")
+    (driver / "libcuda.so.1").symlink_to(mocks / "cuda/libcuda.so.1")
     script = LOADS_NCCL.format(**{"before": "", "after": "", when: "import torch"})
-    variables = {"PYTHONPATH": None, "LD_LIBRARY_PATH": f"{stand_ins}/nvml:{driver}"}
+    variables = {"PYTHONPATH": None, "LD_LIBRARY_PATH": f"{mocks}/nvml:{driver}"}
     outcome = run([scratch / "from_wheel/bin/python", "-c", script], variables=variables)
     nccl, has_plugin = outcome.out.splitlines()
     assert nccl.endswith("/site-packages/nvidia/nccl/lib/libnccl.so.2") and " " not in nccl

@@ -137,9 +137,7 @@ def test_a_library_that_cannot_honour_it_is_an_error_or_a_warning(job, build, tm
         distinit.init(seed=1, gpus="none", portable=True)
         exec(statement)
 
-    blis = shutil.copy(
-        build / "mpi_tests/stand_ins/nvml/libnvidia-ml.so.1", tmp_path / "libblis.so"
-    )
+    blis = shutil.copy(build / "mpi_tests/mocks/nvml/libnvidia-ml.so.1", tmp_path / "libblis.so")
     assert "libblis.so is BLIS" in job(1, start, str(blis), "", status=None).err
     step = "import torch; x = torch.ones(3, requires_grad=True); torch.optim.Adam([x]).step();"
     assert "does not cover" not in job(1, start, None, step).err

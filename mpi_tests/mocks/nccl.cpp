@@ -1,9 +1,9 @@
-// libnccl.so.2 for the stand-in runtime, with non-blocking communicators only. Messages are files,
+// libnccl.so.2 for the mock runtime, with non-blocking communicators only. Messages are files,
 // and a send ends only when it has been received, so exchanges that are not grouped deadlock.
-//   STAND_IN_FOLDER        holds the messages, and "nccl.log" if set
-//   STAND_IN_NCCL_VERSION  its version code: that of nccl.h
-//   STAND_IN_ONE_QUEUE     if 1, a transfer that has started holds up other communicators'
-//   STAND_IN_NCCL_FAULT    id-error, start-error, start-hang, transfer-error, transfer-hang,
+//   MOCK_FOLDER        holds the messages, and "nccl.log" if set
+//   MOCK_NCCL_VERSION  its version code: that of nccl.h
+//   MOCK_ONE_QUEUE     if 1, a transfer that has started holds up other communicators'
+//   MOCK_NCCL_FAULT    id-error, start-error, start-hang, transfer-error, transfer-hang,
 //                          abort-hang (with a transfer-error) or bad-sum
 
 #include <nccl.h>
@@ -23,7 +23,7 @@
 #include "support/immortal.hpp"
 
 namespace fs = std::filesystem;
-using namespace distinit::stand_in;
+using namespace distinit::mock;
 
 struct ncclComm {
   fs::path folder;
@@ -67,12 +67,12 @@ struct Group {
 thread_local Group group;
 const char* last_message = "";
 
-int version() { return number("STAND_IN_NCCL_VERSION", 0, NCCL_VERSION_CODE); }
+int version() { return number("MOCK_NCCL_VERSION", 0, NCCL_VERSION_CODE); }
 
-bool has_fault(const char* fault) { return setting("STAND_IN_NCCL_FAULT", 0, "") == fault; }
+bool has_fault(const char* fault) { return setting("MOCK_NCCL_FAULT", 0, "") == fault; }
 
 void note(const std::string& event) {
-  const std::string folder = setting("STAND_IN_FOLDER", 0, "");
+  const std::string folder = setting("MOCK_FOLDER", 0, "");
   if (!folder.empty()) std::ofstream(folder + "/nccl.log", std::ios::app) << event + "\n";
 }
 
@@ -156,7 +156,7 @@ bool run_group(Group& work) {
   if (work.comm->gone) return true;
   // As when streams share a hardware queue: the first kernel to start holds up the others.
   static const ncclComm* at_the_head = nullptr;
-  if (number("STAND_IN_ONE_QUEUE", 0, 0) != 0) {
+  if (number("MOCK_ONE_QUEUE", 0, 0) != 0) {
     if (at_the_head != nullptr && at_the_head != work.comm) return false;
     at_the_head = work.comm;
   }
@@ -218,7 +218,7 @@ void abort_together(const std::vector<ncclComm*>& comms) {
 }
 
 std::size_t bytes_of(std::size_t count, ncclDataType_t type) {
-  if (type != ncclUint8 && type != ncclDouble) misuse("a type that the stand-in lacks");
+  if (type != ncclUint8 && type != ncclDouble) misuse("a type that the mock lacks");
   return count * (type == ncclDouble ? sizeof(double) : 1);
 }
 
@@ -251,7 +251,7 @@ const char* ncclGetLastError(ncclComm_t /*comm*/) { return last_message; }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   if (has_fault("id-error")) return ncclSystemError;
-  std::string folder = setting("STAND_IN_FOLDER", 0, DEFAULT_FOLDER) + "/nccl-XXXXXX";
+  std::string folder = setting("MOCK_FOLDER", 0, DEFAULT_FOLDER) + "/nccl-XXXXXX";
   if (mkdtemp(folder.data()) == nullptr) return ncclSystemError;
   *id = {};
   fs::path(folder).filename().string().copy(id->internal, sizeof id->internal - 1);
@@ -263,7 +263,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
   if (config == nullptr || config->size != sizeof *config || config->blocking != 0) {
     misuse("a communicator that blocks, and so has no deadline");
   }
-  const fs::path folder = fs::path(setting("STAND_IN_FOLDER", 0, DEFAULT_FOLDER)) / id.internal;
+  const fs::path folder = fs::path(setting("MOCK_FOLDER", 0, DEFAULT_FOLDER)) / id.internal;
   if (id.internal[0] == '\0' || !fs::exists(folder)) misuse("an id that NCCL did not make");
   if (rank < 0 || rank >= size) return ncclInvalidArgument;
   int device = 0;
@@ -354,7 +354,7 @@ ncclResult_t ncclAllGather(const void* data, void* result, std::size_t count, nc
 
 ncclResult_t ncclAllReduce(const void* data, void* result, std::size_t count, ncclDataType_t type,
                            ncclRedOp_t operation, ncclComm_t comm, cudaStream_t stream) {
-  if (type != ncclDouble || operation != ncclSum) misuse("a reduction that the stand-in lacks");
+  if (type != ncclDouble || operation != ncclSum) misuse("a reduction that the mock lacks");
   require_ready(comm);
   const auto addends = std::make_shared<std::string>();
   ncclGroupStart();

@@ -1,4 +1,4 @@
-// libcudart over the stand-in driver, with what the tests and PyTorch need to hold, copy and order
+// libcudart over the mock driver, with what the tests and PyTorch need to hold, copy and order
 // tensors. It runs none of a program's own kernels.
 
 #include <cuda.h>
@@ -10,13 +10,13 @@
 #include "gpu.hpp"
 #include "machine.hpp"
 
-namespace distinit::stand_in {
+namespace distinit::mock {
 int gpu_of(int ordinal);
 }
 
 namespace {
 
-using namespace distinit::stand_in;
+using namespace distinit::mock;
 
 thread_local cudaError_t last_error = cudaSuccess;
 

@@ -9,16 +9,16 @@
 #include <string>
 #include <vector>
 
-// The made-up GPU behind the stand-in driver, runtime and NCCL. It is as awkward as CUDA may be:
+// The made-up GPU behind the mock driver, runtime and NCCL. It is as awkward as CUDA may be:
 // - The host cannot touch its memory, which is poisoned when it is new.
 // - A thread runs the streams' work in a random legal order, and queries say "not yet" at random.
 // - Work says what it reads and writes. If no wait orders two uses of one byte, and one of them
 //   writes, the process ends, even if they happened to run in the right order.
 //
-//   STAND_IN_SEED  of the random choices: 1
-//   STAND_IN_DRY   with 1, work is checked and counted but moves no data, so buffers may be huge
+//   MOCK_SEED  of the random choices: 1
+//   MOCK_DRY   with 1, work is checked and counted but moves no data, so buffers may be huge
 
-namespace distinit::stand_in {
+namespace distinit::mock {
 
 /// Ends the process for a call that real CUDA or NCCL might punish in any way.
 [[noreturn]] void misuse(const std::string& what);
@@ -31,7 +31,7 @@ namespace distinit::stand_in {
 [[nodiscard]] bool is_dry();
 [[nodiscard]] bool one_time_in(int times);
 
-/// Counts such as "launches", which a program reads through `standInCount`.
+/// Counts such as "launches", which a program reads through `mockCount`.
 [[nodiscard]] long& counter(const std::string& name);
 
 // ---- Memory
@@ -97,4 +97,4 @@ void make_wait(Stream& stream, const Mark& mark);
 void wait_for(const Mark& mark);
 void wait_for_all();
 
-}  // namespace distinit::stand_in
+}  // namespace distinit::mock

@@ -1,8 +1,8 @@
 // libcuda.so.1 for the GPUs of machine.hpp. It reads CUDA_VISIBLE_DEVICES once, in cuInit.
-//   STAND_IN_CUDA_ERROR  the code with which cuInit fails
-//   STAND_IN_CUDA_VERSION  the newest CUDA that it serves: 13000
-//   STAND_IN_CUDA_ORDER  list of the GPUs, fastest first: PCI order
-//   STAND_IN_FOLDER      where processes lock the GPUs that are in exclusive mode
+//   MOCK_CUDA_ERROR  the code with which cuInit fails
+//   MOCK_CUDA_VERSION  the newest CUDA that it serves: 13000
+//   MOCK_CUDA_ORDER  list of the GPUs, fastest first: PCI order
+//   MOCK_FOLDER      where processes lock the GPUs that are in exclusive mode
 
 #include "cuda_driver.hpp"
 
@@ -19,7 +19,7 @@
 
 namespace {
 
-using namespace distinit::stand_in;
+using namespace distinit::mock;
 
 enum Code {
   success = 0,
@@ -55,9 +55,9 @@ std::vector<Device> installed_devices(bool every_slice) {
   const bool by_bus = setting("CUDA_DEVICE_ORDER", 0, "") == "PCI_BUS_ID";
   std::vector<Device> devices;
   for (int place = 0; place < gpu_count(); ++place) {
-    const int gpu = by_bus ? place : number("STAND_IN_CUDA_ORDER", place, place);
-    if (number("STAND_IN_BLOCKED", gpu, 0) != 0) continue;
-    const int slices = number("STAND_IN_MIG_SLICES", gpu, 0);
+    const int gpu = by_bus ? place : number("MOCK_CUDA_ORDER", place, place);
+    if (number("MOCK_BLOCKED", gpu, 0) != 0) continue;
+    const int slices = number("MOCK_MIG_SLICES", gpu, 0);
     if (slices == 0) devices.push_back({gpu, gpu_uuid(gpu)});
     for (int slice = 0; slice < std::min(slices, every_slice ? slices : 1); ++slice) {
       devices.push_back({gpu, mig_uuid(gpu, slice)});
@@ -95,7 +95,7 @@ std::vector<Device> visible_devices() {
 
 /// The lock lasts as long as the process.
 bool take_exclusively(const Device& device) {
-  const std::string path = setting("STAND_IN_FOLDER", 0, "/nowhere") + "/" + device.uuid;
+  const std::string path = setting("MOCK_FOLDER", 0, "/nowhere") + "/" + device.uuid;
   const int file = open(path.c_str(), O_CREAT | O_RDWR | O_CLOEXEC, 0600);
   return file < 0 || flock(file, LOCK_EX | LOCK_NB) == 0;
 }
@@ -110,7 +110,7 @@ int with_device(int ordinal, const Work& work) {
 
 }  // namespace
 
-int distinit::stand_in::gpu_of(int ordinal) { return driver().devices.at(ordinal).gpu; }
+int distinit::mock::gpu_of(int ordinal) { return driver().devices.at(ordinal).gpu; }
 
 extern "C" {
 
@@ -118,13 +118,13 @@ int cuInit(unsigned /*flags*/) {
   const std::scoped_lock lock(driver().mutex);
   if (!driver().start) {
     driver().devices = visible_devices();
-    driver().start = number("STAND_IN_CUDA_ERROR", 0, driver().devices.empty() ? no_device : 0);
+    driver().start = number("MOCK_CUDA_ERROR", 0, driver().devices.empty() ? no_device : 0);
   }
   return *driver().start;
 }
 
 int cuDriverGetVersion(int* version) {
-  *version = number("STAND_IN_CUDA_VERSION", 0, 13000);
+  *version = number("MOCK_CUDA_VERSION", 0, 13000);
   return success;
 }
 
@@ -155,7 +155,7 @@ int cuDeviceGetUuid_v2(Uuid* uuid, int device) {
 
 int cuDevicePrimaryCtxRetain(DriverContext** context, int device) {
   return with_device(device, [&](Device& found) {
-    const int mode = number("STAND_IN_COMPUTE_MODES", found.gpu, 0);
+    const int mode = number("MOCK_COMPUTE_MODES", found.gpu, 0);
     if (mode == prohibited) return device_unavailable;
     if (mode == exclusive_process && !found.context.active && !take_exclusively(found)) {
       return device_unavailable;

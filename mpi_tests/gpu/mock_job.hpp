@@ -14,17 +14,17 @@ struct GpuOutcome : Outcome {
   std::string nccl_log;
 };
 
-inline Words stand_in_variables(const ScratchFolder& folder) {
-  return {"LD_LIBRARY_PATH=" + stand_in_folder("nvml") + ":" + stand_in_folder("cuda"),
-          "STAND_IN_FOLDER=" + folder.path()};
+inline Words mock_variables(const ScratchFolder& folder) {
+  return {"LD_LIBRARY_PATH=" + mock_folder("nvml") + ":" + mock_folder("cuda"),
+          "MOCK_FOLDER=" + folder.path()};
 }
 
-/// Runs a probe on the stand-in GPUs.
+/// Runs a probe on the mock GPUs.
 inline GpuOutcome run_probe(std::string_view layout, Words probe, const Words& variables = {}) {
   const ScratchFolder folder;
-  const Words stand_ins = Words{"env"} + stand_in_variables(folder);
+  const Words mocks = Words{"env"} + mock_variables(folder);
   probe.front() = test_program(probe.front());
-  const Outcome outcome = run(mpirun(layout) + stand_ins + variables + probe);
+  const Outcome outcome = run(mpirun(layout) + mocks + variables + probe);
   const std::string log = folder.path("nccl.log");
   return {outcome, std::filesystem::exists(log) ? read_file(log) : ""};
 }

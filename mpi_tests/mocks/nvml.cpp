@@ -1,6 +1,6 @@
-// libnvidia-ml.so.1 for the GPUs of machine.hpp. STAND_IN_NVML_ERROR makes it fail to start,
-// STAND_IN_NVML_HANGS makes it hang, and STAND_IN_DRIVER is the driver's version. Lists of NVML's
-// codes in STAND_IN_OPEN_ERRORS, STAND_IN_MEMORY_ERRORS and STAND_IN_MODE_ERRORS fail single calls.
+// libnvidia-ml.so.1 for the GPUs of machine.hpp. MOCK_NVML_ERROR makes it fail to start,
+// MOCK_NVML_HANGS makes it hang, and MOCK_DRIVER is the driver's version. Lists of NVML's
+// codes in MOCK_OPEN_ERRORS, MOCK_MEMORY_ERRORS and MOCK_MODE_ERRORS fail single calls.
 
 #include <unistd.h>
 
@@ -10,7 +10,7 @@
 
 namespace {
 
-using namespace distinit::stand_in;
+using namespace distinit::mock;
 
 enum NvmlCode {
   nvml_success = 0,
@@ -42,7 +42,7 @@ NvmlDevice* handle_of(int gpu, int slice) {
   return &(devices.at(gpu).at(slice + 1) = {gpu, slice});
 }
 
-int slices_of(const NvmlDevice* device) { return number("STAND_IN_MIG_SLICES", device->gpu, 0); }
+int slices_of(const NvmlDevice* device) { return number("MOCK_MIG_SLICES", device->gpu, 0); }
 
 int copy_text(const std::string& text, char* buffer, std::size_t length) {
   if (text.size() >= length) return buffer_too_small;
@@ -55,8 +55,8 @@ int copy_text(const std::string& text, char* buffer, std::size_t length) {
 extern "C" {
 
 int nvmlInit_v2() {
-  while (number("STAND_IN_NVML_HANGS", 0, 0) != 0) pause();
-  return number("STAND_IN_NVML_ERROR", 0, nvml_success);
+  while (number("MOCK_NVML_HANGS", 0, 0) != 0) pause();
+  return number("MOCK_NVML_ERROR", 0, nvml_success);
 }
 
 int nvmlShutdown() { return nvml_success; }
@@ -68,7 +68,7 @@ const char* nvmlErrorString(int code) {
 }
 
 int nvmlSystemGetDriverVersion(char* buffer, unsigned length) {
-  return copy_text(setting("STAND_IN_DRIVER", 0, "580.0"), buffer, length);
+  return copy_text(setting("MOCK_DRIVER", 0, "580.0"), buffer, length);
 }
 
 int nvmlDeviceGetCount_v2(unsigned* count) {
@@ -79,9 +79,9 @@ int nvmlDeviceGetCount_v2(unsigned* count) {
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, NvmlDevice** device) {
   const int gpu = static_cast<int>(index);
   if (gpu >= gpu_count()) return bad_argument;
-  if (number("STAND_IN_BLOCKED", gpu, 0) != 0) return no_permission;
+  if (number("MOCK_BLOCKED", gpu, 0) != 0) return no_permission;
   *device = handle_of(gpu, -1);
-  return number("STAND_IN_OPEN_ERRORS", gpu, nvml_success);
+  return number("MOCK_OPEN_ERRORS", gpu, nvml_success);
 }
 
 int nvmlDeviceGetUUID(const NvmlDevice* device, char* buffer, unsigned length) {
@@ -90,7 +90,7 @@ int nvmlDeviceGetUUID(const NvmlDevice* device, char* buffer, unsigned length) {
 }
 
 int nvmlDeviceGetName(const NvmlDevice* device, char* buffer, unsigned length) {
-  return copy_text(setting("STAND_IN_NAMES", device->gpu, "Stand-in GPU"), buffer, length);
+  return copy_text(setting("MOCK_NAMES", device->gpu, "Mock GPU"), buffer, length);
 }
 
 int nvmlDeviceGetPciInfo_v3(const NvmlDevice* device, PciInfo* info) {
@@ -100,9 +100,9 @@ int nvmlDeviceGetPciInfo_v3(const NvmlDevice* device, PciInfo* info) {
 }
 
 int nvmlDeviceGetMemoryInfo(const NvmlDevice* device, Memory* memory) {
-  if (const int error = number("STAND_IN_MEMORY_ERRORS", device->gpu, nvml_success)) return error;
-  const int total_mib = number("STAND_IN_TOTAL_MIB", device->gpu, memory_mib);
-  const unsigned long long free_mib = number("STAND_IN_FREE_MIB", device->gpu, total_mib);
+  if (const int error = number("MOCK_MEMORY_ERRORS", device->gpu, nvml_success)) return error;
+  const int total_mib = number("MOCK_TOTAL_MIB", device->gpu, memory_mib);
+  const unsigned long long free_mib = number("MOCK_FREE_MIB", device->gpu, total_mib);
   const int shares = device->slice < 0 ? 1 : slices_of(device);
   memory->total = (static_cast<unsigned long long>(total_mib) << 20U) / shares;
   memory->free = (free_mib << 20U) / shares;
@@ -111,8 +111,8 @@ int nvmlDeviceGetMemoryInfo(const NvmlDevice* device, Memory* memory) {
 }
 
 int nvmlDeviceGetComputeMode(const NvmlDevice* device, int* mode) {
-  *mode = number("STAND_IN_COMPUTE_MODES", device->gpu, 0);
-  return number("STAND_IN_MODE_ERRORS", device->gpu, nvml_success);
+  *mode = number("MOCK_COMPUTE_MODES", device->gpu, 0);
+  return number("MOCK_MODE_ERRORS", device->gpu, nvml_success);
 }
 
 int nvmlDeviceGetMigMode(const NvmlDevice* device, unsigned* current, unsigned* pending) {

@@ -9,18 +9,18 @@
 #include <sstream>
 #include <string>
 
-// The made-up GPUs that all stand-ins show. Lists give one value for each GPU.
-//   STAND_IN_GPUS           how many: 4
-//   STAND_IN_NAMES          list of models: "Stand-in GPU"
-//   STAND_IN_FREE_MIB       list of free memory: all of it
-//   STAND_IN_TOTAL_MIB      list of sizes, as NVML reports them: 16384
-//   STAND_IN_SM_COUNTS      list of numbers of streaming multiprocessors: 108
-//   STAND_IN_COMPUTE_MODES  list of NVML's compute modes: 0
-//   STAND_IN_MIG_SLICES     list of numbers of MIG devices: 0
-//   STAND_IN_BLOCKED        list of 1 for GPUs that a cgroup hides: 0
-//   STAND_IN_MACHINE        a number that goes into the UUIDs: that of the rig's host, or 0
+// The made-up GPUs that all mocks show. Lists give one value for each GPU.
+//   MOCK_GPUS           how many: 4
+//   MOCK_NAMES          list of models: "Mock GPU"
+//   MOCK_FREE_MIB       list of free memory: all of it
+//   MOCK_TOTAL_MIB      list of sizes, as NVML reports them: 16384
+//   MOCK_SM_COUNTS      list of numbers of streaming multiprocessors: 108
+//   MOCK_COMPUTE_MODES  list of NVML's compute modes: 0
+//   MOCK_MIG_SLICES     list of numbers of MIG devices: 0
+//   MOCK_BLOCKED        list of 1 for GPUs that a cgroup hides: 0
+//   MOCK_MACHINE        a number that goes into the UUIDs: that of the rig's host, or 0
 
-namespace distinit::stand_in {
+namespace distinit::mock {
 
 inline constexpr std::uint64_t memory_mib = 16384;
 
@@ -38,7 +38,7 @@ inline int number(const char* name, int gpu, int fallback) {
   return std::stoi(setting(name, gpu, std::to_string(fallback)));
 }
 
-inline int gpu_count() { return number("STAND_IN_GPUS", 0, 4); }
+inline int gpu_count() { return number("MOCK_GPUS", 0, 4); }
 
 /// The hosts of scripts/on-hosts may share a name, but not a network namespace.
 inline unsigned machine_number() {
@@ -49,7 +49,7 @@ inline unsigned machine_number() {
       own = static_cast<unsigned>(std::strtoul(link.data() + 5, nullptr, 10));
     }
   }
-  return static_cast<unsigned>(std::stoul(setting("STAND_IN_MACHINE", 0, std::to_string(own))));
+  return static_cast<unsigned>(std::stoul(setting("MOCK_MACHINE", 0, std::to_string(own))));
 }
 
 /// Starts with "GPU-0000000N", so that tests can read the index off it.
@@ -63,4 +63,4 @@ inline std::string mig_uuid(int gpu, int slice, unsigned machine = machine_numbe
 
 inline unsigned pci_bus(int gpu) { return 0x3BU + static_cast<unsigned>(gpu); }
 
-}  // namespace distinit::stand_in
+}  // namespace distinit::mock

@@ -1,4 +1,4 @@
-// The stand-in driver's memory, streams and kernels. It can run only distinit's own kernels.
+// The mock driver's memory, streams and kernels. It can run only distinit's own kernels.
 
 #include <cuda.h>
 
@@ -14,12 +14,12 @@
 #include "machine.hpp"
 #include "support/immortal.hpp"
 
-namespace distinit::stand_in {
+namespace distinit::mock {
 /// From cuda_driver.cpp, whose header declares the driver's calls without cuda.h.
 int gpu_of(int ordinal);
-}  // namespace distinit::stand_in
+}  // namespace distinit::mock
 
-using namespace distinit::stand_in;
+using namespace distinit::mock;
 
 struct CUevent_st {
   Mark mark;
@@ -132,7 +132,7 @@ CUresult cuGetErrorString(CUresult code, const char** text) {
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
   if (attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) {
-    *value = number("STAND_IN_SM_COUNTS", gpu_of(device), 108);
+    *value = number("MOCK_SM_COUNTS", gpu_of(device), 108);
   } else if (attribute == CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED) {
     *value = 1;
   } else {
@@ -146,7 +146,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
 CUresult cuMemAlloc(CUdeviceptr* memory, std::size_t bytes) {
   return in_context([&] {
     const int ordinal = current_ordinal();
-    const std::size_t free_mib = number("STAND_IN_FREE_MIB", gpu_of(ordinal), memory_mib);
+    const std::size_t free_mib = number("MOCK_FREE_MIB", gpu_of(ordinal), memory_mib);
     if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
     if (allocated_bytes(ordinal) + bytes > free_mib << 20U) return CUDA_ERROR_OUT_OF_MEMORY;
     *memory = reinterpret_cast<CUdeviceptr>(allocate(bytes, ordinal));

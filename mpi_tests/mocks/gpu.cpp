@@ -16,7 +16,7 @@
 #include "machine.hpp"
 #include "support/immortal.hpp"
 
-namespace distinit::stand_in {
+namespace distinit::mock {
 
 using Knowledge = decltype(Mark::after);
 
@@ -43,7 +43,7 @@ struct Block {
 struct MadeUpGpu {
   std::recursive_mutex mutex;
   std::condition_variable_any has_work;
-  std::mt19937 random{static_cast<unsigned>(number("STAND_IN_SEED", 0, 1))};
+  std::mt19937 random{static_cast<unsigned>(number("MOCK_SEED", 0, 1))};
   std::map<const void*, Block> blocks;
   std::list<Stream> streams{1};
   Knowledge known_to_host;
@@ -128,7 +128,7 @@ bool is_reached(const Mark& mark) {
 }  // namespace
 
 void misuse(const std::string& what) {
-  std::fprintf(stderr, "stand-in: misuse: %s\n", what.c_str());
+  std::fprintf(stderr, "mock: misuse: %s\n", what.c_str());
   _exit(70);
 }
 
@@ -140,7 +140,7 @@ std::unique_lock<std::recursive_mutex> lock_gpu() {
 bool has_unloaded() { return gpu().has_unloaded; }
 
 bool is_dry() {
-  static const bool dry = number("STAND_IN_DRY", 0, 0) != 0;
+  static const bool dry = number("MOCK_DRY", 0, 0) != 0;
   return dry;
 }
 
@@ -256,9 +256,9 @@ void wait_for_all() {
   std::ranges::for_each(ends, wait_for);
 }
 
-}  // namespace distinit::stand_in
+}  // namespace distinit::mock
 
-extern "C" int standInCount(const char* name) {
-  const auto lock = distinit::stand_in::lock_gpu();
-  return static_cast<int>(distinit::stand_in::counter(name));
+extern "C" int mockCount(const char* name) {
+  const auto lock = distinit::mock::lock_gpu();
+  return static_cast<int>(distinit::mock::counter(name));
 }
