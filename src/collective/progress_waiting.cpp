@@ -23,12 +23,8 @@ constexpr auto spinning_time = 100us;
 constexpr auto yielding_time_for_ranks = 5ms;
 constexpr auto yielding_time_for_data = 500ms;
 
-/// After that the thread wakes once in each period, which grows with the time waited up to this.
+/// After that the thread sleeps between polls, for a small part of the time waited so far.
 constexpr auto longest_period = 10ms;
-
-/// In each period, MPI gets one poll for this much of the period's length. Idle polls are quick,
-/// and leave nearly all of the period for sleep. Polls that copy data use the period up.
-constexpr auto time_per_mpi_poll = 20us;
 
 /// A spinning thread reads the clock and releases the lock only after this many polls, since each
 /// of those costs as much as a poll.
@@ -267,16 +263,37 @@ void Progress::check_interrupts(Queue& queue, Lock& lock) {
   throw_if_failed();
 }
 
-/// Takes one `period`. The polls also move other groups' transfers, and the program's own.
+/// Polls MPI for as long as it is moving data, and then sleeps for `period`. The data may be
+/// another group's, or the program's own.
+///
+/// MPI does not say whether a poll has moved data, so a poll that takes much longer than the
+/// quickest one counts as busy. A wrong guess costs only time. A fixed schedule cannot replace
+/// this: it either keeps an idle rank's core busy, or slows a large transfer many times over.
 void Progress::poll_mpi_then_sleep(const Transfers& transfers, Clock::duration period, Lock& lock) {
-  const Clock::time_point end = Clock::now() + period;
-  for (auto left = period / time_per_mpi_poll; left >= 0 && !has_failed_ && !is_closed_; --left) {
+  constexpr auto least_polling_time = 20us;
+  constexpr auto polling_time_after_busy_poll = 300us;
+  static Clock::duration quickest = Clock::duration::max();  // The lock guards it.
+
+  // The first poll after a sleep is not timed, since cold caches always make it slow.
+  transfers.poll_mpi();
+  const Clock::time_point start = Clock::now();
+  for (Clock::time_point now = start, end = start + least_polling_time;
+       now < end && !has_failed_ && !is_closed_;) {
+    // MPI is still busy, but the caller must check its own condition now and then.
+    if (now - start > longest_period) return;
     transfers.poll_mpi();
+    const Clock::duration took = Clock::now() - now;
+    quickest = std::min(quickest, took);
+    const bool was_busy = took > 4 * quickest + 5us;
     lock.unlock();
-    if (left == 0) std::this_thread::sleep_until(end);
+    if (connection_->is_oversubscribed() && now - start > least_polling_time) sched_yield();
     lock.lock();
-    if (Clock::now() >= end) return;
+    now = Clock::now();
+    if (was_busy) end = now + polling_time_after_busy_poll;
   }
+  lock.unlock();
+  std::this_thread::sleep_for(period);
+  lock.lock();
 }
 
 }  // namespace distinit::detail
