@@ -58,7 +58,7 @@ bool leave_job(const ExitInfo& exit) {
   if (!is_in_job() || has_begun_leaving.exchange(true)) return false;
   // Whatever happens to the job now, this rank's output should be seen.
   std::fflush(nullptr);
-  if (has_signal_interrupted_mpi()) limit_wait_for_interrupted_mpi(exit.reason);
+  if (InMpiCall::is_marked) limit_wait_for_interrupted_mpi(exit.reason);
   const bool together = the_job().leave(exit);
   if (!together) {
     // The launcher kills all ranks when the first ends. Let the message reach it, and the other

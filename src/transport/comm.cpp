@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "transport/mpi.hpp"
+
 namespace distinit::detail {
 namespace {
 
@@ -47,6 +49,7 @@ Comm noticing_free(Comm comm) {
 /// Calls `make` to derive a communicator from `parent`. A failure is returned instead of going to
 /// the parent's error handler, which would usually abort the job.
 std::optional<Comm> made_from(MPI_Comm parent, const auto& make) {
+  const InMpiCall in_mpi;
   MPI_Errhandler handler = MPI_ERRHANDLER_NULL;
   MPI_Comm_get_errhandler(parent, &handler);
   MPI_Comm_set_errhandler(parent, MPI_ERRORS_RETURN);

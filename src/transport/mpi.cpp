@@ -62,8 +62,6 @@ bool is_mpi_running() {
   return has_mpi_started() && has_ended == 0;
 }
 
-bool has_signal_interrupted_mpi() { return InMpiCall::is_marked; }
-
 int mpi_world_size() {
   int size = 0;
   MPI_Comm_size(MPI_COMM_WORLD, &size);

@@ -22,7 +22,8 @@ void before_mpi_finalize(void (*hook)());
 [[nodiscard]] bool is_mpi_running();
 [[nodiscard]] int mpi_world_size();
 
-/// Marks this thread as being inside one of the MPI calls by which distinit moves messages.
+/// Marks this thread as being inside one of distinit's MPI calls. If the thread is still marked
+/// when the rank exits, a signal handler has interrupted that call.
 struct InMpiCall {
   InMpiCall() noexcept { is_marked = true; }
   InMpiCall(const InMpiCall&) = delete;
@@ -31,10 +32,6 @@ struct InMpiCall {
 
   static inline thread_local bool is_marked = false;
 };
-
-/// For a rank that is exiting: whether this thread is still marked, which means that a signal
-/// handler has interrupted the MPI call.
-[[nodiscard]] bool has_signal_interrupted_mpi();
 
 /// Removes MPI's files from /dev/shm, for a job that ends without MPI_Finalize. Open MPI's launcher
 /// removes them too, but not on a host that it cannot reach.

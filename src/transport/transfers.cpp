@@ -78,6 +78,7 @@ void Transfers::poll_mpi() const {
 bool Transfers::cancel(const std::set<Transfers*>& all) {
   using namespace std::chrono_literals;
   for (Transfers* const transfers : all) {
+    const InMpiCall in_mpi;
     // A cancelled transfer completes too, and must not be taken for one that has brought its data.
     transfers->note(MPI_ERR_OTHER);
     for (MPI_Request& request : transfers->requests_) {
