@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <atomic>
+#include <distinit/detail/strict.hpp>
 #include <set>
 #include <thread>
 
 #include "collective/job.hpp"
-#include "collective/strict.hpp"
 #include "support/fail.hpp"
 #include "support/immortal.hpp"
 

@@ -1,5 +1,6 @@
-#include "collective/strict.hpp"
+// Implements the option `strict`, which makes a known wrong result an error instead of a warning.
 
+#include <distinit/detail/strict.hpp>
 #include <mutex>
 #include <set>
 #include <string>
@@ -24,8 +25,8 @@ bool is_first_warning(Job& job, std::string_view topic) {
 
 }  // namespace
 
-void refuse_if_strict(const Group& group, ErrorKind kind, std::string_view topic,
-                      std::string_view message, FoundBy found_by) {
+void refuse_if_strict(const Group& group, std::string_view topic, std::string_view message,
+                      FoundBy found_by, ErrorKind kind) {
   const bool is_shared = found_by == FoundBy::all_ranks;
   const std::string text = is_shared ? std::string(message) : with_own_name(message);
   if (*group.job().options.strict) {
@@ -34,11 +35,6 @@ void refuse_if_strict(const Group& group, ErrorKind kind, std::string_view topic
   }
   if ((!is_shared || group.rank() == 0) && is_first_warning(group.job(), topic))
     log_verbatim(LogLevel::warn, text);
-}
-
-void refuse_if_strict(const Group& group, std::string_view topic, std::string_view message,
-                      FoundBy found_by) {
-  refuse_if_strict(group, ErrorKind::input, topic, message, found_by);
 }
 
 }  // namespace distinit::detail

@@ -6,9 +6,9 @@
 #include <fmt/format.h>
 
 #include <distinit/context.hpp>
+#include <distinit/detail/strict.hpp>
 
 #include "collective/job.hpp"
-#include "collective/strict.hpp"
 #include "facts/kernel_variables.hpp"
 #include "step/hardware.hpp"
 #include "support/environment.hpp"

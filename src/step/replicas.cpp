@@ -7,11 +7,11 @@
 
 #include <algorithm>
 #include <distinit/collectives.hpp>
+#include <distinit/detail/strict.hpp>
 #include <distinit/sum.hpp>
 #include <unordered_map>
 
 #include "collective/job.hpp"
-#include "collective/strict.hpp"
 #include "support/mix.hpp"
 #include "support/text.hpp"
 
@@ -108,22 +108,22 @@ void compare_replicas(const Group& group, const StepTable& table,
                         channel_of(group).host_map().job_rank(0)));
   if (list.empty()) return;
   refuse_if_strict(
-      group, ErrorKind::divergence, "replicas",
+      group, "replicas",
       fmt::format("the ranks hold different values at step {}. Call broadcast_parameters after "
                   "making or changing the module, and update it between steps, alike on all "
                   "ranks\n  {}",
                   step, list),
-      FoundBy::all_ranks);
+      FoundBy::all_ranks, ErrorKind::divergence);
 }
 
 void refuse_different_hardware(const Group& group, const std::string& own_hardware) {
   refuse_if_strict(
-      group, ErrorKind::mismatch, "hardware",
+      group, "hardware",
       fmt::format("the ranks differ in thread count or hardware, so the bits would depend on which "
                   "rank computes a micro-batch. Give all ranks one thread count and one kind of "
                   "GPU. For CPUs of several kinds, set the option portable\n  {}",
                   channel_of(group).list_by_rank(own_hardware)),
-      FoundBy::all_ranks);
+      FoundBy::all_ranks, ErrorKind::mismatch);
 }
 
 void copy_from_rank_zero(const Group& group, const StepTable& table, TensorValues& values,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <distinit/error.hpp>
 #include <distinit/group.hpp>
 #include <string_view>
 
@@ -14,6 +15,6 @@ enum class FoundBy { this_rank, all_ranks };
 /// `message` on the calling rank, and does not communicate. With `strict=off` it warns instead,
 /// once for each `topic`.
 void refuse_if_strict(const Group& group, std::string_view topic, std::string_view message,
-                      FoundBy found_by = FoundBy::this_rank);
+                      FoundBy found_by = FoundBy::this_rank, ErrorKind kind = ErrorKind::input);
 
 }  // namespace distinit::detail
