@@ -79,9 +79,8 @@ class TreeSum {
   /// Collective. A sum of lists of tensors, which have these numbers of elements.
   TreeSum(const Group& group, int leaves, std::span<const std::size_t> sizes, Label label = {});
 
-  TreeSum(TreeSum&&) noexcept;
-  TreeSum& operator=(TreeSum&&) noexcept;
-  ~TreeSum();
+  TreeSum(TreeSum&&) noexcept = default;
+  TreeSum& operator=(TreeSum&&) noexcept = default;
 
   [[nodiscard]] LeafRange my_leaves() const noexcept;
 

@@ -42,9 +42,8 @@ class TreeSum {
   /// A sum of lists of tensors, which have these numbers of elements.
   TreeSum(const Group& group, int leaves, std::span<const std::size_t> sizes, Label label = {});
 
-  TreeSum(TreeSum&&) noexcept;
-  TreeSum& operator=(TreeSum&&) noexcept;
-  ~TreeSum();
+  TreeSum(TreeSum&&) noexcept = default;
+  TreeSum& operator=(TreeSum&&) noexcept = default;
 
   /// The leaves that this rank computes. There may be none.
   [[nodiscard]] LeafRange my_leaves() const noexcept;

@@ -15,15 +15,6 @@ TreeSum<T>::TreeSum(const Group& group, int leaves, std::span<const std::size_t>
     : sum_(std::make_shared<detail::device::TreeSum>(group, dtype_of<T>(), leaves, sizes, label)) {}
 
 template <Summable T>
-TreeSum<T>::TreeSum(TreeSum&&) noexcept = default;
-
-template <Summable T>
-TreeSum<T>& TreeSum<T>::operator=(TreeSum&&) noexcept = default;
-
-template <Summable T>
-TreeSum<T>::~TreeSum() = default;
-
-template <Summable T>
 LeafRange TreeSum<T>::my_leaves() const noexcept {
   return sum_->own_leaves();
 }

@@ -73,10 +73,8 @@ Work TreeSum::start_finish(const Call& call, Mode mode, Stream stream) {
 }
 
 Work TreeSum::finish_scatter(Destination shard, Stream stream, Mode mode) {
-  return start_scatter([&](const Call& call) {
-    return start_request(call, mode, stream,
-                         [&](Request& request) { request_shard(request, shard); });
-  });
+  return start_request(scatter_call(), mode, stream,
+                       [&](Request& request) { request_shard(request, shard); });
 }
 
 /// Shards divide the tensors' elements end to end, without the padding that the bucket has.

@@ -95,26 +95,26 @@ std::string AnyTreeSum::size_problem(bool may_be_empty) const {
   return "";
 }
 
-std::string AnyTreeSum::missing_leaf_problem(std::string_view kind) const {
-  if (added_ == std::ssize(own_)) return "";
-  return fmt::format("{}: leaf {} is missing; add {} first", kind, own_[added_],
-                     describe_leaves(own_));
+Call AnyTreeSum::scatter_call() {
+  constexpr std::string_view kind = "TreeSum::finish_scatter";
+  refuse_while_finishing(kind);
+  return finishing_call(kind, "");
 }
 
-std::string AnyTreeSum::totals_problem(std::string_view kind) const {
-  if (std::string problem = missing_leaf_problem(kind); !problem.empty()) return problem;
-  const std::string problem = size_problem(/*may_be_empty=*/false);
-  return problem.empty() ? "" : fmt::format("{}: the total {}", kind, problem);
-}
-
-Call AnyTreeSum::call_of(std::string_view kind, std::string_view failure) const {
+Call AnyTreeSum::finishing_call(std::string_view kind, std::string_view total_problem) {
+  if (added_ < std::ssize(own_)) {
+    failure_ = fmt::format("{}: leaf {} is missing; add {} first", kind, own_[added_],
+                           describe_leaves(own_));
+  } else {
+    failure_ = total_problem.empty() ? "" : fmt::format("{}: the total {}", kind, total_problem);
+  }
   return {.kind = kind,
           .label = label_.get(),
           .same_site = true,
           .dtype = dtype_,
           .elements = elements_,
           .arguments = arguments_,
-          .failure = failure};
+          .failure = failure_};
 }
 
 Task AnyTreeSum::run_and_reset(Finishing /*finishing*/, Task task) {

@@ -38,7 +38,7 @@ class AnyTreeSum : public std::enable_shared_from_this<AnyTreeSum> {
   Work finish(const auto& totals, Mode mode, void* stream = nullptr) {
     constexpr std::string_view kind = "TreeSum::finish";
     store_tensors(kind, totals);
-    return start_finish(call_of(kind, totals_problem(kind)), mode, stream);
+    return start_finish(finishing_call(kind, size_problem(/*may_be_empty=*/false)), mode, stream);
   }
 
   void reset() noexcept {
@@ -69,12 +69,8 @@ class AnyTreeSum : public std::enable_shared_from_this<AnyTreeSum> {
     });
   }
 
-  /// Checks a `finish_scatter`, and passes its collective call to `start_call`.
-  Work start_scatter(const auto& start_call) {
-    constexpr std::string_view kind = "TreeSum::finish_scatter";
-    refuse_while_finishing(kind);
-    return start_call(call_of(kind, missing_leaf_problem(kind)));
-  }
+  /// Checks a `finish_scatter`, and returns its collective call.
+  [[nodiscard]] Call scatter_call();
 
   /// The tensors of the current call of `add` or `finish`.
   [[nodiscard]] std::span<const Tensor> tensors() const { return tensors_; }
@@ -114,17 +110,17 @@ class AnyTreeSum : public std::enable_shared_from_this<AnyTreeSum> {
 
   void refuse_while_finishing(std::string_view kind) const;
   void check_leaf(int leaf, bool may_be_empty) const;
-  /// Each of these returns an empty text if there is no problem.
+  /// Says how the sizes of `tensors_` are wrong, or returns an empty text.
   [[nodiscard]] std::string size_problem(bool may_be_empty) const;
-  [[nodiscard]] std::string missing_leaf_problem(std::string_view kind) const;
-  [[nodiscard]] std::string totals_problem(std::string_view kind) const;
-  /// The call refers to `failure`, and fails on all ranks unless that is empty.
-  [[nodiscard]] Call call_of(std::string_view kind, std::string_view failure) const;
+  /// The call fails on all ranks if a leaf is missing, or if `total_problem` is not empty.
+  [[nodiscard]] Call finishing_call(std::string_view kind, std::string_view total_problem);
   Task run_and_reset(Finishing finishing, Task task);
 
   StoredLabel label_;
   /// What the ranks compare when they finish, such as "8 leaves".
   std::string arguments_;
+  /// The text to which the latest `finishing_call` refers.
+  std::string failure_;
   std::vector<Tensor> tensors_;
   int added_ = 0;
   std::atomic<bool> is_finishing_ = false;

@@ -63,17 +63,15 @@ bool HostTreeSum::is_summed_directly(const Tensor& total) const {
 }
 
 Work HostTreeSum::finish_scatter(Result shard, Mode mode) {
-  return start_scatter([&](const Call& call) {
-    return start(call, mode, [&](Channel& channel, const Call& kept) {
-      return reduce_scatter(channel, kept,
-                            {.reduction = reduction_,
-                             .leaves = leaves_,
-                             .partials = stack_.host_partials(),
-                             .are_wide = true,
-                             .count = elements_,
-                             .row = 1,
-                             .shard = shard});
-    });
+  return start(scatter_call(), mode, [&](Channel& channel, const Call& kept) {
+    return reduce_scatter(channel, kept,
+                          {.reduction = reduction_,
+                           .leaves = leaves_,
+                           .partials = stack_.host_partials(),
+                           .are_wide = true,
+                           .count = elements_,
+                           .row = 1,
+                           .shard = shard});
   });
 }
 
