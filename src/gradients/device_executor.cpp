@@ -103,7 +103,9 @@ class DeviceExecutor final : public GradientExecutor {
   }
 
   void add(int leaf, std::size_t index, const void* values, Stream stream) override {
-    switch_to(stream);
+    // One launch serves only gradients that were written on one stream.
+    if (stream != stream_) flush();
+    stream_ = stream;
     pending_merges_.push_back(stack_.merge_for(leaf, index, values));
   }
 
@@ -193,12 +195,6 @@ class DeviceExecutor final : public GradientExecutor {
     return {.values = address_of(values),
             .bytes = values != nullptr ? elements * size_of(dtype) : 0,
             .sum = address_of(hash_sums_.get()) + index * sizeof(std::uint64_t)};
-  }
-
-  /// One launch serves only gradients that were written on one stream.
-  void switch_to(Stream stream) {
-    if (stream != stream_) flush();
-    stream_ = stream;
   }
 
   /// Collective. Plans the sum of all buckets, and returns whether the ranks' layouts are equal.

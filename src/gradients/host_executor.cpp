@@ -2,8 +2,8 @@
 // at most, and the sum reads each gradient as soon as it is released, so the network stays busy.
 
 #include <algorithm>
+#include <distinit/fingerprint.hpp>
 
-#include "audit/hasher.hpp"
 #include "gradients/executor.hpp"
 #include "reduce/add_on_host.hpp"
 #include "reduce/reducer.hpp"
@@ -160,10 +160,8 @@ class HostExecutor final : public GradientExecutor {
  private:
   [[nodiscard]] Fingerprint hash_gradient(std::size_t index, const void* values) const {
     const auto [dtype, elements] = layout_.forms()[index];
-    Hasher hasher;
-    hasher.add(
-        {static_cast<const std::byte*>(values), values != nullptr ? elements * size_of(dtype) : 0});
-    return hasher.result();
+    const std::size_t bytes = values != nullptr ? elements * size_of(dtype) : 0;
+    return fingerprint(std::span(static_cast<const std::byte*>(values), bytes));
   }
 
   Task open_and_sum(Channel& channel, const Call& call, std::span<const SumLayout::Range> ranges) {

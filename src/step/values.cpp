@@ -3,9 +3,9 @@
 #include "step/values.hpp"
 
 #include <cstring>
+#include <distinit/fingerprint.hpp>
 #include <optional>
 
-#include "audit/hasher.hpp"
 #include "device/gpu.hpp"
 #include "device/launches.hpp"
 #include "support/buffer.hpp"
@@ -29,9 +29,8 @@ std::vector<std::uint64_t> TensorValues::hashes_of(TensorIndices tensors) {
       positions_on_gpu.push_back(position);
       continue;
     }
-    Hasher hasher;
-    hasher.add({static_cast<const std::byte*>(data), table_[tensors[position]].bytes});
-    hashes[position] = hasher.result().low;
+    const std::span bytes(static_cast<const std::byte*>(data), table_[tensors[position]].bytes);
+    hashes[position] = fingerprint(bytes).low;
   }
 
   if (!positions_on_gpu.empty()) {
