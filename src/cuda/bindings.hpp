@@ -1,6 +1,5 @@
 #pragma once
 
-#include <span>
 #include <string>
 
 #include "device/plugin.hpp"
@@ -31,7 +30,7 @@ DISTINIT_HIDDEN Signature* find_function(const SharedLibrary& library, const cha
 
 /// These implement `Plugin::driver` and `Plugin::nccl`.
 [[nodiscard]] Driver& load_driver();
-[[nodiscard]] Nccl& load_nccl(std::span<const std::string> paths);
+[[nodiscard]] Nccl& load_nccl(const std::string& path);
 
 /// Formats a CUDA version number. For example, 12020 becomes "12.2".
 [[nodiscard]] inline std::string cuda_version_text(int version) {

@@ -39,11 +39,10 @@ struct NcclCalls {
   DISTINIT_BOUND(ncclSend);
 };
 
-/// Prefers the copy that a framework has already loaded, then `paths`, then the system's copy.
-SharedLibrary find_nccl(std::span<const std::string> paths) {
+/// Prefers the copy that a framework has already loaded, then `path`, then the system's copy.
+SharedLibrary find_nccl(const std::string& path) {
   if (const SharedLibrary loaded = SharedLibrary::if_loaded(nccl_name)) return loaded;
-  for (const std::string& path : paths) {
-    if (path.empty()) continue;
+  if (!path.empty()) {
     if (const SharedLibrary found = SharedLibrary::load(path.c_str())) return found;
   }
   if (const SharedLibrary found = SharedLibrary::load(nccl_name)) return found;
@@ -163,8 +162,8 @@ class LoadedNccl final : public Nccl, private NcclCalls {
 
 }  // namespace
 
-Nccl& load_nccl(std::span<const std::string> paths) {
-  const SharedLibrary library = find_nccl(paths);
+Nccl& load_nccl(const std::string& path) {
+  const SharedLibrary library = find_nccl(path);
   return *new LoadedNccl(library, supported_version_of(library));
 }
 

@@ -4,21 +4,10 @@
 #include <cuda.h>
 
 #include "cuda/bindings.hpp"
-#include "support/immortal.hpp"
 
-namespace distinit::detail::device {
-namespace {
-
-class CudaPlugin final : public Plugin {
- public:
-  std::string cuda_version() override { return cuda_version_text(CUDA_VERSION); }
-  Driver& driver() override { return load_driver(); }
-  Nccl& nccl(std::span<const std::string> paths) override { return load_nccl(paths); }
-};
-
-}  // namespace
-}  // namespace distinit::detail::device
-
-extern "C" distinit::detail::device::Plugin* distinit_cuda_plugin() {
-  return &distinit::detail::immortal<distinit::detail::device::CudaPlugin>();
+extern "C" const distinit::detail::device::Plugin* distinit_cuda_plugin() {
+  using namespace distinit::detail::device;
+  static constexpr Plugin functions{[] { return cuda_version_text(CUDA_VERSION); }, load_driver,
+                                    load_nccl};
+  return &functions;
 }

@@ -121,23 +121,21 @@ class Nccl {
   virtual void abort(std::span<const NcclHandle> comms) noexcept = 0;
 };
 
-class Plugin {
- public:
-  virtual ~Plugin() = default;
-
+/// The functions of libdistinit_cuda.
+struct Plugin {
   /// The version of the toolkit that built the kernels, such as "13.0".
-  [[nodiscard]] virtual std::string cuda_version() = 0;
+  std::string (*cuda_version)();
   /// Starts CUDA, but makes no context. Throws if the driver is missing or too old.
-  [[nodiscard]] virtual Driver& driver() = 0;
-  /// The NCCL that the process has loaded, else the first of `paths`, else the system's.
-  [[nodiscard]] virtual Nccl& nccl(std::span<const std::string> paths) = 0;
+  Driver& (*driver)();
+  /// The NCCL that the process has loaded, else the one at `path`, else the system's.
+  Nccl& (*nccl)(const std::string& path);
 };
 
 /// Whether libdistinit_cuda was built along with this library.
 [[nodiscard]] bool built_with_cuda() noexcept;
 
 /// Loads libdistinit_cuda from this library's folder, once. Throws if that fails.
-[[nodiscard]] Plugin& plugin();
+[[nodiscard]] const Plugin& plugin();
 
 /// Loads NCCL, once. A copy from pip comes before the system's, since PyTorch could not be imported
 /// after an older one.

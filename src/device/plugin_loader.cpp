@@ -15,7 +15,7 @@ namespace {
 /// empty in a build without CUDA.
 constexpr std::string_view plugin_file = DISTINIT_CUDA_PLUGIN;
 
-Plugin& load_plugin() {
+const Plugin& load_plugin() {
   if (!built_with_cuda()) {
     fail(ErrorKind::system,
          "this distinit was built without CUDA. Build it where the CUDA Toolkit and NCCL are "
@@ -27,7 +27,7 @@ Plugin& load_plugin() {
   if (entry == nullptr)
     fail(ErrorKind::system, "cannot load {}: {}. Install distinit again.", path.string(),
          dlerror());
-  return *reinterpret_cast<Plugin* (*)()>(entry)();
+  return *reinterpret_cast<const Plugin* (*)()>(entry)();
 }
 
 Guarded<std::string>& suggested_nccl() { return immortal<Guarded<std::string>, Nccl>(); }
@@ -36,13 +36,13 @@ Guarded<std::string>& suggested_nccl() { return immortal<Guarded<std::string>, N
 
 bool built_with_cuda() noexcept { return !plugin_file.empty(); }
 
-Plugin& plugin() {
-  static Plugin& loaded = load_plugin();
+const Plugin& plugin() {
+  static const Plugin& loaded = load_plugin();
   return loaded;
 }
 
 Nccl& nccl() {
-  static Nccl& loaded = plugin().nccl(std::array{suggested_nccl().load()});
+  static Nccl& loaded = plugin().nccl(suggested_nccl().load());
   return loaded;
 }
 
