@@ -33,6 +33,10 @@ struct Waits {
   int share = 1;
 };
 
+/// If it is set, each thread that has waited long in distinit calls it between polls. The
+/// diagnostics thread sets it while it wants a thread's stack.
+inline std::atomic<void (*)()> waiting_hook = nullptr;
+
 /// A record of this rank's recent calls and waits, from which src/watch reports stuck and slow
 /// ranks. The `note_` functions write it, mostly under the job's lock. Readers do not need that
 /// lock, since a rank may be stuck while it holds the lock.

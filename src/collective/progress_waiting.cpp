@@ -6,7 +6,6 @@
 #include <algorithm>
 
 #include "collective/progress.hpp"
-#include "collective/waiting_hook.hpp"
 #include "support/fail.hpp"
 #include "support/log.hpp"
 

@@ -1,7 +1,6 @@
 // Collectives and point-to-point messages on device memory.
 
-#include "device/operations.hpp"
-
+#include <distinit/detail/device.hpp>
 #include <map>
 #include <numeric>
 

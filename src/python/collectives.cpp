@@ -7,7 +7,6 @@
 #include <distinit/sum.hpp>
 
 #include "collective/channel.hpp"
-#include "device/operations.hpp"
 #include "python/work.hpp"
 #include "support/fail.hpp"
 #include "support/fork.hpp"

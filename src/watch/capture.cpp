@@ -21,7 +21,7 @@
 #include <sstream>
 #include <thread>
 
-#include "collective/waiting_hook.hpp"
+#include "collective/activity.hpp"
 #include "facts/files.hpp"
 #include "support/clock.hpp"
 #include "support/immortal.hpp"

@@ -64,4 +64,9 @@ struct DeviceCall {
 /// are the same.
 Work on_device(const Group& group, const DeviceCall& call, Label label, Mode mode);
 
+/// Starts the operation of <distinit/detail/core.hpp> that `call` describes, with `result` in place
+/// of the call's own. The values are in host memory, unless they have a `DeviceDispatch`.
+Work start_operation(const Group& group, const DeviceCall& call, Result result, Label label,
+                     Mode mode);
+
 }  // namespace distinit::detail
