@@ -56,7 +56,16 @@ class GradientSum {
   /// The same with options, such as `{.overlap = true}`.
   template <class Model = NamedTensors>
   GradientSum(const Group& group, const Model& model, int leaves, Options options, Label label = {})
-      : GradientSum(detail::source_of(model), group, leaves, options, label) {}
+      : group_(group),
+        dist_(group.job()),
+        my_leaves_(leaves_of(group, leaves)),
+        model_(std::make_unique<detail::TorchModel>(dist_, detail::source_of(model))),
+        driver_(distinit::detail::make_step_driver(
+            group, *model_,
+            {.micro_batches = leaves,
+             .overlap = options.overlap,
+             .unused_get_zeros = options.unused == Unused::zeros},
+            label)) {}
 
   [[nodiscard]] LeafRange my_leaves() const noexcept { return my_leaves_; }
 
@@ -76,19 +85,6 @@ class GradientSum {
   }
 
  private:
-  GradientSum(detail::ModelSource source, const Group& group, int leaves, Options options,
-              Label label)
-      : group_(group),
-        dist_(group.job()),
-        my_leaves_(leaves_of(group, leaves)),
-        model_(std::make_unique<detail::TorchModel>(dist_, std::move(source))),
-        driver_(distinit::detail::make_step_driver(
-            group, *model_,
-            {.micro_batches = leaves,
-             .overlap = options.overlap,
-             .unused_get_zeros = options.unused == Unused::zeros},
-            label)) {}
-
   void run(std::int64_t step, std::optional<std::string_view> stream, auto& backward) {
     distinit::detail::StepRequest request{.step = step};
     if (!stream) request.draws = {.index = step};

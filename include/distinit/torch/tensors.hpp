@@ -73,24 +73,6 @@ inline at::Tensor dense_on(at::Device device, const std::string& name, const at:
   return dense.resolve_conj().resolve_neg().contiguous();
 }
 
-/// Copies tensors to the host asynchronously, through pinned memory, and waits for all of them at
-/// once.
-class HostTransfers {
- public:
-  [[nodiscard]] at::Tensor start(const at::Tensor& dense) {
-    if (dense.is_cuda()) devices_.insert(dense.device());
-    return dense.to(dense.options().device(at::kCPU), /*non_blocking=*/dense.is_cuda());
-  }
-
-  void wait() const {
-    for (const at::Device device : devices_)
-      c10::impl::VirtualGuardImpl(device.type()).getStream(device).synchronize();
-  }
-
- private:
-  std::unordered_set<at::Device> devices_;
-};
-
 /// Runs `work`, which prepares a collective, and returns its result. If it throws, the ranks that
 /// wait in that collective throw too. Otherwise they would pair their call with this rank's next
 /// one.
@@ -143,11 +125,14 @@ inline std::optional<DType> dtype_for(at::ScalarType type) {
 class HostTensors {
  public:
   explicit HostTensors(const NamedTensors& tensors) {
-    detail::HostTransfers transfers;
+    // The copies from GPUs run asynchronously, through pinned memory, and are awaited together.
+    std::unordered_set<at::Device> gpus;
     for (const auto& [name, tensor] : tensors) {
       if (!tensor.defined()) continue;
-      const at::Tensor& host =
-          hosts_.emplace_back(transfers.start(detail::dense_on(tensor.device(), name, tensor)));
+      const at::Tensor dense = detail::dense_on(tensor.device(), name, tensor);
+      if (dense.is_cuda()) gpus.insert(dense.device());
+      const at::Tensor& host = hosts_.emplace_back(
+          dense.to(dense.options().device(at::kCPU), /*non_blocking=*/dense.is_cuda()));
       const std::optional<DType> dtype = detail::dtype_for(host.scalar_type());
       views_.push_back({.name = name,
                         .dtype = dtype.value_or(DType::uint8),
@@ -155,7 +140,8 @@ class HostTensors {
                         .data = detail::elements_of<std::byte>(host)});
       if (!dtype) views_.back().shape.push_back(host.element_size());
     }
-    transfers.wait();
+    for (const at::Device gpu : gpus)
+      c10::impl::VirtualGuardImpl(gpu.type()).getStream(gpu).synchronize();
   }
 
   [[nodiscard]] std::span<const TensorView> views() const noexcept { return views_; }
