@@ -71,6 +71,19 @@ TEST_CASE("each mistake in traced steps gets its cause") {
   CHECK(report["causes"][0]["kind"] == kind);
 }
 
+TEST_CASE("a rank that diverges is found whichever traced run is the reference") {
+  // Both ranks get the digests of the run on one rank.
+  const std::string alike = with_replaced(traced_run(2), R"("digest":2)", R"("digest":1)");
+  report_in(diff_texts(alike, traced_run(1)), 0, "identical");
+  const std::string diverged =
+      with_replaced(alike, R"(1,"name":"weights/w","digest":112,"sketch":[5,3,4)",
+                    R"(1,"name":"weights/w","digest":9,"sketch":[5,4,3)");
+  for (const Words& flags : {Words{"--json"}, Words{"--json", "--tolerance=1e-4"}}) {
+    report_in(diff_texts(diverged, traced_run(1), flags), 1, "differs");
+    report_in(diff_texts(traced_run(1), diverged, flags), 1, "differs");
+  }
+}
+
 TEST_CASE("a traced run that lacks a step is never within the tolerance") {
   const std::string whole = traced_run(1);
   const std::string shorter =
@@ -86,6 +99,15 @@ TEST_CASE("diff refuses traces that it cannot measure or match") {
              contains("--tolerance needs"));
   const std::string bad_rank = with_replaced(traced_run(1), R"("rank":0)", R"("rank":1)");
   CHECK_THAT(diff_texts(bad_rank, bad_rank).err, contains(R"("rank" has a wrong value)"));
+  const std::string bad_name = with_replaced(traced_run(1), "gradients/w", "buffers/w");
+  CHECK_THAT(diff_texts(bad_name, bad_name).err, contains(R"("name" has an unknown prefix)"));
+  const std::string last_batch = with_replaced(
+      traced_run(1), R"({"type":"end","records":6})",
+      R"({"type":"tensor","step":2,"call":0,"leaf":0,"rank":0,"name":"batch 2 of loader pass 0","digest":1})"
+      "\n"
+      R"({"type":"end","records":7})");
+  CHECK_THAT(diff_texts(last_batch, last_batch, {"--from-step=2"}).err,
+             contains("nothing to compare"));
 }
 
 }  // namespace

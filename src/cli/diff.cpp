@@ -56,6 +56,11 @@ Report diff_traces(const std::string& first_path, const std::string& second_path
   run.compare(expected, found, tolerance);
   Run reference{
       .name = first_path, .layout = expected.summary().header.layout, .trace = expected.summary()};
+  // A trace of check --torch may end with batches that were loaded after its last step.
+  if (from_step && reference.trace->compared_steps() + run.trace->compared_steps() == 0) {
+    detail::fail_input("nothing to compare: neither run took step {}; lower --from-step",
+                       *from_step);
+  }
   for (Run* side : {&reference, &run})
     side->verdict = side->trace->divergence ? Verdict::ranks_disagree : Verdict::identical;
 

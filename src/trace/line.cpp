@@ -211,8 +211,7 @@ TensorLine tracer_line_from(const LineJson& json, bool ends_step) {
   members.ends_step = ends_step;
   if (ends_step) {
     members.learning_rates = list_member<double>(json, "learning_rates");
-    for (const auto digest : list_member<std::uint32_t>(json, "samples"))
-      members.sample_digests.push_back(digest);
+    members.sample_digests = list_member<std::uint32_t>(json, "samples");
   } else {
     line.record.name = member<std::string>(json, "name");
     members.digest = member<std::uint64_t>(json, "digest");

@@ -47,7 +47,7 @@ struct TracerMembers {
   /// This is a rank's `step` line, which describes no tensor and has the two lists below.
   bool ends_step = false;
   std::vector<double> learning_rates{};
-  std::vector<double> sample_digests{};
+  std::vector<std::uint32_t> sample_digests{};
 
   friend bool operator==(const TracerMembers&, const TracerMembers&) = default;
 };

@@ -77,6 +77,8 @@ class TraceReader {
   void count_steps_like(const TraceReader& other);
   /// Advances to the first record of `step` or a later one.
   void skip_to(std::int64_t step);
+  /// Throws an input error that names the current line.
+  [[noreturn]] void fail_damaged(std::string_view reason) const;
 
  private:
   /// The next line that is not blank. The view is valid until the next call.
@@ -86,7 +88,6 @@ class TraceReader {
   void take_record();
   /// Stores a parsed line in `line_` or in the summary. Returns whether the line is a record.
   bool take(TraceLine line);
-  [[noreturn]] void fail_damaged(std::string_view reason) const;
 
   std::unique_ptr<std::istream> input_;
   std::string name_;

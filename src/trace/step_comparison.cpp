@@ -19,17 +19,15 @@ std::uint64_t digest_or_zero(const TracedTensor* tensor) {
 /// Returns a comparison that describes the first tensor of the step that differs, if one does.
 StepComparison first_difference_in(std::int64_t step, const TracedStep& expected,
                                    const TracedStep& found) {
-  const bool same_ranks = expected.size() == found.size();
   std::optional<int> shorter_rank;
   for (const Role role : {Role::batch, Role::initial_weights, Role::gradients, Role::weights}) {
-    if (role == Role::batch && !same_ranks) continue;
-    for (int rank = 0; rank < std::ssize(found); ++rank) {
-      const RankStep& reference = expected[same_ranks ? rank : 0];
-      if (reference.has_stepped != found[rank].has_stepped) {
+    if (role == Role::batch && expected.size() != found.size()) continue;
+    for (const auto& [rank, one, other] : paired_ranks(expected, found)) {
+      if (one.has_stepped != other.has_stepped) {
         shorter_rank = shorter_rank.value_or(rank);
         continue;
       }
-      for (const TensorPair& pair : paired_by_name(reference[role], found[rank][role])) {
+      for (const TensorPair& pair : paired_by_name(one[role], other[role])) {
         // A thread that reads ahead may take a batch during either of two steps.
         const bool is_read_ahead =
             role == Role::batch && (pair.expected == nullptr || pair.found == nullptr);

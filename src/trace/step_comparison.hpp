@@ -35,9 +35,9 @@ struct Window {
 /// The result of comparing two traces from `check --torch`.
 ///
 /// Such a trace has each rank's own tensors, in an order that the script does not control. So they
-/// are matched by name within a step, and not by position as an audit's records are. With equal
-/// numbers of ranks, each rank is compared with itself. Otherwise every rank is compared with the
-/// reference's rank 0, and batches are left out, since each layout divides them differently.
+/// are matched by name within a step, and not by position as an audit's records are. If the runs
+/// have different numbers of ranks, batches are left out, since each layout divides them
+/// differently.
 struct StepComparison {
   /// The first tensor that differs. If there is none, the other members are empty too.
   std::optional<StepPlace> first{};

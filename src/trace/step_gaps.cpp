@@ -59,9 +59,9 @@ double distance_of(const TracedTensors& expected, const TracedTensors& found, do
   return total;
 }
 
-double relative_gap(const RankStep& expected, const RankStep& found, Role role) {
-  const double norm = std::max(norm_of(expected[role]), norm_of(found[role]));
-  const double distance = distance_of(expected[role], found[role]);
+double relative_gap(const RankPair& ranks, Role role) {
+  const double norm = std::max(norm_of(ranks.expected[role]), norm_of(ranks.found[role]));
+  const double distance = distance_of(ranks.expected[role], ranks.found[role]);
   return std::min(norm > 0 ? distance / norm : distance, largest_relative_gap);
 }
 
@@ -69,8 +69,8 @@ double needed_tolerance(const StepGap& gap) {
   return std::max(gap.gradients, gap.weights / room_for_weights);
 }
 
-std::string furthest_tensor(const RankStep& expected, const RankStep& found, Role role) {
-  const std::vector<TensorPair> pairs = paired_by_name(expected[role], found[role]);
+std::string furthest_tensor(const RankPair& ranks, Role role) {
+  const std::vector<TensorPair> pairs = paired_by_name(ranks.expected[role], ranks.found[role]);
   const auto furthest =
       std::ranges::max_element(pairs, {}, [](const TensorPair& pair) { return distance_of(pair); });
   return std::string(furthest == pairs.end() ? prefix_of(role) : furthest->name);
@@ -95,11 +95,11 @@ std::optional<Cause> unsummed_gradient(const TracedStep& ranks) {
 
 /// Returns a cause if the ranks of the two runs, taken together, trained on different samples.
 std::optional<Cause> other_samples(const TracedStep& expected, const TracedStep& found) {
-  std::array<std::map<double, int>, 2> counts;
+  std::array<std::map<std::uint32_t, int>, 2> counts;
   std::array<std::size_t, 2> totals{};
   for (const std::size_t run : {0, 1}) {
     for (const RankStep& rank : run == 0 ? expected : found) {
-      for (const double digest : rank.sample_digests) ++counts[run][digest];
+      for (const std::uint32_t digest : rank.sample_digests) ++counts[run][digest];
       totals[run] += rank.sample_digests.size();
     }
   }
@@ -114,44 +114,42 @@ std::optional<Cause> other_samples(const TracedStep& expected, const TracedStep&
 }  // namespace
 
 void GapMeter::add(std::int64_t step, const TracedStep& expected, const TracedStep& found) {
-  // With equal numbers of ranks, each rank may hold tensors of its own, so the worst rank counts.
-  // Otherwise the ranks of a run must agree, and rank 0 stands for them all.
-  const bool same_ranks = expected.size() == found.size();
-  std::optional<StepGap> worst;
-  std::size_t worst_rank = 0;
-  for (std::size_t rank = 0; rank < found.size(); ++rank) {
-    if (expected[same_ranks ? rank : 0].has_stepped != found[rank].has_stepped) {
+  // The pair of ranks that is furthest apart stands for the step.
+  const std::vector<RankPair> pairs = paired_ranks(expected, found);
+  const RankPair* worst = nullptr;
+  StepGap worst_gap;
+  for (const RankPair& pair : pairs) {
+    if (pair.expected.has_stepped != pair.found.has_stepped) {
       if (!breach_)
         breach_ = {{step, {}, end_of_one_run}, cause_of("fewer_steps_between_layouts", step)};
       return;
     }
-    if (!found[rank].has_stepped || (rank > 0 && !same_ranks)) continue;
-    const StepGap gap{step, relative_gap(expected[rank], found[rank], Role::gradients),
-                      relative_gap(expected[rank], found[rank], Role::weights)};
-    if (worst && needed_tolerance(gap) <= needed_tolerance(*worst)) continue;
-    worst = gap;
-    worst_rank = rank;
+    if (!pair.found.has_stepped) continue;
+    const StepGap gap{step, relative_gap(pair, Role::gradients), relative_gap(pair, Role::weights)};
+    if (worst != nullptr && needed_tolerance(gap) <= needed_tolerance(worst_gap)) continue;
+    worst = &pair;
+    worst_gap = gap;
   }
-  if (!worst) return;
+  if (worst == nullptr) return;
 
   if (!breach_) {
+    // With equal numbers of ranks, each rank may hold tensors of its own.
+    const bool same_ranks = expected.size() == found.size();
     std::optional<Cause> cause = same_ranks ? std::nullopt : unsummed_gradient(found);
     if (!cause && !same_ranks) cause = unsummed_gradient(expected);
-    const Role role = cause || worst->gradients > limit_ ? Role::gradients : Role::weights;
-    if (!cause) cause = other_start(expected[worst_rank], found[worst_rank]);
-    if (!cause && needed_tolerance(*worst) > limit_)
-      cause = diagnose(expected, found, worst->gradients);
-    if (cause)
-      breach_ = {{step, {}, furthest_tensor(expected[worst_rank], found[worst_rank], role)},
-                 *cause};
+    const Role role = cause || worst_gap.gradients > limit_ ? Role::gradients : Role::weights;
+    if (!cause) cause = other_start(*worst);
+    if (!cause && needed_tolerance(worst_gap) > limit_)
+      cause = diagnose(expected, found, worst_gap.gradients);
+    if (cause) breach_ = {{step, {}, furthest_tensor(*worst, role)}, *cause};
   }
-  gaps_.push_back(*worst);
+  gaps_.push_back(worst_gap);
 }
 
 /// Returns a cause if the step starts from different initial weights or learning rates.
-std::optional<Cause> GapMeter::other_start(const RankStep& expected, const RankStep& found) const {
-  if (relative_gap(expected, found, Role::initial_weights) > limit_)
-    return cause_of("initial_weights");
+std::optional<Cause> GapMeter::other_start(const RankPair& ranks) const {
+  if (relative_gap(ranks, Role::initial_weights) > limit_) return cause_of("initial_weights");
+  const auto& [rank, expected, found] = ranks;
   const std::size_t groups = std::min(expected.learning_rates.size(), found.learning_rates.size());
   for (std::size_t group = 0; group < groups; ++group) {
     const double one = expected.learning_rates[group];

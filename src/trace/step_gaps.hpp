@@ -31,8 +31,7 @@ class GapMeter {
   [[nodiscard]] const std::optional<Breach>& breach() const { return breach_; }
 
  private:
-  [[nodiscard]] std::optional<Cause> other_start(const RankStep& expected,
-                                                 const RankStep& found) const;
+  [[nodiscard]] std::optional<Cause> other_start(const RankPair& ranks) const;
   [[nodiscard]] Cause diagnose(const TracedStep& expected, const TracedStep& found,
                                double gap) const;
 

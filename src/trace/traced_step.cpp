@@ -1,5 +1,6 @@
 #include "trace/traced_step.hpp"
 
+#include <algorithm>
 #include <unordered_map>
 
 namespace distinit::cli {
@@ -14,13 +15,26 @@ TracedStep read_step(TraceReader& trace, std::int64_t step) {
       rank.has_stepped = true;
       rank.learning_rates = members.learning_rates;
       rank.sample_digests = members.sample_digests;
+      continue;
     }
-    for (std::size_t role = 0; role < role_prefixes.size(); ++role) {
-      if (record.name.starts_with(role_prefixes[role]))
-        rank.by_role[role].push_back({record.name, members.digest, members.sketch});
-    }
+    const auto* const prefix = std::ranges::find_if(
+        role_prefixes, [&](std::string_view start) { return record.name.starts_with(start); });
+    if (prefix == role_prefixes.end()) trace.fail_damaged("its \"name\" has an unknown prefix");
+    rank.by_role[prefix - role_prefixes.begin()].push_back(
+        {record.name, members.digest, members.sketch});
   }
   return ranks;
+}
+
+std::vector<RankPair> paired_ranks(const TracedStep& expected, const TracedStep& found) {
+  const bool same_ranks = expected.size() == found.size();
+  std::vector<RankPair> pairs;
+  pairs.reserve(expected.size() + found.size());
+  for (int rank = 0; rank < std::ssize(found); ++rank)
+    pairs.push_back({rank, expected[same_ranks ? rank : 0], found[rank]});
+  for (int rank = 1; !same_ranks && rank < std::ssize(expected); ++rank)
+    pairs.push_back({rank, expected[rank], found[0]});
+  return pairs;
 }
 
 std::vector<TensorPair> paired_by_name(const TracedTensors& expected, const TracedTensors& found) {

@@ -40,7 +40,7 @@ struct RankStep {
   /// False if the rank's run ended before this step. The rank may still have loaded a batch.
   bool has_stepped = false;
   std::vector<double> learning_rates{};
-  std::vector<double> sample_digests{};
+  std::vector<std::uint32_t> sample_digests{};
 
   [[nodiscard]] const TracedTensors& operator[](Role role) const {
     return by_role.at(static_cast<std::size_t>(role));
@@ -52,6 +52,18 @@ using TracedStep = std::vector<RankStep>;
 
 /// Consumes the records of `step`. The result holds no tensors if `trace` is not at that step.
 [[nodiscard]] TracedStep read_step(TraceReader& trace, std::int64_t step);
+
+/// Two ranks to compare, one from each run. `rank` is the number that a report gives to the pair.
+struct RankPair {
+  int rank;
+  const RankStep& expected;
+  const RankStep& found;
+};
+
+/// With equal numbers of ranks, each rank is paired with itself. Otherwise all ranks must hold the
+/// same tensors, so every rank of either run is paired with rank 0 of the other run.
+[[nodiscard]] std::vector<RankPair> paired_ranks(const TracedStep& expected,
+                                                 const TracedStep& found);
 
 /// The tensors with one name in two runs. A pointer is null if its run lacks the tensor.
 struct TensorPair {
