@@ -27,15 +27,14 @@ constexpr auto tracer_files = std::to_array<CarriedFile>({
 
 /// Runs the tracer's __main__.py on a question. If that fails, the answer has a "failure".
 Answer ask(Supervisor& supervisor, const std::string& python, const std::filesystem::path& folder,
-           const Answer& question) {
-  const auto in = folder / "question.json";
+           const std::vector<std::string>& question) {
   const auto out = folder / "answer.json";
   const auto log = folder / "answer.txt";
-  write_helper_file(in, question.dump());
   write_helper_file(out, "");
   // With -I and -S, none of the user's modules can take the place of one of Python's.
-  const ChildEnd end = supervisor.run(
-      {{python, "-I", "-S", folder, in, out}, detail::read_environment()}, log, Seconds(0));
+  std::vector<std::string> words{python, "-I", "-S", folder, out};
+  words.insert(words.end(), question.begin(), question.end());
+  const ChildEnd end = supervisor.run({words, detail::read_environment()}, log, Seconds(0));
   Answer answer = Answer::parse(std::ifstream(out), nullptr, /*allow_exceptions=*/false);
   if (answer.is_object()) return answer;
   if (end.status == 128 + SIGKILL) {
@@ -51,11 +50,6 @@ Answer ask(Supervisor& supervisor, const std::string& python, const std::filesys
 template <class Value>
 Answer value_or_null(const std::optional<Value>& value) {
   return value ? Answer(*value) : Answer();
-}
-
-/// A file's name may hold any bytes, while a string in JSON must be UTF-8.
-Answer json_of(const std::filesystem::path& path) {
-  return {{"path_bytes", std::vector<unsigned char>(path.native().begin(), path.native().end())}};
 }
 
 }  // namespace
@@ -118,11 +112,9 @@ void Tracer::find_origin(const RunFiles& expected, const RunFiles& found, StepCo
   steps.window = window;
   if (!is_recorded) return;
 
-  Answer answer = ask(supervisor_, python_, folder_,
-                      {{"about", "origin"},
-                       {"expected", json_of(expected.tracer_folder())},
-                       {"found", json_of(found.tracer_folder())},
-                       {"ranks", ranks}});
+  Answer answer =
+      ask(supervisor_, python_, folder_,
+          {"origin", expected.tracer_folder(), found.tracer_folder(), std::to_string(ranks)});
   steps.origin_failure = answer.value("failure", "");
   if (!answer.contains("symptom")) return;
   const Cause cause = cause_of(answer["symptom"].get<std::string>());
@@ -140,10 +132,7 @@ void Tracer::find_origin(const RunFiles& expected, const RunFiles& found, StepCo
 TensorFileComparison Tracer::compare_tensors(const std::filesystem::path& expected,
                                              const std::filesystem::path& found) const {
   const Answer answer = ask(supervisor_, python_, folder_,
-                            {{"about", "files"},
-                             {"expected", json_of(expected)},
-                             {"found", json_of(found)},
-                             {"tolerance", value_or_null(tolerance_)}});
+                            {"files", expected, found, value_or_null(tolerance_).dump()});
   // Bytes cannot tell whether a difference is within the tolerance.
   const bool needs_values = tolerance_ && answer.contains("failure");
   return TensorFileComparison{.failure = answer.value("failure", ""),

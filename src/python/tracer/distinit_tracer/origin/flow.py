@@ -137,12 +137,8 @@ class Flow:
         """The root of a batch that differs, from the events of loading it."""
         sites = {name: site and tuple(site) for name, site in event["sites"].items()}
         unknown = replace(here, kind="entry", operator="DataLoader", site=sites["loader"])
-        ours, theirs = (
-            folder / f"batch-{digest}.jsonl"
-            for folder, digest in zip(
-                self._folders, (event["digest"], other["digest"]), strict=True
-            )
-        )
+        ours = self._folders[0] / f"batch-{event['digest']}.jsonl"
+        theirs = self._folders[1] / f"batch-{other['digest']}.jsonl"
         if not (ours.exists() and theirs.exists()):
             return unknown
         facts = next(_events_in(ours))
@@ -189,12 +185,8 @@ def _events_in(file: Path) -> Iterator[Event]:
 def _sender_of(root: Root, flows: list[Flow]) -> Root:
     """A rank that only received a difference is not its origin."""
     while root.kind == "collective":
-        sent = [
-            sent
-            for flow in flows
-            for sent in flow.sent[root.collective : root.collective + 1]
-            if sent
-        ]
+        at = root.collective
+        sent = [sent for flow in flows for sent in flow.sent[at : at + 1] if sent]
         if not sent:
             break
         root = min(sent, key=lambda root: root.order)
@@ -212,17 +204,13 @@ def _explained(root: Root, flow: Flow) -> dict[str, Any]:
         # The thread may not race at all, but only draw from an unseeded generator.
         found = program.source_of(source or site)
         kind, source = found if found and found[0].startswith("unseeded") else (kind, source)
-    elif kind in ("entry", "order"):
-        if found := program.source_of(site):
-            kind, source = found
-        elif kind == "order":
-            is_torchs = "torch" in flow.unseeded
-            kind, source = (program.source_of_seeds(None) if is_torchs else None) or (
-                "sample_order",
-                None,
-            )
-        else:
-            kind = "outside_value"
+    elif kind == "entry":
+        kind, source = program.source_of(site) or ("outside_value", source)
+    elif kind == "order":
+        found = program.source_of(site)
+        if found is None and "torch" in flow.unseeded:
+            found = program.source_of_seeds(None)
+        kind, source = found or ("sample_order", None)
 
     entry = None
     # The source replaces the site if the fix belongs there, or if the site is only a `def` line.

@@ -77,7 +77,6 @@ class Program:
     def __init__(self, files: Iterable[str], unseeded: set[str], unseeded_sites: set[Site]) -> None:
         self._unseeded_sites = unseeded_sites
         self._unseeded = unseeded
-        self._parents: dict[ast.AST, ast.AST] = {}
         self._files: dict[ast.AST, str] = {}
         self._imports: dict[str, str] = {}
         # The expressions that a name gets its value from: by assignment, as a function's result, or
@@ -221,18 +220,12 @@ class Program:
     def _learn_function(self, function: _Function) -> None:
         owner = self._parents[function]
         self._results[None, function.name] += _results_of(function)
-        is_method = isinstance(owner, ast.ClassDef)
-        name = (
-            owner.name
-            if isinstance(owner, ast.ClassDef) and function.name == "__init__"
-            else function.name
-        )
-        if isinstance(owner, ast.ClassDef) and function.name in (
-            "__call__",
-            "__iter__",
-            "__getitem__",
-        ):
-            self._results[None, owner.name] += _results_of(function)
+        name, is_method = function.name, isinstance(owner, ast.ClassDef)
+        if isinstance(owner, ast.ClassDef):
+            if name == "__init__":
+                name = owner.name
+            elif name in ("__call__", "__iter__", "__getitem__"):
+                self._results[None, owner.name] += _results_of(function)
         names = [argument.arg for argument in function.args.args[is_method:]]
         for call in self._calls[name]:
             given = [
@@ -290,14 +283,14 @@ class Program:
         )
 
     def _statement_at(self, site: Site | None) -> ast.AST | None:
-        trees = [tree for tree, file in self._files.items() if site and file == site[0]]
+        if site is None:
+            return None
+        trees = [tree for tree, file in self._files.items() if file == site[0]]
         found = [
             node
             for tree in trees
             for node in ast.walk(tree)
-            if site
-            and isinstance(node, ast.stmt)
-            and node.lineno <= site[1] <= (node.end_lineno or 0)
+            if isinstance(node, ast.stmt) and node.lineno <= site[1] <= (node.end_lineno or 0)
         ]
         return max(found, key=lambda node: (node.lineno, node.col_offset), default=None)
 

@@ -1,6 +1,5 @@
 """The only way in which the tracer changes other packages: it wraps their functions."""
 
-import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -14,7 +13,7 @@ def when_imported(name: str, attach: imports.Hook) -> None:
     if name in sys.modules:
         attach(sys.modules[name])
     else:
-        imports.after_import({name: attach}, guard=contextlib.nullcontext)
+        imports.after_import({name: attach})
 
 
 def around(owner: object, name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
