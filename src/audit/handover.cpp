@@ -49,9 +49,8 @@ void Handover::send(const std::function<std::string()>& next_lines) {
     const auto answer = next_message(messages_, timeout);
     if (!answer && has_records) {
       log(LogLevel::warn,
-          "rank 0 did not answer, so the trace may lack the records that were still waiting. Rank "
-          "0 "
-          "writes them at each call of Audit's replicated, or when it hears of a failure");
+          "rank 0 did not answer, so the trace may lack the records that were still waiting. "
+          "Rank 0 writes them at each call of Audit's replicated, or when it hears of a failure");
     }
     if (!answer || answer->kind == release_kind) return;
     if (is_last) break;

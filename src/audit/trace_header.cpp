@@ -51,9 +51,7 @@ std::string one_line(const HeaderJson& json) {
 std::string layout_of(const HostMap& host_map) {
   std::vector<int> sizes(host_map.host_names.size());
   for (const int host : host_map.host_of) ++sizes[host];
-  std::string layout;
-  for (const int size : sizes) layout += (layout.empty() ? "" : "+") + std::to_string(size);
-  return layout;
+  return fmt::to_string(fmt::join(sizes, "+"));
 }
 
 HeaderJson groups_of(std::span<const std::string> settings) {

@@ -17,7 +17,6 @@ namespace distinit::cli {
 namespace {
 
 constexpr std::string_view default_layouts = "1,2,3";
-constexpr Seconds default_run_timeout{1800};
 
 class CheckCommand : public Command {
  public:
@@ -28,43 +27,45 @@ class CheckCommand : public Command {
                      "with --torch)",
                      default_layouts),
          "LIST"},
-        {"--cpus", &cpus_,
+        {"--cpus", &request_.cpus,
          "Run the first layout on CPUs that qemu-user emulates too, such as native,Haswell",
          "LIST"},
-        {"--torch", &torch_, "Trace an unchanged PyTorch script, and name the line at fault"},
-        {"--steps", &steps_, "With --torch, end each run after so many optimizer steps", "N"},
-        {"--tolerance", &tolerance_,
+        {"--torch", &request_.torch,
+         "Trace an unchanged PyTorch script, and name the line at fault"},
+        {"--steps", &request_.steps, "With --torch, end each run after so many optimizer steps",
+         "N"},
+        {"--tolerance", &request_.tolerance,
          "With --torch or a file of tensors, pass rounding up to this relative gap", "X"},
         {"--hostfile", &hostfile_, "Use these hosts, rather than hosts simulated here", "FILE"},
         {"--launcher", &launcher_,
          "Such as 'srun -K -n {ranks}'; it may hold {nodes}, {slots} and {hosts} too", "COMMAND"},
-        {"--output", &outputs_,
+        {"--output", &request_.outputs,
          "Also compare this file or folder, which the program writes; may be repeated", "PATH"},
-        {"--timeout", &timeout_,
+        {"--timeout", &request_.timeout,
          fmt::format("The time limit of each run; 0 is none (default {} s)",
                      default_run_timeout.count()),
          "TIME"},
-        {"--keep", &keep_, "Keep the runs' traces and logs in this folder", "FOLDER"}};
+        {"--keep", &request_.keep, "Keep the runs' traces and logs in this folder", "FOLDER"}};
     std::ranges::move(targets_.arguments(), std::back_inserter(all));
     return all;
   }
 
   int run(const Invocation& invocation) override {
-    CheckRequest request = request_for(invocation);
+    complete_request(invocation);
     detail::Findings findings;
     static_cast<void>(
         detail::read_settings({.flags = invocation.flags}, detail::read_environment(), findings));
     throw_or_warn(findings);
+    const bool keeps = request_.keep.has_value();
     for (const auto& [name, value] : invocation.flags.entries()) {
-      if (name == "trace" && !keep_) request.keep = value;
+      if (name == "trace" && !keeps) request_.keep = value;
     }
-    std::vector<std::filesystem::path> inputs;
+    std::vector<std::filesystem::path> inputs(request_.outputs.begin(), request_.outputs.end());
     if (hostfile_) inputs.emplace_back(*hostfile_);
-    inputs.insert(inputs.end(), outputs_.begin(), outputs_.end());
     targets_.check(inputs);
 
     try {
-      return targets_.deliver(run_check(request));
+      return targets_.deliver(run_check(request_));
     } catch (const Interrupted& interruption) {
       std::fputs("interrupted\n", stderr);
       interruption.raise_again();
@@ -84,37 +85,26 @@ class CheckCommand : public Command {
     return launcher;
   }
 
-  [[nodiscard]] CheckRequest request_for(const Invocation& invocation) const {
-    CheckRequest request{
-        .invocation = invocation,
-        .layouts = parse_layouts(layouts_.value_or(torch_ ? "1" : std::string(default_layouts))),
-        .cpus = cpus_.value_or("native"),
-        .launcher = chosen_launcher(),
-        .outputs = outputs_,
-        .keep = keep_,
-        .timeout = timeout_.value_or(default_run_timeout),
-        .torch = torch_,
-        .tolerance = tolerance_,
-        .steps = steps_};
-    request.layouts.insert(request.layouts.begin(), Layout(request.layouts.front()));
-    for (const Layout& layout : request.layouts) request.launcher.check(layout);
-    if (tolerance_ && !torch_ && outputs_.empty())
+  /// Adds what the parser does not store in the request by itself, and checks the whole request.
+  void complete_request(const Invocation& invocation) {
+    request_.invocation = invocation;
+    std::vector<Layout>& layouts = request_.layouts;
+    layouts = parse_layouts(layouts_.value_or(request_.torch ? "1" : std::string(default_layouts)));
+    layouts.insert(layouts.begin(), Layout(layouts.front()));
+    request_.launcher = chosen_launcher();
+    for (const Layout& layout : layouts) request_.launcher.check(layout);
+    if (request_.tolerance && !request_.torch && request_.outputs.empty())
       detail::fail_input("--tolerance needs --torch, or a file of tensors in --output");
-    if (steps_ && !torch_) detail::fail_input("--steps needs --torch, which counts the steps");
-    if (steps_ && *steps_ < 1) detail::fail_input("--steps cannot be {}; give 1 or more", *steps_);
-    return request;
+    if (!request_.steps) return;
+    if (!request_.torch) detail::fail_input("--steps needs --torch, which counts the steps");
+    if (*request_.steps < 1)
+      detail::fail_input("--steps cannot be {}; give 1 or more", *request_.steps);
   }
 
-  bool torch_ = false;
-  std::optional<std::int64_t> steps_;
-  std::optional<double> tolerance_;
+  CheckRequest request_;
   std::optional<std::string> layouts_;
-  std::optional<std::string> cpus_;
   std::optional<std::string> hostfile_;
   std::optional<std::string> launcher_;
-  std::vector<std::string> outputs_;
-  std::optional<Seconds> timeout_;
-  std::optional<std::string> keep_;
   ReportTargets targets_;
 };
 

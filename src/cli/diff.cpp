@@ -4,7 +4,6 @@
 
 #include "cli/commands.hpp"
 #include "cli/report_targets.hpp"
-#include "report/notes.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
 

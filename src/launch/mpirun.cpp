@@ -10,11 +10,13 @@
 #include "support/text.hpp"
 
 namespace distinit::cli {
-namespace {
 
-constexpr Seconds time_to_tell_version{15};
+std::string default_mpirun(const detail::Environment& environment) {
+  return detail::variable(environment, "MPIRUN").value_or(installation().mpirun);
+}
 
-std::string version_of(const std::string& mpirun) {
+Mpirun kind_of_mpirun(const std::string& mpirun) {
+  constexpr Seconds time_to_tell_version{15};
   const detail::Pipe pipe;
   const std::string output = fmt::format("/proc/self/fd/{}", pipe.writing_end());
   ChildEnd end;
@@ -30,17 +32,7 @@ std::string version_of(const std::string& mpirun) {
         "name another launcher in MPIRUN",
         detail::in_quotes(mpirun), time_to_tell_version.count());
   }
-  return pipe.drain();
-}
-
-}  // namespace
-
-std::string default_mpirun(const detail::Environment& environment) {
-  return detail::variable(environment, "MPIRUN").value_or(installation().mpirun);
-}
-
-Mpirun kind_of_mpirun(const std::string& mpirun) {
-  const std::string version = version_of(mpirun);
+  const std::string version = pipe.drain();
   const bool is_open_mpi =
       version.find("Open MPI") != std::string::npos || version.find("OpenRTE") != std::string::npos;
   return is_open_mpi ? Mpirun::open_mpi : Mpirun::hydra;

@@ -59,24 +59,12 @@ std::string printable(std::string_view text) {
 }
 
 std::string as_markup(std::string_view text) {
+  constexpr std::string_view special = "&<>\"";
+  constexpr std::array entities{"&amp;", "&lt;", "&gt;", "&quot;"};
   std::string result;
   for (const char c : printable(text)) {
-    switch (c) {
-      case '&':
-        result += "&amp;";
-        break;
-      case '<':
-        result += "&lt;";
-        break;
-      case '>':
-        result += "&gt;";
-        break;
-      case '"':
-        result += "&quot;";
-        break;
-      default:
-        result += c;
-    }
+    const std::size_t index = special.find(c);
+    result += index == std::string_view::npos ? std::string(1, c) : entities[index];
   }
   return result;
 }

@@ -4,8 +4,8 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <filesystem>
 
-#include "report/step_findings.hpp"
 #include "support/text.hpp"
 
 namespace distinit::cli {
@@ -139,10 +139,68 @@ const Difference* notable_difference(const Report& report, const Run& run) {
   return &first;
 }
 
+std::string place_of(const StepPlace& place) {
+  return fmt::format("step {}, {}{}", place.step, in_quotes(place.tensor),
+                     place.rank ? fmt::format(" (rank {})", *place.rank) : "");
+}
+
+/// Such as "train.py:41".
+std::string place_of(const SourceLine& source) {
+  std::error_code error;
+  const std::string relative = std::filesystem::relative(source.file, error);
+  const bool is_near = !error && !relative.empty() && !relative.starts_with("..");
+  return fmt::format("{}:{}", is_near ? relative : source.file, source.line);
+}
+
+Finding finding_at(std::string_view label, const std::string& heading, const SourceLine& line) {
+  return {label, fmt::format("{}{}\n    {}", heading, place_of(line), line.text()), &line};
+}
+
+/// A table of the gaps at up to eight evenly spaced steps, including the first and the last.
+std::string growth_of(const std::vector<StepGap>& gaps) {
+  constexpr std::size_t most_rows = 8;
+  const std::size_t rows = std::min(gaps.size(), most_rows);
+  std::string text = "  step  gradients    weights";
+  for (std::size_t row = 0; row < rows; ++row) {
+    const StepGap& gap = gaps[row * (gaps.size() - 1) / std::max<std::size_t>(rows - 1, 1)];
+    text += fmt::format("\n{:6}  {:9.1e}  {:9.1e}", gap.step, gap.gradients, gap.weights);
+  }
+  return text;
+}
+
+/// One line that says where a run of `check --torch` diverges. Empty if the run passes.
+std::string brief_of_steps(const StepComparison& comparison) {
+  if (!comparison.first || comparison.is_tolerated) return {};
+  if (const auto& origin = comparison.origin; origin && origin->place) {
+    return fmt::format("step {}, rank {}, {} at {}", origin->step, origin->rank,
+                       origin->operator_name, place_of(*origin->place));
+  }
+  return comparison.breach ? "past the tolerance at " + place_of(*comparison.breach)
+                           : "first at " + place_of(*comparison.first);
+}
+
+std::vector<Finding> findings_of_steps(const StepComparison& comparison) {
+  if (!comparison.first) return {};
+  std::vector<Finding> findings{{"First difference", place_of(*comparison.first)}};
+  if (comparison.breach) findings.push_back({"Past tolerance", place_of(*comparison.breach)});
+  if (!comparison.gaps.empty()) findings.push_back({"Relative gap", growth_of(comparison.gaps)});
+  if (!comparison.origin_failure.empty())
+    findings.push_back({"No origin", comparison.origin_failure});
+  if (const auto& origin = comparison.origin) {
+    const std::string event =
+        fmt::format("step {}, rank {}, {}", origin->step, origin->rank, origin->operator_name);
+    findings.push_back(origin->place ? finding_at("Origin", event + "\n", *origin->place)
+                                     : Finding{"Origin", event + ", outside your own code"});
+    if (origin->source) findings.push_back(finding_at("Likely source", "", *origin->source));
+    if (origin->entry) findings.push_back(finding_at("Enters PyTorch", "", *origin->entry));
+  }
+  return findings;
+}
+
 }  // namespace
 
 std::string headline_of(const Report& report) {
-  const Run& worst = *std::ranges::max_element(report.runs, {}, &Run::verdict);
+  const Run& worst = report.worst_run();
   const std::string_view verdict = words_for(worst.verdict);
   if (worst.verdict == Verdict::identical) {
     return fmt::format("{}: {} {} the same bits ({})", verdict, report.runs.size(),
@@ -168,7 +226,7 @@ std::string brief_of(const Run& run) {
   if (run.comparison && run.comparison->first) {
     return "first at " + place_of(*run.comparison->first) + which_job(run);
   }
-  if (std::string brief = run.steps ? brief_of(*run.steps) : ""; !brief.empty()) return brief;
+  if (std::string brief = run.steps ? brief_of_steps(*run.steps) : ""; !brief.empty()) return brief;
   const OutputComparison* const worst = run.worst_output();
   if (worst != nullptr && worst->fails()) return output_difference(*worst);
 
@@ -206,7 +264,7 @@ std::vector<Finding> findings_of(const Report& report, const Run& run) {
     }
     findings.push_back({"Spread", spread_of(*run.comparison)});
   }
-  if (run.steps) std::ranges::move(findings_of(*run.steps), std::back_inserter(findings));
+  if (run.steps) std::ranges::move(findings_of_steps(*run.steps), std::back_inserter(findings));
   add_output_findings(run, findings);
   if (run.trace && !run.trace->finished && !run.trace->divergence && run.trace->records > 0) {
     findings.push_back({"Unfinished", ending_of(run) + ": it failed, was killed, or still runs"});

@@ -1,6 +1,5 @@
 // The report as JSON. Scripts rely on these keys, which docs/checking.md describes.
 
-#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "report/findings.hpp"
@@ -180,17 +179,17 @@ std::string json_report(const Report& report) {
   ReportJson notes = ReportJson::array();
   for (const Note& note : report.notes) notes.push_back({{"kind", note.kind}, {"text", note.text}});
   // The run that decides the verdict is repeated at the top, so that simple scripts can stop there.
-  const auto worst = std::ranges::max_element(report.runs, {}, &Run::verdict) - report.runs.begin();
+  const ReportJson worst = run_json(report.worst_run());
   const ReportJson json{{"format", report_format},
                         {"command", report.command},
                         {"program", report.program},
                         {"verdict", key_for(report.verdict())},
                         {"summary", headline_of(report)},
-                        {"divergence", runs[worst]["divergence"]},
-                        {"first_difference", runs[worst]["first_difference"]},
-                        {"origin", runs[worst]["origin"]},
-                        {"spread", runs[worst]["spread"]},
-                        {"causes", runs[worst]["causes"]},
+                        {"divergence", worst["divergence"]},
+                        {"first_difference", worst["first_difference"]},
+                        {"origin", worst["origin"]},
+                        {"spread", worst["spread"]},
+                        {"causes", worst["causes"]},
                         {"notes", notes},
                         {"runs", runs}};
   // ASCII only, so that no name can send escape sequences to the terminal that shows it.

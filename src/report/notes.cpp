@@ -1,4 +1,4 @@
-#include "report/notes.hpp"
+// The notes that say what a passing comparison could not have detected.
 
 #include <fmt/format.h>
 
@@ -6,17 +6,16 @@
 #include <filesystem>
 
 #include "options/values.hpp"
+#include "report/report.hpp"
 #include "support/text.hpp"
 
 namespace distinit::cli {
 namespace {
 
-/// The run's PYTHONHASHSEED. Empty unless the program was Python.
+/// The run's PYTHONHASHSEED, or "unset". Empty unless the program was Python.
 std::string hash_seed_in(const TraceHeader& header) {
-  const auto program = header.settings.find("libraries.program");
-  const auto seed = header.settings.find("variables.PYTHONHASHSEED");
-  if (program == header.settings.end() || seed == header.settings.end()) return {};
-  return program->second.starts_with("python") ? seed->second : "";
+  const bool is_python = header.setting("libraries.program").starts_with("python");
+  return is_python ? header.setting("variables.PYTHONHASHSEED") : "";
 }
 
 /// Guesses PYTHONHASHSEED from the command, for a run without a trace. If the variable is unset,

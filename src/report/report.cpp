@@ -67,8 +67,6 @@ const OutputComparison* Run::worst_output() const {
   return worst == outputs.end() ? nullptr : &*worst;
 }
 
-Verdict Report::verdict() const {
-  return std::ranges::max_element(runs, {}, &Run::verdict)->verdict;
-}
+const Run& Report::worst_run() const { return *std::ranges::max_element(runs, {}, &Run::verdict); }
 
 }  // namespace distinit::cli

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "report/exit_status.hpp"
+#include "support/environment.hpp"
 #include "trace/causes.hpp"
 #include "trace/step_comparison.hpp"
 
@@ -116,8 +117,8 @@ struct Note {
 
 /// The outcome of `check` or `diff`, as plain data.
 ///
-/// findings.hpp turns it into sentences, and the four functions below lay those out for a terminal,
-/// a script, a CI server or a browser.
+/// findings.hpp turns it into sentences, and the four `*_report` functions lay those out for a
+/// terminal, a script, a CI server or a browser.
 struct Report {
   /// "check" or "diff".
   std::string_view command;
@@ -128,8 +129,14 @@ struct Report {
   std::string kept_in{};
   std::vector<Note> notes{};
 
-  [[nodiscard]] Verdict verdict() const;
+  /// The first of the runs that have the worst verdict.
+  [[nodiscard]] const Run& worst_run() const;
+  [[nodiscard]] Verdict verdict() const { return worst_run().verdict; }
 };
+
+/// If the report passes, adds notes on what the comparison could not have detected. `environment`
+/// holds the variables that the runs were started with, if they are known.
+void add_notes(Report& report, const detail::Environment& environment = {});
 
 [[nodiscard]] std::string terminal_report(const Report& report, bool coloured);
 [[nodiscard]] std::string json_report(const Report& report);

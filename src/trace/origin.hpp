@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "support/text.hpp"
 #include "trace/cause_table.hpp"
 
 namespace distinit::cli {
@@ -18,10 +19,11 @@ struct SourceLine {
   int first_line = 0;
   std::vector<std::string> context{};
 
-  /// Such as "train.py:41".
-  [[nodiscard]] std::string name() const;
   /// The line itself, without its indentation.
-  [[nodiscard]] std::string text() const;
+  [[nodiscard]] std::string text() const {
+    const auto index = static_cast<std::size_t>(line - first_line);
+    return index < context.size() ? std::string(detail::trimmed(context[index])) : "";
+  }
 };
 
 /// The operator and source line at which two runs of a PyTorch script diverge.

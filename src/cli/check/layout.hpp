@@ -4,10 +4,9 @@
 #include <string_view>
 #include <vector>
 
-// What users type to say where `check` runs. Each parser throws an input error.
-
 namespace distinit::cli {
 
+/// How many ranks a run of `check` has on each host.
 struct Layout {
   std::vector<int> ranks_by_host;
 
@@ -17,7 +16,7 @@ struct Layout {
   [[nodiscard]] std::string text() const;
 };
 
-/// Such as "1,2,2+1".
+/// Parses a list such as "1,2,2+1". Throws an input error for a bad one.
 [[nodiscard]] std::vector<Layout> parse_layouts(std::string_view text);
 
 }  // namespace distinit::cli

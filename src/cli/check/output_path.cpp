@@ -234,15 +234,11 @@ void OutputPath::restore_file() const {
 }
 
 OutputPaths::~OutputPaths() {
-  while (!outputs_.empty()) outputs_.pop_back();
-}
-
-const OutputPath& OutputPaths::add(const std::string& path, const fs::path& spare_folder) {
-  return outputs_.emplace_back(path, spare_folder);
+  while (!all.empty()) all.pop_back();
 }
 
 void OutputPaths::restore() {
-  std::for_each(outputs_.rbegin(), outputs_.rend(), [](OutputPath& output) { output.restore(); });
+  std::for_each(all.rbegin(), all.rend(), [](OutputPath& output) { output.restore(); });
 }
 
 }  // namespace distinit::cli

@@ -65,19 +65,11 @@ class OutputPath {
 
 /// All outputs of a check. They are put back in reverse order, since the path of one may lead
 /// through a link in an earlier one.
-class OutputPaths {
- public:
-  OutputPaths() = default;
-  OutputPaths(const OutputPaths&) = delete;
-  OutputPaths& operator=(const OutputPaths&) = delete;
+struct OutputPaths {
   ~OutputPaths();
-
-  const OutputPath& add(const std::string& path, const std::filesystem::path& spare_folder);
-  [[nodiscard]] const std::list<OutputPath>& all() const { return outputs_; }
   void restore();
 
- private:
-  std::list<OutputPath> outputs_;
+  std::list<OutputPath> all;
 };
 
 }  // namespace distinit::cli

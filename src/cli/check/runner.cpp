@@ -12,7 +12,6 @@
 #include "launch/program.hpp"
 #include "options/values.hpp"
 #include "report/findings.hpp"
-#include "report/notes.hpp"
 #include "runtime/portable.hpp"
 #include "support/text.hpp"
 
@@ -73,10 +72,11 @@ class Runner {
                    /*for_other_hosts=*/!launcher_.hosts.empty() || !launcher_.pattern.empty()),
         helpers_(workspace_.path()),
         variables_(variables_for_ranks(request.invocation.flags, environment_)),
-        emulated_(emulated_cpus(request.cpus, supervisor_, helpers_.path() / "emulator.txt")) {
+        emulated_(emulated_cpus(request.cpus.value_or("native"), supervisor_,
+                                helpers_.path() / "emulator.txt")) {
     for (const std::string& path : distinct_outputs(request.outputs, workspace_.path()))
-      show_progress(outputs_.add(path, workspace_.path()).backup_notice());
-    if (request.torch || !outputs_.all().empty())
+      show_progress(outputs_.all.emplace_back(path, workspace_.path()).backup_notice());
+    if (request.torch || !outputs_.all.empty())
       tracer_.emplace(helpers_.path(), supervisor_, request.tolerance);
     launcher_.on_hosts_script = helpers_.path() / "on-hosts";
   }
@@ -86,7 +86,10 @@ class Runner {
     Report report{.command = "check",
                   .program = request_.invocation.program,
                   .kept_in = request_.keep.value_or("")};
-    const std::vector<Setting> settings = all_settings();
+    std::vector<std::pair<Layout, Cpu>> settings;
+    settings.reserve(request_.layouts.size() + emulated_.size());
+    for (const Layout& layout : request_.layouts) settings.emplace_back(layout, Cpu());
+    for (const Cpu& cpu : emulated_) settings.emplace_back(request_.layouts.front(), cpu);
     for (const auto& [layout, cpu] : settings) {
       const std::size_t number = report.runs.size() + 1;
       const std::string on_cpu = cpu.emulator.empty() ? "" : " on " + cpu.name;
@@ -97,7 +100,7 @@ class Runner {
         continue;
       }
       show_progress(fmt::format("[{}/{}] {} ... ", number, settings.size(), name));
-      Attempt attempt = run(fmt::format("{}-layout-{:.40}", number, layout.text()), {layout, cpu},
+      Attempt attempt = run(fmt::format("{}-layout-{:.40}", number, layout.text()), layout, cpu,
                             {.steps = request_.steps, .has_sketches = measures_gaps(request_)});
       attempt.name = name;
       Run& judged = report.runs.emplace_back(judge.judge(attempt));
@@ -119,24 +122,11 @@ class Runner {
   }
 
  private:
-  struct Setting {
-    Layout layout;
-    Cpu cpu{};
-  };
-
-  [[nodiscard]] std::vector<Setting> all_settings() const {
-    std::vector<Setting> settings;
-    settings.reserve(request_.layouts.size() + emulated_.size());
-    for (const Layout& layout : request_.layouts) settings.push_back({layout});
-    for (const Cpu& cpu : emulated_) settings.push_back({request_.layouts.front(), cpu});
-    return settings;
-  }
-
-  Attempt run(const std::string& folder, const Setting& setting, const Recording& recording) {
-    const auto& [layout, cpu] = setting;
+  Attempt run(const std::string& folder, const Layout& layout, const Cpu& cpu,
+              const Recording& recording) {
     Attempt attempt{.layout = layout,
                     .cpu = cpu,
-                    .files = workspace_.prepare(folder, outputs_.all().size()),
+                    .files = workspace_.prepare(folder, outputs_.all.size()),
                     .has_simulated_hosts = launcher_.simulates(layout)};
     detail::Environment variables = variables_;
     const std::vector<std::string>& program = request_.invocation.program;
@@ -150,9 +140,9 @@ class Runner {
             ? launcher_.torch_command(layout, cpu.emulator, program, variables, environment_)
             : launcher_.command(layout, in_emulator(cpu.emulator, program, environment_), variables,
                                 environment_),
-        attempt.files.log(), request_.timeout);
+        attempt.files.log(), request_.timeout.value_or(default_run_timeout));
     if (request_.torch) tracer_->collect(attempt, asks_for_portable(variables_));
-    for (const OutputPath& output : outputs_.all()) {
+    for (const OutputPath& output : outputs_.all) {
       const std::filesystem::path kept = attempt.files.output(attempt.outputs.size());
       attempt.outputs.push_back({.name = output.name(), .is_written = output.take(kept)});
     }
@@ -168,8 +158,8 @@ class Runner {
       std::vector<RunFiles> traces;
       for (const int filling : {0, 1}) {
         const Attempt attempt =
-            run(fmt::format("origin-{}{}", round, filling == 0 ? 'a' : 'b'),
-                {differing.layout, filling == 0 ? Cpu() : differing.cpu},
+            run(fmt::format("origin-{}{}", round, filling == 0 ? 'a' : 'b'), differing.layout,
+                filling == 0 ? Cpu() : differing.cpu,
                 {.steps = steps.window->step + 1, .window = steps.window, .filling = filling});
         std::string failure = failure_of_process(attempt);
         if (failure.empty()) failure = attempt.tracer_failure;

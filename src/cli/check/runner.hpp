@@ -10,16 +10,18 @@
 
 namespace distinit::cli {
 
+inline constexpr Seconds default_run_timeout{1800};
+
 /// What the user asked of `check`.
 struct CheckRequest {
   Invocation invocation{};
   /// One for each run, so the first layout is listed twice.
   std::vector<Layout> layouts{};
-  std::string cpus = "native";
+  std::optional<std::string> cpus{};
   Launcher launcher{};
   std::vector<std::string> outputs{};
   std::optional<std::string> keep{};
-  Seconds timeout{};
+  std::optional<Seconds> timeout{};
   bool torch = false;
   std::optional<double> tolerance{};
   std::optional<std::int64_t> steps{};

@@ -58,7 +58,10 @@ void ProcessState::exec(std::span<const std::string> program, detail::Environmen
   for (const int descriptor : open_descriptors()) {
     if (!descriptors_.contains(descriptor)) fcntl(descriptor, F_SETFD, FD_CLOEXEC);
   }
-  restore_signals();
+  for (const auto& [number, is_ignored] : ignores_signal_) {
+    std::signal(number, is_ignored ? SIG_IGN : SIG_DFL);
+  }
+  pthread_sigmask(SIG_SETMASK, &blocked_, nullptr);
   execvpe(words[0].c_str(), detail::pointers_to(words).data(),
           detail::pointers_to(assignments).data());
 
@@ -68,13 +71,6 @@ void ProcessState::exec(std::span<const std::string> program, detail::Environmen
                          ? "the interpreter that it names is missing; check its #! line, "
                            "and that its lines do not end in CR LF"
                          : detail::system_message(code));
-}
-
-void ProcessState::restore_signals() const {
-  for (const auto& [number, is_ignored] : ignores_signal_) {
-    std::signal(number, is_ignored ? SIG_IGN : SIG_DFL);
-  }
-  pthread_sigmask(SIG_SETMASK, &blocked_, nullptr);
 }
 
 }  // namespace distinit::cli

@@ -26,8 +26,6 @@ class ProcessState {
   [[noreturn]] void exec(std::span<const std::string> program, detail::Environment variables) const;
 
  private:
-  void restore_signals() const;
-
   detail::Environment environment_;
   std::set<int> descriptors_;
   std::map<int, bool> ignores_signal_;
