@@ -138,7 +138,9 @@ void GapMeter::add(std::int64_t step, const TracedStep& expected, const TracedSt
     std::optional<Cause> cause = same_ranks ? std::nullopt : unsummed_gradient(found);
     if (!cause && !same_ranks) cause = unsummed_gradient(expected);
     const Role role = cause || worst_gap.gradients > limit_ ? Role::gradients : Role::weights;
-    if (!cause) cause = other_start(*worst);
+    for (const RankPair& pair : pairs) {
+      if (!cause) cause = other_start(pair);
+    }
     if (!cause && needed_tolerance(worst_gap) > limit_)
       cause = diagnose(expected, found, worst_gap.gradients);
     if (cause) breach_ = {{step, {}, furthest_tensor(*worst, role)}, *cause};
