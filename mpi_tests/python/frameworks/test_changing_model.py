@@ -142,12 +142,17 @@ def test_a_held_loop_that_is_left_in_the_same_function_is_an_error(dist):
         torch.optim.SGD(model.parameters(), lr=1).step()
 
 
-def test_an_update_under_an_iterator_that_outlives_its_loop_is_an_error_at_the_next_step(dist):
+@pytest.mark.parametrize("is_dropped", [False, True])
+def test_an_update_under_an_iterator_that_outlives_its_loop_is_an_error_at_the_next_step(
+    dist, is_dropped
+):
     model = two_layers()
     gradients = distinit.torch.GradientSum(dist, model, 2)
     numbered = enumerate(gradients.leaves(0, stream="test"))
     leave_by_break(numbered, lambda: model(torch.ones(2)).sum().backward())
     torch.optim.SGD(model.parameters(), lr=1).step()
+    if is_dropped:
+        del numbered
     with pytest.raises(distinit.Error, match=r"changed the weights .* step 0"):
         gradients.leaves(1, stream="test")
 

@@ -92,7 +92,7 @@ class Driver:
         except BaseException:
             # A loop that was left may be closed only after a later step has begun.
             if self._request is request and self.optimizers.open_step == request.number:
-                self.optimizers.forget_micro_batch()
+                self.optimizers.is_in_micro_batch = False
                 self._core.abandon()
             raise
 
@@ -114,7 +114,7 @@ class Driver:
             _own_generators.reseed(self._generators, RandomStream(torch.initial_seed(), "layers"))
         with errors_shared(self.group):
             self._core.begin_micro_batch(leaf)
-        self.optimizers.begin_micro_batch()
+        self.optimizers.is_in_micro_batch = True
         self._has_worked = True
         return _micro_batch.Activity.so_far()
 

@@ -33,37 +33,29 @@ class StepTracker:
         # The ids of parameters outside the module whose gradients were compared since the last sum.
         self.compared: set[int] | None = None
         self._has_warned = False
-        self._is_in_micro_batch = False
+        self.is_in_micro_batch = False
         self._running_loops: Sized | None = None
         # By id, each tensor that an optimizer has updated in the micro-batch, and its old hash.
         self._updated: dict[int, tuple[torch.Tensor, str]] = {}
 
     def begin_step(self, group: Group, step: int, running_loops: Sized | None = None) -> None:
         """`running_loops` holds the user's loops over the step. An adapter has none to pass."""
-        if self._is_running_micro_batch():
-            # The program has abandoned that micro-batch, but still holds its loop's iterator.
-            self.end_micro_batch()
-        self.forget_micro_batch()
+        # If the program has left its last loop early, that micro-batch has not been checked yet.
+        self.end_micro_batch()
         self.group, self._running_loops = group, running_loops
         skipped, self.open_step = self.open_step, step
         if skipped not in (None, step) and not self._has_warned:
             self._has_warned = True
             _log.warn(f"the gradients of step {skipped} were never summed; {_REMEDY}")
 
-    def begin_micro_batch(self) -> None:
-        self._is_in_micro_batch = True
-
     def end_micro_batch(self) -> None:
-        updated = self._updated
-        self.forget_micro_batch()
+        self.is_in_micro_batch = False
+        updated, self._updated = self._updated, {}
         if any(fingerprint(tensor) != before for tensor, before in updated.values()):
             raise bad_input(
                 f"an optimizer changed the weights inside a micro-batch of step {self.open_step};"
                 f" put them back before the micro-batch ends, or step afterwards and {_REMEDY}"
             )
-
-    def forget_micro_batch(self) -> None:
-        self._is_in_micro_batch, self._updated = False, {}
 
     def end_step(self) -> None:
         self.open_step, self.compared = None, set()
@@ -72,7 +64,8 @@ class StepTracker:
         """`tensors` are the module's parameters that `optimizer` is about to update."""
         if self.open_step is None:
             return
-        if not self._is_running_micro_batch():
+        has_left_loop = self._running_loops is not None and len(self._running_loops) == 0
+        if has_left_loop or not self.is_in_micro_batch:
             raise bad_input(
                 f"{type(optimizer).__name__}.step() was called before the gradients of step"
                 f" {self.open_step} were summed; {_REMEDY}"
@@ -80,10 +73,6 @@ class StepTracker:
         for tensor in tensors:
             if id(tensor) not in self._updated:
                 self._updated[id(tensor)] = tensor, fingerprint(tensor)
-
-    def _is_running_micro_batch(self) -> bool:
-        loops = self._running_loops
-        return self._is_in_micro_batch and (loops is None or len(loops) > 0)
 
 
 # The trackers belong to the modules, since an unfinished step may outlive its GradientSum.
