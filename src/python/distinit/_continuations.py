@@ -25,20 +25,22 @@ _LONGEST_SLEEP = 3600.0
 
 _continuations: list[Continuation] = []
 _resuming = threading.Lock()
-_starting = threading.Lock()
+_thread_state = threading.local()
+# The call that starts the thread takes this lock, and never releases it.
+_has_thread = threading.Lock()
 
 
 def start(continuation: Continuation) -> None:
     _continuations.append(continuation)
-    with _starting:
-        if _thread.ident is None and _core.allows_concurrent_calls():
-            _thread.start()
+    if _core.allows_concurrent_calls() and _has_thread.acquire(blocking=False):
+        for_ever = (lambda: False, None)
+        threading.Thread(target=wait_until, args=for_ever, name="distinit", daemon=True).start()
     _core.wake()
 
 
 def can_run_in_background() -> bool:
-    """Whether continuations would run while the calling thread blocks."""
-    return threading.current_thread() is not _thread and _core.allows_concurrent_calls()
+    """Whether continuations would run while the calling thread blocks. Inside one, none can."""
+    return not getattr(_thread_state, "is_resuming", False) and _core.allows_concurrent_calls()
 
 
 def resume(*, blocking: bool) -> float:
@@ -49,6 +51,7 @@ def resume(*, blocking: bool) -> float:
     if not _resuming.acquire(blocking):
         return 0.0
     try:
+        _thread_state.is_resuming = True
         next_time = time.monotonic() + _LONGEST_SLEEP
         for continuation in _continuations.copy():
             awaited = next(continuation, None)
@@ -60,6 +63,7 @@ def resume(*, blocking: bool) -> float:
                 next_time = min(next_time, awaited)
         return next_time - time.monotonic()
     finally:
+        _thread_state.is_resuming = False
         _resuming.release()
 
 
@@ -73,8 +77,3 @@ def wait_until(is_done: Callable[[], object], group: _core.Group | None) -> None
             # The continuations get the same error from their own operations.
             with contextlib.suppress(Error):
                 _core.wait_for_wakeup(seen, seconds, group)
-
-
-_thread = threading.Thread(
-    target=wait_until, args=(lambda: False, None), name="distinit", daemon=True
-)
