@@ -1,4 +1,4 @@
-"""Runs the strategy's collectives on distinit's, which check each call and name a late rank."""
+"""The strategy's gather and reductions, refused if the result depends on the number of ranks."""
 
 import functools
 import sys
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from distinit import _core, _strict
-from distinit._collectives import allgather, allgather_object, barrier, broadcast_object
+from distinit._collectives import allgather, allgather_object
 from distinit._core import Context, Group
 from distinit._errors import bad_input
 from distinit.torch._micro_batch import check_collective
@@ -24,77 +24,53 @@ REMEDY = "log it from the step, use a torchmetrics.Metric, or pass shard_evaluat
 FOR_ONE_RANK = "For a value that is meant to differ, such as a time, log with rank_zero_only=True"
 
 
-class Collectives:
-    """The barrier, broadcast, gather and reductions behind `Strategy`'s methods.
+def check_call(dist: Context, call: str) -> None:
+    """Refuses a collective inside a micro-batch, unless every rank has exactly one."""
+    # Lightning's handler may save a checkpoint before the micro-batch has been unwound.
+    if sys.exc_info()[1] is not None:
+        _core.leave_micro_batch()
+    check_collective(dist, call)
 
-    A gather or a reduction over the ranks is refused if its result would depend on their number.
-    """
 
-    def __init__(self, dist: Context) -> None:
-        self._dist = dist
-
-    def check_call(self, call: str) -> None:
-        """Refuses a collective inside a micro-batch, unless every rank has exactly one."""
-        # Lightning's handler may save a checkpoint before the micro-batch has been unwound.
-        if sys.exc_info()[1] is not None:
-            _core.leave_micro_batch()
-        check_collective(self._dist, call)
-
-    def barrier(self, name: str) -> None:
-        self.check_call("barrier")
-        barrier(self._dist, name=name)
-
-    def broadcast(self, value: Any, root: int) -> Any:
-        self.check_call("broadcast, which trainer.log_dir calls too,")
-        return broadcast_object(self._dist, value, root, name="Lightning")
-
-    def decide(self, decision: bool, *, needs_all: bool) -> bool:
-        self.check_call("reduce_boolean_decision")
-        return (all if needs_all else any)(
-            allgather_object(self._dist, bool(decision), name="vote")
+def all_gather(group: Group, tensor: torch.Tensor, *, is_share: bool) -> torch.Tensor:
+    """Stacks the ranks' tensors. `is_share` says that they have evaluated different batches."""
+    if len(set(allgather_object(group, tensor.shape, name="all_gather"))) > 1:
+        raise bad_input(
+            f"all_gather got the shape {list(tensor.shape)} here, and another elsewhere, since"
+            f" no rank's share of the batches is padded; {REMEDY}"
         )
+    values = _stacked(group, tensor)
+    if is_share and not _are_equal(values):
+        _strict.refuse(
+            group,
+            "all_gather joins the ranks' shares of an evaluation, whose order and sizes depend"
+            f" on their number; {REMEDY}",
+            on_all_ranks=True,
+        )
+    return values
 
-    def all_gather(self, group: Group, tensor: torch.Tensor, *, is_share: bool) -> torch.Tensor:
-        """Stacks the ranks' tensors. `is_share` says that they have evaluated different batches."""
-        if len(set(allgather_object(group, tensor.shape, name="all_gather"))) > 1:
-            raise bad_input(
-                f"all_gather got the shape {list(tensor.shape)} here, and another elsewhere, since"
-                f" no rank's share of the batches is padded; {REMEDY}"
-            )
-        values = _stacked(group, tensor)
-        if is_share and not _are_equal(values):
-            _strict.refuse(
-                group,
-                "all_gather joins the ranks' shares of an evaluation, whose order and sizes depend"
-                f" on their number; {REMEDY}",
-                on_all_ranks=True,
-            )
-        return values
 
-    def reduce(self, group: Group, tensor: torch.Tensor, op: Any) -> torch.Tensor:
-        self.check_call("reduce")
-        name = "sum" if op is None else str(getattr(op, "name", op)).lower()
-        if name not in _OPERATORS:
-            raise bad_input(f"reduce_op cannot be {op!r}; use one of {', '.join(_OPERATORS)}")
-        values = _stacked(group, tensor)
-        is_mean = name in ("mean", "avg")
-        # Adding equal values and dividing again would round.
-        if is_mean and _are_equal(values):
-            return values[0]
-        # Inside a micro-batch, the ranks stand for the micro-batches, whose number is fixed.
-        if not _core.is_in_micro_batch() and (
-            is_mean or (name == "sum" and not _are_counts(values))
-        ):
-            verb = "averaged" if is_mean else "summed"
-            _strict.refuse(
-                group,
-                f"a value that each rank has computed for itself is {verb} over the ranks, as with"
-                " sync_dist=True, so the result would depend on their number;"
-                f" {REMEDY}. {FOR_ONE_RANK}",
-                on_all_ranks=True,
-            )
-        total = functools.reduce(_OPERATORS[name], values)
-        return total / len(values) if is_mean else total
+def reduce(group: Group, tensor: torch.Tensor, op: Any) -> torch.Tensor:
+    name = "sum" if op is None else str(getattr(op, "name", op)).lower()
+    if name not in _OPERATORS:
+        raise bad_input(f"reduce_op cannot be {op!r}; use one of {', '.join(_OPERATORS)}")
+    values = _stacked(group, tensor)
+    is_mean = name in ("mean", "avg")
+    # Adding equal values and dividing again would round.
+    if is_mean and _are_equal(values):
+        return values[0]
+    # Inside a micro-batch, the ranks stand for the micro-batches, whose number is fixed.
+    if not _core.is_in_micro_batch() and (is_mean or (name == "sum" and not _are_counts(values))):
+        verb = "averaged" if is_mean else "summed"
+        _strict.refuse(
+            group,
+            f"a value that each rank has computed for itself is {verb} over the ranks, as with"
+            " sync_dist=True, so the result would depend on their number;"
+            f" {REMEDY}. {FOR_ONE_RANK}",
+            on_all_ranks=True,
+        )
+    total = functools.reduce(_OPERATORS[name], values)
+    return total / len(values) if is_mean else total
 
 
 def _stacked(group: Group, tensor: torch.Tensor) -> torch.Tensor:

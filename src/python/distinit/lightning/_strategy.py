@@ -20,13 +20,12 @@ from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from distinit._collectives import allgather_object, broadcast_object
+from distinit._collectives import allgather_object, barrier, broadcast_object
 from distinit._core import Group
 from distinit._patching import replaced
 from distinit._stopping import signals_caught, signals_of
-from distinit.lightning import _connectors, _fetchers
+from distinit.lightning import _collectives, _connectors, _fetchers
 from distinit.lightning._checkpoints import Resumption
-from distinit.lightning._collectives import Collectives
 from distinit.lightning._environment import Environment
 from distinit.lightning._files import AtomicFileIO, after_pending_saves
 from distinit.lightning._hooks import has_batch_hooks, hooks_watched
@@ -65,7 +64,6 @@ class Strategy(DDPStrategy):
         self.set_world_ranks()
         self.micro_batches = micro_batches
         self._shard_evaluation = shard_evaluation
-        self._collectives = Collectives(dist)
         self._resumption = Resumption(dist)
         self._requeue = Requeue(dist)
         self._step: TrainingStep | None = None
@@ -310,29 +308,35 @@ class Strategy(DDPStrategy):
             self._resumption.baseline.note_model(module)
         super().load_model_state_dict(*arguments, **options)
 
-    # Collectives. A group of the user's own stays with torch.distributed.
+    # Collectives. They run on distinit's, which check each call and name a late rank. A group of
+    # the user's own stays with torch.distributed.
 
     def barrier(self, name: str | None = None) -> None:
-        self._collectives.barrier(name or "")
+        _collectives.check_call(self._dist, "barrier")
+        barrier(self._dist, name=name or "")
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        return self._collectives.broadcast(obj, src)
+        _collectives.check_call(self._dist, "broadcast, which trainer.log_dir calls too,")
+        return broadcast_object(self._dist, obj, src, name="Lightning")
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if not isinstance(tensor, torch.Tensor) or not _is_world(group):
             return super().reduce(tensor, group, reduce_op)
-        return self._collectives.reduce(self._reduction_group(), tensor, reduce_op)
+        _collectives.check_call(self._dist, "reduce")
+        return _collectives.reduce(self._reduction_group(), tensor, reduce_op)
 
     def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> Any:
-        self._collectives.check_call("all_gather")
+        _collectives.check_call(self._dist, "all_gather")
         if sync_grads or not _is_world(group):
             return super().all_gather(tensor, group, sync_grads)
         trainer = self.lightning_module.trainer
         is_share = trainer.evaluating and not trainer.sanity_checking
-        return self._collectives.all_gather(self._reduction_group(), tensor, is_share=is_share)
+        return _collectives.all_gather(self._reduction_group(), tensor, is_share=is_share)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        return self._collectives.decide(decision, needs_all=all)
+        _collectives.check_call(self._dist, "reduce_boolean_decision")
+        votes = allgather_object(self._dist, bool(decision), name="vote")
+        return False not in votes if all else True in votes
 
     def _reduction_group(self) -> Group:
         """The ranks that a reduction covers. A rank that evaluates all batches is alone in it."""
