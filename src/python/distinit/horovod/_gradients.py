@@ -17,10 +17,7 @@ Arrays = Sequence[Array]
 
 
 def of_allreduce(gradients: Arrays, reduction: Reduction, process_set: ProcessSet) -> list[Array]:
-    totals: list[Array] = _operations.allreduce(
-        gradients, reduction, None, process_set, list
-    ).wait()
-    return totals
+    return _operations.allreduce(gradients, reduction, None, process_set, list).wait()
 
 
 def of_allgather(
@@ -52,8 +49,7 @@ def of_reducescatter(
     if reduction.op == Sum:
         factor *= negotiator_of(process_set).group.size
     scaled = [gradient * factor for gradient in gradients]
-    gathered: list[Array] = _operations.allgather(scaled, None, process_set, list).wait()
-    return gathered
+    return _operations.allgather(scaled, None, process_set, list).wait()
 
 
 def of_alltoall(

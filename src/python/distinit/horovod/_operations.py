@@ -14,7 +14,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from distinit import _arrays, _caller
 from distinit._arrays import Array
@@ -33,7 +33,8 @@ from distinit.horovod._basics import Adasum, Average, ReduceOp, Sum, refuse_adas
 from distinit.horovod._negotiation import Handle
 from distinit.horovod._process_sets import ProcessSet, bad_value, context, negotiator_of
 
-Conclude = Callable[[list[Array]], Any]
+_Result = TypeVar("_Result")
+Conclude = Callable[[list[Array]], _Result]
 
 _OPS: dict[str, Op] = {
     "Average": "sum",
@@ -90,10 +91,10 @@ def allreduce(
     reduction: Reduction,
     name: str | None,
     process_set: ProcessSet,
-    conclude: Conclude,
+    conclude: Conclude[_Result],
     *,
     in_place: bool = False,
-) -> Handle[Any]:
+) -> Handle[_Result]:
     """Joins arrays of the same type and device into one buffer, which does not change any bit."""
     ranks = negotiator_of(process_set).group.size
     _require_numbers(arrays)
@@ -108,7 +109,7 @@ def allreduce(
     for buffer in buffers:
         _scale(buffer, reduction.prescale_factor)
 
-    def split_totals(*totals: Array) -> Any:
+    def split_totals(totals: list[Array]) -> _Result:
         results = list(arrays)
         for batch, total in zip(batches, totals, strict=True):
             reduction.scale_total(total, ranks)
@@ -135,8 +136,8 @@ def reducescatter(
     reduction: Reduction,
     name: str | None,
     process_set: ProcessSet,
-    conclude: Conclude,
-) -> Handle[Any]:
+    conclude: Conclude[_Result],
+) -> Handle[_Result]:
     ranks = negotiator_of(process_set).group.size
     _require_numbers(arrays)
     if reduction.op not in (Average, Sum):
@@ -155,22 +156,18 @@ def reducescatter(
         f"{_described(arrays)}, {reduction}",
         arrays,
         lambda group, title: [reduce_scatter_sum_async(group, one, name=title) for one in addends],
-        lambda *shards: conclude([reduction.scale_total(shard, ranks) for shard in shards]),
+        lambda shards: conclude([reduction.scale_total(shard, ranks) for shard in shards]),
     )
 
 
 def allgather(
-    arrays: Sequence[Array], name: str | None, process_set: ProcessSet, conclude: Conclude
-) -> Handle[Any]:
-    return _submit(
-        "allgather",
-        name,
-        process_set,
-        _described(arrays, any_length=True),
-        arrays,
-        lambda group, title: [allgather_async(group, values, name=title) for values in arrays],
-        lambda *results: conclude(list(results)),
-    )
+    arrays: Sequence[Array], name: str | None, process_set: ProcessSet, conclude: Conclude[_Result]
+) -> Handle[_Result]:
+    def start(group: Group, title: str) -> list[Work[Array]]:
+        return [allgather_async(group, values, name=title) for values in arrays]
+
+    details = _described(arrays, any_length=True)
+    return _submit("allgather", name, process_set, details, arrays, start, conclude)
 
 
 def broadcast(
@@ -178,19 +175,16 @@ def broadcast(
     root_rank: int,
     name: str | None,
     process_set: ProcessSet,
-    conclude: Conclude,
-) -> Handle[Any]:
+    conclude: Conclude[_Result],
+) -> Handle[_Result]:
     """Overwrites `arrays` with those of `root_rank`."""
     root = _place_of(root_rank, process_set)
-    return _submit(
-        "broadcast",
-        name,
-        process_set,
-        f"{_described(arrays)}, from rank {int(root_rank)}",
-        arrays,
-        lambda group, title: [broadcast_async(group, one, root, name=title) for one in arrays],
-        lambda *results: conclude(list(results)),
-    )
+
+    def start(group: Group, title: str) -> list[Work[Array]]:
+        return [broadcast_async(group, values, root, name=title) for values in arrays]
+
+    details = f"{_described(arrays)}, from rank {int(root_rank)}"
+    return _submit("broadcast", name, process_set, details, arrays, start, conclude)
 
 
 def alltoall(
@@ -198,8 +192,8 @@ def alltoall(
     splits: Sequence[int] | None,
     name: str | None,
     process_set: ProcessSet,
-    conclude: Conclude,
-) -> Handle[Any]:
+    conclude: Conclude[_Result],
+) -> Handle[_Result]:
     """The results are the rows that came, and how many each rank sent."""
     ranks = negotiator_of(process_set).group.size
     _require_rows([values], "alltoall")
@@ -213,20 +207,12 @@ def alltoall(
         ]
 
     details = _described([values], any_length=True)
-    return _submit(
-        "alltoall",
-        name,
-        process_set,
-        details,
-        [values],
-        start,
-        lambda *results: conclude(list(results)),
-    )
+    return _submit("alltoall", name, process_set, details, [values], start, conclude)
 
 
 def barrier(process_set: ProcessSet) -> None:
     _submit(
-        "barrier", "", process_set, "", [], lambda group, _: [barrier_async(group)], lambda _: None
+        "barrier", "", process_set, "", [], lambda group, _: [barrier_async(group)], list
     ).wait()
 
 
@@ -255,15 +241,10 @@ def padded(rows: Array, length: int) -> Array:
 
 
 def _gather_bytes(own: bytes, name: str | None, process_set: ProcessSet, details: str) -> Any:
-    return _submit(
-        "objects",
-        name,
-        process_set,
-        details,
-        [],
-        lambda group, title: [allgather_object_async(group, own, name=title)],
-        lambda by_rank: by_rank,
-    ).wait()
+    def start(group: Group, title: str) -> list[Work[Any]]:
+        return [allgather_object_async(group, own, name=title)]
+
+    return _submit("objects", name, process_set, details, [], start, list).wait()[0]
 
 
 def _submit(
@@ -273,14 +254,14 @@ def _submit(
     details: str,
     arrays: Sequence[Array],
     start: Callable[[Group, str], list[Work[Any]]],
-    conclude: Callable[..., Any],
-) -> Handle[Any]:
+    conclude: Conclude[_Result],
+) -> Handle[_Result]:
     negotiator = negotiator_of(process_set)
     as_caller = _arrays.as_this_caller(arrays)
 
-    def start_all(title: str) -> OrderedWork[Any]:
+    def start_all(title: str) -> OrderedWork[_Result]:
         with as_caller():
-            work = after(start(negotiator.group, title), conclude)
+            work = after(start(negotiator.group, title), lambda *results: conclude(list(results)))
         return negotiator.started.add(work, as_caller)
 
     return negotiator.submit(kind, name, f" {details}".rstrip(), start_all)
