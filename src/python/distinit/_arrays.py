@@ -98,30 +98,12 @@ def writable(out: Array) -> Array:
     return out
 
 
-def writable_on_host(out: Array) -> tuple[Array, Callable[[], Array]]:
+def writable_dense(out: Array, *, on_host: bool) -> tuple[Array, Callable[[], Array]]:
     """Returns an array to write to, and a function that completes the write and returns `out`.
 
-    A PyTorch tensor is written through a copy if it is on a GPU, unaligned or not row-major.
+    A PyTorch tensor is written through a copy if it is unaligned or not row-major. With `on_host`,
+    so is one on a GPU.
     """
-    return _writable_dense(out, on_host=True)
-
-
-def to_overwrite(
-    group: Group, out: Array, *, on_any_gpu: bool = False
-) -> tuple[Array, int | None, Callable[[], Array]]:
-    """Like `writable_on_host`, but leaves the array on its GPU if it can, and returns its stream.
-
-    With `on_any_gpu`, a tensor on a GPU that distinit cannot use goes through host memory.
-    """
-    stays = _stays_on_gpu(group, out)
-    if stays and on_any_gpu and _is_a("torch", "Tensor", out):
-        own = _core.context_of(group).gpus[0].ordinal
-        stays = out.device.index == own and _core.can_use_gpu(group)
-    dense, copy_back = _writable_dense(out, on_host=not stays)
-    return dense, stream_of(dense) if stays else None, copy_back
-
-
-def _writable_dense(out: Array, *, on_host: bool) -> tuple[Array, Callable[[], Array]]:
     target = dense = writable(out)
     if _is_a("torch", "Tensor", target):
         dense = _tensors.aligned((target.cpu() if on_host else target).contiguous())
@@ -132,6 +114,21 @@ def _writable_dense(out: Array, *, on_host: bool) -> tuple[Array, Callable[[], A
         return out
 
     return dense, copy_back
+
+
+def to_overwrite(
+    group: Group, out: Array, *, on_any_gpu: bool = False
+) -> tuple[Array, int | None, Callable[[], Array]]:
+    """Like `writable_dense`, but leaves the array on its GPU if it can, and returns its stream.
+
+    With `on_any_gpu`, a tensor on a GPU that distinit cannot use goes through host memory.
+    """
+    stays = _stays_on_gpu(group, out)
+    if stays and on_any_gpu and _is_a("torch", "Tensor", out):
+        own = _core.context_of(group).gpus[0].ordinal
+        stays = out.device.index == own and _core.can_use_gpu(group)
+    dense, copy_back = writable_dense(out, on_host=not stays)
+    return dense, stream_of(dense) if stays else None, copy_back
 
 
 def result_like(values: Array, stream: int | None, work: _core.Work) -> Callable[[], Array]:

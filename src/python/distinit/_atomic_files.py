@@ -109,13 +109,16 @@ def _scratch_folder(parent: Path, prefix: str = _PARTIAL) -> Iterator[Path]:
 
 
 def _finish_replacement(scratch: Path) -> None:
-    """Puts the old folder back if the new one never arrived."""
+    """Puts the old folder back, or if the new one has arrived, the entries that it lacks."""
     # Another host may be doing the same.
     with contextlib.suppress(FileNotFoundError):
         for old in scratch.iterdir():
             destination = scratch.parent / old.name
-            if not _try_to_rename(old, destination):
-                _move_missing_entries(old, destination)
+            if _try_to_rename(old, destination):
+                continue
+            for entry in old.iterdir():
+                if not os.path.lexists(destination / entry.name):
+                    entry.rename(destination / entry.name)
         remove_atomically(scratch)
 
 
@@ -124,12 +127,6 @@ def _move_into(folder: Path, entry: Path) -> None:
         shutil.copytree(entry, folder / entry.name, dirs_exist_ok=True)
     else:
         entry.replace(folder / entry.name)
-
-
-def _move_missing_entries(source: Path, destination: Path) -> None:
-    for entry in source.iterdir():
-        if not os.path.lexists(destination / entry.name):
-            entry.rename(destination / entry.name)
 
 
 def _try_to_rename(folder: Path, destination: Path) -> bool:

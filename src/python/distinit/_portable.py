@@ -58,10 +58,6 @@ def _check_numpy(_dist: Context, _numpy: ModuleType) -> None:
         )
 
 
-def _check_torch(_dist: Context, _torch: ModuleType) -> None:
-    _core.make_process_portable()
-
-
 def _not_covered(what: str) -> str:
     return (
         f"portable does not cover {what}, whose results on the CPU may depend on its kind; see"
@@ -71,7 +67,7 @@ def _not_covered(what: str) -> str:
 
 CHECKS: dict[str, Callable[[Context, ModuleType], None]] = {
     "numpy": _check_numpy,
-    "torch": _check_torch,
+    "torch": lambda *_: _core.make_process_portable(),
     # These only warn, since other packages import them without computing anything.
     "jax": lambda *_: _log.warn(_not_covered("JAX")),
     "tensorflow": lambda *_: _log.warn(_not_covered("TensorFlow")),

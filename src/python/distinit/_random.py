@@ -121,7 +121,7 @@ class RandomStream:
 
     def fill(self, out: _Out, distribution: _Distribution[Any]) -> _Out:
         """Draws each element of `out`, in its own type and in row-major order, and returns it."""
-        host, copy_back = _arrays.writable_on_host(out)
+        host, copy_back = _arrays.writable_dense(out, on_host=True)
         distribution._fill(self._stream, host)
         copy_back()
         return out

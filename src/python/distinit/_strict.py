@@ -13,7 +13,3 @@ def refuse(group: Group, message: str, *, topic: str = "", on_all_ranks: bool = 
     """
     with _log.warnings_deferred():
         _core.refuse_if_strict(group, printable(topic or message), printable(message), on_all_ranks)
-
-
-def is_strict(group: Group) -> bool:
-    return _core.context_of(group).options["strict"] == "on"

@@ -69,7 +69,7 @@ class Resumption:
         self.forget_checkpoint()
         if saved is None or save_point is None or self.steps is None:
             return
-        module, group = trainer.lightning_module, self._dist
+        module = trainer.lightning_module
         self.steps.load_state_dict(saved)
         settings = _settings_of(trainer, self.steps)
         if save_point.has_epoch_ended and trainer.reload_dataloaders_every_n_epochs:
@@ -77,7 +77,7 @@ class Resumption:
             del settings["batch_size"]
         _manifest.require_same_settings(self.steps, saved, settings, self._path)
         _unsaved_state.restore(module, saved.get("model_state", {}), trainer.strategy.root_device)
-        _weights.require_loaded(group, module, saved.get(_manifest.FINGERPRINTS), self._path)
+        _weights.require_loaded(self._dist, module, saved.get(_manifest.FINGERPRINTS), self._path)
 
         if (in_eval_mode := saved.get("layers_in_eval_mode")) is not None:
             for path, layer in module.named_modules():
@@ -89,7 +89,7 @@ class Resumption:
         trainer._logger_connector._callback_metrics.update(saved.get("metrics", {}))
         _stop_again(trainer, saved.get("stopped_by", []))
         if not save_point.has_epoch_ended:
-            _loop_position.resume_weight_averaging(group, trainer)
+            _loop_position.resume_weight_averaging(self._dist, trainer)
         _loop_position.finish_what_was_pending(trainer, save_point)
 
     def on_loop_end(self, trainer: Any) -> None:

@@ -134,8 +134,7 @@ class Metrics:
                 vars(metrics[name]).update(attributes | _attributes_of(metrics[name]))
             for key, own in record.logged.items():
                 for turn, call in enumerate(own):
-                    # With rank_zero_only, DDP keeps the value of rank 0. Here that is micro-batch
-                    # 0.
+                    # With rank_zero_only, micro-batch 0 takes the place of DDP's rank 0.
                     if record is records[0] or not call.options["rank_zero_only"]:
                         calls[key, turn].append(call)
         for ((hook, name), _), alike in calls.items():

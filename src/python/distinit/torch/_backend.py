@@ -21,6 +21,7 @@ from distinit._work import Work
 from distinit.torch import _async_save
 from distinit.torch import _backend_operations as operations
 from distinit.torch._backend_work import BackendWork, WorkQueue, notice_futures_for_python
+from distinit.torch._internals import is_in_backward_pass
 
 NAME = "distinit"
 # What messages call a collective that starts in PyTorch's C++.
@@ -185,10 +186,8 @@ class Backend(Collectives, BackendBase):
     def _start(
         self, results: Tensors, operation: Operation, calls: Sequence[tuple[object, ...]]
     ) -> BackendWork:
-        # `_micro_batch.py` has checked the collectives that start in Python, but not those from
-        # C++.
+        # `_micro_batch.py` checks only the collectives that start in Python.
         if _core.is_in_micro_batch():
-            is_in_backward = torch._C._current_graph_task_id() != -1
-            _core.check_collective_in_micro_batch(self._ranks, FROM_CPP, is_in_backward)
+            _core.check_collective_in_micro_batch(self._ranks, FROM_CPP, is_in_backward_pass())
         collectives = vars(self._of_thread).get("duplicate", self)
         return Collectives._start(collectives, results, operation, calls)

@@ -124,7 +124,7 @@ class StepLoader:
 
         # The probe loads the first micro-batch again, to find loading that does not repeat. Without
         # `strict`, a single rank skips it.
-        self._has_probed = dist.size == 1 and not _strict.is_strict(dist)
+        self._has_probed = dist.size == 1 and _core.context_of(dist).options["strict"] != "on"
         self._extra_load: ExtraLoad = "never"
         self._number = 0
         # Each is an epoch and a step in it: where the next pass starts, and where a resumed run

@@ -220,10 +220,8 @@ class _JobDataset(Dataset):
             # A persistent worker has a copy of the data set, which may make new generators now.
             if torch.utils.data.get_worker_info() is not None and self._epoch is not None:
                 _set_epoch(self.dataset, plan.epoch)
-            self._epoch, self._call_seeded = (
-                plan.epoch,
-                _SeededCaller((self.dataset, self._collate)),
-            )
+            self._epoch = plan.epoch
+            self._call_seeded = _SeededCaller((self.dataset, self._collate))
         # In the probe, other ranks load leaf 0 twice. If the data set keeps state between samples,
         # their result then differs from rank 0's.
         for _ in range(1 + (plan.is_probe(step) and leaf == 0 and 0 not in plan.my_leaves)):

@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import Trainer
 
-from distinit import _atomic_files, _core, _strict
+from distinit import _atomic_files, _core
 from distinit._collectives import broadcast_object, on_every_rank
 from distinit._patching import replaced
 from distinit.torch import _manifest, _unsaved_state, _weights
@@ -166,14 +166,6 @@ class Checkpoints:
                 " change its arguments or remove it"
             )
         return stopped_by is not None or state.global_step >= state.max_steps
-
-    def refuse_repeated_samples(self) -> None:
-        _strict.refuse(
-            self._group,
-            "with ignore_data_skip, the resumed run would repeat the samples of the epoch's first"
-            " steps; leave it off, since distinit skips them without loading them",
-            on_all_ranks=True,
-        )
 
     def _state_dict(self) -> dict[str, Any]:
         trainer, position = self._trainer, self._steps.state_dict()

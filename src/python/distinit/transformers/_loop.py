@@ -10,7 +10,7 @@ import torch
 import transformers
 from accelerate.utils import send_to_device
 
-from distinit import _stopping
+from distinit import _stopping, _strict
 from distinit._core import Context
 from distinit._frameworks import generators_kept
 from distinit._patching import replaced
@@ -68,13 +68,16 @@ class Loop:
         }
 
         self._resumed = resumed
-        self._seed = resumed.state.get("seed", trainer.args.seed) if resumed else trainer.args.seed
+        # The seed of the data. A resumed run keeps the checkpoint's.
+        self.seed: int = (
+            resumed.state.get("seed", trainer.args.seed) if resumed else trainer.args.seed
+        )
         # The sampler takes its seed from PyTorch's generator, which an earlier step has reseeded.
         with self._arguments_as_given(), generators_kept():
-            transformers.set_seed(self._seed)
+            transformers.set_seed(self.seed)
             self._loader = trainer.get_train_dataloader()
         loader = plain_loader(self._loader)
-        self._steps = StepLoader(dist, loader, trainer.micro_batches, seed=self._seed)
+        self._steps = StepLoader(dist, loader, trainer.micro_batches, seed=self.seed)
         self.dataset = loader.dataset
         self._checkpoints = Checkpoints(trainer, self._steps, baseline, resumed)
 
@@ -87,11 +90,6 @@ class Loop:
         self._last_save = (-1, False)
         # The last step's gradient norm, which may still be on the GPU, and its learning rate.
         self._last_step: tuple[Any, Any] = (None, None)
-
-    @property
-    def seed(self) -> int:
-        """The seed of the data. A resumed run keeps the checkpoint's."""
-        return int(self._seed)
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
@@ -149,7 +147,12 @@ class Loop:
         open_epoch = checkpoints.progress.open_epoch
         if trainer.args.ignore_data_skip:
             if step > 0:
-                checkpoints.refuse_repeated_samples()
+                _strict.refuse(
+                    self._dist,
+                    "with ignore_data_skip, the resumed run would repeat the samples of the epoch's"
+                    " first steps; leave it off, since distinit skips them without loading them",
+                    on_all_ranks=True,
+                )
             step, open_epoch = 0, None
         self._steps._seek(epoch, step)
 
@@ -171,7 +174,7 @@ class Loop:
             trainer.callback_handler.train_dataloader = self._loader
             announce(self._dist, self._steps)
         elif event == "on_epoch_begin":
-            seed_epoch(self._dist, self._seed, self._steps.epoch)
+            seed_epoch(self._dist, self.seed, self._steps.epoch)
             if self._repeats_epoch_begin:
                 self._repeats_epoch_begin, repeated = False, checkpoints.changes_undone()
         elif event == "on_epoch_end":
