@@ -12,7 +12,8 @@
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
 
-// distinit._core. The Python beside it gives these calls their public form.
+// What the files of the extension module `distinit._core` share. The package `distinit` gives its
+// calls their public form.
 
 namespace distinit::python {
 
@@ -51,7 +52,6 @@ void bind_context(nb::module_& module);
 void bind_work(nb::module_& module);
 void bind_wakeups(nb::module_& module);
 void bind_collectives(nb::module_& module);
-void bind_rendezvous(nb::module_& module);
 void bind_random(nb::module_& module);
 void bind_sums(nb::module_& module);
 void bind_step(nb::module_& module);

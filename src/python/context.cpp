@@ -14,6 +14,7 @@
 #include "python/work.hpp"
 #include "runtime/children.hpp"
 #include "runtime/portable.hpp"
+#include "runtime/rendezvous.hpp"
 #include "runtime/startup.hpp"
 #include "runtime/stop_signals.hpp"
 #include "support/fail.hpp"
@@ -128,6 +129,11 @@ void set_collective_timeout(const Context& dist, double seconds) {
   detail::channel_of(dist).progress().set_timeout(Seconds(seconds));
 }
 
+auto rendezvous_of(const Context& dist) {
+  const detail::Rendezvous found = detail::find_rendezvous(dist);
+  return std::tuple(found.address, found.gloo_interface, found.has_usable_name);
+}
+
 template <auto Accessor>
 nb::object comm_of(const Context& dist) {
   detail::refuse_in_child("Context.comm");
@@ -185,7 +191,7 @@ void bind_context(nb::module_& module) {
              nb::arg("is_worker"));
   module.def("would_pass_for_parent", detail::would_pass_for_parent);
   module.def("is_child_process", detail::is_child_process);
-  module.def("refuse_in_child", [](const std::string& call) { detail::refuse_in_child(call); });
+  module.def("refuse_in_child", detail::refuse_in_child);
   module.def("context_of", [](const Group& group) { return Context(group.job()); });
   module.def("has_launcher",
              [] { return !detail::detect_launcher(detail::read_environment()).name.empty(); });
@@ -195,6 +201,7 @@ void bind_context(nb::module_& module) {
   module.def("portable_variables", portable_variables);
   module.def("make_process_portable", make_process_portable);
   module.def("emulator_command", detail::emulator_command);
+  module.def("find_rendezvous", rendezvous_of, WithoutGil());
   module.def(
       "should_stop",
       [](const Group& group, const std::string& name) { return should_stop(group, name); },

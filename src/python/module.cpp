@@ -70,8 +70,8 @@ void bind_messages(nb::module_& module) {
 
   module.def("report_failure", report_uncaught, nb::arg("message"), nb::arg("kind"),
              nb::arg("is_reporter").none(), WithoutGil());
-  module.def("with_own_name", [](const std::string& text) { return detail::with_own_name(text); });
-  module.def("notify", [](const std::string& text) { detail::log_notice(text); });
+  module.def("with_own_name", detail::with_own_name);
+  module.def("notify", detail::log_notice);
   module.def("warn", [](const std::string& text) { log(LogLevel::warn, text); });
   module.def("alert",
              [](const std::string& text) { detail::log_alert(detail::with_own_name(text)); });
@@ -101,7 +101,6 @@ NB_MODULE(_core, module) {
   bind_work(module);
   bind_wakeups(module);
   bind_collectives(module);
-  bind_rendezvous(module);
   bind_random(module);
   bind_sums(module);
   bind_step(module);

@@ -241,11 +241,7 @@ void bind_step(nb::module_& module) {
   module.def("manifest_of_job", detail::manifest_of_job);
   module.def("require_same_settings", detail::require_same_settings, WithoutGil());
   module.def("note_seeding", detail::note_seeding, WithoutGil());
-  module.def(
-      "require_same_value",
-      [](const Group& group, const std::string& value, const std::string& name,
-         const std::string& problem) { detail::require_same_value(group, value, name, problem); },
-      WithoutGil());
+  module.def("require_same_value", detail::require_same_value, WithoutGil());
 }
 
 }  // namespace distinit::python
