@@ -157,6 +157,23 @@ def test_an_update_under_an_iterator_that_outlives_its_loop_is_an_error_at_the_n
         gradients.leaves(1, stream="test")
 
 
+def leave_the_last_step_unseen():
+    import torch
+
+    import distinit.torch
+
+    model = torch.nn.Linear(2, 1)
+    numbered = enumerate(distinit.torch.GradientSum(distinit.init(), model, 2).leaves(0))
+    for _ in numbered:
+        model(torch.ones(2)).sum().backward()
+        break
+    torch.optim.SGD(model.parameters(), lr=1).step()
+
+
+def test_such_an_update_in_the_last_step_fails_the_job_at_its_exit(job):
+    assert "step 0" in job(1, leave_the_last_step_unseen, status=1).err
+
+
 def test_a_loop_that_is_left_gives_no_gradient_to_a_manual_update(dist):
     model = two_layers()
     for _ in distinit.torch.GradientSum(dist, model, 2).leaves(0, stream="test"):

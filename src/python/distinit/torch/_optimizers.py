@@ -1,6 +1,9 @@
 """Keeps an optimizer from applying gradients that were not summed."""
 
+import atexit
 import functools
+import os
+import sys
 import weakref
 from collections.abc import Callable, Sized
 from typing import Any
@@ -11,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from distinit import _core, _log
 from distinit._audit import fingerprint
 from distinit._core import Group
-from distinit._errors import bad_input
+from distinit._errors import Error, bad_input
 from distinit._patching import wrap
 
 _REMEDY = "run the loop over leaves() to its end: do not break out of it or zip it"
@@ -50,6 +53,9 @@ class StepTracker:
 
     def end_micro_batch(self) -> None:
         self.is_in_micro_batch = False
+        if not self._updated:
+            return
+        atexit.unregister(self._check_at_exit)
         updated, self._updated = self._updated, {}
         if any(fingerprint(tensor) != before for tensor, before in updated.values()):
             raise bad_input(
@@ -70,9 +76,22 @@ class StepTracker:
                 f"{type(optimizer).__name__}.step() was called before the gradients of step"
                 f" {self.open_step} were summed; {_REMEDY}"
             )
+        if not self._updated:
+            atexit.register(self._check_at_exit)
         for tensor in tensors:
             if id(tensor) not in self._updated:
                 self._updated[id(tensor)] = tensor, fingerprint(tensor)
+
+    def _check_at_exit(self) -> None:
+        """Fails the job if its last loop was left early, since no later step will notice that."""
+        if hasattr(sys, "last_value"):  # An uncaught exception has failed the job already.
+            return
+        try:
+            self.end_micro_batch()
+        except Error as error:
+            # Python ignores what an exit handler raises, and would keep the status 0.
+            sys.excepthook(Error, error, None)
+            os._exit(1)
 
 
 # The trackers belong to the modules, since an unfinished step may outlive its GradientSum.
