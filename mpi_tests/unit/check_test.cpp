@@ -277,16 +277,15 @@ TEST_CASE("--output keeps what is added to the user's folder, and repairs what i
   CHECK(fs::equivalent(folder.path("out/untouched"), folder.path("hard")));
 }
 
-TEST_CASE("every run finds the subfolders of an output folder, but no emptied checkpoint") {
+TEST_CASE("every run finds the subfolders of an output folder, without their files") {
   const ScratchFolder folder;
   std::filesystem::create_directories(folder.path("out/a/b2"));
   folder.write("out/logs/old", "mine");
-  folder.write("out/checkpoint-500/rank/model", "mine");
   const std::string script =
-      R"(set -e; cd "$0"; echo same >a/b2/model; : >logs/new; test ! -e checkpoint-500)";
+      R"(set -e; cd "$0"; echo same >a/b2/model; : >logs/new; test ! -e logs/old)";
   report_in(check_script(folder, script), 0, "identical");
   CHECK(std::filesystem::is_empty(folder.path("out/a/b2")));
-  CHECK(read_file(folder.path("out/checkpoint-500/rank/model")) == "mine");
+  CHECK(read_file(folder.path("out/logs/old")) == "mine");
 }
 
 TEST_CASE("--output may be given several times") {

@@ -5,10 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cctype>
 #include <distinit/log.hpp>
-#include <functional>
-#include <set>
 #include <utility>
 
 #include "cli/check/files.hpp"
@@ -167,22 +164,11 @@ bool OutputPath::take(const fs::path& destination) const {
 }
 
 void OutputPath::make_empty_folders() const {
-  // A program may resume from any folder such as checkpoint-500, and would fail on an empty one.
-  std::set<fs::path> numbered;
-  for (const auto& [name, stamp] : copy_.stamps_of_original) {
-    if (stamp.type == fs::file_type::directory) continue;
-    for (fs::path folder = name.parent_path(); !folder.empty(); folder = folder.parent_path()) {
-      if (std::isdigit(static_cast<unsigned char>(folder.native().back())) != 0)
-        numbered.insert(folder);
-    }
-  }
-  // The program may count on the other folders, since the user had them. If one cannot be made,
-  // the program reports that.
+  // The program may count on the folders, since the user had them. If one cannot be made, the
+  // program reports that.
   std::error_code ignored;
   for (const auto& [name, stamp] : copy_.stamps_of_original) {
-    if (stamp.type == fs::file_type::directory &&
-        std::ranges::none_of(numbered, std::bind_front(lies_within, name)))
-      create_directories(path_ / name, ignored);
+    if (stamp.type == fs::file_type::directory) create_directories(path_ / name, ignored);
   }
 }
 
