@@ -140,6 +140,8 @@ void Progress::run_in_background() {
   constexpr auto longest_pause = 1ms;
   constexpr auto time_between_messages = 100ms;
 
+  const auto lacks_callbacks = [](const Queue* queue) { return queue->callbacks.empty(); };
+
   begin_helper_thread();
   Lock lock(mutex_);
   Clock::time_point last_advance = Clock::now();
@@ -168,8 +170,10 @@ void Progress::run_in_background() {
       }
       has_work_.wait_for(lock, std::min<Clock::duration>(idle / 16, longest_pause));
     } else {
+      // A yield may lose a whole time slice to a computing thread, and so delay a callback.
+      const bool yields = std::ranges::all_of(active_, lacks_callbacks);
       lock.unlock();
-      sched_yield();
+      if (yields) sched_yield();
       lock.lock();
     }
   }
