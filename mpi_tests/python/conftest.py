@@ -108,8 +108,10 @@ def job(tmp_path_factory):
         (folder / "script.py").write_text(SCRIPT.format(source=source, folder=folder, **fields))
         if Path(inspect.getfile(function)).parent.name == "frameworks":
             # Without a hash seed, distinit restarts Python, which imports the frameworks again.
+            # A test that needs the restart passes None.
             variables = {"PYTHONHASHSEED": 0} | (variables or {})
-        settings = [f"{name}={value}" for name, value in (variables or {}).items()]
+        variables = {name: value for name, value in (variables or {}).items() if value is not None}
+        settings = [f"{name}={value}" for name, value in variables.items()]
         command = ["env", *settings, sys.executable, *flags, "script.py"]
         outcome = launch_command(layout, *command, cwd=folder, **options)
         files = sorted(folder.glob("*.json"), key=lambda file: int(file.stem))

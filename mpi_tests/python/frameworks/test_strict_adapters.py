@@ -115,6 +115,13 @@ def make_cases(folder):
         self.best.update(self.student.weight.sum())
         self.log("best", self.best.compute())
 
+    def count_an_epoch(metric):
+        def hook(self):
+            metric.update(1)
+            self.log("epochs", metric.compute())
+
+        return fit(on_train_epoch_end=hook)
+
     @functools.wraps(lightning.LightningModule.on_train_batch_start)
     def update_in_a_wrapped_hook(self, *_):
         self.mean.update(1)
@@ -250,6 +257,11 @@ def make_cases(folder):
             on_validation_epoch_end=keep_the_best,
             options={"max_epochs": 2},
         ),
+        "a sum after an epoch": lambda: count_an_epoch(torchmetrics.SumMetric()),
+        "a local sum after an epoch": lambda: count_an_epoch(
+            torchmetrics.SumMetric(sync_on_compute=False)
+        ),
+        "a mean after an epoch": lambda: count_an_epoch(torchmetrics.MeanMetric()),
         "a reset in a step": lambda: fit(
             in_training=restart_the_mean,
             on_train_epoch_end=lambda self: self.log("mean", self.mean.compute()),
@@ -281,10 +293,9 @@ def make_cases(folder):
 
 @pytest.fixture(scope="module")
 def outcomes(job, tmp_path_factory):
+    options = {"variables": {"PYTHONHASHSEED": None}, "tries_cases": True, "timeout": 600}
     return {
-        ranks: job(
-            ranks, make_cases, str(tmp_path_factory.mktemp("cases")), tries_cases=True, timeout=600
-        )
+        ranks: job(ranks, make_cases, str(tmp_path_factory.mktemp("cases")), **options)
         for ranks in (1, 2)
     }
 
@@ -305,6 +316,8 @@ def on_all_ranks(outcomes, case):
         "a cache in validation",
         "FID with an idle rank",
         "metric after a validation",
+        "a local sum after an epoch",
+        "a mean after an epoch",
         "a reset in a step",
         "order of a set",
     ],
@@ -372,6 +385,13 @@ def test_a_value_from_one_ranks_share_is_refused(outcomes, case):
     for results in outcomes[2].results:
         assert str(results[case]).startswith("Error: ") and "shard_evaluation" in results[case]
     assert "Error" not in str(outcomes[1].results[0].get(case))
+
+
+def test_a_metric_that_would_count_an_update_once_for_each_rank_is_refused(outcomes):
+    for results in outcomes[2].results:
+        assert "SumMetric" in results["a sum after an epoch"]
+        assert "sync_on_compute=False" in results["a sum after an epoch"]
+    assert outcomes[1].results[0]["a sum after an epoch"][2] == {"epochs": 1}
 
 
 def test_rank_zero_says_once_what_it_trains_with(outcomes):

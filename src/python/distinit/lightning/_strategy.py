@@ -30,6 +30,7 @@ from distinit.lightning._environment import Environment
 from distinit.lightning._files import AtomicFileIO, after_pending_saves
 from distinit.lightning._hooks import has_batch_hooks, hooks_watched
 from distinit.lightning._internals import WrappingCheckpointIO, require_internals
+from distinit.lightning._metric_sync import synchronization_checked
 from distinit.lightning._metrics import Metrics
 from distinit.lightning._preemption import Requeue, stop_if_signalled
 from distinit.lightning._step import TrainingStep
@@ -123,6 +124,7 @@ class Strategy(DDPStrategy):
         enter(replaced(loop.epoch_loop, _broadcast_sigterm_tensor=self._share_sigterm))
         stop = functools.partial(stop_if_signalled, self._dist, trainer, self._requeue)
         enter(hooks_watched(self._dist, trainer, self._metrics, at_end_of_step=stop))
+        enter(synchronization_checked(self._dist))
         if signals_of(self._dist) != "none":
             # Lightning's signal handlers would replace ours, and reset all handlers at the end.
             enter(replaced(trainer._signal_connector, register_signal_handlers=lambda: None))
