@@ -41,7 +41,7 @@ template <Element T>
 void allreduce(const Group& group, std::span<T> values, Op op, cudaStream_t stream,
                Label label = {}) {
   const auto call =
-      detail::DeviceCall::in_place(detail::DeviceKind::allreduce, values, stream, 0, op);
+      detail::DeviceCall::in_place(detail::DeviceKind::allreduce, values, stream, /*peer=*/0, op);
   detail::on_device(group, call, label, detail::Mode::blocking).wait();
 }
 
@@ -49,7 +49,7 @@ template <Element T>
 Work allreduce_async(const Group& group, std::span<T> values, Op op, cudaStream_t stream,
                      Label label = {}) {
   const auto call =
-      detail::DeviceCall::in_place(detail::DeviceKind::allreduce, values, stream, 0, op);
+      detail::DeviceCall::in_place(detail::DeviceKind::allreduce, values, stream, /*peer=*/0, op);
   return detail::on_device(group, call, label, detail::Mode::async);
 }
 

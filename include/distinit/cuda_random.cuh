@@ -36,8 +36,8 @@ void fill(RandomStream& random, std::span<typename Map::Value> values,
   std::size_t count = values.size();
   void* arguments[] = {&random, &distribution, &data, &count};
   const auto blocks = static_cast<unsigned>((count + threads - 1) / threads);
-  const cudaError_t code =
-      cudaLaunchKernel(detail::cuda::fill_kernel<Map>, blocks, threads, arguments, 0, stream);
+  const cudaError_t code = cudaLaunchKernel(detail::cuda::fill_kernel<Map>, blocks, threads,
+                                            arguments, /*sharedMem=*/0, stream);
   if (code != cudaSuccess) {
     throw Error(ErrorKind::system, std::string("cuda::fill failed: ") + cudaGetErrorString(code));
   }

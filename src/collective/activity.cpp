@@ -43,8 +43,8 @@ void Activity::note_wait(Clock::duration time, std::uint64_t id) {
 }
 
 void Activity::note_caller() {
-  thread_local const pid_t own = gettid();
-  caller_.store(own, relaxed);
+  thread_local const pid_t thread_id = gettid();
+  caller_.store(thread_id, relaxed);
   caller_handle_.store(pthread_self(), relaxed);
 }
 

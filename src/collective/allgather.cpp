@@ -16,7 +16,7 @@
 namespace distinit::detail {
 namespace {
 
-/// The payload that opens an allgather: the shortest, longest and total size of the blocks so far.
+/// The payload that opens an allgather: the shortest, longest and total bytes of the blocks so far.
 /// The blocks themselves follow the header as long as all of them fit. So a small allgather is
 /// complete once its call has been checked.
 struct GatherHeader {
@@ -26,7 +26,7 @@ struct GatherHeader {
   std::uint64_t lacks_host_memory;
 
   /// How many bytes of blocks follow this header.
-  [[nodiscard]] std::size_t carried() const {
+  [[nodiscard]] std::size_t carried_bytes() const {
     return total <= Channel::max_payload - sizeof(GatherHeader) ? total : 0;
   }
 
@@ -37,7 +37,7 @@ struct GatherHeader {
   }
 
   static std::size_t payload_size(const std::byte* payload) {
-    return sizeof(GatherHeader) + at(payload).carried();
+    return sizeof(GatherHeader) + at(payload).carried_bytes();
   }
 
   static void combine(const std::byte* lower, const std::byte* upper, std::byte* result,
@@ -47,7 +47,7 @@ struct GatherHeader {
     const GatherHeader both{std::min(first.shortest, second.shortest),
                             std::max(first.longest, second.longest), first.total + second.total,
                             first.lacks_host_memory | second.lacks_host_memory};
-    if (both.carried() > 0) {
+    if (both.carried_bytes() > 0) {
       // The upper blocks move first, since `result` may be the same buffer as `upper`.
       std::memmove(result + sizeof both + first.total, upper + sizeof both, second.total);
       if (result != lower) std::memcpy(result + sizeof both, lower + sizeof both, first.total);
@@ -62,24 +62,26 @@ struct GatherHeader {
 class BlockExchange {
  public:
   /// Rank r's block is `all` from `offsets[r]` to `offsets[r + 1]`.
-  BlockExchange(Channel& channel, std::span<const HostRun> runs, std::span<const std::byte> own,
-                std::byte* all, std::span<const std::size_t> offsets)
+  BlockExchange(Channel& channel, std::span<const HostRun> runs,
+                std::span<const std::byte> own_block, std::byte* all,
+                std::span<const std::size_t> offsets)
       : channel_(channel),
         runs_(runs),
         run_(run_of(channel.rank(), runs)),
-        own_(own),
-        all_(all),
+        own_block_(own_block),
+        all_blocks_(all),
         offsets_(offsets) {}
 
-  Task run() {
+  Task exchange_all() {
     const int self = channel_.rank();
     for (int rank = 0; rank < channel_.size(); ++rank) {
-      if (rank != self && run_.proxy_of(rank) == self) channel_.receive(rank, 0, block(rank));
+      if (rank != self && run_.proxy_of(rank) == self)
+        channel_.receive(rank, /*tag=*/0, block(rank));
     }
     for (const HostRun& other : runs_) {
-      if (!other.contains(self)) channel_.send(other.proxy_of(self), 0, own_);
+      if (!other.contains(self)) channel_.send(other.proxy_of(self), /*tag=*/0, own_block_);
     }
-    if (run_.size() == 1) store(own_, block(self).data());
+    if (run_.size() == 1) store(own_block_, block(self).data());
     co_await channel_.transfers_done();
     if (run_.size() == 2 && channel_.size() == 2) {
       co_await trade_within_pair();
@@ -103,7 +105,7 @@ class BlockExchange {
   };
 
   [[nodiscard]] std::span<std::byte> block(int rank) const {
-    return {all_ + offsets_[rank], all_ + offsets_[rank + 1]};
+    return {all_blocks_ + offsets_[rank], all_blocks_ + offsets_[rank + 1]};
   }
 
   void store(std::span<const std::byte> bytes, std::byte* to) const {
@@ -137,17 +139,18 @@ class BlockExchange {
       return bytes.first(std::min(piece_bytes(), bytes.size()));
     };
 
-    memory.turn_outboxes(0);
+    memory.turn_outboxes(/*skew=*/0);
     std::array<std::byte*, 2> slots{memory.outbox(self)};
-    copy_between_cores(piece(own_, 0), slots[0]);
-    for (std::size_t round = 0; round * piece_bytes() < std::max(own_.size(), theirs.size());
+    copy_between_cores(piece(own_block_, 0), slots[0]);
+    for (std::size_t round = 0; round * piece_bytes() < std::max(own_block_.size(), theirs.size());
          ++round) {
-      if (round > 0) memory.turn_outboxes(0);
+      if (round > 0) memory.turn_outboxes(/*skew=*/0);
       memory.publish_outbox();
-      store(piece(own_, round), piece(block(self), round).data());
+      store(piece(own_block_, round), piece(block(self), round).data());
       co_await until([&] { return memory.have_published(run_.first, run_.last); });
       if (round == 0) slots[1] = memory.outbox(1 - self);
-      trade_between_cores(slots[(round + 1) % 2], piece(theirs, round), piece(own_, round + 1));
+      trade_between_cores(slots[(round + 1) % 2], piece(theirs, round),
+                          piece(own_block_, round + 1));
     }
   }
 
@@ -157,7 +160,7 @@ class BlockExchange {
     std::vector<Cursor> cursors(run_.size());
     const auto has_more = [&](const Cursor& cursor) { return cursor.rank < channel_.size(); };
     const auto put = [&](int rank, std::size_t offset, std::size_t length, std::byte* place) {
-      const auto bytes = (rank == self ? own_ : block(rank)).subspan(offset, length);
+      const auto bytes = (rank == self ? own_block_ : block(rank)).subspan(offset, length);
       copy_between_cores(bytes, place);
       if (rank == self) store(bytes, block(self).data() + offset);
     };
@@ -166,7 +169,7 @@ class BlockExchange {
     };
 
     while (std::ranges::any_of(cursors, has_more)) {
-      memory.turn_outboxes(0);
+      memory.turn_outboxes(/*skew=*/0);
       next_piece(self, cursors[self - run_.first], put);
       memory.publish_outbox();
       co_await until([&] { return memory.have_published(run_.first, run_.last); });
@@ -179,8 +182,8 @@ class BlockExchange {
   Channel& channel_;
   std::span<const HostRun> runs_;
   HostRun run_;
-  std::span<const std::byte> own_;
-  std::byte* all_;
+  std::span<const std::byte> own_block_;
+  std::byte* all_blocks_;
   std::span<const std::size_t> offsets_;
 };
 
@@ -191,41 +194,42 @@ std::vector<std::size_t> equal_offsets(int ranks, std::size_t bytes) {
 }
 
 /// If the blocks differ in size, the ranks first gather the sizes.
-Task gather_large(Channel& channel, GatherHeader header, std::span<const std::byte> own,
+Task gather_large(Channel& channel, GatherHeader header, std::span<const std::byte> own_block,
                   std::byte* all) {
   const int ranks = channel.size();
   const std::vector<HostRun> runs =
       host_runs(channel.host_map().host_of, header.lacks_host_memory == 0);
   const bool are_equal = header.shortest == header.longest;
   std::vector<std::size_t> offsets =
-      equal_offsets(ranks, are_equal ? own.size() : sizeof(std::size_t));
+      equal_offsets(ranks, are_equal ? own_block.size() : sizeof(std::size_t));
   if (!are_equal) {
     const std::span lengths(channel.scratch().room_for<std::size_t>(ranks + 1), ranks + 1);
-    lengths.back() = own.size();
+    lengths.back() = own_block.size();
     BlockExchange exchange(channel, runs, std::as_bytes(lengths.last(1)),
                            std::as_writable_bytes(lengths).data(), offsets);
-    co_await exchange.run();
+    co_await exchange.exchange_all();
     std::partial_sum(lengths.begin(), lengths.end() - 1, offsets.begin() + 1);
   }
-  BlockExchange exchange(channel, runs, own, all, offsets);
-  co_await exchange.run();
+  BlockExchange exchange(channel, runs, own_block, all, offsets);
+  co_await exchange.exchange_all();
 }
 
 }  // namespace
 
 Task allgather_task(Channel& channel, const Call& call, Values values, Result result) {
-  const std::span<const std::byte> own = values.bytes();
-  GatherHeader header{own.size(), own.size(), own.size(), channel.lacks_host_memory() ? 1U : 0U};
+  const std::span<const std::byte> own_block = values.bytes();
+  GatherHeader header{own_block.size(), own_block.size(), own_block.size(),
+                      channel.lacks_host_memory() ? 1U : 0U};
   const Payload payload{std::as_bytes(std::span(&header, 1)), GatherHeader::combine,
-                        own.first(header.carried()), GatherHeader::payload_size};
+                        own_block.first(header.carried_bytes()), GatherHeader::payload_size};
   co_await channel.open(call, payload);
 
   header = GatherHeader::at(channel.payload());
   auto* const all = static_cast<std::byte*>(result.resize(result.owner, header.total));
-  if (header.carried() == header.total) {
+  if (header.carried_bytes() == header.total) {
     std::copy_n(channel.payload() + sizeof header, header.total, all);
   } else {
-    co_await gather_large(channel, header, own, all);
+    co_await gather_large(channel, header, own_block, all);
   }
 }
 

@@ -38,13 +38,13 @@ std::string counts_problem(std::span<const std::size_t> counts, std::size_t rows
 Task exchange_parts(Channel& channel, const std::byte* from, const std::size_t* from_sizes,
                     std::byte* to, const std::size_t* to_sizes) {
   for (int peer = 0; peer < channel.size(); to += to_sizes[peer++])
-    channel.receive(peer, 0, {to, to_sizes[peer]});
+    channel.receive(peer, /*tag=*/0, {to, to_sizes[peer]});
   // Each rank starts with its own part, so that not all send to rank 0 at once.
   const std::byte* next = from + std::reduce(from_sizes, from_sizes + channel.rank());
   for (int step = 0; step < channel.size(); ++step) {
     const int peer = (channel.rank() + step) % channel.size();
     if (peer == 0) next = from;
-    channel.send(peer, 0, {next, from_sizes[peer]});
+    channel.send(peer, /*tag=*/0, {next, from_sizes[peer]});
     next += from_sizes[peer];
   }
   co_await channel.transfers_done();
@@ -73,10 +73,10 @@ std::vector<std::size_t> part_sizes(const Values& values, std::span<const std::s
 Task exchange_sizes(Channel& channel, std::span<const std::size_t> sizes,
                     std::span<const std::size_t>& received) {
   const std::size_t ranks = channel.size();
-  std::size_t* const own = channel.scratch().room_for<std::size_t>(2 * ranks);
-  std::size_t* const theirs = std::ranges::copy(sizes, own).out;
+  std::size_t* const sent = channel.scratch().room_for<std::size_t>(2 * ranks);
+  std::size_t* const theirs = std::ranges::copy(sizes, sent).out;
   const std::vector<std::size_t> one_each(ranks, sizeof(std::size_t));
-  co_await exchange_parts(channel, reinterpret_cast<std::byte*>(own), one_each.data(),
+  co_await exchange_parts(channel, reinterpret_cast<std::byte*>(sent), one_each.data(),
                           reinterpret_cast<std::byte*>(theirs), one_each.data());
   received = {theirs, ranks};
 }

@@ -98,7 +98,7 @@ Task Channel::open(const Call& call, Payload payload) {
       co_await transfers_done();
     }
 
-    if (own_.has_problem == 0) {
+    if (outgoing_.has_problem == 0) {
       if (!std::exchange(has_tried_host_memory_, true) && has_neighbours_) {
         co_await share_host_memory();
       }
@@ -113,22 +113,22 @@ void Channel::begin_exchange(const Payload& payload) {
   ++queue_.sequence;
   progress_->activity().note_call(queue_);
   // Exits always match each other, even if the ranks exit for different reasons.
-  own_.signature = queue_.is_leaving ? 0 : call.signature() + members_.id;
-  own_.has_problem = call.failure.empty() ? 0 : 1;
+  outgoing_.signature = queue_.is_leaving ? 0 : call.signature() + members_.id;
+  outgoing_.has_problem = call.failure.empty() ? 0 : 1;
   combined_ = payload.bytes.data();
   if (payload.tail.empty()) return;
-  combined_ = own_.payload.data();
-  std::ranges::copy(payload.tail, std::ranges::copy(payload.bytes, own_.payload.data()).out);
+  combined_ = outgoing_.payload.data();
+  std::ranges::copy(payload.tail, std::ranges::copy(payload.bytes, outgoing_.payload.data()).out);
 }
 
 void Channel::post(int peer, int round, const Payload& payload) {
-  const auto envelope = std::as_bytes(std::span(&own_, 1));
+  const auto envelope = std::as_bytes(std::span(&outgoing_, 1));
   const std::span body(combined_, size_at(payload, combined_));
   if (shares_memory_with(peer)) {
     host_memory_->post(peer, round, queue_.sequence, envelope.first(envelope_header_bytes), body);
     return;
   }
-  if (combined_ != own_.payload.data()) std::ranges::copy(body, own_.payload.data());
+  if (combined_ != outgoing_.payload.data()) std::ranges::copy(body, outgoing_.payload.data());
   queue_.send(peer, tags::opening, envelope.first(envelope_header_bytes + body.size()));
 }
 
@@ -141,12 +141,12 @@ const std::byte* Channel::opening_message(int peer, int round) {
 /// Compares the header of a received message with this rank's, and combines the two payloads.
 void Channel::merge(const std::byte* message, int index, const Payload& payload) {
   const ButterflyRound& round = rounds_[index];
-  if (std::memcmp(message, &own_, envelope_header_bytes) != 0) own_.has_problem = 1;
-  if (own_.has_problem != 0 || payload.bytes.empty()) return;
+  if (std::memcmp(message, &outgoing_, envelope_header_bytes) != 0) outgoing_.has_problem = 1;
+  if (outgoing_.has_problem != 0 || payload.bytes.empty()) return;
 
   // After the last round nothing can go wrong, so the caller's buffer may be written.
   const bool is_final = payload.result != nullptr && index + 1 == std::ssize(rounds_);
-  std::byte* const merged = is_final ? payload.result : own_.payload.data();
+  std::byte* const merged = is_final ? payload.result : outgoing_.payload.data();
   const std::byte* const theirs = message + envelope_header_bytes;
   if (!round.swaps) {
     std::copy_n(theirs, size_at(payload, theirs), merged);
@@ -172,7 +172,7 @@ Task Channel::settle_mismatch(bool& drops_call) {
   const bool is_optional = queue_.call.get().is_optional;
   bool* const only_rank_zero_drops = scratch_.room_for<bool>(1);
   *only_rank_zero_drops = is_optional;
-  co_await broadcast_task(std::as_writable_bytes(std::span(only_rank_zero_drops, 1)), 0);
+  co_await broadcast_task(std::as_writable_bytes(std::span(only_rank_zero_drops, 1)), /*root=*/0);
   drops_call = is_optional && (rank() == 0 || !*only_rank_zero_drops);
 }
 
@@ -199,7 +199,7 @@ Task Channel::diagnose(Fault& fault) {
     }
     bytes = fault.encode();
   }
-  co_await broadcast_text(bytes, 0);
+  co_await broadcast_text(bytes, /*root=*/0);
   fault = Fault::decode(bytes);
 }
 
@@ -209,14 +209,14 @@ void Channel::throw_together(ErrorKind kind, const std::string& message) {
 }
 
 void Channel::fail_together(ErrorKind kind, std::string message) {
-  broadcast(message, 0);
+  broadcast(message, /*root=*/0);
   throw_together(kind, members_.about(message));
 }
 
 std::string Channel::list_by_rank(std::string_view own) {
   [[maybe_unused]] const Collective collective = enter({.kind = "the report of an error"});
   std::string list = host_map().fold(gather(own));
-  broadcast(list, 0);
+  broadcast(list, /*root=*/0);
   return list;
 }
 

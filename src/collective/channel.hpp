@@ -26,7 +26,7 @@
 
 namespace distinit::detail {
 
-/// A bitwise or.
+/// A `Combine` that takes the bitwise or, so that a flag of any rank reaches all ranks.
 void combine_or(const std::byte* lower, const std::byte* upper, std::byte* result,
                 std::size_t bytes);
 
@@ -56,6 +56,7 @@ struct Payload {
 /// `start` runs or queues. One that always blocks is ordinary code that begins with `enter`.
 class Channel {
  public:
+  /// The most bytes of a `Payload`.
   static constexpr std::size_t max_payload = 16384;
 
   /// The right to make a collective call on this group, which one thread has at a time.
@@ -125,7 +126,7 @@ class Channel {
   /// The combined payload, until the next call opens.
   [[nodiscard]] const std::byte* payload() const { return combined_; }
   /// Whether the last call was optional, and was dropped because some ranks made another call.
-  [[nodiscard]] bool has_dropped_call() const { return own_.has_problem != 0; }
+  [[nodiscard]] bool has_dropped_call() const { return outgoing_.has_problem != 0; }
 
   /// Throws an error that all ranks have found at the same point, so the job can go on.
   [[noreturn]] void throw_together(ErrorKind kind, const std::string& message);
@@ -224,7 +225,7 @@ class Channel {
   /// Leaves the result in `texts_`.
   Task gather_texts(std::string text);
 
-  Envelope own_{};
+  Envelope outgoing_{};
   Envelope incoming_{};
   /// The combined payload of this rank and the ranks that it has heard from so far.
   const std::byte* combined_ = nullptr;

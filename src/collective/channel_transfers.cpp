@@ -1,4 +1,5 @@
-// The transfers that many collectives share.
+// The transfers that follow a collective's opening exchange, and that many collectives share: the
+// broadcast, the gathering of texts, and the set-up of shared memory.
 
 #include <algorithm>
 
@@ -17,18 +18,18 @@ std::span<std::byte> bytes_at(T* values, std::size_t count = 1) {
 /// Sends the bytes down a binary tree, in pieces. A rank forwards one piece while it receives the
 /// next. MPI's own broadcast is not used, because it cannot be cancelled after a fault.
 Task Channel::broadcast_task(std::span<std::byte> bytes, int root) {
-  static constexpr std::size_t longest = std::size_t{2} << 20U;
+  static constexpr std::size_t piece_bytes = std::size_t{2} << 20U;
   const auto piece_at = [&](std::size_t start) {
     const std::span<std::byte> rest = bytes.subspan(std::min(start, bytes.size()));
-    return rest.first(std::min(longest, rest.size()));
+    return rest.first(std::min(piece_bytes, rest.size()));
   };
   const int place = (rank() - root + size()) % size();
   const auto rank_at = [&](int other) { return (other + root) % size(); };
 
-  for (std::size_t start = 0; start < bytes.size() + longest; start += longest) {
-    if (place > 0) receive(rank_at((place - 1) / 2), 0, piece_at(start));
+  for (std::size_t start = 0; start < bytes.size() + piece_bytes; start += piece_bytes) {
+    if (place > 0) receive(rank_at((place - 1) / 2), /*tag=*/0, piece_at(start));
     for (int child = 2 * place + 1; start > 0 && child < std::min(2 * place + 3, size()); ++child)
-      send(rank_at(child), 0, piece_at(start - longest));
+      send(rank_at(child), /*tag=*/0, piece_at(start - piece_bytes));
     co_await transfers_done();
   }
 }
@@ -48,19 +49,19 @@ Task Channel::gather_texts(std::string text) {
   texts_.clear();
   texts_.push_back(std::move(text));
   if (rank() != 0) {
-    send(0, 0, bytes_at(lengths));
-    send(0, 0, bytes_at(texts_[0].data(), lengths[0]));
+    send(/*peer=*/0, /*tag=*/0, bytes_at(lengths));
+    send(/*peer=*/0, /*tag=*/0, bytes_at(texts_[0].data(), lengths[0]));
     co_await transfers_done();
     texts_.clear();
     co_return;
   }
 
   texts_.resize(size());
-  for (int peer = 1; peer < size(); ++peer) receive(peer, 0, bytes_at(lengths + peer));
+  for (int peer = 1; peer < size(); ++peer) receive(peer, /*tag=*/0, bytes_at(lengths + peer));
   co_await transfers_done();
   for (int peer = 1; peer < size(); ++peer) {
     texts_[peer].resize(lengths[peer]);
-    receive(peer, 0, bytes_at(texts_[peer].data(), lengths[peer]));
+    receive(peer, /*tag=*/0, bytes_at(texts_[peer].data(), lengths[peer]));
   }
   co_await transfers_done();
 }
@@ -71,7 +72,7 @@ std::vector<std::string> Channel::gather(std::string_view text) {
 }
 
 void Channel::wait_until(const std::function<bool()>& done) {
-  progress_->wait_for(queue_, [&done] { return done() ? Step::done : Step::blocked; });
+  progress_->wait_for(queue_, [&done] { return done() ? PollResult::done : PollResult::blocked; });
 }
 
 /// Maps the group's shared memory. This runs in the group's first call, so an unused group costs
@@ -88,23 +89,23 @@ Task Channel::share_host_memory() {
   auto* const handle =
       new (incoming_.payload.data()) ShmHandle(is_first ? memory->create() : ShmHandle());
   for (const int peer : peers) {
-    if (is_first) send(peer, 0, bytes_at(handle));
-    if (!is_first) receive(peer, 0, bytes_at(handle));
+    if (is_first) send(peer, /*tag=*/0, bytes_at(handle));
+    if (!is_first) receive(peer, /*tag=*/0, bytes_at(handle));
   }
   co_await transfers_done();
 
   bool* const has_mapped = reinterpret_cast<bool*>(handle + 1);
   has_mapped[0] = memory->map(*handle);
   for (std::size_t i = 0; i < peers.size(); ++i) {
-    if (is_first) receive(peers[i], 0, bytes_at(has_mapped + i + 1));
-    if (!is_first) send(peers[i], 0, bytes_at(has_mapped));
+    if (is_first) receive(peers[i], /*tag=*/0, bytes_at(has_mapped + i + 1));
+    if (!is_first) send(peers[i], /*tag=*/0, bytes_at(has_mapped));
   }
   co_await transfers_done();
 
   if (is_first) has_mapped[0] = std::count(has_mapped, has_mapped + neighbours.size(), false) == 0;
   for (const int peer : peers) {
-    if (is_first) send(peer, 0, bytes_at(has_mapped));
-    if (!is_first) receive(peer, 0, bytes_at(has_mapped));
+    if (is_first) send(peer, /*tag=*/0, bytes_at(has_mapped));
+    if (!is_first) receive(peer, /*tag=*/0, bytes_at(has_mapped));
   }
   co_await transfers_done();
   memory->close_file();

@@ -112,8 +112,8 @@ std::string describe_wait(const RankState& own, Seconds waited, const WaitChain&
 }  // namespace
 
 std::string RankState::encode() const {
-  // A probe's answer must be short. A longer list counts as all ranks, so that the one at the end
-  // of a chain of waits is still among those named.
+  // A probe's answer must be short. A list of more peers is sent empty, which means all ranks, so
+  // that the rank at the end of a chain of waits is still among those named.
   constexpr std::size_t max_peers = 128;
   const auto listed = std::span(peers).first(peers.size() <= max_peers ? peers.size() : 0);
   std::string bytes =

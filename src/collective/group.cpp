@@ -73,6 +73,7 @@ Members members_after_split(const Channel& parent, std::span<const SplitRequest>
 
   Members members{.host_map = parent.host_map().subset(ranks),
                   .rank = static_cast<int>(std::ranges::find(ranks, parent.rank()) - ranks.begin()),
+                  // The lowest bit keeps the id from being 0, which means the world.
                   .id = mixed(split_id + color) | 1U,
                   .name = fmt::format("{}/{}", name.empty() ? parent.members().name : name, color),
                   .tag_ranges = {}};
@@ -137,18 +138,17 @@ Group subgroup(const Group& parent, std::span<const int> ranks, const std::strin
   job.uses_groups = true;
   const std::shared_ptr<GroupLease> lease(new GroupLease(*job.group_resources), drop_group);
 
-  const std::string listed =
-      fmt::format("the start of group {} of {}", name, fmt::join(ranks, ","));
+  const std::string label = fmt::format("the start of group {} of {}", name, fmt::join(ranks, ","));
   const std::vector<int> tag_ranges =
-      gather_among(parent, ranks, lease->tag_range.value_or(-1), listed);
+      gather_among(parent, ranks, lease->tag_range.value_or(-1), label);
   std::optional<Comm> comm;
   if (std::ranges::min(tag_ranges) >= 0)
     comm = new_comm(job, [&] { return outer.comm().subset(ranks, tag_ranges.front()); });
   if (!comm) fail(ErrorKind::system, "{}", too_many_groups);
   lease->comm = *comm;
 
-  // No other group has the first rank's range while this one lives.
-  const std::uint64_t id = hash_of(listed, outer.members().id + tag_ranges.front()) | 1U;
+  // No other group has the first rank's range while this one lives. The id 0 means the world.
+  const std::uint64_t id = hash_of(label, outer.members().id + tag_ranges.front()) | 1U;
   return group_of(job, lease,
                   {.host_map = outer.host_map().subset(ranks),
                    .rank = comm->rank,

@@ -26,6 +26,7 @@ MessageHeader header_of(Call call, const Queue& queue, bool uses_device) {
   MessageHeader header{};
   header.uses_device = uses_device;
   call.describe().copy(header.text.data(), header.text.size() - 1);
+  // A send and its receive differ in these two by nature, so the signature leaves them out.
   call.kind = call.arguments = "";
   header.signature = call.signature() + queue.id;
   return header;
@@ -91,7 +92,8 @@ Work start_message(const Group& group, bool is_sending, Values values, int peer,
   operation->task = message_task(
       channel.progress().activity(), queue, operation->call.get(), is_sending, values.bytes(),
       values.dispatch != nullptr ? values.dispatch->shared_from_this() : nullptr);
-  Work work = channel.progress().submit(std::move(operation), mode == Mode::blocking);
+  Work work =
+      channel.progress().submit(std::move(operation), /*is_waited_for=*/mode == Mode::blocking);
   if (mode == Mode::blocking) work.wait();
   return work;
 }

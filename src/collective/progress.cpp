@@ -73,7 +73,7 @@ Work Progress::submit(std::unique_ptr<Operation> operation, bool is_waited_for) 
   active_.reserve(active_.size() + 1);
   queue.pending.push_back(operation.get());
   if (queue.pending.size() == 1) active_.push_back(&queue);
-  // Take the first step now, so that the peers need not wait for the background thread to wake up.
+  // Poll the operation now, so that the peers need not wait for the background thread to wake up.
   advance_all();
   if (!is_waited_for) has_work_.notify_one();
   return Work(std::move(operation));
@@ -105,20 +105,20 @@ bool Progress::advance_queue(Queue& queue, bool& has_advanced) {
   const InCall in_call(queue);
   for (;;) {
     Operation& operation = *queue.pending.front();
-    Step step = Step::done;
+    PollResult result = PollResult::done;
     try {
       const ScopedFloatMode mode(operation.float_mode);
-      step = operation.task.poll();
+      result = operation.task.poll();
     } catch (const SharedError&) {
       operation.error = std::current_exception();
     } catch (const std::exception&) {
       operation.error = std::current_exception();
       interrupt(queue);
     }
-    if (step == Step::blocked) return true;
+    if (result == PollResult::blocked) return true;
     has_advanced = true;
-    ++queue.steps;
-    if (step == Step::advanced) return true;
+    ++queue.advances;
+    if (result == PollResult::advanced) return true;
 
     queue.fails_together = false;
     operation.task = {};

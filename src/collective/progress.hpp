@@ -39,12 +39,12 @@ struct ExitInfo {
 /// thread polls, if MPI's thread level allows one.
 ///
 /// It also holds the job's fault. Once that is set, all transfers are cancelled and every call
-/// throws. One lock guards the queues and all of distinit's MPI calls, and a waiting thread
-/// releases it between polls.
+/// throws. One lock guards the queues and their MPI calls, and a waiting thread releases it between
+/// polls.
 class Progress {
  public:
   using Lock = std::unique_lock<std::recursive_mutex>;
-  using Poll = std::function<Step()>;
+  using Poll = std::function<PollResult()>;
 
   /// Marks this thread as inside a call, so that a signal or log handler cannot make another call.
   class InCall {
@@ -161,13 +161,13 @@ class Progress {
   void run_in_background();
 
   /// A `Poll` that is done when `is_done` returns true. Any advance of the queue's pending
-  /// operations counts as a step, which restarts the deadline.
+  /// operations gives `PollResult::advanced`, which restarts the deadline.
   [[nodiscard]] static Poll poll_of(const Queue& queue, std::function<bool()> is_done);
   void poll_until_done(Queue& queue, const Poll& poll, Lock& lock);
-  [[nodiscard]] Step poll_once(const Poll& poll);
-  [[nodiscard]] Step wait_for_step(Queue& queue, const Poll& poll, Lock& lock);
-  [[nodiscard]] Step wait_slowly(Queue& queue, const Poll& poll, Lock& lock,
-                                 Clock::time_point start);
+  [[nodiscard]] PollResult poll_once(const Poll& poll);
+  [[nodiscard]] PollResult wait_for_advance(Queue& queue, const Poll& poll, Lock& lock);
+  [[nodiscard]] PollResult wait_slowly(Queue& queue, const Poll& poll, Lock& lock,
+                                       Clock::time_point start);
   [[nodiscard]] StallDetector::Wait start_waiting(const Queue& queue, Clock::time_point start);
   void check_for_stall(const Queue& queue, StallDetector::Wait& wait, Clock::time_point now);
   void check_polled_wait(Queue& queue);

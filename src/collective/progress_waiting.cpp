@@ -79,8 +79,9 @@ class Progress::Waiting {
 
 Progress::Poll Progress::poll_of(const Queue& queue, std::function<bool()> is_done) {
   return [&queue, is_done = std::move(is_done), seen = std::uint64_t{0}]() mutable {
-    if (is_done()) return Step::done;
-    return std::exchange(seen, queue.steps) != queue.steps ? Step::advanced : Step::blocked;
+    if (is_done()) return PollResult::done;
+    return std::exchange(seen, queue.advances) != queue.advances ? PollResult::advanced
+                                                                 : PollResult::blocked;
   };
 }
 
@@ -143,8 +144,8 @@ bool Progress::test(Operation& operation) {
   const Lock lock(mutex_);
   Queue& queue = *operation.queue;
   const InCall in_call(queue);
-  const auto poll = [&] { return operation.is_done ? Step::done : Step::blocked; };
-  if (poll_once(poll) == Step::done) return true;
+  const auto poll = [&] { return operation.is_done ? PollResult::done : PollResult::blocked; };
+  if (poll_once(poll) == PollResult::done) return true;
   check_polled_wait(queue);
   throw_if_failed();
   return false;
@@ -152,9 +153,9 @@ bool Progress::test(Operation& operation) {
 
 void Progress::check_polled_wait(Queue& queue) {
   const InCall in_call(queue);
-  if (!queue.polled_wait || queue.polled_wait->steps != queue.steps) {
+  if (!queue.polled_wait || queue.polled_wait->advances != queue.advances) {
     const Clock::time_point now = Clock::now();
-    queue.polled_wait = {queue.steps, RunningClock(now), now, start_waiting(queue, now)};
+    queue.polled_wait = {queue.advances, RunningClock(now), now, start_waiting(queue, now)};
   }
   Queue::PolledWait& polled = *queue.polled_wait;
   const Clock::time_point now = polled.clock.now();
@@ -165,11 +166,12 @@ void Progress::check_polled_wait(Queue& queue) {
 }
 
 void Progress::poll_until_done(Queue& queue, const Poll& poll, Lock& lock) {
-  // The deadline is for each step, so that a long transfer on a slow link does not run into it.
-  for (Step step = poll_once(poll); step != Step::done;) step = wait_for_step(queue, poll, lock);
+  // The deadline restarts at each advance, so a long transfer on a slow link does not reach it.
+  for (PollResult result = poll_once(poll); result != PollResult::done;)
+    result = wait_for_advance(queue, poll, lock);
 }
 
-Step Progress::poll_once(const Poll& poll) {
+PollResult Progress::poll_once(const Poll& poll) {
   if (is_closed_ && !has_failed_)
     refuse_call("the job was finalized while this thread was in a call");
   if (!active_.empty() && advance_all()) ++advancing_polls_;
@@ -178,7 +180,7 @@ Step Progress::poll_once(const Poll& poll) {
   return poll();
 }
 
-Step Progress::wait_for_step(Queue& queue, const Poll& poll, Lock& lock) {
+PollResult Progress::wait_for_advance(Queue& queue, const Poll& poll, Lock& lock) {
   const bool all_have_arrived = queue.awaited < 0;
   const Clock::duration yielding_time =
       all_have_arrived ? yielding_time_for_data : yielding_time_for_ranks;
@@ -186,9 +188,9 @@ Step Progress::wait_for_step(Queue& queue, const Poll& poll, Lock& lock) {
   for (Clock::duration waited{}; waited < yielding_time; waited = Clock::now() - start) {
     const bool spins = !connection_->is_oversubscribed() && waited < spinning_time;
     for (int left = spins ? polls_between_clock_readings : 1; left > 0; --left) {
-      if (const Step step = poll_once(poll); step != Step::blocked) {
+      if (const PollResult result = poll_once(poll); result != PollResult::blocked) {
         activity_.note_wait(spins ? Clock::duration() : waited);
-        return step;
+        return result;
       }
       relax_processor();
     }
@@ -205,16 +207,17 @@ Step Progress::wait_for_step(Queue& queue, const Poll& poll, Lock& lock) {
   return wait_slowly(queue, poll, lock, start);
 }
 
-Step Progress::wait_slowly(Queue& queue, const Poll& poll, Lock& lock, Clock::time_point start) {
+PollResult Progress::wait_slowly(Queue& queue, const Poll& poll, Lock& lock,
+                                 Clock::time_point start) {
   RunningClock clock(start);
   StallDetector::Wait wait = start_waiting(queue, start);
   // The sleeps stay short as long as any other operation advances.
   Clock::time_point last_activity = start;
   for (std::uint64_t seen = advancing_polls_;;) {
     const Clock::time_point now = clock.now();
-    if (const Step step = poll_once(poll); step != Step::blocked) {
+    if (const PollResult result = poll_once(poll); result != PollResult::blocked) {
       activity_.note_wait(now - start);
-      return step;
+      return result;
     }
     if (std::exchange(seen, advancing_polls_) != advancing_polls_) last_activity = now;
     check_for_stall(queue, wait, now);

@@ -76,14 +76,14 @@ struct Queue {
   /// The asynchronous operations that have not finished. The first one is running.
   std::list<Operation*> pending;
   /// Increases whenever a pending operation advances.
-  std::uint64_t steps = 0;
+  std::uint64_t advances = 0;
   /// The completion callbacks of pending operations; see `Progress::when_done`.
   std::map<const Operation*, std::function<void()>> callbacks;
 
   /// A wait in which no thread blocks: the program tests a `Work` again and again, or expects a
-  /// callback. It begins anew whenever `steps` changes.
+  /// callback. It begins anew whenever `advances` changes.
   struct PolledWait {
-    std::uint64_t steps;
+    std::uint64_t advances;
     RunningClock clock;
     Clock::time_point last_poll;
     StallDetector::Wait wait;

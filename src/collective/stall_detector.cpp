@@ -88,8 +88,8 @@ void StallDetector::announce_unless_told(const Fault& fault) {
   announce(fault);
 }
 
-void StallDetector::send(int peer, Kind kind, std::uint64_t number, std::string_view text) {
-  messages_.send({peer, static_cast<char>(kind), number, std::string(text)});
+void StallDetector::send(int peer, Kind kind, std::uint64_t probe_number, std::string_view text) {
+  messages_.send({peer, static_cast<char>(kind), probe_number, std::string(text)});
 }
 
 void StallDetector::send_to_all(Kind kind, std::string_view text) {
@@ -102,7 +102,7 @@ std::optional<Fault> StallDetector::read_messages(const Wait* wait, Clock::time_
   messages_.flush();
   while (const auto message = messages_.receive()) {
     const auto kind = static_cast<Kind>(message->kind);
-    const std::uint64_t number = message->number;
+    const std::uint64_t probe_number = message->number;
     const std::string_view text = message->text;
 
     switch (kind) {
@@ -110,10 +110,10 @@ std::optional<Fault> StallDetector::read_messages(const Wait* wait, Clock::time_
         return Fault::decode(text);
       case Kind::warning_probe:
       case Kind::last_probe:
-        answer(message->peer, kind, number, RankState::decode(text), wait, now);
+        answer(message->peer, kind, probe_number, RankState::decode(text), wait, now);
         break;
       case Kind::answer:
-        if (!probe_ || number != probes_) break;
+        if (!probe_ || probe_number != probes_) break;
         probe_->answers[message->peer] = RankState::decode(text);
         --probe_->unanswered;
         break;
@@ -128,12 +128,12 @@ std::optional<Fault> StallDetector::read_messages(const Wait* wait, Clock::time_
   return std::nullopt;
 }
 
-void StallDetector::answer(int prober, Kind kind, std::uint64_t number, const RankState& theirs,
-                           const Wait* wait, Clock::time_point now) {
+void StallDetector::answer(int prober, Kind kind, std::uint64_t probe_number,
+                           const RankState& theirs, const Wait* wait, Clock::time_point now) {
   std::optional<RankState> own = state_in_(theirs.queue);
   if (!own && wait != nullptr) own = wait->state();
   if (!own) return;
-  send(prober, Kind::answer, number, own->encode());
+  send(prober, Kind::answer, probe_number, own->encode());
 
   // Ignore an old probe, which a rank that was slow may still find among its messages.
   const bool is_same_queue = theirs.queue == own->queue;
@@ -156,12 +156,12 @@ void StallDetector::answer(int prober, Kind kind, std::uint64_t number, const Ra
 void StallDetector::start_probe(const Wait& wait, Kind kind, Clock::time_point now) {
   const RankState own = wait.state();
   ++probes_;
-  probe_ = {wait.id,
-            kind,
-            now,
-            now,
-            std::vector<std::optional<RankState>>(host_map_->size()),
-            host_map_->size() - 1};
+  probe_ = Probe{.wait = wait.id,
+                 .kind = kind,
+                 .started = now,
+                 .last_polled = now,
+                 .answers = std::vector<std::optional<RankState>>(host_map_->size()),
+                 .unanswered = host_map_->size() - 1};
   probe_->answers[rank_] = own;
   send_to_all(kind, own.encode());
   if (kind == Kind::warning_probe && stacks_ != nullptr && is_logged(LogLevel::warn))

@@ -104,10 +104,10 @@ class StallDetector {
     int unanswered;
   };
 
-  void send(int peer, Kind kind, std::uint64_t number = 0, std::string_view text = {});
+  void send(int peer, Kind kind, std::uint64_t probe_number = 0, std::string_view text = {});
   void send_to_all(Kind kind, std::string_view text);
   [[nodiscard]] std::optional<Fault> read_messages(const Wait* wait, Clock::time_point now);
-  void answer(int prober, Kind kind, std::uint64_t number, const RankState& theirs,
+  void answer(int prober, Kind kind, std::uint64_t probe_number, const RankState& theirs,
               const Wait* wait, Clock::time_point now);
   void start_probe(const Wait& wait, Kind kind, Clock::time_point now);
   [[nodiscard]] bool can_conclude(Clock::time_point now) const;
@@ -119,6 +119,7 @@ class StallDetector {
   std::function<std::optional<RankState>(std::uint64_t)> state_in_;
   StackSource* stacks_ = nullptr;
 
+  /// How many waits and probes this rank has started, which numbers them.
   std::uint64_t waits_ = 0;
   std::uint64_t probes_ = 0;
   std::optional<Probe> probe_;

@@ -30,7 +30,8 @@ void refuse_if_strict(const Group& group, std::string_view topic, std::string_vi
   const bool is_shared = found_by == FoundBy::all_ranks;
   const std::string text = is_shared ? std::string(message) : with_own_name(message);
   if (*group.job().options.strict) {
-    if (is_shared) throw SharedError(kind, with_strict_hint(text), group.rank() == 0);
+    if (is_shared)
+      throw SharedError(kind, with_strict_hint(text), /*is_reporter=*/group.rank() == 0);
     throw Error(kind, with_strict_hint(text));
   }
   if ((!is_shared || group.rank() == 0) && is_first_warning(group.job(), topic))

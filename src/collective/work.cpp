@@ -5,6 +5,8 @@
 #include "support/fork.hpp"
 #include "support/log.hpp"
 
+// The public `Work`, which owns one `Operation`, and waits for it through the job's `Progress`.
+
 namespace distinit {
 namespace {
 

@@ -159,7 +159,7 @@ class CudaDriver final : public Driver, private DriverCalls {
   Address allocate(std::size_t bytes, Stream stream) override {
     {
       const std::scoped_lock lock(mutex_);
-      if (own_pool_ == nullptr) own_pool_ = make_pool(current_device().value(), 0);
+      if (own_pool_ == nullptr) own_pool_ = make_pool(current_device().value(), /*limit=*/0);
     }
     CUdeviceptr memory = 0;
     check(cuMemAllocFromPoolAsync(&memory, bytes, own_pool_, typed(stream)),
@@ -261,8 +261,8 @@ class CudaDriver final : public Driver, private DriverCalls {
 
   void launch(CUfunction kernel, const void* table, unsigned blocks, Stream stream) const {
     void* argument = const_cast<void*>(table);
-    check(cuLaunchKernel(kernel, blocks, 1, 1, block_threads, 1, 1, 0, typed(stream), &argument,
-                         nullptr),
+    check(cuLaunchKernel(kernel, blocks, 1, 1, block_threads, 1, 1, /*sharedMemBytes=*/0,
+                         typed(stream), &argument, nullptr),
           "launching a kernel");
   }
 
@@ -270,7 +270,7 @@ class CudaDriver final : public Driver, private DriverCalls {
   std::map<int, CUcontext> contexts_;
   /// distinit allocates from this pool, so its buffers do not count against `gpu_memory_limit`.
   CUmemoryPool own_pool_ = nullptr;
-  /// One kernel for each `DType`, indexed by its value.
+  /// The kernel for each `DType`, indexed by its value. Booleans have none, and use that of uint8.
   std::array<CUfunction, static_cast<std::size_t>(DType::float64) + 1> reduce_kernels_{};
   CUfunction hash_kernel_ = nullptr;
 };

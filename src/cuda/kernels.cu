@@ -27,7 +27,7 @@ DISTINIT_REDUCE_KERNEL(float32, float)
 DISTINIT_REDUCE_KERNEL(float64, double)
 
 // A tensor's hash is the integer sum of its threads' shares, so the order of the atomic additions
-// does not matter. Each warp adds up its shares first.
+// does not matter. Each warp of 32 threads adds up its shares first.
 extern "C" __global__ void __launch_bounds__(block_threads)
     hash(const __grid_constant__ HashTable table) {
   const HashTable::Row& row = row_of(table.rows, table.row_count, blockIdx.x);

@@ -2,6 +2,8 @@
 
 #include "device/tree_sum.hpp"
 
+// The public `cuda::TreeSum<T>`, which forwards each call to the type-erased `device::TreeSum`.
+
 namespace distinit::cuda {
 
 using detail::Mode;

@@ -43,12 +43,12 @@ class NcclResources {
     std::promise<void> over;
     const std::jthread timer([&cause, is_over = over.get_future()] {
       if (is_over.wait_for(longest_abort) == std::future_status::ready) return;
-      const std::string own = with_own_name(
+      const std::string message = with_own_name(
           fmt::format("the GPU's transfers did not stop within {} s, so the process ends here",
                       longest_abort.count()));
       // A log handler may be waiting for the thread that is stuck.
       std::fprintf(stderr, "distinit: error: %s%s%s\n", cause.c_str(), cause.empty() ? "" : "\n  ",
-                   own.c_str());
+                   message.c_str());
       _exit(1);
     });
     const OwnGpu& gpu = OwnGpu::of(Context(*job_));
@@ -62,7 +62,7 @@ class NcclResources {
   void end(bool together) {
     if (together && !job_->has_ended_in_failure) {
       Task ending = guarded(*job_, &OwnGpu::of(Context(*job_)), finalize());
-      job_->world->wait_until([&] { return ending.poll() == Step::done; });
+      job_->world->wait_until([&] { return ending.poll() == PollResult::done; });
     } else {
       const Progress::Lock lock = job_->progress->lock();
       abort("");

@@ -11,8 +11,8 @@
 #include "device/inventory.hpp"
 #include "support/helper_thread.hpp"
 
-// Starts and ends NCCL's communicators. distinit calls NCCL only under the job's lock, so none of
-// its threads is inside NCCL during an abort.
+// Starts and ends NCCL's communicators. distinit uses a communicator only under the job's lock, so
+// none of its threads is using one during an abort.
 
 namespace distinit::detail::device {
 

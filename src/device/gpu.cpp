@@ -101,11 +101,11 @@ void OwnGpu::require_accessible(const void* data, std::size_t bytes, std::string
   if (place.is_pageable) {
     fail_input("{} is in host memory. Pass device memory, or use the call for host memory.", what);
   }
-  if (place.device && *place.device != ordinal_of(dist_, 0)) {
+  if (place.device && *place.device != ordinal_of(dist_, /*index=*/0)) {
     fail_input(
         "{} is on CUDA device {}, but this rank's is {}. Allocate it there, after "
         "cuda::bind_thread() or on distinit.torch.device().",
-        what, *place.device, ordinal_of(dist_, 0));
+        what, *place.device, ordinal_of(dist_, /*index=*/0));
   }
 }
 
@@ -119,11 +119,12 @@ void OwnGpu::release_after(const Event& event) const { event.precede(release_str
 
 DeviceGuard::DeviceGuard(const Context& dist) {
   if (dist.gpus().size() > 1) {
-    const std::vector<int>& own = ordinals_of(dist);
+    const std::vector<int>& own_ordinals = ordinals_of(dist);
     const std::optional<int> current = plugin().driver().current_device();
-    if (std::find(own.begin() + 1, own.end(), current) != own.end()) previous_ = current;
+    if (std::find(own_ordinals.begin() + 1, own_ordinals.end(), current) != own_ordinals.end())
+      previous_ = current;
   }
-  bind_thread(dist, 0);
+  bind_thread(dist, /*index=*/0);
 }
 
 DeviceGuard::~DeviceGuard() {

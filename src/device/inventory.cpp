@@ -34,27 +34,28 @@ std::string find_shared_gpus(std::span<const GpuReport> by_rank, const std::vect
            report.host_id}]
         .push_back(rank);
   }
-  std::vector<std::vector<int>> groups;
+  std::vector<std::vector<int>> sharing_ranks;
   for (auto& [gpu, ranks] : users) {
-    if (ranks.size() > 1) groups.push_back(std::move(ranks));
+    if (ranks.size() > 1) sharing_ranks.push_back(std::move(ranks));
   }
-  if (groups.empty()) return "";
+  if (sharing_ranks.empty()) return "";
 
-  const std::vector<int>& first = *std::ranges::min_element(groups);
+  const std::vector<int>& first = *std::ranges::min_element(sharing_ranks);
   const GpuReport& gpu = by_rank[first.front()];
-  return fmt::format(
-      "{} share {}{}", host_map.describe(first),
-      is_mig(gpu) ? "MIG slices of the GPU at " + gpu.pci_bus_id : gpu.uuid,
-      groups.size() > 1 ? ", and other ranks " + counted(groups.size() - 1, "more GPU") : "");
+  return fmt::format("{} share {}{}", host_map.describe(first),
+                     is_mig(gpu) ? "MIG slices of the GPU at " + gpu.pci_bus_id : gpu.uuid,
+                     sharing_ranks.size() > 1
+                         ? ", and other ranks " + counted(sharing_ranks.size() - 1, "more GPU")
+                         : "");
 }
 
 std::string find_unequal_settings(std::span<const GpuReport> by_rank,
                                   const std::vector<int>& members, const HostMap& host_map) {
   if (members.empty()) return "";
-  const std::vector<std::string>& usual = by_rank[members.front()].settings;
+  const std::vector<std::string>& first_settings = by_rank[members.front()].settings;
   std::vector<std::string> differences(by_rank.size());
-  for (std::size_t i = 0; i < usual.size(); ++i) {
-    const auto agrees = [&](int rank) { return by_rank[rank].settings.at(i) == usual[i]; };
+  for (std::size_t i = 0; i < first_settings.size(); ++i) {
+    const auto agrees = [&](int rank) { return by_rank[rank].settings.at(i) == first_settings[i]; };
     if (std::ranges::all_of(members, agrees)) continue;
     for (const int rank : members) {
       differences[rank] += (differences[rank].empty() ? "" : ", ") + by_rank[rank].settings[i];

@@ -63,6 +63,7 @@ struct ReduceTable {
     /// Each input after the first is merged at once, so the program needs no stack.
     bool is_chain;
   };
+  /// What the stack program does with one input.
   struct Step {
     std::uint8_t merges : 7;
     std::uint8_t is_narrow : 1;
@@ -231,9 +232,12 @@ template <class T>
 DISTINIT_HOST_DEVICE inline void run_reduce_thread(const ReduceTable& table, unsigned block,
                                                    unsigned thread) {
   constexpr int vector_lanes = lanes_of<T>;
-  constexpr Shape chain{vector_lanes, 1, 1, iterations_per_thread};
-  constexpr Shape tree{vector_lanes, ReduceTable::vector_depth, 4, 1};
-  constexpr Shape scalar{1, ReduceTable::scalar_depth, 1, 1};
+  constexpr Shape chain{
+      .lanes = vector_lanes, .depth = 1, .loads = 1, .iterations = iterations_per_thread};
+  constexpr Shape tree{
+      .lanes = vector_lanes, .depth = ReduceTable::vector_depth, .loads = 4, .iterations = 1};
+  constexpr Shape scalar{
+      .lanes = 1, .depth = ReduceTable::scalar_depth, .loads = 1, .iterations = 1};
 
   const ReduceTable::Row& row = row_of(table.rows, table.row_count, block);
   const std::size_t lanes = row.takes_vectors ? vector_lanes : 1;
@@ -266,7 +270,7 @@ struct HashTable {
   struct Row {
     Address values;
     std::uint64_t bytes;
-    /// The 64-bit number to which the hash is added, or from which it is taken.
+    /// The 64-bit number to which the hash is added, or from which it is subtracted.
     Address sum;
     std::uint32_t first_block;
   };

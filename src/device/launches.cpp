@@ -89,6 +89,7 @@ void launch(Driver& driver, std::span<const Merge> merges, Stream stream) {
         .input_count = static_cast<std::uint16_t>(merge.inputs.size()),
         .is_result_narrow = merge.result.is_narrow,
         .takes_vectors = takes_vectors(merge),
+        // A depth of 2 is the running result and one new input.
         .is_chain = depth_of(merge.inputs) <= 2};
     write_program(merge.inputs, *table, inputs);
     blocks += blocks_for(merge.elements, row.takes_vectors ? lanes_for(dtype) : 1);

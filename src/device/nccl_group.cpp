@@ -49,7 +49,8 @@ Task allgather_in_pair(Queue& queue, int rank, std::string own, Failure failure,
   co_await queue.transfers_done();
 
   for (const int end : {0, 1}) {
-    if (headers[end].has_failed) throw SharedError(headers[end].kind, texts[end], end == rank);
+    if (headers[end].has_failed)
+      throw SharedError(headers[end].kind, texts[end], /*is_reporter=*/end == rank);
   }
   all = texts[0] + texts[1];
 }
@@ -70,7 +71,7 @@ GpuReport own_report(const Context& dist) {
   if (dist.gpus().empty()) return {};
   const Gpu& gpu = dist.gpus().front();
   // Without NVML, only CUDA knows the UUID.
-  const std::string uuid = start_cuda().at(ordinal_of(dist, 0));
+  const std::string uuid = start_cuda().at(ordinal_of(dist, /*index=*/0));
   const Environment environment = nccl_environment();
   GpuReport report{.uuid = (gpu.uuid.starts_with("MIG-") ? "MIG-" : "GPU-") + uuid,
                    .pci_bus_id = gpu.pci_bus_id,

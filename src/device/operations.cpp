@@ -133,8 +133,12 @@ class DeviceOperation final : public DeviceDispatch {
       return {Round{{{Move::Kind::broadcast, values(), values(), bytes(), call_.peer}}, {}}};
     }
 
-    const SumTopology topology = topology_of(*job_, *channel_, ranks);
-    Segment segment{dtype, call_.op, call_.values.count, {{values(), {rank, rank + 1}}}, values()};
+    const SumTopology topology = topology_of(*job_, *channel_, /*leaves=*/ranks);
+    Segment segment{.dtype = dtype,
+                    .op = call_.op,
+                    .elements = call_.values.count,
+                    .partials = {{values(), {rank, rank + 1}}},
+                    .total = values()};
     if (call_.kind == Kind::allreduce)
       return runner.prepare(
           [&](Scratch& scratch) { return plan_allreduce(topology, {&segment, 1}, scratch); });
@@ -204,19 +208,21 @@ class DeviceOperation final : public DeviceDispatch {
       holder = lock;
     }
     std::string nothing;
-    Task step = ends.allgather("", {}, nothing);
-    co_await std::move(step);
+    Task subtask = ends.allgather("", {}, nothing);
+    co_await std::move(subtask);
     if (!is_first) {
       co_await until(is_free);
       holder = lock;
     }
 
+    // One round. In the pair's communicator, the sender is rank 0 and the receiver is rank 1.
     Plan plan(1);
-    plan[0].moves.push_back(call_.kind == Kind::send
-                                ? Move{Move::Kind::send, values(), 0, bytes(), 1}
-                                : Move{Move::Kind::receive, 0, values(), bytes(), 0});
-    step = runner.run(std::move(plan), *ready_);
-    co_await std::move(step);
+    plan[0].moves.push_back(
+        call_.kind == Kind::send
+            ? Move{Move::Kind::send, values(), /*to=*/0, bytes(), /*peer=*/1}
+            : Move{Move::Kind::receive, /*from=*/0, values(), bytes(), /*peer=*/0});
+    subtask = runner.run(std::move(plan), *ready_);
+    co_await std::move(subtask);
   }
 
   /// Sets `copy` to a host buffer for the values, and fills it if `is_read`. A rank without a GPU

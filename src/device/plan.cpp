@@ -10,7 +10,7 @@ namespace distinit::detail::device {
 namespace {
 
 /// A piece is divided in units of this many elements, so that each part is aligned for vectors.
-constexpr std::size_t unit = 16;
+constexpr std::size_t unit_elements = 16;
 constexpr std::size_t scratch_alignment = 256;
 /// The result of a merge can be sent this many rounds after its inputs were received.
 constexpr std::size_t merge_rounds = 2;
@@ -20,14 +20,17 @@ std::size_t rounded_up(std::size_t number, std::size_t step) {
 }
 
 /// A single leaf has nothing to round, so it travels in its own type.
-Partial partial_for(LeafSpan leaves) { return {0, leaves, leaves.size() == 1}; }
+Partial partial_for(LeafSpan leaves) {
+  return {.address = 0, .leaves = leaves, .is_narrow = leaves.size() == 1};
+}
 
-/// The length of a piece, which is the same on all ranks.
+/// The number of elements in a piece, which is the same on all ranks.
 std::size_t piece_elements(const SumTopology& topology, DType dtype) {
-  const std::size_t element =
-      partial_for(owned_leaves(topology.leaves, topology.size(), 0)).element_bytes(dtype);
+  const std::size_t bytes_per_element =
+      partial_for(owned_leaves(topology.leaves, topology.size(), /*rank=*/0)).element_bytes(dtype);
   const std::size_t partials = most_partials_of_a_rank(topology.leaves, topology.size());
-  return rounded_up(std::max<std::size_t>(topology.piece_bytes / element / partials, 1), unit);
+  return rounded_up(std::max<std::size_t>(topology.piece_bytes / bytes_per_element / partials, 1),
+                    unit_elements);
 }
 
 /// Appends one segment's moves and merges to the rounds of a plan.
@@ -42,11 +45,11 @@ class PlanWriter {
   }
 
   void send(std::size_t round, const Partial& partial, std::size_t elements, int peer) {
-    add(round, {Move::Kind::send, partial.address, 0, bytes_of(partial, elements), peer});
+    add(round, {Move::Kind::send, partial.address, /*to=*/0, bytes_of(partial, elements), peer});
   }
 
   void receive(std::size_t round, const Partial& place, std::size_t elements, int peer) {
-    add(round, {Move::Kind::receive, 0, place.address, bytes_of(place, elements), peer});
+    add(round, {Move::Kind::receive, /*from=*/0, place.address, bytes_of(place, elements), peer});
   }
 
   void copy(std::size_t round, const Partial& partial, const Partial& place, std::size_t elements) {
@@ -127,12 +130,12 @@ class PieceWriter {
   }
 
  private:
-  [[nodiscard]] std::size_t units() const { return (length_ + unit - 1) / unit; }
+  [[nodiscard]] std::size_t units() const { return (length_ + unit_elements - 1) / unit_elements; }
   [[nodiscard]] std::size_t begin(Part part) const {
-    return std::min(length_, part.begin(units()) * unit);
+    return std::min(length_, part.begin(units()) * unit_elements);
   }
   [[nodiscard]] std::size_t size(Part part) const {
-    return std::min(length_, part.end(units()) * unit) - begin(part);
+    return std::min(length_, part.end(units()) * unit_elements) - begin(part);
   }
 
   /// Plans the stage's sends and receives, and returns where its inputs will lie.
@@ -280,11 +283,11 @@ Plan plan_allreduce(const SumTopology& topology, std::span<const Segment> segmen
   for (std::size_t index = 0; index < segments.size(); ++index) {
     const Segment& segment = segments[index];
     PlanWriter writer(plan, scratch, topology, segment);
-    const std::size_t longest = piece_elements(topology, segment.dtype);
-    for (std::size_t first = 0; first < segment.elements; first += longest, ++round) {
+    const std::size_t most_elements = piece_elements(topology, segment.dtype);
+    for (std::size_t first = 0; first < segment.elements; first += most_elements, ++round) {
       writer.at(round).segments = index + 1;
       PieceWriter(writer, topology.rank, segment, first,
-                  std::min(longest, segment.elements - first))
+                  std::min(most_elements, segment.elements - first))
           .write(stages, round);
     }
   }
@@ -296,16 +299,16 @@ Plan plan_reduce_scatter(const SumTopology& topology, const Segment& segment,
   Plan plan;
   PlanWriter writer(plan, scratch, topology, segment);
   ScatterWriter chunks(writer, topology, segment);
-  const std::size_t longest =
-      rounded_up(piece_elements(topology, segment.dtype) / topology.size() + 1, unit);
+  const std::size_t most_elements =
+      rounded_up(piece_elements(topology, segment.dtype) / topology.size() + 1, unit_elements);
   std::size_t longest_shard = 0;
   for (int owner = 0; owner < topology.size(); ++owner)
     longest_shard = std::max(longest_shard, bounds[owner + 1] - bounds[owner]);
-  for (std::size_t round = 0, done = 0; done < longest_shard; ++round, done += longest) {
+  for (std::size_t round = 0, done = 0; done < longest_shard; ++round, done += most_elements) {
     for (int owner = 0; owner < topology.size(); ++owner) {
       const std::size_t first = bounds[owner] + done;
       if (first < bounds[owner + 1])
-        chunks.write(round, owner, first, done, std::min(longest, bounds[owner + 1] - first));
+        chunks.write(round, owner, first, done, std::min(most_elements, bounds[owner + 1] - first));
     }
   }
   return plan;
@@ -334,8 +337,8 @@ Plan plan_alltoall(int rank, Address from, std::span<const std::size_t> from_siz
     if (peer == rank) {
       moves.push_back({Move::Kind::copy, from, to, to_sizes[peer]});
     } else {
-      moves.push_back({Move::Kind::send, from, 0, from_sizes[peer], peer});
-      moves.push_back({Move::Kind::receive, 0, to, to_sizes[peer], peer});
+      moves.push_back({Move::Kind::send, from, /*to=*/0, from_sizes[peer], peer});
+      moves.push_back({Move::Kind::receive, /*from=*/0, to, to_sizes[peer], peer});
     }
     from += from_sizes[peer];
     to += to_sizes[peer];

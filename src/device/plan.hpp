@@ -57,7 +57,7 @@ struct SumTopology {
   int leaves;
   int rank;
   std::span<const int> host_of;
-  /// The most that a rank sends of one piece. Larger pieces need more scratch, and fewer NCCL
+  /// The most bytes that a rank sends of one piece. Larger pieces need more scratch, and fewer NCCL
   /// calls.
   std::size_t piece_bytes;
 

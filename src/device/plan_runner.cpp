@@ -35,14 +35,14 @@ Task find_runner(const NcclGroup& group, std::vector<int> members,
   runner = runners.find_idle(group);
   Communicator* communicator = nullptr;
   if (members.size() > 1) {
-    const std::string own = std::to_string(runner ? runner->communicator()->key : 0);
+    const std::string own_key = std::to_string(runner ? runner->communicator()->key : 0);
     std::string all;
-    Task step = group.allgather(own + ' ', {}, all);
-    co_await std::move(step);
-    if (std::ranges::count(split(all, ' '), own) != std::ssize(members)) runner = nullptr;
+    Task subtask = group.allgather(own_key + ' ', {}, all);
+    co_await std::move(subtask);
+    if (std::ranges::count(split(all, ' '), own_key) != std::ssize(members)) runner = nullptr;
     if (!runner) {
-      step = start_communicator(group, members, communicator);
-      co_await std::move(step);
+      subtask = start_communicator(group, members, communicator);
+      co_await std::move(subtask);
     }
   }
   if (runner) co_return;

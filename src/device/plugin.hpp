@@ -13,7 +13,7 @@
 #include "support/fail.hpp"
 
 // The interface through which libdistinit uses CUDA and NCCL. The plug-in libdistinit_cuda
-// implements it, and loads both libraries on demand. Nothing else is built or linked with them.
+// implements it, and loads both libraries on demand. libdistinit is not built or linked with them.
 
 namespace distinit::detail::device {
 
@@ -28,8 +28,9 @@ using Stream = void*;
 using EventHandle = void*;
 using NcclHandle = void*;
 
-/// CUDA's driver. Each call works on the thread's current device, and may throw a `GpuError`. No
-/// call waits for the whole device, since another group's transfer may be waiting for this rank.
+/// CUDA's driver. Each call works on the thread's current device, and may throw a `GpuError`. Apart
+/// from `load_kernels` and the two for pinned memory, no call waits for the whole device, since
+/// another group's transfer may be waiting for this rank.
 class Driver {
  public:
   virtual ~Driver() = default;
@@ -37,7 +38,7 @@ class Driver {
   /// Unset if the thread has no current device.
   [[nodiscard]] virtual std::optional<int> current_device() = 0;
   virtual void select_device(int ordinal) = 0;
-  /// Configures the pool behind `cudaMallocAsync`. A limit of 0 means no limit.
+  /// Configures the pool behind `cudaMallocAsync`. `limit` is in bytes; 0 means no limit.
   virtual void configure_pool(int ordinal, std::uint64_t limit, bool growth) = 0;
   /// Call this before the members below. Loading a kernel later could wait for the whole device.
   virtual void load_kernels() = 0;

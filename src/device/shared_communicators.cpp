@@ -38,7 +38,7 @@ void wait_guarded(const Communicator& communicator, const std::function<bool()>&
   };
   Job& job = *communicator.job;
   Task task = guarded(job, &OwnGpu::of(Context(job)), waiting(is_done));
-  job.world->wait_until([&task] { return task.poll() == Step::done; });
+  job.world->wait_until([&task] { return task.poll() == PollResult::done; });
 }
 
 /// Sums a buffer that each GPU has filled with its NCCL rank plus one, and checks the total.
@@ -50,10 +50,11 @@ bool nccl_sums_correctly(const Context& dist, const Communicator& world) {
   wait_guarded(world, [&] {
     memory = Memory(gpu, elements * sizeof(double));
     gpu.copy_now(memory.address(), address_of(values.data()), memory.bytes());
-    world.issue([&] { nccl().add_doubles(world.handle, memory.address(), elements, nullptr); });
+    world.issue(
+        [&] { nccl().add_doubles(world.handle, memory.address(), elements, /*stream=*/nullptr); });
     return true;
   });
-  wait_until_done(world, nullptr);
+  wait_until_done(world, /*stream=*/nullptr);
   memory.move_to_host(values.data());
   const auto gpus = static_cast<double>(world.members.size());
   return std::ranges::all_of(values, [&](double sum) { return sum == gpus * (gpus + 1) / 2; });

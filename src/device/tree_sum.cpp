@@ -8,7 +8,7 @@ namespace distinit::detail::device {
 TreeSum::TreeSum(const Group& group, DType dtype, int leaves, std::span<const std::size_t> sizes,
                  Label label)
     : AnyTreeSum(group, dtype, leaves, sizes, label,
-                 {.alignment = tensor_alignment, .widens = false}, ", on GPUs") {
+                 {.alignment = tensor_alignment, .widens = false}, /*suffix=*/", on GPUs") {
   channel_of(group).progress().check_caller("cuda::TreeSum");
   const Failure failure = failure_of([this] { allocate(); });
   // As on the host, the ranks compare their arguments only when they finish.
@@ -178,7 +178,7 @@ Task TreeSum::sum_through_host(const Request& request) {
     gpu_->copy_now(address_of(copies.back()), partial.address, bytes);
   }
   if (!host_reducer_) host_reducer_.emplace(channel_of(group_), leaves_);
-  co_await host_reducer_->run(reduction, copies, 0, total, segment.elements);
+  co_await host_reducer_->run(reduction, copies, /*offset=*/0, total, segment.elements);
 
   if (reduction.widens()) reduction.narrow(total, narrow, segment.elements);
   for (const auto& [first, elements, to] : request.outputs)

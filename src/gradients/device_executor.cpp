@@ -55,7 +55,7 @@ class DeviceExecutor final : public GradientExecutor {
         sum_group_(sum_group),
         gpu_(gpu),
         runner_(*device::route_of(channel_of(sum_group)).runner),
-        stack_(layout_, info.leaves, info.own, LeafStack::InTotals::last),
+        stack_(layout_, info.leaves, info.own_leaves, LeafStack::InTotals::last),
         events_(std::make_shared<InputEvents>(gpu)) {}
 
   /// Without overlap, one bucket of each type is best.
@@ -165,7 +165,7 @@ class DeviceExecutor final : public GradientExecutor {
 
   void send(EarlySum& sum, std::size_t index, const void* values, std::size_t ready,
             Stream stream) override {
-    add(info_.own.last - 1, index, values, stream);
+    add(info_.own_leaves.last - 1, index, values, stream);
     pending_hashes_.push_back(hash_job_of(index, values));
     release(sum, ready, stream);
   }

@@ -52,7 +52,7 @@ void EarlySum::wake() {
 
 Group private_copy_of(const Group& parent) {
   const bool used_groups = parent.job().uses_groups;
-  Group copy = parent.split(0, parent.rank(), "GradientSum");
+  Group copy = parent.split(/*color=*/0, /*key=*/parent.rank(), "GradientSum");
   parent.job().uses_groups = used_groups;
   return copy;
 }

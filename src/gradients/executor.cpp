@@ -12,8 +12,8 @@ namespace distinit::detail {
 
 GradientSumInfo::GradientSumInfo(const Group& ranks, int leaf_count, bool wants_overlap, Label name)
     : group(ranks), leaves(leaf_count), overlap(wants_overlap) {
-  const LeafRange own_leaves = leaves_of(group, leaves);
-  own = {*own_leaves.begin(), *own_leaves.end()};
+  const LeafRange range = leaves_of(group, leaves);
+  own_leaves = {*range.begin(), *range.end()};
   label.assign(name);
 }
 

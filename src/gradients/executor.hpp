@@ -25,7 +25,7 @@ struct GradientSumInfo {
 
   Group group;
   int leaves;
-  LeafSpan own;
+  LeafSpan own_leaves;
   bool overlap;
   StoredLabel label;
   SumLayout layout;

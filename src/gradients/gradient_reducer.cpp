@@ -60,7 +60,8 @@ void GradientReducer::prepare(std::span<const GradientForm> forms,
 
 void GradientReducer::begin(void* stream) {
   if (!executor_->begin_step(stream)) {
-    // Perhaps only the learned orders differ. If more does, the step's sum will report it.
+    // The ranks' layouts differ, perhaps only in the learned order. If the gradients themselves
+    // differ, the step's sum will report it.
     info_.layout.use_reverse_order();
   } else if (executor_->overlaps()) {
     arrivals_.begin_step();
@@ -68,16 +69,16 @@ void GradientReducer::begin(void* stream) {
     ready_ = 0;
     const std::string arguments = info_.describe();
     early_sum_ = executor_->start_early_sum(info_.call(arguments));
-    if (info_.own.size() == 0) early_sum_->release_all();
+    if (info_.own_leaves.size() == 0) early_sum_->release_all();
   }
-  next_leaf_ = info_.own.first;
+  next_leaf_ = info_.own_leaves.first;
 }
 
 bool GradientReducer::begin_leaf(int leaf) {
   const std::scoped_lock lock(mutex_);
   require_leaf(leaf, /*has_begun=*/false);
   is_in_leaf_ = true;
-  takes_offers_ = early_sum_ && leaf == info_.own.last - 1;
+  takes_offers_ = early_sum_ && leaf == info_.own_leaves.last - 1;
   return takes_offers_;
 }
 
@@ -111,7 +112,7 @@ void GradientReducer::end_overlapped_leaf(std::span<const void* const> gradients
   last_stream_ = stream;
   for (const std::size_t index : info_.layout.order().subspan(ready_)) {
     if (!arrivals_.was_sent(index))
-      executor_->add(info_.own.last - 1, index, gradients[index], stream);
+      executor_->add(info_.own_leaves.last - 1, index, gradients[index], stream);
     executor_->release(*early_sum_, ++ready_, stream);
   }
   early_sum_->release_all();
@@ -121,14 +122,14 @@ void GradientReducer::end_overlapped_leaf(std::span<const void* const> gradients
 }
 
 std::vector<std::shared_ptr<void>> GradientReducer::finish() {
-  require_leaf(info_.own.last, /*has_begun=*/false);
+  require_leaf(info_.own_leaves.last, /*has_begun=*/false);
   if (early_sum_) return finish_early_sum();
   executor_->sum(info_.layout.buckets());
   return executor_->lend_totals();
 }
 
 std::vector<std::shared_ptr<void>> GradientReducer::finish_early_sum() {
-  const bool has_leaves = info_.own.size() > 0;
+  const bool has_leaves = info_.own_leaves.size() > 0;
   if (has_leaves) {
     for (std::size_t index = 0; const std::uint64_t difference : executor_->hash_differences())
       arrivals_.learn(index++, /*has_changed=*/difference != 0);
@@ -142,7 +143,7 @@ std::vector<std::shared_ptr<void>> GradientReducer::finish_early_sum() {
     has_changed[index] = positions[index] == ArrivalTracker::changed;
     // Every rank adds it again, since the first total has overwritten the last partial sum.
     if (has_changed[index] && has_leaves)
-      executor_->add(info_.own.last - 1, index, last_gradients_[index], last_stream_);
+      executor_->add(info_.own_leaves.last - 1, index, last_gradients_[index], last_stream_);
   }
   executor_->flush();
   if (const auto ranges = info_.layout.ranges_of(has_changed); !ranges.empty())

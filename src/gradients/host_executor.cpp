@@ -36,7 +36,7 @@ struct EarlySumInput {
 Task sum_released_bytes(Channel& channel, const Call& call, EarlySumInput input,
                         std::shared_ptr<EarlySum::Released> released) {
   co_await channel.open(call);
-  co_await released->sleep_until(1, channel);
+  co_await released->sleep_until(/*wanted=*/1, channel);
   // From here on the task polls, because its earlier transfers need MPI's progress.
   const Reducer::IsReady is_ready = [&](std::size_t bytes) {
     return released->covers(bytes, channel);
@@ -56,7 +56,7 @@ class HostExecutor final : public GradientExecutor {
         layout_(info.layout),
         // Within one host, the cores do all the work of a sum, and there is no waiting to hide.
         overlaps_(info.overlap && channel_of(info.group).host_map().host_names.size() > 1),
-        stack_(layout_, info.leaves, info.own,
+        stack_(layout_, info.leaves, info.own_leaves,
                overlaps_ ? LeafStack::InTotals::last : LeafStack::InTotals::first),
         reducer_(channel_of(info.group), info.leaves) {}
 
@@ -143,7 +143,7 @@ class HostExecutor final : public GradientExecutor {
 
   void send(EarlySum& sum, std::size_t index, const void* values, std::size_t ready,
             void* stream) override {
-    add(info_.own.last - 1, index, values, stream);
+    add(info_.own_leaves.last - 1, index, values, stream);
     release(sum, ready, stream);
     // The hash comes last, so that the network need not wait for it.
     sent_hashes_[index] = hash_gradient(index, values);

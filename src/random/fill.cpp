@@ -103,9 +103,9 @@ template <class Map>
                                              std::span<float> values) {
   for (std::size_t i = 0; i < values.size(); ++i) values[i] = map.scaled(central_normal(bits[i]));
 
-  constexpr std::size_t stretch = 64;
-  for (std::size_t start = 0; start < values.size(); start += stretch) {
-    const std::size_t end = std::min(start + stretch, values.size());
+  constexpr std::size_t stretch_values = 64;
+  for (std::size_t start = 0; start < values.size(); start += stretch_values) {
+    const std::size_t end = std::min(start + stretch_values, values.size());
     std::int32_t least = tail_depth;
     for (std::size_t i = start; i < end; ++i) least = std::min(least, depth_of(bits[i]));
     if (least == tail_depth) continue;

@@ -1,4 +1,5 @@
-// The only code in this folder that depends on a Context, so that the rest builds without MPI.
+// The constructors that take the master seed from a `Context`. They are apart from their classes,
+// so that the rest of this folder builds without MPI.
 
 #include <distinit/context.hpp>
 #include <distinit/random.hpp>

@@ -65,7 +65,7 @@ void require_below(std::string_view what, std::int64_t value, std::int64_t count
   }
 }
 
-void require_counted(std::string_view what, std::int64_t value) {
+void require_not_negative(std::string_view what, std::int64_t value) {
   if (value < 0) fail_input("Sampler: there is no {} {}; count from 0", what, value);
 }
 
@@ -85,31 +85,31 @@ Sampler::Sampler(std::uint64_t master_seed, const SamplerOptions& options)
 std::int64_t Sampler::steps_per_epoch() const noexcept { return (samples_ - 1) / batch_size_ + 1; }
 
 std::int64_t Sampler::epoch_of(std::int64_t step) const {
-  require_counted("step", step);
+  require_not_negative("step", step);
   return step / steps_per_epoch();
 }
 
 std::int64_t Sampler::batch_size(std::int64_t step) const {
-  require_counted("step", step);
+  require_not_negative("step", step);
   return std::min(batch_size_, samples_ - step % steps_per_epoch() * batch_size_);
 }
 
 std::vector<std::int64_t> Sampler::samples(std::int64_t step, int leaf) const {
   require_below("leaf", leaf, leaves_);
-  const std::int64_t each = batch_size(step) / leaves_;
-  const std::int64_t longer = batch_size(step) % leaves_;
-  std::vector<std::int64_t> numbers(each + (leaf < longer ? 1 : 0));
-  const std::int64_t in_step = leaf * each + std::min<std::int64_t>(leaf, longer);
-  std::iota(numbers.begin(), numbers.end(), step % steps_per_epoch() * batch_size_ + in_step);
+  const std::int64_t least_per_leaf = batch_size(step) / leaves_;
+  const std::int64_t longer_leaves = batch_size(step) % leaves_;
+  std::vector<std::int64_t> positions(least_per_leaf + (leaf < longer_leaves ? 1 : 0));
+  const std::int64_t in_step = leaf * least_per_leaf + std::min<std::int64_t>(leaf, longer_leaves);
+  std::iota(positions.begin(), positions.end(), step % steps_per_epoch() * batch_size_ + in_step);
   if (shuffle_) {
-    std::ranges::transform(numbers, numbers.begin(),
+    std::ranges::transform(positions, positions.begin(),
                            Permutation(stream_, epoch_of(step), samples_));
   }
-  return numbers;
+  return positions;
 }
 
 std::int64_t Sampler::sample_at(std::int64_t epoch, std::int64_t position) const {
-  require_counted("epoch", epoch);
+  require_not_negative("epoch", epoch);
   require_below("position", position, samples_);
   return shuffle_ ? Permutation(stream_, epoch, samples_)(position) : position;
 }

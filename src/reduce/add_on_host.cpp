@@ -12,21 +12,21 @@ namespace {
 void merge_wide_values(const Merge& merge, const Reduction& reduction, const std::byte* values,
                        std::size_t offset, std::size_t count, bool fits_cache) {
   std::byte* const result = pointer_to<std::byte>(merge.result.address) + offset;
-  const std::size_t earlier = merge.inputs.size();
-  if (earlier == 0) {
+  const std::size_t earlier_partials = merge.inputs.size();
+  if (earlier_partials == 0) {
     const std::span bytes(values, count * reduction.wide_bytes());
     if (!fits_cache) return copy_non_temporal(bytes, result);
     std::ranges::copy(bytes, result);
     return;
   }
   std::array<const std::byte*, deepest_stack> inputs;
-  for (std::size_t i = 0; i < earlier; ++i)
+  for (std::size_t i = 0; i < earlier_partials; ++i)
     inputs[i] = pointer_to<std::byte>(merge.inputs[i].address) + offset;
-  inputs[earlier] = values;
+  inputs[earlier_partials] = values;
   // All merges follow the last input, which gives a + (b + (c + leaf)).
   std::array<std::uint8_t, deepest_stack> merges{};
-  merges[earlier] = static_cast<std::uint8_t>(earlier);
-  reduction.reduce(std::span(inputs).first(earlier + 1), merges, result, count);
+  merges[earlier_partials] = static_cast<std::uint8_t>(earlier_partials);
+  reduction.reduce(std::span(inputs).first(earlier_partials + 1), merges, result, count);
 }
 
 }  // namespace
@@ -52,9 +52,9 @@ void add_on_host(LeafStack& stack, const Reduction& reduction, int leaf, std::si
 
   // Zeros and 16-bit values go through a small block that stays in the first-level cache.
   alignas(64) std::array<std::byte, 8192> block{};
-  const std::size_t longest = block.size() / reduction.wide_bytes();
-  for (std::size_t done = 0; done < count; done += longest) {
-    const std::size_t length = std::min(longest, count - done);
+  const std::size_t block_elements = block.size() / reduction.wide_bytes();
+  for (std::size_t done = 0; done < count; done += block_elements) {
+    const std::size_t length = std::min(block_elements, count - done);
     if (bytes != nullptr)
       reduction.widen(bytes + done * reduction.element_bytes(), block.data(), length);
     merge_wide_values(merge, reduction, block.data(), offset + done * reduction.wide_bytes(),

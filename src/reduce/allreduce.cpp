@@ -40,16 +40,16 @@ Task reduce_large(Channel& channel, Reduction reduction, Values values) {
   if (!sums.reducer) sums.reducer.emplace(channel, channel.size());
 
   // 16-bit floats are widened a piece at a time.
-  const std::size_t longest = reduction.widens() ? std::size_t{1} << 20U : values.count;
-  for (std::size_t done = 0; done < values.count; done += longest) {
-    const std::size_t count = std::min(longest, values.count - done);
+  const std::size_t piece_elements = reduction.widens() ? std::size_t{1} << 20U : values.count;
+  for (std::size_t done = 0; done < values.count; done += piece_elements) {
+    const std::size_t count = std::min(piece_elements, values.count - done);
     std::byte* const piece = values.bytes().data() + done * reduction.element_bytes();
     std::byte* const wide = reduction.widens()
                                 ? sums.widened.room_for<std::byte>(count * reduction.wide_bytes())
                                 : piece;
     if (reduction.widens()) reduction.widen(piece, wide, count);
     const std::span<const std::byte* const> partials(&wide, 1);
-    co_await sums.reducer->run(reduction, partials, 0, wide, count);
+    co_await sums.reducer->run(reduction, partials, /*offset=*/0, wide, count);
     if (reduction.widens()) reduction.narrow(wide, piece, count);
   }
 }

@@ -24,10 +24,10 @@ std::string describe_arguments(int leaves, std::span<const std::size_t> sizes) {
 }
 
 std::size_t checked_total(std::span<const std::size_t> sizes) {
-  constexpr std::size_t most = std::size_t{1} << 48U;
+  constexpr std::size_t max_elements = std::size_t{1} << 48U;
   std::size_t elements = 0;
   for (const std::size_t size : sizes) {
-    if (size > most - elements) {
+    if (size > max_elements - elements) {
       fail_input("a TreeSum cannot take a tensor of {} elements; the limit is 2^48 in all", size);
     }
     elements += size;
@@ -46,13 +46,14 @@ std::vector<GradientForm> forms_of(DType dtype, std::span<const std::size_t> siz
 AnyTreeSum::AnyTreeSum(const Group& group, DType dtype, int leaves,
                        std::span<const std::size_t> sizes, Label label, Packing packing,
                        std::string_view suffix)
-    : own_(leaves_of(group, leaves)),
+    : own_leaves_(leaves_of(group, leaves)),
       group_(group),
       dtype_(dtype),
       leaves_(leaves),
       elements_(checked_total(sizes)),
       layout_(forms_of(dtype, sizes), packing),
-      stack_(layout_, leaves, {*own_.begin(), *own_.end()}, LeafStack::InTotals::none),
+      stack_(layout_, leaves, {*own_leaves_.begin(), *own_leaves_.end()},
+             LeafStack::InTotals::none),
       arguments_(describe_arguments(leaves, sizes).append(suffix)) {
   label_.assign(label);
 }
@@ -64,10 +65,10 @@ void AnyTreeSum::refuse_while_finishing(std::string_view kind) const {
 }
 
 void AnyTreeSum::check_leaf(int leaf, bool may_be_empty) const {
-  const int first = *own_.begin();
-  if (leaf < first || leaf - first >= std::ssize(own_)) {
+  const int first = *own_leaves_.begin();
+  if (leaf < first || leaf - first >= std::ssize(own_leaves_)) {
     fail_input("TreeSum::add: leaf {} is not this rank's, which has {}; loop over my_leaves()",
-               leaf, describe_leaves(own_));
+               leaf, describe_leaves(own_leaves_));
   }
   if (leaf < first + added_) {
     fail_input("TreeSum::add: leaf {} was added twice; call finish() or reset() between steps",
@@ -102,9 +103,9 @@ Call AnyTreeSum::scatter_call() {
 }
 
 Call AnyTreeSum::finishing_call(std::string_view kind, std::string_view total_problem) {
-  if (added_ < std::ssize(own_)) {
-    failure_ = fmt::format("{}: leaf {} is missing; add {} first", kind, own_[added_],
-                           describe_leaves(own_));
+  if (added_ < std::ssize(own_leaves_)) {
+    failure_ = fmt::format("{}: leaf {} is missing; add {} first", kind, own_leaves_[added_],
+                           describe_leaves(own_leaves_));
   } else {
     failure_ = total_problem.empty() ? "" : fmt::format("{}: the total {}", kind, total_problem);
   }

@@ -25,7 +25,7 @@ class AnyTreeSum : public std::enable_shared_from_this<AnyTreeSum> {
   AnyTreeSum& operator=(const AnyTreeSum&) = delete;
   virtual ~AnyTreeSum() = default;
 
-  [[nodiscard]] LeafRange own_leaves() const noexcept { return own_; }
+  [[nodiscard]] LeafRange own_leaves() const noexcept { return own_leaves_; }
 
   /// `tensors` is a list of spans. If `may_be_empty`, an empty span means a tensor of zeros.
   void add(int leaf, const auto& tensors, bool may_be_empty, void* stream = nullptr) {
@@ -75,7 +75,7 @@ class AnyTreeSum : public std::enable_shared_from_this<AnyTreeSum> {
   /// The tensors of the current call of `add` or `finish`.
   [[nodiscard]] std::span<const Tensor> tensors() const { return tensors_; }
 
-  LeafRange own_;
+  LeafRange own_leaves_;
   Group group_;
   DType dtype_;
   int leaves_;

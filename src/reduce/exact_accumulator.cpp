@@ -56,6 +56,7 @@ class ExactAccumulator::Adder {
     if (values.empty()) return;
     sum_.seen_ |= std::ranges::all_of(values, is_minus_zero) ? minus_zero : other_value;
 
+    // `sum_window` takes only a multiple of 4 values.
     add_each(values.last(values.size() % 4));
     values = values.first(values.size() / 4 * 4);
     for (std::size_t blocks = 1; !values.empty(); ++blocks) {
@@ -79,8 +80,8 @@ class ExactAccumulator::Adder {
   bool try_window([[maybe_unused]] std::span<const T> block) {
 #ifdef __x86_64__
     if (instructions_ != Instructions::avx2) return false;
-    if (pause_ > 0) {
-      --pause_;
+    if (blocks_to_skip_ > 0) {
+      --blocks_to_skip_;
       return false;
     }
     WindowSum window = sum_window(block, base_);
@@ -88,15 +89,15 @@ class ExactAccumulator::Adder {
     const int greatest = window.greatest_exponent;
     if (least > greatest) return true;
     if (least == 0 || greatest == Number::top_exponent || greatest - least > window_bits) {
-      pause_ = next_pause_;
-      next_pause_ = std::min(2 * next_pause_ + 1, 31);
+      blocks_to_skip_ = next_blocks_to_skip_;
+      next_blocks_to_skip_ = std::min(2 * next_blocks_to_skip_ + 1, 31);
       return false;
     }
     if (least < base_ || greatest > base_ + window_bits) {
       base_ = std::max(1, (least + greatest - window_bits + 1) / 2);
       window = sum_window(block, base_);
     }
-    next_pause_ = 0;
+    next_blocks_to_skip_ = 0;
     sum_.add_at(Number::place_of(base_), std::abs(window.low), window.low < 0);
     sum_.add_at(Number::place_of(base_) + window_bits, std::abs(window.high), window.high < 0);
     return true;
@@ -142,22 +143,24 @@ class ExactAccumulator::Adder {
 
   /// Adds the 2^64 that a bin has just lost.
   [[gnu::cold, gnu::noinline]] void spill(std::size_t bin) {
-    sum_.add_at(place_of_bin(bin) + 64, 1, bin >= bin_count / 2);
+    sum_.add_at(place_of_bin(bin) + 64, /*magnitude=*/1, /*negative=*/bin >= bin_count / 2);
   }
 
   void empty_bins() {
     for (std::size_t bin = 0; bin < bins_.size(); ++bin) {
-      if (bins_[bin] != 0) sum_.add_at(place_of_bin(bin), bins_[bin], bin >= bin_count / 2);
+      if (bins_[bin] != 0)
+        sum_.add_at(place_of_bin(bin), bins_[bin], /*negative=*/bin >= bin_count / 2);
     }
   }
 
   ExactAccumulator& sum_;
   Instructions instructions_;
-  /// The first guess is for values from 2^-37 to 2^16.
+  /// The biased exponent at which the window starts. The first guess is for values from 2^-37 to
+  /// 2^16.
   int base_ = Number::top_exponent / 2 - 37;
   /// How many blocks to skip before the window is tried again. Each failed try reads a block twice.
-  int pause_ = 0;
-  int next_pause_ = 0;
+  int blocks_to_skip_ = 0;
+  int next_blocks_to_skip_ = 0;
   std::vector<std::uint64_t> bins_;
 };
 
@@ -175,12 +178,12 @@ void ExactAccumulator::merge(const ExactAccumulator& other) {
   carry();
 }
 
-void ExactAccumulator::add_at(unsigned place, std::uint64_t size, bool negative) {
+void ExactAccumulator::add_at(unsigned place, std::uint64_t magnitude, bool negative) {
   const std::int64_t sign = 1 - 2 * std::int64_t{negative};
   const unsigned shift = place % digit_bits;
-  const std::uint64_t upper = size >> (digit_bits - shift);
+  const std::uint64_t upper = magnitude >> (digit_bits - shift);
   const std::size_t first = place / digit_bits;
-  digits_[first] += sign * static_cast<std::uint32_t>(size << shift);
+  digits_[first] += sign * static_cast<std::uint32_t>(magnitude << shift);
   digits_[first + 1] += sign * static_cast<std::uint32_t>(upper);
   digits_[first + 2] += sign * static_cast<std::uint32_t>(upper >> digit_bits);
 }
@@ -196,7 +199,7 @@ void ExactAccumulator::carry() {
 }
 
 /// The bits of the double nearest to a sum that is not negative.
-std::uint64_t ExactAccumulator::rounded_size() const {
+std::uint64_t ExactAccumulator::rounded_magnitude() const {
   constexpr auto infinity = std::bit_cast<std::uint64_t>(std::numeric_limits<double>::infinity());
   const auto digit = [&](std::size_t i) { return static_cast<std::uint64_t>(digits_[i]); };
   std::size_t top = digit_count - 1;
@@ -204,6 +207,7 @@ std::uint64_t ExactAccumulator::rounded_size() const {
   const std::size_t length = top * digit_bits + std::bit_width(digit(top));
   // Up to 53 bits fit as they are, subnormal or not.
   if (length <= 53) return digit(1) << digit_bits | digit(0);
+  // The largest double is just below 2^1024, which is 2^2098 units.
   if (length > 2098) return infinity;
 
   // `kept` is the significand and the first bit that does not fit, which is worth half a step.
@@ -225,12 +229,12 @@ double ExactAccumulator::rounded() const {
   if (seen(not_a_number) || seen(plus_infinity | minus_infinity)) return Limits::quiet_NaN();
   if (seen(plus_infinity)) return Limits::infinity();
   if (seen(minus_infinity)) return -Limits::infinity();
-  if (digits_.back() >= 0 && seen_ != minus_zero) return std::bit_cast<double>(rounded_size());
+  if (digits_.back() >= 0 && seen_ != minus_zero) return std::bit_cast<double>(rounded_magnitude());
 
   ExactAccumulator negated = *this;
   for (std::int64_t& digit : negated.digits_) digit = -digit;
   negated.carry();
-  return -std::bit_cast<double>(negated.rounded_size());
+  return -std::bit_cast<double>(negated.rounded_magnitude());
 }
 
 }  // namespace distinit::detail

@@ -40,10 +40,10 @@ class ExactAccumulator {
     not_a_number = 16,
   };
 
-  /// Adds or subtracts `size` times 2^`place` units, and leaves the carries for later.
-  void add_at(unsigned place, std::uint64_t size, bool negative);
+  /// Adds or subtracts `magnitude` times 2^`place` units, and leaves the carries for later.
+  void add_at(unsigned place, std::uint64_t magnitude, bool negative);
   void carry();
-  [[nodiscard]] std::uint64_t rounded_size() const;
+  [[nodiscard]] std::uint64_t rounded_magnitude() const;
 
   /// In units of 2^-1074, lowest first. After `carry`, all digits are below 2^32, and only the
   /// last can be negative.

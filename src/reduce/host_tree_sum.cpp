@@ -9,7 +9,7 @@ namespace distinit::detail {
 
 HostTreeSum::HostTreeSum(const Group& group, DType dtype, int leaves,
                          std::span<const std::size_t> sizes, Label label)
-    : AnyTreeSum(group, dtype, leaves, sizes, label, Packing(), ""),
+    : AnyTreeSum(group, dtype, leaves, sizes, label, Packing(), /*suffix=*/""),
       reduction_(dtype, Op::sum),
       reducer_(channel_of(group), leaves) {}
 
@@ -36,23 +36,23 @@ Work HostTreeSum::start_finish(const Call& call, Mode mode, void* /*stream*/) {
 /// 16-bit tensors, are summed together at the bottom of the stack and then copied out.
 Task HostTreeSum::sum_totals(Channel& channel, const Call& call) {
   co_await channel.open(call);
-  std::size_t first = 0;
+  std::size_t first_element = 0;
   for (std::span<const Tensor> rest = tensors(); !rest.empty();) {
     const bool is_direct = is_summed_directly(rest.front());
-    std::size_t length = 1;
-    std::size_t count = rest.front().elements;
-    while (!is_direct && length < rest.size() && !is_summed_directly(rest[length]))
-      count += rest[length++].elements;
+    std::size_t tensor_count = 1;
+    std::size_t elements = rest.front().elements;
+    while (!is_direct && tensor_count < rest.size() && !is_summed_directly(rest[tensor_count]))
+      elements += rest[tensor_count++].elements;
 
     std::byte* total = is_direct ? static_cast<std::byte*>(rest.front().data)
-                                 : reserve_memory() + first * reduction_.wide_bytes();
-    co_await reducer_.run(reduction_, stack_.host_partials(), first, total, count);
-    for (const Tensor& tensor : rest.first(is_direct ? 0 : length)) {
+                                 : reserve_memory() + first_element * reduction_.wide_bytes();
+    co_await reducer_.run(reduction_, stack_.host_partials(), first_element, total, elements);
+    for (const Tensor& tensor : rest.first(is_direct ? 0 : tensor_count)) {
       reduction_.narrow(total, static_cast<std::byte*>(tensor.data), tensor.elements);
       total += tensor.elements * reduction_.wide_bytes();
     }
-    first += count;
-    rest = rest.subspan(length);
+    first_element += elements;
+    rest = rest.subspan(tensor_count);
   }
 }
 

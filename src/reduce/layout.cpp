@@ -21,6 +21,7 @@ SumLayout::SumLayout(std::span<const GradientForm> forms, Packing packing)
 void SumLayout::use_reverse_order() {
   std::iota(ready_order_.rbegin(), ready_order_.rend(), 0);
   lay_out();
+  // With equal keys, this only moves the tensors of float64 to the end.
   sort_by(std::vector<std::uint32_t>(size()));
 }
 
@@ -72,7 +73,11 @@ void SumLayout::lay_out() {
       tensors_[tensor].total_offset = total_bytes_ + tensors_[tensor].first * size_of(dtype);
       memory_order_.push_back(tensor);
     }
-    buckets_.push_back({dtype, partial_bytes_, total_bytes_, 0, elements});
+    buckets_.push_back({.dtype = dtype,
+                        .bucket_offset = partial_bytes_,
+                        .total_offset = total_bytes_,
+                        .first = 0,
+                        .elements = elements});
     bucket_ends_.push_back(memory_order_.size());
     partial_bytes_ += padded(elements) * size_of(wide_type_of(dtype));
     total_bytes_ += padded(elements) * size_of(dtype);

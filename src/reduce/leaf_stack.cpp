@@ -10,7 +10,7 @@ namespace distinit::detail {
 LeafStack::LeafStack(const SumLayout& layout, int leaves, LeafSpan own, InTotals in_totals)
     : layout_(&layout),
       leaves_(leaves),
-      own_(own),
+      own_leaves_(own),
       in_totals_(in_totals),
       final_subtrees_(subtrees_of(own, leaves)) {
   if (final_subtrees_.empty()) return;
@@ -59,7 +59,7 @@ const Merge& LeafStack::host_merge_for(int leaf) {
 void LeafStack::find_partials(int leaf, const SumLayout::Range& range, Merge& merge) const {
   // Find the subtree that ends with this leaf, which becomes the top of the stack.
   std::size_t depth = 0;
-  LeafSpan top = first_subtree_of({own_.first, leaf + 1}, leaves_);
+  LeafSpan top = first_subtree_of({own_leaves_.first, leaf + 1}, leaves_);
   for (; top.last <= leaf; ++depth) top = first_subtree_of({top.last, leaf + 1}, leaves_);
 
   merge.result = partial_of(range, top, depth);
@@ -90,7 +90,7 @@ Partial LeafStack::partial_of(const SumLayout::Range& range, LeafSpan subtree,
   // A 16-bit leaf stays narrow only if no later leaf is added to it, which would happen in place.
   const bool is_narrow = wide_type_of(range.dtype) != range.dtype && subtree.size() == 1 &&
                          std::ranges::count(final_subtrees_, subtree) > 0;
-  const bool is_last = subtree.last == own_.last;
+  const bool is_last = subtree.last == own_leaves_.last;
   if ((is_last && last_fits_totals(range.dtype)) || (in_totals_ == InTotals::first && depth == 0))
     return {totals_ + range.total_offset, subtree, is_narrow};
 

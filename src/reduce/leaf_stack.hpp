@@ -62,7 +62,7 @@ class LeafStack {
 
   const SumLayout* layout_;
   int leaves_;
-  LeafSpan own_;
+  LeafSpan own_leaves_;
   InTotals in_totals_;
   /// The subtrees that are on the stack after the last leaf.
   std::vector<LeafSpan> final_subtrees_;

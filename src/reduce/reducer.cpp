@@ -11,9 +11,10 @@
 namespace distinit::detail {
 namespace {
 
-/// Over TCP, MPI sends a message of up to 64 KiB at once. For a longer one it first waits for an
+/// Over TCP, MPI sends a message of up to 64 KiB eagerly. For a longer one it first waits for an
 /// answer, which queues behind the data that comes the other way, and the network stands idle.
 constexpr std::size_t longest_message_bytes = std::size_t{60} << 10U;
+/// The most pieces that are in flight on one hop.
 constexpr std::size_t widest_window = 8;
 
 /// Within one host, a piece should stay in the cache. Between hosts, each rank's part of a piece
@@ -59,8 +60,8 @@ class Reducer::Pipeline {
         offset_(offset),
         total_(total),
         count_(count),
-        longest_(std::min(reducer.piece_bytes_ / element_bytes_, count)),
-        pieces_((count + longest_ - 1) / longest_),
+        piece_elements_(std::min(reducer.piece_bytes_ / element_bytes_, count)),
+        pieces_((count + piece_elements_ - 1) / piece_elements_),
         window_(std::min(reducer.window_, pieces_)) {}
 
   Task run(const IsReady* is_ready) {
@@ -78,7 +79,7 @@ class Reducer::Pipeline {
       start_transfers(round);
       started[round % window_] = transfers.started();
       if (shared_ != nullptr) {
-        trade_in_shared_memory(piece_at(round, 0), piece_at(round, last_delay));
+        trade_in_shared_memory(piece_at(round, /*delay=*/0), piece_at(round, last_delay));
         co_await until(
             [&] { return shared_->have_published(members.front().peer, members.back().peer + 1); });
       }
@@ -110,8 +111,8 @@ class Reducer::Pipeline {
   /// The piece that entered the pipeline `delay` rounds before `round`, if there is one.
   [[nodiscard]] std::optional<Piece> piece_at(std::size_t round, std::size_t delay) const {
     if (round < delay || round - delay >= pieces_) return std::nullopt;
-    const std::size_t offset = (round - delay) * longest_;
-    return Piece{offset, std::min(longest_, count_ - offset), (round - delay) % window_};
+    const std::size_t offset = (round - delay) * piece_elements_;
+    return Piece{offset, std::min(piece_elements_, count_ - offset), (round - delay) % window_};
   }
 
   /// The piece that ends its first `hops` in this round.
@@ -121,7 +122,7 @@ class Reducer::Pipeline {
 
   /// Whether this round's new piece has been written. If not, MPI advances the earlier pieces.
   [[nodiscard]] bool has_input(const IsReady& is_ready, std::size_t round) {
-    const std::size_t end = offset_ + std::min(count_, (round + 1) * longest_);
+    const std::size_t end = offset_ + std::min(count_, (round + 1) * piece_elements_);
     if (is_ready(end * element_bytes_)) return true;
     static_cast<void>(channel_.transfers().test());
     return false;
@@ -157,8 +158,9 @@ class Reducer::Pipeline {
   /// holds the part that this rank owns. Returns where `part` starts in row number `row`.
   std::byte* cell(Buffer& table, std::size_t rows, int row, const Stage& stage, Part part,
                   Piece piece) {
-    // Rounding can make a part of the last, shorter piece slightly longer than usual.
-    const std::size_t width = (stage.owned.size(longest_) + 2) * element_bytes_;
+    // Rounding can make a part of the last, shorter piece slightly longer than usual, so a row has
+    // two spare elements.
+    const std::size_t width = (stage.owned.size(piece_elements_) + 2) * element_bytes_;
     return table.room_for<std::byte>(window_ * rows * width) + (piece.buffer * rows + row) * width +
            (start_of(part, piece) - start_of(stage.owned, piece));
   }
@@ -198,6 +200,7 @@ class Reducer::Pipeline {
                    [&](auto message) { channel_.receive(peer, tag, message); });
   }
 
+  /// Each stage has two tags: an even one for its partials, and an odd one for its totals.
   void send_partials(std::size_t stage, Piece piece) {
     const auto tag = static_cast<int>(2 * stage);
     for (const Transfer& from : stages_[stage].receives) {
@@ -230,10 +233,11 @@ class Reducer::Pipeline {
   /// owner writes the total over the first partial. Each cache line then just moves back and forth
   /// between two cores, which is cheaper than invalidating a shared copy.
   [[nodiscard]] std::byte* slot(int holder, int owner, int partial) const {
-    const std::vector<Transfer>& group = stages_.front().receives;
+    const std::vector<Transfer>& members = stages_.front().receives;
+    // Two spare cache lines cover the rounding of this division, and of the parts' bounds.
     const std::size_t width =
-        (reducer_.piece_bytes_ / group.size() / cache_line_bytes + 2) * cache_line_bytes;
-    const std::size_t index = partial * group.size() + (owner - group.front().peer);
+        (reducer_.piece_bytes_ / members.size() / cache_line_bytes + 2) * cache_line_bytes;
+    const std::size_t index = partial * members.size() + (owner - members.front().peer);
     return shared_->outbox(holder) + index * width;
   }
 
@@ -246,12 +250,12 @@ class Reducer::Pipeline {
     for (const Transfer& to : stages_.front().sends) {
       if (to.peer == self) continue;
       const int partials = forwards ? to.input_count : 0;
-      trade_between_cores(
-          slot(self, to.peer, 0),
-          backwards ? total_of(to.part, *backwards) : std::span<std::byte>(),
-          partials > 0 ? held(0, 0, to.part, *forwards) : std::span<const std::byte>());
+      trade_between_cores(slot(self, to.peer, /*partial=*/0),
+                          backwards ? total_of(to.part, *backwards) : std::span<std::byte>(),
+                          partials > 0 ? held(/*stage=*/0, /*partial=*/0, to.part, *forwards)
+                                       : std::span<const std::byte>());
       for (int i = 1; i < partials; ++i)
-        copy_between_cores(held(0, i, to.part, *forwards), slot(self, to.peer, i));
+        copy_between_cores(held(/*stage=*/0, i, to.part, *forwards), slot(self, to.peer, i));
     }
     shared_->publish_outbox();
   }
@@ -268,7 +272,7 @@ class Reducer::Pipeline {
     const int self = channel_.rank();
     for (const Transfer& to : stages_.front().receives) {
       if (to.peer == self || to.peer == holder_served_by_addition()) continue;
-      copy_between_cores(total_of(to.part, piece), slot(to.peer, self, 0));
+      copy_between_cores(total_of(to.part, piece), slot(to.peer, self, /*partial=*/0));
     }
   }
 
@@ -294,7 +298,8 @@ class Reducer::Pipeline {
         inputs[from.first_input + i] = input_of(index, from, i, piece);
     }
     const int holder = holder_served_by_addition();
-    std::byte* const copy = holder == channel_.rank() ? nullptr : slot(holder, channel_.rank(), 0);
+    std::byte* const copy =
+        holder == channel_.rank() ? nullptr : slot(holder, channel_.rank(), /*partial=*/0);
     for (int partial = 0; const Addition& addition : stage.additions) {
       reduction_.reduce(inputs.subspan(addition.first_input, addition.merges.size()),
                         addition.merges, made(index, partial++, stage.owned, piece),
@@ -313,7 +318,7 @@ class Reducer::Pipeline {
   std::byte* total_;
   std::size_t count_;
   /// The length of every piece but the last.
-  std::size_t longest_;
+  std::size_t piece_elements_;
   std::size_t pieces_;
   /// How many pieces are in flight on each hop that MPI carries.
   std::size_t window_;

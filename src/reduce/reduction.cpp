@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "reduce/summable.hpp"
 #include "reduce/tree.hpp"
 #include "support/cache_line.hpp"
 #include "support/copies.hpp"
@@ -47,6 +48,7 @@ void add_range(std::span<const std::byte* const> inputs, W* sum, W* copy, std::s
   if (inputs.size() == 2) return chain_of(0, 1);
   if (inputs.size() == 3) return chain_of(0, 1, 2);
   if (inputs.size() == 4) return chain_of(0, 1, 2, 3);
+  // With one input there is nothing to add. For a wide type, this copies and makes NaNs canonical.
   narrow_each<W>(input(0), sum + first, last - first);
   if (copy != nullptr) narrow_each<W>(sum + first, copy + first, last - first);
 }
@@ -59,7 +61,7 @@ void add_chain(std::span<const std::byte* const> inputs, std::byte* sum, std::si
   auto* const values = reinterpret_cast<W*>(sum);
   // The second range starts on a cache line, so that no vector store spans two lines.
   const std::size_t head = values_before_line(values, count);
-  add_range(inputs, values, reinterpret_cast<W*>(copy), 0, head);
+  add_range(inputs, values, reinterpret_cast<W*>(copy), /*first=*/0, head);
   add_range(inputs, values, reinterpret_cast<W*>(copy), head, count);
 }
 
@@ -68,14 +70,14 @@ void combine_pair(const std::byte* lower, const std::byte* upper, std::byte* res
                   std::size_t bytes) {
   if constexpr (Kind == Op::sum && std::floating_point<T>) {
     const std::array inputs{lower, upper};
-    add_chain<T>(inputs, result, bytes / sizeof(T), nullptr);
+    add_chain<T>(inputs, result, bytes / sizeof(T), /*copy=*/nullptr);
   } else {
     const auto* const first = reinterpret_cast<const T*>(lower);
     const auto* const second = reinterpret_cast<const T*>(upper);
-    auto* const both = reinterpret_cast<T*>(result);
+    auto* const output = reinterpret_cast<T*>(result);
     DISTINIT_INDEPENDENT_ITERATIONS
     for (std::size_t i = 0; i < bytes / sizeof(T); ++i)
-      both[i] = combined<Kind>(first[i], second[i]);
+      output[i] = combined<Kind>(first[i], second[i]);
   }
 }
 
@@ -98,7 +100,8 @@ constexpr std::size_t block_bytes = 1024;
 void reduce_block(Combine combine, std::span<const std::byte* const> inputs,
                   std::span<const std::uint8_t> merges, std::size_t offset,
                   std::span<std::byte> result) {
-  alignas(64) std::array<std::array<std::byte, block_bytes>, deepest_stack> intermediate;
+  alignas(cache_line_bytes) std::array<std::array<std::byte, block_bytes>, deepest_stack>
+      intermediate;
   std::array<const std::byte*, deepest_stack> stack;
   std::size_t depth = 0;
   for (std::size_t input = 0; input < inputs.size(); ++input) {
@@ -123,7 +126,7 @@ std::string_view name_of(Op op) {
 Reduction::Reduction(DType dtype, Op op)
     : dtype_(dtype),
       element_bytes_(size_of(dtype)),
-      is_float_sum_(op == Op::sum && dtype >= DType::float16),
+      is_float_sum_(op == Op::sum && is_summable(dtype)),
       combine_(combine_for(dtype, op)) {}
 
 void Reduction::reduce(std::span<const std::byte* const> inputs,
@@ -131,9 +134,10 @@ void Reduction::reduce(std::span<const std::byte* const> inputs,
                        std::byte* copy) const {
   const bool is_double = dtype_ == DType::float64;
   // A short chain a + (b + (c + d)) of floats has a kernel that needs no intermediate results.
+  // A single input of floats takes it too, whatever the operation, so that NaNs become canonical.
   const bool is_chain = merges[inputs.size() - 1] + 1U == inputs.size();
   if (is_chain && inputs.size() <= longest_chain &&
-      (is_float_sum_ || (inputs.size() == 1 && dtype_ >= DType::float16))) {
+      (is_float_sum_ || (inputs.size() == 1 && is_summable(dtype_)))) {
     return (is_double ? add_chain<double> : add_chain<float>)(inputs, result, count, copy);
   }
 

@@ -45,13 +45,14 @@ class Merger {
   /// The groups after the next stage. That is a single group, unless merging in sets costs no extra
   /// bytes, which needs equally large groups and sets that each make up one subtree.
   [[nodiscard]] Bounds next_bounds() const {
-    const int fan = std::min(groups() & -groups(), widest_merge);
-    if (groups() <= widest_merge || fan == 1) return {0, ranks_};
+    // `n & -n` is the largest power of two that divides n.
+    const int groups_per_set = std::min(groups() & -groups(), widest_merge);
+    if (groups() <= widest_merge || groups_per_set == 1) return {0, ranks_};
     for (int group = 0; group <= groups(); ++group) {
       if (bounds_[group] != std::int64_t{group} * bounds_[1]) return {0, ranks_};
     }
     Bounds merged{0};
-    for (int group = fan; group <= groups(); group += fan) {
+    for (int group = groups_per_set; group <= groups(); group += groups_per_set) {
       if (partials_of(merged.back(), bounds_[group]).size() > 1) return {0, ranks_};
       merged.push_back(bounds_[group]);
     }
@@ -86,8 +87,10 @@ class Merger {
     for (const int group : {0, 1}) {
       const int peer = holders_[group * half + place % half];
       stage.inputs.push_back(partials_of(bounds_[group], bounds_[group + 1]).front());
-      stage.sends.push_back({peer, stage.held, place / half, 1});
-      stage.receives.push_back({peer, stage.held, group, 1});
+      stage.sends.push_back(
+          {.peer = peer, .part = stage.held, .first_input = place / half, .input_count = 1});
+      stage.receives.push_back(
+          {.peer = peer, .part = stage.held, .first_input = group, .input_count = 1});
     }
     stage.additions = additions_of(stage.inputs, leaves_);
     return stage;
@@ -115,17 +118,17 @@ class Merger {
       owners[first + index] = middles[index].second;
   }
 
-  /// `peers` hold equal parts, in that order. Appends a copy of `like` for each peer whose part
-  /// overlaps `part`.
-  static void add_overlaps(Part part, std::span<const int> peers, Transfer like,
+  /// `peers` hold equal parts, in that order. Appends a copy of `prototype` for each peer whose
+  /// part overlaps `part`.
+  static void add_overlaps(Part part, std::span<const int> peers, Transfer prototype,
                            std::vector<Transfer>& transfers) {
     const auto count = static_cast<int>(peers.size());
     for (int index = part_at(part.from, count); index < count; ++index) {
       const Part theirs = nth_part(index, count);
       if (theirs.from >= part.to) break;
-      like.peer = peers[index];
-      like.part = {std::max(part.from, theirs.from), std::min(part.to, theirs.to)};
-      transfers.push_back(like);
+      prototype.peer = peers[index];
+      prototype.part = {std::max(part.from, theirs.from), std::min(part.to, theirs.to)};
+      transfers.push_back(prototype);
     }
   }
 
@@ -142,14 +145,14 @@ class Merger {
     for (auto group = std::ranges::lower_bound(bounds_, first); *group < last; ++group) {
       const auto holders = std::span(holders_).subspan(group[0], group[1] - group[0]);
       const std::vector<LeafSpan> partials = partials_of(group[0], group[1]);
-      const Transfer like{.part = {},
-                          .first_input = static_cast<int>(stage.inputs.size()),
-                          .input_count = static_cast<int>(partials.size())};
+      const Transfer prototype{.part = {},
+                               .first_input = static_cast<int>(stage.inputs.size()),
+                               .input_count = static_cast<int>(partials.size())};
       stage.inputs.insert(stage.inputs.end(), partials.begin(), partials.end());
-      add_overlaps(stage.owned, holders, like, stage.receives);
+      add_overlaps(stage.owned, holders, prototype, stage.receives);
       if (rank >= group[0] && rank < group[1]) {
         stage.held = part_of(rank, holders);
-        add_overlaps(stage.held, owners, like, stage.sends);
+        add_overlaps(stage.held, owners, prototype, stage.sends);
       }
     }
     stage.additions = additions_of(stage.inputs, leaves_);

@@ -8,14 +8,13 @@
 #include "reduce/tree.hpp"
 
 // The schedule of an allreduce: which rank sends which partial sum to whom. It is a pure function
-// of the layout, and the same schedule runs over MPI, shared memory and NCCL.
-//
-// A buffer is summed one piece at a time. At first each rank is a group of its own, and holds the
-// whole piece of its partial sums. In each stage, neighbouring groups merge, as in a
-// reduce-scatter: the piece is divided among the ranks of the merged group, and each rank receives
-// all partial sums for its part and adds them. After the last stage, each rank has the total of one
-// part. The stages then run backwards, as in an allgather, until every rank has the total of the
-// whole piece.
+// of the layout, and the same schedule runs over MPI, shared memory and NCCL. A buffer is summed
+// one piece at a time. A "group" here is a set of consecutive ranks, and not a `Group`. At first
+// each rank is a group of its own, and holds the whole piece of its partial sums. In each stage,
+// neighbouring groups merge, as in a reduce-scatter: the piece is divided among the ranks of the
+// merged group, and each rank receives all partial sums for its part and adds them. After the last
+// stage, each rank has the total of one part. The stages then run backwards, as in an allgather,
+// until every rank has the total of the whole piece.
 
 namespace distinit::detail {
 

@@ -7,6 +7,12 @@
 
 namespace distinit::detail {
 
+/// Whether `dtype` is one of the four floating-point types, as `Summable` says of a C++ type.
+[[nodiscard]] constexpr bool is_summable(DType dtype) {
+  return dtype == DType::float16 || dtype == DType::bfloat16 || dtype == DType::float32 ||
+         dtype == DType::float64;
+}
+
 [[noreturn]] inline void refuse_to_sum(std::string_view type) {
   fail_input("cannot sum {}; use float16, bfloat16, float32 or float64", type);
 }

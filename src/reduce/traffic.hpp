@@ -14,23 +14,24 @@ struct Traffic {
   double received = 0;
 };
 
-/// Counts the partial sums and the returning totals, for each peer for which `counts(peer)` is
+/// Counts the partial sums and the returning totals, for each peer for which `is_counted(peer)` is
 /// true.
-[[nodiscard]] Traffic traffic_of(std::span<const Stage> stages, const auto& counts) {
-  const auto length = [&](const Transfer& transfer) {
-    const std::uint64_t part = counts(transfer.peer) ? transfer.part.to - transfer.part.from : 0;
+[[nodiscard]] Traffic traffic_of(std::span<const Stage> stages, const auto& is_counted) {
+  const auto share_of_buffer = [&](const Transfer& transfer) {
+    const std::uint64_t part =
+        is_counted(transfer.peer) ? transfer.part.to - transfer.part.from : 0;
     return static_cast<double>(part) / Part::whole;
   };
   Traffic traffic;
   for (const Stage& stage : stages) {
     const int totals = stage.is_swap ? 0 : 1;
     for (const Transfer& to : stage.sends) {
-      traffic.sent += length(to) * to.input_count;
-      traffic.received += length(to) * totals;
+      traffic.sent += share_of_buffer(to) * to.input_count;
+      traffic.received += share_of_buffer(to) * totals;
     }
     for (const Transfer& from : stage.receives) {
-      traffic.received += length(from) * from.input_count;
-      traffic.sent += length(from) * totals;
+      traffic.received += share_of_buffer(from) * from.input_count;
+      traffic.sent += share_of_buffer(from) * totals;
     }
   }
   return traffic;

@@ -64,16 +64,16 @@ void require_same_roles(const Group& group, const StepTable& table,
   allreduce(group, std::span(&first, 1), Op::min, "modules");
   if (first == SIZE_MAX) return;
 
-  std::string side = "there is no further trained parameter";
+  std::string own_entry = "there is no further trained parameter";
   if (first < indices.size()) {
     const TableEntry& entry = table[indices[first]];
-    side = fmt::format("{} is {} and {}", entry.title(), entry.form(),
-                       entry.is_trainable ? "requires a gradient" : "frozen");
+    own_entry = fmt::format("{} is {} and {}", entry.title(), entry.form(),
+                            entry.is_trainable ? "requires a gradient" : "frozen");
   }
   channel_of(group).fail_with_list(
       ErrorKind::mismatch,
       fmt::format("the ranks' modules differ at step {}; make each change on all ranks", step),
-      side);
+      own_entry);
 }
 
 }  // namespace
@@ -101,18 +101,18 @@ void compare_replicas(const Group& group, const StepTable& table,
     return theirs != reference.end() && theirs->second.form == summary.form &&
            theirs->second.values != summary.values;
   });
-  const std::string list = channel_of(group).list_by_rank(
+  const std::string differences = channel_of(group).list_by_rank(
       differing == own.end()
           ? ""
           : fmt::format("{} differs from rank {}'s", table[differing - own.begin()].title(),
                         channel_of(group).host_map().job_rank(0)));
-  if (list.empty()) return;
+  if (differences.empty()) return;
   refuse_if_strict(
       group, "replicas",
       fmt::format("the ranks hold different values at step {}. Call broadcast_parameters after "
                   "making or changing the module, and update it between steps, alike on all "
                   "ranks\n  {}",
-                  step, list),
+                  step, differences),
       FoundBy::all_ranks, ErrorKind::divergence);
 }
 
@@ -145,18 +145,19 @@ void copy_from_rank_zero(const Group& group, const StepTable& table, TensorValue
     extremes.insert(extremes.end(), {hash, ~hash});
   allreduce(group, extremes, Op::max, "tensors that micro-batches wrote");
   std::vector<std::size_t> differing;
+  constexpr std::size_t most_names = 3;
   std::string label = "what micro-batch 0 wrote to";
   for (std::size_t position = 0; position < tensors.size(); ++position) {
     if (extremes[2 * position] == ~extremes[2 * position + 1]) continue;
     differing.push_back(tensors[position]);
-    if (differing.size() <= 3) label += " " + in_quotes(table[tensors[position]].name);
+    if (differing.size() <= most_names) label += " " + in_quotes(table[tensors[position]].name);
   }
   if (differing.empty()) return;
 
   std::vector<std::byte> bytes = group.rank() == 0
                                      ? values.read_packed(differing)
                                      : std::vector<std::byte>(values.packed_size(differing));
-  broadcast(group, bytes, 0, label);
+  broadcast(group, bytes, /*root=*/0, label);
   if (group.rank() != 0) values.write_packed(differing, bytes);
 }
 

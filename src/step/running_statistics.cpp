@@ -17,6 +17,8 @@ namespace {
 
 /// A record has this instead of a count of calls if the program wrote the statistics itself.
 constexpr std::int64_t overwritten = -1;
+/// Each layer has a mean, a variance and a batch count, in this order.
+constexpr std::size_t tensors_per_layer = 3;
 
 /// Returns the path of a tensor's layer, such as "a.b" for "a.b.weight".
 std::string_view owner_of(std::string_view name) {
@@ -57,12 +59,12 @@ template <class T>
 void add_updates(std::span<std::byte> values, std::span<const std::byte* const> records,
                  std::span<const double> weights) {
   for (std::size_t index = 0; index < values.size() / sizeof(T); ++index) {
-    const auto first = static_cast<double>(element_at<T>(values.data(), index));
-    double total = first;
+    const auto at_start = static_cast<double>(element_at<T>(values.data(), index));
+    double total = at_start;
     for (std::size_t record = 0; record < records.size(); ++record) {
       const auto value = static_cast<double>(element_at<T>(records[record], index));
       // An infinity that stays the same has not changed.
-      total += (value == first ? 0 : value - first) * weights[record];
+      total += (value == at_start ? 0 : value - at_start) * weights[record];
     }
     T result;
     if constexpr (Summable<T>) {
@@ -130,10 +132,11 @@ void RunningStatistics::apply(std::string_view records) {
     std::vector<std::int64_t> calls;
     for (const std::byte* const place : places_at(at_start_.size()))
       calls.push_back(element_at<std::int64_t>(place, layer));
-    const std::size_t mean = 3 * layer;
+    const std::size_t mean = tensors_per_layer * layer;
     // If the layer was overwritten or never ran, it takes micro-batch 0's values.
     if (std::ranges::min(calls) == overwritten || std::ranges::max(calls) == 0) {
-      std::copy_n(places_at(offsets_[mean]).front(), offsets_[mean + 3] - offsets_[mean],
+      std::copy_n(places_at(offsets_[mean]).front(),
+                  offsets_[mean + tensors_per_layer] - offsets_[mean],
                   result.data() + offsets_[mean]);
       continue;
     }
@@ -141,6 +144,7 @@ void RunningStatistics::apply(std::string_view records) {
         weights_of(layers[layer], batch_count(layer, at_start_.data()), calls);
     update(mean, weights);
     update(mean + 1, weights);
+    // The batch count grows by every micro-batch's increase in full.
     update(mean + 2, std::vector(calls.size(), 1.0));
   }
   if (result != at_start_) values_.write_packed(tensors_, result);
@@ -170,7 +174,7 @@ std::vector<bool> RunningStatistics::layers_among_changed_parameters(TensorIndic
 }
 
 std::int64_t RunningStatistics::batch_count(std::size_t layer, const std::byte* values) const {
-  const std::size_t position = 3 * layer + 2;
+  const std::size_t position = tensors_per_layer * layer + 2;
   return with_element_type(
       table_[tensors_[position]].dtype.value_or(DType::uint8), [&]<class T>(T /*type*/) {
         return static_cast<std::int64_t>(element_at<T>(values + offsets_[position], 0));

@@ -1,6 +1,6 @@
 // The state machine of a training step, which LibTorch and Python share. `Driver` runs a rank's
 // micro-batches through the framework's `StepModel`, and hands their gradients to the reducer. It
-// undoes what each micro-batch writes to the model. At the end, the ranks exchange one report,
+// undoes what each micro-batch writes to the model. At the end, the ranks exchange their reports,
 // check that they agree, and all take the summed gradients and micro-batch 0's writes.
 
 #include <fmt/format.h>
@@ -193,8 +193,8 @@ class Driver final : public StepDriver {
     return hardware ? hardware->describe() : "";
   }
 
-  /// Collective. This is the step's only exchange besides the sum. All ranks throw if the step
-  /// would be wrong.
+  /// Collective. Exchanges the ranks' reports, which carry all checks of the model in one message.
+  /// All ranks throw if the step would be wrong.
   std::vector<StepReport> exchange_and_check(std::int64_t step, std::string_view results) {
     model_.check_settings();
     std::string failure = table_.irreversible_change(model_.peek_table(), step);

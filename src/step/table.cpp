@@ -9,6 +9,7 @@
 #include <numeric>
 #include <unordered_map>
 
+#include "reduce/summable.hpp"
 #include "support/fail.hpp"
 #include "support/mix.hpp"
 #include "support/text.hpp"
@@ -21,8 +22,7 @@ std::string title_of(const TensorInfo& tensor) {
 }
 
 bool has_summable_type(const TensorInfo& tensor) {
-  return tensor.dtype == DType::float16 || tensor.dtype == DType::bfloat16 ||
-         tensor.dtype == DType::float32 || tensor.dtype == DType::float64;
+  return tensor.dtype && is_summable(*tensor.dtype);
 }
 
 bool has_same_form(const TensorInfo& one, const TensorInfo& other) {

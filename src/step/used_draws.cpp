@@ -73,22 +73,22 @@ void refuse_repeated_draws(const Group& group, std::int64_t step) {
 }  // namespace
 
 void UsedDraws::require_unused(const DrawPosition& draws, std::int64_t step) const {
-  bool is_used = LatestSeeding::of(group_).has(draws, 0, micro_batches_);
-  if (const auto runs = runs_.find(draws.sequence); runs != runs_.end()) {
-    const auto after = runs->second.upper_bound(draws.index);
-    is_used |= after != runs->second.begin() && std::prev(after)->second >= draws.index;
+  bool is_used = LatestSeeding::of(group_).has(draws, /*first=*/0, micro_batches_);
+  if (const auto ranges = used_ranges_.find(draws.sequence); ranges != used_ranges_.end()) {
+    const auto after = ranges->second.upper_bound(draws.index);
+    is_used |= after != ranges->second.begin() && std::prev(after)->second >= draws.index;
   }
   if (is_used) refuse_repeated_draws(group_, step);
 }
 
 void UsedDraws::note(const DrawPosition& draws) {
   LatestSeeding::of(group_).add_step(draws, micro_batches_);
-  auto& runs = runs_[draws.sequence];
-  const auto after = runs.upper_bound(draws.index);
-  if (after != runs.begin() && std::prev(after)->second >= draws.index - 1) {
+  auto& ranges = used_ranges_[draws.sequence];
+  const auto after = ranges.upper_bound(draws.index);
+  if (after != ranges.begin() && std::prev(after)->second >= draws.index - 1) {
     std::prev(after)->second = std::max(std::prev(after)->second, draws.index);
   } else {
-    runs[draws.index] = draws.index;
+    ranges[draws.index] = draws.index;
   }
 }
 

@@ -22,9 +22,9 @@ class UsedDraws {
  private:
   Group group_;
   int micro_batches_;
-  /// The used indices of each sequence, as runs of consecutive ones. A run maps its first index to
-  /// its last.
-  std::map<std::string, std::map<std::int64_t, std::int64_t>> runs_;
+  /// The used indices of each sequence, as ranges of consecutive ones. A range maps its first index
+  /// to its last.
+  std::map<std::string, std::map<std::int64_t, std::int64_t>> used_ranges_;
 };
 
 }  // namespace distinit::detail

@@ -63,10 +63,11 @@ void TensorValues::reserve(ValueCopy& copy, std::size_t tensor, bool stays_on_de
   if (copy.memory && copy.bytes == bytes && copy.is_on_gpu == is_on_gpu) return;
   copy = {};
   if (is_on_gpu) {
-    copy = {model_.allocate(bytes, /*for_sum=*/false), bytes, true};
+    copy = {.memory = model_.allocate(bytes, /*for_sum=*/false), .bytes = bytes, .is_on_gpu = true};
   } else {
     const auto buffer = std::make_shared<Buffer>();
-    copy = {{buffer, buffer->room_for<std::byte>(bytes)}, bytes, false};
+    copy = {
+        .memory = {buffer, buffer->room_for<std::byte>(bytes)}, .bytes = bytes, .is_on_gpu = false};
   }
 }
 
@@ -125,7 +126,7 @@ std::vector<TensorAddress> TensorValues::places_in(std::byte* bytes, TensorIndic
   std::vector<TensorAddress> places;
   places.reserve(tensors.size());
   for (const std::size_t index : tensors) {
-    places.push_back({bytes, false});
+    places.push_back({.data = bytes, .is_on_gpu = false});
     bytes += table_[index].bytes;
   }
   return places;

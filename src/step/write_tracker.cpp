@@ -14,7 +14,7 @@
 namespace distinit::detail {
 namespace {
 
-/// Trained parameters are all tracked if they take no more than this together.
+/// Trained parameters are all tracked if they take at most this many bytes together.
 constexpr std::size_t small_model_bytes = std::size_t{4} << 20U;
 /// Buffers and frozen parameters are tracked up to the size of the trained ones, and this much
 /// more.
@@ -27,8 +27,8 @@ WriteTracker::WriteTracker(const Group& group, int micro_batches, StepModel& mod
     : model_(model),
       table_(table),
       values_(values),
-      first_own_(*leaves_of(group, micro_batches).begin()),
-      has_several_own_(leaves_of(group, micro_batches).size() > 1),
+      first_micro_batch_(*leaves_of(group, micro_batches).begin()),
+      this_rank_has_several_(leaves_of(group, micro_batches).size() > 1),
       any_rank_has_several_(micro_batches > group.size()),
       rank_(group.rank()),
       ranks_(group.size()) {}
@@ -43,7 +43,7 @@ void WriteTracker::begin_step() {
     if (entry.bytes == 0) continue;
     const bool is_tracked = !entry.is_running_statistic && (is_permanent[index] || entry.is_new);
     (is_tracked ? tracked_ : untracked_).push_back(index);
-    if (is_tracked && (is_permanent[index] || has_several_own_)) copied.push_back(index);
+    if (is_tracked && (is_permanent[index] || this_rank_has_several_)) copied.push_back(index);
   }
   hashes_.assign(table_.size(), 0);
   is_written_.assign(table_.size(), false);
@@ -61,11 +61,11 @@ void WriteTracker::begin_step() {
 std::vector<std::size_t> WriteTracker::end_micro_batch(int index) {
   const std::vector<std::size_t> written = changed_among(tracked_);
   for (const std::size_t tensor : written) is_written_[tensor] = true;
-  const bool is_first = index == first_own_;
+  const bool is_first = index == first_micro_batch_;
   auto [assignments, changed] = model_.undo_assignments(written, /*keeps_values=*/is_first);
   if (index == 0) assignments_ = std::move(assignments);
   changed.insert(changed.end(), written.begin(), written.end());
-  if (!has_several_own_) return changed;
+  if (!this_rank_has_several_) return changed;
 
   if (is_first) {
     written_by_first_ = written;

@@ -19,7 +19,8 @@ namespace distinit::detail {
 ///
 /// A copy of the whole model in every step would cost too much, so only some tensors are tracked. A
 /// tracked tensor has a copy, and is hashed after each micro-batch. Any other tensor is hashed only
-/// at the ends of a step, and a write to it is an error. All ranks track the same tensors:
+/// at the start and the end of a step, and a write to it is an error. All ranks track the same
+/// tensors:
 ///
 /// - every tensor in its first step, and from then on each one that a micro-batch has written;
 /// - buffers and frozen parameters, smallest first, up to a budget that an EMA teacher fits into;
@@ -72,8 +73,8 @@ class WriteTracker {
   const StepTable& table_;
   TensorValues& values_;
   // This rank's first micro-batch, and whether this rank or any rank has more than one.
-  int first_own_;
-  bool has_several_own_;
+  int first_micro_batch_;
+  bool this_rank_has_several_;
   bool any_rank_has_several_;
   int rank_;
   int ranks_;

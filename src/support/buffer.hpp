@@ -33,12 +33,13 @@ class Buffer {
   };
 
   void grow(std::size_t bytes) {
-    constexpr std::size_t huge_page = std::size_t{2} << 20U;
-    const bool is_large = bytes >= 2 * huge_page;
+    constexpr std::size_t huge_page_bytes = std::size_t{2} << 20U;
+    const bool is_large = bytes >= 2 * huge_page_bytes;
     memory_.reset();
     bytes_ = 0;
     void* memory = nullptr;
-    if (posix_memalign(&memory, is_large ? huge_page : 64, bytes) != 0) throw std::bad_alloc();
+    if (posix_memalign(&memory, is_large ? huge_page_bytes : 64, bytes) != 0)
+      throw std::bad_alloc();
     if (is_large) madvise(memory, bytes, MADV_HUGEPAGE);
     memory_.reset(memory);
     bytes_ = bytes;

@@ -11,7 +11,7 @@ namespace distinit::detail {
 inline constexpr std::size_t largest_cached_bytes = std::size_t{8} << 20U;
 
 /// Copies to or from memory that another core has used last. On such memory, memcpy's string
-/// instructions take several times as long as a loop of vector moves.
+/// instructions take several times as long as this loop of ordinary, cached vector moves.
 void copy_between_cores(std::span<const std::byte> bytes, void* to);
 
 /// Copies the start of the shared `slot` to `taken`, and overwrites the slot with `given`. A single

@@ -10,8 +10,8 @@
 
 namespace distinit::detail {
 
-/// Random bits from the operating system. std::random_device would first probe the CPU, which is
-/// slow in a virtual machine.
+/// Random bits from the operating system, for a seed that the user has not given and for unique
+/// names. std::random_device would first probe the CPU, which is slow in a virtual machine.
 [[nodiscard]] inline std::uint64_t random_bits() {
   std::uint64_t bits = 0;
   if (getentropy(&bits, sizeof bits) != 0)

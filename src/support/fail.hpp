@@ -9,7 +9,8 @@
 
 #include "support/hidden.hpp"
 
-// The functions by which distinit throws its errors. Each adds this rank's name to the message.
+// distinit's internal error types, and the functions that throw an error on one rank. Each of
+// those functions adds this rank's name to the message.
 
 namespace distinit::detail {
 

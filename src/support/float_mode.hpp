@@ -4,7 +4,8 @@
 
 namespace distinit::detail {
 
-/// A thread's floating-point mode: its rounding, and whether it flushes subnormals to zero.
+/// A thread's floating-point mode: its rounding, and whether it flushes subnormals to zero. It
+/// affects the bits of a sum, so a sum keeps its caller's mode on whichever thread it runs.
 class FloatMode {
  public:
   /// Captures the calling thread's mode.

@@ -11,7 +11,7 @@
 
 namespace distinit::detail {
 
-/// Each thread that distinit starts calls this first. It blocks all signals, because the program's
+/// Call this first in a thread that distinit starts. It blocks all signals, because the program's
 /// signal handlers expect to run on the program's own threads.
 inline void begin_helper_thread() {
   sigset_t all_signals;

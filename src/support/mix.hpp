@@ -14,7 +14,7 @@ namespace distinit::detail {
   return word ^ (word >> 31U);
 }
 
-/// A hash that is the same in every process, unlike std::hash.
+/// A hash that is the same in every process, unlike std::hash, so ranks can compare texts by it.
 [[nodiscard]] std::uint64_t hash_of(std::string_view text, std::uint64_t seed = 0);
 
 }  // namespace distinit::detail

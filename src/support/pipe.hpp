@@ -8,8 +8,8 @@
 
 namespace distinit::detail {
 
-/// A pipe that collects the short output of another process without a temporary file. Neither end
-/// ever blocks, so output beyond the pipe's capacity is lost.
+/// A pipe that collects the short output of another process, such as Python's stack frames, without
+/// a temporary file. Neither end ever blocks, so output beyond the pipe's capacity is lost.
 class Pipe {
  public:
   Pipe() {

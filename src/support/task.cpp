@@ -8,13 +8,13 @@
 namespace distinit::detail {
 namespace {
 
-constexpr std::size_t frame_granule = 32;
+constexpr std::size_t granule_bytes = 32;
 
 /// Four lock-free slots for each frame size, which is counted in granules. The slots are shared by
 /// all threads, since a frame may be freed on another thread than the one that allocated it.
 std::array<std::array<std::atomic<void*>, 4>, 64> spare_frames{};
 
-std::size_t granules_of(std::size_t bytes) { return (bytes + frame_granule - 1) / frame_granule; }
+std::size_t granules_of(std::size_t bytes) { return (bytes + granule_bytes - 1) / granule_bytes; }
 
 }  // namespace
 
@@ -27,7 +27,7 @@ void* Task::promise_type::operator new(std::size_t bytes) {
       if (void* const frame = spare.exchange(nullptr)) return frame;
     }
   }
-  return ::operator new(granules * frame_granule);
+  return ::operator new(granules * granule_bytes);
 }
 
 void Task::promise_type::operator delete(void* frame, std::size_t bytes) noexcept {

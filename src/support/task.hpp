@@ -7,8 +7,8 @@
 
 namespace distinit::detail {
 
-/// What one poll has achieved.
-enum class Step { blocked, advanced, done };
+/// What one poll has achieved. `advanced` means that the work has moved on, but has not finished.
+enum class PollResult { blocked, advanced, done };
 
 /// A coroutine that runs only while it is polled. Each collective is written once, as sequential
 /// code that awaits other tasks or `until(condition)`. A blocking call, `Work::test` and the
@@ -25,24 +25,24 @@ class [[nodiscard]] Task {
     static void return_void() noexcept {}
     void unhandled_exception() noexcept { error = std::current_exception(); }
 
-    /// Frames are recycled, so that a steady step allocates nothing.
+    /// Frames are recycled, so that a repeated collective allocates nothing.
     static void* operator new(std::size_t bytes);  // NOLINT(misc-new-delete-overloads): sized.
     static void operator delete(void* frame, std::size_t bytes) noexcept;
 
     /// Polls what the task is waiting for.
-    Step (*poll)(void* awaiter) = nullptr;
+    PollResult (*poll)(void* awaiter) = nullptr;
     void* awaiter = nullptr;
     std::exception_ptr error;
   };
   using Handle = std::coroutine_handle<promise_type>;
 
-  /// Suspends a task until `Poll` returns `Step::done`.
+  /// Suspends a task until `Poll` returns `PollResult::done`.
   template <class Poll>
   class Awaiter {
    public:
     explicit Awaiter(Poll poll) : poll_(poll) {}
 
-    [[nodiscard]] bool await_ready() { return poll_() == Step::done; }
+    [[nodiscard]] bool await_ready() { return poll_() == PollResult::done; }
     void await_suspend(Handle task) noexcept {
       task.promise().awaiter = this;
       task.promise().poll = [](void* self) { return static_cast<Awaiter*>(self)->poll_(); };
@@ -65,13 +65,14 @@ class [[nodiscard]] Task {
 
   /// Runs the task until it would have to wait. Do not call this after the task is done or has
   /// thrown.
-  Step poll() {
+  PollResult poll() {
     const promise_type& promise = handle_.promise();
-    const Step awaited = promise.poll != nullptr ? promise.poll(promise.awaiter) : Step::done;
-    if (awaited != Step::done) return awaited;
+    const PollResult awaited =
+        promise.poll != nullptr ? promise.poll(promise.awaiter) : PollResult::done;
+    if (awaited != PollResult::done) return awaited;
     handle_.resume();
     if (promise.error) std::rethrow_exception(promise.error);
-    return handle_.done() ? Step::done : Step::advanced;
+    return handle_.done() ? PollResult::done : PollResult::advanced;
   }
 
   auto operator co_await() && noexcept {
@@ -88,7 +89,7 @@ class [[nodiscard]] Task {
 /// trivially destructible, since GCC 12 may destroy a lambda in such an expression twice.
 [[nodiscard]] auto until(auto is_ready) {
   static_assert(std::is_trivially_destructible_v<decltype(is_ready)>);
-  return Task::Awaiter([is_ready] { return is_ready() ? Step::done : Step::blocked; });
+  return Task::Awaiter([is_ready] { return is_ready() ? PollResult::done : PollResult::blocked; });
 }
 
 }  // namespace distinit::detail

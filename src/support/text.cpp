@@ -43,8 +43,8 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
 }
 
 std::string in_quotes(std::string_view text) {
-  constexpr std::size_t longest = 200;
-  std::size_t shown = std::min(text.size(), longest);
+  constexpr std::size_t most_bytes = 200;
+  std::size_t shown = std::min(text.size(), most_bytes);
   while (shown > 0 && shown < text.size() && continues_character(text[shown])) --shown;
 
   std::string result = "'";

@@ -95,9 +95,9 @@ void Comm::free() {
 
 void Comm::broadcast(std::string& text) const {
   auto length = static_cast<int>(text.size());
-  MPI_Bcast(&length, 1, MPI_INT, 0, handle);
+  MPI_Bcast(&length, 1, MPI_INT, /*root=*/0, handle);
   text.resize(length);
-  MPI_Bcast(text.data(), length, MPI_BYTE, 0, handle);
+  MPI_Bcast(text.data(), length, MPI_BYTE, /*root=*/0, handle);
 }
 
 std::vector<std::string> Comm::all_gather(std::string_view text) const {
@@ -113,10 +113,10 @@ std::vector<std::string> Comm::all_gather(std::string_view text) const {
 std::vector<std::string> Comm::gather(std::string_view text) const {
   const auto length = static_cast<int>(text.size());
   std::vector<int> lengths(rank == 0 ? size : 0);
-  MPI_Gather(&length, 1, MPI_INT, lengths.data(), 1, MPI_INT, 0, handle);
+  MPI_Gather(&length, 1, MPI_INT, lengths.data(), 1, MPI_INT, /*root=*/0, handle);
   Packed all(std::move(lengths));
   MPI_Gatherv(text.data(), length, MPI_BYTE, all.bytes.data(), all.lengths.data(),
-              all.offsets.data(), MPI_BYTE, 0, handle);
+              all.offsets.data(), MPI_BYTE, /*root=*/0, handle);
   return all.texts();
 }
 
@@ -129,10 +129,10 @@ std::string Comm::scatter(const std::vector<std::string>& texts) const {
     std::ranges::copy(texts[i], &all.bytes[all.offsets[i]]);
 
   int length = 0;
-  MPI_Scatter(all.lengths.data(), 1, MPI_INT, &length, 1, MPI_INT, 0, handle);
+  MPI_Scatter(all.lengths.data(), 1, MPI_INT, &length, 1, MPI_INT, /*root=*/0, handle);
   std::string own(length, '\0');
   MPI_Scatterv(all.bytes.data(), all.lengths.data(), all.offsets.data(), MPI_BYTE, own.data(),
-               length, MPI_BYTE, 0, handle);
+               length, MPI_BYTE, /*root=*/0, handle);
   return own;
 }
 

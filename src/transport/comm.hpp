@@ -15,8 +15,8 @@
 namespace distinit::detail {
 
 /// An MPI communicator, with this rank's number in it. The collectives here exchange strings
-/// through MPI's own blocking calls, which have no deadline. So only start-up uses them, since
-/// start-up as a whole has a deadline.
+/// through MPI's own blocking calls, which have no deadline. So they are meant for start-up, which
+/// has a deadline as a whole.
 struct Comm {
   MPI_Comm handle = MPI_COMM_NULL;
   int rank = 0;

@@ -20,8 +20,8 @@ Comm made_by(Make make) {
   return Comm::of(handle);
 }
 
-std::string version_text(int number) {
-  return fmt::format("{}.{}.{}", number / 10000, number / 100 % 100, number % 100);
+std::string version_text(int version) {
+  return fmt::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100);
 }
 
 /// The versions are compared in the first exchange, since all later ones may differ between them.
@@ -40,7 +40,7 @@ HostMap exchange_host_map(const Comm& world, const Comm& local, const Comm& cros
     for (const std::string& name : cross.all_gather(host_name())) names += name + '\0';
   }
   int node = cross.rank;
-  MPI_Bcast(&node, 1, MPI_INT, 0, local.handle);
+  MPI_Bcast(&node, 1, MPI_INT, /*root=*/0, local.handle);
   local.broadcast(names);
 
   HostMap host_map{.host_of = std::vector<int>(world.size), .host_names = {}};

@@ -11,9 +11,9 @@ namespace distinit::detail {
 /// Collective. Throws on all ranks unless they pass the same `version`, such as 10203 for 1.2.3.
 void require_same_version(const Comm& comm, int version);
 
-/// The MPI communicators of a job, and the host of each rank. A host is a group of ranks that MPI
+/// The MPI communicators of a job, and the host of each rank. A host is a set of ranks that MPI
 /// says can share memory; host names are used only in messages. The program gets `world`, `local`
-/// and `cross` for its own MPI calls, and all of distinit's messages travel on `traffic`.
+/// and `cross` for its own MPI calls, and distinit's messages after start-up travel on `traffic`.
 class Connection {
  public:
   /// Collective over `parent`.

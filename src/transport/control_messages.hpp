@@ -15,7 +15,8 @@ namespace distinit::detail {
 /// such as the stall detector, has its own MPI tag.
 class ControlMessages {
  public:
-  /// Short enough that MPI sends it eagerly, so that receiving cannot block on a dead sender.
+  /// In bytes. It is short enough that MPI sends it eagerly, so that receiving cannot block on a
+  /// dead sender.
   static constexpr std::size_t longest_text = 3490;
 
   /// The sender gives `kind` and `number` their meaning.

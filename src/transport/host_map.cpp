@@ -33,7 +33,7 @@ HostMap HostMap::subset(std::span<const int> ranks) const {
 
 std::string HostMap::describe(std::span<const int> ranks) const {
   constexpr std::size_t most_hosts = 4;
-  constexpr std::size_t longest_list = 200;
+  constexpr std::size_t most_list_characters = 200;
   std::set<int> hosts;
   for (const int rank : ranks) hosts.insert(host_of[rank]);
   std::vector<std::string> names;
@@ -48,8 +48,8 @@ std::string HostMap::describe(std::span<const int> ranks) const {
   std::ranges::transform(ranks, in_job.begin(), [this](int rank) { return job_rank(rank); });
   std::ranges::sort(in_job);
   std::string list = format_ranges(in_job);
-  if (list.size() > longest_list) {
-    list = fmt::format("{},... ({} in all)", list.substr(0, list.rfind(',', longest_list)),
+  if (list.size() > most_list_characters) {
+    list = fmt::format("{},... ({} in all)", list.substr(0, list.rfind(',', most_list_characters)),
                        ranks.size());
   }
   return fmt::format("{} {} ({})", ranks.size() == 1 ? "rank" : "ranks", list,
@@ -62,18 +62,18 @@ std::string HostMap::fold(std::span<const std::string> by_rank) const {
   for (int rank = 0; rank < std::ssize(by_rank); ++rank) {
     if (!by_rank[rank].empty()) ranks_by_message[by_rank[rank]].push_back(rank);
   }
-  std::vector<const std::vector<int>*> groups;
-  groups.reserve(ranks_by_message.size());
-  for (const auto& [message, ranks] : ranks_by_message) groups.push_back(&ranks);
-  std::ranges::sort(groups, {},
+  std::vector<const std::vector<int>*> rank_sets;
+  rank_sets.reserve(ranks_by_message.size());
+  for (const auto& [message, ranks] : ranks_by_message) rank_sets.push_back(&ranks);
+  std::ranges::sort(rank_sets, {},
                     [](const auto* ranks) { return std::pair(ranks->size(), ranks->front()); });
 
   std::vector<std::string> lines;
-  for (const auto* ranks : std::span(groups).first(std::min(groups.size(), most_lines))) {
+  for (const auto* ranks : std::span(rank_sets).first(std::min(rank_sets.size(), most_lines))) {
     lines.push_back(fmt::format("{}: {}", describe(*ranks), by_rank[ranks->front()]));
   }
-  if (groups.size() > most_lines)
-    lines.push_back(fmt::format("and {} more", groups.size() - most_lines));
+  if (rank_sets.size() > most_lines)
+    lines.push_back(fmt::format("and {} more", rank_sets.size() - most_lines));
   return fmt::to_string(fmt::join(lines, "\n  "));
 }
 

@@ -56,7 +56,7 @@ HostMemory::~HostMemory() {
 
 ShmHandle HostMemory::create() {
   ShmHandle handle{.process = getpid(), .token = random_bits()};
-  // Past this limit ftruncate raises a signal.
+  // Beyond `ulimit -f`, ftruncate would raise SIGXFSZ.
   if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) != 0 || limit.rlim_cur < total_bytes())
     return handle;
   file_ = memfd_create(file_name(handle).c_str(), MFD_CLOEXEC);

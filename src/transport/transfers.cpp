@@ -19,33 +19,33 @@ constexpr std::size_t most_bytes_for_mpi = std::size_t{1} << 30U;
 void Transfers::send(int peer, int tag, std::span<const std::byte> bytes) {
   const InMpiCall in_mpi;
   for_each_chunk(bytes, most_bytes_for_mpi, [&](std::span<const std::byte> message) {
-    note(MPI_Isend(message.data(), static_cast<int>(message.size()), MPI_BYTE, peer, tag, comm_,
-                   new_request()));
+    note_error(MPI_Isend(message.data(), static_cast<int>(message.size()), MPI_BYTE, peer, tag,
+                         comm_, new_request()));
   });
 }
 
 void Transfers::receive(int peer, int tag, std::span<std::byte> bytes) {
   const InMpiCall in_mpi;
   for_each_chunk(bytes, most_bytes_for_mpi, [&](std::span<std::byte> message) {
-    note(MPI_Irecv(message.data(), static_cast<int>(message.size()), MPI_BYTE, peer, tag, comm_,
-                   new_request()));
+    note_error(MPI_Irecv(message.data(), static_cast<int>(message.size()), MPI_BYTE, peer, tag,
+                         comm_, new_request()));
   });
 }
 
-void Transfers::start_barrier() { note(MPI_Ibarrier(comm_, new_request())); }
+void Transfers::start_barrier() { note_error(MPI_Ibarrier(comm_, new_request())); }
 
 void Transfers::start_sum(std::span<std::int64_t> values) {
-  note(MPI_Iallreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), MPI_INT64_T,
-                      MPI_SUM, comm_, new_request()));
+  note_error(MPI_Iallreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()),
+                            MPI_INT64_T, MPI_SUM, comm_, new_request()));
 }
 
-void Transfers::note(int code) {
+void Transfers::note_error(int code) {
   if (error_ == MPI_SUCCESS) error_ = code;
 }
 
 bool Transfers::test_first(std::uint64_t count) {
-  if (count > forgotten_ && error_ == MPI_SUCCESS) test_oldest(count - forgotten_);
-  return count <= forgotten_ && error_ == MPI_SUCCESS;
+  if (count > completed_ && error_ == MPI_SUCCESS) test_oldest(count - completed_);
+  return count <= completed_ && error_ == MPI_SUCCESS;
 }
 
 void Transfers::test_oldest(std::size_t count) {
@@ -57,15 +57,16 @@ void Transfers::test_oldest(std::size_t count) {
   if (code == MPI_SUCCESS) {
     if (all_done == 0) return;
     requests_.erase(requests_.begin(), requests_.begin() + static_cast<std::ptrdiff_t>(count));
-    forgotten_ += count;
+    completed_ += count;
     return;
   }
   int kind = 0;
   MPI_Error_class(code, &kind);
   for (const MPI_Status& status : statuses_) {
-    if (kind == MPI_ERR_IN_STATUS && status.MPI_ERROR != MPI_ERR_PENDING) note(status.MPI_ERROR);
+    if (kind == MPI_ERR_IN_STATUS && status.MPI_ERROR != MPI_ERR_PENDING)
+      note_error(status.MPI_ERROR);
   }
-  note(code);
+  note_error(code);
 }
 
 void Transfers::poll_mpi() const {
@@ -80,7 +81,7 @@ bool Transfers::cancel(const std::set<Transfers*>& all) {
   for (Transfers* const transfers : all) {
     const InMpiCall in_mpi;
     // A cancelled transfer completes too, and must not be taken for one that has brought its data.
-    transfers->note(MPI_ERR_OTHER);
+    transfers->note_error(MPI_ERR_OTHER);
     for (MPI_Request& request : transfers->requests_) {
       if (request != MPI_REQUEST_NULL) MPI_Cancel(&request);
     }

@@ -22,14 +22,14 @@ class Transfers {
   void send(int peer, int tag, std::span<const std::byte> bytes);
   void receive(int peer, int tag, std::span<std::byte> bytes);
 
-  /// MPI's own collectives, which must not be cancelled.
+  /// These two start MPI's own collectives, which must not be cancelled.
   void start_barrier();
   void start_sum(std::span<std::int64_t> values);
 
   /// Whether all transfers are complete. It is always false after an error or `cancel`.
   [[nodiscard]] bool test() { return test_first(started()); }
   /// How many requests have ever been started.
-  [[nodiscard]] std::uint64_t started() const { return forgotten_ + requests_.size(); }
+  [[nodiscard]] std::uint64_t started() const { return completed_ + requests_.size(); }
   /// Whether the first `count` of all those requests are complete.
   [[nodiscard]] bool test_first(std::uint64_t count);
   [[nodiscard]] bool empty() const { return requests_.empty(); }
@@ -45,13 +45,13 @@ class Transfers {
 
  private:
   [[nodiscard]] MPI_Request* new_request() { return &requests_.emplace_back(MPI_REQUEST_NULL); }
-  void note(int code);
+  void note_error(int code);
   void test_oldest(std::size_t count);
 
   MPI_Comm comm_;
   std::vector<MPI_Request> requests_;
   /// The number of completed requests that have been removed from `requests_`.
-  std::uint64_t forgotten_ = 0;
+  std::uint64_t completed_ = 0;
   std::vector<MPI_Status> statuses_;
   int error_ = MPI_SUCCESS;
 };

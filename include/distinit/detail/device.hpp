@@ -45,7 +45,11 @@ struct DeviceCall {
   template <class T>
   static DeviceCall into(std::span<T> result, DeviceKind kind, std::span<const T> values,
                          void* stream, std::span<const std::size_t> counts = {}) {
-    return {kind, values_of(values), stream, Op::sum, 0, counts, {std::as_writable_bytes(result)}};
+    return {.kind = kind,
+            .values = values_of(values),
+            .stream = stream,
+            .counts = counts,
+            .result = {std::as_writable_bytes(result)}};
   }
 
   DeviceKind kind;

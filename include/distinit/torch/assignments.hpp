@@ -90,8 +90,9 @@ class Assignments {
       if (has_new_memory) {
         const at::Tensor fresh = at::empty_strided(
             shape, strides, tensor.options().dtype(static_cast<at::ScalarType>(type)));
-        const auto own = kept.find(name);
-        if (own != kept.end() && has_same_form(own->second, fresh)) fresh.copy_(own->second);
+        const auto kept_values = kept.find(name);
+        if (kept_values != kept.end() && has_same_form(kept_values->second, fresh))
+          fresh.copy_(kept_values->second);
         tensor.set_data(fresh);
         renewed.push_back(name);
       }

@@ -179,8 +179,8 @@ inline void limit_allocator(const Gpu& gpu) {
       "compiled with CUDA's headers on its include path");
 }
 
-/// Portable mode redirects this call so that it returns false. That fails if LibTorch is linked
-/// statically.
+/// Portable mode redirects `userEnabledMkldnn` so that it returns false. That fails if LibTorch is
+/// linked statically.
 inline void require_portable() {
   if (!at::globalContext().userEnabledMkldnn()) return;
   throw Error(

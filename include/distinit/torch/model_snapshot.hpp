@@ -25,7 +25,7 @@ class ModelSnapshot {
  public:
   ModelSnapshot() = default;
 
-  /// `gpu` is the rank's device.
+  /// `gpu` is the rank's device, which is the CPU if LibTorch has no GPU to use.
   ModelSnapshot(const ModelParts& parts, at::Device gpu) {
     for (const NamedTensor& item : parts.parameters) add(item, /*is_parameter=*/true, gpu);
     for (const NamedTensor& item : parts.buffers) add(item, /*is_parameter=*/false, gpu);

@@ -223,7 +223,9 @@ class TorchModel final : public distinit::detail::StepModel {
   std::vector<at::Tensor> gradients_;
   /// For each hooked parameter, the gradients that the GPU may still have to read.
   std::vector<std::vector<at::Tensor>> offered_;
+  /// The GPU memory in which the step's summed gradients lie.
   at::Tensor totals_;
+  /// Only gradients of this type share the storage of `totals_`. The others are copies.
   std::optional<at::ScalarType> shared_type_;
 };
 
