@@ -1,3 +1,5 @@
+// The public `Audit`: it compares tensors between ranks, and brings their records to the trace.
+
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -28,7 +30,7 @@ namespace {
 /// written, that exchange is the call's only communication.
 struct Digest {
   Fingerprint tensors;
-  /// The largest amount of records that wait on any one rank.
+  /// The most bytes of records that wait on any one rank.
   std::uint64_t waiting_bytes = 0;
   bool ranks_differ = false;
   bool has_audit = false;
@@ -97,9 +99,9 @@ class JobAudit {
       channel.fail_together(ErrorKind::divergence, std::move(divergence.message));
     }
     if (!traced_) return;
-    write_step(step, records, nullptr);
+    write_step(step, records, /*divergence=*/nullptr);
     std::string failure = write_failure_;
-    channel.broadcast(failure, 0);
+    channel.broadcast(failure, /*root=*/0);
     if (failure.empty()) return;
     has_thrown_failure_ = true;
     channel.fail_together(ErrorKind::system, with_own_name(failure));
@@ -140,9 +142,9 @@ class JobAudit {
   using Records = std::vector<Record>;
 
   /// A rank sends at least this many bytes of waiting records at a time, if it has that many.
-  static constexpr std::size_t least_piece = std::size_t{16} << 10U;
+  static constexpr std::size_t least_piece_bytes = std::size_t{16} << 10U;
 
-  [[nodiscard]] bool wants_statistics() const { return traced_ || !has_warned_; }
+  [[nodiscard]] bool wants_statistics() const { return traced_ || !has_warned_of_non_finite_; }
 
   void finish_together() {
     Digest digest;
@@ -165,7 +167,7 @@ class JobAudit {
     Handover& handover = handover_.emplace(*dist_.job().connection);
     if (dist_.rank() != 0) {
       std::string setting = rank_setting(dist_) + '\n';
-      handover.send([&] { return std::exchange(setting, "") + take_waiting(least_piece); });
+      handover.send([&] { return std::exchange(setting, "") + take_waiting(least_piece_bytes); });
       return;
     }
     const auto pass_to_writer = [&](int rank, std::string_view packed) {
@@ -173,7 +175,7 @@ class JobAudit {
       write_on_rank_zero(
           [&] { writer_->queue_leaf_records(packed, collections_ * dist_.size() + rank); });
     };
-    while (waiting_bytes() > 0) pass_to_writer(0, take_waiting(least_piece));
+    while (waiting_bytes() > 0) pass_to_writer(/*rank=*/0, take_waiting(least_piece_bytes));
     std::vector<std::string> settings(dist_.size());
     settings[0] = rank_setting(dist_);
     const std::vector<int> silent = handover.receive([&](int rank, std::string_view line) {
@@ -197,11 +199,14 @@ class JobAudit {
   /// differ.
   void compare_in_group(Channel& channel, const Call& call, Digest digest, std::int64_t step,
                         const Records& records, std::span<const TensorView> tensors) {
-    const std::string list = full_name(channel.members().name, call.label.name());
+    const std::string label_in_group = full_name(channel.members().name, call.label.name());
     {
       const auto collective = channel.enter(call, digest.bytes(), Digest::combine);
       if (digest.ranks_differ) {
-        if (traced_) queue_for_trace(records_of(step, list, tensors, {true, true}), channel.rank());
+        if (traced_)
+          queue_for_trace(
+              records_of(step, label_in_group, tensors, {.fingerprint = true, .statistics = true}),
+              /*leaf=*/channel.rank());
         channel.fail_together(ErrorKind::divergence,
                               locate_divergence(channel, step, records, tensors).message);
       }
@@ -210,7 +215,7 @@ class JobAudit {
     Records named = records;
     for (Record& record : named) record.name = full_name(channel.members().name, record.name);
     warn_of_non_finite(named);
-    queue_for_trace(std::move(named), 0);
+    queue_for_trace(std::move(named), /*leaf=*/0);
   }
 
   void queue_for_trace(Records records, int leaf) {
@@ -250,7 +255,7 @@ class JobAudit {
 
   void warn_of_non_finite(const Records& records) {
     for (const Record& record : records) {
-      if (record.statistics.non_finite == 0 || has_warned_.exchange(true)) continue;
+      if (record.statistics.non_finite == 0 || has_warned_of_non_finite_.exchange(true)) continue;
       log(LogLevel::warn, "the first " + describe_non_finite(record));
     }
   }
@@ -276,7 +281,7 @@ class JobAudit {
     if (!has_header_) write_header(channel.gather(rank_setting(dist_)));
     // In rounds, so that rank 0 never holds much at once.
     constexpr std::size_t bytes_in_round = std::size_t{4} << 20U;
-    const std::size_t piece = std::max(bytes_in_round / dist_.size(), least_piece);
+    const std::size_t piece = std::max(bytes_in_round / dist_.size(), least_piece_bytes);
     for (std::uint64_t taken = 0; taken < waiting_bytes; taken += piece) {
       std::int64_t source = collections_ * dist_.size();
       for (const std::string& packed : channel.gather(take_waiting(piece))) {
@@ -299,9 +304,11 @@ class JobAudit {
   const Context dist_;
   const bool traced_;
   bool has_header_ = false;
-  std::atomic<bool> has_warned_ = false;
+  std::atomic<bool> has_warned_of_non_finite_ = false;
   std::atomic<bool> has_finished_ = false;
   std::atomic<bool> has_warned_of_late_record_ = false;
+  /// How often `collect` has run. The writer orders the records of one leaf by it, and then by
+  /// rank.
   std::int64_t collections_ = 0;
   /// Kept alive, because MPI may read its messages until the process ends.
   std::optional<Handover> handover_;

@@ -31,21 +31,21 @@ std::string shared_text_from(Channel& channel, int root, std::string text) {
   return text;
 }
 
-/// The first place at which any rank's list differs from rank 0's.
+/// The lowest index at which any rank's record differs from rank 0's.
 std::size_t first_differing_index(Channel& channel, std::span<const Record> records) {
   std::string mine;
   for (const Record& record : records) mine += identity_of(record) + '\n';
-  const std::string theirs = shared_text_from(channel, 0, mine);
+  const std::string theirs = shared_text_from(channel, /*root=*/0, mine);
   const auto alike = std::count(mine.begin(), std::ranges::mismatch(mine, theirs).in1, '\n');
 
   std::size_t first = std::numeric_limits<std::size_t>::max();
   for (const std::string& place : channel.gather(mine == theirs ? "" : std::to_string(alike))) {
     first = std::min(first, parse_number<std::size_t>(place).value_or(first));
   }
-  return shared_from(channel, 0, first);
+  return shared_from(channel, /*root=*/0, first);
 }
 
-/// The groups of ranks that agree: the largest first, and then by lowest rank.
+/// A side is a set of ranks that agree. The largest comes first, and ties go by lowest rank.
 std::vector<Ranks> sides_of(std::span<const std::string> identities) {
   std::vector<Ranks> sides;
   std::map<std::string_view, std::size_t> side_with;
@@ -119,8 +119,8 @@ ElementComparison compare_with(Channel& channel, int root, const TensorView* ten
 }
 
 /// How this rank differs from `root`. The first differing element, if any, comes before a '|'.
-std::string own_complaint(Channel& channel, int root, std::span<const Record> records,
-                          std::span<const TensorView> tensors, std::size_t index) {
+std::string describe_own_difference(Channel& channel, int root, std::span<const Record> records,
+                                    std::span<const TensorView> tensors, std::size_t index) {
   const bool present = index < records.size();
   const std::string form =
       present ? fmt::format("{} as {}", in_quotes(records[index].name),
@@ -143,7 +143,7 @@ std::string own_complaint(Channel& channel, int root, std::span<const Record> re
 }
 
 void explain(Divergence& divergence, const HostMap& host_map, std::span<const Ranks> sides,
-             std::span<const std::string> complaints) {
+             std::span<const std::string> differences) {
   Ranks others;
   for (const Ranks& side : sides.subspan(1)) others.insert(others.end(), side.begin(), side.end());
   std::ranges::sort(others);
@@ -159,14 +159,14 @@ void explain(Divergence& divergence, const HostMap& host_map, std::span<const Ra
   std::ranges::sort(divergence.ranks);
 
   for (std::size_t side = 1; side < sides.size(); ++side) {
-    const std::string_view complaint = complaints[sides[side].front()];
-    const std::size_t bar = complaint.find('|');
-    if (const auto element = parse_number<std::uint64_t>(complaint.substr(0, bar))) {
+    const std::string_view difference = differences[sides[side].front()];
+    const std::size_t bar = difference.find('|');
+    if (const auto element = parse_number<std::uint64_t>(difference.substr(0, bar))) {
       divergence.element = std::min(*element, divergence.element.value_or(*element));
     }
     if (side > sides_shown) continue;
     divergence.message +=
-        fmt::format("\n  {}: {}", host_map.describe(sides[side]), complaint.substr(bar + 1));
+        fmt::format("\n  {}: {}", host_map.describe(sides[side]), difference.substr(bar + 1));
   }
   if (sides.size() - 1 > sides_shown) {
     divergence.message +=
@@ -198,17 +198,18 @@ Divergence locate_divergence(Channel& channel, std::int64_t step, std::span<cons
 
   // The others are compared with a rank of the largest side. If that side lacks the tensor, a rank
   // of the second side supplies its name.
-  std::array<int, 2> speakers{};
+  std::array<int, 2> root_and_namer{};
   if (channel.rank() == 0) {
-    speakers = {sides[0].front(), sides[identities[sides[0].front()].empty() ? 1 : 0].front()};
+    root_and_namer = {sides[0].front(),
+                      sides[identities[sides[0].front()].empty() ? 1 : 0].front()};
   }
-  const auto [root, namer] = shared_from(channel, 0, speakers);
+  const auto [root, namer] = shared_from(channel, /*root=*/0, root_and_namer);
 
   Divergence divergence{
       .step = step, .tensor = shared_text_from(channel, namer, present ? records[index].name : "")};
-  const std::vector<std::string> complaints =
-      channel.gather(own_complaint(channel, root, records, tensors, index));
-  if (channel.rank() == 0) explain(divergence, channel.host_map(), sides, complaints);
+  const std::vector<std::string> differences =
+      channel.gather(describe_own_difference(channel, root, records, tensors, index));
+  if (channel.rank() == 0) explain(divergence, channel.host_map(), sides, differences);
   return divergence;
 }
 

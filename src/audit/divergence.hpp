@@ -16,7 +16,7 @@ namespace distinit::detail {
 struct Divergence {
   std::int64_t step = 0;
   std::string tensor{};
-  /// The ranks outside the largest group that agrees; all ranks if two groups tie.
+  /// The ranks outside the largest set that agrees; all ranks if two sets tie.
   std::vector<int> ranks{};
   /// The first element that differs, unless it is the name, type or shape that does.
   std::optional<std::uint64_t> element{};
@@ -29,9 +29,8 @@ struct Divergence {
 /// What ranks compare of a tensor, as one line.
 [[nodiscard]] std::string identity_of(const Record& record);
 
-/// Collective. Finds the first tensor and element in which the ranks differ, once their
-/// fingerprints have been found to. Only rank 0 gets the whole result. No rank needs more than a
-/// few MiB for it.
+/// Collective. Call it when the ranks' fingerprints differ. It finds the first tensor and element
+/// that differ. Only rank 0 gets the whole result. The tensor travels in pieces of 1 MiB.
 [[nodiscard]] Divergence locate_divergence(Channel& channel, std::int64_t step,
                                            std::span<const Record> records,
                                            std::span<const TensorView> tensors);

@@ -7,6 +7,8 @@
 
 #include "reduce/arithmetic.hpp"
 
+// Reads the elements of a tensor of any type, for an audit's statistics and its error messages.
+
 namespace distinit::detail {
 
 /// Calls `visit` with a value of the type in which `dtype` is stored.

@@ -1,3 +1,5 @@
+// The public `fingerprint`, which is xxHash's 128-bit XXH3. Audits compare tensors by it.
+
 #include <fmt/format.h>
 
 #include <distinit/fingerprint.hpp>

@@ -44,7 +44,8 @@ void Handover::send(const std::function<std::string()>& next_lines) {
     if (unsent.empty()) unsent = next_lines();
     const bool is_last = unsent.empty();
     has_records = has_records || !is_last;
-    messages_.send({0, piece_kind, 0, unsent.substr(0, ControlMessages::longest_text)});
+    messages_.send(
+        {/*peer=*/0, piece_kind, /*number=*/0, unsent.substr(0, ControlMessages::longest_text)});
     unsent.erase(0, ControlMessages::longest_text);
     const auto answer = next_message(messages_, timeout);
     if (!answer && has_records) {
@@ -66,7 +67,7 @@ std::vector<int> Handover::receive(
   while (!begun.empty()) {
     const auto piece = next_message(messages_, exit_timeout);
     if (!piece) break;
-    messages_.send({piece->peer, acknowledgement_kind, 0, ""});
+    messages_.send({piece->peer, acknowledgement_kind, /*number=*/0, ""});
     std::string& text = begun[piece->peer] += piece->text;
     for (auto end = text.find('\n'); end != std::string::npos; end = text.find('\n')) {
       take_line(piece->peer, std::string_view(text).substr(0, end + 1));
@@ -81,7 +82,7 @@ std::vector<int> Handover::receive(
 }
 
 void Handover::release() {
-  for (int rank = 1; rank < size_; ++rank) messages_.send({rank, release_kind, 0, ""});
+  for (int rank = 1; rank < size_; ++rank) messages_.send({rank, release_kind, /*number=*/0, ""});
   const auto deadline = Clock::now() + std::chrono::seconds(1);
   while (!messages_.flush() && Clock::now() < deadline) std::this_thread::yield();
 }

@@ -10,7 +10,7 @@
 
 namespace distinit::detail {
 
-/// Brings the ranks' last lines of text to rank 0 after the job has failed.
+/// Brings the ranks' last records to rank 0 after the job has failed, so that the trace has them.
 ///
 /// Collectives no longer work then, and any rank may be dead or stuck. So the text travels in short
 /// messages that cannot block, and each side gives up when the other is silent. The senders stay

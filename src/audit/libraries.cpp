@@ -1,3 +1,6 @@
+// Finds the versions of the loaded libraries for a trace's header, so that `check` and `diff` can
+// name a changed library as the cause of a difference.
+
 #include "audit/libraries.hpp"
 
 #include <dlfcn.h>

@@ -106,10 +106,10 @@ void RecordQueue::read_next_of(std::size_t run) {
 }
 
 void RecordQueue::read_from(Run& run, void* destination, std::size_t bytes) const {
-  constexpr std::uint64_t block = 4096;
+  constexpr std::uint64_t read_ahead_bytes = 4096;
   for (auto* place = static_cast<char*>(destination); bytes > 0;) {
     if (run.consumed == run.read_ahead.size()) {
-      run.read_ahead.resize(std::min(block, run.end - run.next));
+      run.read_ahead.resize(std::min(read_ahead_bytes, run.end - run.next));
       const ssize_t count =
           pread(file_, run.read_ahead.data(), run.read_ahead.size(), static_cast<off_t>(run.next));
       if (count != std::ssize(run.read_ahead)) fail_on_file(count < 0 ? errno : EIO);

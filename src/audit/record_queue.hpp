@@ -9,8 +9,9 @@
 
 namespace distinit::detail {
 
-/// A priority queue of texts, lowest key first. What does not fit in its share of memory goes to
-/// an unnamed file, in sorted runs that are merged as they are read (an external merge sort).
+/// A priority queue of texts, lowest key first, in which records wait to be written to the trace.
+/// What exceeds `max_bytes` goes to an unnamed file, in sorted runs that are merged as they are
+/// read (an external merge sort).
 class RecordQueue {
  public:
   struct Item {

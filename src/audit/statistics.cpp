@@ -1,3 +1,5 @@
+// Computes the statistics of a record, which find NaNs and show how far two runs are apart.
+
 #include "audit/statistics.hpp"
 
 #include <algorithm>
@@ -71,7 +73,7 @@ struct TensorSums {
   }
 };
 
-/// The fast way, for a whole block. Adds nothing and returns false if a sum is not finite.
+/// The vectorised path, for a whole block. Adds nothing and returns false if a sum is not finite.
 template <class T>
 DISTINIT_VECTOR_CLONES bool add_finite_block(const std::byte* block, std::size_t first_element,
                                              TensorSums& sums) {
@@ -114,6 +116,7 @@ bool add_whole_block(const std::byte* block, std::size_t first_element, TensorSu
   }
 }
 
+/// The scalar path, for a last block that is short or a block whose sum is not finite.
 template <class T>
 void add_any_block(std::span<const std::byte> block, std::size_t first_element, TensorSums& sums) {
   LaneSums<double> partial;

@@ -9,8 +9,9 @@ namespace distinit::detail {
 
 class Hasher;
 
-/// Enough to distinguish a last-bit drift from a gross error. The same data gives the same figures
-/// on any CPU. They cover the finite elements, and are 0 if there are none.
+/// A summary of a tensor's values, by which `check` and `diff` distinguish a last-bit drift from a
+/// gross error. The same data gives the same figures on any CPU. They cover the finite elements,
+/// and are 0 if there are none.
 struct Statistics {
   double min = 0;
   double max = 0;

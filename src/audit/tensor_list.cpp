@@ -24,18 +24,19 @@ bool shape_fits_data(const TensorView& tensor) {
 
 }  // namespace
 
-std::string full_name(std::string_view list, std::string_view tensor) {
-  return fmt::format("{}{}{}", list, list.empty() || tensor.empty() ? "" : "/", tensor);
+std::string full_name(std::string_view label, std::string_view tensor) {
+  return fmt::format("{}{}{}", label, label.empty() || tensor.empty() ? "" : "/", tensor);
 }
 
-std::string problem_with(std::string_view list, std::span<const TensorView> tensors) {
+std::string problem_with(std::string_view label, std::span<const TensorView> tensors) {
   for (const TensorView& tensor : tensors) {
-    const std::string name = full_name(list, tensor.name);
+    const std::string name = full_name(label, tensor.name);
     if (name.size() > max_tensor_name || tensor.shape.size() > max_dimensions) {
       return fmt::format("tensor {} is past the limits: a name of {} bytes, and {} dimensions",
                          in_quotes(name), max_tensor_name, max_dimensions);
     }
-    if (tensor.dtype < DType::boolean || tensor.dtype > DType::float64) {
+    const bool is_enumerator = tensor.dtype >= DType::boolean && tensor.dtype <= DType::float64;
+    if (!is_enumerator) {
       return fmt::format("tensor {} has type number {}, which is no DType", in_quotes(name),
                          static_cast<int>(tensor.dtype));
     }
@@ -48,13 +49,13 @@ std::string problem_with(std::string_view list, std::span<const TensorView> tens
   return {};
 }
 
-std::vector<Record> records_of(std::int64_t step, std::string_view list,
+std::vector<Record> records_of(std::int64_t step, std::string_view label,
                                std::span<const TensorView> tensors, Wanted wanted) {
   std::vector<Record> records;
   records.reserve(tensors.size());
   for (const TensorView& tensor : tensors) {
     Record record{.step = step,
-                  .name = full_name(list, tensor.name),
+                  .name = full_name(label, tensor.name),
                   .dtype = tensor.dtype,
                   .shape = tensor.shape};
     Hasher hasher;

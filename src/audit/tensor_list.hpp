@@ -9,16 +9,17 @@
 
 #include "audit/record.hpp"
 
-// Turns the tensors that a user passes to an audit into records. `list` is the name that the user
+// Turns the tensors that a user passes to an audit into records. `label` is the name that the user
 // gave to the call. Nothing here communicates.
 
 namespace distinit::detail {
 
-/// "list/tensor", or one of the two if the other is empty.
-[[nodiscard]] std::string full_name(std::string_view list, std::string_view tensor);
+/// "label/tensor", or one of the two if the other is empty.
+[[nodiscard]] std::string full_name(std::string_view label, std::string_view tensor);
 
-/// Why the list cannot be audited; empty if it can.
-[[nodiscard]] std::string problem_with(std::string_view list, std::span<const TensorView> tensors);
+/// An error message for the first tensor whose name is too long, whose type is unknown, or whose
+/// shape has too many dimensions or does not fit its data. Empty if all tensors are valid.
+[[nodiscard]] std::string problem_with(std::string_view label, std::span<const TensorView> tensors);
 
 /// The costly parts of a record, which a rank leaves out if nobody will read them.
 struct Wanted {
@@ -26,10 +27,12 @@ struct Wanted {
   bool statistics;
 };
 
-[[nodiscard]] std::vector<Record> records_of(std::int64_t step, std::string_view list,
+/// One record for each tensor, in the same order. The tensors must have passed `problem_with`.
+[[nodiscard]] std::vector<Record> records_of(std::int64_t step, std::string_view label,
                                              std::span<const TensorView> tensors, Wanted wanted);
 
-/// Equal on ranks that hold the same names, types, shapes and bits.
+/// Equal on ranks that hold the same names, types, shapes and bits, in the same order. The records
+/// must have been made with `Wanted::fingerprint`.
 [[nodiscard]] Fingerprint fingerprint_of_list(std::span<const Record> records);
 
 }  // namespace distinit::detail

@@ -54,6 +54,7 @@ std::string layout_of(const HostMap& host_map) {
   return fmt::to_string(fmt::join(sizes, "+"));
 }
 
+/// Lists each distinct setting once, with the ranks that have it. These are not `Group` objects.
 HeaderJson groups_of(std::span<const std::string> settings) {
   std::map<std::string_view, std::vector<int>> ranks_with;
   for (int rank = 0; rank < std::ssize(settings); ++rank) {

@@ -24,8 +24,8 @@ constexpr std::size_t max_unwritten_bytes = std::size_t{1} << 20U;
 /// file.
 bool leads_elsewhere(const std::filesystem::path& path) {
   std::error_code error;
-  const std::filesystem::file_status own = symlink_status(path, error);
-  if (!exists(own) || is_regular_file(own)) return false;
+  const std::filesystem::file_status unfollowed = symlink_status(path, error);
+  if (!exists(unfollowed) || is_regular_file(unfollowed)) return false;
   return !is_regular_file(path, error) || file_size(path, error) == 0;
 }
 
@@ -68,7 +68,8 @@ void TraceWriter::queue_leaf_records(std::string_view packed, std::int64_t sourc
 
 void TraceWriter::add_leaf_records_up_to(std::int64_t step) {
   using Steps = std::numeric_limits<std::int64_t>;
-  // A falling step starts another pass, so what was held for later steps belongs to the last one.
+  // A falling step number starts another pass, as in a program that counts anew in each epoch. The
+  // records that wait for later steps then belong to the previous pass.
   if (step_ && step < *step_) add_leaf_records_between(*step_, Steps::max());
   add_leaf_records_between(Steps::min(), step);
 }
@@ -79,18 +80,19 @@ void TraceWriter::add_leaf_records_between(std::int64_t first_step, std::int64_t
   std::int64_t turn = 0;
   while (!waiting_.empty() && waiting_.top().key[0] <= last_step) {
     RecordQueue::Item item = waiting_.pop();
-    const std::pair place(item.key[0], item.key[1]);
-    if (place.first < first_step) {
+    const std::pair step_and_leaf(item.key[0], item.key[1]);
+    if (step_and_leaf.first < first_step) {
       held_back_.push(std::move(item));
       continue;
     }
-    turn = std::exchange(last, place) == place ? turn + 1 : 0;
-    due_.push({{place.first, turn, place.second}, std::move(item.text)});
+    turn = std::exchange(last, step_and_leaf) == step_and_leaf ? turn + 1 : 0;
+    due_.push({{step_and_leaf.first, turn, step_and_leaf.second}, std::move(item.text)});
   }
   while (!held_back_.empty()) waiting_.push(held_back_.pop());
 
   // The leaves' first records share a call number, as do their second ones.
-  for (last = {0, -1}; !due_.empty();) {
+  constexpr std::int64_t no_turn = -1;
+  for (last = {0, no_turn}; !due_.empty();) {
     const RecordQueue::Item item = due_.pop();
     const std::pair step_and_turn(item.key[0], item.key[1]);
     move_to(step_and_turn.first);

@@ -40,8 +40,8 @@ class TraceWriter {
   /// Hands what was added to the operating system, where it outlives a killed process.
   void flush();
 
-  /// Adds the remaining records and perhaps the line that marks the trace as complete, and closes
-  /// the file.
+  /// Adds the remaining records and, if `is_whole`, the line that marks the trace as complete, and
+  /// closes the file.
   void finish(bool is_whole);
 
  private:

@@ -36,28 +36,28 @@ def with_ddp(model: torch.nn.Module, *, backend: str, bucket_mib: int) -> Backwa
     ddp = DistributedDataParallel(
         model, process_group=group, bucket_cap_mb=bucket_mib, gradient_as_bucket_view=True
     )
-    own = distinit.leaves_of(dist, len(batches))
+    own_leaves = distinit.leaves_of(dist, len(batches))
 
     def backward(_step: int) -> None:
         ddp.zero_grad()
-        for leaf in own:
-            with contextlib.nullcontext() if leaf == own[-1] else ddp.no_sync():
-                (small_transformer.loss_of(ddp, batches[leaf]) / len(own)).backward()
+        for leaf in own_leaves:
+            with contextlib.nullcontext() if leaf == own_leaves[-1] else ddp.no_sync():
+                (small_transformer.loss_of(ddp, batches[leaf]) / len(own_leaves)).backward()
 
     return backward
 
 
 def with_horovod(model: torch.nn.Module) -> Backward:
-    own = distinit.leaves_of(dist, len(batches))
+    own_leaves = distinit.leaves_of(dist, len(batches))
     # This optimizer only reduces the gradients. `Contender` updates the weights for all ways.
     reducer = hvd.DistributedOptimizer(
-        torch.optim.SGD(model.parameters()), backward_passes_per_step=len(own)
+        torch.optim.SGD(model.parameters()), backward_passes_per_step=len(own_leaves)
     )
 
     def backward(_step: int) -> None:
         reducer.zero_grad()
-        for leaf in own:
-            (small_transformer.loss_of(model, batches[leaf]) / len(own)).backward()
+        for leaf in own_leaves:
+            (small_transformer.loss_of(model, batches[leaf]) / len(own_leaves)).backward()
         reducer.synchronize()
 
     return backward

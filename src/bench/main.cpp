@@ -1,4 +1,5 @@
-// distinit-bench times distinit against a peer, such as MPI_Allreduce, and prints the ratios.
+// distinit-bench times distinit against a peer, which is another way to do the same work, such as
+// MPI_Allreduce. It prints both times and their ratio.
 
 #include <fmt/format.h>
 
@@ -16,7 +17,7 @@ namespace distinit::bench {
 namespace {
 
 struct Request {
-  std::vector<std::string> groups{"allreduce", "tree", "shards"};
+  std::vector<std::string> benchmarks{"allreduce", "tree", "shards"};
   std::vector<std::string> commands;
   std::string marker;
   int rounds = 15;
@@ -24,6 +25,8 @@ struct Request {
   bool json = false;
 };
 
+/// Such as "1.25 ms ±3%": the median, and half the interquartile range as a share of it. Empty for
+/// a row without times, as those of the benchmark `traffic` are.
 std::string time_text(const Summary& time) {
   const double seconds = time.median;
   if (seconds == 0) return "";
@@ -38,11 +41,11 @@ void print_table(const std::vector<Row>& rows, int ranks, int hosts) {
   fmt::print("{:>17}  {:>17}  {:>6}  {}\n", "OURS", "PEER", "RATIO", "WORK");
   for (const Row& row : rows) {
     const bool has_peer = !row.peer.empty();
-    fmt::print("{:17}  {:17}  {:>6}  {}{}{}\n", time_text(row.ours),
-               has_peer ? time_text(row.theirs) : "",
-               has_peer ? fmt::format("{:.3f}", row.ratio) : "", row.work,
-               has_peer ? ", compared with " + row.peer : "",
-               row.extra_mib > 0 ? fmt::format("; {:.1f} MiB more memory", row.extra_mib) : "");
+    fmt::print(
+        "{:17}  {:17}  {:>6}  {}{}{}\n", time_text(row.ours), has_peer ? time_text(row.theirs) : "",
+        has_peer ? fmt::format("{:.3f}", row.ratio) : "", row.work,
+        has_peer ? ", compared with " + row.peer : "",
+        row.extra_mib > 0 ? fmt::format("; peak memory grew by {:.1f} MiB", row.extra_mib) : "");
   }
 }
 
@@ -69,7 +72,7 @@ void print_json(const std::vector<Row>& rows, int ranks, int hosts) {
 
 int run_benchmarks(int argc, char** argv) {
   Request request;
-  const std::map<std::string, std::function<std::vector<Row>(int)>> groups{
+  const std::map<std::string, std::function<std::vector<Row>(int)>> benchmarks{
       {"allreduce", allreduce_rows},
       {"link", [&](int rounds) { return link_rows(rounds, request.gigabits); }},
       {"tree", tree_rows},
@@ -82,8 +85,19 @@ int run_benchmarks(int argc, char** argv) {
   CLI::App app("Runs distinit and a peer in turn, checks both, and prints medians and ratios.",
                "distinit-bench");
   app.set_version_flag("--version", fmt::format("distinit-bench {}", version()));
-  app.add_option("GROUP", request.groups, "Run serial, scale and traffic without a launcher")
-      ->check(CLI::IsMember(groups))
+  app.add_option("BENCHMARK", request.benchmarks,
+                 "Which benchmarks to run. Under a launcher:\n"
+                 "allreduce: allreduce_sum of three sizes\n"
+                 "link: a sum between hosts, compared with the links' rate\n"
+                 "tree: TreeSum of 8 and 24 leaves\n"
+                 "shards: allgather and reduce_scatter_sum\n"
+                 "groups: the cost of splitting off a group of ranks\n"
+                 "memory: the peak memory of a large sum\n"
+                 "Without a launcher:\n"
+                 "serial: fingerprints, exact sums and random draws\n"
+                 "scale: planning for up to a million ranks\n"
+                 "traffic: the bytes on the busiest link, computed and not timed")
+      ->check(CLI::IsMember(benchmarks))
       ->capture_default_str();
   app.add_option("--commands", request.commands,
                  "Instead, race two shell commands: ours, then the peer")
@@ -93,7 +107,8 @@ int run_benchmarks(int argc, char** argv) {
   app.add_option("--rounds", request.rounds, "Runs of each side")
       ->check(CLI::Range(1, 100000))
       ->capture_default_str();
-  app.add_option("--gigabits", request.gigabits, "The rate of the hosts' links, for the group link")
+  app.add_option("--gigabits", request.gigabits,
+                 "The rate of the hosts' links in Gbit/s, for the benchmark link")
       ->check(CLI::PositiveNumber)
       ->capture_default_str();
   app.add_flag("--json", request.json, "Print one JSON document");
@@ -108,13 +123,13 @@ int run_benchmarks(int argc, char** argv) {
   // do.
   if (!request.commands.empty()) {
     print({command_row(request.rounds, request.commands[0], request.commands[1], request.marker)},
-          1, 1);
+          /*ranks=*/1, /*hosts=*/1);
     return 0;
   }
   const Context& dist = dist_init({.seed = 1, .gpus = "none", .intra_op_threads = 1});
   std::vector<Row> rows;
-  for (const std::string& group : request.groups)
-    std::ranges::move(groups.at(group)(request.rounds), std::back_inserter(rows));
+  for (const std::string& name : request.benchmarks)
+    std::ranges::move(benchmarks.at(name)(request.rounds), std::back_inserter(rows));
   if (dist.rank() == 0) print(rows, dist.size(), dist.node_count());
   return 0;
 }

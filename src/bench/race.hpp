@@ -55,13 +55,13 @@ double job_seconds(const auto& work, int repeats = 1) {
   return seconds / repeats;
 }
 
-/// How far `work` raises this process's resident memory, at its peak.
+/// How far `work` raises this process's resident memory at its peak, in MiB.
 [[nodiscard]] double extra_mib_of(const std::function<void()>& work);
 
 /// Throws unless a benchmark's result is right.
 void require(bool is_right, std::string_view work);
 
-// Each of these runs one group of benchmarks.
+// Each of these runs one of the benchmarks that the command line can name.
 [[nodiscard]] std::vector<Row> allreduce_rows(int rounds);
 [[nodiscard]] std::vector<Row> link_rows(int rounds, double gigabits);
 [[nodiscard]] std::vector<Row> tree_rows(int rounds);

@@ -39,9 +39,10 @@ void plan_and_schedule(int ranks) {
   }
   require(machines_of(gpus_by_host).back() == host_of.back(), "finding the machines");
   require(plan_machine(first_host_of(ranks)).back().gpu.devices.size() == 1, "planning");
-  require(butterfly_rounds(ranks, 0).front().source == 1, "the opening exchange");
+  require(butterfly_rounds(ranks, /*rank=*/0).front().source == 1, "the opening exchange");
   for (const int leaves : {ranks, 3 * ranks + 1}) {
-    require(make_schedule(leaves, ranks, 0, host_of).back().additions.size() == 1, "the schedule");
+    require(make_schedule(leaves, ranks, /*rank=*/0, host_of).back().additions.size() == 1,
+            "the schedule");
   }
 }
 
@@ -69,6 +70,7 @@ std::vector<Row> traffic_rows(int /*rounds*/) {
   std::vector<Row> rows;
   for (const int hosts : {8, 24, 64, 100, 256, 1024}) {
     const int ranks = hosts * ranks_per_host;
+    // What a ring allreduce sends over each link, as a multiple of the buffer's size.
     const double ring = 2.0 * (hosts - 1) / hosts;
     for (const int leaves : {ranks, 4 * ranks, 3 * ranks, 7 * ranks, 4 * ranks + 1}) {
       rows.push_back(

@@ -1,4 +1,5 @@
-// Benchmarks of allgather and reduce-scatter, compared with MPI's, and of the cost of a group.
+// Benchmarks of allgather and reduce-scatter, compared with MPI's, and of the cost of
+// `Group::split`.
 
 #include <fmt/format.h>
 
@@ -86,7 +87,7 @@ std::vector<Row> shard_rows(int rounds) {
 std::vector<Row> group_rows(int /*rounds*/) {
   const Context& dist = dist_init();
   const auto used_group = [&] {
-    Group group = dist.split(0);
+    Group group = dist.split(/*color=*/0);
     barrier(group);
     barrier(group);
     return group;

@@ -78,17 +78,17 @@ Row tree_row(int rounds, int leaves) {
   const Context& dist = dist_init();
   std::vector<float> total(16 * floats_per_mib);
   TreeSum<float> tree(dist, leaves, total.size());
-  std::vector<std::vector<float>> own;
-  for (const int leaf : tree.my_leaves()) fill_leaf(own.emplace_back(total.size()), leaf);
+  std::vector<std::vector<float>> own_leaves;
+  for (const int leaf : tree.my_leaves()) fill_leaf(own_leaves.emplace_back(total.size()), leaf);
 
   const auto through_tree = [&] {
-    for (std::size_t i = 0; const int leaf : tree.my_leaves()) tree.add(leaf, own[i++]);
+    for (std::size_t i = 0; const int leaf : tree.my_leaves()) tree.add(leaf, own_leaves[i++]);
     tree.finish(total);
   };
   const auto plainly = [&] {
-    if (own.empty()) std::ranges::fill(total, 0.0F);
-    if (!own.empty()) std::ranges::copy(own.front(), total.begin());
-    for (std::size_t i = 1; i < own.size(); ++i) add_to(total, own[i]);
+    if (own_leaves.empty()) std::ranges::fill(total, 0.0F);
+    if (!own_leaves.empty()) std::ranges::copy(own_leaves.front(), total.begin());
+    for (std::size_t i = 1; i < own_leaves.size(); ++i) add_to(total, own_leaves[i]);
     mpi_allreduce(total);
   };
   const auto contender = [&](auto sum) {
@@ -107,18 +107,20 @@ Row tree_row(int rounds, int leaves) {
 }  // namespace
 
 std::vector<Row> allreduce_rows(int rounds) {
-  return {allreduce_row(rounds, "4 KiB", 1024, 300),
-          allreduce_row(rounds, "1 MiB", floats_per_mib, 20),
-          allreduce_row(rounds, "64 MiB", 64 * floats_per_mib, 1)};
+  return {allreduce_row(rounds, "4 KiB", /*count=*/1024, /*repeats=*/300),
+          allreduce_row(rounds, "1 MiB", floats_per_mib, /*repeats=*/20),
+          allreduce_row(rounds, "64 MiB", 64 * floats_per_mib, /*repeats=*/1)};
 }
 
 std::vector<Row> link_rows(int rounds, double gigabits) {
   if (dist_init().node_count() == 1)
-    detail::fail_input("the group 'link' needs several hosts; start it with scripts/on-hosts");
+    detail::fail_input("the benchmark 'link' needs several hosts; start it with scripts/on-hosts");
   return {link_row(rounds, gigabits)};
 }
 
-std::vector<Row> tree_rows(int rounds) { return {tree_row(rounds, 8), tree_row(rounds, 24)}; }
+std::vector<Row> tree_rows(int rounds) {
+  return {tree_row(rounds, /*leaves=*/8), tree_row(rounds, /*leaves=*/24)};
+}
 
 std::vector<Row> memory_rows(int /*rounds*/) {
   const Context& dist = dist_init();

@@ -41,6 +41,7 @@ for tokens in torch.utils.data.DataLoader(
     seconds.append(time.perf_counter() - last)
     last = time.perf_counter()
 
+# The full tracer records the operators of one step only. The first two steps are a warm-up.
 step = seconds[TRACED_STEP] if tracer == "full" else statistics.median(seconds[2:])
 print(f"median step {1000 * step:.1f} ms")
 small_transformer.print_peak_memory()

@@ -85,7 +85,7 @@ Subcommand add_subcommand(CLI::App& app, const CommandEntry& entry) {
 /// spellings, such as -np, with two dashes, because CLI11 has no long flags with one dash.
 std::size_t end_of_flags(const CLI::App& parser, std::span<char*> words) {
   static std::array<std::string, 3> long_flags{"--np", "--host", "--hostfile"};
-  std::size_t at = 2;
+  std::size_t at = 2;  // After "distinit run".
   for (; at < words.size(); ++at) {
     const std::string_view word = words[at];
     if (!word.starts_with('-') || word == "--" || word == "-m") break;

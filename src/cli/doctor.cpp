@@ -144,7 +144,7 @@ std::optional<Diagnosis> wrong_launcher(const detail::LauncherFacts& launcher) {
   if (!detail::is_mpi_running()) return std::nullopt;
   const auto conflict = launcher_conflict(launcher, detail::mpi_world_size(), detail::mpi_name());
   if (!conflict) return std::nullopt;
-  const std::size_t stop = conflict->find(". ");
+  const std::size_t stop = conflict->find(". ");  // The second sentence is the remedy.
   return Diagnosis{.check = "wrong-launcher",
                    .message = conflict->substr(0, stop),
                    .remedy = conflict->substr(stop + 2)};

@@ -44,7 +44,7 @@ Environment start_and_end_mpi(const Invocation& invocation, const Environment& i
   detail::Findings findings;
   Environment variables = for_torch ? torch_exports(dist, inherited) : Environment{};
   variables.merge(exports_for(job.facts, job.plan, inherited, findings));
-  variables[detail::exec_note_variable] = exec_note(job.facts.launcher, std::nullopt);
+  variables[detail::exec_note_variable] = exec_note(job.facts.launcher, /*gpus=*/std::nullopt);
   throw_or_warn(findings);
   dist_finalize();
 
@@ -63,7 +63,7 @@ Environment prepare_without_mpi(const Invocation& invocation, const Environment&
   detail::set_log_level(*options_of(facts.settings).log_level);
   require_program(invocation.program.front(), inherited);
   if (!facts.launcher.starts_mpi) {
-    if (auto conflict = launcher_conflict(facts.launcher, 1, ""))
+    if (auto conflict = launcher_conflict(facts.launcher, /*mpi_size=*/1, /*mpi_name=*/""))
       detail::fail_input("{}", *conflict);
   }
 

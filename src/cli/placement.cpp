@@ -63,6 +63,7 @@ std::string gpus_cell(const std::vector<Gpu>& gpus) {
   return names.empty() ? "-" : fmt::to_string(fmt::join(names, ","));
 }
 
+/// Counts UTF-8 characters, by leaving out the continuation bytes.
 std::size_t width_of(std::string_view cell) {
   return std::ranges::count_if(
       cell, [](char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) != 0x80U; });

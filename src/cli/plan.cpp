@@ -64,7 +64,8 @@ std::vector<RankFacts> ranks_like(const RankFacts& first, std::optional<int> ask
   for (int rank = 0; rank < size; ++rank) {
     ranks[rank].rank = rank;
     ranks[rank].job_size = size;
-    ranks[rank].launcher = {"mpirun", true, rank, size, rank, size};
+    ranks[rank].launcher = {
+        .name = "mpirun", .rank = rank, .size = size, .local_rank = rank, .local_size = size};
     if (rank > 0) ranks[rank].topology.reset();
   }
   return ranks;

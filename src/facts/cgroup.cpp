@@ -1,4 +1,4 @@
-// Finds this process's cgroups through /proc, and reads their CPU quotas.
+// Finds this process's cgroups through /proc, and reads the CPU quotas that limit its thread count.
 
 #include "facts/cgroup.hpp"
 
@@ -31,8 +31,8 @@ std::optional<Membership> cpu_membership(std::string_view cgroups) {
     const auto fields = split(line, ':');
     if (fields.size() < 3) continue;
     const std::string_view path = trimmed(line.substr(fields[0].size() + fields[1].size() + 2));
-    if (lists_cpu(fields[1])) return Membership{path, true};
-    if (fields[1].empty()) unified = Membership{path, false};
+    if (lists_cpu(fields[1])) return Membership{.path = path, .is_v1 = true};
+    if (fields[1].empty()) unified = Membership{.path = path, .is_v1 = false};
   }
   return unified;
 }

@@ -14,6 +14,7 @@ namespace {
 constexpr const char* cuda_driver_name = "libcuda.so.1";
 constexpr int cuda_success = 0;
 
+/// In the usual spelling, with dashes between groups of 8, 4, 4, 4 and 12 digits.
 std::string uuid_of(const SharedLibrary& driver, int ordinal) {
   int device = 0;
   std::array<unsigned char, 16> bytes{};

@@ -24,6 +24,10 @@ constexpr int nvml_not_found = 6;
 constexpr int nvml_no_driver = 9;
 constexpr int nvml_no_function = 13;
 constexpr int nvml_blocked_by_os = 17;
+constexpr int nvml_mode_exclusive_thread = 1;
+constexpr int nvml_mode_prohibited = 2;
+constexpr int nvml_mode_exclusive_process = 3;
+constexpr unsigned nvml_mig_enabled = 1;
 
 struct NvmlPciInfo {
   std::array<char, 16> old_bus_id;
@@ -118,13 +122,14 @@ std::optional<GpuDevice> describe_gpu(DeviceQuery& query, unsigned index) {
   }
   int mode = 0;
   query.ask("nvmlDeviceGetComputeMode", &mode);
-  // The numbers are those of nvmlComputeMode_t.
-  if (mode == 2) gpu->compute_mode = ComputeMode::prohibited;
-  if (mode == 1 || mode == 3) gpu->compute_mode = ComputeMode::exclusive;
+  if (mode == nvml_mode_prohibited) gpu->compute_mode = ComputeMode::prohibited;
+  if (mode == nvml_mode_exclusive_thread || mode == nvml_mode_exclusive_process)
+    gpu->compute_mode = ComputeMode::exclusive;
 
   unsigned mig = 0;
   unsigned pending = 0;
-  gpu->is_partitioned = query.ask("nvmlDeviceGetMigMode", &mig, &pending) && mig == 1;
+  gpu->is_partitioned =
+      query.ask("nvmlDeviceGetMigMode", &mig, &pending) && mig == nvml_mig_enabled;
   if (gpu->is_partitioned) gpu->slices = slices_of(query, *gpu);
   gpu->faults = query.faults;
   return gpu;

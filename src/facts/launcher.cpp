@@ -16,7 +16,7 @@ namespace {
 
 struct LauncherVariables {
   std::string_view name;
-  /// Set by this launcher alone, unlike some of the others.
+  /// The variable whose presence shows that this launcher has started the process.
   std::string_view marker;
   std::string_view rank, size, local_rank, local_size;
   bool starts_mpi = true;
@@ -29,9 +29,9 @@ constexpr std::string_view slurm = "srun";
 // Launchers nest, and an outer one's variables describe the inner one's daemons. Innermost first.
 constexpr auto launchers = std::to_array<LauncherVariables>({
     {torchrun, "TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE",
-     false},
+     /*starts_mpi=*/false},
     {"horovodrun with Gloo", "HOROVOD_RANK", "HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK",
-     "HOROVOD_LOCAL_SIZE", false},
+     "HOROVOD_LOCAL_SIZE", /*starts_mpi=*/false},
     {open_mpi, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
      "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"},
     {"MVAPICH2's mpirun", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE",
@@ -47,7 +47,7 @@ constexpr auto launchers = std::to_array<LauncherVariables>({
     {slurm, "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""},
     {"a PMI launcher", "PMI_RANK", "PMI_RANK", "PMI_SIZE", "", ""},
     {"a PyTorch launcher", "LOCAL_WORLD_SIZE", "RANK", "WORLD_SIZE", "LOCAL_RANK",
-     "LOCAL_WORLD_SIZE", false},
+     "LOCAL_WORLD_SIZE", /*starts_mpi=*/false},
 });
 
 std::optional<int> count_in(const Environment& environment, std::string_view name) {

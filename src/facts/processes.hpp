@@ -25,13 +25,13 @@ struct ProcessStatus {
 
 [[nodiscard]] inline ProcessStatus status_of_process(pid_t process) {
   // "PID (NAME) STATE PARENT ...", where the name may hold anything.
-  constexpr std::size_t thread_count = 18;
+  constexpr std::size_t thread_count_field = 18;
   const std::string text = read_system_file("/proc/" + std::to_string(process) + "/stat");
   const auto fields = split(std::string_view(text).substr(text.rfind(')') + 1), ' ');
-  if (fields.size() <= thread_count) return {};
+  if (fields.size() <= thread_count_field) return {};
   return {.parent = parse_number<pid_t>(fields[2]).value_or(0),
           .is_stopped = fields[1] == "T" || fields[1] == "t",
-          .is_zombie = fields[1] == "Z" && fields[thread_count] == "1"};
+          .is_zombie = fields[1] == "Z" && fields[thread_count_field] == "1"};
 }
 
 /// 0 if the process has none, or is gone.

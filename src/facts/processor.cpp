@@ -118,12 +118,16 @@ std::string cpu_kind() {
     __get_cpuid_count(7, subleaf, &found[0], &found[1], &found[2], &found[3]);
     return (found[in_register] >> bit & 1U) != 0;
   };
+  constexpr std::size_t eax = 0;
+  constexpr std::size_t edx = 3;
+  const bool has_bf16 = has(/*subleaf=*/1, eax, /*bit=*/5);
+  const bool has_fp16 = has(/*subleaf=*/0, edx, /*bit=*/23);
+  const bool has_amx = has(/*subleaf=*/0, edx, /*bit=*/24);
   const char* const other_maker = __builtin_cpu_is("amd") ? "AMD " : "";
   return fmt::format("{}{}{}{}{}, {} KiB L1, {} KiB L2",
                      __builtin_cpu_is("intel") ? "Intel " : other_maker, instruction_set(),
-                     has(1, 0, 5) ? " BF16" : "", has(0, 3, 23) ? " FP16" : "",
-                     has(0, 3, 24) ? " AMX" : "", sysconf(_SC_LEVEL1_DCACHE_SIZE) / 1024,
-                     sysconf(_SC_LEVEL2_CACHE_SIZE) / 1024);
+                     has_bf16 ? " BF16" : "", has_fp16 ? " FP16" : "", has_amx ? " AMX" : "",
+                     sysconf(_SC_LEVEL1_DCACHE_SIZE) / 1024, sysconf(_SC_LEVEL2_CACHE_SIZE) / 1024);
 }
 
 bool has_avx2_and_fma() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }

@@ -8,7 +8,7 @@
 #include "facts/shared_library.hpp"
 #include "support/environment.hpp"
 
-// Describes this host and its CPUs.
+// Describes this host and its CPUs, for planning threads and for explaining different bits.
 
 namespace distinit::detail {
 
@@ -27,8 +27,8 @@ namespace distinit::detail {
 /// The widest vector instructions, by which maths libraries pick their kernels: "x86-64 AVX2".
 [[nodiscard]] std::string instruction_set();
 
-/// Describes everything by which maths libraries choose their kernels and block sizes, such as "AMD
-/// x86-64 AVX-512 BF16, 48 KiB L1, 1024 KiB L2". CPUs of one kind give the same bits.
+/// Describes the features by which maths libraries choose their kernels and block sizes, such as
+/// "AMD x86-64 AVX-512 BF16, 48 KiB L1, 1024 KiB L2". CPUs of one kind should give the same bits.
 [[nodiscard]] std::string cpu_kind();
 
 [[nodiscard]] bool has_avx2_and_fma();

@@ -1,4 +1,4 @@
-// Finds the shared libraries that this process has loaded.
+// Finds the shared libraries that this process has loaded, so that start-up can configure them.
 
 #include "facts/shared_library.hpp"
 
@@ -41,9 +41,9 @@ std::vector<std::string> loaded_library_paths() {
 
 std::filesystem::path own_folder() {
   static const int anchor = 0;
-  Dl_info own{};
-  dladdr(&anchor, &own);
-  return std::filesystem::absolute(own.dli_fname).parent_path();
+  Dl_info library_info{};
+  dladdr(&anchor, &library_info);
+  return std::filesystem::absolute(library_info.dli_fname).parent_path();
 }
 
 }  // namespace distinit::detail

@@ -36,12 +36,13 @@ constexpr auto thread_runtimes = std::to_array<ThreadRuntime>({
 }  // namespace
 
 std::vector<SharedLibrary> libraries_with_threads() {
-  constexpr std::array marks{"omp.", "omp-", "omp5", "blas", "mkl_rt", "mkl_intel", "blis"};
+  constexpr std::array name_parts{"omp.", "omp-", "omp5", "blas", "mkl_rt", "mkl_intel", "blis"};
   std::vector<SharedLibrary> libraries{SharedLibrary::program()};
   for (const std::string& path : loaded_library_paths()) {
     const std::string_view file = std::string_view(path).substr(path.rfind('/') + 1);
-    if (std::ranges::any_of(
-            marks, [&](const char* mark) { return file.find(mark) != std::string_view::npos; })) {
+    if (std::ranges::any_of(name_parts, [&](const char* part) {
+          return file.find(part) != std::string_view::npos;
+        })) {
       libraries.push_back(SharedLibrary::if_loaded(path.c_str()));
     }
   }

@@ -64,12 +64,12 @@ std::vector<NumaNode> numa_nodes_in(const Hwloc& hwloc) {
 
 /// Returns the GPUs by bus id. The PCI class excludes NVIDIA's switches and sound chips.
 std::map<std::string, hwloc_obj_t> nvidia_gpus_in(const Hwloc& hwloc) {
-  constexpr unsigned nvidia = 0x10DE;
+  constexpr unsigned nvidia_vendor_id = 0x10DE;
   constexpr unsigned display_class = 0x03;
   std::map<std::string, hwloc_obj_t> gpus;
   for (hwloc_obj_t device : objects_of(hwloc, HWLOC_OBJ_PCI_DEVICE)) {
     const auto& pci = device->attr->pcidev;
-    if (pci.vendor_id != nvidia || pci.class_id >> 8U != display_class) continue;
+    if (pci.vendor_id != nvidia_vendor_id || pci.class_id >> 8U != display_class) continue;
     gpus[fmt::format("{:04x}:{:02x}:{:02x}.{:x}", pci.domain, pci.bus, pci.dev, pci.func)] = device;
   }
   return gpus;

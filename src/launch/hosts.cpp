@@ -18,8 +18,8 @@ namespace {
 
 bool is_host_name(std::string_view word) {
   constexpr std::string_view allowed = "abcdefghijklmnopqrstuvwxyz0123456789._-@";
-  constexpr std::size_t longest = 320;
-  return !word.empty() && word.size() <= longest && !word.starts_with('-') &&
+  constexpr std::size_t max_length = 320;
+  return !word.empty() && word.size() <= max_length && !word.starts_with('-') &&
          detail::lower_case(word).find_first_not_of(allowed) == std::string::npos;
 }
 
@@ -158,13 +158,13 @@ std::vector<HostSlots> parse_hostfile(std::string_view text, std::string_view na
   if (lines.find('\n') == std::string::npos) std::ranges::replace(lines, '\r', '\n');
 
   HostCollector hosts;
-  std::size_t number = 0;
+  std::size_t line_number = 0;
   for (const std::string_view whole : detail::split(lines, '\n')) {
-    ++number;
+    ++line_number;
     const std::string_view line = detail::trimmed(whole.substr(0, whole.find('#')));
     if (line.empty()) continue;
     hosts.add(host_in_line(
-        line, fmt::format("line {} of the host file {}", number, detail::in_quotes(name))));
+        line, fmt::format("line {} of the host file {}", line_number, detail::in_quotes(name))));
   }
   if (hosts.in_order.empty())
     detail::fail_input("the host file {} names no host", detail::in_quotes(name));
@@ -172,9 +172,9 @@ std::vector<HostSlots> parse_hostfile(std::string_view text, std::string_view na
 }
 
 std::vector<HostSlots> read_hostfile(const std::string& path) {
-  constexpr std::size_t largest = std::size_t{16} << 20U;
+  constexpr std::size_t max_file_bytes = std::size_t{16} << 20U;
   std::ifstream file(path, std::ios::binary);
-  std::string text(largest + 1, '\0');
+  std::string text(max_file_bytes + 1, '\0');
   file.read(text.data(), static_cast<std::streamsize>(text.size()));
   if (!file.eof()) {
     detail::fail_input("cannot read the host file {}: {}", detail::in_quotes(path),

@@ -6,7 +6,8 @@
 #include <string_view>
 #include <vector>
 
-// Reads host files and lists of hosts. Each function throws an input error for bad input.
+// Reads the `--hostfile` of `run` and `check`, and the `-H` of `run`. A host's slots are the number
+// of ranks that it takes. Each function throws an input error for bad input.
 
 namespace distinit::cli {
 

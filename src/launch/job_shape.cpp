@@ -51,13 +51,15 @@ std::vector<HostSlots> filled_hosts(const JobShape& shape) {
     }
     slots += host.slots.value_or(0);
   }
-  auto open = std::ranges::count_if(hosts, [](const HostSlots& host) { return !host.slots; });
+  auto uncounted_hosts =
+      std::ranges::count_if(hosts, [](const HostSlots& host) { return !host.slots; });
   for (HostSlots& host : hosts) {
     if (host.slots) continue;
-    const std::int64_t rest = std::max<std::int64_t>(0, shape.ranks ? *shape.ranks - slots : open);
-    host.slots = static_cast<int>((rest + open - 1) / open);
+    const std::int64_t rest =
+        std::max<std::int64_t>(0, shape.ranks ? *shape.ranks - slots : uncounted_hosts);
+    host.slots = static_cast<int>((rest + uncounted_hosts - 1) / uncounted_hosts);
     slots += *host.slots;
-    --open;
+    --uncounted_hosts;
   }
   if (slots == 0) detail::fail_input("the hosts have no slots; give them some, as in node1:4");
   if (shape.ranks > slots) {

@@ -15,10 +15,10 @@ enum class Mpirun { open_mpi, hydra };
 /// $MPIRUN, else the launcher of the MPI that distinit uses.
 [[nodiscard]] std::string default_mpirun(const detail::Environment& environment);
 
-/// Asks it for its version. Throws an input error if it does not answer.
+/// Runs `mpirun --version`. Throws an input error if it does not answer.
 [[nodiscard]] Mpirun kind_of_mpirun(const std::string& mpirun);
 
-/// Containers run as root, which Open MPI refuses unless it is told twice.
+/// Sets the two variables without which Open MPI refuses to run as root, as in most containers.
 void allow_root(detail::Environment& environment);
 
 /// Launchers interpret arguments such as ":" and "--mca" in any position, and drop variables over

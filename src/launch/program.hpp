@@ -7,6 +7,8 @@
 
 #include "support/environment.hpp"
 
+// Finds the program that `run`, `check` or `exec` is about to start.
+
 namespace distinit::cli {
 
 /// Looks for `name` as a shell would. Empty unless it is a file that can be run.

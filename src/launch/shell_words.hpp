@@ -5,6 +5,8 @@
 #include <string_view>
 #include <vector>
 
+// Quotes the commands that `run` and `check` pass through a shell, and splits `--launcher`.
+
 namespace distinit::cli {
 
 /// A command line from which a POSIX shell gets back exactly these words.

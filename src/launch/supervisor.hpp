@@ -37,7 +37,7 @@ struct Interrupted : std::exception {
   int signal;
 };
 
-/// Runs commands, and makes sure that no process which they start outlives them.
+/// Runs the commands of `check`, and then kills the processes that they leave on this host.
 ///
 /// While a supervisor exists, SIGINT, SIGTERM and similar signals are blocked. If one arrives,
 /// `run` ends the command and throws `Interrupted`. The calling process must have only one thread.

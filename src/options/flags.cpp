@@ -20,9 +20,9 @@ std::size_t take_flag(std::span<char* const> words, Flags& flags) {
   const std::string_view next = words.size() > 1 ? words[1] : "--";
 
   for (const detail::OptionSpec& spec : detail::option_table()) {
-    const auto set = [&](std::string_view value, std::size_t taken) {
+    const auto set = [&](std::string_view value, std::size_t words_used) {
       flags.set(std::string(spec.name), std::string(value));
-      return taken;
+      return words_used;
     };
     if (spec.field.is_switch && word == "--no-" + spec.flag().substr(2)) return set("off", 1);
     if (word.substr(0, equals) != spec.flag()) continue;
@@ -41,9 +41,9 @@ Flags::Flags(int& argc, char** argv) {
   int kept = 1;
   for (bool past_dashes = false; !rest.empty();) {
     past_dashes = past_dashes || std::string_view(rest[0]) == "--";
-    const std::size_t taken = past_dashes ? 0 : take_flag(rest, *this);
-    if (taken == 0) argv[kept++] = rest[0];
-    rest = rest.subspan(std::max<std::size_t>(taken, 1));
+    const std::size_t words_used = past_dashes ? 0 : take_flag(rest, *this);
+    if (words_used == 0) argv[kept++] = rest[0];
+    rest = rest.subspan(std::max<std::size_t>(words_used, 1));
   }
   if (kept < argc) argv[kept] = nullptr;
   argc = kept;

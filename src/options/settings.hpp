@@ -41,7 +41,7 @@ struct OptionSources {
                                      Findings& findings);
 
 /// Merges this rank's settings with those that rank 0 has broadcast. Rank 0's value wins if the
-/// option is job-wide, or if this rank has no more than a default.
+/// option is job-wide, or if this rank has only a default for it.
 [[nodiscard]] Settings with_rank_zero(Settings own, const Settings& rank_zero, Findings& findings);
 
 /// Parses the settings, and gives every other option its default if it has one.

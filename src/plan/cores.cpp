@@ -187,7 +187,7 @@ void assign_hardware_threads(const Core& core) {
 }
 
 std::string describe_nodes(const std::set<int>& nodes) {
-  const std::vector<int> numbers(nodes.upper_bound(-1), nodes.end());
+  const std::vector<int> numbers(nodes.upper_bound(unknown_numa_node), nodes.end());
   if (numbers.empty()) return "the host";
   return fmt::format("NUMA node{} {}", numbers.size() > 1 ? "s" : "", format_ranges(numbers));
 }
@@ -296,7 +296,7 @@ Topology machine_topology(std::span<const RankFacts> ranks) {
       if (listed.insert(cpu).second) unlisted_by_core[core].push_back(cpu);
     }
   }
-  if (!unlisted_by_core.empty()) topology.numa_nodes.push_back({.number = -1});
+  if (!unlisted_by_core.empty()) topology.numa_nodes.push_back({.number = unknown_numa_node});
   for (const auto& [core, cpus] : unlisted_by_core)
     topology.numa_nodes.back().cores.push_back(cpus);
   return topology;

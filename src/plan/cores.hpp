@@ -7,11 +7,13 @@
 
 namespace distinit::detail {
 
+inline constexpr int unknown_numa_node = -1;
+
+/// Whether the rank has the option `bind=cores`.
 [[nodiscard]] bool binds_cores(const RankFacts& rank);
 
 /// Returns the topology that one of a machine's `ranks` has read. Any of the ranks' CPUs that it
-/// does not list go into an extra NUMA node with the number -1. Without a topology, that is all of
-/// them.
+/// does not list go into an extra node, `unknown_numa_node`. Without a topology, all CPUs do.
 [[nodiscard]] Topology machine_topology(std::span<const RankFacts> ranks);
 
 /// Returns the numbers of the NUMA nodes nearest to a GPU, or none if they are unknown.

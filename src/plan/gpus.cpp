@@ -88,31 +88,34 @@ std::string reason_for_distinct_gpus(const GpuAssignment& rank) {
 
 /// Gives as many ranks as possible GPUs of their own, and returns how many GPUs there are.
 std::size_t assign_distinct_gpus(std::span<GpuAssignment> assignments) {
-  std::map<std::string, int> number_of;
+  std::map<std::string, int> item_of_uuid;
   std::vector<Claim> claims;
   for (const GpuAssignment& rank : assignments) {
-    Claim& claim = claims.emplace_back(Claim{{}, *rank.options.gpus_per_rank});
+    Claim& claim = claims.emplace_back(Claim{.choices = {}, .count = *rank.options.gpus_per_rank});
     for (const VisibleGpu& gpu : rank.pool) {
-      claim.choices.push_back(number_of.emplace(gpu.device.uuid, number_of.size()).first->second);
+      claim.choices.push_back(
+          item_of_uuid.emplace(gpu.device.uuid, item_of_uuid.size()).first->second);
     }
     if (rank.uses_launcher_rank()) {
-      const auto own = gpus_by_launcher(rank.facts.launcher, rank.pool, rank.options);
-      std::ranges::rotate(claim.choices, claim.choices.begin() + (own.data() - rank.pool.data()));
+      const auto own_gpus = gpus_by_launcher(rank.facts.launcher, rank.pool, rank.options);
+      std::ranges::rotate(claim.choices,
+                          claim.choices.begin() + (own_gpus.data() - rank.pool.data()));
     }
     if (rank.has_no_launcher() && rank.request.kind != Kind::emptiest) {
       claim.count = std::max(claim.count, static_cast<int>(rank.pool.size()));
     }
   }
 
-  const auto numbers = match_claims(claims, static_cast<int>(number_of.size()));
+  const auto matched_items = match_claims(claims, static_cast<int>(item_of_uuid.size()));
   for (std::size_t i = 0; i < assignments.size(); ++i) {
     GpuAssignment& rank = assignments[i];
     for (const VisibleGpu& gpu : rank.pool) {
-      if (std::ranges::count(numbers[i], number_of[gpu.device.uuid]) > 0) rank.given.push_back(gpu);
+      if (std::ranges::count(matched_items[i], item_of_uuid[gpu.device.uuid]) > 0)
+        rank.given.push_back(gpu);
     }
     rank.plan.gpu.reason = reason_for_distinct_gpus(rank);
   }
-  return number_of.size();
+  return item_of_uuid.size();
 }
 
 /// For ranks that have the same pool and too few GPUs in it. Consecutive ranks share a GPU.
@@ -127,8 +130,8 @@ void share_in_blocks(std::span<GpuAssignment* const> group) {
     const auto count = static_cast<std::size_t>(*rank.options.gpus_per_rank);
     if (count > gpus.size()) continue;
     const std::size_t block = i * (gpus.size() / count) / group.size();
-    const auto own = std::span(gpus).subspan(block * count, count);
-    rank.given.assign(own.begin(), own.end());
+    const auto own_gpus = std::span(gpus).subspan(block * count, count);
+    rank.given.assign(own_gpus.begin(), own_gpus.end());
     rank.plan.gpu.reason =
         fmt::format("{} share {}", counted(group.size(), "rank"), counted(gpus.size(), "GPU"));
   }
@@ -214,8 +217,9 @@ void warn_of_assigned_gpus(std::span<GpuAssignment> assignments) {
     if (rank.given.empty()) continue;
     std::vector<std::string>& warnings = rank.plan.findings.warnings;
     // A process without a launcher keeps its whole pool, but works on the first.
-    const auto own = std::span(rank.given).first(rank.has_no_launcher() ? 1 : rank.given.size());
-    for (const VisibleGpu& gpu : own) {
+    const auto own_gpus =
+        std::span(rank.given).first(rank.has_no_launcher() ? 1 : rank.given.size());
+    for (const VisibleGpu& gpu : own_gpus) {
       if (gpu.device.faults.empty()) continue;
       warnings.push_back(
           fmt::format("NVML reports errors for {} ({}); check it with nvidia-smi, or leave it out "
@@ -225,7 +229,7 @@ void warn_of_assigned_gpus(std::span<GpuAssignment> assignments) {
     // A user who lists the GPUs has chosen them on purpose.
     if (rank.request.kind == Kind::listed) continue;
     warn_of_other_communicators(rank, assigned.size());
-    if (auto warning = mixed_gpus_warning(own, rank.pool, assigned, rank.facts.gpu))
+    if (auto warning = mixed_gpus_warning(own_gpus, rank.pool, assigned, rank.facts.gpu))
       warnings.push_back(*std::move(warning));
   }
 }
@@ -311,8 +315,8 @@ std::optional<std::string> early_visible_devices(const LauncherFacts& launcher,
   if (launcher.name.empty()) {
     return request.kind == Kind::listed ? std::optional(joined_uuids(pool)) : std::nullopt;
   }
-  const auto own = gpus_by_launcher(launcher, pool, options);
-  return own.empty() ? std::nullopt : std::optional(joined_uuids(own));
+  const auto own_gpus = gpus_by_launcher(launcher, pool, options);
+  return own_gpus.empty() ? std::nullopt : std::optional(joined_uuids(own_gpus));
 }
 
 }  // namespace distinit::detail

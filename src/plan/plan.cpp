@@ -79,6 +79,7 @@ std::uint64_t rank_seed(std::uint64_t master_seed, int rank, SeedDerivation deri
   // master seeds from colliding, for up to a million ranks.
   constexpr std::uint64_t stride = 4097;
   auto low = static_cast<std::uint32_t>(master_seed + mixed(master_seed >> 32U) + stride * index);
+  // MurmurHash3's 32-bit finalizer, which is a bijection.
   low = (low ^ (low >> 16U)) * 0x85EBCA6BU;
   low = (low ^ (low >> 13U)) * 0xC2B2AE35U;
   low ^= low >> 16U;

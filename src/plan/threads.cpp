@@ -43,11 +43,11 @@ std::vector<CpuShare> cpu_shares(std::span<const RankFacts> ranks,
                                  std::span<const RankPlan> plans) {
   std::vector<std::set<int>> cores(ranks.size());
   std::map<int, int> ranks_on_core;
-  std::map<std::string, int> ranks_in_group;
+  std::map<std::string, int> ranks_in_cgroup;
   for (std::size_t i = 0; i < ranks.size(); ++i) {
     cores[i] = cores_of(plans[i].cpus, ranks[i].cpu);
     for (const int core : cores[i]) ++ranks_on_core[core];
-    for (const CpuQuota& quota : ranks[i].cpu.quotas) ++ranks_in_group[quota.group];
+    for (const CpuQuota& quota : ranks[i].cpu.quotas) ++ranks_in_cgroup[quota.group];
   }
 
   std::vector<CpuShare> shares(ranks.size());
@@ -55,7 +55,7 @@ std::vector<CpuShare> cpu_shares(std::span<const RankFacts> ranks,
     shares[i].own_cores = cores[i].size();
     for (const int core : cores[i]) shares[i].cores += 1.0 / ranks_on_core[core];
     for (const CpuQuota& quota : ranks[i].cpu.quotas) {
-      shares[i].quota = std::min(shares[i].quota, quota.cpus / ranks_in_group[quota.group]);
+      shares[i].quota = std::min(shares[i].quota, quota.cpus / ranks_in_cgroup[quota.group]);
     }
   }
   return shares;
@@ -124,7 +124,7 @@ std::string NarrowBinding::warning() const {
 void plan_threads(std::span<const RankFacts> ranks, std::span<const Options> options,
                   std::span<RankPlan> plans) {
   const std::vector<CpuShare> shares = cpu_shares(ranks, plans);
-  bool has_hinted = false;
+  bool has_warned_of_binding = false;
   for (std::size_t i = 0; i < ranks.size(); ++i) {
     ThreadPlan& threads = plans[i].threads;
     threads.budget = shares[i].budget();
@@ -134,10 +134,10 @@ void plan_threads(std::span<const RankFacts> ranks, std::span<const Options> opt
     const int automatic = threads.intra_op >= 4 ? 2 : 1;
     threads.inter_op = asked > 0 ? asked : automatic;
 
-    if (!by_budget || has_hinted || shares[i].quota < 2) continue;
+    if (!by_budget || has_warned_of_binding || shares[i].quota < 2) continue;
     if (const auto binding = narrow_binding(ranks[i], ranks.size())) {
       plans[i].findings.warnings.push_back(binding->warning());
-      has_hinted = true;
+      has_warned_of_binding = true;
     }
   }
 }

@@ -86,7 +86,7 @@ Environment variables_for(const RankPlan& plan, const Options& options,
                       {"TF_DETERMINISTIC_OPS", "1"}});
   }
   if (!*options.tf32) variables.emplace("NVIDIA_TF32_OVERRIDE", "0");
-  // The user's values win over all that is added before the erase_if, and not over what follows it.
+  // The user's values are kept for the variables so far, but not for those after the erase_if.
   if (target == Target::other_program) variables.merge(thread_variables(plan.threads));
   std::erase_if(variables,
                 [&](const auto& entry) { return variable(inherited, entry.first).has_value(); });

@@ -121,14 +121,14 @@ bool cuda_order_matches_nvml(const GpuFacts& facts) {
 std::optional<int> ordinal_of(const Gpu& gpu, const std::vector<std::string>& seen,
                               const std::optional<std::string>& variable) {
   std::ptrdiff_t index = std::ssize(seen);
-  const auto number = parse_number<int>(gpu.uuid);
-  if (!number) {
+  const auto entry_index = parse_number<int>(gpu.uuid);
+  if (!entry_index) {
     index =
         std::ranges::find_if(
             seen, [&](const std::string& uuid) { return uuid.starts_with(gpu.uuid.substr(4)); }) -
         seen.begin();
   } else if (!variable) {
-    index = *number;
+    index = *entry_index;
   }
   if (variable && gpu.pci_bus_id.empty() && index == std::ssize(seen)) {
     const auto entries = split(*variable, ',');

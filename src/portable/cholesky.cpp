@@ -50,10 +50,12 @@ int factorize_in_double(Factorize* factorize, std::size_t parts, char half, int 
   std::int64_t info = 0;
   const bool is_ready = wide != nullptr && factorize != nullptr;
   if (is_ready) {
-    for_each_in_half(half, n, lda, parts, [&](auto own, auto dense) { wide[dense] = a[own]; });
-    factorize(&half, &order, wide, &order, &info, 1);
     for_each_in_half(half, n, lda, parts,
-                     [&](auto own, auto dense) { a[own] = static_cast<float>(wide[dense]); });
+                     [&](auto strided, auto dense) { wide[dense] = a[strided]; });
+    factorize(&half, &order, wide, &order, &info, 1);
+    for_each_in_half(half, n, lda, parts, [&](auto strided, auto dense) {
+      a[strided] = static_cast<float>(wide[dense]);
+    });
   }
   std::free(wide);
   return is_ready ? static_cast<int>(info) : -3;
@@ -64,13 +66,13 @@ int factorize_in_double(Factorize* factorize, std::size_t parts, char half, int 
 // NOLINTBEGIN(readability-identifier-naming): the names are LAPACK's.
 DISTINIT_REPLACEMENT void spotrf_(const char* half, const int* n, float* a, const int* lda,
                                   int* info) {
-  *info = factorize_in_double(find_for_caller(__builtin_return_address(0), "dpotrf_"), 1, *half, *n,
-                              a, *lda);
+  *info = factorize_in_double(find_for_caller(__builtin_return_address(0), "dpotrf_"), /*parts=*/1,
+                              *half, *n, a, *lda);
 }
 
 DISTINIT_REPLACEMENT void cpotrf_(const char* half, const int* n, float* a, const int* lda,
                                   int* info) {
-  *info = factorize_in_double(find_for_caller(__builtin_return_address(0), "zpotrf_"), 2, *half, *n,
-                              a, *lda);
+  *info = factorize_in_double(find_for_caller(__builtin_return_address(0), "zpotrf_"), /*parts=*/2,
+                              *half, *n, a, *lda);
 }
 // NOLINTEND(readability-identifier-naming)

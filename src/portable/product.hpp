@@ -30,7 +30,7 @@ struct Product {
   float beta;
 };
 
-/// Adds each element's terms in runs of 256, and then the runs in order. An element's bits
+/// Adds each element's terms in blocks of 256, and then the blocks in order. An element's bits
 /// therefore do not depend on the CPU, the thread count, the strides or the other rows and columns.
 void multiply(const Product& product);
 

@@ -31,6 +31,7 @@ std::optional<Character> first_character(std::string_view text) {
   return Character{code, bytes};
 }
 
+/// Control characters, line separators, controls of the text's direction, and two non-characters.
 bool needs_escaping(std::uint32_t code) {
   const auto within = [code](std::uint32_t low, std::uint32_t high) {
     return code >= low && code <= high;

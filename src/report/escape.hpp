@@ -3,6 +3,8 @@
 #include <string>
 #include <string_view>
 
+// Makes users' text, such as a tensor's name or a program's output, safe to show in a report.
+
 namespace distinit::cli {
 
 /// Escapes, as \x1b or \u202e, whatever is not UTF-8, is illegal in XML, or would control a

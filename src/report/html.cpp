@@ -133,7 +133,7 @@ std::string map_of(const Comparison& comparison) {
   for (const std::size_t i : order) {
     html += row_of(map, map.rows()[i], comparison.first && i == map.first_row());
   }
-  return html + row_of(map, map.overflow(), false) + "</div>\n";
+  return html + row_of(map, map.overflow(), /*holds_first=*/false) + "</div>\n";
 }
 
 std::string listing_of(const SourceLine& source) {

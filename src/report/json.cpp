@@ -16,8 +16,8 @@ ReportJson or_null(const std::optional<Value>& value) {
   return value ? ReportJson(*value) : ReportJson();
 }
 
-ReportJson number_unless_everywhere(int number) {
-  return number == Record::everywhere ? ReportJson() : ReportJson(number);
+ReportJson null_if_everywhere(int leaf_or_rank) {
+  return leaf_or_rank == Record::everywhere ? ReportJson() : ReportJson(leaf_or_rank);
 }
 
 ReportJson record_json(const std::optional<Record>& record) {
@@ -37,17 +37,16 @@ std::string_view kind_of(const Difference& difference) {
 
 ReportJson difference_json(const Difference& difference) {
   const bool has_gap = difference.severity != Severity::unmatched;
-  return {
-      {"step", difference.either().step},
-      {"pass", difference.position.pass + 1},
-      {"tensor", difference.either().name},
-      {"leaf", number_unless_everywhere(difference.either().leaf)},
-      {"rank", difference.found ? number_unless_everywhere(difference.found->rank) : ReportJson()},
-      {"kind", kind_of(difference)},
-      {"gap",
-       has_gap ? ReportJson(gap_between(*difference.expected, *difference.found)) : ReportJson()},
-      {"expected", record_json(difference.expected)},
-      {"found", record_json(difference.found)}};
+  return {{"step", difference.either().step},
+          {"pass", difference.position.pass + 1},
+          {"tensor", difference.either().name},
+          {"leaf", null_if_everywhere(difference.either().leaf)},
+          {"rank", difference.found ? null_if_everywhere(difference.found->rank) : ReportJson()},
+          {"kind", kind_of(difference)},
+          {"gap", has_gap ? ReportJson(gap_between(*difference.expected, *difference.found))
+                          : ReportJson()},
+          {"expected", record_json(difference.expected)},
+          {"found", record_json(difference.found)}};
 }
 
 ReportJson spread_json(const Comparison& comparison) {

@@ -85,7 +85,7 @@ struct Run {
   std::string failure{};
   std::string log_tail{};
   std::optional<TraceSummary> trace{};
-  /// How many audited jobs the run started.
+  /// How many audited MPI jobs the run started. A script may start several, one after another.
   std::size_t jobs = 0;
   /// The job that `trace` is from, counted from 1: the first that differs, or else the last.
   std::size_t job = 0;

@@ -44,7 +44,8 @@ CpuMask mask_of(std::span<const int> cpus) {
 /// handler is registered later, so it runs after OpenMP's.
 void bind_forked_children(std::span<const int> cpus) {
   immortal<CpuMask>() = mask_of(cpus);
-  pthread_atfork(nullptr, nullptr, [] { static_cast<void>(immortal<CpuMask>().apply_to(0)); });
+  pthread_atfork(nullptr, nullptr,
+                 [] { static_cast<void>(immortal<CpuMask>().apply_to(/*thread=*/0)); });
 }
 
 std::string pinning_warning() {
@@ -102,7 +103,7 @@ void bind_openmp(std::span<const int> cpus, int threads, Findings& findings) {
     } else if (auto* const parallel = library.find<RunParallel>("GOMP_parallel")) {
       // LLVM's and Intel's runtimes give each new worker the mask that they saw at their first use.
       // They keep their workers, so it is enough to have them started now, and move them once.
-      parallel([](void* /*unused*/) {}, nullptr, static_cast<unsigned>(threads), 0);
+      parallel([](void* /*unused*/) {}, nullptr, static_cast<unsigned>(threads), /*flags=*/0);
       has_started_workers = true;
     }
   }

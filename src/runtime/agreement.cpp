@@ -38,7 +38,7 @@ Traits traits_of(const RankPlan& plan, const Options& options) {
           gpus.empty() ? "CPU" : "GPU " + in_quotes(gpus.front().name)};
 }
 
-/// The ranks reduce this first. If nobody has a warning and all traits are equal, they gather
+/// The ranks reduce this first. If no rank has a warning and all traits are equal, they gather
 /// nothing.
 struct Summary {
   std::uint64_t traits_hash;

@@ -49,7 +49,8 @@ void export_parent_context(const Job& job) {
       {"ranks", nlohmann::json(job.ranks)},
       {"settings", json_of(job.facts.settings)},
       {"plan", json_of(plan)}};
-  write_variable(parent_variable, context.dump(-1, ' ', true, Json::error_handler_t::replace));
+  write_variable(parent_variable,
+                 context.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace));
 }
 
 bool start_as_child(bool is_worker, Job& job) {

@@ -67,13 +67,13 @@ std::string preload_with_kernels(const Environment& inherited, Findings& finding
 /// OpenBLAS reads its variable as it is loaded, which for a C++ program is before main().
 void switch_openblas(const SharedLibrary& library, std::string_view file, Findings& findings) {
   auto* const kernels = library.find<const char*()>("gotoblas_corename");
-  auto* const forget = library.find<void()>("gotoblas_dynamic_quit");
-  auto* const choose = library.find<void()>("gotoblas_dynamic_init");
+  auto* const reset_kernels = library.find<void()>("gotoblas_dynamic_quit");
+  auto* const choose_kernels = library.find<void()>("gotoblas_dynamic_init");
   auto* const name = kernels ? kernels : library.find<const char*()>("openblas_get_corename");
   if (name == nullptr || lower_case(name()) == "haswell") return;
-  if (forget != nullptr && choose != nullptr) {
-    forget();
-    choose();
+  if (reset_kernels != nullptr && choose_kernels != nullptr) {
+    reset_kernels();
+    choose_kernels();
   }
   if (lower_case(name()) == "haswell") return;
   refuse_portable(findings,
@@ -83,8 +83,8 @@ void switch_openblas(const SharedLibrary& library, std::string_view file, Findin
 }
 
 void switch_mkl(const SharedLibrary& library, Findings& findings) {
-  constexpr int branch = 1;
-  constexpr int compatible = 3;
+  constexpr int branch = 1;      // MKL_CBWR_BRANCH
+  constexpr int compatible = 3;  // MKL_CBWR_COMPATIBLE
   // PyTorch's copy of MKL exports only the internal names.
   for (const auto& [get, set] :
        {std::pair{"MKL_CBWR_Get", "MKL_CBWR_Set"}, {"mkl_serv_cbwr_get", "mkl_serv_cbwr_set"}}) {
@@ -95,7 +95,8 @@ void switch_mkl(const SharedLibrary& library, Findings& findings) {
   }
 }
 
-/// This call fixes LibTorch's choice of kernels. Before version 2.1, only show_config() reports it.
+/// Asking makes LibTorch's choice of kernels final. Before version 2.1, only show_config() reports
+/// it.
 bool libtorch_uses_avx2(const SharedLibrary& library) {
   if (auto* const ask = library.find<std::string()>("_ZN2at18get_cpu_capabilityB5cxx11Ev"))
     return ask() == "AVX2";
@@ -164,10 +165,10 @@ Environment portable_variables(const Environment& inherited, Findings& findings)
 }
 
 void make_process_portable(Findings& findings) try {
-  Findings own;
-  const Environment variables = portable_variables(read_environment(), own);
-  findings.add(own);
-  if (!own.errors.empty()) return;
+  Findings variable_findings;
+  const Environment variables = portable_variables(read_environment(), variable_findings);
+  findings.add(variable_findings);
+  if (!variable_findings.errors.empty()) return;
   for (const auto& [name, value] : variables) write_variable(name, value);
   switch_loaded_libraries(interpose_library(kernels_path()), findings);
 } catch (const Error& error) {

@@ -32,7 +32,7 @@ Rendezvous find_rendezvous(const Context& dist) {
     nlohmann::json::to_cbor(
         nlohmann::json::array({reachable_address(hosts).value_or(dist.host()), own}), bytes);
   }
-  channel.broadcast(bytes, 0);
+  channel.broadcast(bytes, /*root=*/0);
   const auto first = nlohmann::json::from_cbor(bytes);
 
   const auto problem = host_name_problem(own);

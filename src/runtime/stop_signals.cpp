@@ -98,11 +98,11 @@ bool should_stop(const Group& group, Label label) {
     if (!problem.empty() && !state.has_warned.exchange(true)) log_alert(problem);
   }
 
-  // Each rank encodes its number and its signal in one value. The minimum then gives the lowest
+  // Each rank encodes its rank and its signal in one value. The minimum then gives the lowest
   // rank that has caught a signal, or the signal 0 if no rank has.
   constexpr std::int64_t signals = 256;
-  const int own = caught_signal;
-  std::array first{(own != 0 ? group.rank() : group.size()) * signals + own};
+  const int own_signal = caught_signal;
+  std::array first{(own_signal != 0 ? group.rank() : group.size()) * signals + own_signal};
   channel.agree({.kind = "should_stop", .label = label}, std::as_writable_bytes(std::span(first)),
                 Reduction(DType::int64, Op::min).combine());
   const auto signal = static_cast<int>(first[0] % signals);

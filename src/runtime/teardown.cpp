@@ -108,6 +108,7 @@ void on_mpi_finalize() {
   if (is_in_job() && !has_left_together) _exit(1);
 }
 
+/// Bad input gives 2, as a usage error does in most commands.
 int exit_status_for(const std::exception& error) {
   const auto* const ours = dynamic_cast<const Error*>(&error);
   return ours != nullptr && ours->kind() == ErrorKind::input ? 2 : 1;

@@ -1,3 +1,5 @@
+// Chooses the likely causes that `check` and `diff` report when two audited runs differ.
+
 #include "trace/causes.hpp"
 
 #include <fmt/format.h>
@@ -104,7 +106,8 @@ std::vector<Cause> likely_causes(const TraceHeader& expected, const TraceHeader&
                     cause_in_program(*first, same_layout));
     }
   }
-  if (first && are_portable_on_two_cpus(expected, found)) causes.push_back(cause_in_cpu(true));
+  if (first && are_portable_on_two_cpus(expected, found))
+    causes.push_back(cause_in_cpu(/*has_portable=*/true));
   return causes;
 }
 

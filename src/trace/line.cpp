@@ -22,8 +22,9 @@ constexpr int max_nesting = 16;
 constexpr int max_traced_ranks = 1'000'000;
 
 std::optional<DType> dtype_named(std::string_view name) {
-  for (int number = static_cast<int>(DType::float64); number >= 0; --number) {
-    if (name_of(static_cast<DType>(number)) == name) return static_cast<DType>(number);
+  constexpr DType last_dtype = DType::float64;
+  for (int index = static_cast<int>(last_dtype); index >= 0; --index) {
+    if (name_of(static_cast<DType>(index)) == name) return static_cast<DType>(index);
   }
   return std::nullopt;
 }
@@ -272,7 +273,8 @@ TraceLine parse_trace_line(std::string_view text) try {
   if (!json.is_object()) return BadLine{"it is not a JSON object"};
   const auto type = member<std::string>(json, "type");
   const bool has_only_digest = json.contains("digest") && !json.contains("fingerprint");
-  if (type == "tensor") return has_only_digest ? tracer_line_from(json, false) : tensor_from(json);
+  if (type == "tensor")
+    return has_only_digest ? tracer_line_from(json, /*ends_step=*/false) : tensor_from(json);
   if (type == "step") return tracer_line_from(json, /*ends_step=*/true);
   if (type == "origin") return origin_from(json);
   if (type == "header") return header_from(json);

@@ -78,14 +78,14 @@ void TraceReader::skip_to(std::int64_t step) {
 }
 
 bool TraceReader::read_more() {
-  constexpr std::size_t least = std::size_t{64} << 10U;
+  constexpr std::size_t least_read_bytes = std::size_t{64} << 10U;
   buffer_.erase(0, std::exchange(consumed_, 0));
   const std::size_t kept = buffer_.size();
   if (kept > max_line_bytes) {
     ++line_number_;
     fail_damaged(fmt::format("it is longer than {} MiB", max_line_bytes >> 20U));
   }
-  buffer_.resize(std::min(kept + std::max(kept, least), max_line_bytes + 1));
+  buffer_.resize(std::min(kept + std::max(kept, least_read_bytes), max_line_bytes + 1));
   input_->read(&buffer_[kept], static_cast<std::streamsize>(buffer_.size() - kept));
   if (input_->bad()) {
     fail_input("cannot read the trace {}: {}", in_quotes(name_), detail::system_message(errno));

@@ -4,6 +4,8 @@
 
 #include "audit/record.hpp"
 
+// Grades the difference between two records, so that a report can tell rounding from a mistake.
+
 namespace distinit::cli {
 
 /// How two records compare, from the mildest to the worst.
@@ -18,7 +20,8 @@ enum class Severity : std::uint8_t {
 /// Whether arithmetic in this type rounds. False for integers.
 [[nodiscard]] bool rounds(DType dtype);
 
-/// The largest difference between two records' statistics, relative to the size of the elements.
+/// The largest difference between two records' statistics, relative to the elements' magnitude. It
+/// is at most 2.
 [[nodiscard]] double gap_between(const detail::Record& first, const detail::Record& second);
 
 [[nodiscard]] Severity severity_of(const detail::Record& first, const detail::Record& second);

@@ -16,8 +16,8 @@ namespace {
 
 /// A gap that grows by this factor in one step is not rounding.
 constexpr double sudden_growth = 100;
-/// Adam turns the rounding in a gradient that should be zero into whole steps. So the gap between
-/// weights may be this many times the limit.
+/// Adam turns the rounding in a gradient that should be zero into an update of full size. So the
+/// gap between weights may be this many times the limit for gradients.
 constexpr double room_for_weights = 100;
 constexpr double largest_relative_gap = 2;
 

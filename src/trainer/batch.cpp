@@ -64,8 +64,8 @@ Batch make_batch(const Corpus& corpus, Split split, const ModelShape& shape,
 
     std::vector<std::int64_t> word_positions;
     batch.tokens.push_back(class_token);
-    append_sentence(batch, corpus.sentence(split.first + sample), 0, word_positions);
-    append_sentence(batch, corpus.sentence(split.first + second), 1, word_positions);
+    append_sentence(batch, corpus.sentence(split.first + sample), /*segment=*/0, word_positions);
+    append_sentence(batch, corpus.sentence(split.first + second), /*segment=*/1, word_positions);
     batch.tokens.resize(batch.samples() * shape.tokens, padding_token);
     batch.segments.resize(batch.tokens.size(), 0);
     mask_words(batch, std::move(word_positions), shape.predictions, std::ssize(corpus.vocabulary),

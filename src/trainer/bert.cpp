@@ -19,8 +19,8 @@ Tensor summed_cross_entropy(const Tensor& scores, const Tensor& answers) {
   return torch::nll_loss(scores.log_softmax(1), answers, {}, at::Reduction::Sum);
 }
 
-/// Draws the weights from distinit's random stream, since LibTorch's normal draws depend on the
-/// CPU.
+/// Draws the matrices from distinit's random stream, since LibTorch's normal draws depend on the
+/// CPU. Biases start at 0, and layer-norm gains at 1.
 void initialize(const torch::nn::Module& model, distinit::RandomStream random) {
   const distinit::TruncatedNormal<float> distribution(0.0F, 0.02F);
   for (const auto& parameter : model.named_parameters()) {

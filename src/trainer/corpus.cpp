@@ -54,9 +54,9 @@ class WordCounter {
          path, max_text_bytes >> 30);
 }
 
-std::string read_text(const std::string& path, std::size_t room) {
+std::string read_text(const std::string& path, std::size_t bytes_left) {
   std::ifstream file = open_for_reading(path);
-  if (std::filesystem::is_regular_file(path) && std::filesystem::file_size(path) > room) {
+  if (std::filesystem::is_regular_file(path) && std::filesystem::file_size(path) > bytes_left) {
     refuse_size(path);
   }
   std::string text;
@@ -65,7 +65,7 @@ std::string read_text(const std::string& path, std::size_t room) {
     file.read(block.data(), std::ssize(block));
     const std::string_view filled(block.data(), file.gcount());
     text += filled;
-    if (text.size() > room) refuse_size(path);
+    if (text.size() > bytes_left) refuse_size(path);
     if (filled.find('\0') != std::string_view::npos) break;  // Enough to refuse it as binary.
   }
   if (file.bad()) refuse("cannot read '{}' to its end; check the disk", path);
@@ -73,7 +73,7 @@ std::string read_text(const std::string& path, std::size_t room) {
 }
 
 void add_sentences(Corpus& corpus, WordCounter& counter, std::string_view text,
-                   const std::string& path, std::int64_t longest) {
+                   const std::string& path, std::int64_t max_tokens) {
   const auto open_length = [&] { return std::ssize(corpus.tokens) - corpus.bounds.back(); };
   const auto end_sentence = [&] { corpus.bounds.push_back(std::ssize(corpus.tokens)); };
   const std::size_t tokens_before = corpus.tokens.size();
@@ -83,7 +83,7 @@ void add_sentences(Corpus& corpus, WordCounter& counter, std::string_view text,
     corpus.tokens.push_back(word);
     const bool stops =
         open_length() >= shortest_sentence && ends_sentence(counter.words()[word].text);
-    if (stops || open_length() == longest) end_sentence();
+    if (stops || open_length() == max_tokens) end_sentence();
   });
   if (open_length() > 0) end_sentence();
   if (corpus.tokens.size() == tokens_before) refuse("'{}' is empty; give files of text", path);
@@ -124,10 +124,10 @@ Corpus read_corpus(const std::vector<std::string>& paths, const ModelShape& shap
   const int longest_sentence = (shape.tokens - 3) / 2;  // [CLS] first [SEP] second [SEP]
   Corpus corpus;
   WordCounter counter;
-  std::size_t room = max_text_bytes;
+  std::size_t bytes_left = max_text_bytes;
   for (const std::string& path : paths) {
-    const std::string text = read_text(path, room);
-    room -= text.size();
+    const std::string text = read_text(path, bytes_left);
+    bytes_left -= text.size();
     add_sentences(corpus, counter, text, path, longest_sentence);
   }
 

@@ -12,6 +12,7 @@
 namespace trainer {
 namespace {
 
+// These are the values of the original BERT code, whose epsilon is larger than PyTorch's 1e-8.
 constexpr double max_grad_norm = 1.0;
 constexpr double beta1 = 0.9;
 constexpr double beta2 = 0.999;
@@ -42,29 +43,30 @@ Optimizer::Optimizer(distinit::torch::NamedTensors parameters, UpdateRule rule,
 
 double Optimizer::update(std::int64_t step) {
   const double norm = gradient_norm(parameters_);
-  const double clip = max_grad_norm / std::max(max_grad_norm, norm);
+  const double clip_factor = max_grad_norm / std::max(max_grad_norm, norm);
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
     if (rule_ == UpdateRule::adamw) {
-      update_by_adamw(i, clip, step);
+      update_by_adamw(i, clip_factor, step);
     } else {
       const at::Tensor& parameter = parameters_[i].tensor;
-      parameter.detach().add_(parameter.grad(), -learning_rate_ * clip);
+      parameter.detach().add_(parameter.grad(), -learning_rate_ * clip_factor);
     }
   }
   return norm;
 }
 
-void Optimizer::update_by_adamw(std::size_t index, double clip, std::int64_t step) {
+void Optimizer::update_by_adamw(std::size_t index, double clip_factor, std::int64_t step) {
   const at::Tensor weights = parameters_[index].tensor.detach();
   const at::Tensor& gradient = parameters_[index].tensor.grad();
   const at::Tensor& mean = means_[index].tensor;
   const at::Tensor& mean_square = mean_squares_[index].tensor;
-  mean.mul_(beta1).add_(gradient, (1 - beta1) * clip);
-  mean_square.mul_(beta2).addcmul_(gradient, gradient, (1 - beta2) * clip * clip);
+  mean.mul_(beta1).add_(gradient, (1 - beta1) * clip_factor);
+  mean_square.mul_(beta2).addcmul_(gradient, gradient, (1 - beta2) * clip_factor * clip_factor);
 
   // Both moving averages start from zero, which biases them by this factor.
   const auto bias_correction = [step](double decay) { return 1 - std::pow(decay, step); };
   const at::Tensor scale = mean_square.div(bias_correction(beta2)).sqrt_().add_(adam_epsilon);
+  // As in BERT, biases and layer-norm gains do not decay. They are the tensors of one dimension.
   if (weights.dim() > 1) weights.mul_(1 - learning_rate_ * weight_decay);
   weights.addcdiv_(mean, scale, -learning_rate_ / bias_correction(beta1));
 }

@@ -21,7 +21,7 @@ class Optimizer {
   [[nodiscard]] distinit::torch::NamedTensors state() const;
 
  private:
-  void update_by_adamw(std::size_t index, double clip, std::int64_t step);
+  void update_by_adamw(std::size_t index, double clip_factor, std::int64_t step);
 
   distinit::torch::NamedTensors parameters_;
   UpdateRule rule_;

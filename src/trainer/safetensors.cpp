@@ -37,6 +37,7 @@ constexpr std::array dtype_names{"BOOL", "I8",  "I16", "I32",  "I64", "U8", "U16
          needed);
 }
 
+/// Sizes must be below 2^62, so that they fit a signed integer and an offset can be added to one.
 bool is_list_of_sizes(const json& value) {
   return value.is_array() && std::all_of(value.begin(), value.end(), [](const json& number) {
            return number.is_number_unsigned() && number.get<std::uint64_t>() >> 62 == 0;

@@ -117,8 +117,8 @@ Sample& latest_sample() { return immortal<Sample>(); }
 /// This function is safe to call in a signal handler.
 void take_sample_if_wanted(const ucontext_t& context) {
   Sample& sample = latest_sample();
-  pid_t own = gettid();
-  if (!sample.wanted_thread.compare_exchange_strong(own, 0)) return;
+  pid_t own_thread = gettid();
+  if (!sample.wanted_thread.compare_exchange_strong(own_thread, 0)) return;
   const int error = errno;
   sample.context = context.uc_mcontext;
   sample.stack_bytes = copy_stack(stack_pointer_in(sample.context) - red_zone_bytes, sample.stack);

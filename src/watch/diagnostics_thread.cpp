@@ -34,7 +34,7 @@ constexpr Clock::duration shortest_period = 10s;
 constexpr Clock::duration longest_period = 5min;
 /// Rank 1 looks for an idle job too, in case rank 0 is stopped.
 constexpr int ranks_that_ask = 2;
-constexpr auto delay_of_second = 5s;
+constexpr auto delay_of_rank_one = 5s;
 
 std::atomic<std::string (*)()> python_frame_reader = nullptr;
 
@@ -194,7 +194,7 @@ class DiagnosticsThread final : public StackSource {
   /// Warns, with all ranks' stacks, if no rank has been in a collective for `collective_timeout`.
   void look_for_idle_job() {
     const Clock::time_point since = std::max(active_at_, others_active_at_);
-    if (now_ - since < timeout_ + rank_ * delay_of_second) return;
+    if (now_ - since < timeout_ + rank_ * delay_of_rank_one) return;
     Clock::duration idle = now_ - active_at_;
     const Clock::time_point asked_at = now_;
     for (const std::optional<std::string>& answer : ask(Question::idle_time))

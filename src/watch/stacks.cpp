@@ -34,7 +34,8 @@ Lines python_lines(std::string_view dump) {
 
 /// Returns the native frames that are worth showing. It drops those of distinit's wait loop, of the
 /// Python interpreter, and of the callers of `main`.
-std::span<const Frame> own_frames(std::span<const Frame> frames, bool has_python, bool is_waiting) {
+std::span<const Frame> frames_to_show(std::span<const Frame> frames, bool has_python,
+                                      bool is_waiting) {
   const auto innermost = [&frames](std::string_view name) {
     return std::ranges::find_if(
         frames, [name](const Frame& frame) { return frame.function.starts_with(name); });
@@ -86,7 +87,7 @@ std::string describe_histories(std::span<const std::optional<RankStack>> all,
   for (const auto& group : std::span(groups).first(std::min(groups.size(), most_histories))) {
     text += fmt::format("\n    last calls{}:{}",
                         groups.size() > 1 ? " of " + host_map.describe(group) : "",
-                        indented(all[group[0]]->last_calls, 3));
+                        indented(all[group[0]]->last_calls, /*depth=*/3));
   }
   if (groups.size() > most_histories) text += "\n    the other ranks made other calls";
   return text;
@@ -102,11 +103,11 @@ std::string_view python_frames_of(pthread_t thread, std::string_view all_threads
 
 Lines describe_stack(std::span<const Frame> frames, std::string_view python, bool is_waiting) {
   Lines lines = python_lines(python);
-  const std::span own = own_frames(frames, !lines.empty(), is_waiting);
-  for (std::size_t depth = own.size(); depth-- > 0;) {
+  const std::span shown = frames_to_show(frames, !lines.empty(), is_waiting);
+  for (std::size_t depth = shown.size(); depth-- > 0;) {
     // A run of frames without names says no more than one.
-    std::string line = line_of(own[depth]);
-    if (!own[depth].function.empty() || lines.empty() || lines.back() != line)
+    std::string line = line_of(shown[depth]);
+    if (!shown[depth].function.empty() || lines.empty() || lines.back() != line)
       lines.push_back(std::move(line));
   }
   if (lines.size() > outer_frames_shown + inner_frames_shown + 1) {
@@ -146,7 +147,7 @@ std::string describe_job(std::span<const std::optional<RankStack>> ranks, std::s
   }
   for (const std::vector<int>& group : groups) {
     text += fmt::format("\n  {}, most recent call last:{}{}", host_map.describe(group),
-                        indented(ranks[group[0]]->stack, 2),
+                        indented(ranks[group[0]]->stack, /*depth=*/2),
                         describe_histories(ranks, group, host_map));
   }
   if (!left_out.empty()) text += fmt::format("\n  {}: other stacks", host_map.describe(left_out));

@@ -21,11 +21,11 @@ Survey::Survey(const Connection& connection, std::function<std::string(Question)
 
 bool Survey::serve() {
   while (const auto message = messages_.receive()) {
-    const auto& [peer, kind, number, text] = *message;
+    const auto& [peer, kind, question_number, text] = *message;
     const auto part = static_cast<Part>(kind);
     if (part == Part::question && !text.empty()) {
-      reply(peer, number, static_cast<Question>(text[0]));
-    } else if (number == number_ && !begun_.empty()) {
+      reply(peer, question_number, static_cast<Question>(text[0]));
+    } else if (question_number == question_number_ && !begun_.empty()) {
       take(peer, part, text);
     }
   }
@@ -33,12 +33,12 @@ bool Survey::serve() {
 }
 
 Survey::Answers Survey::ask(Question question, const std::function<bool()>& pause) {
-  ++number_;
+  ++question_number_;
   begun_ = complete_ = Answers(size_);
   begun_count_ = complete_count_ = 0;
   for (int peer = 0; peer < size_; ++peer) {
     if (peer != rank_)
-      send(peer, Part::question, number_, std::string(1, static_cast<char>(question)));
+      send(peer, Part::question, question_number_, std::string(1, static_cast<char>(question)));
   }
   const Clock::time_point start = Clock::now();
   take(rank_, Part::last, answer_(question));
@@ -51,22 +51,22 @@ Survey::Answers Survey::ask(Question question, const std::function<bool()>& paus
   return std::exchange(complete_, {});
 }
 
-void Survey::send(int peer, Part part, std::uint64_t number, std::string_view text) {
-  messages_.send({peer, static_cast<char>(part), number, std::string(text)});
+void Survey::send(int peer, Part part, std::uint64_t question_number, std::string_view text) {
+  messages_.send({peer, static_cast<char>(part), question_number, std::string(text)});
 }
 
-void Survey::reply(int peer, std::uint64_t number, Question question) {
+void Survey::reply(int peer, std::uint64_t question_number, Question question) {
   constexpr std::size_t piece = ControlMessages::longest_text;
   // Stacks take a while, so an empty first part tells the asking rank to keep waiting.
   if (question == Question::stacks) {
-    send(peer, Part::more, number, "");
+    send(peer, Part::more, question_number, "");
     messages_.flush();
   }
   const std::string whole = answer_(question).substr(0, longest_answer);
   std::string_view rest = whole;
   for (; rest.size() > piece; rest.remove_prefix(piece))
-    send(peer, Part::more, number, rest.substr(0, piece));
-  send(peer, Part::last, number, rest);
+    send(peer, Part::more, question_number, rest.substr(0, piece));
+  send(peer, Part::last, question_number, rest);
 }
 
 void Survey::take(int peer, Part part, std::string_view text) {

@@ -15,16 +15,16 @@ namespace distinit::detail {
 
 enum class Question : char { idle_time, waits, stacks };
 
-/// Sends a question to all ranks and collects their answers, and answers the questions of other
-/// ranks. It is not a collective: it works while the ranks' programs are stuck, and gives up on
-/// ranks that stay silent. A long answer travels in parts, on the job's private communicator. Only
-/// one thread may use it.
+/// Lets the diagnostics thread ask all ranks a question, and answer the questions of other ranks.
+/// It is not a collective: it works while the ranks' programs are stuck, and gives up on ranks that
+/// stay silent. A long answer travels in parts, on the job's private communicator. Only one thread
+/// may use it.
 class Survey {
  public:
   /// The answers by rank. A rank that has not answered in time has no value.
   using Answers = std::vector<std::optional<std::string>>;
 
-  /// Longer answers are cut.
+  /// In bytes. Longer answers are cut.
   static constexpr std::size_t longest_answer = 16384;
   static constexpr std::chrono::seconds longest_time{6};
 
@@ -43,8 +43,8 @@ class Survey {
  private:
   enum class Part : char { question, more, last };
 
-  void send(int peer, Part part, std::uint64_t number, std::string_view text);
-  void reply(int peer, std::uint64_t number, Question question);
+  void send(int peer, Part part, std::uint64_t question_number, std::string_view text);
+  void reply(int peer, std::uint64_t question_number, Question question);
   void take(int peer, Part part, std::string_view text);
 
   ControlMessages messages_;
@@ -53,7 +53,7 @@ class Survey {
   std::function<std::string(Question)> answer_;
 
   // The number of this rank's latest question, and the partial and complete answers to it.
-  std::uint64_t number_ = 0;
+  std::uint64_t question_number_ = 0;
   Answers begun_;
   Answers complete_;
   int begun_count_ = 0;

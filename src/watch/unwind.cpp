@@ -23,11 +23,11 @@ constexpr std::uint64_t word_bytes = sizeof(std::uint64_t);
 /// Whether the outermost frame is the program's entry point, or the C library's start of a thread.
 bool is_complete(const Addresses& addresses) {
   constexpr std::uint64_t entry_function_bytes = 128;
-  std::array<void*, 64> own{};
-  const int depth = backtrace(own.data(), own.size());
+  std::array<void*, 64> own_frames{};
+  const int depth = backtrace(own_frames.data(), own_frames.size());
   const std::uint64_t outermost = addresses.back();
   return outermost - getauxval(AT_ENTRY) < entry_function_bytes ||
-         (depth > 0 && outermost + 1 == std::bit_cast<std::uint64_t>(own.at(depth - 1)));
+         (depth > 0 && outermost + 1 == std::bit_cast<std::uint64_t>(own_frames.at(depth - 1)));
 }
 
 /// Presents a capture to libdw as a process with one thread, through libdw's callbacks.

@@ -1,3 +1,5 @@
+// Finds QEMU and the CPUs that `check --cpus` asks it to emulate.
+
 #include "cli/check/cpus.hpp"
 
 #include <algorithm>
@@ -12,7 +14,7 @@ namespace distinit::cli {
 namespace {
 
 constexpr Seconds emulator_time_limit{60};
-constexpr std::size_t longest_answer = std::size_t{1} << 20U;
+constexpr std::size_t max_cpu_list_bytes = std::size_t{1} << 20U;
 
 std::string require_emulator(const detail::Environment& environment) {
   for (const char* name : {"qemu-x86_64", "qemu-x86_64-static"}) {
@@ -43,7 +45,7 @@ std::vector<Cpu> emulated_cpus(std::string_view list, Supervisor& supervisor,
     if (detail::lower_case(given) == "native") continue;
     const std::string qemu = require_emulator(environment);
     supervisor.run({{qemu, "-cpu", "help"}, environment}, log, emulator_time_limit);
-    const std::string name = as_spelled_in(end_of_file(log, longest_answer), given);
+    const std::string name = as_spelled_in(end_of_file(log, max_cpu_list_bytes), given);
     // Without check=off, QEMU warns of each feature that it lacks, once for each thread.
     Cpu cpu{name, {qemu, "-cpu", name + ",check=off"}};
     std::vector<std::string> trial = cpu.emulator;
@@ -52,7 +54,8 @@ std::vector<Cpu> emulated_cpus(std::string_view list, Supervisor& supervisor,
       detail::fail_input(
           "--cpus: {} cannot be emulated ({}); give names such as native,Haswell,EPYC-Rome. "
           "'qemu-x86_64 -cpu help' lists them all",
-          detail::in_quotes(given), detail::in_quotes(detail::trimmed(end_of_file(log, 4096))));
+          detail::in_quotes(given),
+          detail::in_quotes(detail::trimmed(end_of_file(log, /*bytes=*/4096))));
     }
     if (std::ranges::count(cpus, name, &Cpu::name) == 0) cpus.push_back(std::move(cpu));
   }

@@ -134,10 +134,10 @@ void repair_entry(const fs::path& entry, const fs::path& earlier, fs::file_type 
 
 FileStamps stamps_of(const fs::path& tree) {
   std::error_code absent;
-  const fs::file_status own = status(tree, absent);
-  if (!exists(own)) return {};
-  FileStamps stamps{{"", stamp_of(tree, own)}};
-  if (!is_directory(own)) return stamps;
+  const fs::file_status tree_status = status(tree, absent);
+  if (!exists(tree_status)) return {};
+  FileStamps stamps{{"", stamp_of(tree, tree_status)}};
+  if (!is_directory(tree_status)) return stamps;
   for (const auto& entry : fs::recursive_directory_iterator(tree))
     stamps[entry.path().lexically_relative(tree)] = stamp_of(entry, entry.symlink_status());
   return stamps;
@@ -187,9 +187,9 @@ std::uintmax_t take_tree(const fs::path& from, const fs::path& to) {
 
 void remove_tree(const fs::path& tree) {
   std::error_code ignored;
-  const fs::file_status own = symlink_status(tree, ignored);
-  if (!exists(own)) return;
-  if (is_directory(own)) {
+  const fs::file_status tree_status = symlink_status(tree, ignored);
+  if (!exists(tree_status)) return;
+  if (is_directory(tree_status)) {
     permissions(tree, fs::perms::owner_all, fs::perm_options::add, ignored);
     for (const fs::path& entry : entries_of(tree)) remove_tree(entry);
   }

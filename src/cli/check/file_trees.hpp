@@ -5,7 +5,8 @@
 #include <map>
 #include <system_error>
 
-// Copying, moving and removing a tree: a file, or a folder with everything in it.
+// Copies, moves and removes trees, for `check --output`, which must keep each run's output and
+// restore the user's own. A tree is a file, or a folder with everything in it.
 
 namespace distinit::cli {
 

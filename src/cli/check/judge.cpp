@@ -11,6 +11,7 @@
 namespace distinit::cli {
 namespace {
 
+/// The script `on-hosts` exits with this status if it cannot simulate the hosts.
 constexpr int host_setup_failed_status = 125;
 
 bool has_recorded(const Run& run) { return run.trace && !run.trace->is_empty(); }

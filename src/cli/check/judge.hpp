@@ -32,6 +32,7 @@ class Judge {
   std::optional<double> tolerance_;
   std::optional<Attempt> reference_;
   bool has_reference_recorded_ = false;
+  /// False once a repeat of the first layout has differed from the reference.
   bool repeats_ = true;
 };
 

@@ -26,7 +26,7 @@ std::vector<std::filesystem::path> rank_traces_of(const Attempt& attempt) {
   std::multimap<int, std::filesystem::path> by_rank;
   for (const std::filesystem::path& file : std::filesystem::directory_iterator(folder)) {
     if (!file.filename().string().starts_with("trace-")) continue;
-    if (failure_of_process(attempt).empty() && end_of_file(file, 1) != "\n")
+    if (failure_of_process(attempt).empty() && end_of_file(file, /*bytes=*/1) != "\n")
       fail_input("a rank's trace is cut short\nCheck that the disk is not full.");
     by_rank.emplace(TraceReader::open(file).record().rank, file);
   }

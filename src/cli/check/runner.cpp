@@ -18,7 +18,8 @@
 namespace distinit::cli {
 namespace {
 
-/// A race may not show in every pair of runs, or may show first at another step.
+/// How many pairs of runs search for an origin. A race may not show in every pair, or may show
+/// first at another step.
 constexpr int origin_attempts = 3;
 
 bool asks_for_portable(const detail::Environment& variables) {
@@ -29,11 +30,12 @@ bool asks_for_portable(const detail::Environment& variables) {
 /// The library's options for the ranks, as variables. A flag overrides a variable of this process.
 detail::Environment variables_for_ranks(const Flags& flags,
                                         const detail::Environment& environment) {
-  constexpr std::string_view in_names = "ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";
+  constexpr std::string_view name_characters = "ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";
   // Ranks that fell back to the CPU would differ through no fault of the program.
   detail::Environment variables{{"DISTINIT_GPU_OVERFLOW", "share"}};
   for (const auto& [name, value] : environment) {
-    if (name.starts_with("DISTINIT_") && name.find_first_not_of(in_names) == std::string::npos &&
+    if (name.starts_with("DISTINIT_") &&
+        name.find_first_not_of(name_characters) == std::string::npos &&
         !detail::trimmed(value).empty()) {
       variables[name] = value;
     }
@@ -53,6 +55,8 @@ detail::Environment variables_for_ranks(const Flags& flags,
 
 void show_progress(const std::string& text) { std::fputs(text.c_str(), stderr); }
 
+/// Whether the runs must record sketches: for a tolerance, or to explain a difference between
+/// numbers of ranks.
 bool measures_gaps(const CheckRequest& request) {
   const int ranks = request.layouts.front().ranks();
   return request.tolerance || std::ranges::any_of(request.layouts, [&](const Layout& layout) {

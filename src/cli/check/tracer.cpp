@@ -16,12 +16,12 @@ namespace {
 
 using Answer = nlohmann::json;
 
-struct CarriedFile {
+struct EmbeddedFile {
   std::string_view path;
   std::string_view text;
 };
 
-constexpr auto tracer_files = std::to_array<CarriedFile>({
+constexpr auto tracer_files = std::to_array<EmbeddedFile>({
 #include "tracer_files.inc"
 });
 
@@ -34,7 +34,8 @@ Answer ask(Supervisor& supervisor, const std::string& python, const std::filesys
   // With -I and -S, none of the user's modules can take the place of one of Python's.
   std::vector<std::string> words{python, "-I", "-S", folder, out};
   words.insert(words.end(), question.begin(), question.end());
-  const ChildEnd end = supervisor.run({words, detail::read_environment()}, log, Seconds(0));
+  const ChildEnd end =
+      supervisor.run({words, detail::read_environment()}, log, /*limit=*/Seconds(0));
   Answer answer = Answer::parse(std::ifstream(out), nullptr, /*allow_exceptions=*/false);
   if (answer.is_object()) return answer;
   if (end.status == 128 + SIGKILL) {
@@ -44,7 +45,7 @@ Answer ask(Supervisor& supervisor, const std::string& python, const std::filesys
   }
   return {
       {"failure", fmt::format("{} could not compare the runs; it must be Python 3.10 or later\n{}",
-                              python, log_tail_of(end_of_file(log, 4096)))}};
+                              python, log_tail_of(end_of_file(log, /*bytes=*/4096)))}};
 }
 
 template <class Value>
@@ -76,9 +77,9 @@ detail::Environment Tracer::variables(const RunFiles& files, const Recording& re
                           {"batch", value_or_null(window->batch)},
                           {"filling", recording.filling}};
   }
-  const auto own_path = detail::variable(environment, "PYTHONPATH");
+  const auto users_path = detail::variable(environment, "PYTHONPATH");
   return {{"_DISTINIT_TRACER", settings.dump()},
-          {"PYTHONPATH", folder_.string() + (own_path ? ":" + *own_path : "")},
+          {"PYTHONPATH", folder_.string() + (users_path ? ":" + *users_path : "")},
           // Otherwise `distinit exec` says that it drew a seed, which the script never sees.
           {"DISTINIT_LOG_LEVEL", "error"},
           // `distinit exec` would pin the hash seed, and so hide a dependence on it.
@@ -87,7 +88,7 @@ detail::Environment Tracer::variables(const RunFiles& files, const Recording& re
 
 void Tracer::collect(Attempt& attempt, bool is_portable) try {
   // Each Python that loads the tracer writes its own path to this file.
-  const std::string python = end_of_file(attempt.files.tracer_folder() / "python", 4096);
+  const std::string python = end_of_file(attempt.files.tracer_folder() / "python", /*bytes=*/4096);
   if (python.empty()) {
     detail::fail_input(
         "it could not be traced: no Python loaded the tracer\nIt comes through PYTHONPATH, so "

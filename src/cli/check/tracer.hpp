@@ -16,7 +16,8 @@ struct Recording {
   std::optional<std::int64_t> steps{};
   /// Whether to record sketches, from which gaps are measured.
   bool has_sketches = false;
-  /// If set, operators are recorded too, and new memory is filled with `filling`.
+  /// If set, operators are recorded too, and uninitialized tensors are filled with `filling`. That
+  /// is 0 in one run and 1 in the other, so that reading such a tensor shows as a difference.
   std::optional<Window> window{};
   int filling = 0;
 };

@@ -1,3 +1,5 @@
+// The checks of `distinit doctor`, which rank 0 runs on the surveys of all ranks.
+
 #include "cli/doctor/diagnosis.hpp"
 
 #include <fmt/format.h>
@@ -131,22 +133,22 @@ void check_own_gpus(const RankView& view, const Placement& job, DiagnosisList& d
 }
 
 void check_hidden_gpus(const RankView& view, const Placement& job, DiagnosisList& diagnoses) {
-  const detail::GpuFacts& own = view.facts.gpu;
+  const detail::GpuFacts& gpu_facts = view.facts.gpu;
   const int rank = view.facts.rank;
   if (options_of(view.facts.settings).gpus == "none") return;
-  if (!own.devices.empty() && own.inherited && visible_gpus(own).empty()) {
-    diagnoses.add(
-        rank, "hidden-gpu", problem,
-        fmt::format("the host has {}, but CUDA_VISIBLE_DEVICES is {}, which shows none",
-                    counted(own.devices.size(), "GPU"), detail::in_quotes(*own.inherited)),
-        "Unset or correct it; to run on the CPU on purpose, set gpus=none");
+  if (!gpu_facts.devices.empty() && gpu_facts.inherited && visible_gpus(gpu_facts).empty()) {
+    diagnoses.add(rank, "hidden-gpu", problem,
+                  fmt::format("the host has {}, but CUDA_VISIBLE_DEVICES is {}, which shows none",
+                              counted(gpu_facts.devices.size(), "GPU"),
+                              detail::in_quotes(*gpu_facts.inherited)),
+                  "Unset or correct it; to run on the CPU on purpose, set gpus=none");
   }
 
   const auto is_inaccessible = [&](const Gpu& gpu) {
-    return !gpu.pci_bus_id.empty() && find_device(own, gpu.uuid) == nullptr;
+    return !gpu.pci_bus_id.empty() && find_device(gpu_facts, gpu.uuid) == nullptr;
   };
   const bool misses_a_peer =
-      !view.plan.gpu.devices.empty() && own.nvml_problem.empty() &&
+      !view.plan.gpu.devices.empty() && gpu_facts.nvml_problem.empty() &&
       std::ranges::any_of(view.local_ranks, [&](int other) {
         return std::ranges::any_of(job.plans[other].gpu.devices, is_inaccessible);
       });
@@ -159,11 +161,11 @@ void check_hidden_gpus(const RankView& view, const Placement& job, DiagnosisList
         "a cgroup or container hides the GPUs of the host's other ranks, so NVLink may be "
         "lost: NCCL then goes through host memory, or fails",
         remedy);
-  } else if (own.blocked > 0) {
+  } else if (gpu_facts.blocked > 0) {
     diagnoses.add(
         rank, "hidden-gpu", note,
         fmt::format("a cgroup hides {} of the host; NVLink may be lost to ranks that use one",
-                    counted(own.blocked, "GPU")),
+                    counted(gpu_facts.blocked, "GPU")),
         remedy);
   }
 }
@@ -196,9 +198,9 @@ void check_cpus(const RankView& view, DiagnosisList& diagnoses) {
 }
 
 void check_host_resources(const RankView& view, const Placement& job, DiagnosisList& diagnoses) {
-  constexpr std::uint64_t enough_shm = 512U << 20U;
+  constexpr std::uint64_t enough_shm_bytes = 512U << 20U;
   const int rank = view.facts.rank;
-  if (view.survey.free_shm_bytes < enough_shm) {
+  if (view.survey.free_shm_bytes < enough_shm_bytes) {
     diagnoses.add(
         rank, "small-shm", problem,
         fmt::format("/dev/shm has {} MiB free, and MPI, NCCL and data loaders all fill it",
@@ -328,7 +330,8 @@ void check_mpi_init(const JobSurvey& job_survey, DiagnosisList& diagnoses) {
   const bool probes_absent_fabrics = uses_open_mpi(rank).value_or(false) &&
                                      !rank.variables.contains("OMPI_MCA_pml") &&
                                      std::ranges::none_of(job_survey.surveys, &Survey::has_fabric);
-  if (rank.mpi_init_seconds < (probes_absent_fabrics ? 0.2 : 10)) return;
+  const double slow_seconds = probes_absent_fabrics ? 0.2 : 10;
+  if (rank.mpi_init_seconds < slow_seconds) return;
   diagnoses.add(
       std::nullopt, "slow-mpi-init", note,
       fmt::format("MPI_Init took {:.2f} s", rank.mpi_init_seconds),

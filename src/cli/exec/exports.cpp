@@ -40,7 +40,7 @@ std::string own_gpus_first(const detail::GpuFacts& facts, const detail::GpuPlan&
 
 /// TensorFlow's level 1 hides its notes, level 2 also its warnings, and level 3 also its errors.
 std::string tensorflow_log_level(LogLevel level) {
-  constexpr std::array by_our_level{"0", "0", "1", "2", "3"};
+  constexpr std::array by_our_level{"0", "0", "1", "2", "3"};  // From debug to off.
   return by_our_level.at(static_cast<std::size_t>(level));
 }
 
@@ -90,15 +90,15 @@ Environment option_exports(const detail::Settings& settings) {
 Environment torch_device_exports(const detail::GpuFacts& facts,
                                  std::span<const std::vector<std::string>> gpus_by_local_rank,
                                  int local_rank) {
-  const std::vector<std::string>& own = gpus_by_local_rank[local_rank];
-  if (own.empty()) return {{"LOCAL_RANK", std::to_string(local_rank)}};
+  const std::vector<std::string>& own_uuids = gpus_by_local_rank[local_rank];
+  if (own_uuids.empty()) return {{"LOCAL_RANK", std::to_string(local_rank)}};
 
   // A process can use only the first MIG device in its list, which cannot also hold whole GPUs.
-  if (detail::is_mig_device(own.front()))
-    return {{"LOCAL_RANK", "0"}, {detail::visible_devices_variable, as_device_list(own)}};
+  if (detail::is_mig_device(own_uuids.front()))
+    return {{"LOCAL_RANK", "0"}, {detail::visible_devices_variable, as_device_list(own_uuids)}};
   std::vector<std::string> allowed = visible_uuids(facts);
   std::erase_if(allowed, [&](const std::string& uuid) {
-    return detail::is_mig_device(uuid) && std::ranges::count(own, uuid) == 0;
+    return detail::is_mig_device(uuid) && std::ranges::count(own_uuids, uuid) == 0;
   });
   std::vector<std::string> list;
   for (const std::vector<std::string>& gpus : gpus_by_local_rank) {
@@ -106,7 +106,7 @@ Environment torch_device_exports(const detail::GpuFacts& facts,
       if (std::ranges::count(allowed, uuid) > std::ranges::count(list, uuid)) list.push_back(uuid);
     }
   }
-  return {{"LOCAL_RANK", std::to_string(std::ranges::find(list, own.front()) - list.begin())},
+  return {{"LOCAL_RANK", std::to_string(std::ranges::find(list, own_uuids.front()) - list.begin())},
           {detail::visible_devices_variable, as_device_list(list)}};
 }
 

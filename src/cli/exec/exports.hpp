@@ -11,8 +11,9 @@
 
 namespace distinit::cli {
 
-/// The variables for the rank's devices, threads, memory and seeds. A variable that is in
-/// `inherited` is not changed, except for the device list. Without a master seed, no seeds are set.
+/// The variables for the rank's devices, threads, memory and seeds. The values in `inherited` are
+/// kept, except that the device list is replaced, and XLA_FLAGS and LD_PRELOAD may be extended.
+/// Without a master seed, neither it nor the rank's seed is set.
 [[nodiscard]] detail::Environment exports_for(const detail::RankFacts& facts,
                                               const detail::RankPlan& plan,
                                               const detail::Environment& inherited,

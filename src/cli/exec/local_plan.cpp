@@ -85,7 +85,7 @@ int launcher_cpu_count(const RankFacts& own, const Environment& environment) {
     const detail::LauncherFacts launcher = launcher_of_process(daemon);
     if (launcher.name != own.launcher.name || launcher.rank != own.launcher.rank) break;
   }
-  std::vector<cpu_set_t> mask(16);
+  std::vector<cpu_set_t> mask(16);  // Room for 16,384 CPUs.
   const std::size_t bytes = mask.size() * sizeof(cpu_set_t);
   return sched_getaffinity(daemon, bytes, mask.data()) == 0 ? CPU_COUNT_S(bytes, mask.data()) : 0;
 }

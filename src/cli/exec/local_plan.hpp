@@ -3,6 +3,8 @@
 #include "plan/plan.hpp"
 #include "support/environment.hpp"
 
+// Plans for `distinit exec --mpi-program`, which must leave MPI_Init to the program.
+
 namespace distinit::cli {
 
 /// How many hardware threads the launcher had available on this host.

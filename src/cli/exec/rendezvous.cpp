@@ -1,3 +1,5 @@
+// Computes torchrun's variables over MPI, for `distinit exec --torch`.
+
 #include "cli/exec/rendezvous.hpp"
 
 #include <arpa/inet.h>
@@ -36,9 +38,9 @@ int reserve_port() {
   address.sin_family = AF_INET;
   auto* const generic = reinterpret_cast<sockaddr*>(&address);
   socklen_t length = sizeof address;
-  const int holder = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  if (holder < 0 || bind(holder, generic, length) != 0 ||
-      getsockname(holder, generic, &length) != 0) {
+  const int descriptor = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  if (descriptor < 0 || bind(descriptor, generic, length) != 0 ||
+      getsockname(descriptor, generic, &length) != 0) {
     detail::fail(ErrorKind::system, "cannot find a free port ({}); set MASTER_PORT",
                  detail::system_message(errno));
   }

@@ -129,7 +129,7 @@ std::string read_plan_input(const std::string& path) {
   if (!file || std::ferror(file.get()) != 0) {
     detail::fail_input("cannot read {}: {}", in_quotes(path), detail::system_message(errno));
   }
-  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);  // The byte-order mark.
   return text;
 }
 
