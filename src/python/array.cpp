@@ -31,6 +31,7 @@ std::optional<DType> dtype_in(const AnyArray& array) {
   using Code = nb::dlpack::dtype_code;
   const auto [code, bits, lanes] = array.dtype();
   if (lanes != 1 || bits < 8 || bits > 64 || !std::has_single_bit(bits)) return std::nullopt;
+  // In `DType`, the integer types of one signedness follow each other: 8, 16, 32 and 64 bits.
   const auto widened = [doublings = std::countr_zero(bits) - 3](DType narrowest) {
     return static_cast<DType>(static_cast<int>(narrowest) + doublings);
   };
@@ -156,7 +157,9 @@ DType summable_named(const std::string& name) {
 nb::dlpack::dtype dlpack_float(DType dtype) {
   const auto code =
       dtype == DType::bfloat16 ? nb::dlpack::dtype_code::Bfloat : nb::dlpack::dtype_code::Float;
-  return {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * size_of(dtype)), 1};
+  return {.code = static_cast<std::uint8_t>(code),
+          .bits = static_cast<std::uint8_t>(8 * size_of(dtype)),
+          .lanes = 1};
 }
 
 nb::object array_over(const std::shared_ptr<void>& memory, std::span<const std::size_t> shape,

@@ -7,16 +7,17 @@
 
 namespace distinit::python {
 
-/// Holds operations until they have finished.
+/// Holds the operations whose handle Python has dropped, until they have finished and their arrays
+/// can be freed.
 ///
 /// The operations of one queue finish in the order in which they were started. So only the oldest
 /// of each queue needs a test, and a call takes no longer when thousands of others wait behind it.
 template <class Queue, class Operation>
 class Backlog {
  public:
-  /// `number` is unique, and gives the order in which the operations were started.
-  void add(Queue queue, std::uint64_t number, Operation operation) {
-    queues_[queue].emplace(number, std::move(operation));
+  /// `start_order` is unique, and is higher for an operation that was started later.
+  void add(Queue queue, std::uint64_t start_order, Operation operation) {
+    queues_[queue].emplace(start_order, std::move(operation));
   }
 
   [[nodiscard]] std::vector<Operation> take_finished(const auto& has_finished) {
@@ -31,7 +32,7 @@ class Backlog {
 
   void for_each(const auto& visit) {
     for (auto& [queue, operations] : queues_) {
-      for (auto& [number, operation] : operations) visit(operation);
+      for (auto& [start_order, operation] : operations) visit(operation);
     }
   }
 

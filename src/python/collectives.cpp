@@ -33,8 +33,9 @@ std::string message_name(const std::string& name, const Array& array) {
 /// The arguments of an operation that divides or joins arrays along their first dimension.
 struct Rows {
   /// `work` must keep `array` alive already. The result goes into `work`, or into `out` if it fits.
-  Rows(PendingWork& work, const Array& array, const std::string& own_name, std::span<std::byte> out)
-      : values(array.values()), name(with_detail(own_name, array.foreign_type())) {
+  Rows(PendingWork& work, const Array& array, const std::string& given_name,
+       std::span<std::byte> out)
+      : values(array.values()), name(with_detail(given_name, array.foreign_type())) {
     std::vector<std::size_t> shape = array.shape();
     const std::size_t length = shape.empty() ? 1 : shape.front();
     if (!shape.empty()) shape.erase(shape.begin());
@@ -158,7 +159,7 @@ nb::bytes broadcast_bytes(const Group& group, const nb::bytes& bytes, int root,
   return nb::bytes(text.data(), text.size());
 }
 
-/// Throws on every rank if any has a `failure`.
+/// Throws on every rank if `failure`, a message, is not empty on one of them.
 void share_failure(const Group& group, const std::string& failure, ErrorKind kind,
                    const std::string& name) {
   const auto rethrow = [&] {

@@ -69,8 +69,8 @@ void check_signals() {
 Context start(const nb::dict& options, const nb::dict& defaults, std::optional<MPI_Fint> comm,
               bool is_worker) {
   detail::StartRequest request{.sources = sources_of(options), .is_worker = is_worker};
-  const Flags weakest = sources_of(defaults).flags;
-  for (const auto& [name, text] : weakest.entries())
+  const Flags default_flags = sources_of(defaults).flags;
+  for (const auto& [name, text] : default_flags.entries())
     detail::find_option(name)->field.parse(text, request.sources.defaults);
   if (comm) request.comm = detail::comm_from_handle(*comm);
   const GilReleased released;

@@ -46,6 +46,7 @@ void raise_in_python(const std::exception_ptr& thrown, void* /*payload*/) {
 /// holds no Python object, since the library outlives the interpreter.
 LogHandler handler_in_python(const char* function) {
   return [function](LogLevel level, std::string_view message) {
+    // The numbers of Python's `logging`, from DEBUG to CRITICAL, in the order of `LogLevel`.
     constexpr std::array logging_levels{10, 20, 30, 40, 50};
     const nb::gil_scoped_acquire gil;
     nb::module_::import_("distinit._log")
@@ -81,10 +82,13 @@ void bind_messages(nb::module_& module) {
         group, topic, message,
         on_all_ranks ? detail::FoundBy::all_ranks : detail::FoundBy::this_rank);
   });
-  module.def("route_log", [](bool to_python) {
-    set_log_handler(to_python ? handler_in_python("deliver") : LogHandler());
-    detail::set_alert_handler(to_python ? handler_in_python("write") : LogHandler());
-  });
+  module.def(
+      "route_log",
+      [](bool to_python) {
+        set_log_handler(to_python ? handler_in_python("deliver") : LogHandler());
+        detail::set_alert_handler(to_python ? handler_in_python("write") : LogHandler());
+      },
+      nb::arg("to_python"));
 }
 
 }  // namespace

@@ -94,7 +94,7 @@ void bind_random(nb::module_& module) {
       .def("steps_per_epoch", &Sampler::steps_per_epoch)
       .def("epoch_of", &Sampler::epoch_of)
       .def("batch_size", &Sampler::batch_size)
-      .def("samples", &Sampler::samples, nb::call_guard<GilReleased>())
+      .def("samples", &Sampler::samples, WithoutGil())
       .def("sample_at", &Sampler::sample_at);
 }
 

@@ -28,6 +28,9 @@ using namespace std::chrono_literals;
 
 constexpr auto time_to_get_gil = 250ms;
 constexpr unsigned seconds_to_write_frames = 1;
+/// Nothing reads the pipe until all frames have been written, so it must hold them all.
+constexpr int frame_pipe_bytes = 1 << 20;
+constexpr int idle_frame_pipe_bytes = 1 << 16;
 /// faulthandler keeps its settings by signal number. Linux never raises this signal.
 constexpr int faulthandler_key = SIGSTKFLT;
 
@@ -63,10 +66,10 @@ class FrameReader {
     // The GIL is released when this promise is destroyed.
     std::promise<void> is_written;
     hold_gil_until(is_written.get_future());
-    output_.set_capacity(1 << 20);
+    output_.set_capacity(frame_pipe_bytes);
     write_frames_in_child();
     std::string frames = output_.drain();
-    output_.set_capacity(1 << 16);
+    output_.set_capacity(idle_frame_pipe_bytes);
     return frames;
   }
 

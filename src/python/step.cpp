@@ -16,6 +16,7 @@ using detail::TensorIndices;
 /// The fields of a `TensorInfo`, without its `dtype`.
 using TensorRow = std::tuple<std::uint64_t, std::string, std::string, std::vector<std::int64_t>,
                              std::size_t, bool, bool, bool, std::uint64_t, std::uint64_t>;
+/// The fields of a `NormalizationLayer`, and then those of a `TensorTable`.
 using LayerRow = std::tuple<std::size_t, std::size_t, std::size_t, std::optional<double>>;
 using TableRows = std::tuple<std::vector<TensorRow>, std::vector<LayerRow>, int, std::string>;
 
@@ -192,18 +193,18 @@ void begin_step(DriverWithModel& self, std::int64_t step,
 }
 
 nb::list finish_step(DriverWithModel& self, const nb::bytes& results) {
-  const std::string own = string_of(results);
+  const std::string own_results = string_of(results);
   std::vector<std::string> all;
   {
     const GilReleased released;
-    all = self.driver->finish(own);
+    all = self.driver->finish(own_results);
   }
   nb::list list;
   for (const std::string& bytes : all) list.append(nb::bytes(bytes.data(), bytes.size()));
   return list;
 }
 
-/// Python cannot say when an object is destroyed, so its scope has `close`.
+/// A `MicroBatchScope` that ends at `close`, since Python may destroy an object much later.
 struct ClosableScope {
   ClosableScope(const Group& sharers, const std::string& refusal)
       : scope(std::in_place, sharers, refusal) {}
@@ -217,10 +218,12 @@ void bind_micro_batch_scope(nb::module_& module) {
       .def("close", [](ClosableScope& self) { self.scope.reset(); });
   module.def("is_in_micro_batch", detail::is_in_micro_batch);
   module.def("leave_micro_batch", detail::leave_micro_batch);
-  module.def("check_collective_in_micro_batch",
-             [](const std::vector<int>& ranks, const std::string& kind, bool is_in_backward) {
-               return detail::check_collective_in_micro_batch(ranks, kind, is_in_backward);
-             });
+  module.def(
+      "check_collective_in_micro_batch",
+      [](const std::vector<int>& ranks, const std::string& kind, bool is_in_backward) {
+        return detail::check_collective_in_micro_batch(ranks, kind, is_in_backward);
+      },
+      nb::arg("ranks"), nb::arg("call"), nb::arg("is_in_backward"));
 }
 
 }  // namespace

@@ -122,8 +122,8 @@ void allreduce_array(const Group& group, nb::handle values, bool on_gpus, Stream
   const GilReleased released;
   with_summable(array.dtype(), [&]<class T>(T /*type*/) {
     if (!on_gpus) return allreduce_sum(group, array.elements<T>(), name);
-    const auto call = detail::DeviceCall::in_place(detail::DeviceKind::allreduce,
-                                                   array.elements<T>(), handle_of(stream), 0);
+    const auto call = detail::DeviceCall::in_place(
+        detail::DeviceKind::allreduce, array.elements<T>(), handle_of(stream), /*peer=*/0);
     detail::on_device(group, call, name, Mode::blocking).wait();
   });
 }

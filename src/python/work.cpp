@@ -31,7 +31,7 @@ struct PendingWork::State {
     return work.operation() == nullptr || (has_finished(work) && !detail::buffers_are_kept());
   }
 
-  std::uint64_t number = works_made++;
+  std::uint64_t start_order = works_made++;
   std::list<Array> arrays;
   detail::Buffer zeros;
   /// The progress thread may allocate the next two, so they must hold no Python object.
@@ -75,7 +75,7 @@ PendingWork::~PendingWork() {
   auto& dropped = detail::immortal<Dropped>();
   const std::scoped_lock lock(dropped.mutex);
   const State& state = *state_;
-  dropped.states.add(state.work.operation()->queue, state.number, std::move(state_));
+  dropped.states.add(state.work.operation()->queue, state.start_order, std::move(state_));
 }
 
 const Array& PendingWork::keep(Array array) {
@@ -183,7 +183,7 @@ void bind_work(nb::module_& module) {
   nb::class_<PendingWork>(module, "Work")
       .def("test", &PendingWork::test)
       .def("wait", &PendingWork::wait)
-      .def("result", &PendingWork::result)
+      .def("result", &PendingWork::result, nb::arg("as_tensor"))
       .def("result_shape", &PendingWork::result_shape)
       .def("move_result", &PendingWork::move_result)
       .def("result_bytes", &PendingWork::result_bytes);

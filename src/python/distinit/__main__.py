@@ -13,8 +13,8 @@ def main() -> None:
     """Runs the command, which ends the process."""
     # Restore the signals that Python has changed, since the programs that the command starts would
     # inherit those settings.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
+    for signum in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(signum, signal.SIG_DFL)
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     library = ctypes.CDLL(str(Path(_core.__file__).parent / "lib/libdistinit_command.so"))

@@ -22,7 +22,7 @@ Array: TypeAlias = Any
 _DLPACK_CUDA = (2, 13)
 _DLPACK_DEFAULT_STREAM = 1
 # The packages whose arrays are read-only, although their DLPack capsules do not say so.
-_IMMUTABLE = ("tensorflow", "keras", "jax", "jaxlib")
+_IMMUTABLE_LIBRARIES = ("tensorflow", "keras", "jax", "jaxlib")
 
 
 def readable(values: Array, role: str = "the tensor") -> Array:
@@ -58,7 +58,7 @@ def readable_on_host(values: Array, role: str = "the tensor") -> Array:
 
         # TensorFlow's DLPack cannot copy to another device, and CuPy's arrays can be copied only
         # through DLPack.
-        is_immutable = _library_of(values) in _IMMUTABLE
+        is_immutable = _library_of(values) in _IMMUTABLE_LIBRARIES
         return readable(
             numpy.asarray(values) if is_immutable else numpy.from_dlpack(values, device="cpu")
         )
@@ -93,7 +93,7 @@ def writable(out: Array) -> Array:
     _refuse_masked(out)
     if _is_a("torch", "Tensor", out):
         return _tensors.writable(out)
-    if _library_of(out) in _IMMUTABLE:
+    if _library_of(out) in _IMMUTABLE_LIBRARIES:
         raise bad_input(f"a {type(out).__name__} cannot be written in place; pass a NumPy array")
     return out
 
@@ -125,8 +125,8 @@ def to_overwrite(
     """
     stays = _stays_on_gpu(group, out)
     if stays and on_any_gpu and _is_a("torch", "Tensor", out):
-        own = _core.context_of(group).gpus[0].ordinal
-        stays = out.device.index == own and _core.can_use_gpu(group)
+        own_ordinal = _core.context_of(group).gpus[0].ordinal
+        stays = out.device.index == own_ordinal and _core.can_use_gpu(group)
     dense, copy_back = writable_dense(out, on_host=not stays)
     return dense, stream_of(dense) if stays else None, copy_back
 
@@ -137,11 +137,11 @@ def result_like(values: Array, stream: int | None, work: _core.Work) -> Callable
     The result is a tensor on the same device if `values` is a tensor, and else a NumPy array.
     """
     if not _is_a("torch", "Tensor", values):
-        return lambda: work.result(False)
+        return lambda: work.result(as_tensor=False)
     if stream is not None:
         return functools.partial(result_on_gpu, work, values.dtype, values.device)
     device = values.device
-    return lambda: work.result(True).to(device)
+    return lambda: work.result(as_tensor=True).to(device)
 
 
 def result_on_gpu(work: _core.Work, dtype: object, device: object) -> Array:

@@ -12,7 +12,7 @@ from distinit._sharing import errors_shared, require_group
 Tensors: TypeAlias = Array | Sequence[Array] | Mapping[str, Array]
 """One array, or lists and dictionaries of arrays, numbers and text, in which None is left out."""
 
-_DEEPEST = 32
+_MOST_NESTING_LEVELS = 32
 
 
 class Audit:
@@ -58,7 +58,9 @@ def _flattened(value: Tensors, path: tuple[str, ...]) -> Iterator[tuple[str, Arr
         if value is not None:
             yield "/".join(path), value
         return
-    if len(path) == _DEEPEST:
-        raise bad_input(f"{path[0]!r} is nested more than {_DEEPEST} deep, or holds itself")
+    if len(path) == _MOST_NESTING_LEVELS:
+        raise bad_input(
+            f"{path[0]!r} is nested more than {_MOST_NESTING_LEVELS} deep, or holds itself"
+        )
     for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
         yield from _flattened(item, (*path, str(key)))

@@ -46,8 +46,8 @@ def broadcast_async(group: Group, array: Array, root: int = 0, *, name: str = ""
 def broadcast_object(dist: Group, value: _Value, root: int = 0, *, name: str = "") -> _Value:
     """Collective. Returns `root`'s value, which travels as a pickle."""
     with errors_shared(dist):
-        own = pickle.dumps(value) if dist.rank == root else b""
-        sent = _core.broadcast_bytes(dist, own, root, name)
+        pickled = pickle.dumps(value) if dist.rank == root else b""
+        sent = _core.broadcast_bytes(dist, pickled, root, name)
     return value if dist.rank == root else pickle.loads(sent)
 
 

@@ -1,5 +1,7 @@
 """Runs Python code that must follow an operation, also while the program computes.
 
+Horovod's rounds of negotiation and the futures of the `torch.distributed` back end need this.
+
 A continuation is a generator that raises nothing. Whenever it cannot go on, it yields the `Work`
 that it needs, or the `time.monotonic()` at which it wants to run again. It may be resumed earlier,
 so it checks its condition in a loop.
@@ -21,7 +23,7 @@ from distinit._work import Work
 
 Continuation = Iterator[Work[Any] | float]
 
-_LONGEST_SLEEP = 3600.0
+_LONGEST_SLEEP_SECONDS = 3600.0
 
 _continuations: list[Continuation] = []
 _resuming = threading.Lock()
@@ -52,7 +54,7 @@ def resume(*, blocking: bool) -> float:
         return 0.0
     try:
         _thread_state.is_resuming = True
-        next_time = time.monotonic() + _LONGEST_SLEEP
+        next_time = time.monotonic() + _LONGEST_SLEEP_SECONDS
         for continuation in _continuations.copy():
             awaited = next(continuation, None)
             if awaited is None:
@@ -70,7 +72,7 @@ def resume(*, blocking: bool) -> float:
 def wait_until(is_done: Callable[[], object], group: _core.Group | None) -> None:
     """Runs continuations until `is_done`. Given a group, this thread advances operations too."""
     while not is_done():
-        # It is read first, so that no wake-up during `resume` is lost.
+        # The count is read first, so that no wake-up during `resume` is lost.
         seen = _core.wakeup_count()
         seconds = resume(blocking=True)
         if not is_done():

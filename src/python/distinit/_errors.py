@@ -13,7 +13,7 @@ class Error(RuntimeError):
     """What distinit's calls raise. A collective call raises the same one on every rank."""
 
     kind: ErrorKind
-    # If all ranks raise this error, whether this rank is the one that prints it. Otherwise None.
+    # None if this rank alone raises the error. Otherwise, whether this rank is the one to print it.
     _is_reporter: bool | None = None
     # Whether the call came from the wrong thread, process or signal handler. No other rank waits
     # for such a call, so the error is not sent to them.
@@ -74,7 +74,8 @@ class FailureReporter:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError, AttributeError):
                 stream.flush()
-        _core.route_log(False)
+        _core.route_log(to_python=False)
         status = _core.report_failure(printable(message.rstrip()), ours.kind, ours._is_reporter)
+        # After an uncaught exception, Python exits with status 1 by itself.
         if status != 1:
             sys.exit(status)

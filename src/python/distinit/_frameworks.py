@@ -152,8 +152,8 @@ def _forbid_tf32(torch: ModuleType) -> None:
     backends = torch.backends
     if hasattr(backends, "fp32_precision"):
         parts = ("matmul", "conv", "rnn")
-        own = (getattr(backends.mkldnn, part) for part in parts)
-        for switch in (backends, backends.cudnn, backends.mkldnn, *own):
+        mkldnn_switches = (getattr(backends.mkldnn, part) for part in parts)
+        for switch in (backends, backends.cudnn, backends.mkldnn, *mkldnn_switches):
             if switch.fp32_precision not in ("none", "ieee"):
                 switch.fp32_precision = "ieee"
     torch.set_float32_matmul_precision("highest")
@@ -190,12 +190,13 @@ def _set_up_tensorflow(dist: Context, tf: ModuleType) -> None:
 
 def _give_gpus_to_tensorflow(dist: Context, tf: ModuleType) -> None:
     found = tf.config.list_physical_devices("GPU")
-    own = [(gpu, found[gpu.ordinal]) for gpu in dist.gpus if gpu.ordinal < len(found)]
-    tf.config.set_visible_devices([device for _, device in own], "GPU")
+    assigned = [(gpu, found[gpu.ordinal]) for gpu in dist.gpus if gpu.ordinal < len(found)]
+    tf.config.set_visible_devices([device for _, device in assigned], "GPU")
     # TensorFlow takes a limit or growth, never both; with a limit, growth comes from its variable.
-    for gpu, device in own:
+    for gpu, device in assigned:
         if gpu.memory_limit_bytes:
-            limit = tf.config.LogicalDeviceConfiguration(memory_limit=gpu.memory_limit_bytes >> 20)
+            mebibytes = gpu.memory_limit_bytes >> 20
+            limit = tf.config.LogicalDeviceConfiguration(memory_limit=mebibytes)
             tf.config.set_logical_device_configuration(device, [limit])
         else:
             grows = dist.options["gpu_memory_growth"] == "on"

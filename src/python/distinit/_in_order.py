@@ -1,8 +1,8 @@
-"""Keeps the last steps of a group's operations in order.
+"""Concludes a group's operations in the order in which they were started.
 
-An operation of the back end or of Horovod ends with a step in Python, such as a division or a copy.
+An operation of the back end or of Horovod concludes in Python, as with a division or a copy.
 Scripts assume that an earlier operation is complete once they have waited for a later one. So
-waiting for one operation first runs the last steps of all earlier ones.
+waiting for one operation first concludes all earlier ones.
 """
 
 import collections
@@ -21,7 +21,7 @@ _Result = TypeVar("_Result")
 
 
 class InOrder:
-    """The operations of one group whose last step may not have run, oldest first."""
+    """The operations of one group that may not have been concluded, oldest first."""
 
     def __init__(self) -> None:
         self._open: collections.deque[OrderedWork[Any]] = collections.deque()
@@ -36,7 +36,7 @@ class InOrder:
         return ordered
 
     def close_up_to(self, last: "OrderedWork[Any]") -> None:
-        """Runs the last steps. It does not block, since the group has finished `last`."""
+        """Concludes `last` and the earlier ones. They have finished, so this does not block."""
         with self._lock:
             while last.is_open:
                 oldest = self._open.popleft()

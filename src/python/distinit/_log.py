@@ -20,9 +20,9 @@ def start() -> None:
     # The option log_level has filtered the messages already.
     if _logger.level == logging.NOTSET:
         _logger.setLevel(logging.DEBUG)
-    _core.route_log(True)
+    _core.route_log(to_python=True)
     # The job ends after the interpreter, and may log more messages.
-    atexit.register(_core.route_log, False)
+    atexit.register(_core.route_log, to_python=False)
 
 
 def deliver(level: int, message: str) -> None:

@@ -48,6 +48,7 @@ class Library(NamedTuple):
     path: Path
 
     def launcher(self) -> Path | None:
+        # The library lies in PREFIX/lib, or one level deeper.
         folders = (prefix / "bin" for prefix in self.path.parents[1:3])
         paths = (folder / name for folder in folders for name in _LAUNCHERS[self.abi])
         return next((path for path in paths if path.exists()), None)
@@ -146,6 +147,7 @@ def _launcher_of_this_rank() -> Path | None:
             program = Path(f"/proc/{process}/exe").readlink()
             if _DAEMONS.match(program.name):
                 return program
+            # The parent's id is the second field after the program's name, which is in parentheses.
             process = int(Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[1])
     return None
 
@@ -158,4 +160,4 @@ except ImportError as error:
     if Path(sys.argv[0]).name != "distinit":
         raise
     print(f"distinit: error: {error}", file=sys.stderr)
-    sys.exit(2)
+    sys.exit(2)  # The command's status for a program that cannot be run.

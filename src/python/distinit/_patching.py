@@ -1,4 +1,4 @@
-"""The two ways in which distinit changes another package: `replaced` and `wrap`.
+"""Helpers for changing another package: `replaced` for a block, and `wrap` for good.
 
 Both often name private attributes, which any release of that package may remove. A missing name is
 an error, since the patch would otherwise have no effect and nobody would notice. The architecture

@@ -18,7 +18,7 @@ _imported_too_early: list[str] | None = None
 
 
 def note_imports() -> None:
-    """Records which of the two libraries were imported before the first `init()`."""
+    """Records which of PyTorch and NumPy were imported before the first `init()`."""
     global _imported_too_early
     if _imported_too_early is None:
         _imported_too_early = [name for name in ("torch", "numpy") if sys.modules.get(name)]

@@ -50,10 +50,10 @@ class Options(TypedDict, total=False):
     strict: bool | None
 
 
-# In seconds. It is the default of collective_timeout, and of PyTorch, Transformers and Lightning.
-_DEFAULT_TIMEOUT = 1800
+# The default of collective_timeout, and of PyTorch, Transformers and Lightning.
+_DEFAULT_TIMEOUT_SECONDS = 1800
 # The longest timeout that the option accepts.
-_LONGEST_TIMEOUT = 1e9
+_LONGEST_TIMEOUT_SECONDS = 1e9
 
 _lock = threading.RLock()
 _context: Context | None = None
@@ -162,15 +162,16 @@ def limit_of(dist: Context, option: str) -> float:
 def honour_timeout(dist: Context, timeout: timedelta, *, may_shorten: bool) -> None:
     """Makes a timeout that the script has given to its framework the job's `collective_timeout`.
 
-    If both differ from the default, which is the frameworks' too, the longer of the two holds.
+    If `timeout` and the option both differ from their common default, the longer one holds. Without
+    `may_shorten`, the option is only ever raised.
     """
     if not isinstance(timeout, timedelta):
         raise bad_input(f"timeout cannot be {timeout!r}; pass a datetime.timedelta")
     seconds, current = timeout.total_seconds(), limit_of(dist, "collective_timeout")
-    if seconds == _DEFAULT_TIMEOUT or seconds <= 0:
+    if seconds == _DEFAULT_TIMEOUT_SECONDS or seconds <= 0:
         return
-    if seconds > current or (may_shorten and current == _DEFAULT_TIMEOUT):
-        _core.set_collective_timeout(dist, min(seconds, _LONGEST_TIMEOUT))
+    if seconds > current or (may_shorten and current == _DEFAULT_TIMEOUT_SECONDS):
+        _core.set_collective_timeout(dist, min(seconds, _LONGEST_TIMEOUT_SECONDS))
 
 
 def finalize() -> None:

@@ -1,4 +1,4 @@
-"""Stopping at a signal, as before a preemption."""
+"""Lets all ranks stop at the same step after a signal, so that a preempted job can save first."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""Refuses a result that is known to be wrong, or to depend on the layout."""
+"""Applies the option `strict` to a result that would be wrong, or would depend on the layout."""
 
 from distinit import _core, _log
 from distinit._core import Group

@@ -67,7 +67,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 def has_plain_values(tensor: Tensor) -> bool:
     """Whether the tensor's values lie in ordinary strided memory."""
-    # This is a quick form of the test below, for the usual tensor.
+    # The usual tensor is accepted without the slower `problem_with`.
     is_dense = is_plain(tensor) and not (tensor.is_nested or tensor.is_quantized)
     if is_dense and tensor.storage_offset() == 0:
         return True

@@ -150,12 +150,12 @@ def cross_size() -> int:
 
 def is_homogeneous() -> bool:
     """Whether all hosts have the same number of ranks."""
-    context()
+    context()  # Raises before `init`.
     return _is_homogeneous
 
 
 def mpi_threads_supported() -> bool:
-    context()
+    context()  # Raises before `init`.
     return _core.allows_concurrent_calls()
 
 

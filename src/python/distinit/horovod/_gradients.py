@@ -27,11 +27,11 @@ def of_allgather(
     lengths = [shape[0] if shape else 1 for shape in shapes]
     by_rank = _operations.allgather_object(lengths, None, process_set)
     before = by_rank[: negotiator_of(process_set).group.rank]
-    own = []
+    own_rows = []
     for index, total in enumerate(of_allreduce(gradients, Reduction(), process_set)):
         start = sum(theirs[index] for theirs in before)
-        own.append(total[start : start + lengths[index]].reshape(shapes[index]))
-    return own
+        own_rows.append(total[start : start + lengths[index]].reshape(shapes[index]))
+    return own_rows
 
 
 def of_broadcast(gradients: Arrays, root_rank: int, process_set: ProcessSet) -> list[Array]:

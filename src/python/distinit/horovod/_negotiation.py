@@ -1,4 +1,4 @@
-"""Agrees on an order for named operations, which each rank may submit in its own.
+"""Agrees on one order for named operations, which the ranks may submit in different orders.
 
 A rank takes part in rounds for as long as it has pending requests. In a round, the ranks exchange
 their requests. They then start the operations that all of them have submitted, in rank 0's order.
@@ -24,9 +24,10 @@ from distinit._work import Work
 
 _Result = TypeVar("_Result")
 
-_ROUND = "Horovod: what to start next"
-_LONGEST_PAUSE = 0.05
-_LISTED = 8
+_ROUND_NAME = "Horovod: what to start next"
+_LONGEST_PAUSE_SECONDS = 0.05
+_SECONDS_UNTIL_WARNING = 60
+_MOST_ITEMS_LISTED = 8
 
 
 class Handle(Generic[_Result]):
@@ -83,7 +84,7 @@ class Negotiator:
         self.group = group
         self.started = InOrder()
         self._ranks = ranks
-        self._deadline = _startup.limit_of(_core.context_of(group), "collective_timeout")
+        self._timeout_seconds = _startup.limit_of(_core.context_of(group), "collective_timeout")
         self._unnamed = itertools.count(1)
         self._lock = threading.Lock()
         self._pending: dict[str, Handle[Any]] = {}
@@ -127,18 +128,18 @@ class Negotiator:
     def _run(self) -> _continuations.Continuation:
         while True:
             with self._lock:
-                own = dict(self._pending)
-                if not own:
+                pending = dict(self._pending)
+                if not pending:
                     self._is_running = False
                     return
             try:
-                yield from self._round(own)
+                yield from self._round(pending)
             except Error as error:
                 # The job's error does not name the pending operations. Two ranks report them,
                 # because one of the two may be the rank that has failed.
                 if self.group.rank < 2:
-                    _core.alert(f"it had submitted {_listed(own)}")
-                for title in own.keys() & self._pending.keys():
+                    _core.alert(f"it had submitted {_listed(pending)}")
+                for title in pending.keys() & self._pending.keys():
                     self._take(title).settle(error)
             except BaseException:
                 # A signal handler has raised here, and the round is lost.
@@ -147,25 +148,27 @@ class Negotiator:
                     self._take(title).settle(Error(f"{title} was interrupted"))
                 raise
 
-    def _round(self, own: dict[str, Handle[Any]]) -> _continuations.Continuation:
+    def _round(self, pending: dict[str, Handle[Any]]) -> _continuations.Continuation:
         # Usually all ranks have the same requests, and comparing a hash of them is enough. One
         # "max" over the hash and its complement gives both the highest and the lowest hash.
-        text = repr([(title, handle.details) for title, handle in own.items()])
+        text = repr([(title, handle.details) for title, handle in pending.items()])
         digest = hashlib.blake2b(text.encode(), digest_size=8).digest()
         bounds = array.array("Q", digest + bytes(255 - byte for byte in digest))
         highest, inverse_of_lowest = yield from _result_of(
-            allreduce_async(self.group, bounds, "max", name=_ROUND)
+            allreduce_async(self.group, bounds, "max", name=_ROUND_NAME)
         )
         if highest ^ inverse_of_lowest == 2**64 - 1:
-            for title in own:
+            for title in pending:
                 self._take(title).start()
             return
 
         now = time.monotonic()
         requests = {
-            title: _Request(item.details, now - item.submitted) for title, item in own.items()
+            title: _Request(item.details, now - item.submitted) for title, item in pending.items()
         }
-        by_rank = yield from _result_of(allgather_object_async(self.group, requests, name=_ROUND))
+        by_rank = yield from _result_of(
+            allgather_object_async(self.group, requests, name=_ROUND_NAME)
+        )
         by_title: dict[str, dict[int, _Request]] = defaultdict(dict)
         for rank, theirs in zip(self._ranks, by_rank, strict=True):
             for title, request in theirs.items():
@@ -173,11 +176,12 @@ class Negotiator:
         for title, submitted in by_title.items():
             self._decide(title, submitted)
 
-        # If none of this rank's requests could start, it pauses until it has a new one.
-        if all(self._pending.get(title) is handle for title, handle in own.items()):
+        # If none of this rank's requests could start, it pauses until it has a new one, or for a
+        # time that grows with the age of its newest request.
+        if all(self._pending.get(title) is handle for title, handle in pending.items()):
             youngest = min(request.age for request in requests.values())
-            resume = time.monotonic() + min(youngest / 8, _LONGEST_PAUSE)
-            while len(self._pending) == len(own) and time.monotonic() < resume:
+            resume = time.monotonic() + min(youngest / 8, _LONGEST_PAUSE_SECONDS)
+            while len(self._pending) == len(pending) and time.monotonic() < resume:
                 yield resume
 
     def _decide(self, title: str, submitted: dict[int, _Request]) -> None:
@@ -197,14 +201,14 @@ class Negotiator:
 
     def _check_age(self, title: str, submitted: dict[int, _Request]) -> None:
         age = max(request.age for request in submitted.values())
-        if age < min(60, self._deadline / 2):
+        if age < min(_SECONDS_UNTIL_WARNING, self._timeout_seconds / 2):
             return
         missing = [rank for rank in self._ranks if rank not in submitted]
         problem = (
             f"{title} has waited {age:.0f} s for {_in_words(missing)}, with other operations"
             " pending there; submit each name on all ranks of its process set"
         )
-        if age >= self._deadline:
+        if age >= self._timeout_seconds:
             self._fail(title, submitted, Error(f"timed out: {problem}", ErrorKind.timeout))
         elif self._own_rank() == min(submitted) and title not in self._warned:
             self._warned.add(title)
@@ -232,8 +236,8 @@ def _result_of(work: Work[_Result]) -> Generator[Work[Any], None, _Result]:
 
 def _listed(items: Iterable[object]) -> str:
     texts = [str(item) for item in items]
-    more = f" and {len(texts) - _LISTED} more" if len(texts) > _LISTED else ""
-    return ", ".join(texts[:_LISTED]) + more
+    more = f" and {len(texts) - _MOST_ITEMS_LISTED} more" if len(texts) > _MOST_ITEMS_LISTED else ""
+    return ", ".join(texts[:_MOST_ITEMS_LISTED]) + more
 
 
 def _in_words(ranks: list[int]) -> str:

@@ -57,7 +57,7 @@ class Reduction:
 
     @classmethod
     def of(
-        cls, average: bool | None, op: int | None, before: float, afterwards: float
+        cls, average: bool | None, op: int | None, prescale: float, postscale: float
     ) -> "Reduction":
         if average is not None:
             if op is not None:
@@ -69,7 +69,7 @@ class Reduction:
             refuse_adasum()
         if op is not None and op not in list(ReduceOp):
             raise bad_value(f"op cannot be {op!r}; use hvd.Average, Sum, Min, Max or Product")
-        return cls(Average if op is None else ReduceOp(op), float(before), float(afterwards))
+        return cls(Average if op is None else ReduceOp(op), float(prescale), float(postscale))
 
     @classmethod
     def of_gradients(cls, op: int, predivide_factor: float) -> "Reduction":
@@ -240,9 +240,9 @@ def padded(rows: Array, length: int) -> Array:
     return library.concatenate([rows, zeros])
 
 
-def _gather_bytes(own: bytes, name: str | None, process_set: ProcessSet, details: str) -> Any:
+def _gather_bytes(pickled: bytes, name: str | None, process_set: ProcessSet, details: str) -> Any:
     def start(group: Group, title: str) -> list[Work[Any]]:
-        return [allgather_object_async(group, own, name=title)]
+        return [allgather_object_async(group, pickled, name=title)]
 
     return _submit("objects", name, process_set, details, [], start, list).wait()[0]
 
@@ -338,7 +338,7 @@ def _counts_of(splits: Sequence[int] | None, rows: int, ranks: int) -> list[int]
 
 def _place_of(root_rank: int, process_set: ProcessSet) -> int:
     """Converts a rank of the job to a rank of the process set."""
-    negotiator_of(process_set)
+    negotiator_of(process_set)  # Raises unless this rank is a member.
     ranks = process_set.ranks or []
     if operator.index(root_rank) not in ranks:
         raise bad_value(f"root_rank cannot be {root_rank}; pass a rank of {process_set}")

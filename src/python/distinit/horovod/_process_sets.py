@@ -22,7 +22,7 @@ class ProcessSet:
         self.ranks: list[int] | None = None
         self.mpi_comm: Any = None
         self._negotiator: Negotiator | None = None
-        self._optimizers = itertools.count(1)
+        self._optimizer_numbers = itertools.count(1)
         if hasattr(ranks_or_comm, "py2f"):
             self.mpi_comm = ranks_or_comm
             return
@@ -107,12 +107,12 @@ def add_process_set(process_set: ProcessSet | Sequence[int]) -> ProcessSet:
     added = process_set if isinstance(process_set, ProcessSet) else ProcessSet(process_set)
     if added.mpi_comm is not None:
         added.ranks = sorted(added.mpi_comm.allgather(dist.rank))
-    own = added.ranks or []
-    by_rank = allgather_object(dist, own, name="add_process_set")
+    own_part = added.ranks or []
+    by_rank = allgather_object(dist, own_part, name="add_process_set")
     parts = sorted(map(list, set(map(tuple, by_rank))))
     if added.mpi_comm is None and len(parts) > 1:
         raise bad_value(f"the ranks add different process sets, {parts}; add each on all ranks")
-    taken = {number: ranks for sets in _registered.values() for number, ranks in sets.items()}
+    taken = {set_id: ranks for sets in _registered.values() for set_id, ranks in sets.items()}
     for ranks in parts:
         if not ranks or len(set(ranks) & set(range(dist.size))) < len(ranks):
             raise bad_value(
@@ -122,11 +122,11 @@ def add_process_set(process_set: ProcessSet | Sequence[int]) -> ProcessSet:
         if ranks in taken.values():
             raise bad_value(f"a process set of the ranks {ranks} exists already; use that one")
 
-    numbers = list(itertools.islice((n for n in itertools.count() if n not in taken), len(parts)))
-    added.process_set_id = numbers[parts.index(own)]
-    group = dist.split(added.process_set_id if dist.rank in own else None, name="process set")
-    added._negotiator = Negotiator(group, own) if group else None
-    _registered[added] = dict(zip(numbers, parts, strict=True))
+    free_ids = list(itertools.islice((n for n in itertools.count() if n not in taken), len(parts)))
+    added.process_set_id = free_ids[parts.index(own_part)]
+    group = dist.split(added.process_set_id if dist.rank in own_part else None, name="process set")
+    added._negotiator = Negotiator(group, own_part) if group else None
+    _registered[added] = dict(zip(free_ids, parts, strict=True))
     return added
 
 

@@ -133,7 +133,9 @@ class Resumption:
         }
         if "optimizer_states" in checkpoint and self.baseline.module is module:
             fingerprints = description[_manifest.FINGERPRINTS]
-            state["model_state"] = self.baseline.unsaved_state(fingerprints, lambda _: True)
+            state["model_state"] = self.baseline.unsaved_state(
+                fingerprints, is_saved=lambda _: True
+            )
             state["layers_in_eval_mode"] = _layers_in_eval_mode(trainer)
             if trainer.state.stage is None:
                 # After `fit`, the script may have frozen the model for inference.

@@ -20,8 +20,10 @@ _OPERATORS = {
     "max": torch.maximum,
     "min": torch.minimum,
 }
-REMEDY = "log it from the step, use a torchmetrics.Metric, or pass shard_evaluation=False"
-FOR_ONE_RANK = "For a value that is meant to differ, such as a time, log with rank_zero_only=True"
+LOGGING_ADVICE = "log it from the step, use a torchmetrics.Metric, or pass shard_evaluation=False"
+RANK_ZERO_ONLY_ADVICE = (
+    "For a value that is meant to differ, such as a time, log with rank_zero_only=True"
+)
 
 
 def check_call(dist: Context, call: str) -> None:
@@ -37,14 +39,14 @@ def all_gather(group: Group, tensor: torch.Tensor, *, is_share: bool) -> torch.T
     if len(set(allgather_object(group, tensor.shape, name="all_gather"))) > 1:
         raise bad_input(
             f"all_gather got the shape {list(tensor.shape)} here, and another elsewhere, since"
-            f" no rank's share of the batches is padded; {REMEDY}"
+            f" no rank's share of the batches is padded; {LOGGING_ADVICE}"
         )
     values = _stacked(group, tensor)
     if is_share and not _are_equal(values):
         _strict.refuse(
             group,
             "all_gather joins the ranks' shares of an evaluation, whose order and sizes depend"
-            f" on their number; {REMEDY}",
+            f" on their number; {LOGGING_ADVICE}",
             on_all_ranks=True,
         )
     return values
@@ -66,7 +68,7 @@ def reduce(group: Group, tensor: torch.Tensor, op: Any) -> torch.Tensor:
             group,
             f"a value that each rank has computed for itself is {verb} over the ranks, as with"
             " sync_dist=True, so the result would depend on their number;"
-            f" {REMEDY}. {FOR_ONE_RANK}",
+            f" {LOGGING_ADVICE}. {RANK_ZERO_ONLY_ADVICE}",
             on_all_ranks=True,
         )
     total = functools.reduce(_OPERATORS[name], values)

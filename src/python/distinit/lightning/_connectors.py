@@ -24,7 +24,7 @@ def install(strategy_type: type[Any]) -> None:
         stock(connector, devices, num_nodes)
         if isinstance(connector._strategy_flag, strategy_type):
             _require_launcher(connector._strategy_flag, devices, num_nodes)
-            stock(connector, 1, 1)
+            stock(connector, 1, 1)  # One device on one node.
 
     def choose_checkpoint(
         stock: Callable[..., Any], connector: Any, state_fn: Any, ckpt_path: Any, **options: Any

@@ -11,7 +11,8 @@ class Environment(ClusterEnvironment):
     """Tells Lightning this process's ranks. MPI has started the job, so nothing is launched."""
 
     def __init__(self, dist: Context) -> None:
-        self._ranks = dist.rank, dist.size, dist.local_rank, dist.node_rank
+        self._rank, self._size = dist.rank, dist.size
+        self._local_rank, self._node_rank = dist.local_rank, dist.node_rank
 
     @property
     def creates_processes_externally(self) -> bool:
@@ -30,16 +31,16 @@ class Environment(ClusterEnvironment):
         return False
 
     def global_rank(self) -> int:
-        return self._ranks[0]
+        return self._rank
 
     def world_size(self) -> int:
-        return self._ranks[1]
+        return self._size
 
     def local_rank(self) -> int:
-        return self._ranks[2]
+        return self._local_rank
 
     def node_rank(self) -> int:
-        return self._ranks[3]
+        return self._node_rank
 
     def set_global_rank(self, rank: int) -> None:
         """Ignores Lightning's value, which assumes that all hosts have equally many ranks."""

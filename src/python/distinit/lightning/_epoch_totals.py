@@ -1,4 +1,4 @@
-"""Saves and restores the running totals of `self.log` and of the metrics within an epoch.
+"""Saves and restores the running totals of `self.log` and of torchmetrics within an epoch.
 
 Lightning's checkpoints leave them out. But schedulers, early stopping and the choice of the best
 model read them when the epoch ends.
@@ -25,7 +25,8 @@ def totals_of(trainer: Any, metrics: Metrics) -> dict[str, Any]:
         for result in trainer.fit_loop.epoch_loop._results.values()
         if result.meta.on_epoch and not result.has_reset and result.meta.sync.group is None
     ]
-    # A checkpoint that ends a validation is saved just before Lightning resets that one's metrics.
+    # A checkpoint that ends a validation is saved just before Lightning resets the torchmetrics
+    # of that validation.
     validation = trainer.fit_loop.epoch_loop.val_loop._results.values()
     left_out = {result.meta.metric_attribute for result in validation} | metrics.of_evaluation
     states = {

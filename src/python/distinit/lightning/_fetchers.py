@@ -68,7 +68,10 @@ def fetchers_replaced(own_trainer: Any) -> Iterator[None]:
 
 
 class _Fetcher(DataFetcher):
-    """A fetcher whose batches come from a generator, which it closes when a loop restarts."""
+    """A fetcher whose batches come from a generator, which it closes when a loop restarts.
+
+    Lightning expects each item to be a batch, its index, and the index of its loader.
+    """
 
     def __init__(self, trainer: Any) -> None:
         super().__init__()
@@ -149,11 +152,11 @@ class _EvaluationFetcher(_Fetcher):
             trainer.fit_loop.setup_data()
         self._buffers = EvaluationBuffers(trainer.lightning_module)
         self._has_shared = False
-        for index, (loader, limit) in enumerate(zip(loaders, loop.max_batches, strict=True)):
-            if index > 0 and not trainer.predicting:
+        for loader_index, (loader, limit) in enumerate(zip(loaders, loop.max_batches, strict=True)):
+            if loader_index > 0 and not trainer.predicting:
                 loop._store_dataloader_outputs()
             for step in trainer.strategy._evaluation_steps(loader.steps) if limit else ():
-                yield from self._run(loop, step, index, limit)
+                yield from self._run(loop, step, loader_index, limit)
                 if step._position(step.size) >= limit:
                     break
         if self._has_shared:
@@ -161,7 +164,7 @@ class _EvaluationFetcher(_Fetcher):
         self.done = True
 
     def _run(
-        self, loop: Any, step: Step, index: int, limit: float
+        self, loop: Any, step: Step, loader_index: int, limit: float
     ) -> Iterator[tuple[Any, int, int]]:
         """One round: yields this rank's batch, if it has one, and then applies all records."""
         metrics, records = self._trainer.strategy._metrics, []
@@ -174,7 +177,7 @@ class _EvaluationFetcher(_Fetcher):
                     evaluating(self._trainer.strategy._dist),
                     metrics.recording(loop, None, is_shared=is_shared) as record,
                 ):
-                    yield batch, step._position(leaf), index
+                    yield batch, step._position(leaf), loader_index
                 if is_shared:
                     record.problems += self._buffers.undo_writes()
                 records.append(record.to_cpu())
@@ -183,10 +186,10 @@ class _EvaluationFetcher(_Fetcher):
             is_last = position + 1 >= limit or (
                 step.is_last and position + 1 == step._position(step.size)
             )
-            is_last_loader = index + 1 == len(self.combined_loader.flattened)
-            self._count(loop, record, index, is_last=is_last and is_last_loader)
+            is_last_loader = loader_index + 1 == len(self.combined_loader.flattened)
+            self._count(loop, record, loader_index, is_last=is_last and is_last_loader)
 
-    def _count(self, loop: Any, record: Record, index: int, *, is_last: bool) -> None:
+    def _count(self, loop: Any, record: Record, loader_index: int, *, is_last: bool) -> None:
         """Does the bookkeeping of Lightning's loop for one batch, whose hooks have run already."""
         trainer, connector = self._trainer, self._trainer._logger_connector
         loop.batch_progress.increment_by(1)
@@ -194,13 +197,13 @@ class _EvaluationFetcher(_Fetcher):
         if trainer.predicting:
             trainer.strategy._metrics.apply([record], None)
             return
-        connector.on_batch_start(None, index if loop.num_dataloaders > 1 else None)
+        connector.on_batch_start(None, loader_index if loop.num_dataloaders > 1 else None)
         trainer.strategy._metrics.apply([record], loop._results)
         connector.on_batch_end()
         if not trainer.sanity_checking:
             loop._has_run = True
-            connector.update_eval_step_metrics(loop._seen_batches_per_dataloader[index])
-            loop._seen_batches_per_dataloader[index] += 1
+            connector.update_eval_step_metrics(loop._seen_batches_per_dataloader[loader_index])
+            loop._seen_batches_per_dataloader[loader_index] += 1
 
 
 def _uncounted(loop: Any) -> contextlib.AbstractContextManager[None]:

@@ -16,15 +16,15 @@ from distinit import _strict
 from distinit._collectives import allgather_object
 from distinit._core import Context
 from distinit._patching import replaced
-from distinit.lightning._collectives import FOR_ONE_RANK, REMEDY
+from distinit.lightning._collectives import LOGGING_ADVICE, RANK_ZERO_ONLY_ADVICE
 from distinit.lightning._metrics import Metrics
 from distinit.lightning._save_order import DeferredSaves
 
 _BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end")
 _LAST_HOOKS = ("on_train_end", "on_validation_end", "on_test_end")
 
-# Batch hooks that are known to ignore the batch. Any other hook costs each rank one more load in
-# each step, so a hook that is missing here makes training slower, but never wrong.
+# Batch hooks that are known to ignore the batch. With any other hook, each rank loads micro-batch 0
+# of each step besides its own. So a hook that is missing here makes training slower, but not wrong.
 _IGNORING_THE_BATCH = [
     getattr(kind, hook)
     for hook in _BATCH_HOOKS
@@ -45,9 +45,9 @@ _IGNORING_THE_BATCH = [
 def has_batch_hooks(trainer: Any) -> bool:
     """Whether a hook may read the batch, so that all ranks must show it the same micro-batch."""
     for owner in (trainer.lightning_module, *trainer.callbacks):
-        # DeferredSaves has hidden a ModelCheckpoint's methods, so its class is asked.
-        holder = type(owner) if isinstance(owner, callbacks.ModelCheckpoint) else owner
-        for method in (getattr(holder, hook) for hook in _BATCH_HOOKS):
+        # DeferredSaves wraps a ModelCheckpoint's hooks on the object; its class has the real ones.
+        hook_source = type(owner) if isinstance(owner, callbacks.ModelCheckpoint) else owner
+        for method in (getattr(hook_source, hook) for hook in _BATCH_HOOKS):
             if getattr(method, "__func__", method) not in _IGNORING_THE_BATCH:
                 return True
     return False
@@ -55,12 +55,15 @@ def has_batch_hooks(trainer: Any) -> bool:
 
 @contextlib.contextmanager
 def hooks_watched(
-    dist: Context, trainer: Any, metrics: Metrics, at_end_of_step: Callable[[], None]
+    dist: Context, trainer: Any, metrics: Metrics, exit_if_signalled: Callable[[], None]
 ) -> Iterator[None]:
-    """Checks logged values and metrics around the trainer's hooks, and saves after the hooks."""
+    """Checks logged values and torchmetrics around the trainer's hooks, and saves after the hooks.
+
+    `exit_if_signalled` runs after each step's last hook. It saves and exits after a stop signal.
+    """
     call_callbacks, call_module = call._call_callback_hooks, call._call_lightning_module_hook
     saves = DeferredSaves(trainer)
-    # Each metric with its name, and its number of updates before the running batch hook.
+    # The name of each torchmetric, the object, and its number of updates before this batch hook.
     counts: list[tuple[str, Any, int]] = []
 
     def run_callbacks(caller: Any, hook: str, *arguments: Any, **options: Any) -> None:
@@ -69,7 +72,9 @@ def hooks_watched(
         if caller is trainer and (hook in _LAST_HOOKS or is_monitoring):
             _require_same_logged_values(dist, trainer)
         if caller is trainer and hook in _BATCH_HOOKS and has_batch_hooks(trainer):
-            counts[:] = [(name, own, own.update_count) for name, own in metrics.by_name().items()]
+            counts[:] = [
+                (name, metric, metric.update_count) for name, metric in metrics.by_name().items()
+            ]
         call_callbacks(caller, hook, *arguments, **options)
         if caller is trainer and is_monitoring:
             saves.run(hook)
@@ -81,7 +86,7 @@ def hooks_watched(
                 _require_no_update(dist, hook, *counts.pop())
             saves.run(hook)
             if hook == "on_train_batch_end":
-                at_end_of_step()
+                exit_if_signalled()
         return result
 
     with (
@@ -103,16 +108,17 @@ def _require_no_update(dist: Context, hook: str, name: str, metric: Any, count: 
 def _require_same_logged_values(dist: Context, trainer: Any) -> None:
     """Collective. Refuses a value that differs between ranks, before a callback acts on it."""
     exempt = _names_for_rank_zero(trainer)
-    metrics = trainer.callback_metrics.items()
-    own = {name: repr(value.tolist()) for name, value in metrics if name not in exempt}
+    logged = trainer.callback_metrics.items()
+    # The values are compared as text, so that NaN equals NaN.
+    texts = {name: repr(value.tolist()) for name, value in logged if name not in exempt}
     first: dict[str, str] = {}
-    for theirs in allgather_object(dist, own, name="metrics"):
+    for theirs in allgather_object(dist, texts, name="metrics"):
         for name, value in theirs.items():
             if first.setdefault(name, value) != value:
                 _strict.refuse(
                     dist,
                     f"the metric {name!r} differs between ranks, so checkpoints and early stopping"
-                    f" would depend on their number; {REMEDY}. {FOR_ONE_RANK}",
+                    f" would depend on their number; {LOGGING_ADVICE}. {RANK_ZERO_ONLY_ADVICE}",
                     on_all_ranks=True,
                 )
 

@@ -1,4 +1,7 @@
-"""Makes `self.log` and torchmetrics cover the micro-batches of all ranks, in their order."""
+"""Makes `self.log` and torchmetrics cover the micro-batches of all ranks, in their order.
+
+Here a metric is a `torchmetrics.Metric`, and a logged value is what `self.log` was given.
+"""
 
 import contextlib
 from collections import defaultdict
@@ -132,8 +135,8 @@ class Metrics:
                     self.of_evaluation.add(name)
             for name, attributes in record.new_attributes.items():
                 vars(metrics[name]).update(attributes | _attributes_of(metrics[name]))
-            for key, own in record.logged.items():
-                for turn, call in enumerate(own):
+            for key, logged_calls in record.logged.items():
+                for turn, call in enumerate(logged_calls):
                     # With rank_zero_only, micro-batch 0 takes the place of DDP's rank 0.
                     if record is records[0] or not call.options["rank_zero_only"]:
                         calls[key, turn].append(call)
@@ -265,7 +268,7 @@ def _meta(options: dict[str, Any]) -> Metadata:
 
 
 def _attributes_of(metric: Metric) -> dict[str, Any]:
-    """Those that have a value."""
+    """The metric's attributes that are not None."""
     return {key: value for key, value in vars(metric).items() if value is not None}
 
 

@@ -46,8 +46,8 @@ def stop_if_signalled(dist: Context, trainer: Any, requeue: Requeue) -> None:
     if not _stopping.should_stop(dist) or _is_last_step(trainer):
         return
     # Rank 0's folder counts, since hosts may not share one.
-    own = trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
-    path = trainer.strategy.broadcast(own)
+    local_path = trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
+    path = trainer.strategy.broadcast(local_path)
     trainer.save_checkpoint(path)
     requeue.point_to(path)
     # The resumed run will not give the loggers this step's values.

@@ -26,7 +26,9 @@ class DeferredSaves:
         self._trainer = trainer
         savers = [saver for saver in trainer.callbacks if isinstance(saver, ModelCheckpoint)]
         # Those that keep a best score go first, so that few files have to be written again.
-        self._savers = sorted(savers, key=lambda own: (own.monitor is None, bool(own.save_last)))
+        self._savers = sorted(
+            savers, key=lambda saver: (saver.monitor is None, bool(saver.save_last))
+        )
         # By the name of a hook, and then by the position in `_savers`.
         self._pending: dict[str, dict[int, Callable[[], None]]] = defaultdict(dict)
 

@@ -99,9 +99,9 @@ class TrainingStep:
                 f"accumulate_grad_batches={trainer.accumulate_grad_batches}",
                 "multiply micro_batches by it instead",
             )
-        batch, marks = self._shown
+        batch, versions = self._shown
         self._shown = None, _versions_of(None)
-        if _versions_of(batch) != marks:
+        if _versions_of(batch) != versions:
             raise unsupported(
                 "changing the batch in on_train_batch_start",
                 "that hook sees only one of a rank's micro-batches; use on_after_batch_transfer",

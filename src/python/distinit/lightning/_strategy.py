@@ -68,6 +68,7 @@ class Strategy(DDPStrategy):
         self._resumption = Resumption(dist)
         self._requeue = Requeue(dist)
         self._step: TrainingStep | None = None
+        # How often each of `fit`, `validate`, `test` and `predict` has been called.
         self._calls: Counter[str] = Counter()
         self._is_loading_training = False
         self._patches = contextlib.ExitStack()
@@ -123,7 +124,7 @@ class Strategy(DDPStrategy):
         enter(replaced(loop, setup_data=load, run=functools.partial(self._run_fit_loop, loop.run)))
         enter(replaced(loop.epoch_loop, _broadcast_sigterm_tensor=self._share_sigterm))
         stop = functools.partial(stop_if_signalled, self._dist, trainer, self._requeue)
-        enter(hooks_watched(self._dist, trainer, self._metrics, at_end_of_step=stop))
+        enter(hooks_watched(self._dist, trainer, self._metrics, exit_if_signalled=stop))
         enter(synchronization_checked(self._dist))
         if signals_of(self._dist) != "none":
             # Lightning's signal handlers would replace ours, and reset all handlers at the end.
@@ -252,10 +253,12 @@ class Strategy(DDPStrategy):
     def on_predict_end(self) -> None:
         """`predict` returns all ranks' predictions. Writers have had this rank's alone."""
         loop = self.lightning_module.trainer.predict_loop
-        for own in loop._predictions if loop.return_predictions else ():
-            shares = allgather_object(self._dist, own, name="predictions")
+        for predictions in loop._predictions if loop.return_predictions else ():
+            shares = allgather_object(self._dist, predictions, name="predictions")
             rounds = range(len(shares[0]))
-            own[:] = itertools.chain(*(share[i : i + 1] for i in rounds for share in shares))
+            predictions[:] = itertools.chain(
+                *(share[i : i + 1] for i in rounds for share in shares)
+            )
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)

@@ -33,7 +33,7 @@ _ABSENT: Any = object()
 #   ("value", path of the layer, kind of dictionary, key, value, is on a GPU, is persistent)
 #   ("removed", path of the layer, kind of dictionary, key)
 # A form is a type, a shape, strides and whether the tensor is on a GPU.
-# The driver sends the values.
+# The driver sends the values of the "memory" and "tensor" changes.
 _Change = tuple[Any, ...]
 
 
@@ -77,20 +77,22 @@ class Assignments:
         tensors = self._snapshot.tensors
         # The ids of the tensors that were assigned, and of those that changed in another way.
         assigned: set[int] = set()
-        others = {id(tensors[index]) for index in written}
-        changes = [*self._undo_memories(assigned), *self._undo_requires_grad(others)]
+        otherwise_changed = {id(tensors[index]) for index in written}
+        changes = [*self._undo_memories(assigned), *self._undo_requires_grad(otherwise_changed)]
         entries = list(self._current_entries())
         is_same = len(entries) == len(self._entries) and all(
             map(operator.is_, entries, self._entries)
         )
         changed_layers: set[str] = set()
-        if others or assigned or not is_same:
+        if otherwise_changed or assigned or not is_same:
             for path, layer in self._snapshot.layers.items():
-                own = self._undo_tensors(path, layer, assigned)
+                layer_changes = self._undo_tensors(path, layer, assigned)
                 held = (*layer._parameters.values(), *layer._buffers.values())
-                if own or any(id(tensor) in others or id(tensor) in assigned for tensor in held):
+                if layer_changes or any(
+                    id(tensor) in otherwise_changed or id(tensor) in assigned for tensor in held
+                ):
                     changed_layers.update(_with_ancestors(path))
-                changes += own
+                changes += layer_changes
             for path, layer in self._snapshot.layers.items():
                 changes += self._undo_attributes(path, layer, path in changed_layers)
             self._entries = list(self._current_entries())

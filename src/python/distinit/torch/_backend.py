@@ -115,8 +115,8 @@ class Collectives:
         return self._start(outputs, operations.reduce_scatter, calls)
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, options: Any) -> BackendWork:
-        own = outputs[0] if outputs else []
-        return self._start(own, operations.gather, [(own, inputs[0], options.rootRank)])
+        results = outputs[0] if outputs else []
+        return self._start(results, operations.gather, [(results, inputs[0], options.rootRank)])
 
     def gather_single(self, output: Tensor, tensor: Tensor, options: Any) -> BackendWork:
         return self.gather([[output]], [tensor], options)

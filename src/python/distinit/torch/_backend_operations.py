@@ -109,7 +109,10 @@ def alltoall(
     inputs: list[Tensor],
     rows_out: list[int],
 ) -> Work[Any]:
-    """Also compares the parts' sizes, since wrong ones may add up to the right total."""
+    """Also compares the parts' sizes, since wrong ones may add up to the right total.
+
+    `rows_in` are the rows that come from each rank, and `rows_out` those that go to each.
+    """
     expected: list[int] = []
 
     def sizes_out() -> list[int]:
@@ -250,8 +253,8 @@ def _require_equal_parts(group: Group, tensors: list[Tensor], part: Tensor, role
 
 
 def _require_size(tensor: Tensor, size: int, role: str) -> None:
-    if (own := tensor.numel()) != size:
-        raise bad_input(f"{role} has {own} elements; give it the {size} of this rank's part")
+    if (elements := tensor.numel()) != size:
+        raise bad_input(f"{role} has {elements} elements; give it the {size} of this rank's part")
 
 
 def _require_alike(tensors: list[Tensor], like: Tensor) -> None:

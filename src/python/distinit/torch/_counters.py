@@ -63,7 +63,7 @@ class Counters:
                 )
 
     def refuse_any_change(self) -> None:
-        """Raises the problem that the step's micro-batches have shown, if there is one."""
+        """Refuses the step if a micro-batch has changed a tensor in a layer that has a counter."""
         problem, self._problem = self._problem, ""
         if problem:
             _strict.refuse(self._group, problem)

@@ -1,4 +1,4 @@
-"""Hashes a batch, which may be any nesting of the user's containers."""
+"""Hashes a batch of any nesting, so that ranks and runs can compare what they have loaded."""
 
 import numbers
 from collections.abc import Iterator, Mapping
@@ -9,7 +9,7 @@ import torch
 from distinit._audit import fingerprint
 from distinit._errors import printable
 
-_DEEPEST = 8
+_MOST_NESTING_LEVELS = 8
 
 
 def digest_of(value: object) -> str:
@@ -34,7 +34,7 @@ def parts_of(value: Any, path: tuple[object, ...] = ()) -> Iterator[tuple[str, A
     if isinstance(value, list) and all(type(item) is int for item in value):
         # A list of indices or tokens may have thousands, so it counts as one item.
         yield "/".join(map(str, path)), repr(value)
-    elif isinstance(value, (Mapping, list, tuple)) and len(path) < _DEEPEST:
+    elif isinstance(value, (Mapping, list, tuple)) and len(path) < _MOST_NESTING_LEVELS:
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from parts_of(item, (*path, key))
     else:

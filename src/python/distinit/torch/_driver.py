@@ -1,4 +1,4 @@
-"""The Python side of the step driver."""
+"""The Python side of the step driver, which runs micro-batches and sums their gradients."""
 
 import contextlib
 from collections.abc import Callable, Container, Iterator
@@ -65,7 +65,7 @@ class Driver:
         self.optimizers = _optimizers.tracker_of(group, module)
         _micro_batch.watch_collectives(_core.context_of(group))
         self._request: StepRequest | None = None
-        self._has_worked = False
+        self._has_run_micro_batch = False
         self._generators: dict[str, Any] = {}
 
     @contextlib.contextmanager
@@ -77,7 +77,7 @@ class Driver:
         """
         _core.leave_micro_batch()
         _subsets.compare_pending(self.group)
-        self._request, self._has_worked = request, False
+        self._request, self._has_run_micro_batch = request, False
         try:
             with _log.warnings_deferred(), errors_shared(self.group):
                 self._core.begin_step(request.number, request.draws, request.is_full)
@@ -115,7 +115,7 @@ class Driver:
         with errors_shared(self.group):
             self._core.begin_micro_batch(leaf)
         self.optimizers.is_in_micro_batch = True
-        self._has_worked = True
+        self._has_run_micro_batch = True
         return _micro_batch.Activity.so_far()
 
     def _end_micro_batch(self, leaf: int, before: _micro_batch.Activity) -> None:
@@ -133,6 +133,6 @@ class Driver:
             with errors_shared(self.group):
                 all_results = self._core.finish(results)
             self.optimizers.end_step()
-        if not self._has_worked:
+        if not self._has_run_micro_batch:
             _optimizers.initialize_scalers_without_a_loss()
         return all_results

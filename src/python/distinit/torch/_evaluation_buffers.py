@@ -19,7 +19,7 @@ from distinit.torch._assignments import differing_keys, is_plain_attribute
 
 # Buffers beyond this total, such as a quantized model's weights, are not copied. They are hashed as
 # the evaluation begins and ends, and a write to one cannot be undone.
-_MOST_BYTES = 64 << 20
+_MOST_BYTES_COPIED = 64 << 20
 
 
 class EvaluationBuffers:
@@ -37,7 +37,7 @@ class EvaluationBuffers:
         ]
         self._compared: dict[torch.device, list[Tensor]] = defaultdict(list)
         self._hashed: list[tuple[str, Tensor, str]] = []
-        budget = _MOST_BYTES
+        budget = _MOST_BYTES_COPIED
         plain = [item for item in module.named_buffers() if _tensors.has_plain_values(item[1])]
         for name, buffer in sorted(plain, key=lambda item: item[1].nbytes):
             budget -= buffer.nbytes
@@ -76,8 +76,8 @@ class EvaluationBuffers:
 
     def check_large_buffers(self, group: Group) -> None:
         """Collective. Refuses a write to a buffer that was too large to copy."""
-        own = [name for name, buffer, before in self._hashed if fingerprint(buffer) != before]
-        for names in allgather_object(group, own, name="buffers after an evaluation"):
+        written = [name for name, buffer, before in self._hashed if fingerprint(buffer) != before]
+        for names in allgather_object(group, written, name="buffers after an evaluation"):
             for name in names:
                 _strict.refuse(
                     group, _describe_write(name), topic="evaluation writes", on_all_ranks=True

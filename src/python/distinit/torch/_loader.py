@@ -119,14 +119,15 @@ class StepLoader:
                     " collate function, which runs only for a rank's own micro-batches"
                 )
         else:
-            self._reader = IndexedReader(loader, -(-self.micro_batches // dist.size))
+            most_leaves = -(-self.micro_batches // dist.size)  # Rounded up.
+            self._reader = IndexedReader(loader, most_leaves)
         _subsets.defer_comparison(loader.dataset)
 
         # The probe loads the first micro-batch again, to find loading that does not repeat. Without
         # `strict`, a single rank skips it.
         self._has_probed = dist.size == 1 and _core.context_of(dist).options["strict"] != "on"
         self._extra_load: ExtraLoad = "never"
-        self._number = 0
+        self._next_step_number = 0
         # Each is an epoch and a step in it: where the next pass starts, and where a resumed run
         # would start.
         self._start = self._reached = (0, 0)
@@ -156,7 +157,7 @@ class StepLoader:
             "micro_batches": self.micro_batches,
             "epoch": self._reached[0],
             "step": self._reached[1],
-            "number": self._number,
+            "number": self._next_step_number,
             "digest": self._last_digest,
         }
 
@@ -170,7 +171,7 @@ class StepLoader:
                 f" {self.micro_batches}, so the resumed run would repeat or skip samples; keep the"
                 " count, whatever the number of ranks",
             )
-        self._seed, self._number = state["seed"], state["number"]
+        self._seed, self._next_step_number = state["seed"], state["number"]
         self._seek(state["epoch"], state["step"])
         if state["micro_batches"] == self.micro_batches:
             self._last_digest = state["digest"]
@@ -206,8 +207,8 @@ class StepLoader:
                 self._probe(share)
             self._reached = (plan.epoch + 1, 0) if share.is_last else (plan.epoch, share.index + 1)
             self._last_digest = share.digest
-            self._number += 1
-            yield Step(self._group, plan, share, self._number - 1)
+            self._next_step_number += 1
+            yield Step(self._group, plan, share, self._next_step_number - 1)
 
     def _seek(self, epoch: int, step: int) -> None:
         if (epoch, step) != self._reached:
@@ -226,13 +227,13 @@ class StepLoader:
     def _probe(self, share: StepShare) -> None:
         """Compares loads of one micro-batch: one on each rank, or two on a single rank."""
         self._has_probed = True
-        own = digest_of(share.batches[0])
+        digest = digest_of(share.batches[0])
         if self._group.size == 1:
-            if digest_of(share.batches.pop(REPEAT, share.batches[0])) == own:
+            if digest_of(share.batches.pop(REPEAT, share.batches[0])) == digest:
                 return
             finding = "two loads of the first micro-batch gave different values"
         else:
-            digests = allgather_object(self._group, own, name="StepLoader")
+            digests = allgather_object(self._group, digest, name="StepLoader")
             other = next((rank for rank, value in enumerate(digests) if value != digests[0]), None)
             if other is None:
                 return

@@ -1,4 +1,4 @@
-"""Collectives of `torch.distributed` inside a micro-batch.
+"""Checks and redirects the collectives of `torch.distributed` inside a micro-batch.
 
 The library refuses them, unless every rank has exactly one micro-batch. Then they run on distinit's
 collectives, whose order of additions is fixed, and which name a rank that is late. The usual
@@ -96,7 +96,7 @@ class Activity:
             if count > self.collectives.get(used, 0):
                 ranks = torch.distributed.get_process_group_ranks(used)
                 with _log.warnings_deferred():
-                    _core.check_collective_in_micro_batch(ranks, FROM_CPP, False)
+                    _core.check_collective_in_micro_batch(ranks, FROM_CPP, is_in_backward=False)
         if now.compiled_graphs > self.compiled_graphs and _internals.has_dynamic_shapes():
             _strict.refuse(
                 group,
@@ -110,7 +110,9 @@ def check_collective(dist: Context, call: str) -> None:
     """Checks a collective of all ranks inside a micro-batch. `call` names it in the error."""
     if _core.is_in_micro_batch():
         with _log.warnings_deferred():
-            _core.check_collective_in_micro_batch(list(range(dist.size)), call, False)
+            _core.check_collective_in_micro_batch(
+                list(range(dist.size)), call, is_in_backward=False
+            )
 
 
 def _watcher_of(dist: Context, name: str) -> Callable[..., Any]:

@@ -90,8 +90,8 @@ class Model:
     def stream(self) -> int:
         return _stream_on(self._sum_device)
 
-    def allocate(self, size: int, for_sum: bool) -> Tensor:
-        memory = torch.empty(size, dtype=torch.uint8, device=self._sum_device)
+    def allocate(self, size_bytes: int, for_sum: bool) -> Tensor:
+        memory = torch.empty(size_bytes, dtype=torch.uint8, device=self._sum_device)
         if for_sum:
             self._totals = memory
         return memory
@@ -182,7 +182,7 @@ class Model:
         # torch.save refuses a storage that is seen as several types.
         shared_type = max(totals, key=Tensor.numel).dtype if totals else None
         for parameter, total in zip(parameters, totals, strict=True):
-            # The default is ordinary tensors, whose storage a program may resize or keep.
+            # Without overlap each gradient has its own storage, which a script may resize or keep.
             may_share = self._overlap and (self._sum_device == _HOST or total.dtype == shared_type)
             parameter.grad = _laid_out_like(parameter, total if may_share else total.clone())
 

@@ -17,7 +17,8 @@ from distinit._core import Group
 from distinit._errors import Error, bad_input
 from distinit._patching import wrap
 
-_REMEDY = "run the loop over leaves() to its end: do not break out of it or zip it"
+_LOOP_ADVICE = "run the loop over leaves() to its end: do not break out of it or zip it"
+_MOST_SHAPES_SHOWN = 4
 
 
 class StepTracker:
@@ -49,7 +50,7 @@ class StepTracker:
         skipped, self.open_step = self.open_step, step
         if skipped not in (None, step) and not self._has_warned:
             self._has_warned = True
-            _log.warn(f"the gradients of step {skipped} were never summed; {_REMEDY}")
+            _log.warn(f"the gradients of step {skipped} were never summed; {_LOOP_ADVICE}")
 
     def end_micro_batch(self) -> None:
         self.is_in_micro_batch = False
@@ -60,7 +61,8 @@ class StepTracker:
         if any(fingerprint(tensor) != before for tensor, before in updated.values()):
             raise bad_input(
                 f"an optimizer changed the weights inside a micro-batch of step {self.open_step};"
-                f" put them back before the micro-batch ends, or step afterwards and {_REMEDY}"
+                f" put them back before the micro-batch ends, or step afterwards and"
+                f" {_LOOP_ADVICE}"
             )
 
     def end_step(self) -> None:
@@ -74,7 +76,7 @@ class StepTracker:
         if has_left_loop or not self.is_in_micro_batch:
             raise bad_input(
                 f"{type(optimizer).__name__}.step() was called before the gradients of step"
-                f" {self.open_step} were summed; {_REMEDY}"
+                f" {self.open_step} were summed; {_LOOP_ADVICE}"
             )
         if not self._updated:
             atexit.register(self._check_at_exit)
@@ -143,7 +145,7 @@ def _require_same_gradients(group: Group, tensors: list[torch.Tensor]) -> None:
     if group.size == 1:
         return
     with_gradients = [tensor for tensor in tensors if tensor.grad is not None]
-    shapes = ", ".join(str(list(tensor.shape)) for tensor in with_gradients[:4])
+    shapes = ", ".join(str(list(tensor.shape)) for tensor in with_gradients[:_MOST_SHAPES_SHOWN])
     value = fingerprint([tensor.grad for tensor in with_gradients])
     _core.require_same_value(
         group,

@@ -22,7 +22,8 @@ from distinit._random import RandomStream
 
 # A longer container probably holds the samples themselves, and is searched with less effort.
 _LONGEST_CONTAINER = 256
-_LIBRARIES = (str(Path(random.__file__).parent), str(Path(__file__).parents[1]))
+# The standard library's folder, and distinit's.
+_LIBRARY_FOLDERS = (str(Path(random.__file__).parent), str(Path(__file__).parents[1]))
 _METHODS = ("__getitem__", "__getitems__", "__iter__", "__call__", "forward")
 
 
@@ -158,7 +159,7 @@ def _parts_of(value: Any) -> Iterator[tuple[object, object]]:
 def _is_users(module: ModuleType | None) -> bool:
     """Whether a module is the user's own. Searching whole libraries would take too long."""
     file = str(getattr(module, "__dict__", {}).get("__file__") or "")
-    is_library = not file or "-packages" in file or file.startswith(_LIBRARIES)
+    is_library = not file or "-packages" in file or file.startswith(_LIBRARY_FOLDERS)
     return not is_library or getattr(module, "__name__", "") == "__main__"
 
 

@@ -18,7 +18,7 @@ from distinit._sums import exact_sum
 from distinit.torch import _backend
 from distinit.torch._rank import device
 
-_NO_LIMIT = timedelta(days=20)  # Some back ends count milliseconds in 32 bits.
+_LONGEST_TIMEOUT = timedelta(days=20)  # Some back ends count milliseconds in 32 bits.
 
 
 def init_process_group(dist: Context, backend: str | None = None) -> None:
@@ -65,16 +65,19 @@ def start_on_backend(start: Callable[..., None], call: inspect.BoundArguments) -
     if torch.distributed.is_initialized():
         return start(*call.args, **call.kwargs)
     dist = _startup.init_for_script(collective_timeout=given.get("timeout"))
-    for name, variable, own in ("rank", "RANK", dist.rank), ("world_size", "WORLD_SIZE", dist.size):
-        asked = given.get(name, -1)
-        asked = os.environ.get(variable) or own if asked == -1 else asked
-        if str(asked) != str(own):
+    for name, variable, in_mpi in (
+        ("rank", "RANK", dist.rank),
+        ("world_size", "WORLD_SIZE", dist.size),
+    ):
+        asked = given.get(name, -1)  # PyTorch's default, which means unset.
+        asked = (os.environ.get(variable) or in_mpi) if asked == -1 else asked
+        if str(asked) != str(in_mpi):
             raise bad_input(
-                f"init_process_group: the {name} is given as {asked}, but is {own} in MPI; start"
+                f"init_process_group: the {name} is given as {asked}, but is {in_mpi} in MPI; start"
                 " the script with mpirun or srun, and not with torchrun or multiprocessing"
             )
-        given[name] = own
-        os.environ[variable] = str(own)
+        given[name] = in_mpi
+        os.environ[variable] = str(in_mpi)
     local_rank = dist.gpus[0].ordinal if dist.gpus else dist.local_rank
     os.environ.update(LOCAL_RANK=str(local_rank), LOCAL_WORLD_SIZE=str(dist.local_size))
     if given.get("store") is None:
@@ -109,7 +112,8 @@ def _make_store(dist: Context) -> "torch.distributed.Store":
 def _best_backend(dist: Context) -> str:
     has_gpu = device(dist).type == "cuda" and torch.distributed.is_nccl_available()
     may_share = dist.options["gpu_overflow"] == "share"
-    return "gloo" if exact_sum(dist, may_share or not has_gpu, name="NCCL") else "nccl"
+    ranks_unfit_for_nccl = exact_sum(dist, may_share or not has_gpu, name="NCCL")
+    return "gloo" if ranks_unfit_for_nccl else "nccl"
 
 
 def _listen(dist: Context) -> socket.socket:
@@ -123,4 +127,4 @@ def _listen(dist: Context) -> socket.socket:
 
 
 def _limit(dist: Context, option: str) -> timedelta:
-    return timedelta(seconds=min(_startup.limit_of(dist, option), _NO_LIMIT.total_seconds()))
+    return timedelta(seconds=min(_startup.limit_of(dist, option), _LONGEST_TIMEOUT.total_seconds()))

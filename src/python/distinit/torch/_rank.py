@@ -33,6 +33,7 @@ def seed_leaf(dist: Context, step: int, leaf: int, *, stream: str | None = None)
     several passes, give each a `stream`.
     """
     seed_generators(dist, step, leaf, stream or "")
+    # The library holds the step in an int64, and `leaf + 1` in an int.
     if stream is None and step < 2**63 and leaf < 2**31 - 1:
         with _log.warnings_deferred():
             _core.note_seeding(dist, step, leaf)

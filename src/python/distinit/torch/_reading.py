@@ -3,6 +3,8 @@
 Every rank walks through the whole order of an epoch, and loads only its own share. The loading runs
 in a second `DataLoader` with the user's settings, whose data set wraps the user's. All random
 numbers follow from the seed, the epoch and the micro-batch's position in the epoch.
+
+A stream is the samples of an `IterableDataset`, except in `EpochPlan.stream` and `RandomStream`.
 """
 
 import contextlib
@@ -224,7 +226,8 @@ class _JobDataset(Dataset):
             self._call_seeded = _SeededCaller((self.dataset, self._collate))
         # In the probe, other ranks load leaf 0 twice. If the data set keeps state between samples,
         # their result then differs from rank 0's.
-        for _ in range(1 + (plan.is_probe(step) and leaf == 0 and 0 not in plan.my_leaves)):
+        loads_twice = plan.is_probe(step) and leaf == 0 and 0 not in plan.my_leaves
+        for _ in range(2 if loads_twice else 1):
             stream = plan.stream("loading", plan.position(step, 0 if leaf == REPEAT else leaf))
             batch = self._call_seeded(lambda: self._collate(self._samples(indices)), stream)
         return batch
@@ -251,13 +254,14 @@ class _StreamDataset(IterableDataset):
         plan, call_seeded = self._plan, _SeededCaller(self._collate)
         # Some streams shuffle differently inside a worker, even if it is the only one.
         hide_worker_info()
-        own = generators_in(self.dataset)
+        generators = generators_in(self.dataset)
         # The data set's own generators are restored after each epoch, as if a new worker had
         # started. So later epochs need seeds of their own.
-        with kept(own):
+        with kept(generators):
             if plan.epoch > 0:
-                reseed(own, plan.stream("stream", 0))
-            order = _seeded(self._micro_batches(), {}, functools.partial(plan.stream, "reading"), 1)
+                reseed(generators, plan.stream("stream", 0))
+            draws = functools.partial(plan.stream, "reading")
+            order = _seeded(self._micro_batches(), {}, draws, block_size=1)
             for share in _split_into_steps(order, plan, digests_all=False):
                 for leaf, samples in share.batches.items():
                     collate = functools.partial(self._collate, samples)
@@ -277,7 +281,10 @@ class _StreamDataset(IterableDataset):
 def _split_into_steps(
     order: Iterator[Any], plan: EpochPlan, *, digests_all: bool
 ) -> Iterator[StepShare]:
-    """Cuts an epoch's micro-batches into steps, and keeps those that this rank wants."""
+    """Cuts an epoch's micro-batches into steps, and keeps the micro-batches that this rank loads.
+
+    A step's digest covers all its micro-batches with `digests_all`, and otherwise the first one.
+    """
     end = object()
     item = next(order, end)
     for index in itertools.count():
@@ -321,8 +328,8 @@ def _seeded(
 ) -> Iterator[Any]:
     """Reads `items` in blocks, with the generators seeded for each block."""
     iterator = itertools.chain(items)  # It calls iter(), which may draw, at the first item.
-    for number in itertools.count():
-        with _all_seeded(generators, stream_of(number)):
+    for block_index in itertools.count():
+        with _all_seeded(generators, stream_of(block_index)):
             # Some samplers refill the one list that they yield.
             block = [
                 list(item) if type(item) is list else item
@@ -397,14 +404,14 @@ def _loader_like(
 
 
 def _start_worker(
-    catch_signals: Callable[[], None], users_start: Callable[[int], None] | None, number: int
+    catch_signals: Callable[[], None], users_start: Callable[[int], None] | None, worker_id: int
 ) -> None:
     catch_signals()
     # The user's code expects to find its own data set in the worker's info.
     info = torch.utils.data.get_worker_info()
     object.__setattr__(info, "dataset", info.dataset.dataset)
     if users_start is not None:
-        users_start(number)
+        users_start(worker_id)
 
 
 def _unchanged(batch: Any) -> Any:

@@ -1,11 +1,15 @@
-"""Copies an `IterableDataset`, so that its first samples can be read without using them up."""
+"""Copies an `IterableDataset`, so that a lone rank can load its first micro-batch twice.
+
+`StepLoader` compares the two loads, to find loading that does not repeat. Reading the original
+twice could use up its samples. Several ranks need no copy, since they compare with each other.
+"""
 
 import io
 import pickle
 from types import FunctionType, ModuleType
 from typing import Any
 
-_MOST_BYTES = 16 << 20
+_MOST_BYTES_COPIED = 16 << 20
 
 
 class _TooLargeError(Exception):
@@ -14,7 +18,7 @@ class _TooLargeError(Exception):
 
 class _LimitedFile(io.BytesIO):
     def write(self, data: Any) -> int:
-        if self.tell() + memoryview(data).nbytes > _MOST_BYTES:
+        if self.tell() + memoryview(data).nbytes > _MOST_BYTES_COPIED:
             raise _TooLargeError
         return super().write(data)
 
@@ -31,7 +35,7 @@ def independent_copy(value: Any) -> Any | None:
                 return len(shared) - 1
             # An array may be mapped from a file, and must not be read to find its size.
             size = part.nbytes if hasattr(type(part), "nbytes") else 0
-            if isinstance(size, int) and size > _MOST_BYTES:
+            if isinstance(size, int) and size > _MOST_BYTES_COPIED:
                 raise _TooLargeError
             return None
 

@@ -16,7 +16,7 @@ from distinit import _caller, _core
 from distinit._audit import fingerprint
 from distinit._core import Context, Group
 
-_PROBLEM = (
+_SUBSETS_DIFFER = (
     "the data set holds a Subset that differs between ranks. Start with"
     ' seed_derivation="shared", or give random_split the generator'
     " torch.Generator().manual_seed(dist.master_seed)"
@@ -50,7 +50,7 @@ def defer_comparison(dataset: Any) -> bool:
 def compare_pending(group: Group) -> None:
     """Compares the waiting data sets. One that some ranks of the group lack is skipped."""
     while _pending:
-        _core.require_same_value(group, *_pending.pop(0), _PROBLEM)
+        _core.require_same_value(group, *_pending.pop(0), _SUBSETS_DIFFER)
 
 
 def _subsets_in(dataset: Any) -> list[Any]:

@@ -47,7 +47,7 @@ def start(seed: int | None, timeout: timedelta | None, *, wants_tf32: bool = Fal
     was_deterministic = torch.are_deterministic_algorithms_enabled()
     dist = _startup.init_unless_done(options)
     if torch.are_deterministic_algorithms_enabled() and not was_deterministic:
-        # Filling would write every new tensor twice, and matters only to a program with a bug.
+        # Filling would write every new tensor twice, and helps only a program that reads it unset.
         torch.utils.deterministic.fill_uninitialized_memory = False
     if _core.is_child_process():
         return dist
@@ -58,10 +58,10 @@ def start(seed: int | None, timeout: timedelta | None, *, wants_tf32: bool = Fal
         with generators_kept():
             start_for_adapter(dist)
         atexit.register(_end_process_group)
-    theirs = torch.distributed.get_rank(), torch.distributed.get_world_size()
-    if theirs != (dist.rank, dist.size):
+    rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    if (rank, size) != (dist.rank, dist.size):
         raise bad_input(
-            f"torch.distributed has this process as rank {theirs[0]} of {theirs[1]}, and MPI as"
+            f"torch.distributed has this process as rank {rank} of {size}, and MPI as"
             f" rank {dist.rank} of {dist.size}; start the job with mpirun or srun"
         )
     return dist
@@ -85,7 +85,7 @@ def announce(dist: Context, steps: StepLoader) -> None:
 
 def gather(group: Group, results: list[_Result], name: str) -> list[_Result]:
     """Collective. The results of all ranks' micro-batches, in their order."""
-    return [result for own in allgather_object(group, results, name=name) for result in own]
+    return [result for of_rank in allgather_object(group, results, name=name) for result in of_rank]
 
 
 class Training:
@@ -124,15 +124,17 @@ class Training:
             if self._audit is not None:
                 for leaf, batch in batches.items():
                     self._audit.record(number + 1, "batch", leaf, {"digest": digest_of(batch)})
-            own = {leaf: compute(leaf, batches[leaf]) for leaf in driver.micro_batches(batches)}
+            computed = {
+                leaf: compute(leaf, batches[leaf]) for leaf in driver.micro_batches(batches)
+            }
             with errors_shared(self._dist):
                 # The losses are read only now, since reading one waits for the GPU.
                 results = [
-                    (0.0 if loss is None else loss.item(), rest) for loss, rest in own.values()
+                    (0.0 if loss is None else loss.item(), rest) for loss, rest in computed.values()
                 ]
                 message = pickle.dumps(results)
             if self._audit is not None:
-                for leaf, (loss, _) in zip(own, results, strict=True):
+                for leaf, (loss, _) in zip(computed, results, strict=True):
                     self._audit.record(number + 1, "loss", leaf, torch.tensor(loss))
             messages = driver.finish(message)
         results = [result for message in messages for result in pickle.loads(message)]

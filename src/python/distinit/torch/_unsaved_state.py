@@ -86,7 +86,7 @@ class Baseline:
                     yield f"{path}.{name}", value
 
     def _tensor_attributes(self, buffer_owners: set[str]) -> Iterator[tuple[str, Any]]:
-        """Yields the attributes of those layers that are tensors, or tuples of tensors.
+        """Yields the attributes of `buffer_owners` that are tensors, or tuples of tensors.
 
         Each value says whether it is a tuple, and for each tensor whether it is on a GPU.
         """
@@ -135,11 +135,11 @@ def _copy_on_host(tensor: Tensor) -> Tensor:
 def _restore_tensor(
     layer: torch.nn.Module, name: str, value: torch.Tensor, device: torch.device
 ) -> None:
-    own = getattr(layer, name, None)
-    if own is not None and (own.dtype, own.shape) == (value.dtype, value.shape):
-        own.data.copy_(value)
+    current = getattr(layer, name, None)
+    if current is not None and (current.dtype, current.shape) == (value.dtype, value.shape):
+        current.data.copy_(value)
     elif name in layer._buffers:
-        layer._buffers[name] = value.to(device if own is None else own.device, copy=True)
+        layer._buffers[name] = value.to(device if current is None else current.device, copy=True)
     elif not hasattr(layer, name):
         layer.register_buffer(name, value.to(device, copy=True), persistent=False)
 

@@ -23,7 +23,9 @@ class Callbacks:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         # The arguments that the script has given each stateful callback.
-        self._given = {key: copy.deepcopy(_arguments_of(own)) for key, own in self._stateful()}
+        self._given = {
+            key: copy.deepcopy(_arguments_of(callback)) for key, callback in self._stateful()
+        }
         # The stateful callback that has stopped the training.
         self._stopped_by: str | None = None
 
@@ -35,7 +37,7 @@ class Callbacks:
             single.callbacks, was_stopping = [callback], control.should_training_stop
             control = type(handler).call_event(single, event, args, state, control, **options)
             if control.should_training_stop and not was_stopping:
-                keys = (key for key, own in self._stateful() if own is callback)
+                keys = (key for key, stateful in self._stateful() if stateful is callback)
                 self._stopped_by = next(keys, None)
         return control
 
@@ -84,7 +86,7 @@ class Callbacks:
         return bool(json.loads(json.dumps(self._given[key])) == saved["given"][key])
 
     def _stateful(self) -> Iterator[tuple[str, Any]]:
-        """With keys such as "EarlyStoppingCallback" and "EarlyStoppingCallback 2"."""
+        """The stateful callbacks, keyed as "MyCallback" and, for a second, "MyCallback 2"."""
         counts: dict[str, int] = defaultdict(int)
         for callback in self._trainer.callback_handler.callbacks:
             if isinstance(callback, ExportableState):
@@ -98,10 +100,10 @@ def _arguments_of(callback: Any) -> dict[str, Any]:
 
 
 def _assign(callback: Any, name: str, value: Any) -> None:
-    own = getattr(callback, name, None)
-    if isinstance(own, dict) and isinstance(value, dict):
+    current = getattr(callback, name, None)
+    if isinstance(current, dict) and isinstance(value, dict):
         # It may be a `defaultdict` or a `Counter`, and must stay one.
-        value, entries = copy.copy(own), value
+        value, entries = copy.copy(current), value
         value.clear()
         value.update(entries)
     setattr(callback, name, value)

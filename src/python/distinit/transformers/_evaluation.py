@@ -49,11 +49,12 @@ class SharedEvaluation:
         try:
             for step in self._steps:
                 lengths = step._share.lengths if is_batched else {}
-                own = [
+                results = [
                     (self._run(batch, lengths.get(leaf)), buffers.undo_writes())
                     for leaf, batch in step._by_leaf()
                 ]
-                for leaf, (result, problems) in enumerate(gather(step._group, own, "evaluation")):
+                of_all_ranks = gather(step._group, results, "evaluation")
+                for leaf, (result, problems) in enumerate(of_all_ranks):
                     for problem in problems:
                         _strict.refuse(
                             step._group, problem, topic="evaluation writes", on_all_ranks=True
@@ -81,7 +82,8 @@ class SharedEvaluation:
         """Yields one batch to Trainer's loop, which gets `prediction` as its result."""
         # Trainer repeats the loss as if every batch were full, and gathers it first. That gather is
         # given the loss with the batch's real length.
-        losses = [] if prediction[0] is None else [prediction[0].repeat(length)]
+        loss, _logits, _labels = prediction
+        losses = [] if loss is None else [loss.repeat(length)]
         with replaced(
             self._trainer,
             prediction_step=lambda *_, **__: prediction,

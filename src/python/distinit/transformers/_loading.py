@@ -79,8 +79,8 @@ class Loading:
 
     def _find_newest(self, parent: str) -> str | None:
         """Returns rank 0's newest checkpoint, since another host's disk may hold older ones."""
-        own = _folders.newest_whole_checkpoint(Path(parent)) if self._dist.rank == 0 else None
-        return broadcast_object(self._dist, own, name="the newest checkpoint")
+        newest = _folders.newest_whole_checkpoint(Path(parent)) if self._dist.rank == 0 else None
+        return broadcast_object(self._dist, newest, name="the newest checkpoint")
 
     def _resume(
         self, load: Callable[..., None], checkpoint: str, *rest: Any, **options: Any

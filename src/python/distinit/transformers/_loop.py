@@ -247,11 +247,11 @@ class Loop:
         if step is None:
             return [], None
         self._checkpoints.progress.open_epoch = [step.epoch, step._share.index + 1]
-        own = []
+        own_counts = []
         for leaf, batch in step._by_leaf():
             [step._batches[leaf]], count = self._get_batch_samples(iter([batch]), 1, device)
-            own.append(None if count is None else float(count))
-        counts = gather(self._dist, own, "token counts")
+            own_counts.append(None if count is None else float(count))
+        counts = gather(self._dist, own_counts, "token counts")
         seed_between_micro_batches(step)
         if None in counts:
             return [step], None

@@ -23,7 +23,7 @@ class Progress:
     grad_norm: float | None = None
     learning_rate: float | None = None
 
-    # The sums of the losses since `first_step` up to the last log, and since that log.
+    # `logged_loss` sums the losses from `first_step` to the last log, and `unlogged_loss` the rest.
     first_step: int = 0
     last_logged_step: int = 0
     logged_loss: float = 0.0

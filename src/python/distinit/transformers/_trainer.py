@@ -26,7 +26,7 @@ from distinit.transformers._internals import require_trainer_methods
 from distinit.transformers._loading import Loading
 from distinit.transformers._loop import Loop
 
-_SHARDS = "it splits the model or the optimizer by the number of ranks"
+_WHY_NO_SHARDING = "it splits the model or the optimizer by the number of ranks"
 
 
 class Trainer(transformers.Trainer):
@@ -215,15 +215,19 @@ def _micro_batches_of(args: transformers.TrainingArguments, given: int | None) -
 def _refuse_unsupported(args: transformers.TrainingArguments, model: Any) -> None:
     optimizer = getattr(args.optim, "value", args.optim)
     for is_used, feature, reason in (
-        (args.deepspeed or parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"), "DeepSpeed", _SHARDS),
-        (args.fsdp or parse_flag_from_env("ACCELERATE_USE_FSDP"), "FSDP", _SHARDS),
-        (parse_flag_from_env("ACCELERATE_USE_MEGATRON_LM"), "Megatron-LM", _SHARDS),
-        (args.parallelism_config, "parallelism_config", _SHARDS),
+        (
+            args.deepspeed or parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"),
+            "DeepSpeed",
+            _WHY_NO_SHARDING,
+        ),
+        (args.fsdp or parse_flag_from_env("ACCELERATE_USE_FSDP"), "FSDP", _WHY_NO_SHARDING),
+        (parse_flag_from_env("ACCELERATE_USE_MEGATRON_LM"), "Megatron-LM", _WHY_NO_SHARDING),
+        (args.parallelism_config, "parallelism_config", _WHY_NO_SHARDING),
         (
             getattr(model, "is_distributed_loading_by_transformers", False)
             or (getattr(model, "tp_size", None) or 1) > 1,
             "a model that was loaded with tensor parallelism or FSDP",
-            _SHARDS,
+            _WHY_NO_SHARDING,
         ),
         (
             args.auto_find_batch_size,

@@ -2,5 +2,5 @@
 
 `record` runs inside the user's script and writes its trace. `origin` finds the source line at which
 two runs diverge, and `files` compares files of tensors. All three run on the user's interpreter, so
-they use neither distinit's package nor MPI. Only `record` imports PyTorch.
+they import neither distinit's package nor MPI. Only `record` imports PyTorch.
 """

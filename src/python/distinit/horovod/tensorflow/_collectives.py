@@ -185,8 +185,8 @@ def alltoall(
     counts = [] if splits is None else [tf.convert_to_tensor(splits)]
 
     def forward(arrays: Arrays) -> Any:
-        own = arrays[1].tolist() if counts else None
-        return _operations.alltoall(arrays[0], own, name, process_set, list).wait()
+        rows_per_rank = arrays[1].tolist() if counts else None
+        return _operations.alltoall(arrays[0], rows_per_rank, name, process_set, list).wait()
 
     def backward(arrays: Arrays) -> Arrays:
         gradient, received, length = arrays

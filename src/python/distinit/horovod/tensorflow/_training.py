@@ -48,8 +48,8 @@ class _Tape:
         self._tape.__exit__(*error)
 
     def gradient(self, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
-        own = self._tape.gradient(target, sources, *args, **kwargs)
-        return tf.nest.pack_sequence_as(own, self._reduce(tf.nest.flatten(own)))
+        local = self._tape.gradient(target, sources, *args, **kwargs)
+        return tf.nest.pack_sequence_as(local, self._reduce(tf.nest.flatten(local)))
 
 
 def DistributedGradientTape(

@@ -48,15 +48,15 @@ def _statistics_of_all(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
 
     The ranks exchange means and variances, since sums of squares would lose precision.
     """
-    others = [0, *range(2, values.dim())]
+    all_but_channels = [0, *range(2, values.dim())]
     if values.numel():
-        variance, mean = torch.var_mean(values, others, correction=0)
+        variance, mean = torch.var_mean(values, all_but_channels, correction=0)
     else:
-        variance = mean = values.sum(others)
-    own = torch.stack([torch.full_like(mean, values.numel() // len(mean)), mean, variance])
+        variance = mean = values.sum(all_but_channels)
+    local = torch.stack([torch.full_like(mean, values.numel() // len(mean)), mean, variance])
     # Each rank's statistics serve every rank's loss, so their gradients add up.
     [gathered] = differentiable(
-        [own[None]],
+        [local[None]],
         grouped_allgather_async,
         lambda gradients: grouped_reducescatter(gradients, op=Sum),
     )

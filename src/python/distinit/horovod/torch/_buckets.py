@@ -24,7 +24,7 @@ from distinit.horovod._operations import Reduction
 from distinit.horovod._process_sets import ProcessSet
 from distinit.horovod.torch._autograd import plain
 
-# The bits do not depend on these. An operation on GPUs has the higher fixed cost.
+# The bits do not depend on these. An operation has a higher fixed cost on GPUs than on CPUs.
 _BUCKET_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}
 
 
@@ -55,7 +55,7 @@ class Buckets:
     process_set: ProcessSet
 
     def __post_init__(self) -> None:
-        self._name = f"optimizer {next(self.process_set._optimizers)}"
+        self._name = f"optimizer {next(self.process_set._optimizer_numbers)}"
         self._buckets: list[_Bucket] = []
         self._passes: dict[Tensor, int] = {}
         self._in_flight: dict[_Bucket, Handle[list[Tensor]]] = {}
@@ -115,8 +115,9 @@ class Buckets:
 
     def total_of(self, loss: Any) -> Any:
         """Reduces a loss in the same way as the gradients."""
-        own = plain([torch.as_tensor(loss)])
-        return _operations.allreduce(own, self.reduction, None, self.process_set, list).wait()[0]
+        addends = plain([torch.as_tensor(loss)])
+        handle = _operations.allreduce(addends, self.reduction, None, self.process_set, list)
+        return handle.wait()[0]
 
     def _send(self, bucket: _Bucket) -> None:
         sent = [p for p in bucket.parameters if p.requires_grad or self._passes[p]]
@@ -165,13 +166,13 @@ def _on_gradient(owner: "weakref.ref[Buckets]", bucket_index: int, parameter: Te
 
 
 def _divided(parameters: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-    members, size = [], 0
+    members, total_bytes = [], 0
     for parameter in parameters:
         members.append(parameter)
-        size += parameter.nbytes
-        if size >= _BUCKET_BYTES.get(parameter.device.type, 0):
+        total_bytes += parameter.nbytes
+        if total_bytes >= _BUCKET_BYTES.get(parameter.device.type, 0):
             yield members
-            members, size = [], 0
+            members, total_bytes = [], 0
     if members:
         yield members
 

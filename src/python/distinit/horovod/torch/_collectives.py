@@ -321,7 +321,7 @@ def alltoall(
 
     With `splits`, it also returns how many came from each rank.
     """
-    received, length = [], len(tensor) if plain([tensor])[0].ndim else 0
+    received, length = [], (len(tensor) if plain([tensor])[0].ndim else 0)
 
     def keep_counts(results: list[Tensor]) -> list[Tensor]:
         received.append(results.pop())

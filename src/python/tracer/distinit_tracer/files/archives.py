@@ -9,12 +9,12 @@ from distinit_tracer.files.values import Blob
 
 MAGIC = b"PK\x03\x04"
 _END_MAGIC = b"PK\x05\x06"
-_END_RECORD_SIZE = 22
+_END_RECORD_BYTES = 22
 # A member's header ends with the lengths of the name and of the extra field that follow it.
 _MEMBER_HEADER = struct.Struct("<26xHH")
 # This flag says that a checksum and two sizes follow the member's data.
 _HAS_DESCRIPTOR = 0x8
-_LARGEST_DESCRIPTOR = 24
+_MOST_DESCRIPTOR_BYTES = 24
 
 
 def members_of(file: IO[bytes]) -> dict[str, Blob]:
@@ -36,12 +36,12 @@ def members_of(file: IO[bytes]) -> dict[str, Blob]:
         lengths = _MEMBER_HEADER.unpack(whole.part(start, _MEMBER_HEADER.size).read())
         start += _MEMBER_HEADER.size + sum(lengths)
         end = start + member.compress_size
-        allowed_gap = _LARGEST_DESCRIPTOR if member.flag_bits & _HAS_DESCRIPTOR else 0
+        allowed_gap = _MOST_DESCRIPTOR_BYTES if member.flag_bits & _HAS_DESCRIPTOR else 0
         if member.compress_type == zipfile.ZIP_STORED:
             members[name] = whole.part(start, member.compress_size)
         else:
             members[name] = Blob(member.file_size, functools.partial(read_compressed, name))
-    last_record = whole.part(whole.size - _END_RECORD_SIZE).read()
+    last_record = whole.part(whole.size - _END_RECORD_BYTES).read()
     if not 0 <= archive.start_dir - end <= allowed_gap or not last_record.startswith(_END_MAGIC):
         raise ValueError("other bytes follow the archive's members")
     return members

@@ -14,6 +14,7 @@ from distinit_tracer.files.graphs import Difference, Walk
 from distinit_tracer.files.safetensors_format import read_safetensors
 from distinit_tracer.files.values import Blob, Object
 
+# What the readers may raise for a file that is damaged, or of another format.
 _DAMAGE = (
     ArithmeticError,
     AttributeError,
@@ -47,12 +48,12 @@ def compare(expected: str, found: str, tolerance: float | None) -> dict[str, Any
         return {"failure": f"it is damaged, or of another format: {error}"}
     if not differences:
         return {"tensors": walk.tensors}
-    joint_gap, own_gaps = _gaps_of(differences)
-    gap = max([joint_gap, *own_gaps])
+    joint_gap, single_gaps = _gaps_of(differences)
+    gap = max([joint_gap, *single_gaps])
     # What cannot be rounding is reported first, and otherwise what exceeds the tolerance most.
     first = min(differences, key=lambda difference: difference.distance is not None)
     if first.distance is not None and tolerance is not None and gap > tolerance:
-        first = differences[own_gaps.index(max(own_gaps))]
+        first = differences[single_gaps.index(max(single_gaps))]
     return {
         "tensors": walk.tensors,
         "differing": len(differences),

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from distinit_tracer.files.values import Blob, DType, Tensor
 
-_PIECE_SIZE = 1 << 20
+_PIECE_BYTES = 1 << 20
+# The largest gap, which two sets of opposite numbers have.
 _FAR_APART = 2.0
 # Beyond this, an element that has not changed is taken for a marker, such as a mask's -1e4.
 _HUGE = 1e3
@@ -121,8 +122,8 @@ def _are_row_major(axes: _Axes) -> bool:
 
 
 def _pieces_of(data: Blob) -> Iterator[bytes]:
-    for start in range(0, data.size, _PIECE_SIZE):
-        yield data.part(start, min(_PIECE_SIZE, data.size - start)).read()
+    for start in range(0, data.size, _PIECE_BYTES):
+        yield data.part(start, min(_PIECE_BYTES, data.size - start)).read()
 
 
 def _rows_of(data: bytes, axes: _Axes, width: int) -> Iterator[bytes]:
@@ -144,8 +145,8 @@ def _in_equal_pieces(rows: Iterator[bytes]) -> Iterator[bytes]:
     waiting = bytearray()
     for row in rows:
         waiting += row
-        while len(waiting) >= _PIECE_SIZE:
-            yield bytes(waiting[:_PIECE_SIZE])
-            del waiting[:_PIECE_SIZE]
+        while len(waiting) >= _PIECE_BYTES:
+            yield bytes(waiting[:_PIECE_BYTES])
+            del waiting[:_PIECE_BYTES]
     if waiting:
         yield bytes(waiting)

@@ -18,7 +18,7 @@ _ABSENT = object()
 _CONTAINERS = (dict, list, tuple, set, frozenset, Object)
 _ARRAY_FUNCTIONS = re.compile(r"torch\..*\._rebuild_\w+|numpy\..*\._(reconstruct|frombuffer)")
 _PICKLED_SETS = ("builtins.set", "builtins.frozenset")
-# How far into two keys we look to decide whether they belong together.
+# How many levels of nesting in two keys decide whether they belong together.
 _KEY_DEPTH = 4
 
 # The path to the parent and the last name. Sharing the parents keeps a deep graph cheap.
@@ -30,6 +30,7 @@ class _Pair(NamedTuple):
     name: str
     one: Any
     other: Any
+    # Whether the values are what a pickle would pass to `__setstate__`.
     is_state: bool = False
 
 

@@ -11,17 +11,18 @@ from distinit_tracer.files.values import Blob, DType, Object, Tensor
 
 MAGIC = b"\x93NUMPY"
 _KINDS = {"b": "bool", "i": "int", "u": "uint", "f": "float", "c": "complex"}
-_LARGEST_HEADER = 1 << 16
+_MOST_HEADER_BYTES = 1 << 16
 
 
 def read_array(file: Blob) -> Any:
     """An array of strings or of records, or a file that is no array, is left as its bytes."""
+    # MAGIC and a version fill 8 bytes. The header's size follows: 2 bytes in version 1, else 4.
     prefix = file.part(0, min(file.size, 12)).read()
     if not prefix.startswith(MAGIC):
         return file
     header_start = 10 if prefix[len(MAGIC)] == 1 else 12
     header_size = int.from_bytes(prefix[8:header_start], "little")
-    if header_size > _LARGEST_HEADER:
+    if header_size > _MOST_HEADER_BYTES:
         return file
     header = ast.literal_eval(file.part(header_start, header_size).read().decode())
     data = file.part(header_start + header_size)

@@ -1,4 +1,4 @@
-"""Reads .safetensors files, which hold a JSON header and then the tensors' bytes."""
+"""Reads .safetensors files: 8 bytes that give the header's size, a JSON header, the tensors."""
 
 import json
 import math
@@ -6,7 +6,7 @@ from typing import Any
 
 from distinit_tracer.files.values import BYTE, Blob, DType, Object, Tensor
 
-_LARGEST_HEADER = 100 << 20
+_MOST_HEADER_BYTES = 100 << 20
 _FLOATING_TYPES = {
     "F16": "float16",
     "BF16": "bfloat16",
@@ -18,7 +18,7 @@ _FLOATING_TYPES = {
 
 def read_safetensors(file: Blob) -> Object:
     header_size = int.from_bytes(file.part(0, 8).read(), "little")
-    if header_size > _LARGEST_HEADER:
+    if header_size > _MOST_HEADER_BYTES:
         raise ValueError("it starts like no file of PyTorch, NumPy or safetensors")
     header, data = json.loads(file.part(8, header_size).read()), file.part(8 + header_size)
     # The library writes the metadata in an order that varies.

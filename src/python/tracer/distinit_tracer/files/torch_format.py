@@ -79,6 +79,7 @@ def read_legacy(file: IO[bytes]) -> Object:
     types, rest, storages = _storage_types_in(pickled), Blob.of_file(file).part(file.tell()), {}
     start = 0
     for key in keys.value:
+        # Each storage starts with its number of elements, in 8 bytes.
         size = int.from_bytes(rest.part(start, 8).read(), "little") * types.pop(key).width
         storages[key] = rest.part(start + 8, size)
         start += 8 + size

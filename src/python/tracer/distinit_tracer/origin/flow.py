@@ -21,7 +21,7 @@ Event = dict[str, Any]
 # If a differing value is read from its storage, it becomes a root of the kind given here.
 _ONCE_READ = {"allocation": "uninitialized", "store": "entry"}
 _LINES_AROUND = 4
-_LONGEST_LINE = 300
+_MOST_CHARACTERS_PER_LINE = 300
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ class Root:
     site: Site | None
     step: int
     rank: int
-    # The earliest root wins, but a kernel's scratch output, which may hold anything, comes last.
+    # Whether it is a kernel's scratch output, which may hold anything, and the event's index. The
+    # root with the lowest pair wins.
     order: tuple[bool, int]
     # For a collective, how many collectives the rank had called before it.
     collective: int = 0
@@ -226,7 +227,7 @@ def _place(site: Site) -> dict[str, Any]:
     file, line = site
     first = max(line - _LINES_AROUND, 1)
     lines = linecache.getlines(file)[first - 1 : line + _LINES_AROUND]
-    context = [text.rstrip()[:_LONGEST_LINE] for text in lines]
+    context = [text.rstrip()[:_MOST_CHARACTERS_PER_LINE] for text in lines]
     return {"file": file, "line": line, "first_line": first, "context": context}
 
 

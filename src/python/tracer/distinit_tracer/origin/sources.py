@@ -20,9 +20,10 @@ _Key = tuple[ast.AST | None, str]
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 _MOST_FILES = 2000
-_FURTHEST = 12
+# The search stops here. Following a name to one of its values adds 1 to the distance.
+_LONGEST_DISTANCE = 12
 # A loop or a test that a statement stands in is weaker evidence than its operands.
-_TO_A_CONDITION = 3
+_DISTANCE_TO_A_CONDITION = 3
 _SEEDERS = {"manual_seed", "seed", "manual_seed_all", "set_seed", "seed_everything"}
 _KINDS = {
     "entropy": {"urandom", "uuid1", "uuid4", "SystemRandom", "getpid", "randbits", "randbelow"},
@@ -42,6 +43,7 @@ _KINDS = {
     "hash_order": {"set", "frozenset", "hash", "id"},
     "race": {"as_completed", "imap_unordered"},
 }
+# Calls whose result does not depend on the order of their input.
 _ORDER_FREE = {"sorted", "len", "min", "max", "sort", "unique"}
 _READERS = {"open", "load", "loadtxt", "read_text", "read_bytes", "read_csv"}
 _GLOBAL_SEEDERS = (
@@ -115,13 +117,13 @@ class Program:
         return self._search(starts)
 
     def source_of_seeds(self, site: Site | None) -> Finding | None:
-        """Finds why the PyTorch generator differs from which the operator at `site` drew."""
+        """The operator at `site` drew from a PyTorch generator. Finds why its state differs."""
         statement = self._statement_at(site)
         words = [
             node for node in ast.walk(statement or ast.Pass()) if isinstance(node, ast.keyword)
         ]
-        if own := [word.value for word in words if word.arg == "generator"]:
-            return self._search(own)
+        if generators := [word.value for word in words if word.arg == "generator"]:
+            return self._search(generators)
         calls = [call for name in sorted(_SEEDERS) for call in self._calls[name]]
         return self._search(
             call for call in calls if self._dotted(call.func).startswith(_GLOBAL_SEEDERS)
@@ -136,16 +138,16 @@ class Program:
         seen: set[tuple[ast.AST, _Reach]] = set()
 
         def visit(distance: int, node: ast.AST, reach: _Reach) -> None:
-            if distance <= _FURTHEST and (node, reach) not in seen:
+            if distance <= _LONGEST_DISTANCE and (node, reach) not in seen:
                 seen.add((node, reach))
                 heapq.heappush(waiting, (distance, len(seen), node, reach))
 
         def follow(distance: int, assignment: ast.AST, reach: _Reach) -> None:
             for index, part in enumerate(self._with_conditions(assignment)):
-                visit(distance + (_TO_A_CONDITION if index else 0), part, reach)
+                visit(distance + (_DISTANCE_TO_A_CONDITION if index else 0), part, reach)
 
         for start in starts:
-            follow(0, start, ~_Reach(0))
+            follow(0, start, _Reach.ORDER | _Reach.VALUE | _Reach.CALLERS)
         while waiting:
             distance, _, expression, reach = heapq.heappop(waiting)
             for node, reaches in _walk(expression, reach):

@@ -15,8 +15,8 @@ UNREADABLE = 0
 # Primes, so that no tensor's rows line up with them and a reordering shows.
 _FOLD_WORDS = 1021
 _SKETCH_SIZE = 31
-_LARGEST_UNFOLDED = 32768
-_DEEPEST = 8
+_MOST_UNFOLDED_BYTES = 32768
+_MOST_NESTING_LEVELS = 8
 
 
 def digest_of(tensor: torch.Tensor) -> int:
@@ -30,7 +30,7 @@ def digest_of(tensor: torch.Tensor) -> int:
             # A transposed weight is read in the order of its memory, without a copy.
             order = sorted(range(values.dim()), key=values.stride, reverse=True)
             values = values.permute(order).contiguous()
-        if values.nbytes <= _LARGEST_UNFOLDED:
+        if values.nbytes <= _MOST_UNFOLDED_BYTES:
             return _checksum(values, digest)
 
         # A large tensor is first folded: its bytes are cut into rows, which are added as integers.
@@ -72,10 +72,10 @@ def digest_of_batch(batch: object) -> int:
 
 def parts_of(value: Any, depth: int = 0) -> Iterator[Any]:
     """Flattens nested lists, tuples and mappings."""
-    if depth < _DEEPEST and isinstance(value, (list, tuple)):
+    if depth < _MOST_NESTING_LEVELS and isinstance(value, (list, tuple)):
         for item in value:
             yield from parts_of(item, depth + 1)
-    elif depth < _DEEPEST and isinstance(value, Mapping):
+    elif depth < _MOST_NESTING_LEVELS and isinstance(value, Mapping):
         # The order of a batch's keys changes no result.
         yield from parts_of([value[key] for key in sorted(value, key=str)], depth)
     else:

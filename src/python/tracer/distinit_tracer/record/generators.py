@@ -48,6 +48,7 @@ def facts() -> dict[str, Any]:
     """A digest of each global generator's state, and the lines that made unseeded generators."""
     states = {"random": random.getstate(), "torch": torch.initial_seed()}
     if numpy_random := sys.modules.get("numpy.random"):
+        # Item 1 of NumPy's state is the Mersenne twister's words.
         states["numpy"] = numpy_random.get_state()[1].tolist()
     return {
         "generators": {name: zlib.crc32(repr(state).encode()) for name, state in states.items()},

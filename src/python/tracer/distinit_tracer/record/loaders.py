@@ -16,6 +16,8 @@ from distinit_tracer.record.operators import OperatorLog
 from distinit_tracer.record.patches import around
 from distinit_tracer.record.steps import StepRecorder
 
+_MOST_DATASET_WRAPPERS = 8
+
 
 def attach(steps: StepRecorder, operator_log: OperatorLog | None) -> None:
     passes = itertools.count()
@@ -29,8 +31,8 @@ def attach(steps: StepRecorder, operator_log: OperatorLog | None) -> None:
     @around(_BaseDataLoaderIter, "__next__")
     def take_batch(take: Callable[..., Any], iterator: Any) -> Any:
         batch = take(iterator)
-        number, made_at = getattr(iterator, "_distinit_pass", (0, None))
-        name = f"batch {iterator._num_yielded - 1} of loader pass {number}"
+        pass_number, made_at = getattr(iterator, "_distinit_pass", (0, None))
+        name = f"batch {iterator._num_yielded - 1} of loader pass {pass_number}"
         digest = digest_of_batch(batch)
         steps.add_batch(name, digest)
         if operator_log is not None:
@@ -58,8 +60,9 @@ def attach(steps: StepRecorder, operator_log: OperatorLog | None) -> None:
         # The workers load the batches in turn.
         count = fetcher._distinit_count = getattr(fetcher, "_distinit_count", -1) + 1
         worker = torch.utils.data.get_worker_info()
-        number = count if worker is None else count * worker.num_workers + worker.id
-        with operator_log.loading(is_traced=number == log.SETTINGS["window"]["batch"]) as events:
+        batch_index = count if worker is None else count * worker.num_workers + worker.id
+        is_traced = batch_index == log.SETTINGS["window"]["batch"]
+        with operator_log.loading(is_traced=is_traced) as events:
             batch = load(fetcher, indices)
         if events is not None:
             facts = {"indices": zlib.crc32(repr(indices).encode()), "site": _site_of(fetcher)}
@@ -70,7 +73,7 @@ def attach(steps: StepRecorder, operator_log: OperatorLog | None) -> None:
 def _site_of(fetcher: Any) -> log.Site:
     """The user's function that makes the samples, which a Subset and the like may wrap."""
     dataset = fetcher.dataset
-    for _ in range(8):
+    for _ in range(_MOST_DATASET_WRAPPERS):
         for name in ("__getitem__", "__iter__"):
             if site := log.site_of(getattr(type(dataset), name, None)):
                 return site

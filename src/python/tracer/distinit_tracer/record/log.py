@@ -9,6 +9,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
+# src/cli/check/tracer.cpp writes these. "window" is the step and batch whose operators to log.
 SETTINGS: dict[str, Any] = json.loads(os.environ.get("_DISTINIT_TRACER", "{}"))
 FOLDER = Path(SETTINGS.get("folder", ""))
 

@@ -56,7 +56,7 @@ class OperatorLog:
     def __init__(self) -> None:
         self._log = log.Log("operators")
         self._step = 0
-        self._room = _MOST_EVENTS
+        self._events_left = _MOST_EVENTS
         self._is_on = True
         self._loading: list[Event] | None = None
         self._storages = itertools.count()
@@ -71,7 +71,7 @@ class OperatorLog:
         if self._is_on:
             self._log.add({"kind": "facts", **_facts()})
             self._log.flush()
-        self._step, self._room = step, _MOST_EVENTS
+        self._step, self._events_left = step, _MOST_EVENTS
         self._is_on = step == log.SETTINGS["window"]["step"]
         self._forward_sites.clear()
 
@@ -116,7 +116,7 @@ class OperatorLog:
                 for at, name in operator.written
             ]
         )
-        if not self._is_on or self._room <= 0:
+        if not self._is_on or self._events_left <= 0:
             # A later step may read what this one stores, as from a replay buffer.
             for storage in map(_storage_of, written):
                 if storage is not None:
@@ -147,7 +147,7 @@ class OperatorLog:
         event["arguments"] = zlib.crc32(
             repr([part for part in parts if isinstance(part, _PLAIN)]).encode()
         )
-        self._room -= 1
+        self._events_left -= 1
         self._add(event)
         return result
 
@@ -251,7 +251,7 @@ def _storage_of(tensor: torch.Tensor) -> Any:
 def _receives_only(operator: _Operator, arguments: Any) -> bool:
     is_broadcast = operator.name == "c10d.broadcast_"
     return operator.name.startswith("c10d.recv") or (
-        is_broadcast and arguments[2] != torch.distributed.get_rank()
+        is_broadcast and arguments[2] != torch.distributed.get_rank()  # Argument 2 is the root.
     )
 
 
@@ -269,5 +269,5 @@ def _fill_new_memory(tensors: list[torch.Tensor]) -> None:
 def _facts() -> Event:
     modules = list(sys.modules.values())
     files = {str(getattr(module, "__dict__", {}).get("__file__")) for module in modules}
-    own = sorted(file for file in files if file.endswith(".py") and log.is_users(file))
-    return {**generators.facts(), "files": own}
+    users_files = sorted(file for file in files if file.endswith(".py") and log.is_users(file))
+    return {**generators.facts(), "files": users_files}

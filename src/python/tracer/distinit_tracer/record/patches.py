@@ -1,4 +1,4 @@
-"""The only way in which the tracer changes other packages: it wraps their functions."""
+"""Helpers with which the tracer wraps other packages' functions, once the script imports them."""
 
 import functools
 import sys

@@ -25,7 +25,7 @@ from distinit_tracer.record.digests import digest_of, sketch_of, tensors_in
 from distinit_tracer.record.operators import OperatorLog
 from distinit_tracer.record.patches import around
 
-# This many digests fit in a line of a trace.
+# A step records the digests of at most this many samples, so that they fit in a line of a trace.
 _MOST_SAMPLES = 1_000_000
 _SECONDS_TO_WAIT_FOR_RANKS = 60
 

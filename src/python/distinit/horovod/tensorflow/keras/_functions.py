@@ -87,8 +87,15 @@ def allreduce(
     op: int | None = None,
     compression: Any = Compression.none,
 ) -> Any:
-    factors = prescale_factor, postscale_factor
-    return hvd.allreduce(value, average, "", "", compression, op, *factors, name).numpy()
+    return hvd.allreduce(
+        value,
+        average,
+        compression=compression,
+        op=op,
+        prescale_factor=prescale_factor,
+        postscale_factor=postscale_factor,
+        name=name,
+    ).numpy()
 
 
 def allgather(value: Any, name: str | None = None) -> Any:

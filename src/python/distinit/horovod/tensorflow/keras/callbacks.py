@@ -126,7 +126,12 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
             return (1 + done * (size() - 1)) / size()
 
         super().__init__(
-            initial_lr, multiplier, 0, warmup_epochs, False, momentum_correction, steps_per_epoch
+            initial_lr,
+            multiplier,
+            end_epoch=warmup_epochs,
+            staircase=False,
+            momentum_correction=momentum_correction,
+            steps_per_epoch=steps_per_epoch,
         )
         self.verbose = verbose
 
