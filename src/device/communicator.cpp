@@ -42,6 +42,7 @@ class NcclResources {
 
     std::promise<void> over;
     const std::jthread timer([&cause, is_over = over.get_future()] {
+      begin_helper_thread();
       if (is_over.wait_for(longest_abort) == std::future_status::ready) return;
       const std::string message = with_own_name(
           fmt::format("the GPU's transfers did not stop within {} s, so the process ends here",
