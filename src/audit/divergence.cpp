@@ -17,7 +17,7 @@ namespace {
 
 using Ranks = std::vector<int>;
 
-constexpr std::size_t piece_bytes = std::size_t{1} << 20U;
+constexpr std::size_t compared_piece_bytes = std::size_t{1} << 20U;
 constexpr std::size_t sides_shown = 8;
 
 template <class T>
@@ -106,10 +106,10 @@ struct ElementComparison {
 /// has another name, type or shape passes nullptr.
 ElementComparison compare_with(Channel& channel, int root, const TensorView* tensor) {
   const std::size_t bytes = shared_from(channel, root, tensor != nullptr ? tensor->data.size() : 0);
-  std::vector<std::byte> buffer(std::min(bytes, piece_bytes));
+  std::vector<std::byte> buffer(std::min(bytes, compared_piece_bytes));
   ElementComparison comparison;
-  for (std::size_t at = 0; at < bytes; at += piece_bytes) {
-    const auto piece = std::span(buffer).first(std::min(piece_bytes, bytes - at));
+  for (std::size_t at = 0; at < bytes; at += compared_piece_bytes) {
+    const auto piece = std::span(buffer).first(std::min(compared_piece_bytes, bytes - at));
     const auto own = tensor != nullptr ? tensor->data.subspan(at, piece.size()) : piece.first(0);
     if (channel.rank() == root) std::ranges::copy(own, piece.begin());
     channel.broadcast(piece, root);

@@ -13,6 +13,7 @@ namespace {
 
 /// Runs a shell command, and returns its stdout and stderr.
 std::string output_of(const std::string& command) {
+  // NOLINTNEXTLINE(bugprone-command-processor): the user passes a shell command to time.
   FILE* const pipe = popen(("exec 2>&1; " + command).c_str(), "r");
   if (pipe == nullptr)
     detail::fail(ErrorKind::system, "cannot start a shell: {}", detail::system_message(errno));

@@ -23,6 +23,7 @@ bool has_ended(const Work& work) { return work.operation()->is_done; }
 
 }  // namespace
 
+// NOLINTNEXTLINE(bugprone-exception-escape): job() throws only for an empty group.
 EarlySum::~EarlySum() {
   if (is_child_process() || has_ended(work_)) return;
   release_all();

@@ -52,9 +52,9 @@ void add_on_host(LeafStack& stack, const Reduction& reduction, int leaf, std::si
 
   // Zeros and 16-bit values go through a small block that stays in the first-level cache.
   alignas(64) std::array<std::byte, 8192> block{};
-  const std::size_t block_elements = block.size() / reduction.wide_bytes();
-  for (std::size_t done = 0; done < count; done += block_elements) {
-    const std::size_t length = std::min(block_elements, count - done);
+  const std::size_t elements_per_block = block.size() / reduction.wide_bytes();
+  for (std::size_t done = 0; done < count; done += elements_per_block) {
+    const std::size_t length = std::min(elements_per_block, count - done);
     if (bytes != nullptr)
       reduction.widen(bytes + done * reduction.element_bytes(), block.data(), length);
     merge_wide_values(merge, reduction, block.data(), offset + done * reduction.wide_bytes(),

@@ -10,7 +10,7 @@ namespace distinit::detail {
 
 Environment read_environment() {
   Environment environment;
-  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+  for (char* const* entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
     if (const std::size_t equals = text.find('='); equals != std::string_view::npos) {
       environment.emplace(text.substr(0, equals), text.substr(equals + 1));

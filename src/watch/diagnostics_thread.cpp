@@ -30,8 +30,8 @@ constexpr auto busy_pause = 2ms;
 /// A thread that waits in distinit polls at least once in this time.
 constexpr auto time_to_poll = 100ms;
 /// The bounds of the periods over which the ranks' waiting times are compared.
-constexpr Clock::duration shortest_period = 10s;
-constexpr Clock::duration longest_period = 5min;
+constexpr Clock::duration shortest_straggler_period = 10s;
+constexpr Clock::duration longest_straggler_period = 5min;
 /// Rank 1 looks for an idle job too, in case rank 0 is stopped.
 constexpr int ranks_that_ask = 2;
 constexpr auto delay_of_rank_one = 5s;
@@ -216,7 +216,8 @@ class DiagnosticsThread final : public StackSource {
 
   void look_for_stragglers() {
     if (now_ < next_period_at_) return;
-    next_period_at_ = now_ + std::clamp((now_ - started_at_) / 2, shortest_period, longest_period);
+    next_period_at_ = now_ + std::clamp((now_ - started_at_) / 2, shortest_straggler_period,
+                                        longest_straggler_period);
     std::vector<Waits> by_rank;
     for (const std::optional<std::string>& answer : ask(Question::waits)) {
       const std::optional<Waits> waits = value_in<Waits>(answer);
@@ -243,7 +244,7 @@ class DiagnosticsThread final : public StackSource {
   Clock::time_point active_at_ = started_at_;
   Clock::time_point others_active_at_;
   Clock::time_point stacks_shown_at_;
-  Clock::time_point next_period_at_ = started_at_ + shortest_period;
+  Clock::time_point next_period_at_ = started_at_ + shortest_straggler_period;
 
   // The mutex guards the members below it.
   std::mutex mutex_;
