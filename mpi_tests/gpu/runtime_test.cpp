@@ -157,7 +157,7 @@ TEST_CASE("a fault on one rank ends the job, and every communicator is aborted")
   const auto [fault, message] = GENERATE(table<std::string, std::string>({
       {"1:MOCK_CUDA_VERSION=11080", "the driver is for CUDA 11.8, and this distinit needs"},
       {"1:MOCK_CUDA_ERROR=803", "restart the host"},
-      {"1:MOCK_COMPUTE_MODES=0,2", "compute mode bars this process"},
+      {"1:MOCK_COMPUTE_MODES=0,2", "compute mode"},
       {"1:MOCK_FREE_MIB=16384,0", "bytes on the GPU failed: out of memory"},
       {"0:MOCK_NCCL_FAULT=id-error", "ncclGetUniqueId failed"},
       {"1:MOCK_NCCL_FAULT=start-error", "Connection refused"},

@@ -1,5 +1,6 @@
 """Runs a test's inner function as the script of a job."""
 
+import gc
 import inspect
 import json
 import os
@@ -23,10 +24,13 @@ LEFT_OUT = ("DISTINIT_", "CUDA_VISIBLE", "PYTHONHASHSEED", "PYTHONUNBUFFERED", "
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(LEFT_OUT)}
 
 # With Python's default threshold, garbage collection takes a third of a framework's import.
+GC_THRESHOLD = 200_000
+gc.set_threshold(GC_THRESHOLD)
+
 SCRIPT = """\
-import gc
-gc.set_threshold(200_000)
 {source}
+import gc
+gc.set_threshold({threshold})
 result = {name}(*{arguments!r})
 if {tries_cases}:
     for name, case in result.items():
@@ -105,7 +109,8 @@ def job(tmp_path_factory):
         folder = tmp_path_factory.mktemp("job")
         source = textwrap.dedent(inspect.getsource(function))
         fields = {"name": function.__name__, "arguments": arguments, "tries_cases": tries_cases}
-        (folder / "script.py").write_text(SCRIPT.format(source=source, folder=folder, **fields))
+        script = SCRIPT.format(source=source, folder=folder, threshold=GC_THRESHOLD, **fields)
+        (folder / "script.py").write_text(script)
         if Path(inspect.getfile(function)).parent.name == "frameworks":
             # Without a hash seed, distinit restarts Python, which imports the frameworks again.
             # A test that needs the restart passes None.

@@ -225,6 +225,10 @@ TEST_CASE("a call on no group throws") {
   check([&] { void(TreeSum<float>(none, 2, 2)); });
   check([&] { void(Audit(none)); });
   check([&] { on_rank_zero(none, [] {}); });
+  check([&] { on_every_rank(none, [] {}); });
+  check([&] { allreduce_sum(none, values); });
+  std::string text;
+  check([&] { broadcast(none, text); });
 }
 
 /// Rank 0 runs `early` before any other rank runs `late`.

@@ -3,6 +3,8 @@
 import itertools
 import json
 
+import pytest
+
 
 def train_with_both():
     import lightning
@@ -48,12 +50,24 @@ def train_with_both():
     return [distinit.fingerprint(way(count).state_dict()) for way in ways for count in (5, 3)]
 
 
-def test_the_model_follows_the_micro_batches_and_not_the_ranks(job, tmp_path):
-    [alone] = job(1, train_with_both, variables={"DISTINIT_TRACE": tmp_path}).results
-    assert job(2, train_with_both).results == [alone] * 2
-    assert len(set(alone)) == 4
+@pytest.fixture(scope="module")
+def on_one_rank(job, tmp_path_factory):
+    """The models' fingerprints, and the job's trace."""
+    folder = tmp_path_factory.mktemp("trace")
+    [models] = job(1, train_with_both, variables={"DISTINIT_TRACE": folder}).results
+    return models, (folder / "trace.jsonl").read_text()
+
+
+@pytest.mark.slow
+def test_the_model_does_not_follow_the_ranks(job, on_one_rank):
+    assert job(2, train_with_both).results == [on_one_rank[0]] * 2
+
+
+def test_the_model_follows_the_micro_batches_and_each_step_is_traced(on_one_rank):
+    models, trace = on_one_rank
+    assert len(set(models)) == 4
 
     # A trace counts steps from 1, so that checkpoint-N is the state after its step N.
-    records = map(json.loads, (tmp_path / "trace.jsonl").read_text().splitlines()[1:-1])
+    records = map(json.loads, trace.splitlines()[1:-1])
     steps = [step for step, _ in itertools.groupby(record["step"] for record in records)]
     assert steps == [step for count in (9, 12, 6, 8) for step in range(1, count + 1)]

@@ -291,12 +291,11 @@ def train_with_random_changes(seeds):
 
 @pytest.mark.slow
 def test_a_model_that_changes_at_random_gives_the_one_rank_result_or_an_error(job):
-    variables = {"PYTHONHASHSEED": 0}
-    [alone] = job(1, train_with_random_changes, 30, variables=variables).results
+    [alone] = job(1, train_with_random_changes, 30).results
     assert 0 < alone.count("error") < 10
     assert len(set(alone)) == 31 - alone.count("error")
     for ranks in (2, 3):
-        outcome = job(ranks, train_with_random_changes, 30, variables=variables)
+        outcome = job(ranks, train_with_random_changes, 30)
         assert outcome.results == [alone] * ranks
         assert "Warning" not in outcome.err
 

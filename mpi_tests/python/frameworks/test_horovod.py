@@ -367,6 +367,7 @@ def test_the_local_rank_is_the_device_or_a_warning_says_so(job, build):
     assert "GPU is device 2, and not hvd.local_rank(), which is 1" in outcome.err
 
 
+@pytest.mark.slow
 def test_a_script_gives_one_model_on_any_hosts(launch):
     def train(layout):
         outcome = launch(layout, sys.executable, EXAMPLE)

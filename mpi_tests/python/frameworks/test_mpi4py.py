@@ -16,7 +16,7 @@ def test_both_use_one_mpi(job, is_first):
         assert MPI.COMM_WORLD.rank == dist.comm.rank == dist.rank
         return [dist.local_comm.allreduce(1), dist.cross_comm.size, distinit.exact_sum(dist, 1)]
 
-    outcome = job("2+1", rank, is_first)
+    outcome = job("2+1", rank, is_first, variables={"PYTHONHASHSEED": None})
     assert outcome.results == [[2, 2, 3], [2, 1, 3], [1, 2, 3]]
     assert outcome.err.count("because MPI was running already") == is_first
 

@@ -114,8 +114,7 @@ def train(workers):
 
 @pytest.mark.slow
 def test_a_loop_gives_one_model_on_any_layout_with_any_workers_and_across_a_resume(job):
-    variables = {"PYTHONHASHSEED": 0}
-    alone, shared = job(1, train, 0, variables=variables), job("2+1", train, 2, variables=variables)
+    alone, shared = job(1, train, 0), job("2+1", train, 2)
     assert shared.results == alone.results * 3
     assert "Warning" not in alone.err
     assert "one worker reads an IterableDataset, not 2" in shared.err

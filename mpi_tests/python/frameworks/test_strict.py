@@ -2,8 +2,6 @@
 
 import pytest
 
-FIXED_HASH_SEED = {"PYTHONHASHSEED": 0}
-
 
 def make_each_mistake():
     """For each mistake: its error, or "trained". Like many scripts, it filters warnings out."""
@@ -207,9 +205,7 @@ ON_SEVERAL_RANKS = {
 
 @pytest.fixture(scope="module")
 def outcomes(job):
-    return {
-        ranks: job(ranks, make_each_mistake, variables=FIXED_HASH_SEED).results for ranks in (1, 2)
-    }
+    return {ranks: job(ranks, make_each_mistake).results for ranks in (1, 2)}
 
 
 @pytest.mark.parametrize(("mistake", "facts"), (ON_ANY_LAYOUT | ON_SEVERAL_RANKS).items())
@@ -226,7 +222,7 @@ def test_a_healthy_job_is_not_refused(outcomes):
 
 
 def test_with_strict_off_each_mistake_only_warns(job):
-    outcome = job(2, make_each_mistake, variables=FIXED_HASH_SEED | {"DISTINIT_STRICT": "off"})
+    outcome = job(2, make_each_mistake, variables={"DISTINIT_STRICT": "off"})
     assert {result for results in outcome.results for result in results.values()} == {"trained"}
     for fact in ("'weight'", "step 100", "cudnn.benchmark", "tf32=True", "2 intra-op threads"):
         assert fact in outcome.err

@@ -179,9 +179,7 @@ def test_tf32_is_off_or_allowed_in_one_consistent_state(job, earlier, tf32, prec
         allowed += [backends.cudnn.allow_tf32, "NVIDIA_TF32_OVERRIDE" not in os.environ]
         return [torch.get_float32_matmul_precision(), allowed]
 
-    outcome = job(
-        None, rank, earlier, {"tf32": True} if tf32 else {}, variables={"PYTHONHASHSEED": 0}
-    )
+    outcome = job(None, rank, earlier, {"tf32": True} if tf32 else {})
     assert outcome.results == [[precision, [bool(tf32)] * 5]]
 
 
@@ -199,4 +197,4 @@ def test_a_request_for_tf32_before_init_is_refused_under_deterministic(job, earl
         exec(earlier)
         distinit.init(seed=1, deterministic=True)
 
-    assert "tf32=True" in job(None, rank, earlier, variables={"PYTHONHASHSEED": 0}, status=None).err
+    assert "tf32=True" in job(None, rank, earlier, status=None).err

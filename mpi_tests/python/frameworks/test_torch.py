@@ -33,7 +33,7 @@ def test_pytorch_gets_the_plan_whenever_it_is_imported(job, is_first):
         assert not {"tensorflow", "keras", "lightning", "mpi4py"} & set(sys.modules)
         return [torch.initial_seed(), first]
 
-    outcome = job(2, rank, is_first, variables={"PYTHONHASHSEED": 0})
+    outcome = job(2, rank, is_first)
     expected = [torch.rand(1, generator=torch.manual_seed(2**40 + r)).item() for r in range(2)]
     assert outcome.results == [[2**40, expected[0]], [2**40 + 1, expected[1]]]
     assert "Warning" not in outcome.err

@@ -10,8 +10,6 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import distinit
 import distinit.torch
 
-FIXED_HASH_SEED = {"PYTHONHASHSEED": 0}
-
 
 def train_models_that_write(seeds):
     """For each seed or layer: our model's fingerprint, and on one rank those of two references."""
@@ -207,7 +205,7 @@ def train_models_that_write(seeds):
 
 @pytest.fixture(scope="module")
 def alone(job):
-    [results] = job(1, train_models_that_write, 40, variables=FIXED_HASH_SEED).results
+    [results] = job(1, train_models_that_write, 40).results
     return results
 
 
@@ -216,9 +214,11 @@ def test_any_write_gives_the_model_of_one_device_for_each_micro_batch(alone):
     assert [name for name, (ours, _, accumulated) in alone.items() if ours == accumulated] == []
 
 
-@pytest.mark.parametrize("layout", ["2", "3", "2+1"])
+@pytest.mark.parametrize(
+    "layout", ["2+1", *(pytest.param(layout, marks=pytest.mark.slow) for layout in "23")]
+)
 def test_any_write_gives_one_model_on_any_layout(job, alone, layout):
-    outcome = job(layout, train_models_that_write, 40, variables=FIXED_HASH_SEED)
+    outcome = job(layout, train_models_that_write, 40)
     expected = {name: results[:1] for name, results in alone.items()}
     assert outcome.results == [expected] * sum(map(int, layout.split("+")))
     assert "DistinitWarning" not in outcome.err
@@ -299,7 +299,7 @@ def train_beside_ddp():
 
 @pytest.fixture(scope="module")
 def beside_ddp(job):
-    return job(3, train_beside_ddp, variables=FIXED_HASH_SEED).results
+    return job(3, train_beside_ddp).results
 
 
 @pytest.mark.parametrize("model", ["Byol", "Contrastive"])
