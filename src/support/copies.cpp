@@ -22,7 +22,11 @@ using CopyVector = std::uint64_t __attribute__((vector_size(32)));
 /// Keeps the compiler from turning a loop back into memcpy.
 void keep_loop() { asm volatile("" ::: "memory"); }
 
-DISTINIT_VECTOR_CLONES void copy_lines(const std::byte* from, std::byte* to, std::size_t lines) {
+/// The function is aligned so that its short loop lies within one cache line. Otherwise the speed
+/// of small collectives depends on where the linker happens to put it.
+[[gnu::aligned(cache_line_bytes)]] DISTINIT_VECTOR_CLONES void copy_lines(const std::byte* from,
+                                                                          std::byte* to,
+                                                                          std::size_t lines) {
   for (std::size_t done = 0; done < lines * cache_line_bytes; done += sizeof(CopyVector)) {
     CopyVector vector;
     std::memcpy(&vector, from + done, sizeof vector);
