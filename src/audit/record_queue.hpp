@@ -15,6 +15,7 @@ namespace distinit::detail {
 class RecordQueue {
  public:
   struct Item {
+    /// Compared from left to right. Each user of the queue chooses what the numbers mean.
     std::array<std::int64_t, 4> key{};
     std::string text{};
   };

@@ -30,7 +30,8 @@ struct OptionSpec {
   /// The valid values in words, for help and error messages.
   std::string_view allowed;
   std::string_view help;
-  /// Rank 0's value overrides that of every other rank.
+  /// Rank 0's value overrides that of every other rank, with a warning if that rank set another.
+  /// For other options, a rank takes rank 0's value only if it has set none itself.
   bool is_job_wide = false;
 
   /// These return such as "--gpu-overflow" and "DISTINIT_GPU_OVERFLOW".

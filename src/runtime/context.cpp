@@ -9,12 +9,15 @@ namespace distinit {
 Context::Context(detail::Job& job) noexcept
     : Group(job, job.world, job.ranks.rank, job.ranks.size) {}
 
+// Lets a user's function that takes a `Context` run on a group.
 Context::Context(const Group& group) : Group(group) {
   static_cast<void>(group.job());  // Throws for no group, whose job the accessors could not read.
 }
 
 Group Context::world() const noexcept { return Context(job()); }
 
+// Once the program has a group, other ranks may be waiting in it. `uses_groups` makes the library
+// postpone a comparison across all ranks, which could then deadlock.
 Group Context::local() const noexcept {
   job().uses_groups = true;
   return {job(), job().local, local_rank(), local_size()};

@@ -229,6 +229,7 @@ std::optional<SourceLine> source_line_from(const LineJson& origin, const char* k
                     member<int>(json, "first_line"), list_member<std::string>(json, "context")};
 }
 
+/// origin.hpp explains the members.
 Origin origin_from(const LineJson& json) {
   const auto digests = list_member<std::uint64_t>(json, "digests");
   if (digests.size() != 2) throw std::invalid_argument("its \"digests\" has a wrong value");

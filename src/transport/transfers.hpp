@@ -10,7 +10,7 @@
 
 namespace distinit::detail {
 
-/// A set of non-blocking MPI requests that a rank has started, and tests together. Nothing here
+/// A set of non-blocking MPI requests that a rank has started, and tests together. Only `cancel`
 /// waits: the owner polls `test`. The first MPI error is kept in `error`, and after it the set
 /// never completes.
 class Transfers {
@@ -40,7 +40,8 @@ class Transfers {
   void poll_mpi() const;
 
   /// Cancels the transfers, so that MPI no longer uses their buffers. MPI cannot cancel a large
-  /// transfer that the peer has stopped serving halfway. Returns whether all transfers have ended.
+  /// transfer that the peer has stopped serving halfway. This waits briefly, and returns whether
+  /// all transfers have ended. If not, the buffers must never be freed.
   [[nodiscard]] static bool cancel(const std::set<Transfers*>& all);
 
  private:

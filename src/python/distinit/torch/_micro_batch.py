@@ -125,6 +125,8 @@ def _watcher_of(dist: Context, name: str) -> Callable[..., Any]:
             return stock(group, *arguments, **options)
         ranks = torch.distributed.get_process_group_ranks(group)
         call = f"torch.distributed's {name}"
+        # The check is false for a call from another thread outside a backward pass, and for a group
+        # without the step's other ranks, as in tensor parallelism. It raises for a refused call.
         if not _core.check_collective_in_micro_batch(ranks, call, _internals.is_in_backward_pass()):
             return stock(group, *arguments, **options)
         if not _METHODS[name]:
