@@ -170,8 +170,9 @@ def leave_the_last_step_unseen():
     torch.optim.SGD(model.parameters(), lr=1).step()
 
 
-def test_such_an_update_in_the_last_step_fails_the_job_at_its_exit(job):
-    assert "step 0" in job(1, leave_the_last_step_unseen, status=1).err
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
+def test_such_an_update_in_the_last_step_fails_the_job_at_its_exit(job, ranks):
+    assert "step 0" in job(ranks, leave_the_last_step_unseen, status=1).err
 
 
 def test_a_loop_that_is_left_gives_no_gradient_to_a_manual_update(dist):

@@ -117,10 +117,17 @@ def make_cases(folder):
 
     def count_an_epoch(metric):
         def hook(self):
-            metric.update(1)
-            self.log("epochs", metric.compute())
+            metric.update(2**-20)
+            self.log("epochs", metric.compute() * 2**20)
 
         return fit(on_train_epoch_end=hook)
+
+    def compute_on_rank_zero_after_a_sync(_module):
+        metric = torchmetrics.SumMetric(sync_on_compute=False)
+        metric.update(dist.rank + 1)
+        metric.sync()
+        if dist.rank == 0:
+            assert metric.compute() == dist.size * (dist.size + 1) / 2
 
     @functools.wraps(lightning.LightningModule.on_train_batch_start)
     def update_in_a_wrapped_hook(self, *_):
@@ -262,6 +269,7 @@ def make_cases(folder):
             torchmetrics.SumMetric(sync_on_compute=False)
         ),
         "a mean after an epoch": lambda: count_an_epoch(torchmetrics.MeanMetric()),
+        "an own sync": lambda: fit(on_train_epoch_end=compute_on_rank_zero_after_a_sync),
         "a reset in a step": lambda: fit(
             in_training=restart_the_mean,
             on_train_epoch_end=lambda self: self.log("mean", self.mean.compute()),
@@ -318,6 +326,7 @@ def on_all_ranks(outcomes, case):
         "metric after a validation",
         "a local sum after an epoch",
         "a mean after an epoch",
+        "an own sync",
         "a reset in a step",
         "order of a set",
     ],

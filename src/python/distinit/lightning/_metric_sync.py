@@ -2,10 +2,11 @@
 
 A metric that is updated outside the steps, as in `on_train_epoch_end`, synchronizes itself when it
 is computed. If every rank has made the same updates, it then counts them once for each rank. That
-leaves a mean or a maximum as it was, but multiplies a sum.
+changes a mean only by rounding, but multiplies a sum.
 """
 
 import contextlib
+import copy
 from typing import Any
 
 import torch
@@ -23,10 +24,14 @@ def synchronization_checked(dist: Context) -> contextlib.AbstractContextManager[
     """Within the block, each synchronization of a metric over all ranks is checked."""
     stock_sync = Metric.sync
 
-    def sync(metric: Metric, *arguments: Any, **options: Any) -> None:
-        local_state = dict(metric.metric_state)
-        stock_sync(metric, *arguments, **options)
-        if dist.size > 1 and metric._is_synced and metric.process_group is None:
+    def sync(
+        metric: Metric, dist_sync_fn: Any = None, process_group: Any = None, *rest: Any, **more: Any
+    ) -> None:
+        local_state, was_synced = dict(metric.metric_state), metric._is_synced
+        stock_sync(metric, dist_sync_fn, process_group, *rest, **more)
+        # The check is collective, so it may follow only an exchange in which all ranks took part.
+        has_exchanged = local_state and metric._is_synced and not was_synced
+        if has_exchanged and dist.size > 1 and (process_group or metric.process_group) is None:
             _require_same_value_as_alone(dist, metric, local_state)
 
     return replaced(Metric, sync=sync)
@@ -38,13 +43,7 @@ def _require_same_value_as_alone(dist: Context, metric: Metric, local_state: Any
     all_hashes = allgather_object(dist, hashes, name="Metric.sync")
     if any(other != hashes for other in all_hashes) or not metric.update_called:
         return
-    # The class's method computes the value without synchronizing again.
-    compute = type(metric).compute
-    with replaced(metric, **local_state):
-        value_alone = compute(metric)
-    try:
-        torch.testing.assert_close(compute(metric), value_alone, equal_nan=True)
-    except AssertionError:
+    if _has_synchronization_changed_value(metric):
         _strict.refuse(
             dist,
             f"a {type(metric).__name__} has the same state on all ranks, so its value would depend"
@@ -52,3 +51,22 @@ def _require_same_value_as_alone(dist: Context, metric: Metric, local_state: Any
             " data, make it with sync_on_compute=False",
             on_all_ranks=True,
         )
+
+
+def _has_synchronization_changed_value(metric: Metric) -> bool:
+    """Computes on copies, since a user's `compute` may change the metric's state."""
+    # The class's method computes the value without synchronizing again.
+    compute = type(metric).compute
+    try:
+        alone = copy.deepcopy(metric)
+        alone.unsync()
+        values = compute(copy.deepcopy(metric)), compute(alone)
+    except Exception:  # A user's `compute` may work only on a synchronized state.
+        return False
+    try:
+        torch.testing.assert_close(*values, rtol=1e-5, atol=0, equal_nan=True, check_dtype=False)
+    except AssertionError:
+        return True
+    except TypeError:  # The value is not made of numbers.
+        pass
+    return False

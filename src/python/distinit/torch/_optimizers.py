@@ -56,7 +56,7 @@ class StepTracker:
         self.is_in_micro_batch = False
         if not self._updated:
             return
-        atexit.unregister(self._check_at_exit)
+        _with_unchecked_updates.discard(self)
         updated, self._updated = self._updated, {}
         if any(fingerprint(tensor) != before for tensor, before in updated.values()):
             raise bad_input(
@@ -78,26 +78,16 @@ class StepTracker:
                 f"{type(optimizer).__name__}.step() was called before the gradients of step"
                 f" {self.open_step} were summed; {_LOOP_ADVICE}"
             )
-        if not self._updated:
-            atexit.register(self._check_at_exit)
+        _with_unchecked_updates.add(self)
         for tensor in tensors:
             if id(tensor) not in self._updated:
                 self._updated[id(tensor)] = tensor, fingerprint(tensor)
 
-    def _check_at_exit(self) -> None:
-        """Fails the job if its last loop was left early, since no later step will notice that."""
-        if hasattr(sys, "last_value"):  # An uncaught exception has failed the job already.
-            return
-        try:
-            self.end_micro_batch()
-        except Error as error:
-            # Python ignores what an exit handler raises, and would keep the status 0.
-            sys.excepthook(Error, error, None)
-            os._exit(1)
-
 
 # The trackers belong to the modules, since an unfinished step may outlive its GradientSum.
 _trackers: weakref.WeakKeyDictionary[torch.nn.Module, StepTracker] = weakref.WeakKeyDictionary()
+# These trackers stay alive until their updates are checked, even if their modules do not.
+_with_unchecked_updates: set[StepTracker] = set()
 
 
 def tracker_of(group: Group, module: torch.nn.Module) -> StepTracker:
@@ -108,6 +98,23 @@ def tracker_of(group: Group, module: torch.nn.Module) -> StepTracker:
 @functools.cache
 def _hook_all_optimizers() -> None:
     register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
+    atexit.register(_check_at_exit, os.getpid())
+
+
+def _check_at_exit(rank_pid: int) -> None:
+    """Fails the job if its last loop was left early, since no later step will notice that."""
+    has_failed_already = hasattr(sys, "last_value")  # An uncaught exception sets this.
+    if has_failed_already or os.getpid() != rank_pid:
+        return
+    try:
+        for tracker in list(_with_unchecked_updates):
+            tracker.end_micro_batch()
+    except Error as error:
+        try:
+            sys.excepthook(Error, error, None)
+        finally:
+            # Python ignores what an exit handler raises, even SystemExit, and keeps the status 0.
+            os._exit(1)
 
 
 def _before_step(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
