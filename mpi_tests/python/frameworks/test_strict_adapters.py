@@ -122,6 +122,28 @@ def make_cases(folder):
 
         return fit(on_train_epoch_end=hook)
 
+    class Listed(torchmetrics.Metric):
+        """Its `compute` fails on the state of one rank, which is still a list."""
+
+        def __init__(self, summarize):
+            super().__init__()
+            self.add_state("values", [], dist_reduce_fx="cat")
+            self.summarize = summarize
+
+        def update(self, value):
+            self.values.append(torch.tensor([value]))
+
+        def compute(self):
+            return self.summarize(self.values.flatten())
+
+    def log_text(summarize):
+        def hook(self):
+            metric = Listed(lambda values: str(summarize(values).item()))
+            metric.update(0.1)
+            self.log("epochs", float(metric.compute()))
+
+        return fit(on_train_epoch_end=hook)
+
     def compute_on_rank_zero_after_a_sync(_module):
         metric = torchmetrics.SumMetric(sync_on_compute=False)
         metric.update(dist.rank + 1)
@@ -269,6 +291,13 @@ def make_cases(folder):
             torchmetrics.SumMetric(sync_on_compute=False)
         ),
         "a mean after an epoch": lambda: count_an_epoch(torchmetrics.MeanMetric()),
+        "an own sum after an epoch": lambda: count_an_epoch(Listed(torch.sum)),
+        "a sum as text": lambda: log_text(torch.sum),
+        "a maximum as text": lambda: log_text(torch.max),
+        # The second term stands for the rounding of a mean, which two ranks would not show.
+        "a rounded mean": lambda: count_an_epoch(
+            Listed(lambda values: values.mean() * (1 + len(values) * 2**-22))
+        ),
         "an own sync": lambda: fit(on_train_epoch_end=compute_on_rank_zero_after_a_sync),
         "a reset in a step": lambda: fit(
             in_training=restart_the_mean,
@@ -326,6 +355,8 @@ def on_all_ranks(outcomes, case):
         "metric after a validation",
         "a local sum after an epoch",
         "a mean after an epoch",
+        "a maximum as text",
+        "a rounded mean",
         "an own sync",
         "a reset in a step",
         "order of a set",
@@ -399,7 +430,8 @@ def test_a_value_from_one_ranks_share_is_refused(outcomes, case):
 def test_a_metric_that_would_count_an_update_once_for_each_rank_is_refused(outcomes):
     for results in outcomes[2].results:
         assert "SumMetric" in results["a sum after an epoch"]
-        assert "sync_on_compute=False" in results["a sum after an epoch"]
+        for case in ("a sum after an epoch", "an own sum after an epoch", "a sum as text"):
+            assert "sync_on_compute=False" in results[case]
     assert outcomes[1].results[0]["a sum after an epoch"][2] == {"epochs": 1}
 
 

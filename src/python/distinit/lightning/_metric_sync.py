@@ -2,7 +2,8 @@
 
 A metric that is updated outside the steps, as in `on_train_epoch_end`, synchronizes itself when it
 is computed. If every rank has made the same updates, it then counts them once for each rank. That
-changes a mean only by rounding, but multiplies a sum.
+multiplies a sum, which is refused. It changes a mean only by rounding, so such a metric gets the
+state that it would have in a job of one rank.
 """
 
 import contextlib
@@ -31,42 +32,51 @@ def synchronization_checked(dist: Context) -> contextlib.AbstractContextManager[
         stock_sync(metric, dist_sync_fn, process_group, *rest, **more)
         # The check is collective, so it may follow only an exchange in which all ranks took part.
         has_exchanged = local_state and metric._is_synced and not was_synced
-        if has_exchanged and dist.size > 1 and (process_group or metric.process_group) is None:
-            _require_same_value_as_alone(dist, metric, local_state)
+        is_over_all_ranks = (process_group or metric.process_group) is None
+        if not (has_exchanged and dist.size > 1 and is_over_all_ranks):
+            return
+        # States that differ between ranks are shares of the data, and may be added.
+        if not _is_same_on_all_ranks(dist, local_state) or not metric.update_called:
+            return
+        # The comparison uses copies, since a user's `compute` may change the metric's state.
+        alone = copy.deepcopy(metric)
+        sync_as_only_rank(alone)
+        if _have_same_value(copy.deepcopy(metric), alone):
+            sync_as_only_rank(metric)
+        else:
+            _refuse(dist, metric)
+
+    def sync_as_only_rank(metric: Metric) -> None:
+        metric.unsync()
+        stock_sync(metric, lambda state, **_: [state], distributed_available=lambda: True)
 
     return replaced(Metric, sync=sync)
 
 
-def _require_same_value_as_alone(dist: Context, metric: Metric, local_state: Any) -> None:
-    """Collective. States that differ between ranks are shares of the data, and may be added."""
-    hashes = apply_to_collection(local_state, torch.Tensor, lambda state: fingerprint([state]))
-    all_hashes = allgather_object(dist, hashes, name="Metric.sync")
-    if any(other != hashes for other in all_hashes) or not metric.update_called:
-        return
-    if _has_synchronization_changed_value(metric):
-        _strict.refuse(
-            dist,
-            f"a {type(metric).__name__} has the same state on all ranks, so its value would depend"
-            " on their number; update it in a step, or if every rank updates it with the whole"
-            " data, make it with sync_on_compute=False",
-            on_all_ranks=True,
-        )
+def _is_same_on_all_ranks(dist: Context, state: Any) -> bool:
+    """Collective."""
+    hashes = apply_to_collection(state, torch.Tensor, lambda tensor: fingerprint([tensor]))
+    return all(other == hashes for other in allgather_object(dist, hashes, name="Metric.sync"))
 
 
-def _has_synchronization_changed_value(metric: Metric) -> bool:
-    """Computes on copies, since a user's `compute` may change the metric's state."""
+def _have_same_value(first: Metric, second: Metric) -> bool:
+    """Whether the values of two synchronized metrics are equal within rounding."""
     # The class's method computes the value without synchronizing again.
-    compute = type(metric).compute
-    try:
-        alone = copy.deepcopy(metric)
-        alone.unsync()
-        values = compute(copy.deepcopy(metric)), compute(alone)
-    except Exception:  # A user's `compute` may work only on a synchronized state.
-        return False
+    values = [type(metric).compute(metric) for metric in (first, second)]
     try:
         torch.testing.assert_close(*values, rtol=1e-5, atol=0, equal_nan=True, check_dtype=False)
     except AssertionError:
-        return True
-    except TypeError:  # The value is not made of numbers.
-        pass
-    return False
+        return False
+    except TypeError:  # The values are not made of numbers.
+        return repr(values[0]) == repr(values[1])
+    return True
+
+
+def _refuse(dist: Context, metric: Metric) -> None:
+    _strict.refuse(
+        dist,
+        f"a {type(metric).__name__} has the same state on all ranks, so its value would depend"
+        " on their number; update it in a step, or if every rank updates it with the whole"
+        " data, make it with sync_on_compute=False",
+        on_all_ranks=True,
+    )
