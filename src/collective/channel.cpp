@@ -28,9 +28,12 @@ void combine_or(const std::byte* lower, const std::byte* upper, std::byte* resul
   std::transform(lower, lower + bytes, upper, result, std::bit_or());
 }
 
+// `Group::job` has the check and its message, since inline code in the public headers calls it.
+void require_member(const Group& group) { static_cast<void>(group.job()); }
+
 Channel& channel_of(const Group& group) {
   if (!group.channel()) {
-    static_cast<void>(group.job());  // Throws for a rank that has joined no group.
+    require_member(group);
     refuse_in_child("a collective");
   }
   return *group.channel();

@@ -45,7 +45,10 @@ struct Payload {
   std::byte* result = nullptr;
 };
 
-/// Throws if this process is no member of `group`.
+/// Throws if this rank has not joined `group`, which is then empty.
+void require_member(const Group& group);
+
+/// Throws like `require_member`, and in a forked child, which has no channel.
 [[nodiscard]] Channel& channel_of(const Group& group);
 
 /// The state behind a `Group`: its members, its queue of collectives and its shared memory. Every

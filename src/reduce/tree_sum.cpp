@@ -9,7 +9,7 @@ namespace distinit {
 
 LeafRange leaves_of(const Group& group, int leaves) {
   if (leaves < 1) detail::fail_input("a sum cannot have {} leaves; use 1 or more", leaves);
-  static_cast<void>(group.job());  // Throws for a rank that has joined no group.
+  detail::require_member(group);
   const detail::LeafSpan own = detail::owned_leaves(leaves, group.size(), group.rank());
   if (group.channel() && group.size() > 1)
     group.channel()->progress().activity().note_share(own.last - own.first);

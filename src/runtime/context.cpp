@@ -2,6 +2,7 @@
 
 #include <distinit/context.hpp>
 
+#include "collective/channel.hpp"
 #include "collective/job.hpp"
 
 namespace distinit {
@@ -10,9 +11,7 @@ Context::Context(detail::Job& job) noexcept
     : Group(job, job.world, job.ranks.rank, job.ranks.size) {}
 
 // Lets a user's function that takes a `Context` run on a group.
-Context::Context(const Group& group) : Group(group) {
-  static_cast<void>(group.job());  // Throws for no group, whose job the accessors could not read.
-}
+Context::Context(const Group& group) : Group(group) { detail::require_member(group); }
 
 Group Context::world() const noexcept { return Context(job()); }
 
