@@ -4,13 +4,13 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <ctime>
 #include <distinit/distinit.hpp>
 #include <thread>
 
 namespace {
 
 using namespace std::chrono_literals;
-using Clock = std::chrono::steady_clock;
 
 constexpr int held_seconds = 7;
 
@@ -19,8 +19,11 @@ void wait_for_disk() {
   if (sleep(held_seconds) != 0) fmt::print("woken early\n");
 }
 
-void search_in_vain() {
-  for (const auto end = Clock::now() + std::chrono::seconds(held_seconds); Clock::now() < end;) {
+/// The loop stays out of ThreadSanitizer's runtime, from which no stack can be unwound.
+[[gnu::no_sanitize("thread")]] void search_in_vain() {
+  const std::time_t end = std::time(nullptr) + held_seconds + 1;
+  while (std::time(nullptr) < end) {
+    for (volatile int turn = 0; turn < 100'000'000;) turn = turn + 1;
   }
 }
 
