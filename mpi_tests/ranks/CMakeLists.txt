@@ -14,12 +14,7 @@ target_link_libraries(steady_step_test PRIVATE distinit_rank_test_main)
 distinit_add_catch_tests(steady_step_test steady_step_test.cpp ${layouts})
 
 # Two hosts with the same number of ranks end a sum by exchanging their partial sums.
-foreach(file sum overlap groups)
-  foreach(layout 1+1 2+2)
-    distinit_add_test(ranks/${file}:${layout} COMMAND $<TARGET_FILE:launch> ${layout}
-                      $<TARGET_FILE:ranks_tests> [\#${file}_test]~[long]~[.])
-  endforeach()
-endforeach()
+distinit_add_layouts(ranks_tests sum_test.cpp overlap_test.cpp groups_test.cpp LAYOUTS 1+1 2+2)
 
 distinit_add_test(ranks/sum:stages LONG COMMAND $<TARGET_FILE:launch> ${many_hosts}
                                                 $<TARGET_FILE:ranks_tests> [stages])
