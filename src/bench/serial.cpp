@@ -1,5 +1,6 @@
 // Benchmarks of single-threaded work: fingerprints, exact sums and random draws.
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <distinit/distinit.hpp>

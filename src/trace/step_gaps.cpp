@@ -21,6 +21,12 @@ constexpr double sudden_growth = 100;
 constexpr double room_for_weights = 100;
 constexpr double largest_relative_gap = 2;
 
+/// `std::hypot` would need glibc 2.35, which is newer than the wheel's. The squares of doubles
+/// cannot overflow a `long double`.
+double hypotenuse(long double first, long double second) {
+  return static_cast<double>(std::sqrt((first * first) + (second * second)));
+}
+
 bool has_finite_sketch(const TracedTensor& tensor) {
   return std::isfinite(std::accumulate(tensor.sketch.begin(), tensor.sketch.end(), 0.0));
 }
@@ -32,8 +38,8 @@ double norm_of(const TracedTensors& tensors) {
     if (tensor.sketch.empty() || !has_finite_sketch(tensor)) continue;
     double norm_of_sums = 0;
     for (const double sum : std::span(tensor.sketch).subspan(1))
-      norm_of_sums = std::hypot(norm_of_sums, sum);
-    total = std::hypot(total, std::max(tensor.sketch.front(), norm_of_sums));
+      norm_of_sums = hypotenuse(norm_of_sums, sum);
+    total = hypotenuse(total, std::max(tensor.sketch.front(), norm_of_sums));
   }
   return total;
 }
@@ -48,14 +54,14 @@ double distance_of(const TensorPair& pair, double factor = 1) {
   found.resize(expected.size());
   double distance = 0;
   for (std::size_t i = 0; i < expected.size(); ++i)
-    distance = std::hypot(distance, factor * expected[i] - found[i]);
+    distance = hypotenuse(distance, factor * expected[i] - found[i]);
   return std::isnan(distance) ? std::numeric_limits<double>::infinity() : distance;
 }
 
 double distance_of(const TracedTensors& expected, const TracedTensors& found, double factor = 1) {
   double total = 0;
   for (const TensorPair& pair : paired_by_name(expected, found))
-    total = std::hypot(total, distance_of(pair, factor));
+    total = hypotenuse(total, distance_of(pair, factor));
   return total;
 }
 
