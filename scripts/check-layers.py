@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 LIBRARY = (
-    "portable support options facts plan transport collective reduce device cuda random audit"
-    " gradients step watch runtime trace launch report"
+    "portable support options facts plan bootstrap transport collective reduce device cuda random"
+    " audit gradients step watch runtime trace launch report"
 )
 LEVELS = {layer: level for level, layer in enumerate(LIBRARY.split(" "))}
 # The programs share the last level, so that none includes another.

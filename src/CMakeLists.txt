@@ -1,4 +1,4 @@
-set(parts support options facts plan transport collective runtime random reduce audit gradients
+set(parts support options facts plan bootstrap transport collective runtime random reduce audit gradients
           step device watch)
 list(TRANSFORM parts APPEND /*.cpp)
 distinit_glob(sources ${parts})

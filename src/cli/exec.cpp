@@ -62,7 +62,7 @@ Environment prepare_without_mpi(const Invocation& invocation, const Environment&
   detail::set_own_name(fmt::format("rank {} ({})", facts.rank, facts.host));
   detail::set_log_level(*options_of(facts.settings).log_level);
   require_program(invocation.program.front(), inherited);
-  if (!facts.launcher.starts_mpi) {
+  if (!facts.launcher.starts_mpi && !is_torch_launcher(facts.launcher)) {
     if (auto conflict = launcher_conflict(facts.launcher, /*mpi_size=*/1, /*mpi_name=*/""))
       detail::fail_input("{}", *conflict);
   }

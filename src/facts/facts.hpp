@@ -16,7 +16,7 @@ namespace distinit::detail {
 struct LauncherFacts {
   /// Empty without a launcher.
   std::string name{};
-  /// False for a launcher such as torchrun, whose processes form no MPI job.
+  /// False for a launcher such as torchrun, which does not connect its processes for MPI.
   bool starts_mpi = true;
   std::optional<int> rank{};
   std::optional<int> size{};

@@ -15,6 +15,13 @@ namespace distinit::detail {
 /// The innermost launcher whose variables are set.
 [[nodiscard]] LauncherFacts detect_launcher(const Environment& environment);
 
+/// Whether the launcher is torchrun, or another that describes the job only by its variables.
+[[nodiscard]] bool is_torch_launcher(const LauncherFacts& launcher);
+
+/// Whether OMP_NUM_THREADS is 1 only because torchrun or `accelerate launch` has set it. That
+/// depends on the launcher and on the number of ranks, so it must have no effect.
+[[nodiscard]] bool has_launcher_limited_threads(const Environment& environment);
+
 /// `distinit exec` sets this variable for a `dist_init()` in the program that it runs. The note
 /// gives the number of `gpus` that exec chose without starting MPI, or else says that exec has
 /// started and ended MPI. A note is ignored under a nested launcher.

@@ -8,9 +8,10 @@
 #include <string>
 
 #include "facts/files.hpp"
+#include "support/environment.hpp"
 #include "support/text.hpp"
 
-// Reads the state of other processes from /proc, for the commands that supervise a launcher.
+// Reads the state of other processes from /proc, such as a launcher's and its children's.
 
 namespace distinit::detail {
 
@@ -37,6 +38,17 @@ struct ProcessStatus {
 /// 0 if the process has none, or is gone.
 [[nodiscard]] inline pid_t parent_of_process(pid_t process) {
   return status_of_process(process).parent;
+}
+
+/// The variables with which the process was started. Empty if they may not be read.
+[[nodiscard]] inline Environment environment_of_process(pid_t process) {
+  const std::string text = read_system_file("/proc/" + std::to_string(process) + "/environ");
+  Environment environment;
+  for (const std::string_view entry : split(text, '\0')) {
+    const std::size_t equals = entry.find('=');
+    environment.emplace(entry.substr(0, equals), entry.substr(equals + 1));
+  }
+  return environment;
 }
 
 [[nodiscard]] inline std::set<pid_t> children_of_process(pid_t parent) {

@@ -6,6 +6,7 @@
 #include <distinit/collectives.hpp>
 #include <distinit/context.hpp>
 
+#include "bootstrap/socket.hpp"
 #include "collective/job.hpp"
 #include "facts/emulator.hpp"
 #include "facts/gpus.hpp"
@@ -17,6 +18,7 @@
 #include "runtime/rendezvous.hpp"
 #include "runtime/startup.hpp"
 #include "runtime/stop_signals.hpp"
+#include "runtime/teardown.hpp"
 #include "support/fail.hpp"
 #include "transport/mpi.hpp"
 
@@ -68,7 +70,8 @@ void check_signals() {
 
 Context start(const nb::dict& options, const nb::dict& defaults, std::optional<MPI_Fint> comm,
               bool is_worker) {
-  detail::StartRequest request{.sources = sources_of(options), .is_worker = is_worker};
+  detail::StartRequest request{
+      .sources = sources_of(options), .is_worker = is_worker, .check_interrupt = check_signals};
   const Flags default_flags = sources_of(defaults).flags;
   for (const auto& [name, text] : default_flags.entries())
     detail::find_option(name)->field.parse(text, request.sources.defaults);
@@ -195,18 +198,24 @@ void bind_context(nb::module_& module) {
   module.def("context_of", [](const Group& group) { return Context(group.job()); });
   module.def("has_launcher",
              [] { return !detail::detect_launcher(detail::read_environment()).name.empty(); });
+  module.def("has_exec_ended_mpi",
+             [] { return detail::exec_finalized_mpi(detail::read_environment()); });
+  module.def("has_torch_launcher",
+             [] { return is_torch_launcher(detail::detect_launcher(detail::read_environment())); });
   module.attr("UNFINISHED_STATUS") = detail::unfinished_status;
   module.def("set_collective_timeout", set_collective_timeout);
   module.def("planned_variables", planned_variables);
   module.def("portable_variables", portable_variables);
   module.def("make_process_portable", make_process_portable);
   module.def("emulator_command", detail::emulator_command);
+  module.def("is_loopback", detail::is_loopback);
   module.def("find_rendezvous", rendezvous_of, WithoutGil());
   module.def(
       "should_stop",
       [](const Group& group, const std::string& name) { return should_stop(group, name); },
       WithoutGil());
   nb::class_<detail::StopSignals>(module, "StopSignals").def(nb::init<const std::string&, pid_t>());
+  module.def("end_job_at_exit", detail::end_job_at_exit, WithoutGil());
   module.def("finalize", dist_finalize, WithoutGil());
 }
 

@@ -3,6 +3,7 @@
 
 #include "runtime/children.hpp"
 
+#include "facts/launcher.hpp"
 #include "facts/processor.hpp"
 #include "plan/json.hpp"
 #include "support/fail.hpp"
@@ -16,14 +17,20 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankNumbers, rank, size, local_rank, local_si
 
 namespace {
 
-/// The identity under which MPI_Init would register this process with the launcher.
+/// The identity under which this process would join a job. It is empty for a job of its own.
 std::string launcher_identity(const Environment& environment) {
-  std::string identity;
-  for (const char* name : {"PMIX_NAMESPACE", "PMIX_RANK", "PMI_FD", "PMI_PORT", "PMI_ID",
-                           "PMI_RANK", "PMI_SIZE", "PALS_APID", "FLUX_JOB_ID"}) {
-    if (const auto value = variable(environment, name)) identity += *value + ' ';
-  }
-  return identity;
+  const auto joined_values = [&](std::initializer_list<const char*> names) {
+    std::string identity;
+    for (const char* name : names) {
+      if (const auto value = variable(environment, name)) identity += *value + ' ';
+    }
+    return identity;
+  };
+  const LauncherFacts launcher = detect_launcher(environment);
+  if (is_torch_launcher(launcher))
+    return launcher.size > 1 ? joined_values({"RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"}) : "";
+  return joined_values({"PMIX_NAMESPACE", "PMIX_RANK", "PMI_FD", "PMI_PORT", "PMI_ID", "PMI_RANK",
+                        "PMI_SIZE", "PALS_APID", "FLUX_JOB_ID"});
 }
 
 /// Returns a JSON object only if this process descends from a rank.
@@ -38,6 +45,11 @@ bool has_parents_identity(const Json& context) {
 }
 
 }  // namespace
+
+bool is_named_as_torch_rank() {
+  const LauncherFacts launcher = detect_launcher(read_environment());
+  return is_torch_launcher(launcher) && launcher.size > 1;
+}
 
 bool would_pass_for_parent() { return has_parents_identity(read_parent_context()); }
 
@@ -58,6 +70,8 @@ bool start_as_child(bool is_worker, Job& job) {
   if (!context.is_object() || job.connection || is_mpi_running()) return false;
 
   const auto ranks = nlohmann::json(context.at("ranks")).get<RankNumbers>();
+  // A process that was alone may start a job's ranks, as with torch.multiprocessing.spawn.
+  if (ranks.size == 1 && is_named_as_torch_rank()) return false;
   if (!is_worker) {
     if (!has_parents_identity(context)) return false;
     fail_input(

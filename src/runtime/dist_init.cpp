@@ -83,6 +83,12 @@ Context& start_once(const StartRequest& request) {
   InitState& state = immortal<InitState>();
   const std::scoped_lock lock(state.mutex);
   if (state.context) {
+    if (is_child_process() && state.context->size() == 1 && is_named_as_torch_rank()) {
+      fail_input(
+          "RANK and WORLD_SIZE make this process one of several ranks, but distinit has started in "
+          "it already, as a copy of its parent; start distinit only in the function that each rank "
+          "runs, and not at the top of the script");
+    }
     warn_of_other_options(request.sources, state.context->options(), state.first_request);
     if (request.comm && !is_child_process() && *request.comm != the_job().connection->parent()) {
       log(LogLevel::warn,

@@ -1,6 +1,6 @@
 // Ends a start-up that exceeds `init_timeout`, and explains why. MPI is not usable yet, so each
 // waiting rank publishes its arrival and its addresses in the launcher's PMIx store. At the
-// deadline, one rank looks up who is missing and reports it.
+// deadline, one rank looks up who is missing and reports it. Under torchrun, rank 0's server knows.
 
 #include "runtime/init_timeout.hpp"
 
@@ -13,6 +13,7 @@
 #include "collective/stall_detector.hpp"
 #include "facts/network.hpp"
 #include "runtime/pmix_store.hpp"
+#include "runtime/torch_launch.hpp"
 #include "support/helper_thread.hpp"
 #include "support/text.hpp"
 
@@ -119,6 +120,11 @@ bool publish_arrival(DeadlineThread& deadline, Seconds timeout, int rank) {
 std::optional<std::string> find_causes(StartupPhase phase, const LauncherFacts& launcher) {
   if (phase == StartupPhase::gpu_driver)
     return "the driver does not answer. Try nvidia-smi on this host, or set gpus=none";
+  if (const std::optional<TorchArrivals> arrivals = torch_arrivals()) {
+    const std::string causes = likely_causes({.is_known = true, .missing = arrivals->missing});
+    const bool has_other = !arrivals->missing.empty() && !arrivals->other_cause.empty();
+    return has_other ? causes + ". " + arrivals->other_cause : causes;
+  }
   std::future is_reporter = start_detached(claim_report);
   if (is_reporter.wait_for(time_for_pmix) == std::future_status::ready) {
     if (!is_reporter.get()) return std::nullopt;

@@ -17,6 +17,7 @@
 #include "runtime/init_timeout.hpp"
 #include "runtime/portable.hpp"
 #include "runtime/teardown.hpp"
+#include "runtime/torch_launch.hpp"
 #include "support/entropy.hpp"
 #include "support/fail.hpp"
 #include "support/log.hpp"
@@ -37,7 +38,12 @@ void connect(const StartRequest& request, Job& job, InitTimeout& init_timeout) {
     fail_input("dist_init() was given no valid communicator; call MPI_Init and make one first");
   }
   const Clock::time_point start = Clock::now();
-  job.started_mpi = start_mpi();
+  const bool connects_mpi = is_torch_launcher(job.facts.launcher) && !has_mpi_started();
+  if (connects_mpi) {
+    report_uncaught_exceptions();
+    start_mpi_under_torch_launcher(job.facts, request.check_interrupt);
+  }
+  job.started_mpi = connects_mpi || start_mpi();
   if (job.started_mpi) job.mpi_init_time = Clock::now() - start;
 
   init_timeout.enter(StartupPhase::exchange);
@@ -102,6 +108,10 @@ RankFacts collect_facts(const OptionSources& sources, const Environment& environ
                   .launcher = detect_launcher(environment),
                   .cpu = read_cpu_facts(environment),
                   .tie_breaker = static_cast<std::uint32_t>(random_bits())};
+  if (has_launcher_limited_threads(environment)) facts.cpu.omp_num_threads.reset();
+  // A script for such a launcher finds its GPU by LOCAL_RANK, so it must see the host's others too.
+  if (is_torch_launcher(facts.launcher) && facts.launcher.size > 1)
+    facts.settings.emplace("gpu_visibility", Setting{"select", Origin::program_default});
   const Options options = options_of(facts.settings);
   // If gpus=none is only this rank's default, rank 0's value may still override it.
   const bool may_get_gpu =

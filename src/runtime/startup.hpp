@@ -18,6 +18,8 @@ struct StartRequest {
   /// Whether this process runs its parent's program, as a data loader's worker does. If the parent
   /// is a rank, the worker gets a copy of that rank's context.
   bool is_worker = false;
+  /// Is called now and then while the rank waits for others under torchrun, and may throw.
+  void (*check_interrupt)() = [] {};
 };
 
 /// A process has one job, which `dist_init()` starts.

@@ -17,6 +17,7 @@
 #include "runtime/deadline.hpp"
 #include "runtime/startup.hpp"
 #include "runtime/stop_signals.hpp"
+#include "runtime/torch_launch.hpp"
 #include "support/fail.hpp"
 #include "support/helper_thread.hpp"
 #include "support/log.hpp"
@@ -60,6 +61,7 @@ bool leave_job(const ExitInfo& exit) {
   std::fflush(nullptr);
   if (InMpiCall::is_marked) limit_wait_for_interrupted_mpi(exit.reason);
   const bool together = the_job().leave(exit);
+  leave_torch_launch(together);
   if (!together) {
     // The launcher kills all ranks when the first ends. Let the message reach it, and the other
     // ranks see the fault.
@@ -96,11 +98,16 @@ void leave_at_exit(int status, void* /*unused*/) {
              .is_clean = status == 0 || status == unfinished_status});
 }
 
+/// mpirun fails if any rank does, but each of torchrun's agents sees only its own host's ranks.
+bool must_exit_with_failure() {
+  const bool has_job_failed = the_job().has_ended_in_failure || !has_left_together;
+  return the_job().has_teardown_failed || (is_torch_launch() && has_job_failed);
+}
+
 void on_process_exit(int status, void* /*unused*/) {
-  leave_at_exit(status, nullptr);
-  finalize_own_mpi();
   // glibc lets an exit handler call exit again: the remaining handlers run, with the new status.
-  if (status == 0 && is_in_job() && the_job().has_teardown_failed) std::exit(1);
+  if (const int final_status = end_job_at_exit(status); final_status != status)
+    std::exit(final_status);
 }
 
 void on_mpi_finalize() {
@@ -133,7 +140,7 @@ void give_up(const std::exception& error, std::string_view prefix) {
 [[noreturn]] void on_terminate() {
   int status = 0;
   try {
-    if (is_in_job() && std::current_exception()) throw;
+    if (!is_child_process() && std::current_exception()) throw;
   } catch (const std::exception& error) {
     give_up(error, dynamic_cast<const Error*>(&error) != nullptr ? "" : "uncaught exception: ");
     status = exit_status_for(error);
@@ -157,11 +164,22 @@ void give_up(const std::exception& error, std::string_view prefix) {
 
 }  // namespace
 
+int end_job_at_exit(int status) {
+  leave_at_exit(status, nullptr);
+  finalize_own_mpi();
+  return status == 0 && is_in_job() && must_exit_with_failure() ? 1 : status;
+}
+
+void report_uncaught_exceptions() {
+  if (earlier_terminate_handler == nullptr)
+    earlier_terminate_handler = std::set_terminate(on_terminate);
+}
+
 void arrange_teardown() {
   has_joined = true;
   install_fork_handler();
   on_exit(on_process_exit, nullptr);
-  earlier_terminate_handler = std::set_terminate(on_terminate);
+  report_uncaught_exceptions();
   before_mpi_finalize(on_mpi_finalize);
   the_job().tear_down_before_libraries = [] { on_exit(leave_at_exit, nullptr); };
 }

@@ -96,6 +96,14 @@ std::string mpi_name() {
   return name;
 }
 
+bool has_mpich_abi() {
+#ifdef MPICH_VERSION
+  return true;
+#else
+  return false;
+#endif
+}
+
 std::string mpi_error_text(int code) {
   std::array<char, MPI_MAX_ERROR_STRING + 1> text{};
   int length = 0;

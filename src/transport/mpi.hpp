@@ -42,6 +42,9 @@ void remove_mpi_segments();
 /// The same with single blanks, such as "Open MPI v4.1.4".
 [[nodiscard]] std::string mpi_name();
 
+/// Whether the library is MPICH or is derived from it, as Intel MPI and MVAPICH are.
+[[nodiscard]] bool has_mpich_abi();
+
 [[nodiscard]] std::string mpi_error_text(int code);
 [[nodiscard]] int largest_mpi_tag();
 

@@ -43,6 +43,15 @@ bool mentions(const CommandWords& pattern, std::string_view placeholder) {
   });
 }
 
+/// torchrun and its kin take the next word for a Python script, unless this flag is given.
+void run_as_program(CommandWords& launcher) {
+  constexpr auto run_scripts = std::to_array<std::string_view>({"torchrun", "accelerate"});
+  if ((has_program(launcher, run_scripts) || mentions(launcher, "torch.distributed.")) &&
+      !mentions(launcher, "--no_python") && !mentions(launcher, "--no-python")) {
+    launcher.emplace_back("--no_python");
+  }
+}
+
 /// The first of the `hosts`, each with the number of ranks that `layout` gives it.
 std::vector<HostSlots> hosts_for(std::span<const HostSlots> hosts, const Layout& layout) {
   std::vector<HostSlots> used;
@@ -112,6 +121,7 @@ ChildCommand Launcher::command(const Layout& layout, const CommandWords& program
   CommandWords words;
   if (!pattern.empty()) {
     words = filled_pattern(pattern, hosts, layout);
+    run_as_program(words);
   } else if (simulates(layout)) {
     std::erase_if(environment, [](const auto& entry) {
       return std::ranges::any_of(cluster_variables, [&](std::string_view start) {
@@ -141,13 +151,9 @@ ChildCommand Launcher::torch_command(const Layout& layout, const CommandWords& e
                    variables, environment);
   }
   CommandWords words = filled_pattern(pattern, hosts, layout);
-  // Without --no_python, these launchers would take the word "python" for the script's name.
-  constexpr auto run_scripts = std::to_array<std::string_view>({"torchrun", "accelerate"});
-  if ((has_program(words, run_scripts) || mentions(words, "torch.distributed.")) &&
-      (!emulator.empty() ||
-       std::filesystem::path(program.front()).filename().string().starts_with("python")) &&
-      !mentions(words, "--no_python") && !mentions(words, "--no-python")) {
-    words.emplace_back("--no_python");
+  if (!emulator.empty() ||
+      std::filesystem::path(program.front()).filename().string().starts_with("python")) {
+    run_as_program(words);
   }
   std::ranges::move(in_emulator(emulator, program, environment), std::back_inserter(words));
   for (const auto& [name, value] : variables) environment[name] = value;

@@ -30,13 +30,7 @@ int count_from(const Environment& environment, std::string_view name) {
 int ceil_div(int count, int parts) { return count / parts + (count % parts > 0 ? 1 : 0); }
 
 detail::LauncherFacts launcher_of_process(pid_t process) {
-  const std::string text = detail::read_system_file(fmt::format("/proc/{}/environ", process));
-  Environment environment;
-  for (const std::string_view entry : detail::split(text, '\0')) {
-    const std::size_t equals = entry.find('=');
-    environment.emplace(entry.substr(0, equals), entry.substr(equals + 1));
-  }
-  return detail::detect_launcher(environment);
+  return detail::detect_launcher(detail::environment_of_process(process));
 }
 
 std::optional<int> ranks_on_own_host(const detail::LauncherFacts& launcher,

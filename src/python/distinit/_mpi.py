@@ -7,6 +7,7 @@ This runs before any C++, so it has its own tables of launchers.
 
 import contextlib
 import ctypes
+import itertools
 import os
 import re
 import shutil
@@ -57,10 +58,15 @@ class Library(NamedTuple):
 def _load() -> Library:
     launch = next((name for name in _LAUNCH_VARIABLES if name in os.environ), None)
     abis = _LAUNCH_VARIABLES[launch] if launch else tuple(_LIBRARIES)
-    library = _in_use() or _named_by_user() or next(_search(abis, bool(launch)), None)
+    found = _search(abis, bool(launch))
+    remedy = "Load the module of the MPI that launched this job" if launch else _INSTALL
+    # Only MPICH can start under torchrun. With another MPI, it is `init()` that says so.
+    if "TORCHELASTIC_RUN_ID" in os.environ or ("WORLD_SIZE" in os.environ and not launch):
+        found = itertools.chain(_search(("mpich",), is_launched=False), found)
+        abis, remedy = ("mpich",), "Install it with pip install 'distinit[mpich]'"
+    library = _in_use() or _named_by_user() or next(found, None)
     if library is None:
         names = " or ".join(name for abi in abis for name in _LIBRARIES[abi])
-        remedy = "Load the module of the MPI that launched this job" if launch else _INSTALL
         raise ImportError(
             f"distinit needs an MPI library, and found no {names}. {remedy}, or set"
             " DISTINIT_LIBMPI to the library's path"

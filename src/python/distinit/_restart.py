@@ -57,6 +57,7 @@ def _reason_not_to_restart() -> str | None:
     threads = [thread for thread in threading.enumerate() if not thread.daemon]
     reasons = {
         "MPI was running already": _core.has_mpi_started(),
+        "torch.distributed was running already": _has_process_group(),
         "it is interactive": is_interactive(),
         "it runs under a test runner, debugger or profiler": _is_under_a_runner(),
         "other threads run": threads != [threading.current_thread()],
@@ -66,6 +67,12 @@ def _reason_not_to_restart() -> str | None:
         "the script may have read its standard input": _mentions_standard_input(),
     }
     return next((reason for reason, applies in reasons.items() if applies), None)
+
+
+def _has_process_group() -> bool:
+    """The other ranks would not expect this one at a second rendezvous."""
+    is_initialized = getattr(sys.modules.get("torch.distributed"), "is_initialized", None)
+    return is_initialized is not None and is_initialized()
 
 
 def _main_module_name() -> str:

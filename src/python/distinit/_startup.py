@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Literal, TypedDict
 from distinit import _core, _frameworks, _hash_seed, _log, _portable, _restart
 from distinit._core import Context
 from distinit._errors import FailureReporter, bad_input, printable
+from distinit._patching import wrap
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -88,15 +89,15 @@ def init_unless_done(options: Options) -> Context:
 
 
 def prepare_for_adapter() -> None:
-    """Restarts Python if the hash seed is random. An adapter calls this as it is imported.
+    """Restarts Python if `deterministic` needs that. An adapter calls this as it is imported.
 
     The import is near the top of a script, while the adapter's `init` is too late for a restart.
     """
-    if _context is not None or _has_parent() or _is_importing_for_a_worker():
+    if _context is not None or has_parent() or _is_importing_for_a_worker():
         return
     # The adapters turn `deterministic` on, unless its variable says otherwise.
     if not os.environ.get("DISTINIT_DETERMINISTIC") or _core.asks_for("deterministic", {}):
-        _restart.restart_if_safe(_hash_seed.variables_for_restart())
+        _restart.restart_if_safe(_variables_for_determinism())
 
 
 def init_for_script(comm: "Intracomm | None" = None, **options: "Unpack[Options]") -> Context:
@@ -125,7 +126,7 @@ def _start(
         reporter = _install_message_hooks()
         is_importing = _is_importing_for_a_worker()
         # Without a launcher, a worker that brings options is a job of its own, as in a sweep.
-        is_worker = is_importing or (_has_parent() and (not texts or _core.would_pass_for_parent()))
+        is_worker = is_importing or (has_parent() and (not texts or _core.would_pass_for_parent()))
         _portable.note_imports()
         if may_restart and _context is None and not is_worker:
             _restart.restart_if_safe(_variables_for_restart(texts))
@@ -138,6 +139,7 @@ def _start(
             os.environb.update(_core.planned_variables(dist))
             if not is_child:
                 _core.offer_python_frames()
+                _leave_job_before_fork_ends(dist)
             if may_restart and dist.deterministic and not is_child:
                 _hash_seed.warn_if_random(dist)
         # A worker that is running its task has been seeded by its loader.
@@ -148,10 +150,20 @@ def _start(
 
 
 def _variables_for_restart(texts: dict[str, bytes]) -> dict[bytes, bytes]:
-    variables = _hash_seed.variables_for_restart() if _core.asks_for("deterministic", texts) else {}
-    return variables | (
-        _portable.variables_for_restart() if _core.asks_for("portable", texts) else {}
-    )
+    variables = _variables_for_determinism() if _core.asks_for("deterministic", texts) else {}
+    if _core.asks_for("portable", texts):
+        variables.update(_portable.variables_for_restart())
+    return variables
+
+
+def _variables_for_determinism() -> dict[bytes, bytes]:
+    variables = _hash_seed.variables_for_restart()
+    # PyTorch starts with one thread under mpirun, and under torchrun if a host has several ranks.
+    # The lines above `init()` must compute the same bits on a rank that has its host to itself.
+    threads = b"OMP_NUM_THREADS"
+    if _core.has_torch_launcher() and threads not in _restart.first_environment() | os.environb:
+        variables[threads] = b"1"
+    return variables
 
 
 def limit_of(dist: Context, option: str) -> float:
@@ -190,7 +202,15 @@ def _install_message_hooks() -> FailureReporter:
     return reporter
 
 
-def _has_parent() -> bool:
+def _leave_job_before_fork_ends(dist: Context) -> None:
+    """`multiprocessing` ends a forked process with `os._exit`, which skips the C exit handlers."""
+    if dist.size == 1 or not has_parent():
+        return
+    if sys.modules["multiprocessing"].get_start_method(allow_none=True) != "spawn":
+        wrap(os, "_exit", lambda stock_exit, status: stock_exit(_core.end_job_at_exit(status)))
+
+
+def has_parent() -> bool:
     multiprocessing = sys.modules.get("multiprocessing")
     return multiprocessing is not None and multiprocessing.parent_process() is not None
 

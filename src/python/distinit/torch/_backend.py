@@ -53,7 +53,7 @@ def _create(request: Any, _options: object) -> "Backend":
     if max(ranks) >= dist.size or ranks[request.group_rank] != dist.rank:
         raise bad_input(
             f"PyTorch takes this for rank {ranks[request.group_rank]}, but it is {dist.rank} of"
-            f" {dist.size} in MPI; start the script with mpirun or srun, and not with torchrun"
+            f" {dist.size} in MPI; leave the ranks to the launcher"
         )
     _startup.honour_timeout(dist, request.timeout, may_shorten=False)
     _async_save.separate_saves_on(Backend)

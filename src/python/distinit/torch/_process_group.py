@@ -1,4 +1,7 @@
-"""Starts `torch.distributed` in an MPI job, where no torchrun has set up its rendezvous."""
+"""Starts `torch.distributed` with the job's ranks, on a store of its own.
+
+Under torchrun, the agent's store would do too, but it keeps the keys of a failed attempt.
+"""
 
 import inspect
 import os
@@ -12,7 +15,7 @@ import torch.distributed
 
 from distinit import _startup
 from distinit._collectives import broadcast_object, on_rank_zero
-from distinit._core import Context, find_rendezvous
+from distinit._core import Context, find_rendezvous, has_launcher, is_loopback
 from distinit._errors import bad_input
 from distinit._sums import exact_sum
 from distinit.torch import _backend
@@ -64,6 +67,10 @@ def start_on_backend(start: Callable[..., None], call: inspect.BoundArguments) -
     given: dict[str, Any] = call.arguments
     if torch.distributed.is_initialized():
         return start(*call.args, **call.kwargs)
+    # A process of `torch.multiprocessing.spawn` often has only these arguments to tell its place.
+    is_told_its_place = given.get("rank", -1) >= 0 and given.get("world_size", -1) > 1
+    if is_told_its_place and (_startup.has_parent() or not has_launcher()):
+        os.environ.update(RANK=str(given["rank"]), WORLD_SIZE=str(given["world_size"]))
     dist = _startup.init_for_script(collective_timeout=given.get("timeout"))
     for name, variable, in_mpi in (
         ("rank", "RANK", dist.rank),
@@ -73,8 +80,8 @@ def start_on_backend(start: Callable[..., None], call: inspect.BoundArguments) -
         asked = (os.environ.get(variable) or in_mpi) if asked == -1 else asked
         if str(asked) != str(in_mpi):
             raise bad_input(
-                f"init_process_group: the {name} is given as {asked}, but is {in_mpi} in MPI; start"
-                " the script with mpirun or srun, and not with torchrun or multiprocessing"
+                f"init_process_group: the {name} is given as {asked}, but is {in_mpi} in MPI; leave"
+                f" it to the launcher, or set {variable} before distinit starts"
             )
         given[name] = in_mpi
         os.environ[variable] = str(in_mpi)
@@ -91,7 +98,10 @@ def _make_store(dist: Context) -> "torch.distributed.Store":
     on_rank_zero(dist, lambda: listeners.append(_listen(dist)), name="init_process_group")
 
     address, interface, has_usable_name = find_rendezvous(dist)
-    host = os.environ.get("MASTER_ADDR") or (dist.host if has_usable_name else address)
+    host = os.environ.get("MASTER_ADDR", "")
+    # On rank 0's host alone, torchrun may have been given that host's loopback address.
+    if not host or is_loopback(host):
+        host = dist.host if has_usable_name else address
     if interface:
         os.environ["GLOO_SOCKET_IFNAME"] = interface
     if dist.node_count == 1:

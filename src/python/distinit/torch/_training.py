@@ -62,7 +62,8 @@ def start(seed: int | None, timeout: timedelta | None, *, wants_tf32: bool = Fal
     if (rank, size) != (dist.rank, dist.size):
         raise bad_input(
             f"torch.distributed has this process as rank {rank} of {size}, and MPI as"
-            f" rank {dist.rank} of {dist.size}; start the job with mpirun or srun"
+            f" rank {dist.rank} of {dist.size}; leave the ranks to the launcher, or set RANK and"
+            " WORLD_SIZE before distinit starts"
         )
     return dist
 

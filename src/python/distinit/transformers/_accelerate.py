@@ -6,7 +6,6 @@ the number of ranks. It still knows its rank, so that only one rank saves and lo
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -16,25 +15,28 @@ from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType, operations, parse_flag_from_env
 from transformers import TrainingArguments
 
-from distinit._core import Context
+from distinit._core import Context, has_exec_ended_mpi
 from distinit._patching import replaced, require_attributes, wrap
 from distinit.torch._rank import device
 from distinit.torch._training import start, unsupported
 
 
 def take_over_device_setup() -> None:
-    """Makes `TrainingArguments` start distinit. They would otherwise take GPU 0 or start Gloo."""
+    """Makes `TrainingArguments` start distinit. They would otherwise take GPU 0 or start Gloo.
+
+    Only the stock Trainer can run under `distinit exec --torch`, so they are left alone there.
+    """
     require_attributes(TrainingArguments, "_setup_devices")
     stock_set_up = TrainingArguments._setup_devices.func
 
     def post_init(stock_post_init: Callable[..., None], args: TrainingArguments) -> None:
         # Checking bf16 starts CUDA, after which a rank can no longer be given its own GPU.
-        if not _is_under_torchrun():
+        if not has_exec_ended_mpi():
             _start_for(args)
         stock_post_init(args)
 
     def set_up(args: TrainingArguments) -> torch.device:
-        if _is_under_torchrun():
+        if has_exec_ended_mpi():
             return stock_set_up(args)
         join_job(args)
         return args.device
@@ -73,11 +75,6 @@ def _start_for(args: TrainingArguments) -> Context:
     # Transformers turns TF32 on for a compiled model.
     wants_tf32 = compiles if args.tf32 is None else args.tf32
     return start(args.seed, args.ddp_timeout_delta, wants_tf32=bool(wants_tf32))
-
-
-def _is_under_torchrun() -> bool:
-    """Only the stock Trainer can run under torchrun, so the arguments are left alone there."""
-    return "LOCAL_RANK" in os.environ
 
 
 def plain_loader(loader: Any) -> Any:
