@@ -9,7 +9,7 @@ endif()
 
 target_sources(fuzz_parsers PRIVATE replay.cpp)
 target_link_libraries(fuzz_parsers PRIVATE distinit_test_support)
-foreach(target options devices slurm cgroup trace checkpoint)
+foreach(target options devices slurm cgroup trace checkpoint pmi)
   distinit_add_test(fuzz/${target} COMMAND env FUZZ_TARGET=${target} $<TARGET_FILE:fuzz_parsers>
                     ${CMAKE_CURRENT_SOURCE_DIR}/corpus/${target})
 endforeach()

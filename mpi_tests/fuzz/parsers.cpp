@@ -8,6 +8,7 @@
 #include <set>
 #include <sstream>
 
+#include "bootstrap/pmi_server.hpp"
 #include "facts/cgroup.hpp"
 #include "facts/launcher.hpp"
 #include "options/table.hpp"
@@ -102,16 +103,41 @@ void fuzz_checkpoint(std::string_view input) {
   }
 }
 
+/// The first byte of each part chooses one of four clients of a job of two, which sends the rest.
+/// Only client 3 needs a key. Parts are separated by '|'.
+void fuzz_pmi(std::string_view input) {
+  PmiServer server(2, "job");
+  std::map<PmiServer::Client, LineBuffer> streams;
+  for (const std::string_view part : split(input, '|')) {
+    if (part.empty()) continue;
+    const PmiServer::Client client = part.front() & 3;
+    if (!streams.contains(client)) server.connect(client, client == 3 ? "key" : "");
+    LineBuffer& stream = streams[client];
+    stream.append(part.substr(1));
+    bool is_kept = true;
+    while (const auto line = is_kept ? stream.take_line() : std::nullopt)
+      is_kept = server.receive(client, *line);
+    server.announce_missing();
+    for (const auto& [receiver, line] : server.take_replies()) {
+      expect(streams.contains(receiver) && line.find('\n') == std::string::npos);
+      expect(PmiMessage::parse(line).has_value());
+    }
+    if (is_kept && !stream.has_overflowed()) continue;
+    server.disconnect(client);
+    streams.erase(client);
+  }
+}
+
 }  // namespace
 
 // NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's name.
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   using Targets = std::map<std::string_view, void (*)(std::string_view)>;
   static const char* const name = std::getenv("FUZZ_TARGET");
-  static const auto target =
-      Targets{{"options", fuzz_options}, {"devices", fuzz_devices}, {"slurm", fuzz_slurm},
-              {"cgroup", fuzz_cgroup},   {"trace", fuzz_trace},     {"checkpoint", fuzz_checkpoint}}
-          .at(name != nullptr ? name : "");
+  static const auto target = Targets{
+      {"options", fuzz_options}, {"devices", fuzz_devices}, {"slurm", fuzz_slurm},
+      {"cgroup", fuzz_cgroup},   {"trace", fuzz_trace},     {"checkpoint", fuzz_checkpoint},
+      {"pmi", fuzz_pmi}}.at(name != nullptr ? name : "");
   try {
     target({reinterpret_cast<const char*>(data), size});
   } catch (const Error& refusal) {

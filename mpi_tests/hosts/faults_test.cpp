@@ -3,19 +3,12 @@
 #include <future>
 #include <thread>
 
+#include "hosts/fault_table.hpp"
 #include "support/rank_lines.hpp"
 #include "support/scratch.hpp"
 
 namespace distinit::test {
 namespace {
-
-constexpr int timeout_seconds = 4;
-
-struct FaultCase {
-  std::string fault;
-  std::string layout;
-  int victim;
-};
 
 /// Runs programs/faults.cpp on simulated hosts, so that even one host has a /dev/shm of its own.
 Outcome run_faults(std::string layout, const Words& arguments, const Words& wrapper = {},
@@ -30,42 +23,9 @@ Outcome run_faults(std::string layout, const Words& arguments, const Words& wrap
              std::chrono::seconds(120));
 }
 
-bool is_before_start(const std::string& fault) {
-  return fault.starts_with("exit") || fault == "sleep";
-}
-
 Outcome run_case(const FaultCase& test) {
-  const char* const deadline =
-      is_before_start(test.fault) ? "--init-timeout" : "--collective-timeout";
-  // The faults that must end the job at once get no deadline to help them.
-  const bool needs_deadline =
-      is_before_start(test.fault) || test.fault == "sigstop" || test.fault == "cut-off";
-  return run_faults(test.layout,
-                    {test.fault, std::to_string(test.victim), deadline,
-                     std::to_string(needs_deadline ? timeout_seconds : 0)},
-                    {}, {test.fault == "cut-off" ? "PATIENCE=1" : "PATIENCE=20"});
-}
-
-/// What the first error must say.
-std::vector<std::string> expected_words(const FaultCase& test) {
-  const std::string rank =
-      fmt::format("rank {} (node{})", test.victim, test.layout == "6" || test.victim < 3 ? 0 : 2);
-  if (is_before_start(test.fault) && !is_open_mpi()) return {"in MPI_Init", "cannot tell"};
-  if (is_before_start(test.fault))
-    return {"in MPI_Init", fmt::format("rank {} never reached dist_init()", test.victim)};
-  if (test.fault.starts_with("throw"))
-    return {"error: " + rank + ": uncaught exception: out of data"};
-  if (test.fault == "return")
-    return {"error: " + rank + ": exited with status 0", "waiting in allreduce_sum"};
-  if (test.fault == "skip")
-    return {"different calls", rank + ": allreduce_sum of 4 float32 at faults.cpp:"};
-  if (test.fault == "unequal-sizes")
-    return {rank + ": allreduce_sum of 3 float32", "allreduce_sum of 4 float32"};
-  if (test.fault == "cut-off")
-    return {"timed out", test.victim == 0 ? "for ranks 0-2 (node0)." : "for ranks 4-5 (node2)."};
-  // MPI may see the death first.
-  if (test.fault == "sigkill") return {rank};
-  return {"timed out", "for " + rank};
+  return run_faults(test.layout, arguments_for(test), {},
+                    {test.fault == "cut-off" ? "PATIENCE=1" : "PATIENCE=20"});
 }
 
 /// The launcher may see a death before we do, and names the rank in its own words.
@@ -82,7 +42,7 @@ void check_case(const FaultCase& test, const Outcome& job) {
   INFO(test.fault << " on rank " << test.victim << " of " << test.layout << ": " << job);
   CHECK(!job.timed_out);
   CHECK(job.status != 0);
-  CHECK(std::stoi(column(job, "lived")) <= timeout_seconds + 10);
+  CHECK(std::stoi(column(job, "lived")) <= fault_timeout_seconds + 10);
   CHECK(occurrences(job.out, "wrong value") + occurrences(job.out, "trained") == 0);
   if (test.fault != "cut-off") CHECK(column(job, "outlived").empty());
   // MPICH's launcher leaves MPICH's memory on a host whose ranks it has killed.
@@ -96,28 +56,19 @@ void check_case(const FaultCase& test, const Outcome& job) {
   // Before MPI runs, ranks learn of each other's reports only through Open MPI's launcher.
   const std::size_t errors = occurrences(job.err, "distinit: error");
   REQUIRE((errors == 1 || (errors > 1 && is_before_start(test.fault) && !is_open_mpi())));
-  for (const std::string& words : expected_words(test))
+  const bool cannot_tell = is_before_start(test.fault) && !is_open_mpi();
+  for (const std::string& words :
+       cannot_tell ? Words{"in MPI_Init", "cannot tell"} : expected_words(test))
     CHECK_THAT(job.err.substr(job.err.find("distinit: error")), contains(words));
 }
 
-/// The jobs mostly sleep, so some run side by side.
 void check_cases(std::vector<FaultCase> cases) {
   for (FaultCase& test : cases) {
     // MPICH's launcher lets other hosts' ranks work on until their next call.
     if (test.fault == "throw-while-others-work" && !is_open_mpi()) test.layout = "6";
   }
-  skip_without_hosts();
-  constexpr std::size_t side_by_side = 3;
-  std::vector<std::future<Outcome>> jobs(cases.size());
-  for (std::size_t i = 0; i < cases.size() + side_by_side; ++i) {
-    if (i >= side_by_side) check_case(cases[i - side_by_side], jobs[i - side_by_side].get());
-    if (i < cases.size()) jobs[i] = std::async(std::launch::async, run_case, cases[i]);
-  }
+  run_side_by_side(cases, run_case, check_case);
 }
-
-const Words all_faults{"exit-0", "exit-1",  "sleep",   "throw", "throw-while-others-work",
-                       "return", "sigkill", "sigstop", "skip",  "unequal-sizes",
-                       "cut-off"};
 
 TEST_CASE("each fault ends the job and names the rank") {
   std::vector<FaultCase> cases;
@@ -127,16 +78,7 @@ TEST_CASE("each fault ends the job and names the rank") {
   check_cases(cases);
 }
 
-TEST_CASE("the whole table of faults", "[long]") {
-  std::vector<FaultCase> cases;
-  for (const std::string& fault : all_faults) {
-    for (const int victim : {0, 4}) {
-      if (fault != "cut-off") cases.push_back({fault, "6", victim});
-      cases.push_back({fault, "3+1+2", victim});
-    }
-  }
-  check_cases(cases);
-}
+TEST_CASE("the whole table of faults", "[long]") { check_cases(whole_fault_table()); }
 
 TEST_CASE("an address that every host has is named, with the setting that avoids it") {
   if (!is_open_mpi()) skip("the setting is Open MPI's");

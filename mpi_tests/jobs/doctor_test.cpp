@@ -64,10 +64,9 @@ TEST_CASE("doctor finds busy, shared and hidden GPUs, and too many threads") {
 }
 
 TEST_CASE("to doctor the wrong launcher is a finding, but a bad option is an error") {
-  const Outcome report =
-      run_doctor({}, {"--json"}, {"TORCHELASTIC_RUN_ID=x", "RANK=0", "WORLD_SIZE=4"});
+  const Outcome report = run_doctor({}, {"--json"}, {"HOROVOD_RANK=0", "HOROVOD_SIZE=4"});
   CHECK_THAT(report.out, contains(R"("check": "wrong-launcher")"));
-  CHECK_THAT(report.out, contains("torchrun started 4 tasks"));
+  CHECK_THAT(report.out, contains("horovodrun with Gloo started 4 tasks"));
   CHECK_THAT(report.out, contains("use mpirun"));
   run_distinit({}, {"doctor", "--gpus=many"}, {}, 2);
 }

@@ -104,6 +104,27 @@ TEST_CASE("another MPI's launcher is an error") {
              contains("4 tasks") && contains("size 1") && contains("another MPI"));
 }
 
+TEST_CASE("under torchrun, Open MPI runs one rank, and says what to install for more") {
+  const Words torchrun{"TORCHELASTIC_RUN_ID=x", "RANK=0"};
+  CHECK(column(run_startup({}, {}, torchrun + Words{"WORLD_SIZE=1"}), "local") == "0/1");
+  CHECK(column(run_startup({}, {}, {"RANK=-1", "WORLD_SIZE=1"}), "local") == "0/1");
+  // The inner launcher counts. The shell starts a worker, as torchrun's agent does.
+  const Words agent{"sh", "-c", R"(TORCHELASTIC_RUN_ID=x RANK=0 WORLD_SIZE=1 "$@"; exit $?)", "sh"};
+  CHECK(column(run_startup(mpirun("2") + agent, {}), "local") == "0/1 0/1");
+  CHECK(column(run_startup(agent + mpirun("2"), {}), "local") == "0/2 1/2");
+  if (!is_open_mpi()) return;
+  CHECK_THAT(run_startup({}, {}, torchrun + Words{"WORLD_SIZE=3"}, 2).err,
+             contains("torchrun started 3 ranks") && contains("pip install 'distinit[mpich]'"));
+}
+
+TEST_CASE("OMP_NUM_THREADS limits the threads if torchrun has inherited it, and not if it set it") {
+  const Words agent{"sh", "-c",
+                    R"(TORCHELASTIC_RUN_ID=x RANK=0 WORLD_SIZE=1 OMP_NUM_THREADS=1 "$@"; exit $?)",
+                    "sh"};
+  CHECK(column(run_startup(agent, {}), "intra") == column(run_startup({}, {}), "intra"));
+  CHECK(column(run_startup(agent, {}, {"OMP_NUM_THREADS=1"}), "intra") == "1");
+}
+
 TEST_CASE("0 is an ordinary seed") {
   const Outcome job = run_startup(mpirun("2"), {"--seed", "0"});
   CHECK(column(job, "seed") == "0 1");

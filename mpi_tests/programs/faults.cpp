@@ -54,7 +54,7 @@ int train(const distinit::Context& dist, std::string_view fault, std::string_vie
   }
   if (fault == "evaluate") std::this_thread::sleep_for(7s);
   if (dist.rank() == 0) fmt::print("trained\n");
-  return 0;
+  return fault == "fail-at-exit" ? 3 : 0;
 }
 
 }  // namespace

@@ -37,10 +37,12 @@ float sum_of_ones(const Context& dist) {
 void plain(const distinit::Flags& flags) {
   const Context& dist = dist_init(flags, {});
   show(fmt::format(
-      "rank={} local={}/{} node={}/{} cross={}/{} host={} master={} seed={} visible={} warnings={}",
+      "rank={} local={}/{} node={}/{} cross={}/{} host={} master={} seed={} visible={} "
+      "warnings={} ordinal={} intra={}",
       dist.rank(), dist.local_rank(), dist.local_size(), dist.node_rank(), dist.node_count(),
       dist.cross_rank(), dist.cross_size(), dist.host(), dist.master_seed(), dist.seed(),
-      variable_or_unset("CUDA_VISIBLE_DEVICES"), dist.warnings().size()));
+      variable_or_unset("CUDA_VISIBLE_DEVICES"), dist.warnings().size(),
+      dist.gpus().empty() ? -1 : dist.gpus().front().ordinal, dist.intra_op_threads()));
 }
 
 void catches(const distinit::Flags& flags) {

@@ -32,3 +32,5 @@ endfunction()
 add_python_tests(test_*.py ${Python_EXECUTABLE})
 add_python_tests(frameworks/test_*.py ${PROJECT_SOURCE_DIR}/build/python/bin/python)
 add_python_tests(long/test_*.py ${PROJECT_SOURCE_DIR}/build/python/bin/python LONG)
+# Both make the wheel in one folder.
+set_tests_properties(python/wheel python/wheel_under_torchrun PROPERTIES RESOURCE_LOCK wheel)

@@ -39,7 +39,7 @@ if {tries_cases}:
         except Exception as error:
             result[name] = f"{{type(error).__name__}}: {{error}}"
 import json, os
-rank = os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ.get("PMI_RANK") or 0
+rank = next(filter(None, map(os.getenv, ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "RANK"])), 0)
 with open(f"{folder}/{{rank}}.json", "w") as file:
     json.dump(result, file)
 """
@@ -70,7 +70,7 @@ def launch_command(layout, *command, **options):
     """A layout of None is no launcher."""
     launcher = [] if layout is None else [BUILD / "mpi_tests/bin/launch", str(layout)]
     # Simulated hosts have a network of their own.
-    unset = dict.fromkeys(LOOPBACK if "+" in str(layout) else [])
+    unset = dict.fromkeys(LOOPBACK if {"+", "@"} & set(str(layout)) else [])
     return run_command([*launcher, *command], variables=unset, **options)
 
 
@@ -132,6 +132,15 @@ def dist():
     import distinit
 
     return distinit.init(seed=42, gpus="none")
+
+
+@pytest.fixture(scope="session")
+def on_mpich():
+    """The variables that select the package's build for MPICH, which torchrun needs."""
+    package = Path(__file__).parents[2] / "build/mpich/python"
+    if not any(package.glob("distinit/_core.*.so")):
+        pytest.skip(f"{package} is missing; scripts/test builds it")
+    return {"PYTHONPATH": package}
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <filesystem>
 
 namespace distinit::test {
 namespace {
@@ -37,6 +38,14 @@ Words mpirun(std::string_view layout) {
   return words + (is_open_mpi() ? Words{"--map-by", "node"} : Words{"-ppn", "1"});
 }
 
+Words torch_launcher(std::string layout, std::string_view kind) {
+  skip_without_hosts();
+  std::ranges::replace(layout, '+', ',');
+  return {"env", fmt::format("TORCH_LAUNCH={}", kind),
+          "MPIRUN=" + source_path("mpi_tests/support/torch-launcher"),
+          source_path("scripts/on-hosts"), layout};
+}
+
 void skip_without_hosts() {
   static const Outcome probe = run({source_path("scripts/on-hosts"), "1", "true"}, {"MPIRUN=true"});
   if (probe.status != 0) skip("this machine cannot simulate hosts: " + probe.err);
@@ -61,6 +70,12 @@ std::string source_path(std::string_view relative) {
 
 std::string build_path(std::string_view relative) {
   return fmt::format("{}/{}", DISTINIT_BINARY_DIR, relative);
+}
+
+std::string mpich_build_path(std::string_view relative) {
+  std::string path = source_path("build/mpich/").append(relative);
+  if (!std::filesystem::exists(path)) skip(path + " is missing; scripts/test builds it");
+  return path;
 }
 
 std::string mock_folder(std::string_view name) {

@@ -14,6 +14,10 @@ namespace distinit::test {
 /// needs hosts and this machine cannot simulate them.
 [[nodiscard]] Words mpirun(std::string_view layout);
 
+/// The same for a job on simulated hosts that has no MPI launcher. `kind` is one of those of
+/// support/torch-launcher. The job's programs must come from `mpich_build_path`.
+[[nodiscard]] Words torch_launcher(std::string layout, std::string_view kind);
+
 void skip_without_hosts();
 
 /// The mpirun of the build's MPI.
@@ -31,6 +35,9 @@ void skip_without_hosts();
 /// A path in the source tree or in the build tree.
 [[nodiscard]] std::string source_path(std::string_view relative);
 [[nodiscard]] std::string build_path(std::string_view relative);
+
+/// A path in the build of the preset "mpich". Skips the test if it does not exist.
+[[nodiscard]] std::string mpich_build_path(std::string_view relative);
 
 /// For LD_LIBRARY_PATH: a folder of mocks, such as "nvml".
 [[nodiscard]] std::string mock_folder(std::string_view name);

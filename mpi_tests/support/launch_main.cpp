@@ -1,4 +1,5 @@
-// launch LAYOUT PROGRAM [ARGS...]: runs a job as the tests do.
+// launch LAYOUT PROGRAM [ARGS...]: runs a job as the tests do. A layout such as "2+1@c10d" names a
+// kind of support/torch-launcher.
 
 #include <cstdlib>
 #include <exception>
@@ -17,8 +18,12 @@ int main(int argc, char** argv) try {
     std::cerr << "usage: launch LAYOUT PROGRAM [ARGS...]\n";
     return 2;
   }
-  const Outcome outcome =
-      run(mpirun(argv[1]) + Words(argv + 2, argv + argc), {}, std::chrono::minutes(9));
+  const std::string layout = argv[1];
+  const std::size_t at = layout.find('@');
+  const Words launcher = at == std::string::npos
+                             ? mpirun(layout)
+                             : torch_launcher(layout.substr(0, at), layout.substr(at + 1));
+  const Outcome outcome = run(launcher + Words(argv + 2, argv + argc), {}, std::chrono::minutes(9));
   std::cout << outcome.out;
   std::cerr << outcome.err;
   return outcome.status;

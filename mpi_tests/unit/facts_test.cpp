@@ -36,6 +36,29 @@ TEST_CASE("mpirun inside a Slurm job takes precedence") {
   CHECK(detect_launcher(environment).size == 4);
 }
 
+TEST_CASE("RANK and WORLD_SIZE yield to an MPI launcher, and torchrun's do not") {
+  const auto name_with = [](Environment environment, const Environment& more) {
+    environment.insert(more.begin(), more.end());
+    return detect_launcher(environment).name;
+  };
+  const Environment pod{{"RANK", "6"}, {"WORLD_SIZE", "7"}};
+  const Environment open_mpi{{"OMPI_COMM_WORLD_RANK", "0"}, {"OMPI_COMM_WORLD_SIZE", "2"}};
+  Environment srun_with_pmi = slurm_step();
+  srun_with_pmi["PMI_RANK"] = "6";
+  CHECK(name_with(pod, {}) == "a PyTorch launcher");
+  CHECK(name_with({{"WORLD_SIZE", "7"}}, {}).empty());
+  CHECK(name_with(pod, open_mpi) == "Open MPI's mpirun");
+  CHECK(name_with(pod, srun_with_pmi) == "srun");
+  // srun cannot start MPI without PMI, nor for more ranks than it has tasks.
+  CHECK(name_with(pod, slurm_step()) == "a PyTorch launcher");
+  CHECK(name_with({{"RANK", "6"}, {"WORLD_SIZE", "14"}}, srun_with_pmi) == "a PyTorch launcher");
+
+  Environment torchrun = pod;
+  torchrun["TORCHELASTIC_RUN_ID"] = "none";
+  CHECK(name_with(torchrun, open_mpi) == "torchrun");
+  CHECK(name_with(torchrun, srun_with_pmi) == "torchrun");
+}
+
 TEST_CASE("a batch script or an interactive shell is no launcher") {
   CHECK(detect_launcher({{"SLURM_NTASKS", "8"}, {"SLURM_PROCID", "0"}, {"SLURM_LOCALID", "0"}})
             .name.empty());

@@ -370,18 +370,3 @@ def test_a_fault_during_ddps_backward_pass_names_the_rank(job, fault, message):
     outcome = job("2", go_wrong_in_ddp, fault, status=None, timeout=90)
     assert message in outcome.err
     assert "rank 1" in outcome.err
-
-
-def start_as_one_of_two():
-    import torch.distributed
-
-    import distinit.torch  # noqa: F401
-
-    torch.distributed.init_process_group("distinit")
-
-
-@pytest.mark.slow
-def test_torchrun_is_refused_since_each_process_would_train_alone(job):
-    variables = {"RANK": 0, "WORLD_SIZE": 2}
-    outcome = job(None, start_as_one_of_two, variables=variables, status=None)
-    assert "world_size is given as 2, but is 1 in MPI" in outcome.err
