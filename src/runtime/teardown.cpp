@@ -60,12 +60,14 @@ bool leave_job(const ExitInfo& exit) {
   // Whatever happens to the job now, this rank's output should be seen.
   std::fflush(nullptr);
   if (InMpiCall::is_marked) limit_wait_for_interrupted_mpi(exit.reason);
+  const bool follows_a_fault = the_job().progress->has_failed();
   const bool together = the_job().leave(exit);
   leave_torch_launch(together);
   if (!together) {
     // The launcher kills all ranks when the first ends. Let the message reach it, and the other
-    // ranks see the fault.
-    std::this_thread::sleep_for(500ms);
+    // ranks see the fault. PyTorch's launchers show only the error of the rank that ends first, so
+    // there the rank that has caused the fault gets a head start.
+    std::this_thread::sleep_for(follows_a_fault && is_torch_launch() ? 1500ms : 500ms);
     remove_mpi_segments();
   }
   has_left_together = together;

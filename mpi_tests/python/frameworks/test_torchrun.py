@@ -108,6 +108,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_multiprocessing_starts_one_job_after_another(run, on_mpich, tmp_path):
     (tmp_path / "spawns.py").write_text(SPAWNS)
     # The ranks are no part of the job that MPI's launcher has started.
@@ -131,6 +132,7 @@ def start_gloo_first():
     return [total.item(), distinit.exact_sum(dist, 1), dist.node_count]
 
 
+@pytest.mark.slow
 def test_pods_meet_through_the_scripts_own_store(job, on_mpich):
     assert job("1+1@pods", start_gloo_first, variables=on_mpich).results == [[2, 2, 2]] * 2
 
