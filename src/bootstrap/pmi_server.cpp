@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 namespace distinit::detail {
@@ -119,6 +120,7 @@ bool PmiServer::join(Client client, const PmiMessage& request) {
 
 void PmiServer::welcome_all() {
   std::vector<std::string> machines;
+  machines.reserve(members_.size());
   for (const auto& [rank, member] : members_) machines.push_back(member.machine);
   // If the mapping is too long for MPICH, it compares the ranks' host names instead.
   if (std::string mapping = process_mapping(machines); mapping.size() < longest_pmi_value)
@@ -199,8 +201,8 @@ std::string PmiServer::missing_line() const {
 }
 
 void PmiServer::send_to_all(const std::string& line) {
-  for (auto member = members_.rbegin(); member != members_.rend(); ++member) {
-    if (member->second.client) replies_.push_back({*member->second.client, line});
+  for (const auto& [rank, member] : std::views::reverse(members_)) {
+    if (member.client) replies_.push_back({*member.client, line});
   }
 }
 
