@@ -35,9 +35,11 @@ def start(run, build, environment, without_system_mpi, tmp_path):
     def start_on(layout, *command):
         path = f"PATH={environment}/bin:/usr/bin:/usr/sbin"
         # The layout "1@pods" only provides a host, for a command that is a launcher itself.
-        alone = ["-u", "RANK", "-u", "WORLD_SIZE", "-u", "MASTER_ADDR", "-u", "MASTER_PORT"]
+        alone = [f"--unset={name}" for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MPIRUN")]
         words = ["env", *(alone if layout == "1@pods" else []), "-u", "PYTHONPATH", path]
-        words += [*without_system_mpi, *map(str, command)]
+        # The hosts have a user namespace. Ranks with one each could not share memory.
+        words += [word for word in without_system_mpi if word != "--map-root-user"]
+        words += map(str, command)
         return run([build / "mpi_tests/bin/launch", layout, *words], cwd=tmp_path)
 
     return start_on
