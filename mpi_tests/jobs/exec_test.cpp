@@ -174,7 +174,8 @@ TEST_CASE("exec --mpi-program reads each launcher's variables") {
 }
 
 TEST_CASE("exec under a launcher that starts no MPI job says to use mpirun") {
-  const Words variables{"HOROVOD_RANK=0", "HOROVOD_SIZE=2"};
+  const Words variables = GENERATE(Words{"TORCHELASTIC_RUN_ID=x", "RANK=0", "WORLD_SIZE=2"},
+                                   Words{"HOROVOD_RANK=0", "HOROVOD_SIZE=2"});
   const Words mode = GENERATE(Words{"exec"}, Words{"exec", "--mpi-program"});
   CHECK_THAT(run_distinit({}, mode + Words{"--", "true"}, variables, 2).err,
              contains("use mpirun"));

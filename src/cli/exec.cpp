@@ -62,7 +62,7 @@ Environment prepare_without_mpi(const Invocation& invocation, const Environment&
   detail::set_own_name(fmt::format("rank {} ({})", facts.rank, facts.host));
   detail::set_log_level(*options_of(facts.settings).log_level);
   require_program(invocation.program.front(), inherited);
-  if (!facts.launcher.starts_mpi && !is_torch_launcher(facts.launcher)) {
+  if (!facts.launcher.starts_mpi) {
     if (auto conflict = launcher_conflict(facts.launcher, /*mpi_size=*/1, /*mpi_name=*/""))
       detail::fail_input("{}", *conflict);
   }
@@ -81,6 +81,16 @@ Environment prepare_without_mpi(const Invocation& invocation, const Environment&
       exec_note(facts.launcher, static_cast<int>(plan.gpu.devices.size()));
   throw_or_warn(findings);
   return variables;
+}
+
+/// A program's own MPI_Init would start a job of one there, and its LOCAL_RANK would not match the
+/// list of GPUs that we set.
+void refuse_torch_launcher(const detail::LauncherFacts& launcher) {
+  if (!is_torch_launcher(launcher) || launcher.size <= 1) return;
+  detail::fail_input(
+      "distinit exec cannot run under {}; leave it out if the program starts distinit itself, or "
+      "use mpirun",
+      launcher.name);
 }
 
 std::function<void()>& exec_at_exit() {
@@ -108,6 +118,7 @@ class ExecCommand : public Command {
     }
     const ProcessState initial_state;
     const Environment& inherited = initial_state.environment();
+    refuse_torch_launcher(detail::detect_launcher(inherited));
     if (mpi_program_)
       initial_state.exec(invocation.program, prepare_without_mpi(invocation, inherited));
 

@@ -134,9 +134,7 @@ bool is_inner(const LauncherFacts& torch, const LauncherFacts& other,
   if (torch.name == torchrun) {
     // torchrun is the inner one, unless a process between it and this one lacks the other launcher.
     const std::vector<Environment> chain = environments_up_to_launcher(is_torchrun_worker);
-    return chain.size() == 1 || std::ranges::all_of(chain, [&](const Environment& first) {
-             return first.empty() || is_under_other(first);
-           });
+    return chain.size() == 1 || std::ranges::all_of(chain, is_under_other);
   }
   if (torch.size.value_or(1) <= 1) return false;
   const bool has_more_ranks = other.size && torch.size > other.size;
@@ -180,7 +178,7 @@ bool has_launcher_limited_threads(const Environment& environment) {
   });
   const auto has_one_thread = [](const Environment& first) { return variable(first, name) == "1"; };
   return chain.size() > 1 && std::all_of(chain.begin(), chain.end() - 1, has_one_thread) &&
-         !variable(chain.back(), name);
+         !chain.back().empty() && !variable(chain.back(), name);
 }
 
 std::string exec_note(const LauncherFacts& launcher, std::optional<int> gpus) {

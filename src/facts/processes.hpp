@@ -46,7 +46,7 @@ struct ProcessStatus {
   Environment environment;
   for (const std::string_view entry : split(text, '\0')) {
     const std::size_t equals = entry.find('=');
-    environment.emplace(entry.substr(0, equals), entry.substr(equals + 1));
+    if (!entry.empty()) environment.emplace(entry.substr(0, equals), entry.substr(equals + 1));
   }
   return environment;
 }

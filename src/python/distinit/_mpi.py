@@ -61,7 +61,8 @@ def _load() -> Library:
     found = _search(abis, bool(launch))
     remedy = "Load the module of the MPI that launched this job" if launch else _INSTALL
     # Only MPICH can start under torchrun. With another MPI, it is `init()` that says so.
-    if "TORCHELASTIC_RUN_ID" in os.environ or ("WORLD_SIZE" in os.environ and not launch):
+    has_torch_rank = "RANK" in os.environ and "WORLD_SIZE" in os.environ
+    if has_torch_rank and ("TORCHELASTIC_RUN_ID" in os.environ or not launch):
         found = itertools.chain(_search(("mpich",), is_launched=False), found)
         abis, remedy = ("mpich",), "Install it with pip install 'distinit[mpich]'"
     library = _in_use() or _named_by_user() or next(found, None)

@@ -70,9 +70,9 @@ def _reason_not_to_restart() -> str | None:
 
 
 def _has_process_group() -> bool:
-    """The other ranks would not expect this one at a second rendezvous."""
+    """Under torchrun only some ranks may restart, and the others hold no second rendezvous."""
     is_initialized = getattr(sys.modules.get("torch.distributed"), "is_initialized", None)
-    return is_initialized is not None and is_initialized()
+    return _core.has_torch_launcher() and is_initialized is not None and is_initialized()
 
 
 def _main_module_name() -> str:
