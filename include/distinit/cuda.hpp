@@ -8,9 +8,11 @@
 #include <distinit/cuda_collectives.hpp>
 #include <distinit/dtype.hpp>
 #include <distinit/label.hpp>
+#include <distinit/sharded_sum.hpp>
 #include <distinit/sum.hpp>
 #include <distinit/tensor_view.hpp>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -112,6 +114,29 @@ class TreeSum {
 
  private:
   std::shared_ptr<detail::device::TreeSum> sum_;
+};
+
+/// `distinit::ShardedSum` for device memory, with the same bits. The shards travel as those of
+/// `cuda::alltoall` do, and are added on the GPU.
+template <Summable T>
+class ShardedSum {
+ public:
+  /// A sum of buffers of `elements` values. Does not communicate.
+  ShardedSum(const Group& group, int leaves, std::size_t elements, Label label = {});
+
+  ShardedSum(ShardedSum&&) noexcept = default;
+  ShardedSum& operator=(ShardedSum&&) noexcept = default;
+
+  [[nodiscard]] int rounds() const noexcept;
+  [[nodiscard]] std::optional<int> my_leaf(int round) const noexcept;
+  [[nodiscard]] Shard my_shard() const noexcept;
+
+  /// Collective. Runs after `stream`'s earlier work, and returns when `shard` has been written.
+  void add_round(int round, std::span<const T> values, std::span<SumOf<T>> shard,
+                 cudaStream_t stream);
+
+ private:
+  std::shared_ptr<detail::AnyShardedSum> sum_;
 };
 
 /// Collective. `distinit::allreduce_sum` for device memory, with the same bits. `values` is a span

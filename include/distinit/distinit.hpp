@@ -14,6 +14,7 @@
 #include <distinit/point_to_point.hpp>
 #include <distinit/random.hpp>
 #include <distinit/sampler.hpp>
+#include <distinit/sharded_sum.hpp>
 #include <distinit/sum.hpp>
 #include <distinit/tensor_view.hpp>
 #include <distinit/work.hpp>

@@ -20,6 +20,9 @@ distinit_add_test(ranks/sum:stages LONG COMMAND $<TARGET_FILE:launch> ${many_hos
                                                 $<TARGET_FILE:ranks_tests> [stages])
 distinit_add_test(ranks/groups:2+2:long LONG COMMAND $<TARGET_FILE:launch> 2+2
                                                      $<TARGET_FILE:ranks_tests> [\#groups_test][long])
+# A round has more leaves than one merge takes.
+distinit_add_test(ranks/sharded_sum:many LONG COMMAND $<TARGET_FILE:launch> 35
+                  $<TARGET_FILE:ranks_tests> "a ShardedSum has the bits of the serial tree - float")
 foreach(layout 5 6 3+1+2 3+1+2:round-robin)
   distinit_add_test(ranks/groups:${layout}:long LONG COMMAND $<TARGET_FILE:launch> ${layout}
                     $<TARGET_FILE:ranks_tests> [\#groups_test]~[leaks])

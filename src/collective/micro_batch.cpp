@@ -15,6 +15,7 @@ namespace {
 
 /// Lets a collective outside any micro-batch skip the lock.
 std::atomic<int> live_scopes = 0;
+thread_local int live_exemptions = 0;
 
 }  // namespace
 
@@ -40,12 +41,6 @@ std::shared_ptr<const ScopeState> current_scope() {
   return live_scopes == 0 ? nullptr : immortal<CurrentScope>().load().lock();
 }
 
-std::vector<int> job_ranks_of(const Channel& channel) {
-  std::vector<int> ranks(channel.size());
-  for (int rank = 0; rank < channel.size(); ++rank) ranks[rank] = channel.host_map().job_rank(rank);
-  return ranks;
-}
-
 /// Whether `ranks` of the job include another member of the scope's group. The collectives of
 /// tensor parallelism, for example, do not.
 bool includes_other_member(const ScopeState& scope, std::span<const int> ranks) {
@@ -67,10 +62,20 @@ void require_allowed(const ScopeState& scope, std::string_view kind) {
 
 }  // namespace
 
+std::vector<int> job_ranks_of(const Channel& channel) {
+  std::vector<int> ranks(channel.size());
+  for (int rank = 0; rank < channel.size(); ++rank) ranks[rank] = channel.host_map().job_rank(rank);
+  return ranks;
+}
+
 MicroBatchScope::MicroBatchScope(const Group& group, std::string refusal)
     : state_(std::make_shared<State>(group, std::move(refusal))) {
   immortal<CurrentScope>().store(state_);
 }
+
+MicroBatchExemption::MicroBatchExemption() { ++live_exemptions; }
+
+MicroBatchExemption::~MicroBatchExemption() { --live_exemptions; }
 
 void leave_micro_batch() { immortal<CurrentScope>().store({}); }
 
@@ -78,7 +83,7 @@ bool is_in_micro_batch() { return current_scope() != nullptr; }
 
 void check_collective_in_micro_batch(const Channel& channel, std::string_view kind) {
   const auto scope = current_scope();
-  if (!scope || scope->thread != std::this_thread::get_id()) return;
+  if (!scope || scope->thread != std::this_thread::get_id() || live_exemptions > 0) return;
   if (&channel == scope->group.channel().get() ||
       includes_other_member(*scope, job_ranks_of(channel)))
     require_allowed(*scope, kind);

@@ -5,10 +5,14 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace distinit::detail {
 
 class Channel;
+
+/// The job's rank for each of the channel's ranks.
+[[nodiscard]] std::vector<int> job_ranks_of(const Channel& channel);
 
 /// Marks the calling thread as being inside a micro-batch, for as long as the object exists.
 ///
@@ -26,6 +30,17 @@ class MicroBatchScope {
 
  private:
   std::shared_ptr<const State> state_;
+};
+
+/// Allows the calling thread's collectives inside a micro-batch, for as long as the object exists.
+/// It is for those that move a sharded model's tensors, which every rank joins even when it is
+/// idle.
+class MicroBatchExemption {
+ public:
+  MicroBatchExemption();
+  MicroBatchExemption(const MicroBatchExemption&) = delete;
+  MicroBatchExemption& operator=(const MicroBatchExemption&) = delete;
+  ~MicroBatchExemption();
 };
 
 /// Ends the current scope, if there is one, even though its object still exists. That happens when

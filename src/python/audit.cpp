@@ -3,6 +3,7 @@
 #include <distinit/audit.hpp>
 #include <distinit/fingerprint.hpp>
 
+#include "audit/hasher.hpp"
 #include "python/array.hpp"
 
 namespace distinit::python {
@@ -39,10 +40,15 @@ void record(Audit& audit, std::int64_t step, const std::string& name, int leaf,
   audit.record(step, name, leaf, arrays.views());
 }
 
-std::string fingerprint_of(const nb::dict& tensors) {
-  const NamedArrays arrays(tensors);
-  const GilReleased released;
-  return fingerprint(arrays.views()).hex();
+/// Hashes the tensors of several dictionaries, and holds only one of them at a time.
+std::string fingerprint_of(const nb::iterable& parts) {
+  detail::Hasher hasher;
+  for (const nb::handle part : parts) {
+    const NamedArrays arrays(nb::cast<nb::dict>(part));
+    const GilReleased released;
+    for (const TensorView& tensor : arrays.views()) hasher.add(tensor.data);
+  }
+  return hasher.result().hex();
 }
 
 }  // namespace

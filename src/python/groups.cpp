@@ -3,6 +3,7 @@
 #include <distinit/group.hpp>
 
 #include "collective/job.hpp"
+#include "collective/micro_batch.hpp"
 #include "collective/subgroup.hpp"
 #include "python/bindings.hpp"
 #include "support/fail.hpp"
@@ -56,6 +57,8 @@ void bind_groups(nb::module_& module) {
         return detail::subgroup(parent, ranks, name);
       },
       WithoutGil());
+  module.def("job_ranks_of",
+             [](const Group& group) { return detail::job_ranks_of(detail::channel_of(group)); });
   module.def("allows_concurrent_calls", detail::allows_concurrent_calls);
   module.def("uses_groups", [](const Group& group) { return group.job().uses_groups.load(); });
 }

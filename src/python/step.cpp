@@ -15,7 +15,7 @@ using detail::TensorIndices;
 
 /// The fields of a `TensorInfo`, without its `dtype`.
 using TensorRow = std::tuple<std::uint64_t, std::string, std::string, std::vector<std::int64_t>,
-                             std::size_t, bool, bool, bool, std::uint64_t, std::uint64_t>;
+                             std::size_t, bool, bool, bool, std::uint64_t, std::uint64_t, bool>;
 /// The fields of a `NormalizationLayer`, and then those of a `TensorTable`.
 using LayerRow = std::tuple<std::size_t, std::size_t, std::size_t, std::optional<double>>;
 using TableRows = std::tuple<std::vector<TensorRow>, std::vector<LayerRow>, int, std::string>;
@@ -34,10 +34,11 @@ detail::TensorTable table_of(TableRows rows) {
   detail::TensorTable table{.threads = threads, .gpu_problem = std::move(gpu_problem)};
   table.tensors.reserve(tensors.size());
   for (auto& [id, name, type, shape, bytes, is_on_gpu, is_parameter, is_trainable, version,
-              gradient_version] : tensors) {
+              gradient_version, is_sharded] : tensors) {
     const std::optional<DType> dtype = dtype_of_torch(type);
     table.tensors.push_back({id, std::move(name), std::move(type), dtype, std::move(shape), bytes,
-                             is_on_gpu, is_parameter, is_trainable, version, gradient_version});
+                             is_on_gpu, is_parameter, is_trainable, version, gradient_version,
+                             is_sharded});
   }
   for (const auto& [mean, variance, batch_count, momentum] : layers)
     table.normalization_layers.push_back({mean, variance, batch_count, momentum});
@@ -171,10 +172,10 @@ class PythonModel final : public detail::StepModel {
 /// A driver, with the model that it refers to.
 struct DriverWithModel {
   DriverWithModel(const Group& group, nb::handle python_model, int micro_batches, bool overlap,
-                  bool unused_get_zeros, const std::string& name)
+                  bool unused_get_zeros, bool is_sharded, const std::string& name)
       : model(python_model),
-        driver(detail::make_step_driver(group, model, {micro_batches, overlap, unused_get_zeros},
-                                        name)) {}
+        driver(detail::make_step_driver(
+            group, model, {micro_batches, overlap, unused_get_zeros, is_sharded}, name)) {}
 
   PythonModel model;
   std::unique_ptr<detail::StepDriver> driver;
@@ -216,6 +217,10 @@ void bind_micro_batch_scope(nb::module_& module) {
   nb::class_<ClosableScope>(module, "MicroBatchScope")
       .def(nb::init<const Group&, const std::string&>())
       .def("close", [](ClosableScope& self) { self.scope.reset(); });
+  module.def("call_exempt_from_micro_batch", [](const nb::callable& work) {
+    const detail::MicroBatchExemption exemption;
+    return work();
+  });
   module.def("is_in_micro_batch", detail::is_in_micro_batch);
   module.def("leave_micro_batch", detail::leave_micro_batch);
   module.def(
@@ -231,7 +236,7 @@ void bind_micro_batch_scope(nb::module_& module) {
 void bind_step(nb::module_& module) {
   using detail::StepDriver;
   nb::class_<DriverWithModel>(module, "StepDriver")
-      .def(nb::init<const Group&, nb::handle, int, bool, bool, const std::string&>())
+      .def(nb::init<const Group&, nb::handle, int, bool, bool, bool, const std::string&>())
       .def("connect", call_driver<&StepDriver::connect>, WithoutGil())
       .def("begin_step", begin_step, nb::arg("step"), nb::arg("draws").none(), nb::arg("is_full"),
            WithoutGil())

@@ -1,8 +1,9 @@
-// The Python bindings of TreeSum, allreduce_sum and exact_sum.
+// The Python bindings of TreeSum, ShardedSum, allreduce_sum and exact_sum.
 
 #include <distinit/sum.hpp>
 #include <mutex>
 
+#include "device/sharded_sum.hpp"
 #include "device/tree_sum.hpp"
 #include "python/work.hpp"
 #include "reduce/host_tree_sum.hpp"
@@ -116,6 +117,36 @@ class PythonTreeSum {
   std::mutex in_use_;
 };
 
+/// A `ShardedSum` of Python's arrays.
+class PythonShardedSum {
+ public:
+  PythonShardedSum(const Group& group, int leaves, std::size_t elements, const std::string& dtype,
+                   bool on_gpus, const std::string& name)
+      : dtype_(summable_named(dtype)), memory_(memory_of(group, on_gpus)) {
+    if (on_gpus) {
+      sum_ = std::make_shared<detail::device::ShardedSum>(group, dtype_, leaves, elements, name);
+    } else {
+      sum_ = std::make_shared<detail::AnyShardedSum>(group, dtype_, leaves, elements, name);
+    }
+  }
+
+  /// None for `values` means zeros.
+  void add_round(int round, nb::handle values, nb::handle shard, Stream stream) {
+    std::optional<Array> leaf;
+    if (!values.is_none()) leaf.emplace(values, "a leaf", Access::read, memory_).require(dtype_);
+    const Array total(shard, "the shard", Access::write, memory_);
+    total.require(detail::wide_type_of(dtype_));
+    const detail::Values own = leaf ? leaf->values() : detail::Values{.dtype = dtype_};
+    const GilReleased released;
+    sum_->add_round(round, own, total.values(), handle_of(stream));
+  }
+
+ private:
+  DType dtype_;
+  Memory memory_;
+  std::shared_ptr<detail::AnyShardedSum> sum_;
+};
+
 void allreduce_array(const Group& group, nb::handle values, bool on_gpus, Stream stream,
                      const std::string& name) {
   const Array array(values, "the array to sum", Access::write, memory_of(group, on_gpus));
@@ -191,6 +222,10 @@ void bind_sums(nb::module_& module) {
            nb::arg("mode"))
       .def("finish_scatter", &PythonTreeSum::finish_scatter)
       .def("reset", &PythonTreeSum::reset);
+  nb::class_<PythonShardedSum>(module, "ShardedSum")
+      .def(nb::init<const Group&, int, std::size_t, const std::string&, bool, const std::string&>())
+      .def("add_round", &PythonShardedSum::add_round, nb::arg("round"), nb::arg("values").none(),
+           nb::arg("shard"), nb::arg("stream").none());
   module.def("allreduce_sum", allreduce_array, nb::arg("group"), nb::arg("values"),
              nb::arg("on_gpus"), nb::arg("stream").none(), nb::arg("name"));
   module.def("exact_sum", exact_sum_of);

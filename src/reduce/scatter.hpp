@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <distinit/detail/core.hpp>
+#include <distinit/sharded_sum.hpp>
 #include <span>
 
 #include "collective/channel.hpp"
@@ -21,12 +22,6 @@ struct ScatteredSum {
   /// Shards are whole rows of this many elements.
   std::size_t row;
   Result shard;
-};
-
-/// The elements that one rank gets.
-struct Shard {
-  std::size_t first;
-  std::size_t count;
 };
 
 [[nodiscard]] Shard shard_of(std::size_t count, std::size_t row, int ranks, int rank);

@@ -89,7 +89,7 @@ void RunningStatistics::begin_step() {
   records_.clear();
 }
 
-void RunningStatistics::end_micro_batch(TensorIndices changed) {
+void RunningStatistics::end_micro_batch(int index, TensorIndices changed) {
   if (tensors_.empty()) return;
   const std::vector<std::byte> values = values_.read_packed(tensors_);
   const std::vector<LayerActivity> activity = model_.take_layer_activity();
@@ -102,7 +102,10 @@ void RunningStatistics::end_micro_batch(TensorIndices changed) {
                                 (counted > 0 && !activity[layer].is_training);
     calls[layer] = is_overwritten ? overwritten : counted + activity[layer].uncounted_calls;
   }
-  for (const std::span part : {std::as_bytes(std::span(values)), std::as_bytes(std::span(calls))})
+  const std::int64_t micro_batch = index;
+  for (const std::span<const std::byte> part :
+       {std::as_bytes(std::span(values)), std::as_bytes(std::span(calls)),
+        std::as_bytes(std::span<const std::int64_t>(&micro_batch, 1))})
     records_.append(reinterpret_cast<const char*>(part.data()), part.size());
   if (values != at_start_) restore();
 }
@@ -112,11 +115,16 @@ void RunningStatistics::restore() { values_.write_packed(tensors_, at_start_); }
 void RunningStatistics::apply(std::string_view records) {
   if (records.empty()) return;
   const std::vector<NormalizationLayer>& layers = table_.normalization_layers();
-  const std::size_t record_bytes = at_start_.size() + layers.size() * sizeof(std::int64_t);
+  const std::size_t index_offset = at_start_.size() + layers.size() * sizeof(std::int64_t);
+  std::vector<const std::byte*> in_order;
+  for (std::size_t start = 0; start < records.size(); start += index_offset + sizeof(std::int64_t))
+    in_order.push_back(reinterpret_cast<const std::byte*>(records.data()) + start);
+  std::ranges::sort(in_order, {}, [&](const std::byte* record) {
+    return element_at<std::int64_t>(record + index_offset, 0);
+  });
   const auto places_at = [&](std::size_t offset) {
-    std::vector<const std::byte*> places;
-    for (std::size_t start = 0; start < records.size(); start += record_bytes)
-      places.push_back(reinterpret_cast<const std::byte*>(records.data()) + start + offset);
+    std::vector<const std::byte*> places = in_order;
+    for (const std::byte*& place : places) place += offset;
     return places;
   };
 

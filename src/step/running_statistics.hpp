@@ -25,13 +25,13 @@ class RunningStatistics {
       : model_(model), table_(table), values_(values) {}
 
   void begin_step();
-  /// Records the micro-batch's update, and undoes it. `changed` lists the other tensors that the
-  /// micro-batch has changed.
-  void end_micro_batch(TensorIndices changed);
+  /// Records the update of micro-batch `index`, and undoes it. `changed` lists the other tensors
+  /// that the micro-batch has changed.
+  void end_micro_batch(int index, TensorIndices changed);
   /// The records of this rank's micro-batches. Every rank needs them for `apply`.
   [[nodiscard]] const std::string& records() const { return records_; }
 
-  /// Applies the updates. `records` are those of all ranks, concatenated in rank order.
+  /// Applies the updates. `records` are those of all ranks, concatenated in any order.
   void apply(std::string_view records);
   /// Restores the values at the start of the step.
   void restore();
@@ -50,8 +50,8 @@ class RunningStatistics {
   std::vector<std::byte> at_start_;
   /// Where each of `tensors_` lies in `at_start_`.
   std::vector<std::size_t> offsets_;
-  /// One record for each micro-batch. It holds the values of `tensors_`, and then each layer's
-  /// calls.
+  /// One record for each micro-batch. It holds the values of `tensors_`, each layer's calls, and
+  /// the micro-batch's index.
   std::string records_;
 };
 

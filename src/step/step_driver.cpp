@@ -2,6 +2,7 @@
 // micro-batches through the framework's `StepModel`, and hands their gradients to the reducer. It
 // undoes what each micro-batch writes to the model. At the end, the ranks exchange their reports,
 // check that they agree, and all take the summed gradients and micro-batch 0's writes.
+// The gradients of a sharded model are summed by the caller, so the reducer gets none of them.
 
 #include <fmt/format.h>
 
@@ -49,10 +50,11 @@ class Driver final : public StepDriver {
       : group_(group),
         model_(model),
         options_(options),
+        table_(/*sums_gradients=*/!options.is_sharded),
         reducer_(std::make_shared<GradientReducer>(group, options.micro_batches, options.overlap,
                                                    label)),
         values_(group, model, table_),
-        writes_(group, options.micro_batches, model, table_, values_),
+        writes_(group, options, model, table_, values_),
         statistics_(model, table_, values_),
         used_draws_(group, options.micro_batches) {
     label_.assign(label);
@@ -84,10 +86,12 @@ class Driver final : public StepDriver {
     connect();
     writes_.begin_step();
     statistics_.begin_step();
-    reducer_->prepare(table_.gradient_forms(), [this](std::size_t bytes) {
-      return model_.allocate(bytes, /*for_sum=*/true);
-    });
-    reducer_->begin(model_.cuda_stream());
+    if (!options_.is_sharded) {
+      reducer_->prepare(table_.gradient_forms(), [this](std::size_t bytes) {
+        return model_.allocate(bytes, /*for_sum=*/true);
+      });
+      reducer_->begin(model_.cuda_stream());
+    }
     is_used_.assign(table_.summed().size(), false);
     has_run_micro_batch_ = false;
     request_ = request;
@@ -97,7 +101,7 @@ class Driver final : public StepDriver {
     const StepRequest& request = open_request();
     // This frees the previous micro-batch's gradients, before the next backward pass makes its own.
     model_.drop_gradients({});
-    if (reducer_->begin_leaf(index)) {
+    if (!options_.is_sharded && reducer_->begin_leaf(index)) {
       model_.hook_gradients(
           table_.summed(),
           [reducer = reducer_](std::size_t position, const void* values, void* stream) {
@@ -111,16 +115,10 @@ class Driver final : public StepDriver {
   void end_micro_batch(int index) override {
     micro_batch_.reset();
     static_cast<void>(open_request());
-    const std::vector<std::optional<const void*>> taken = model_.take_gradients(table_.summed());
-    std::vector<const void*> gradients(taken.size());
-    for (std::size_t position = 0; position < taken.size(); ++position) {
-      gradients[position] = taken[position].value_or(nullptr);
-      if (taken[position]) is_used_[position] = true;
-    }
     // The gradients are handed over first, so that their transfer overlaps with the checks for
     // writes.
-    reducer_->end_leaf(index, gradients, model_.cuda_stream());
-    statistics_.end_micro_batch(writes_.end_micro_batch(index));
+    if (!options_.is_sharded) hand_over_gradients(index);
+    statistics_.end_micro_batch(index, writes_.end_micro_batch(index));
     has_run_micro_batch_ = true;
   }
 
@@ -135,7 +133,7 @@ class Driver final : public StepDriver {
     const Channel::Claim claim = channel_of(group_).claim("GradientSum");
     std::vector<StepReport> reports = exchange_and_check(request.step, results);
 
-    set_gradients(reports);
+    if (!options_.is_sharded) set_gradients(reports);
     request_.reset();
     apply_changes(reports);
     if (request.draws) used_draws_.note(*request.draws);
@@ -172,6 +170,16 @@ class Driver final : public StepDriver {
     reducer_->abandon();
   }
 
+  void hand_over_gradients(int index) {
+    const std::vector<std::optional<const void*>> taken = model_.take_gradients(table_.summed());
+    std::vector<const void*> gradients(taken.size());
+    for (std::size_t position = 0; position < taken.size(); ++position) {
+      gradients[position] = taken[position].value_or(nullptr);
+      if (taken[position]) is_used_[position] = true;
+    }
+    reducer_->end_leaf(index, gradients, model_.cuda_stream());
+  }
+
   void read_table() {
     TensorTable table = model_.read_table();
     threads_ = table.threads;
@@ -182,8 +190,10 @@ class Driver final : public StepDriver {
   /// Why this rank cannot sum on its GPU; empty if it can.
   [[nodiscard]] std::string gpu_problem() const {
     if (!framework_gpu_problem_.empty()) return framework_gpu_problem_;
-    const bool are_on_gpu = std::ranges::all_of(
-        table_.summed(), [this](std::size_t index) { return table_[index].is_on_gpu; });
+    const bool are_on_gpu =
+        std::ranges::all_of(table_.entries(), [](const StepTable::Entry& entry) {
+          return entry.is_on_gpu || !(entry.is_summed || entry.is_trainable);
+        });
     return are_on_gpu ? "" : "its parameters are not all on distinit.torch.device()";
   }
 

@@ -38,6 +38,13 @@ std::string cannot_undo(const TensorInfo& tensor, std::string_view change, std::
 
 }  // namespace
 
+std::string describe_write_to_shard(const TensorInfo& tensor, std::int64_t step) {
+  return fmt::format(
+      "the sharded {} was written inside a micro-batch of step {}, so other ranks' micro-batches "
+      "may have seen the write; write it between steps, on all ranks",
+      title_of(tensor), step);
+}
+
 std::string StepTable::Entry::title() const { return title_of(*this); }
 
 std::string StepTable::Entry::form() const {
@@ -54,12 +61,12 @@ void StepTable::update(TensorTable table) {
   for (TensorInfo& tensor : table.tensors) {
     Entry& entry = entries.emplace_back(Entry{std::move(tensor)});
     entry.key = hash_of(entry.name);
-    entry.is_summed = entry.is_trainable;
+    entry.is_summed = entry.is_trainable && sums_gradients_;
     if (const auto found = earlier.find(entry.id); found != earlier.end()) {
       entry.is_summed |= found->second->is_summed && has_summable_type(entry);
       entry.is_new = found->second->is_new;
     }
-    if (entry.is_summed && !has_summable_type(entry)) {
+    if (entry.is_trainable && !has_summable_type(entry)) {
       summed_.clear();
       fail_input(
           "cannot sum the gradient of {}, which is {}; use a floating-point type of 16, 32 or 64 "
@@ -101,6 +108,8 @@ std::string StepTable::irreversible_change(const TensorTable& now, std::int64_t 
     if (!found) return cannot_undo(tensor, "added or replaced", step);
     const Entry& entry = *found.mapped();
     if (!has_same_form(entry, tensor)) return cannot_undo(tensor, "converted or resized", step);
+    if (entry.version != tensor.version && entry.is_sharded)
+      return describe_write_to_shard(entry, step);
     if (entry.version != tensor.version)
       return cannot_undo(tensor, "written without having plain memory", step);
     if (!entry.is_summed && tensor.gradient_version != 0 &&

@@ -31,6 +31,9 @@ class StepTable {
     [[nodiscard]] std::string form() const;
   };
 
+  /// Without `sums_gradients`, no parameter is summed by the driver.
+  explicit StepTable(bool sums_gradients) : sums_gradients_(sums_gradients) {}
+
   /// Replaces the entries by a newer table. Throws if a parameter that must be summed has no
   /// summable type.
   void update(TensorTable table);
@@ -52,9 +55,13 @@ class StepTable {
   [[nodiscard]] std::string irreversible_change(const TensorTable& now, std::int64_t step) const;
 
  private:
+  bool sums_gradients_;
   std::vector<Entry> entries_;
   std::vector<NormalizationLayer> normalization_layers_;
   std::vector<std::size_t> summed_;
 };
+
+/// The error message for a micro-batch that has written to a sharded tensor.
+[[nodiscard]] std::string describe_write_to_shard(const TensorInfo& tensor, std::int64_t step);
 
 }  // namespace distinit::detail

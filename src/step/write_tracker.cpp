@@ -22,14 +22,16 @@ constexpr std::size_t extra_budget_bytes = std::size_t{64} << 20U;
 
 }  // namespace
 
-WriteTracker::WriteTracker(const Group& group, int micro_batches, StepModel& model,
+WriteTracker::WriteTracker(const Group& group, const StepOptions& options, StepModel& model,
                            const StepTable& table, TensorValues& values)
     : model_(model),
       table_(table),
       values_(values),
-      first_micro_batch_(*leaves_of(group, micro_batches).begin()),
-      this_rank_has_several_(leaves_of(group, micro_batches).size() > 1),
-      any_rank_has_several_(micro_batches > group.size()),
+      first_micro_batch_(options.is_sharded ? group.rank()
+                                            : *leaves_of(group, options.micro_batches).begin()),
+      // A rank has equally many micro-batches in both ways of dealing them.
+      this_rank_has_several_(leaves_of(group, options.micro_batches).size() > 1),
+      any_rank_has_several_(options.micro_batches > group.size()),
       rank_(group.rank()),
       ranks_(group.size()) {}
 
@@ -37,10 +39,15 @@ void WriteTracker::begin_step() {
   const std::vector<bool> is_permanent = choose_permanent();
   tracked_.clear();
   untracked_.clear();
+  sharded_.clear();
   std::vector<std::size_t> copied;
   for (std::size_t index = 0; index < table_.size(); ++index) {
     const StepTable::Entry& entry = table_[index];
     if (entry.bytes == 0) continue;
+    if (entry.is_sharded) {
+      sharded_.push_back(index);
+      continue;
+    }
     const bool is_tracked = !entry.is_running_statistic && (is_permanent[index] || entry.is_new);
     (is_tracked ? tracked_ : untracked_).push_back(index);
     if (is_tracked && (is_permanent[index] || this_rank_has_several_)) copied.push_back(index);
@@ -51,6 +58,7 @@ void WriteTracker::begin_step() {
   assignments_.clear();
 
   take_hashes(tracked_);
+  shard_hashes_ = values_.hashes_of(sharded_);
   // If no rank has a second micro-batch, a write needs no undoing. It only has to be the same on
   // all ranks, which the hashes at the end show.
   own_share_ = any_rank_has_several_ ? own_share_of_untracked() : std::vector<std::size_t>();
@@ -80,6 +88,11 @@ std::vector<std::size_t> WriteTracker::end_micro_batch(int index) {
 }
 
 std::string WriteTracker::end_micro_batches(std::int64_t step) {
+  const std::vector<std::uint64_t> shard_hashes = values_.hashes_of(sharded_);
+  const auto differing = std::ranges::mismatch(shard_hashes, shard_hashes_).in1;
+  if (differing != shard_hashes.end())
+    return describe_write_to_shard(table_[sharded_[differing - shard_hashes.begin()]], step);
+
   if (ranks_ == 1 && !any_rank_has_several_) return "";
   const std::vector<std::uint64_t> at_start = hashes_;
   take_hashes(untracked_);
@@ -129,7 +142,7 @@ std::vector<bool> WriteTracker::choose_permanent() const {
     const StepTable::Entry& entry = table_[index];
     is_permanent[index] = ever_written_.contains(entry.key) ||
                           (entry.is_summed && trained_bytes <= small_model_bytes);
-    if (!is_permanent[index] && !entry.is_summed) candidates.push_back(index);
+    if (!is_permanent[index] && !entry.is_summed && !entry.is_sharded) candidates.push_back(index);
   }
   std::ranges::sort(candidates, {},
                     [this](std::size_t index) { return std::tuple(table_[index].bytes, index); });

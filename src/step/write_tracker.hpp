@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <distinit/detail/step_driver.hpp>
 #include <distinit/group.hpp>
 #include <optional>
 #include <span>
@@ -25,11 +26,13 @@ namespace distinit::detail {
 /// - every tensor in its first step, and from then on each one that a micro-batch has written;
 /// - buffers and frozen parameters, smallest first, up to a budget that an EMA teacher fits into;
 /// - the trained parameters of a small model.
+///
+/// A sharded tensor is never tracked, since other ranks read it while a micro-batch runs.
 class WriteTracker {
  public:
   /// `model`, `table` and `values` must outlive it.
-  WriteTracker(const Group& group, int micro_batches, StepModel& model, const StepTable& table,
-               TensorValues& values);
+  WriteTracker(const Group& group, const StepOptions& options, StepModel& model,
+               const StepTable& table, TensorValues& values);
 
   void begin_step();
   /// Returns the model to its state at the start of the step. If this rank has no other
@@ -41,7 +44,8 @@ class WriteTracker {
   [[nodiscard]] std::string end_micro_batches(std::int64_t step);
 
   /// The hashes for the ranks to compare, by index in the table. A tracked tensor's hash is of its
-  /// values at the start of the step. Any other tensor's is of its values at the end.
+  /// values at the start of the step. Any other tensor's is of its values at the end, except that a
+  /// sharded one has 0.
   [[nodiscard]] const std::vector<std::uint64_t>& hashes() const { return hashes_; }
   /// The keys of the tensors that this rank's micro-batches have written in place.
   [[nodiscard]] std::vector<std::uint64_t> written_keys() const;
@@ -90,6 +94,9 @@ class WriteTracker {
   /// The untracked tensors whose hashes this rank took at the start.
   std::vector<std::size_t> own_share_;
   std::vector<std::uint64_t> hashes_;
+  /// The sharded tensors, and by position the hashes of this rank's shards at the start.
+  std::vector<std::size_t> sharded_;
+  std::vector<std::uint64_t> shard_hashes_;
   std::vector<bool> is_written_;
   std::vector<std::size_t> written_by_first_;
   std::string assignments_;

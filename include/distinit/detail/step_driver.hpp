@@ -18,6 +18,9 @@ struct StepOptions {
   int micro_batches = 1;
   bool overlap = false;
   bool unused_get_zeros = false;
+  /// For a model that is sharded over the group. The micro-batches are then dealt in rounds, as the
+  /// leaves of a `ShardedSum` are, and the caller sums the gradients.
+  bool is_sharded = false;
 };
 
 /// Says which random numbers a step's micro-batches draw.
@@ -57,7 +60,8 @@ class StepDriver {
 
   virtual void begin_micro_batch(int index) = 0;
   virtual void end_micro_batch(int index) = 0;
-  /// Call this instead of the two above for a micro-batch without samples.
+  /// Call this instead of the two above for a micro-batch without samples, unless the model is
+  /// sharded.
   virtual void skip_micro_batch(int index) = 0;
 
   /// Collective. `results` are the caller's own bytes, such as losses, which travel with the step's

@@ -34,6 +34,9 @@ struct TensorInfo {
   std::uint64_t version = 0;
   /// Changes whenever a frozen parameter gets a gradient. It is 0 if the tensor has no gradient.
   std::uint64_t gradient_version = 0;
+  /// Whether the rank holds only a shard of it. `shape` is then the whole tensor's, `bytes` and the
+  /// values are the shard's, and `version` counts the writes.
+  bool is_sharded = false;
 };
 
 /// A BatchNorm or InstanceNorm layer that keeps running statistics.

@@ -69,7 +69,7 @@ def all_readable_on_host(arrays: Mapping[str, Array]) -> dict[str, Array]:
     """Applies `readable_on_host` to each array, but waits only once for each GPU."""
     copies, devices = {}, set()
     for name, values in arrays.items():
-        role = f"the tensor {name!r}"
+        role = f"the tensor {name!r}" if name else "the tensor"
         if _is_a("torch", "Tensor", values) and values.is_cuda:
             copies[name] = readable(values, role).to("cpu", non_blocking=True)
             devices.add(values.device)

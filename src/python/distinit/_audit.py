@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-from distinit import _arrays, _core
+from distinit import _arrays, _core, _shards
 from distinit._arrays import Array
 from distinit._core import Group
 from distinit._errors import bad_input, printable
@@ -13,12 +13,15 @@ Tensors: TypeAlias = Array | Sequence[Array] | Mapping[str, Array]
 """One array, or lists and dictionaries of arrays, numbers and text, in which None is left out."""
 
 _MOST_NESTING_LEVELS = 32
+# Sharded tensors are gathered in parts of about this size, or one by one if they are larger.
+_PART_BYTES = 32 << 20
 
 
 class Audit:
     """Checks that a group's ranks agree. With the option `trace`, it writes what `check` compares.
 
-    A rank that audits nothing needs none. Tensors on a GPU are hashed in host memory.
+    A rank that audits nothing needs none. Tensors on a GPU are hashed in host memory. A tensor that
+    FSDP2 has sharded counts as the whole tensor, and only a few are gathered at a time.
     """
 
     def __init__(self, dist: Group) -> None:
@@ -29,27 +32,45 @@ class Audit:
     def replicated(self, step: int, name: str, tensors: Tensors) -> None:
         """Collective. Unless all ranks hold the same names, types, shapes and bits, all raise."""
         with errors_shared(self._group):
-            self._audit.replicated(step, name, _by_name(tensors))
+            for part in _parts_of(_by_name(tensors)):
+                self._audit.replicated(step, name, part)
 
     def record(self, step: int, name: str, leaf: int, tensors: Tensors) -> None:
         """Records values that `leaf` produced on this rank. Does not communicate."""
-        self._audit.record(step, name, leaf, _by_name(tensors))
+        self._audit.record(step, name, leaf, _arrays.all_readable_on_host(_by_name(tensors)))
 
 
 def fingerprint(tensors: Tensors) -> str:
-    """The XXH3 hash of the tensors' bytes laid end to end, as 32 hexadecimal digits."""
-    return _core.fingerprint(_by_name(tensors))
+    """The XXH3 hash of the tensors' bytes laid end to end, as 32 hexadecimal digits.
+
+    A tensor that FSDP2 has sharded counts as the whole tensor, and makes the call collective.
+    """
+    return _core.fingerprint(_parts_of(_by_name(tensors)))
+
+
+def _parts_of(arrays: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
+    """Yields all arrays in order and in host memory, in one part unless some are sharded."""
+    part: dict[str, Array] = {}
+    gathered_bytes = 0
+    for name, array in arrays.items():
+        if gathered_bytes >= _PART_BYTES:
+            yield _arrays.all_readable_on_host(part)
+            part, gathered_bytes = {}, 0
+        part[name] = _shards.whole(array)
+        if part[name] is not array:
+            gathered_bytes += part[name].nbytes
+    yield _arrays.all_readable_on_host(part)
 
 
 def _by_name(tensors: Tensors) -> dict[str, Array]:
     if not isinstance(tensors, (list, tuple, Mapping)):
-        return {"": _arrays.readable_on_host(tensors)}
+        return {"": tensors}
     arrays = {}
     for name, value in _flattened(tensors, ()):
         if name in arrays:
             raise bad_input(f"two tensors' names are {name!r} as text; use distinct strings")
         arrays[name] = printable(value).encode() if isinstance(value, str) else value
-    return _arrays.all_readable_on_host(arrays)
+    return arrays
 
 
 def _flattened(value: Tensors, path: tuple[str, ...]) -> Iterator[tuple[str, Array]]:

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from distinit import _core, _imports, _log, _portable, _strict
+from distinit import _core, _imports, _log, _portable, _shard_origins, _shards, _strict
 from distinit._collectives import on_every_rank
 from distinit._core import Context
 from distinit._errors import bad_input
@@ -35,6 +35,7 @@ def configure(dist: Context, *, seeds: bool) -> None:
 
     If one rank's framework has started too early to be set up, all ranks raise.
     """
+    _shards.use_job(dist)
     # TensorFlow reads this as it is imported.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", _TENSORFLOW_LEVELS[dist.options["log_level"]][1])
     if dist.gpus:
@@ -220,7 +221,13 @@ def _set_up_jax(dist: Context, _jax: ModuleType) -> None:
 
 _Table = dict[str, Callable[[Context, ModuleType], None]]
 
-_SET_UPS: _Table = {"torch": _set_up_torch, "jax": _set_up_jax, "tensorflow": _set_up_tensorflow}
+_SET_UPS: _Table = {
+    "torch": _set_up_torch,
+    "torch.distributed.tensor": _shard_origins.draw_whole_tensors,
+    "torch.distributed.fsdp._fully_shard._fsdp_param": _shard_origins.watch_sharding,
+    "jax": _set_up_jax,
+    "tensorflow": _set_up_tensorflow,
+}
 _SEEDERS: _Table = {
     "random": lambda dist, module: module.seed(dist.seed),
     "numpy.random": lambda dist, module: module.seed(dist.seed % 2**32),

@@ -5,7 +5,7 @@ import operator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
-from distinit import _arrays, _core
+from distinit import _arrays, _core, _shards
 from distinit._arrays import Array
 from distinit._core import Context
 from distinit._errors import bad_input
@@ -120,7 +120,13 @@ class RandomStream:
         self._stream.position = _unsigned("a position", position)
 
     def fill(self, out: _Out, distribution: _Distribution[Any]) -> _Out:
-        """Draws each element of `out`, in its own type and in row-major order, and returns it."""
+        """Draws each element of `out`, in its own type and in row-major order, and returns it.
+
+        Of a tensor that FSDP2 has sharded, each rank draws only its own part of these values.
+        """
+        if _shards.is_sharded(out):
+            self._fill_shard(out, distribution)
+            return out
         host, copy_back = _arrays.writable_dense(out, on_host=True)
         distribution._fill(self._stream, host)
         copy_back()
@@ -149,6 +155,15 @@ class RandomStream:
         for method, numbers in self._path:
             self._stream = getattr(self._stream, method)(*numbers)
         self.seek(position)
+
+    def _fill_shard(self, tensor: Array, distribution: _Distribution[Any]) -> None:
+        start = self.position
+        self.seek(start + _shards.own_rows(tensor).start * _shards.row_size(tensor))
+        try:
+            self.fill(_shards.shard_of(tensor), distribution)
+        finally:
+            self.seek(start)
+        self.seek(start + tensor.numel())
 
     def _child(self, method: str, *numbers: int) -> "RandomStream":
         numbers = tuple(_unsigned(f"an argument of {method}", number) for number in numbers)

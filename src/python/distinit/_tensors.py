@@ -87,7 +87,8 @@ def problem_with(tensor: Tensor) -> str | None:
     if hasattr(tensor, "full_tensor"):
         return (
             "it is a DTensor, which is spread over ranks; pass its full_tensor(), taken on all"
-            " ranks, or this rank's to_local(). GradientSum needs a module that is not sharded"
+            " ranks, or this rank's to_local(). To train a sharded model, apply FSDP2's fully_shard"
+            " before you make the GradientSum; tensor parallelism by DTensor is not supported"
         )
     if tensor.is_meta:
         return "it is on the meta device, and has no values; load or initialize it first"

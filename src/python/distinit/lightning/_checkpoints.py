@@ -111,19 +111,24 @@ class Resumption:
             )
 
     def with_state(
-        self, checkpoint: dict[str, Any], trainer: Any, metrics: Metrics
+        self, checkpoint: dict[str, Any], trainer: Any, metrics: Metrics, sharded: dict[str, str]
     ) -> dict[str, Any]:
-        """Returns `checkpoint` with our part added. Only rank 0 saves, so it cannot communicate."""
+        """Returns `checkpoint` with our part added. Only rank 0 calls it, so it is local.
+
+        `sharded` are the fingerprints of the sharded parameters.
+        """
         module = trainer.lightning_module
         if self._saved is not None:
             # The loaded checkpoint is saved again, perhaps with other weights.
             state = dict(self._saved)
             if _manifest.MANIFEST in state:
-                state |= _manifest.describe_checkpoint(state[_manifest.MANIFEST], module)
+                fingerprints = _weights.fingerprints_of(module, sharded)
+                state |= _manifest.describe_checkpoint(state[_manifest.MANIFEST], fingerprints)
             return {**checkpoint, _KEY: state}
         if self.steps is None or self.baseline.module is None:
             return checkpoint
-        description = _manifest.describe_checkpoint(_settings_of(trainer, self.steps), module)
+        fingerprints = _weights.fingerprints_of(module, sharded)
+        description = _manifest.describe_checkpoint(_settings_of(trainer, self.steps), fingerprints)
         # A scheduler may still have to read one of the logged values.
         last_values = trainer._logger_connector._callback_metrics
         state = {
@@ -132,7 +137,6 @@ class Resumption:
             "metrics": {name: value.detach().cpu() for name, value in last_values.items()},
         }
         if "optimizer_states" in checkpoint and self.baseline.module is module:
-            fingerprints = description[_manifest.FINGERPRINTS]
             state["model_state"] = self.baseline.unsaved_state(
                 fingerprints, is_saved=lambda _: True
             )

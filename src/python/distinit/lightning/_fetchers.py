@@ -167,7 +167,7 @@ class _EvaluationFetcher(_Fetcher):
         self, loop: Any, step: Step, loader_index: int, limit: float
     ) -> Iterator[tuple[Any, int, int]]:
         """One round: yields this rank's batch, if it has one, and then applies all records."""
-        metrics, records = self._trainer.strategy._metrics, []
+        metrics, records = self._trainer.strategy._metrics, {}
         is_shared = step._group is self._trainer.strategy._dist
         self._has_shared |= is_shared
         for leaf, batch in step._by_leaf():
@@ -180,7 +180,7 @@ class _EvaluationFetcher(_Fetcher):
                     yield batch, step._position(leaf), loader_index
                 if is_shared:
                     record.problems += self._buffers.undo_writes()
-                records.append(record.to_cpu())
+                records[leaf] = record.to_cpu()
         all_records = gather(step._group, records, "evaluation")
         for position, record in zip(itertools.count(step._position(0)), all_records):
             is_last = position + 1 >= limit or (

@@ -9,7 +9,7 @@ import torch
 from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.plugins import AsyncCheckpointIO, CheckpointIO, TorchCheckpointIO
 
-from distinit._atomic_files import atomic_file
+from distinit._atomic_files import atomic_file, remove_atomically
 
 
 class AtomicFileIO(TorchCheckpointIO):
@@ -25,6 +25,13 @@ class AtomicFileIO(TorchCheckpointIO):
             return
         with atomic_file(Path(local_path)) as written, written.open("wb") as file:
             torch.save(checkpoint, file)
+
+    def remove_checkpoint(self, path: str | Path) -> None:
+        # The checkpoint of a sharded model is a folder.
+        if Path(path).is_dir() and not Path(path).is_symlink():
+            remove_atomically(path)
+        else:
+            super().remove_checkpoint(path)
 
 
 def after_pending_saves(io: CheckpointIO, remove: Callable[[], None]) -> None:

@@ -10,7 +10,7 @@ import itertools
 import os
 import signal
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -24,7 +24,7 @@ from distinit._collectives import allgather_object, barrier, broadcast_object
 from distinit._core import Group
 from distinit._patching import replaced
 from distinit._stopping import signals_caught, signals_of
-from distinit.lightning import _collectives, _connectors, _fetchers
+from distinit.lightning import _collectives, _connectors, _fetchers, _sharding
 from distinit.lightning._checkpoints import Resumption
 from distinit.lightning._environment import Environment
 from distinit.lightning._files import AtomicFileIO, after_pending_saves
@@ -34,8 +34,10 @@ from distinit.lightning._metric_sync import synchronization_checked
 from distinit.lightning._metrics import Metrics
 from distinit.lightning._preemption import Requeue, stop_if_signalled
 from distinit.lightning._step import TrainingStep
+from distinit.torch import _weights
 from distinit.torch._loader import Step, StepLoader, require_micro_batches
 from distinit.torch._rank import device
+from distinit.torch._sharding import whole_state
 from distinit.torch._state import broadcast_parameters
 from distinit.torch._training import (
     Training,
@@ -52,18 +54,27 @@ class Strategy(DDPStrategy):
     The ranks share the batches of validation and testing too. With `shard_evaluation=False` each
     runs them all, which suits a module that collects its outputs in lists of its own. `timeout`
     becomes the option `collective_timeout`.
+
+    With `sharded=True`, the module applies FSDP2's `fully_shard` in `configure_model`, on
+    `self.device_mesh`. A checkpoint is then a folder, unless it has only the weights.
     """
 
     strategy_name = "distinit"
 
     def __init__(
-        self, micro_batches: int, *, shard_evaluation: bool = True, timeout: timedelta | None = None
+        self,
+        micro_batches: int,
+        *,
+        sharded: bool = False,
+        shard_evaluation: bool = True,
+        timeout: timedelta | None = None,
     ) -> None:
         self._dist = dist = start(_scripts_seed(), timeout)
         require_micro_batches(micro_batches)
         super().__init__(cluster_environment=Environment(dist))
         self.set_world_ranks()
         self.micro_batches = micro_batches
+        self._is_sharded = sharded
         self._shard_evaluation = shard_evaluation
         self._resumption = Resumption(dist)
         self._requeue = Requeue(dist)
@@ -136,7 +147,21 @@ class Strategy(DDPStrategy):
         run()
         self._resumption.on_loop_end(self.lightning_module.trainer)
 
+    @contextlib.contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        on_meta = self._is_sharded and empty_init
+        # Lightning would make the whole model on the GPU.
+        place = torch.device("meta" if on_meta else "cpu")
+        with place if self._is_sharded else super().tensor_init_context(empty_init):
+            yield
+
+    def model_sharded_context(self) -> contextlib.AbstractContextManager[None]:
+        if not self._is_sharded:
+            return contextlib.nullcontext()
+        return _sharding.configuring(self._dist, self.lightning_module, self.root_device)
+
     def setup(self, trainer: Any) -> None:
+        _sharding.prepare(self._dist, self.lightning_module, is_asked_for=self._is_sharded)
         super(DDPStrategy, self).setup(trainer)
         if trainer.state.fn == "fit":
             self._resumption.baseline.note_model(self.lightning_module)
@@ -189,6 +214,7 @@ class Strategy(DDPStrategy):
             steps = StepLoader(self._dist, dataloader, self.micro_batches, seed=seed)
             # Lightning's loop wants a batch on a rank that has nothing to compute, too.
             steps._extra_load = "always" if has_batch_hooks(trainer) else "when idle"
+            steps._deals_in_rounds = self._is_sharded
             self._resumption.steps = steps
             return _fetchers.LoaderView(steps, counts_steps=True)
         group = self._dist if self._shard_evaluation or trainer.predicting else self._alone
@@ -286,21 +312,36 @@ class Strategy(DDPStrategy):
     def checkpoint_io(self, io: CheckpointIO) -> None:
         self._checkpoint_io = io
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], *arguments: Any, **options: Any) -> None:
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        module = self.lightning_module
+        sharded = _weights.sharded_fingerprints_of(module) if self._is_sharded else {}
         # A trainer that has not run yet has nothing to add.
         if self.is_global_zero and self._calls:
-            trainer = self.lightning_module.trainer
-            checkpoint = self._resumption.with_state(checkpoint, trainer, self._metrics)
-        super().save_checkpoint(checkpoint, *arguments, **options)
+            checkpoint = self._resumption.with_state(
+                checkpoint, module.trainer, self._metrics, sharded
+            )
+        if sharded and "optimizer_states" in checkpoint:
+            _sharding.save(self._dist, checkpoint, filepath)
+            return
+        if sharded:
+            weights = whole_state.gathered(checkpoint["state_dict"], is_kept=self.is_global_zero)
+            checkpoint = {**checkpoint, "state_dict": weights}
+        super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def remove_checkpoint(self, filepath: Any) -> None:
         remove = functools.partial(super().remove_checkpoint, filepath)
         after_pending_saves(self.checkpoint_io, remove)
 
     def load_checkpoint(
-        self, checkpoint_path: Any, *arguments: Any, **options: Any
+        self, checkpoint_path: Any, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        checkpoint: dict[str, Any] = super().load_checkpoint(checkpoint_path, *arguments, **options)
+        if _sharding.is_sharded_checkpoint(self._dist, checkpoint_path):
+            module = self.lightning_module
+            checkpoint = _sharding.load(self._dist, checkpoint_path, module, weights_only)
+        else:
+            checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
         self._resumption.read(checkpoint, str(checkpoint_path))
         return checkpoint
 
@@ -311,7 +352,13 @@ class Strategy(DDPStrategy):
             self.precision_plugin.convert_module(module)
         if module.trainer.state.fn == "fit":
             self._resumption.baseline.note_model(module)
-        super().load_model_state_dict(*arguments, **options)
+        with whole_state.accepted_by(module):
+            super().load_model_state_dict(*arguments, **options)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        super().load_optimizer_state_dict(checkpoint)
+        for optimizer in self.optimizers if self._is_sharded else ():
+            whole_state.split_optimizer_state(optimizer)
 
     # Collectives. They run on distinit's, which check each call and name a late rank. A group of
     # the user's own stays with torch.distributed.

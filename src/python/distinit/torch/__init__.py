@@ -10,6 +10,7 @@ for step in steps:
 """
 
 import distinit_torch_hook
+from distinit.torch._clipping import clip_grad_norm_
 from distinit.torch._data import BatchSampler, SeededDataset
 from distinit.torch._gradients import GradientSum
 from distinit.torch._loader import Step, StepLoader
@@ -25,6 +26,7 @@ __all__ = [
     "StepLoader",
     "audit_module",
     "broadcast_parameters",
+    "clip_grad_norm_",
     "device",
     "init_process_group",
     "seed_leaf",

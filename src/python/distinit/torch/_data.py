@@ -1,5 +1,6 @@
 """Feeds a `DataLoader` from a `distinit.Sampler`. New programs use `StepLoader` instead."""
 
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,9 +26,11 @@ class BatchSampler:
     """
 
     def __init__(self, dist: Group, sampler: Sampler, steps: int | range) -> None:
+        self._group = dist
         self._sampler = sampler
         self._leaves = leaves_of(dist, sampler.leaves)
         self._steps = steps if isinstance(steps, range) else range(steps)
+        _batch_samplers.add(self)
 
     def __iter__(self) -> Iterator[list[int]]:
         for step in self._steps:
@@ -42,6 +45,18 @@ class BatchSampler:
             if self._sampler.batch_size(step) >= self._sampler.leaves
             else sum(bool(self._sampler.samples(step, leaf)) for leaf in self._leaves)
             for step in self._steps
+        )
+
+
+_batch_samplers: weakref.WeakSet[BatchSampler] = weakref.WeakSet()
+
+
+def refuse_batch_samplers(group: Group, leaves: int) -> None:
+    """For a sharded model, whose ranks would take another leaf's batch from a `BatchSampler`."""
+    if any((item._group, item._sampler.leaves) == (group, leaves) for item in _batch_samplers):
+        raise bad_input(
+            "a BatchSampler loads each rank's consecutive leaves, but the leaves of a sharded model"
+            " are dealt in rounds; use a StepLoader, or ask the Sampler for samples(step, leaf)"
         )
 
 

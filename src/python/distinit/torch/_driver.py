@@ -11,10 +11,11 @@ from distinit import _core, _log
 from distinit._core import Group
 from distinit._random import RandomStream
 from distinit._sharing import errors_shared
-from distinit._sums import leaves_of
-from distinit.torch import _micro_batch, _optimizers, _own_generators, _subsets
+from distinit.torch import _dealing, _micro_batch, _optimizers, _own_generators, _subsets
 from distinit.torch._model import Model
 from distinit.torch._rank import all_generators_kept
+from distinit.torch._sharding import units
+from distinit.torch._sharding.gradients import ShardedGradients
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,9 @@ class Driver:
             for leaf in driver.micro_batches(with_samples):
                 ...
             driver.finish()
+
+    If FSDP2 has sharded the module, the leaves are dealt in rounds, and `ShardedGradients` sums the
+    gradients in place of the C++ driver.
     """
 
     def __init__(
@@ -56,10 +60,14 @@ class Driver:
     ) -> None:
         self.group = group
         with errors_shared(group):
-            self.my_leaves = leaves_of(group, leaves)
-            self._model = Model(group, module, leaves, overlap)
+            self.is_sharded = units.is_sharded(module)
+            self.my_leaves = _dealing.own_leaves(group, leaves, in_rounds=self.is_sharded)
+            self._sharded: ShardedGradients | None = None
+            if self.is_sharded:
+                self._sharded = ShardedGradients(group, module, leaves, name, unused_get_zeros)
+            self._model = Model(group, module, leaves, overlap, self.is_sharded)
             self._core = _core.StepDriver(
-                group, self._model, leaves, overlap, unused_get_zeros, name
+                group, self._model, leaves, overlap, unused_get_zeros, self.is_sharded, name
             )
             self._core.connect()
         self.optimizers = _optimizers.tracker_of(group, module)
@@ -80,6 +88,8 @@ class Driver:
         self._request, self._has_run_micro_batch = request, False
         try:
             with _log.warnings_deferred(), errors_shared(self.group):
+                if self._sharded is not None:
+                    self._sharded.begin_step()
                 self._core.begin_step(request.number, request.draws, request.is_full)
             self._generators = _own_generators.generators_of_layers(self._model.layers)
             # Without restoring, later random numbers would follow this rank's last micro-batch.
@@ -93,19 +103,28 @@ class Driver:
             # A loop that was left may be closed only after a later step has begun.
             if self._request is request and self.optimizers.open_step == request.number:
                 self.optimizers.is_in_micro_batch = False
+                if self._sharded is not None:
+                    self._sharded.abandon()
                 self._core.abandon()
             raise
 
     def micro_batches(self, with_samples: Container[int]) -> Iterator[int]:
         """Yields this rank's leaves that have samples. The loop's body is their micro-batch."""
-        for leaf in self.my_leaves:
-            if leaf in with_samples:
-                before = self._begin_micro_batch(leaf)
-                yield leaf
-                self._end_micro_batch(leaf, before)
-            else:
-                with errors_shared(self.group):
-                    self._core.skip_micro_batch(leaf)
+        leaves = self.my_leaves
+        # For a sharded model, a rank without a leaf still has to serve the others.
+        for turn in range(len(leaves) if self._sharded is None else self._sharded.rounds):
+            if self._sharded is not None:
+                self._sharded.begin_round(turn)
+            if turn < len(leaves) and leaves[turn] in with_samples:
+                before = self._begin_micro_batch(leaves[turn])
+                yield leaves[turn]
+                self._end_micro_batch(leaves[turn], before)
+                continue
+            with errors_shared(self.group):
+                if self._sharded is not None:
+                    self._sharded.end_round()
+                else:
+                    self._core.skip_micro_batch(leaves[turn])
 
     def _begin_micro_batch(self, leaf: int) -> _micro_batch.Activity:
         assert self._request is not None
@@ -125,14 +144,19 @@ class Driver:
             finally:
                 _core.leave_micro_batch()
             self.optimizers.end_micro_batch()
+            if self._sharded is not None:
+                self._sharded.end_round()
             self._core.end_micro_batch(leaf)
 
     def finish(self, results: bytes = b"") -> list[bytes]:
         """Collective. Sets the gradients, and returns the `results` of all ranks."""
         with _log.warnings_deferred():
             with errors_shared(self.group):
-                all_results = self._core.finish(results)
+                usage = b"" if self._sharded is None else self._sharded.usage()
+                messages = self._core.finish(usage + results)
+                if self._sharded is not None:
+                    self._sharded.finish([message[: len(usage)] for message in messages])
             self.optimizers.end_step()
         if not self._has_run_micro_batch:
             _optimizers.initialize_scalers_without_a_loss()
-        return all_results
+        return [message[len(usage) :] for message in messages]

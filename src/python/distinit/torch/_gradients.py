@@ -12,6 +12,7 @@ from distinit._core import Group
 from distinit._errors import bad_input
 from distinit._random import Sampler
 from distinit._sharing import errors_shared
+from distinit.torch._data import refuse_batch_samplers
 from distinit.torch._driver import Driver, StepRequest
 from distinit.torch._loader import Step
 from distinit.torch._rank import seed_generators
@@ -34,6 +35,9 @@ class GradientSum:
 
     With `overlap`, gradients travel between hosts or GPUs while the backward pass of a rank's last
     leaf is still running. The bits are the same.
+
+    FSDP2's `fully_shard` may have wrapped the module or its layers, on a mesh of the ranks of
+    `dist`. Each rank then gets its shards of the sum, with the same bits on any number of ranks.
     """
 
     def __init__(
@@ -59,7 +63,7 @@ class GradientSum:
         )
 
     def my_leaves(self) -> range:
-        """The consecutive leaves that this rank computes. There may be none."""
+        """The leaves that this rank computes, if any. They are consecutive without sharding."""
         return self._driver.my_leaves
 
     def leaves(self, step: int, *, stream: str | None = None) -> Iterator[int]:
@@ -75,6 +79,8 @@ class GradientSum:
             step = operator.index(step)
             if not 0 <= step < 2**63:
                 raise bad_input(f"a step cannot be {step}; count from 0")
+            if self._driver.is_sharded:
+                refuse_batch_samplers(self._group, self._count)
         sampler, dist = self._sampler, _core.context_of(self._group)
         work = {
             leaf: leaf
@@ -95,12 +101,13 @@ class GradientSum:
         with errors_shared(self._group):
             if not isinstance(step, Step):
                 raise bad_input(f"the step cannot be a {type(step).__name__}; use a StepLoader's")
-            if (step._plan.micro_batches, step._plan.my_leaves) != (self._count, self.my_leaves()):
+            if step._plan.micro_batches != self._count or not step._is_shared_like(self._group):
                 raise bad_input(
                     f"the StepLoader has {step._plan.micro_batches} micro-batches, and this"
                     f" GradientSum adds {self._count}; give both the same number and the same group"
                 )
-        return _Loop(self._driver, step._request(stream), step._batches)
+            batches = step._batches_dealt(in_rounds=self._driver.is_sharded)
+        return _Loop(self._driver, step._request(stream), batches)
 
 
 class _Loop(Iterator[_Item]):

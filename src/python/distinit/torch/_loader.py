@@ -15,8 +15,8 @@ from distinit._collectives import allgather_object
 from distinit._core import Group
 from distinit._errors import bad_input
 from distinit._random import master_seed_of
-from distinit._sums import leaves_of
-from distinit.torch import _subsets
+from distinit._sharing import require_group
+from distinit.torch import _dealing, _subsets
 from distinit.torch._digest import digest_of
 from distinit.torch._driver import StepRequest
 from distinit.torch._rank import all_generators_kept, seed_all_generators
@@ -29,6 +29,7 @@ from distinit.torch._reading import (
     StreamReader,
     batch_count,
 )
+from distinit.torch._sharding import exchange
 
 _STATE_VERSION = 1
 _MOST_MICRO_BATCHES = 2**20
@@ -45,7 +46,9 @@ class Step:
     To train on them, iterate over `GradientSum.micro_batches(step)`.
     """
 
-    def __init__(self, group: Group, plan: EpochPlan, share: StepShare, number: int) -> None:
+    def __init__(
+        self, loader: "StepLoader", plan: EpochPlan, share: StepShare, number: int
+    ) -> None:
         """Not part of the public API."""
         self.epoch = plan.epoch
         """The epoch that it belongs to, from 0."""
@@ -55,8 +58,9 @@ class Step:
         """Its micro-batches on all ranks together; fewer in an epoch's last step."""
         self.is_last = share.is_last
         """Whether its epoch ends with it."""
-        self._group = group
-        self._dist = _core.context_of(group)
+        self._loader = loader
+        self._group = loader._group
+        self._dist = _core.context_of(self._group)
         self._plan = plan
         self._share = share
         self._batches = {
@@ -64,7 +68,10 @@ class Step:
         }
 
     def for_evaluation(self) -> Iterator[Any]:
-        """Yields this rank's micro-batches, if any, with the generators seeded. Sums nothing."""
+        """Yields this rank's micro-batches, if any, with the generators seeded. Sums nothing.
+
+        Once a `GradientSum` has a sharded module on these ranks, all must run this to its end.
+        """
         return (batch for _, batch in self._by_leaf())
 
     def _by_leaf(self) -> Iterator[tuple[int, Any]]:
@@ -73,6 +80,22 @@ class Step:
             for leaf, batch in self._batches.items():
                 self._seed(leaf, "")
                 yield leaf, batch
+        # The batches may go through a sharded model, which needs the ranks that have finished too.
+        exchange.finish_round(self._group)
+
+    def _is_shared_like(self, group: Group) -> bool:
+        return (group.rank, group.size) == (self._group.rank, self._group.size)
+
+    def _batches_dealt(self, *, in_rounds: bool) -> dict[int, Any]:
+        """Collective. Returns this rank's batches by leaf, for a sum that deals them in that way.
+
+        The loader cannot know the way until now. It follows it from its next pass.
+        """
+        self._loader._deals_in_rounds = in_rounds
+        count = self._plan.micro_batches
+        if in_rounds == self._plan.is_in_rounds or not 1 < self._group.size < count:
+            return self._batches
+        return _dealing.pass_on(self._group, self._batches, count, in_rounds=in_rounds)
 
     def _request(self, stream: str | None) -> StepRequest:
         # The draws follow from the seed and the position in the epoch, whatever the step's number.
@@ -103,7 +126,7 @@ class StepLoader:
         self, dist: Group, loader: DataLoader, micro_batches: int, *, seed: int | None = None
     ) -> None:
         require_micro_batches(micro_batches)
-        self._my_leaves = leaves_of(dist, micro_batches)
+        require_group(dist)
         _require_plain(loader)
         self.loader = loader
         self.micro_batches = operator.index(micro_batches)
@@ -127,6 +150,7 @@ class StepLoader:
         # `strict`, a single rank skips it.
         self._has_probed = dist.size == 1 and _core.context_of(dist).options["strict"] != "on"
         self._extra_load: ExtraLoad = "never"
+        self._deals_in_rounds = False
         self._next_step_number = 0
         # Each is an epoch and a step in it: where the next pass starts, and where a resumed run
         # would start.
@@ -187,7 +211,8 @@ class StepLoader:
             epoch,
             first_step,
             self.micro_batches,
-            self._my_leaves,
+            _dealing.own_leaves(self._group, self.micro_batches, in_rounds=self._deals_in_rounds),
+            is_in_rounds=self._deals_in_rounds,
             wants_probe=not self._has_probed,
             extra_load=self._extra_load,
             is_alone=self._group.size == 1,
@@ -208,7 +233,7 @@ class StepLoader:
             self._reached = (plan.epoch + 1, 0) if share.is_last else (plan.epoch, share.index + 1)
             self._last_digest = share.digest
             self._next_step_number += 1
-            yield Step(self._group, plan, share, self._next_step_number - 1)
+            yield Step(self, plan, share, self._next_step_number - 1)
 
     def _seek(self, epoch: int, step: int) -> None:
         if (epoch, step) != self._reached:

@@ -18,7 +18,7 @@ from distinit._collectives import on_rank_zero
 from distinit._errors import bad_input, printable
 from distinit.torch._loader import StepLoader
 from distinit.torch._reading import batch_size_of
-from distinit.torch._weights import fingerprints_of
+from distinit.torch._sharding import units
 
 # The keys that an adapter adds to the loader's state in a checkpoint.
 MANIFEST, FINGERPRINTS = "manifest", "fingerprints"
@@ -34,6 +34,7 @@ def settings_of(
         "seed": steps._seed,
         "micro_batches": steps.micro_batches,
         "batch_size": batch_size_of(steps.loader),
+        "sharding": units.describe_wrapping(module),
         "torch": torch.__version__,
         framework: importlib.metadata.version(framework),
         "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "unset"),
@@ -44,9 +45,10 @@ def settings_of(
     return _as_text({**job, **training, **values})
 
 
-def describe_checkpoint(settings: Mapping[str, str], module: torch.nn.Module) -> dict[str, Any]:
-    """The manifest, and a fingerprint of each of the model's tensors."""
-    fingerprints = fingerprints_of(module)
+def describe_checkpoint(
+    settings: Mapping[str, str], fingerprints: dict[str, str]
+) -> dict[str, Any]:
+    """The manifest, and the `fingerprints` of the model's tensors."""
     weights = fingerprint(list(fingerprints.values()))
     return {MANIFEST: {**settings, "weights": weights}, FINGERPRINTS: fingerprints}
 

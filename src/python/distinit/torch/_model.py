@@ -30,11 +30,14 @@ class Model:
     driver makes all decisions.
     """
 
-    def __init__(self, group: Group, module: torch.nn.Module, leaves: int, overlap: bool) -> None:
+    def __init__(
+        self, group: Group, module: torch.nn.Module, leaves: int, overlap: bool, is_sharded: bool
+    ) -> None:
         self._group = group
         self._module = module
         self._leaves = leaves
         self._overlap = overlap
+        self._is_sharded = is_sharded
         self._own_device = device(_core.context_of(group))
         # Where the step's gradients are summed.
         self._sum_device = _HOST
@@ -57,13 +60,13 @@ class Model:
     # The table
 
     def read_table(self) -> tuple[Any, ...]:
-        snapshot = Snapshot(self._module, self._own_device)
+        snapshot = self._take_snapshot()
         self._assignments = Assignments(snapshot, self._own_device, self._counters)
         self._snapshot = snapshot
         return self._table_of(snapshot)
 
     def peek_table(self) -> tuple[Any, ...]:
-        return self._table_of(Snapshot(self._module, self._own_device))
+        return self._table_of(self._take_snapshot())
 
     @property
     def layers(self) -> dict[str, torch.nn.Module]:
@@ -77,6 +80,9 @@ class Model:
     def check_settings(self) -> None:
         require_same_bits_possible(self._group, self.layers, self._leaves)
         self._counters.refuse_any_change()
+
+    def _take_snapshot(self) -> Snapshot:
+        return Snapshot(self._module, self._own_device, takes_shards=self._is_sharded)
 
     def _table_of(self, snapshot: Snapshot) -> tuple[Any, ...]:
         problem = "" if self._own_device.type == "cuda" else "its PyTorch has no working CUDA"
@@ -100,8 +106,7 @@ class Model:
 
     def borrow_values(self, indices: list[int]) -> list[int]:
         self._staged = []
-        memories = self._snapshot.memories
-        return [self._address_of(memories[index]) for index in indices]
+        return [self._address_of(self._snapshot.values_at(index)) for index in indices]
 
     def return_values(self, were_written: bool) -> None:
         staged, self._staged = self._staged, []

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from distinit import _core, _log
+from distinit import _core, _log, _shards
 from distinit._audit import fingerprint
 from distinit._core import Group
 from distinit._errors import Error, bad_input
 from distinit._patching import wrap
+from distinit.torch._sharding import optimizers, units
 
 _LOOP_ADVICE = "run the loop over leaves() to its end: do not break out of it or zip it"
 _MOST_SHAPES_SHOWN = 4
@@ -73,7 +74,8 @@ class StepTracker:
         if self.open_step is None:
             return
         has_left_loop = self._running_loops is not None and len(self._running_loops) == 0
-        if has_left_loop or not self.is_in_micro_batch:
+        # Other ranks read a shard while a micro-batch runs, so that may not be updated there.
+        if has_left_loop or not self.is_in_micro_batch or any(map(_shards.is_sharded, tensors)):
             raise bad_input(
                 f"{type(optimizer).__name__}.step() was called before the gradients of step"
                 f" {self.open_step} were summed; {_LOOP_ADVICE}"
@@ -122,10 +124,15 @@ def _before_step(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> 
     held = {id(tensor): tensor for group in optimizer.param_groups for tensor in group["params"]}
     outside = dict(held)  # The optimizer's parameters that belong to no tracked module.
     summed = None  # The tracker of one of the optimizer's modules whose step has ended.
+    has_shards = any(map(_shards.is_sharded, held.values()))
     for module, tracker in list(_trackers.items()):
+        if has_shards and tracker.open_step is None:
+            units.reshard(module)
         if shared := [tensor for tensor in module.parameters() if id(tensor) in held]:
             tracker.before_update(optimizer, shared)
             _refuse_sparse_adam(optimizer, shared)
+            if has_shards:
+                optimizers.make_safe(tracker.group, optimizer)
             summed = tracker if tracker.open_step is None else summed
         for tensor in shared:
             outside.pop(id(tensor), None)

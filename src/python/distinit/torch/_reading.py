@@ -48,6 +48,7 @@ class EpochPlan:
     first_step: int
     micro_batches: int
     my_leaves: range
+    is_in_rounds: bool
     # Whether every rank loads leaf 0 of the first step, so that the loads can be compared.
     wants_probe: bool
     extra_load: ExtraLoad

@@ -1,11 +1,13 @@
 """Refuses a step under settings that are known to make its bits depend on the layout or the run."""
 
+import sys
 from collections.abc import Mapping
 
 import torch
 
 from distinit import _core, _frameworks, _hash_seed, _strict
 from distinit._core import Group
+from distinit._errors import bad_input
 
 
 def require_same_bits_possible(
@@ -18,7 +20,13 @@ def require_same_bits_possible(
         _hash_seed.require_fixed(group)
     if dist.options["tf32"] == "off":
         _frameworks.require_no_tf32_request(dist, torch, has_forbidden_it=True)
+    fsdp1 = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
     for path, layer in layers.items():
+        if isinstance(layer, fsdp1):
+            raise bad_input(
+                f"{path or 'the model'!r} is wrapped by FSDP1, which adds the gradients in an order"
+                " of its own; use FSDP2's fully_shard"
+            )
         if isinstance(layer, (torch.nn.parallel.DistributedDataParallel, torch.nn.SyncBatchNorm)):
             _require_fitting_layer(group, path, layer, micro_batches)
 

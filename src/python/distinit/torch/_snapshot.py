@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distinit import _tensors
+from distinit import _shards, _tensors
 from distinit._errors import printable
 from distinit.torch._internals import NormalizationLayer
 
@@ -19,8 +19,11 @@ class Snapshot:
     indices of their three buffers and their momentum.
     """
 
-    def __init__(self, module: torch.nn.Module, gpu: torch.device) -> None:
-        """`gpu` is the rank's device."""
+    def __init__(
+        self, module: torch.nn.Module, gpu: torch.device, *, takes_shards: bool = False
+    ) -> None:
+        """`gpu` is the rank's device. Without `takes_shards`, a sharded tensor is unreadable."""
+        self._takes_shards = takes_shards
         self.layers: dict[str, torch.nn.Module] = dict(module.named_modules())
         self.tensors: list[Tensor] = []
         self.rows: list[tuple[Any, ...]] = []
@@ -54,12 +57,22 @@ class Snapshot:
             for tensor, is_readable in zip(self.tensors, self._is_readable, strict=True)
         ]
 
+    def values_at(self, index: int) -> Tensor:
+        """The memory of a readable tensor, or this rank's shard of a sharded one."""
+        memory = self.memories[index]
+        values: Tensor = _shards.shard_of(self.tensors[index]) if memory is None else memory
+        return values
+
     def _add(self, name: str, tensor: Tensor, is_parameter: bool) -> None:
         is_trainable = is_parameter and tensor.requires_grad
-        is_readable = _tensors.has_plain_values(tensor)
-        shape, version, gradient_version = (), 0, 0
+        is_sharded = self._takes_shards and _shards.is_sharded(tensor)
+        is_readable = not is_sharded and _tensors.has_plain_values(tensor)
+        shape, size_bytes, version, gradient_version = (), 0, 0, 0
         if is_readable:
-            shape = tensor.shape
+            shape, size_bytes = tensor.shape, tensor.nbytes
+        elif is_sharded:
+            shape, size_bytes = tensor.shape, _shards.shard_of(tensor).nbytes
+            version = tensor._version
         elif is_trainable:
             _tensors.require_values(tensor, f"parameter {name!r}")
             shape = tensor.shape
@@ -78,12 +91,13 @@ class Snapshot:
                 printable(name),
                 _name_of_type(tensor.dtype),
                 shape,
-                tensor.nbytes if is_readable else 0,
+                size_bytes,
                 self._gpu is not None and tensor.device == self._gpu,
                 is_parameter,
                 is_trainable,
                 version,
                 gradient_version,
+                is_sharded,
             )
         )
 

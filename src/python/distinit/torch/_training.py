@@ -3,7 +3,7 @@
 import atexit
 import os
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -84,9 +84,14 @@ def announce(dist: Context, steps: StepLoader) -> None:
     )
 
 
-def gather(group: Group, results: list[_Result], name: str) -> list[_Result]:
-    """Collective. The results of all ranks' micro-batches, in their order."""
-    return [result for of_rank in allgather_object(group, results, name=name) for result in of_rank]
+def gather(group: Group, results: dict[int, _Result], name: str) -> list[_Result]:
+    """Collective. The results of all ranks' micro-batches in order, given this rank's by leaf."""
+    return _in_leaf_order(allgather_object(group, results, name=name))
+
+
+def _in_leaf_order(of_ranks: Iterable[dict[int, _Result]]) -> list[_Result]:
+    by_leaf = {leaf: result for results in of_ranks for leaf, result in results.items()}
+    return [by_leaf[leaf] for leaf in sorted(by_leaf)]
 
 
 class Training:
@@ -133,12 +138,12 @@ class Training:
                 results = [
                     (0.0 if loss is None else loss.item(), rest) for loss, rest in computed.values()
                 ]
-                message = pickle.dumps(results)
+                message = pickle.dumps(dict(zip(computed, results, strict=True)))
             if self._audit is not None:
                 for leaf, (loss, _) in zip(computed, results, strict=True):
                     self._audit.record(number + 1, "loss", leaf, torch.tensor(loss))
             messages = driver.finish(message)
-        results = [result for message in messages for result in pickle.loads(message)]
+        results = _in_leaf_order(map(pickle.loads, messages))
         return [loss for loss, _ in results], [rest for _, rest in results]
 
     def audit(self, number: int) -> None:

@@ -36,6 +36,10 @@ class Baseline:
             self._fingerprints = fingerprints_of(module)
             self._requires_grad = _requires_grad_of(module)
 
+    def is_as_built(self, name: str, fingerprint: str) -> bool:
+        """Whether the tensor with that name and fingerprint still has its first values."""
+        return self._fingerprints.get(name) == fingerprint
+
     def note_attributes(self) -> None:
         """Records the layers' numbers once. What a start hook sets, like a clock, is not state."""
         if self._numbers is None:
@@ -52,7 +56,7 @@ class Baseline:
         framework has saved a tensor of `state_dict()`.
         """
         tensors, unsaved_buffers = tensors_of(self.module), unsaved_buffer_names(self.module)
-        changed = [name for name in tensors if fingerprints[name] != self._fingerprints.get(name)]
+        changed = [name for name in tensors if not self.is_as_built(name, fingerprints[name])]
         changed_buffers = dict(self.module.named_buffers()).keys() & changed
         buffer_owners = {name.rpartition(".")[0] for name in changed_buffers}
         state = {

@@ -4,17 +4,19 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from distinit import _strict, _tensors
+from distinit import _shards, _strict, _tensors
 from distinit._audit import fingerprint
 from distinit._collectives import on_rank_zero
 from distinit._core import Group
 from distinit._errors import printable
+from distinit.torch._sharding import units
 
 _MOST_NAMES_SHOWN = 5
 
 
 def tensors_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """The module's parameters and buffers by name, without those whose values cannot be read."""
+    """The module's parameters and buffers by name, if this rank can read them whole."""
+    units.reshard(module)
     named = (*module.named_parameters(), *module.named_buffers())
     return {name: tensor for name, tensor in named if _tensors.problem_with(tensor) is None}
 
@@ -28,8 +30,24 @@ def fingerprint_of(tensor: torch.Tensor) -> str:
     return fingerprint([form, flat.view(torch.uint8)])
 
 
-def fingerprints_of(module: torch.nn.Module) -> dict[str, str]:
-    return {name: fingerprint_of(tensor) for name, tensor in tensors_of(module).items()}
+def sharded_fingerprints_of(module: torch.nn.Module) -> dict[str, str]:
+    """Collective for a sharded module, whose parameters it gathers one at a time."""
+    units.reshard(module)
+    return {
+        name: fingerprint_of(_shards.whole(tensor))
+        for name, tensor in module.named_parameters()
+        if _shards.is_sharded(tensor)
+    }
+
+
+def fingerprints_of(
+    module: torch.nn.Module, sharded: Mapping[str, str] | None = None
+) -> dict[str, str]:
+    """Collective for a sharded module, unless `sharded` are its `sharded_fingerprints_of`."""
+    known = dict(sharded_fingerprints_of(module) if sharded is None else sharded)
+    known |= {name: fingerprint_of(tensor) for name, tensor in tensors_of(module).items()}
+    in_order = (*module.named_parameters(), *module.named_buffers())
+    return {name: known[name] for name, _ in in_order if name in known}
 
 
 def unsaved_buffer_names(module: torch.nn.Module) -> set[str]:
@@ -54,11 +72,12 @@ def require_loaded(
     `saved` are rank 0's `fingerprints_of` from the time of the save, if the checkpoint has them.
     `is_excused` may let a tensor differ, given its name and its fingerprint now.
     """
+    sharded = sharded_fingerprints_of(module)
 
     def compare() -> None:
         if saved is None:
             return
-        current = fingerprints_of(module)
+        current = fingerprints_of(module, sharded)
         # A cache that the model has made since then is no part of the checkpoint.
         names = saved.keys() | (current.keys() - unsaved_buffer_names(module))
         wrong = [

@@ -15,7 +15,8 @@ from distinit._collectives import broadcast_object, on_every_rank
 from distinit._patching import replaced
 from distinit.torch import _manifest, _unsaved_state, _weights
 from distinit.torch._loader import StepLoader
-from distinit.transformers import _folders
+from distinit.torch._sharding import units, whole_state
+from distinit.transformers import _folders, _sharded_files
 from distinit.transformers._callbacks import Callbacks
 from distinit.transformers._loading import Resumed
 from distinit.transformers._progress import Progress
@@ -63,10 +64,28 @@ class Checkpoints:
         self.callbacks = Callbacks(trainer)
         self._trainer = trainer
         self._steps = steps
-        self._group = steps._group
+        self._dist = _core.context_of(steps._group)
         self._baseline = baseline
         self._resumed = resumed
         self._has_saved = False
+
+    def in_place(self) -> contextlib.AbstractContextManager[None]:
+        """Replaces Trainer's methods for the optimizer's state, which may be sharded."""
+        trainer = self._trainer
+        load = functools.partial(self._load_optimizer, trainer._load_optimizer_and_scheduler)
+        methods: dict[str, Any] = {"_load_optimizer_and_scheduler": load}
+        if units.is_sharded(trainer.model):
+            save = functools.partial(_sharded_files.save_scheduler, trainer)
+            methods["_save_optimizer_and_scheduler"] = save
+        return replaced(trainer, **methods)
+
+    def _load_optimizer(self, stock: Callable[[str], None], checkpoint: str) -> None:
+        if checkpoint is not None and _sharded_files.has_optimizer(Path(checkpoint)):
+            _sharded_files.load_optimizer_and_scheduler(self._dist, self._trainer, Path(checkpoint))
+            return
+        stock(checkpoint)
+        if units.is_sharded(self._trainer.model):
+            whole_state.split_optimizer_state(self._trainer.optimizer)
 
     def save(self, folder: Path, save_stock_files: Callable[[], None]) -> None:
         """Writes `folder` atomically, with Trainer's files from `save_stock_files` and ours."""
@@ -75,7 +94,13 @@ class Checkpoints:
         if not self._has_saved:
             self._has_saved = True
             clean_up = functools.partial(_atomic_files.remove_partial_writes, folder.parent)
-            on_every_rank(self._group, clean_up, name="the removal of partial checkpoints")
+            on_every_rank(self._dist, clean_up, name="the removal of partial checkpoints")
+
+        sharded = _weights.sharded_fingerprints_of(trainer.model)
+
+        def add_shards(staged: Path) -> None:
+            if sharded:
+                _sharded_files.save(self._dist, trainer, self._baseline, sharded, staged)
 
         def add_files(staged: Path) -> None:
             # Trainer records the best step's folder only if that exists, and the new folder is
@@ -84,12 +109,12 @@ class Checkpoints:
                 state.best_model_checkpoint = best
             elif state.best_global_step == state.global_step:
                 state.best_model_checkpoint = str(folder)
-            _folders.write_additions(staged, self._state_dict(), self._baseline)
+            _folders.write_additions(staged, self._state_dict(sharded), self._baseline)
 
         # Every rank has the same generators, and the stock method writes on all ranks.
         save_generators = trainer._save_rng_state if trainer.args.should_save else lambda _: None
         with replaced(trainer, _save_rng_state=save_generators):
-            save_atomically(self._group, trainer, folder, save_stock_files, add_files)
+            save_atomically(self._dist, trainer, folder, save_stock_files, add_shards, add_files)
         self._share_best_checkpoint()
 
     def load_position(self) -> None:
@@ -137,7 +162,7 @@ class Checkpoints:
         for group, saved in zip(groups, settings, strict=False):
             group.update(saved)
         own_change = _weights.fingerprints_of(trainer.model) != fingerprints
-        if has_changed := broadcast_object(self._group, own_change, name="on_epoch_begin"):
+        if has_changed := broadcast_object(self._dist, own_change, name="on_epoch_begin"):
             trainer._load_from_checkpoint(str(self._resumed.folder))
         self._restore_state()
         if has_changed:
@@ -154,26 +179,27 @@ class Checkpoints:
 
     def _verify_weights(self, resumed: Resumed) -> None:
         saved = resumed.state.get(_manifest.FINGERPRINTS)
-        _weights.require_loaded(self._group, self._trainer.model, saved, str(resumed.folder))
+        _weights.require_loaded(self._dist, self._trainer.model, saved, str(resumed.folder))
 
     def is_finished(self) -> bool:
         """Whether the saved run had taken its last step."""
         state = self._trainer.state
         stopped_by = self.callbacks.lasting_stop(self.progress.callbacks)
-        if stopped_by and self._group.rank == 0:
+        if stopped_by and self._dist.rank == 0:
             _core.notify(
                 f"{stopped_by} stopped this training at step {state.global_step}; to train on,"
                 " change its arguments or remove it"
             )
         return stopped_by is not None or state.global_step >= state.max_steps
 
-    def _state_dict(self) -> dict[str, Any]:
+    def _state_dict(self, sharded_fingerprints: dict[str, str]) -> dict[str, Any]:
         trainer, position = self._trainer, self._steps.state_dict()
         if trainer.control.should_epoch_stop:
             position.update(epoch=self._steps.epoch, step=0)
         self.progress.read_losses(trainer)
         self.progress.callbacks = self.callbacks.state_dict()
-        description = _manifest.describe_checkpoint(self._settings(), trainer.model)
+        fingerprints = _weights.fingerprints_of(trainer.model, sharded_fingerprints)
+        description = _manifest.describe_checkpoint(self._settings(), fingerprints)
         return {**position, "progress": dataclasses.asdict(self.progress), **description}
 
     def _settings(self) -> dict[str, str]:
@@ -190,5 +216,5 @@ class Checkpoints:
     def _share_best_checkpoint(self) -> None:
         """Broadcasts the best checkpoint's path, since other hosts may not see rank 0's disk."""
         state = self._trainer.state
-        best = broadcast_object(self._group, state.best_model_checkpoint, name="checkpoint")
+        best = broadcast_object(self._dist, state.best_model_checkpoint, name="checkpoint")
         state.best_model_checkpoint = best

@@ -49,10 +49,10 @@ class SharedEvaluation:
         try:
             for step in self._steps:
                 lengths = step._share.lengths if is_batched else {}
-                results = [
-                    (self._run(batch, lengths.get(leaf)), buffers.undo_writes())
+                results = {
+                    leaf: (self._run(batch, lengths.get(leaf)), buffers.undo_writes())
                     for leaf, batch in step._by_leaf()
-                ]
+                }
                 of_all_ranks = gather(step._group, results, "evaluation")
                 for leaf, (result, problems) in enumerate(of_all_ranks):
                     for problem in problems:

@@ -20,6 +20,7 @@ from distinit.torch import _manifest
 from distinit.torch._loader import require_state
 from distinit.torch._unsaved_state import Baseline
 from distinit.torch._weights import fingerprint_of
+from distinit.transformers import _sharded_files
 from distinit.transformers._renamed_weights import weight_files_in
 
 _STATE_FILE = "distinit_state.json"
@@ -33,8 +34,10 @@ def write_additions(folder: Path, state: dict[str, Any], baseline: Baseline) -> 
     if unsaved := baseline.unsaved_state(fingerprints, is_saved):
         torch.save(unsaved, folder / _UNSAVED_STATE_FILE)
     # PyTorch and safetensors load a damaged file without a word.
-    with_tensors = sorted([*folder.glob("*.pt"), *folder.glob("*.safetensors")])
-    files = {file.name: _fingerprint_of_file(file) for file in with_tensors}
+    with_tensors = sorted(
+        [*folder.glob("*.pt"), *folder.glob("*.safetensors"), *_sharded_files.files_in(folder)]
+    )
+    files = {str(file.relative_to(folder)): _fingerprint_of_file(file) for file in with_tensors}
     (folder / _STATE_FILE).write_text(json.dumps({**state, "files": files}, indent=2) + "\n")
 
 
@@ -72,7 +75,8 @@ def require_resumable(group: Group, folder: Path) -> None:
     state = read_state(folder)
     require_intact(group, folder, state)
     names = state["files"] if "files" in state else [file.name for file in folder.iterdir()]
-    if not {OPTIMIZER_NAME, SCHEDULER_NAME} <= set(names):
+    has_optimizer = OPTIMIZER_NAME in names or _sharded_files.has_optimizer(folder)
+    if not (has_optimizer and SCHEDULER_NAME in names):
         _strict.refuse(
             group,
             f"{str(folder)!r} does not have the state of the optimizer and the scheduler, so both"

@@ -21,13 +21,18 @@ def require_trainer_methods() -> None:
         "_finalize_training",
         "_get_output_dir",
         "_init_training_state",
+        "_load_optimizer_and_scheduler",
         "_load_rng_state",
         "_maybe_log_save_evaluate",
         "_save_checkpoint",
+        "_save_optimizer_and_scheduler",
         "_save_rng_state",
         "_track_num_input_tokens",
         # Replaced by _loading.py.
         "_issue_warnings_after_load",
         "_load_best_model",
         "_load_from_checkpoint",
+        # Replaced by _sharding.py, or reads what that has set.
+        "_has_mixed_mesh_grads",
+        "_save",
     )

@@ -14,9 +14,11 @@ from distinit._collectives import broadcast_object, on_every_rank, on_rank_zero
 from distinit._core import Context
 from distinit._patching import replaced
 from distinit.torch import _manifest, _unsaved_state, _weights
+from distinit.torch._sharding import whole_state
 from distinit.torch._state import broadcast_parameters
-from distinit.transformers import _folders
+from distinit.transformers import _folders, _sharded_files
 from distinit.transformers._renamed_weights import read_converted_weights
+from distinit.transformers._sharding import Sharding
 
 
 @dataclasses.dataclass
@@ -35,8 +37,9 @@ class Loading:
     replaced by ones that verify the files and convert renamed weights. All methods are collective.
     """
 
-    def __init__(self, trainer: transformers.Trainer, dist: Context) -> None:
+    def __init__(self, trainer: transformers.Trainer, dist: Context, sharding: Sharding) -> None:
         self._trainer = trainer
+        self._sharding = sharding
         self._dist = dist
         self.baseline = _unsaved_state.Baseline()
         self._resumed: Resumed | None = None
@@ -87,6 +90,7 @@ class Loading:
     ) -> None:
         resumed = self.open(checkpoint)
         assert resumed is not None
+        self._sharding.apply()
         self.baseline.note_model(self._trainer.model)
         self._load_weights(
             resumed.folder, resumed.state, functools.partial(load, checkpoint, *rest, **options)
@@ -98,7 +102,8 @@ class Loading:
         folder = Path(trainer.state.best_model_checkpoint)
         state = _folders.read_state(folder) if dist.rank == 0 else {}
         on_rank_zero(dist, lambda: _folders.require_intact(dist, folder, state, ".safetensors"))
-        before = _weights.fingerprints_of(trainer.model) if state else {}
+        sharded = _weights.sharded_fingerprints_of(trainer.model)
+        before = _weights.fingerprints_of(trainer.model, sharded) if state else {}
         self._load_weights(folder, state, load)
         unsaved = broadcast_object(dist, _folders.read_unsaved_state(folder, state), name="model")
         _unsaved_state.restore(trainer.model, unsaved, trainer.args.device)
@@ -114,7 +119,16 @@ class Loading:
         broadcast_parameters(dist, trainer.model)
 
     def _load_weights(self, folder: Path, state: dict[str, Any], load: Callable[[], None]) -> None:
-        """Calls `load`, which is Trainer's method or a subclass's, with the weights converted."""
+        """`load` is Trainer's method or a subclass's, which reads an ordinary checkpoint."""
+        if broadcast_object(self._dist, _sharded_files.has_shards(folder), name="checkpoint"):
+            _sharded_files.load_model(self._dist, self._trainer, folder)
+            return
+        with whole_state.accepted_by(self._trainer.model):
+            self._load_converted(folder, state, load)
+
+    def _load_converted(
+        self, folder: Path, state: dict[str, Any], load: Callable[[], None]
+    ) -> None:
         trainer = self._trainer
         model, warn = trainer.model, trainer._issue_warnings_after_load
 

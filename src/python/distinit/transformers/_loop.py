@@ -15,6 +15,7 @@ from distinit._core import Context
 from distinit._frameworks import generators_kept
 from distinit._patching import replaced
 from distinit.torch._loader import Step, StepLoader
+from distinit.torch._sharding import units
 from distinit.torch._training import (
     Training,
     announce,
@@ -78,6 +79,7 @@ class Loop:
             self._loader = trainer.get_train_dataloader()
         loader = plain_loader(self._loader)
         self._steps = StepLoader(dist, loader, trainer.micro_batches, seed=self.seed)
+        self._steps._deals_in_rounds = units.is_sharded(trainer.model)
         self.dataset = loader.dataset
         self._checkpoints = Checkpoints(trainer, self._steps, baseline, resumed)
 
@@ -98,6 +100,7 @@ class Loop:
         with (
             _stopping.signals_caught(self._dist),
             atomic_removals(),
+            self._checkpoints.in_place(),
             replaced(trainer.args, gradient_accumulation_steps=1, eval_on_start=evaluates_first),
             replaced(trainer.callback_handler, call_event=self._on_event),
             replaced(
@@ -247,10 +250,10 @@ class Loop:
         if step is None:
             return [], None
         self._checkpoints.progress.open_epoch = [step.epoch, step._share.index + 1]
-        own_counts = []
+        own_counts = {}
         for leaf, batch in step._by_leaf():
             [step._batches[leaf]], count = self._get_batch_samples(iter([batch]), 1, device)
-            own_counts.append(None if count is None else float(count))
+            own_counts[leaf] = None if count is None else float(count)
         counts = gather(self._dist, own_counts, "token counts")
         seed_between_micro_batches(step)
         if None in counts:

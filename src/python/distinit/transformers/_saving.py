@@ -34,29 +34,39 @@ def atomic_removals() -> Iterator[None]:
 
 
 def save_atomically(
-    group: Group, trainer: Any, folder: Path, save: Callable[[], None], add_files: AddFiles
+    group: Group,
+    trainer: Any,
+    folder: Path,
+    save: Callable[[], None],
+    add_shards: AddFiles,
+    add_files: AddFiles,
 ) -> None:
     """Collective. `save` calls the Trainer's `_save_checkpoint`, which may be a subclass's.
 
     Only the stock method is staged, since a subclass writes to paths that it has computed itself.
-    `add_files` gets the folder with Trainer's files, on the ranks that save.
+    `add_shards` is collective, and gets the folder that is being written. `add_files` gets the
+    folder with Trainer's files, on the ranks that save.
     """
     stock, was_staged = transformers.Trainer._save_checkpoint, False
 
     def save_staged(*arguments: Any, **options: Any) -> None:
         nonlocal was_staged
         was_staged = True
-        with _staged(group, trainer, folder, add_files):
+        with _staged(group, trainer, folder, add_files) as staged:
+            add_shards(staged)
             stock(*arguments, **options)
 
     with replaced(transformers.Trainer, _save_checkpoint=save_staged):
         save()
-    if not was_staged and trainer.args.should_save and folder.is_dir():
+    if was_staged:
+        return
+    add_shards(folder)
+    if trainer.args.should_save and folder.is_dir():
         add_files(folder)
 
 
 @contextlib.contextmanager
-def _staged(group: Group, trainer: Any, folder: Path, add_files: AddFiles) -> Iterator[None]:
+def _staged(group: Group, trainer: Any, folder: Path, add_files: AddFiles) -> Iterator[Path]:
     """Redirects Trainer's writes for `folder` to a scratch folder, and commits that.
 
     Trainer writes its state last, and then uploads the folder and deletes older ones. So that write
@@ -86,6 +96,6 @@ def _staged(group: Group, trainer: Any, folder: Path, add_files: AddFiles) -> It
         writers = {name: redirected(getattr(trainer, name)) for name in _WRITERS}
         redirections.enter_context(replaced(trainer, **writers))
         redirections.enter_context(replaced(trainer.state, save_to_json=save_state_and_commit))
-        yield
+        yield staged.path
         # A subclass may have written on the other ranks too. Their files join the committed ones.
         staged.committed = broadcast_object(group, staged.committed, name="checkpoint")

@@ -25,8 +25,9 @@ from distinit.transformers._evaluation import SharedEvaluation
 from distinit.transformers._internals import require_trainer_methods
 from distinit.transformers._loading import Loading
 from distinit.transformers._loop import Loop
+from distinit.transformers._sharding import Sharding
 
-_WHY_NO_SHARDING = "it splits the model or the optimizer by the number of ranks"
+_WHY_NO_SHARDING = "its sums depend on the number of ranks; shard with FSDP2, by fsdp=True"
 
 
 class Trainer(transformers.Trainer):
@@ -34,8 +35,8 @@ class Trainer(transformers.Trainer):
 
     A step is `micro_batches` batches of `per_device_train_batch_size`, which the ranks share. The
     default is `gradient_accumulation_steps`, which then counts the batches of all ranks together.
-    The other arguments are those of `transformers.Trainer`, or of the other class that it is
-    combined with.
+    With `fsdp=True` in the arguments, FSDP2 shards the model. The other arguments are those of
+    `transformers.Trainer`, or of the other class that it is combined with.
     """
 
     def __init__(self, *arguments: Any, micro_batches: int | None = None, **options: Any) -> None:
@@ -45,7 +46,8 @@ class Trainer(transformers.Trainer):
             super().__init__(*arguments, **options)
         self._distinit.choose_micro_batches(micro_batches)
         # Evaluation may come first, and a new head's weights may not have been seeded.
-        broadcast_parameters(self._distinit.dist, self.model)
+        if not self._distinit.sharding.is_wanted:
+            broadcast_parameters(self._distinit.dist, self.model)
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Not part of the public API."""
@@ -57,7 +59,8 @@ class Trainer(transformers.Trainer):
 
     def create_accelerator_and_postprocess(self) -> None:
         self._distinit.join_job()
-        super().create_accelerator_and_postprocess()
+        with self._distinit.sharding.hidden():
+            super().create_accelerator_and_postprocess()
         # Subclasses make loaders of their own, and none of them must be sharded.
         accelerator = self.accelerator
         accelerator.prepare_data_loader = seen_as_job_of(1)(accelerator.prepare_data_loader)
@@ -79,6 +82,10 @@ class Trainer(transformers.Trainer):
         with self._distinit.alone():
             return super().predict(*arguments, **options)
 
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        with self._distinit.sharding.saving_whole_model(is_checkpoint=_internal_call):
+            super().save_model(output_dir, _internal_call)
+
     def evaluation_loop(
         self,
         dataloader: Any,
@@ -89,6 +96,7 @@ class Trainer(transformers.Trainer):
     ) -> Any:
         if prediction_loss_only is None:
             prediction_loss_only = self.args.prediction_loss_only
+        self._distinit.sharding.apply()
         steps = self._distinit.evaluation_steps(dataloader)
         options = {"prediction_loss_only": prediction_loss_only, "ignore_keys": ignore_keys}
         with self._distinit.alone():
@@ -115,6 +123,7 @@ class _Adapter:
 
     dist: Context
     loading: Loading
+    sharding: Sharding
 
     def __init__(self, trainer: Trainer) -> None:
         require_trainer_methods()
@@ -132,8 +141,10 @@ class _Adapter:
             return
         trainer = self._trainer
         self.dist = join_job(trainer.args)
-        self.loading = Loading(trainer, self.dist)
         _refuse_unsupported(trainer.args, trainer.model)
+        self.sharding = Sharding(trainer, self.dist)
+        self.loading = Loading(trainer, self.dist, self.sharding)
+        self.construction.enter_context(self.sharding.hidden())
         self.construction.enter_context(seen_as_job_of(1))
 
     def choose_micro_batches(self, given: int | None) -> None:
@@ -158,6 +169,7 @@ class _Adapter:
         trainer = self._trainer
         _refuse_unsupported(trainer.args, trainer.model)
         self.choose_micro_batches(self._given_micro_batches)
+        self.sharding.apply()
         self.loading.baseline.note_model(trainer.model)
         with self.alone():
             loop = Loop(trainer, self.dist, self.loading.baseline, self.loading.open(checkpoint))
@@ -220,7 +232,6 @@ def _refuse_unsupported(args: transformers.TrainingArguments, model: Any) -> Non
             "DeepSpeed",
             _WHY_NO_SHARDING,
         ),
-        (args.fsdp or parse_flag_from_env("ACCELERATE_USE_FSDP"), "FSDP", _WHY_NO_SHARDING),
         (parse_flag_from_env("ACCELERATE_USE_MEGATRON_LM"), "Megatron-LM", _WHY_NO_SHARDING),
         (args.parallelism_config, "parallelism_config", _WHY_NO_SHARDING),
         (

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "device/gpu.hpp"
+#include "reduce/any_sharded_sum.hpp"
+
+namespace distinit::detail::device {
+
+/// A `cuda::ShardedSum` of any element type. Its shards travel in an alltoall on device memory, and
+/// each merge is one kernel launch on the caller's stream. A rank without a GPU takes part too: it
+/// passes host memory, and adds on the CPU.
+class ShardedSum final : public AnyShardedSum {
+ public:
+  using AnyShardedSum::AnyShardedSum;
+
+ private:
+  std::string memory_problem(const Values& values, const Values& shard) override;
+  std::shared_ptr<void> allocate(std::size_t bytes) override;
+  void exchange(const Values& values, std::span<const std::size_t> counts,
+                std::span<std::byte> received, Stream stream) override;
+  void merge(const Merge& merge, const Addition& addition, Stream stream) override;
+  void wait_for_merges(Stream stream) override;
+
+  /// Set by `memory_problem`, with which each round begins.
+  const OwnGpu* gpu_ = nullptr;
+};
+
+}  // namespace distinit::detail::device

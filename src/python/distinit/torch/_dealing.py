@@ -1,0 +1,59 @@
+"""The two ways to deal a step's leaves (micro-batches) to the ranks. Both give the same bits.
+
+For a replicated model, each rank has consecutive leaves. For a sharded one they are dealt in
+rounds, as a `ShardedSum` needs them. A rank has the same number of leaves in both ways.
+"""
+
+import io
+from typing import Any
+
+import torch
+
+from distinit import _core
+from distinit._collectives import alltoall
+from distinit._core import Group
+from distinit._sums import leaves_of
+from distinit.torch._rank import device
+
+
+def own_leaves(group: Group, leaves: int, *, in_rounds: bool) -> range:
+    consecutive = leaves_of(group, leaves)
+    return range(group.rank, leaves, group.size) if in_rounds else consecutive
+
+
+def pass_on(
+    group: Group, batches: dict[int, Any], leaves: int, *, in_rounds: bool
+) -> dict[int, Any]:
+    """Collective. Sends each batch to its leaf's rank in that way, and returns this rank's."""
+    # The rank of each leaf. Sorting those of the rounds makes each rank's leaves consecutive.
+    ranks = [leaf % group.size for leaf in range(leaves)]
+    ranks = ranks if in_rounds else sorted(ranks)
+    parts: list[dict[int, Any]] = [{} for _ in range(group.size)]
+    for leaf, batch in batches.items():
+        parts[ranks[leaf]][leaf] = batch
+    own, parts[group.rank] = parts[group.rank], {}
+
+    messages = [_serialized(part) for part in parts]
+    sizes = [len(message) for message in messages]
+    name = "the batches of a step"
+    incoming = alltoall(group, torch.tensor(sizes, device="cpu"), name=name).tolist()
+    joined = torch.tensor([], dtype=torch.uint8, device="cpu")
+    if any(sizes):
+        joined = torch.frombuffer(bytearray().join(messages), dtype=torch.uint8)
+    gpu = device(_core.context_of(group))
+
+    def place(storage: Any, location: str) -> Any:
+        return storage if location == "cpu" else storage.to(device=gpu)
+
+    for message in alltoall(group, joined, sizes, name=name).split(incoming):
+        if len(message):
+            file = io.BytesIO(message.numpy())
+            own |= torch.load(file, map_location=place, weights_only=False)
+    return dict(sorted(own.items()))
+
+
+def _serialized(batches: dict[int, Any]) -> bytes:
+    if not batches:
+        return b""
+    torch.save(batches, file := io.BytesIO())
+    return file.getvalue()

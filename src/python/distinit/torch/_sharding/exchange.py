@@ -1,0 +1,148 @@
+"""Schedules the traffic of sharded models, so that the ranks need not make the same passes.
+
+Stock FSDP2 needs every rank to run the same units in the same order. Here a rank may have no
+micro-batch, skip a layer, or generate a longer text. So the ranks meet before each transfer, and
+each says what it wants: a unit's parameters, the sum of some gradients, or nothing more in this
+round. All ranks then serve all requests. A rank that has finished keeps meeting until all have.
+
+A sum needs the gradients of the whole round. If they come at different meetings, each waits on its
+own rank until every other rank has offered the same gradients, or has finished.
+"""
+
+import enum
+import functools
+import struct
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from distinit import _arrays, _core
+from distinit._core import Group, Mode
+from distinit._sharing import errors_shared
+from distinit.torch._sharding import units
+from distinit.torch._sharding.units import Unit
+
+
+class SumKey(NamedTuple):
+    """Names one sum of a step. Each rank derives it from its own micro-batch alone."""
+
+    unit: int
+    # Counts the backward passes through the unit within one micro-batch.
+    backward_pass: int
+    # The index of the gradients' type among the summable ones.
+    dtype: int
+
+
+class _Wish(enum.IntEnum):
+    GATHER = 0
+    SUM = 1
+    NOTHING = 2
+
+
+# A wish and a `SumKey`, of which a gather uses only the unit.
+_REQUEST = struct.Struct("4q")
+_MEETING = "a pass through a sharded model, which all ranks must join"
+
+_exchanges: dict[Group, "Exchange"] = {}
+
+
+def exchange_of(group: Group) -> "Exchange":
+    if group not in _exchanges:
+        _exchanges[group] = Exchange(group)
+    return _exchanges[group]
+
+
+def finish_round(group: Group) -> None:
+    """Collective if a sharded model has been attached to `group`. Otherwise it does nothing."""
+    if group in _exchanges:
+        _exchanges[group].finish_round()
+
+
+class Exchange:
+    """Moves the parameters and gradients of all models that are sharded over one group."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._units: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
+        self._unit_count = 0
+        # Collective. The open step sets it, to add each sum's round once that is complete.
+        self.add_round: Callable[[SumKey], None] | None = None
+        self._offering_ranks: dict[SumKey, set[int]] = defaultdict(set)
+
+    def attach(self, module: torch.nn.Module) -> list[Unit]:
+        """Takes over the module's units, unless it has. All ranks must do so in the same order."""
+        attached = []
+        for path, fsdp_group in units.fsdp_groups_in(module).items():
+            unit = units.unit_of(fsdp_group)
+            if unit is None or self._units.get(unit.number) is not unit:
+                units.require_supported(self._group, path, fsdp_group)
+                unit = Unit(fsdp_group, self._unit_count, self._request_gather)
+                self._units[unit.number] = unit
+                self._unit_count += 1
+            attached.append(unit)
+        return attached
+
+    def offer(self, key: SumKey) -> None:
+        """Collective. Says that this rank's gradients for that sum are ready."""
+        self._meet(_Wish.SUM, key)
+
+    def finish_round(self) -> None:
+        """Collective. Frees what was gathered, and serves the others until all have finished."""
+        # The ranks that have run the model must end with the same layers as those that have not.
+        for unit in list(self._units.values()):
+            unit.reshard()
+        while not self._meet(_Wish.NOTHING, SumKey(0, 0, 0)):
+            pass
+
+    def forget_round(self) -> None:
+        self.add_round = None
+        self._offering_ranks.clear()
+
+    def _request_gather(self, unit: Unit, output: Tensor, own_part: Tensor) -> None:
+        # The library needs an input that does not lie in the output.
+        self._meet(_Wish.GATHER, SumKey(unit.number, 0, 0), (output, own_part.clone()))
+
+    def _meet(self, wish: _Wish, key: SumKey, buffers: tuple[Tensor, Tensor] | None = None) -> bool:
+        """Serves one request of every rank. Returns whether all have finished."""
+        meet = functools.partial(self._exchange_and_serve, wish, key, buffers)
+        return bool(_core.call_exempt_from_micro_batch(meet))
+
+    def _exchange_and_serve(
+        self, own_wish: _Wish, own_key: SumKey, buffers: tuple[Tensor, Tensor] | None
+    ) -> bool:
+        group, wanted_units, finished = self._group, set(), set()
+        with errors_shared(group), torch.no_grad():
+            own = _REQUEST.pack(own_wish, *own_key)
+            requests = _core.allgather(group, own, None, _MEETING, Mode.blocking).result_bytes()
+            for rank, (wish, *key) in enumerate(_REQUEST.iter_unpack(requests)):
+                if wish == _Wish.GATHER:
+                    wanted_units.add(key[0])
+                elif wish == _Wish.SUM:
+                    self._offering_ranks[SumKey(*key)].add(rank)
+                else:
+                    finished.add(rank)
+
+            for sum_key, ranks in list(self._offering_ranks.items()):
+                if len(ranks | finished) == group.size:
+                    assert self.add_round is not None
+                    del self._offering_ranks[sum_key]
+                    self.add_round(sum_key)
+            for number in sorted(wanted_units):
+                self._gather(number, buffers if number == own_key.unit else None)
+        return len(finished) == group.size
+
+    def _gather(self, number: int, buffers: tuple[Tensor, Tensor] | None) -> None:
+        """A rank that has not asked for the unit passes no buffers, and drops the result."""
+        if buffers is None:
+            own_part = self._units[number].own_part()
+            buffers = own_part.new_empty(len(own_part) * self._group.size), own_part
+        output: Any
+        output, stream, copy_back = _arrays.to_overwrite(self._group, buffers[0], on_any_gpu=True)
+        own_part = buffers[1].to(output.device)
+        name = f"the parameters of FSDP2's unit {number}"
+        _core.allgather(self._group, own_part, stream, name, Mode.blocking, output)
+        copy_back()

@@ -1,0 +1,117 @@
+"""Stores state that holds sharded tensors, so that any number of ranks can load it.
+
+The state is a nest of dictionaries, lists and tuples. `torch.distributed.checkpoint` writes its
+tensors into a folder, where each rank adds a file with its own shards. One more file has the rest
+of rank 0's state, and says which tensors were sharded. PyTorch's own tools can read the tensors.
+"""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_with_path
+
+from distinit import _shards, _tensors
+from distinit._collectives import broadcast_object, on_every_rank, on_rank_zero
+from distinit._core import Context
+from distinit._errors import bad_input
+from distinit.torch._sharding import units
+
+_VERSION = 1
+_OUTLINE_FILE = "distinit_outline.pt"
+
+
+def holds_shards(folder: Path) -> bool:
+    return (folder / _OUTLINE_FILE).is_file()
+
+
+def save(dist: Context, state: Mapping[str, Any], folder: Path) -> None:
+    """Collective. Writes into rank 0's `folder`, which all ranks must be able to reach."""
+    # PyTorch's package is slow to import, and most scripts do not need it.
+    from torch.distributed import checkpoint
+
+    folder = Path(broadcast_object(dist, str(folder.absolute()), name="a sharded checkpoint"))
+    # PyTorch's tools expect a model's tensors under one key.
+    tensors: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    is_sharded: dict[str, bool] = {}
+
+    def set_aside(path: tuple[Any, ...], value: Any) -> Any:
+        is_plain = isinstance(value, Tensor) and _tensors.has_plain_values(value)
+        if not (_shards.is_sharded(value) or (is_plain and len(path) > 1 and dist.rank == 0)):
+            return value
+        part, _, name = _key_of(path).partition(".")
+        tensors[part][name], is_sharded[_key_of(path)] = value, not is_plain
+        return None
+
+    outline = tree_map_with_path(set_aside, dict(state))
+    metadata = checkpoint.save(dict(tensors), checkpoint_id=folder)
+
+    def complete() -> None:
+        for name in {place.relative_path for place in metadata.storage_data.values()}:
+            if not (folder / name).is_file():
+                raise bad_input(
+                    f"rank 0 cannot see the file {name} that another rank has written; save a"
+                    " sharded model in a folder that all hosts share"
+                )
+        record = {"version": _VERSION, "outline": outline, "is_sharded": is_sharded}
+        torch.save(record, folder / _OUTLINE_FILE)
+
+    on_rank_zero(dist, complete, name="the end of a sharded checkpoint")
+
+
+def load(
+    dist: Context, folder: Path, module: torch.nn.Module, *, weights_only: bool | None = True
+) -> dict[str, Any]:
+    """Collective. Returns the state, sharded over the ranks of `module`, or whole if it is not."""
+    from torch.distributed import checkpoint
+
+    units.reshard(module)
+    sharded = next(filter(_shards.is_sharded, module.parameters()), None)
+    mesh = None if sharded is None else sharded.device_mesh
+    state: dict[str, Any] = {}
+
+    def read() -> None:
+        try:
+            state.update(_read(folder, mesh, weights_only))
+        except (OSError, checkpoint.CheckpointException) as error:
+            raise bad_input(
+                f"cannot read the sharded checkpoint {str(folder)!r}; all hosts must see that"
+                f" folder, and if it is damaged, use another one\n{error}"
+            ) from error
+
+    on_every_rank(dist, read, name="the loading of a sharded checkpoint")
+    return state
+
+
+def _read(folder: Path, mesh: Any, weights_only: bool | None) -> dict[str, Any]:
+    from torch.distributed import checkpoint
+    from torch.distributed.tensor import Shard, empty
+
+    record = torch.load(folder / _OUTLINE_FILE, map_location="cpu", weights_only=weights_only)
+    if record["version"] != _VERSION:
+        raise bad_input(
+            f"the sharded checkpoint {str(folder)!r} has version {record['version']}, and this"
+            f" release reads version {_VERSION}; upgrade distinit"
+        )
+    stored = checkpoint.FileSystemReader(folder).read_metadata().state_dict_metadata
+    tensors = {}
+    for key, is_sharded in record["is_sharded"].items():
+        shape, dtype = stored[key].size, stored[key].properties.dtype
+        if is_sharded and mesh is not None:
+            tensors[key] = empty(shape, dtype=dtype, device_mesh=mesh, placements=[Shard(0)])
+        else:
+            tensors[key] = torch.empty(shape, dtype=dtype, device="cpu")
+    checkpoint.load(tensors, checkpoint_id=folder, no_dist=True)
+    state: dict[str, Any] = tree_map_with_path(
+        lambda path, value: tensors.get(_key_of(path), value), record["outline"]
+    )
+    return state
+
+
+def _key_of(path: tuple[Any, ...]) -> str:
+    """Such as "state.0.exp_avg". Each step of a path has one field: a key, an index or a name."""
+    return ".".join(str(*dataclasses.astuple(step)) for step in path)
