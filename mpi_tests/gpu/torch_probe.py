@@ -12,6 +12,7 @@ import torch
 import distinit
 import distinit.horovod.torch as hvd
 import distinit.torch
+from distinit.torch._sharding.buckets import RoundSum
 
 SHAPES = {torch.float32: [(7, 5), (3000,), ()], torch.bfloat16: [(33, 9)], torch.float64: [(11,)]}
 
@@ -96,11 +97,23 @@ def written_state(dist, device):
     return list(model.buffers())
 
 
+def sharded_sum(dist, device):
+    """The sum behind FSDP2's gradients. Packing them would need PyTorch's kernels."""
+    total = RoundSum(dist, 5, 33, torch.bfloat16, device, "probe")
+    # All ranks leave out the second round.
+    for index, leaf in enumerate(range(dist.rank, 5 + dist.rank, dist.size)):
+        if index != 1:
+            values = drawn(leaf, (dist.size, 33), torch.bfloat16).to(device)
+            total.add(index, values if leaf < 5 else None)
+    return total.finish(-(-5 // dist.size))
+
+
 def values(dist):
     return compared_with_cpu(
         dist,
         lambda device: [
             *collectives(dist, device),
+            sharded_sum(dist, device),
             *gradients(dist, device, True),
             *gradients(dist, device, False),
             *written_state(dist, device),
@@ -189,6 +202,37 @@ def train(dist):
     return f"weights {distinit.fingerprint(model.state_dict())} on {device.type}"
 
 
+def train_sharded(dist):
+    """FSDP2 gathers in bfloat16, and each micro-batch skips other layers."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    device = distinit.torch.device(dist)
+    distinit.torch.init_process_group(dist, "gloo")
+
+    class Skipping(torch.nn.ModuleList):
+        def forward(self, hidden):
+            for layer in self:
+                hidden = layer(hidden) if layer is self[0] or torch.rand(()) < 0.7 else hidden
+            return hidden.float().square().mean()
+
+    layers = (torch.nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True) for _ in range(6))
+    distinit.torch.broadcast_parameters(dist, model := Skipping(layers))
+    mesh = init_device_mesh(device.type, (dist.size,))
+    for unit in (*model, model):
+        fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    total = distinit.torch.GradientSum(dist, model, 5)
+    for step in range(4):
+        for _ in total.leaves(step):
+            model(torch.randn(2, 16, 256, device=device)).backward()
+        distinit.torch.clip_grad_norm_(dist, model.parameters(), 0.1)
+        optimizer.step()
+    weights = distinit.fingerprint(model.state_dict())
+    torch.distributed.destroy_process_group()
+    return f"weights {weights} on {device.type}"
+
+
 def limit(dist):
     device, allowed = distinit.torch.device(dist), dist.gpus[0].memory_limit_bytes
     kept = torch.empty(allowed // 2, dtype=torch.uint8, device=device)
@@ -201,8 +245,7 @@ def limit(dist):
 
 if __name__ == "__main__":
     context = distinit.init(deterministic=True)
-    report = {check.__name__: check for check in (values, unasked, adapters, train, limit)}[
-        sys.argv[1]
-    ](context)
+    checks = values, unasked, adapters, train, train_sharded, limit
+    report = {check.__name__: check for check in checks}[sys.argv[1]](context)
     if context.rank == 0:
         print(f"{report} (PyTorch {torch.__version__})")

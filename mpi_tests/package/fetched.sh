@@ -12,7 +12,8 @@ options=(-DDISTINIT_CUDA=OFF -DDISTINIT_TORCH=OFF -DMPI_CXX_COMPILER="$MPI_CXX"
 expect_only_the_library() {
   local targets
   targets=$(ninja -C "$1" -t targets all | grep -oP '\w+(?=\.dir/.*\.o:)' | sort -u | xargs)
-  [[ $targets == "distinit fit" ]] || fail "$1 compiles: $targets"
+  # On x86-64, the kernels of the option `portable` are part of the library.
+  [[ ${targets/ distinit_portable/} == "distinit fit" ]] || fail "$1 compiles: $targets"
   grep -qx 'CMAKE_BUILD_TYPE:STRING=' "$1/CMakeCache.txt" || fail "the build type was changed"
 }
 

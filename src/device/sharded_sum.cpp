@@ -19,6 +19,7 @@ std::string ShardedSum::memory_problem(const Values& values, const Values& shard
 }
 
 std::shared_ptr<void> ShardedSum::allocate(std::size_t bytes) {
+  if (allocate_ && bytes > 0) return allocate_(bytes);
   const DeviceGuard current(gpu_->dist());
   const auto memory = std::make_shared<Memory>(*gpu_, bytes);
   return {memory, pointer_to<void>(memory->address())};

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "device/gpu.hpp"
 #include "reduce/any_sharded_sum.hpp"
 
@@ -10,7 +12,13 @@ namespace distinit::detail::device {
 /// passes host memory, and adds on the CPU.
 class ShardedSum final : public AnyShardedSum {
  public:
-  using AnyShardedSum::AnyShardedSum;
+  /// Allocates device memory from a framework, for work on the stream of the current round.
+  using Allocate = std::function<std::shared_ptr<void>(std::size_t bytes)>;
+
+  /// Without `allocate`, the memory comes from CUDA's pool.
+  ShardedSum(const Group& group, DType dtype, int leaves, std::size_t elements, Label label,
+             Allocate allocate = {})
+      : AnyShardedSum(group, dtype, leaves, elements, label), allocate_(std::move(allocate)) {}
 
  private:
   std::string memory_problem(const Values& values, const Values& shard) override;
@@ -20,6 +28,7 @@ class ShardedSum final : public AnyShardedSum {
   void merge(const Merge& merge, const Addition& addition, Stream stream) override;
   void wait_for_merges(Stream stream) override;
 
+  Allocate allocate_;
   /// Set by `memory_problem`, with which each round begins.
   const OwnGpu* gpu_ = nullptr;
 };

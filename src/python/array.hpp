@@ -93,6 +93,13 @@ class Array {
 [[nodiscard]] DType summable_named(const std::string& name);
 [[nodiscard]] nb::dlpack::dtype dlpack_float(DType dtype);
 
+/// The memory of an array, which keeps the array alive. Call it with the GIL held. The result may
+/// be dropped without the GIL.
+[[nodiscard]] inline std::shared_ptr<void> memory_of_array(nb::handle object) {
+  const auto array = std::make_shared<nb::ndarray<>>(nb::cast<nb::ndarray<>>(object));
+  return {array, array->data()};
+}
+
 /// Wraps `memory` as a NumPy array or a PyTorch tensor, which keeps it alive and does not copy it.
 [[nodiscard]] nb::object array_over(const std::shared_ptr<void>& memory,
                                     std::span<const std::size_t> shape, nb::dlpack::dtype dtype,

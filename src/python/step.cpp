@@ -76,10 +76,8 @@ class PythonModel final : public detail::StepModel {
   }
 
   std::shared_ptr<void> allocate(std::size_t bytes, bool for_sum) override {
-    // The array takes the GIL itself when it releases the tensor.
-    const auto array =
-        std::make_shared<nb::ndarray<>>(call<nb::ndarray<>>("allocate", bytes, for_sum));
-    return {array, array->data()};
+    const nb::gil_scoped_acquire gil;
+    return memory_of_array(call<nb::object>("allocate", bytes, for_sum));
   }
 
   std::vector<detail::TensorAddress> borrow_values(TensorIndices tensors) override {

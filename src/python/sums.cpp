@@ -120,14 +120,22 @@ class PythonTreeSum {
 /// A `ShardedSum` of Python's arrays.
 class PythonShardedSum {
  public:
+  /// The sum runs on GPUs if it has `allocate`, which returns a tensor with a number of bytes.
   PythonShardedSum(const Group& group, int leaves, std::size_t elements, const std::string& dtype,
-                   bool on_gpus, const std::string& name)
-      : dtype_(summable_named(dtype)), memory_(memory_of(group, on_gpus)) {
-    if (on_gpus) {
-      sum_ = std::make_shared<detail::device::ShardedSum>(group, dtype_, leaves, elements, name);
-    } else {
+                   nb::object allocate, const std::string& name)
+      : dtype_(summable_named(dtype)),
+        memory_(memory_of(group, !allocate.is_none())),
+        allocate_(std::move(allocate)) {
+    if (allocate_.is_none()) {
       sum_ = std::make_shared<detail::AnyShardedSum>(group, dtype_, leaves, elements, name);
+      return;
     }
+    sum_ = std::make_shared<detail::device::ShardedSum>(
+        group, dtype_, leaves, elements, name,
+        [allocator = nb::handle(allocate_)](std::size_t bytes) {
+          const nb::gil_scoped_acquire gil;
+          return memory_of_array(allocator(bytes));
+        });
   }
 
   /// None for `values` means zeros.
@@ -144,6 +152,7 @@ class PythonShardedSum {
  private:
   DType dtype_;
   Memory memory_;
+  nb::object allocate_;
   std::shared_ptr<detail::AnyShardedSum> sum_;
 };
 
@@ -223,7 +232,10 @@ void bind_sums(nb::module_& module) {
       .def("finish_scatter", &PythonTreeSum::finish_scatter)
       .def("reset", &PythonTreeSum::reset);
   nb::class_<PythonShardedSum>(module, "ShardedSum")
-      .def(nb::init<const Group&, int, std::size_t, const std::string&, bool, const std::string&>())
+      .def(nb::init<const Group&, int, std::size_t, const std::string&, nb::object,
+                    const std::string&>(),
+           nb::arg("group"), nb::arg("leaves"), nb::arg("elements"), nb::arg("dtype"),
+           nb::arg("allocate").none(), nb::arg("name"))
       .def("add_round", &PythonShardedSum::add_round, nb::arg("round"), nb::arg("values").none(),
            nb::arg("shard"), nb::arg("stream").none());
   module.def("allreduce_sum", allreduce_array, nb::arg("group"), nb::arg("values"),

@@ -56,12 +56,23 @@ def train_sharded(folder):
             fully_shard(model if index is None else model.blocks[index], **{"mesh": mesh} | options)
         return model
 
-    def train(model, kind=torch.optim.AdamW, clip=None, saves=None, resumes=None, **options):
+    def train(
+        model,
+        kind=torch.optim.AdamW,
+        clip=None,
+        saves=None,
+        resumes=None,
+        before=lambda *_, **__: None,
+        **options,
+    ):
         clip = clip or functools.partial(distinit.torch.clip_grad_norm_, dist)
         optimizer = kind(model.parameters(), 0.01)
         loader = torch.utils.data.DataLoader(tokens, 2, shuffle=True)
         steps = distinit.torch.StepLoader(dist, loader, 5)
         gradients = distinit.torch.GradientSum(dist, model, 5, **options)
+        if saves:
+            # A later sum makes the loader guess the wrong way of dealing.
+            distinit.torch.GradientSum(dist, nn.Linear(1, 1), 5)
 
         def state():
             weights, moments = get_state_dict(model, optimizer)
@@ -80,6 +91,7 @@ def train_sharded(folder):
         for epoch in range(steps.epoch, 2):
             for step in steps:
                 for batch in gradients.micro_batches(step, stream=""):
+                    before(model, is_last=len(losses) % 2 == 1)
                     losses.append(loss := model(batch))
                     (loss / step.size).backward()
                 norms.append(clip(model.parameters(), 0.5).item())
@@ -123,6 +135,39 @@ def train_sharded(folder):
     def skip_at_random(block, x):
         return block(x) if torch.rand(()) < 0.5 else x
 
+    def without_sync():
+        """As scripts for FSDP2 do, it treats a rank's micro-batches differently."""
+        model = with_bfloat16_buffers(make(mp_policy=in_bfloat16))
+        return train(model, before=lambda _, is_last: model.set_requires_gradient_sync(is_last))
+
+    def with_teacher():
+        """The student is replicated, and no GradientSum has the teacher."""
+        teacher = make().requires_grad_(False).eval()
+        student = make(lambda block, x: block(x) * teacher(tokens[:2]), wrapped=())
+        return train(student)
+
+    def add_noise(parameters, _max_norm):
+        for tensor in parameters:
+            if tensor.grad is not None:
+                tensor.grad += torch.randn_like(tensor) * torch.bernoulli(tensor.detach().sigmoid())
+        return torch.ones(())
+
+    def audited():
+        """A small part size makes the audit gather the tensors in several parts."""
+        distinit._audit._PART_BYTES = 100
+        models = make(wrapped=()), make()
+        for number, model in enumerate(models):
+            distinit.torch.audit_module(distinit.Audit(dist), number, model)
+        return [distinit.fingerprint(model.state_dict()) for model in models]
+
+    def with_zero_redundancy():
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        def partitioned(parameters, rate):
+            return ZeroRedundancyOptimizer(parameters, torch.optim.AdamW, lr=rate)
+
+        return train(make(wrapped=()), partitioned)
+
     stream = distinit.RandomStream(dist, "weights")
     in_bfloat16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
     recomputed = functools.partial(checkpoint, use_reentrant=False)
@@ -134,6 +179,7 @@ def train_sharded(folder):
         "fused": lambda: train(make(), functools.partial(torch.optim.AdamW, fused=True)),
         "kept gathered": lambda: train(make(reshard_after_forward=False)),
         "partly sharded": lambda: train(make(wrapped=[1])),
+        "ZeroRedundancyOptimizer": with_zero_redundancy,
         "zeros": lambda: train(make(), unused="zeros"),
         "mixed precision": lambda: train(with_bfloat16_buffers(make(mp_policy=in_bfloat16))),
         "bfloat16": lambda: train(make().bfloat16()),
@@ -143,6 +189,10 @@ def train_sharded(folder):
         "frozen": with_frozen_layers,
         "drawn by PyTorch": lambda: on_meta_device(nn.init.trunc_normal_),
         "drawn by a stream": lambda: on_meta_device(lambda w: stream.fill(w, distinit.Normal())),
+        "without sync": without_sync,
+        "teacher": with_teacher,
+        "noise": lambda: train(make(), clip=add_noise),
+        "audited": audited,
         "stock FSDP2": with_stock_fsdp,
     }
 
@@ -160,18 +210,29 @@ def on_one_rank(train_on):
     return results
 
 
+SAME_RECIPE = (
+    "sharded",
+    "stock clipping",
+    "fused",
+    "kept gathered",
+    "partly sharded",
+    "ZeroRedundancyOptimizer",
+)
+
+
 def test_sharding_keeps_the_bits_of_the_unsharded_model(on_one_rank):
     expected = on_one_rank["unsharded"]
     assert all(norm > 0.5 for norm in expected[-1]), expected
-    for case in ("sharded", "stock clipping", "fused", "kept gathered", "partly sharded"):
+    for case in SAME_RECIPE:
         assert on_one_rank[case] == expected, case
     assert on_one_rank["resumed"][0] == expected[0]
+    assert on_one_rank["without sync"] == on_one_rank["mixed precision"]
+    assert len(set(on_one_rank["audited"])) == 1
 
 
 def test_each_other_recipe_gives_other_weights(on_one_rank):
     assert [case for case, result in on_one_rank.items() if "Error" in str(result)] == []
-    same_as_sharded = {"unsharded", "resumed", "stock clipping", "fused", "kept gathered"}
-    others = on_one_rank.keys() - same_as_sharded - {"partly sharded", "stock FSDP2"}
+    others = on_one_rank.keys() - {*SAME_RECIPE, "resumed", "without sync", "stock FSDP2"}
     assert len({on_one_rank[case][0] for case in others}) == len(others)
 
 
@@ -219,10 +280,34 @@ def misuse():
         model.reset_parameters()
         return model
 
-    def loaded_afterwards():
-        model = make(seed=dist.rank)
-        model.load_state_dict(make().state_dict())
-        return model
+    def add_noise(model, seed):
+        torch.manual_seed(seed)
+        model.weight.detach().add_(torch.randn_like(model.weight))
+
+    def with_noise_between_steps():
+        gradients = distinit.torch.GradientSum(dist, model := make(), 4)
+        add_noise(model, dist.rank)
+        list(gradients.leaves(0, stream=""))
+
+    def with_a_hook():
+        model = make()
+        model.bias.register_post_accumulate_grad_hook(print)
+        return step(model)
+
+    class Delegating(torch.optim.Optimizer):
+        def __init__(self, parameters, rate):
+            self.inner = torch.optim.SGD(parameters := list(parameters), rate)
+            super().__init__(parameters, {})
+
+        def step(self):
+            self.inner.step()
+
+    def backward_through(model):
+        model(torch.ones(4)).sum().backward()
+
+    def with_another_model():
+        other = make()
+        return step(inside=lambda _: backward_through(other))
 
     def with_batch_sampler():
         batches = distinit.torch.BatchSampler(dist, distinit.Sampler(dist, 8, 4, 4), 1)
@@ -250,7 +335,12 @@ def misuse():
     fsdp1 = {"device_id": torch.device("cpu"), "use_orig_params": True}
     return {
         "plain": step,
-        "loaded afterwards": lambda: step(loaded_afterwards()),
+        "delegating": lambda: step(kind=Delegating),
+        "noise": with_noise_between_steps,
+        "converted": lambda: step(make(seed=dist.rank).double()),
+        "hook": with_a_hook,
+        "backward outside": lambda: step(after=backward_through),
+        "another model": with_another_model,
         "after a break": after_a_break,
         "made apart": lambda: step(make(seed=dist.rank)),
         "drawn apart": lambda: step(drawn_apart()),
@@ -281,7 +371,12 @@ def misused(job):
     ("case", "message"),
     [
         ("made apart", "shards of 'weight' from different values"),
-        ("drawn apart", "shards of 'weight' from different values"),
+        ("converted", "shards of 'weight' from different values"),
+        ("drawn apart", "have drawn different random values"),
+        ("noise", "have drawn different random values"),
+        ("hook", "'bias' has a hook for its accumulated gradient"),
+        ("backward outside", "through a sharded model outside a micro-batch"),
+        ("another model", "a sharded model that no GradientSum has"),
         (
             "Adafactor",
             "Adafactor gives other bits for a torch.float32 matrix that is cut into rows",
@@ -305,7 +400,7 @@ def test_what_would_follow_the_ranks_is_refused(misused, case, message):
         assert message in results[case]
 
 
-def test_a_step_works_after_a_load_or_a_break(misused):
+def test_neither_a_break_nor_the_trial_of_an_optimizer_changes_a_step(misused):
     for results in misused:
-        assert results["loaded afterwards"] == results["after a break"] == results["plain"]
+        assert results["delegating"] == results["after a break"] == results["plain"]
         assert "Error" not in results["plain"]

@@ -62,6 +62,7 @@ def train_with_both(folder, name, resumed_name, variants):
             per_device_train_batch_size=2,
             per_device_eval_batch_size=2,
             learning_rate=0.01,
+            max_grad_norm=0.01,
             max_steps=4,
             save_steps=1 if variant == "own optimizer" else 3,
             logging_steps=1,
@@ -72,9 +73,11 @@ def train_with_both(folder, name, resumed_name, variants):
         )
         model = {"LoRA": with_lora, "meta": sharded_on_meta_device}.get(variant, make)()
         optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9)
+        # This variant's model comes from `model_init`.
+        models = {"model_init": make} if variant == "unsharded" else {"model": model}
         trainer = (Generating if variant == "generating" else distinit.transformers.Trainer)(
-            model,
-            arguments,
+            **models,
+            args=arguments,
             train_dataset=training,
             eval_dataset=held_out,
             optimizers=(optimizer if variant == "own optimizer" else None, None),
@@ -84,7 +87,7 @@ def train_with_both(folder, name, resumed_name, variants):
         trainer.save_model()
         keys = "loss", "grad_norm", "eval_loss"
         logged = [entry[key] for key in keys for entry in trainer.state.log_history if key in entry]
-        return distinit.fingerprint(model.state_dict()), logged
+        return distinit.fingerprint(trainer.model.state_dict()), logged
 
     class Module(lightning.LightningModule):
         def __init__(self):
@@ -112,7 +115,7 @@ def train_with_both(folder, name, resumed_name, variants):
         trainer = lightning.Trainer(
             strategy=distinit.lightning.Strategy(5, sharded=True),
             max_epochs=2,
-            gradient_clip_val=0.5,
+            gradient_clip_val=0.01,
             callbacks=[saving],
             logger=False,
             enable_progress_bar=False,
@@ -132,6 +135,129 @@ def train_with_both(folder, name, resumed_name, variants):
     saved = torch.load(f"{folder}/{name}/lightning/weights.ckpt")["state_dict"]
     results["reopened"] = [distinit.fingerprint(state) for state in (reopened.state_dict(), saved)]
     return results
+
+
+def misuse_lightning():
+    import lightning
+    import torch
+    from torch.distributed.fsdp import fully_shard
+
+    import distinit.lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self, make_head):
+            super().__init__()
+            self.body = torch.nn.Linear(3, 3).requires_grad_(False)
+            self.body.weight.fill_(0.5)
+            with torch.device("meta"):
+                self.head = make_head()
+
+        def configure_model(self):
+            for layer in (self.body, self.head):
+                fully_shard(layer, mesh=self.device_mesh)
+
+        def training_step(self, batch):
+            return self.head(self.body(batch)).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.head.parameters())
+
+    def without_reset():
+        layer = torch.nn.Linear(3, 3)
+        layer.register_buffer("scale", torch.ones(3), persistent=False)
+        return layer
+
+    def fit(make_head=lambda: torch.nn.Linear(3, 3), sharded=True, **options):
+        strategy = distinit.lightning.Strategy(2, sharded=sharded)
+        trainer = lightning.Trainer(strategy=strategy, max_steps=1, barebones=True, **options)
+        model = Module(make_head)
+        if not sharded:
+            model.configure_model = lambda: None
+            fully_shard(model.body)
+        trainer.fit(model, torch.utils.data.DataLoader(torch.ones(4, 3)))
+        return model.body.weight.full_tensor().unique().tolist()
+
+    return {
+        "a head on the meta device": fit,
+        "not filled": lambda: fit(without_reset),
+        "not announced": lambda: fit(sharded=False),
+        "averaged": lambda: fit(callbacks=lightning.pytorch.callbacks.WeightAveraging()),
+    }
+
+
+@pytest.mark.slow
+def test_lightning_fills_only_what_is_on_the_meta_device_and_refuses_the_rest(job):
+    for results in job(2, misuse_lightning, tries_cases=True).results:
+        assert results["a head on the meta device"] == [0.5]
+        assert "'head.scale' has no values" in results["not filled"]
+        assert "pass sharded=True" in results["not announced"]
+        assert "WeightAveraging with sharded=True is not supported" in results["averaged"]
+
+
+def overwrite_and_damage():
+    """Each run has the same output folder."""
+    from pathlib import Path
+
+    import torch
+    import transformers
+
+    import distinit.transformers
+
+    class Model(torch.nn.Linear):
+        def forward(self, x, labels):
+            return {"loss": (super().forward(x) - labels).square().mean()}
+
+    class Damaging(transformers.TrainerCallback):
+        def on_epoch_end(self, *_, **__):
+            file = Path("out/checkpoint-1/pytorch_model_fsdp_0/__0_0.distcp")
+            file.write_bytes(file.read_bytes() + b"!")
+
+    def train(rate=0.1, callbacks=None, **options):
+        arguments = transformers.TrainingArguments(
+            "out",
+            max_steps=1,
+            eval_strategy="steps",
+            eval_steps=1,
+            save_steps=1,
+            load_best_model_at_end=True,
+            use_cpu=True,
+            **options,
+        )
+        torch.manual_seed(0)
+        model, samples = Model(2, 1), [{"x": torch.ones(2), "labels": torch.ones(1)}]
+        trainer = distinit.transformers.Trainer(
+            model,
+            arguments,
+            train_dataset=samples,
+            eval_dataset=samples,
+            callbacks=callbacks,
+            optimizer_cls_and_kwargs=(torch.optim.SGD, {"params": [model.weight], "lr": rate}),
+        )
+        trainer.train()
+        names = [entry.name for entry in Path("out/checkpoint-1").iterdir()]
+        return (
+            distinit.fingerprint(model.state_dict()),
+            "optimizer_0" in names,
+            "optimizer.pt" in names,
+        )
+
+    return {
+        "unsharded": train,
+        "sharded": lambda: train(fsdp=True),
+        "another rate": lambda: train(0.2, fsdp=True),
+        "unsharded again": train,
+        "damaged": lambda: train(fsdp=True, callbacks=[Damaging()]),
+    }
+
+
+@pytest.mark.slow
+def test_trainer_loads_neither_an_earlier_runs_shards_nor_damaged_ones(job):
+    [results] = job(1, overwrite_and_damage, tries_cases=True).results
+    weights = results["unsharded"][0]
+    assert results["unsharded"] == results["unsharded again"] == [weights, False, True]
+    assert results["sharded"] == [weights, True, False]
+    assert results["another rate"][0] != weights
+    assert "has changed since it was saved" in results["damaged"]
 
 
 def require_same(job, folder, first, second, variants):
@@ -158,6 +284,6 @@ def test_what_users_of_sharding_need_works_too(job, tmp_path):
     variants = ["", "unsharded", "bfloat16", "LoRA", "meta", "own optimizer", "generating"]
     results = require_same(job, tmp_path, "2+1", 2, variants)
     weights, logged = results["Trainer"]
-    assert logged == pytest.approx(results["Trainer unsharded"][1], rel=1e-4)
+    assert logged == pytest.approx(results.pop("Trainer unsharded")[1], rel=1e-4)
     assert results.pop("Trainer generating")[0] == weights
     assert len({weights for weights, _ in results.values()}) == len(results)

@@ -63,37 +63,6 @@ def test_a_tensor_inside_vmap_is_refused():
 
 
 @pytest.mark.slow
-def test_a_sharded_model_is_refused_with_a_remedy_that_works(job):
-    def rank():
-        import torch
-        from torch.distributed.fsdp import fully_shard
-
-        import distinit
-
-        dist = distinit.init(seed=1, seed_derivation="shared")
-        distinit.torch.init_process_group(dist)
-        model = torch.nn.Linear(4, 4)
-        whole = distinit.fingerprint(model.state_dict())
-        state = fully_shard(model).state_dict()
-        messages = []
-        for call in (
-            lambda: distinit.fingerprint(state),
-            lambda: distinit.torch.audit_module(distinit.Audit(dist), 0, model),
-            lambda: distinit.torch.broadcast_parameters(dist, model),
-            lambda: distinit.torch.GradientSum(dist, model, 2),
-        ):
-            try:
-                call()
-            except distinit.Error as error:
-                messages.append("weight'" in str(error) and "full_tensor()" in str(error))
-        gathered = distinit.fingerprint([tensor.full_tensor() for tensor in state.values()])
-        torch.distributed.destroy_process_group()
-        return [messages, gathered == whole]
-
-    assert job(2, rank).results == [[[True] * 4, True]] * 2
-
-
-@pytest.mark.slow
 def test_weights_at_odd_addresses_are_broadcast_and_hashed(job):
     def rank():
         import torch

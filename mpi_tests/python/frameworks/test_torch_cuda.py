@@ -41,7 +41,7 @@ def run_probe(launch, mocks):
 )
 def test_tensors_on_gpus_give_the_bits_of_the_cpu(run_probe, layout):
     outcome = run_probe(layout, "values")
-    assert "44 results have the CPU's bits" in outcome.out
+    assert "45 results have the CPU's bits" in outcome.out
     on_gpus, on_cpu = outcome.err.split("the same on the CPU")
     assert "through the host" not in on_gpus
     assert on_cpu.count("through the host") == 1

@@ -140,7 +140,7 @@ def run_all(folder, resumed, workers):
     assert trainer.accelerator.gather(torch.tensor([dist.rank])).tolist() == [*range(dist.size)]
 
     for arguments, message in [
-        ({"fsdp": True}, "FSDP is not supported"),
+        ({"fsdp": True, "fsdp_config": {"version": 1}}, "FSDP1 is not supported.*FSDP2"),
         ({"auto_find_batch_size": True}, "auto_find_batch_size is not supported"),
         ({"optim": "lomo"}, "before the sum"),
         ({"own": {"micro_batches": 4}}, "micro_batches=4 contradicts"),

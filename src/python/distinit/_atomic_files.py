@@ -11,7 +11,7 @@ import os
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 # The prefixes of scratch folders that hold an unfinished write, and an old folder that is being
@@ -22,11 +22,7 @@ _PARTIAL, _REPLACED = "_distinit-partial-", "_distinit-replaced-"
 @contextlib.contextmanager
 def atomic_file(destination: Path) -> Iterator[Path]:
     """Yields the path to write. The file replaces `destination` if the block ends normally."""
-    # Other jobs may be writing other files here, so only this file's remains are removed.
-    prefix = f"{_PARTIAL}{zlib.crc32(os.fsencode(destination.name)):08x}-"
-    for remains in destination.parent.glob(f"{prefix}*"):
-        shutil.rmtree(remains, ignore_errors=True)
-    with _scratch_folder(destination.parent, prefix) as scratch:
+    with _scratch_folder_of_only_writer(destination) as scratch:
         written = scratch / destination.name
         yield written
         _flush(written)
@@ -47,8 +43,11 @@ class StagedFolder:
         # The names of the entries that a commit has put there, on this rank or on another.
         self.committed: set[str] = set()
 
-    def commit(self) -> None:
-        """Renames the folder. An old folder's entries are kept if the new one lacks them."""
+    def commit(self, superseded: Iterable[str] = ()) -> None:
+        """Renames the folder. An old folder's entries are kept if the new one lacks them.
+
+        `superseded` has glob patterns for old entries that are dropped in any case.
+        """
         for entry in [*self.path.rglob("*"), self.path]:
             if not entry.is_symlink():
                 _flush(entry)
@@ -61,7 +60,21 @@ class StagedFolder:
                 self.destination.rename(replaced[-1] / self.destination.name)
         _flush(parent)
         for scratch in replaced:
+            for pattern in superseded:
+                for entry in list(scratch.glob(f"*/{pattern}")):
+                    shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
             _finish_replacement(scratch)
+
+
+@contextlib.contextmanager
+def atomic_folder(destination: Path) -> Iterator[Path]:
+    """As `atomic_file`, for a folder that no other process stages. It replaces a file too."""
+    with _scratch_folder_of_only_writer(destination) as scratch:
+        staged = StagedFolder(scratch, destination)
+        yield staged.path
+        if destination.is_symlink() or not destination.is_dir():
+            destination.unlink(missing_ok=True)
+        staged.commit()
 
 
 @contextlib.contextmanager
@@ -106,6 +119,14 @@ def _scratch_folder(parent: Path, prefix: str = _PARTIAL) -> Iterator[Path]:
     parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory("", prefix, parent, ignore_cleanup_errors=True) as scratch:
         yield Path(scratch)
+
+
+def _scratch_folder_of_only_writer(destination: Path) -> contextlib.AbstractContextManager[Path]:
+    # Other jobs may be writing other files here, so only this destination's remains are removed.
+    prefix = f"{_PARTIAL}{zlib.crc32(os.fsencode(destination.name)):08x}-"
+    for remains in destination.parent.glob(f"{prefix}*"):
+        shutil.rmtree(remains, ignore_errors=True)
+    return _scratch_folder(destination.parent, prefix)
 
 
 def _finish_replacement(scratch: Path) -> None:

@@ -1,8 +1,10 @@
 import enum
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, final
+from typing import Any, TypeVar, final
 
 from mpi4py.MPI import Intracomm
+
+_Result = TypeVar("_Result")
 
 class ErrorKind(enum.Enum):
     input = 0
@@ -163,7 +165,13 @@ class TreeSum:
 
 class ShardedSum:
     def __init__(
-        self, group: Group, leaves: int, elements: int, dtype: str, on_gpus: bool, name: str, /
+        self,
+        group: Group,
+        leaves: int,
+        elements: int,
+        dtype: str,
+        allocate: Callable[[int], Any] | None,
+        name: str,
     ) -> None: ...
     def add_round(self, round: int, values: Any, shard: Any, stream: int | None) -> None: ...
 
@@ -287,7 +295,7 @@ def require_same_settings(
     group: Group, saved: Mapping[str, str], current: Mapping[str, str], checkpoint: str, /
 ) -> None: ...
 def note_seeding(group: Group, step: int, micro_batch: int, /) -> None: ...
-def call_exempt_from_micro_batch(work: Callable[[], object], /) -> object: ...
+def call_exempt_from_micro_batch(work: Callable[[], _Result], /) -> _Result: ...
 def job_ranks_of(group: Group, /) -> list[int]: ...
 def is_in_micro_batch() -> bool: ...
 def leave_micro_batch() -> None: ...

@@ -224,7 +224,7 @@ _Table = dict[str, Callable[[Context, ModuleType], None]]
 _SET_UPS: _Table = {
     "torch": _set_up_torch,
     "torch.distributed.tensor": _shard_origins.draw_whole_tensors,
-    "torch.distributed.fsdp._fully_shard._fsdp_param": _shard_origins.watch_sharding,
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group": _shard_origins.watch_sharding,
     "jax": _set_up_jax,
     "tensorflow": _set_up_tensorflow,
 }

@@ -164,6 +164,8 @@ class Strategy(DDPStrategy):
         _sharding.prepare(self._dist, self.lightning_module, is_asked_for=self._is_sharded)
         super(DDPStrategy, self).setup(trainer)
         if trainer.state.fn == "fit":
+            if self._is_sharded:
+                _sharding.require_shared_folders(self._dist, trainer)
             self._resumption.baseline.note_model(self.lightning_module)
             self._resumption.restore_tensors(trainer)
             self._training = Training(self._dist, self.lightning_module, self.micro_batches)
@@ -184,6 +186,8 @@ class Strategy(DDPStrategy):
             raise unsupported(type(self.accelerator).__name__, "use the CPU or NVIDIA GPUs")
         if trainer.state.fn != "fit":
             return
+        if self._is_sharded:
+            _sharding.refuse_unsupported(trainer, self.checkpoint_io)
         if self._layer_sync is not None:
             raise unsupported(
                 "sync_batchnorm", "it normalises over as many batches as there are ranks"
@@ -322,7 +326,8 @@ class Strategy(DDPStrategy):
             checkpoint = self._resumption.with_state(
                 checkpoint, module.trainer, self._metrics, sharded
             )
-        if sharded and "optimizer_states" in checkpoint:
+        # Lightning's method refuses any `storage_options`.
+        if sharded and "optimizer_states" in checkpoint and storage_options is None:
             _sharding.save(self._dist, checkpoint, filepath)
             return
         if sharded:

@@ -8,12 +8,28 @@ import io
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from distinit import _core
 from distinit._collectives import alltoall
 from distinit._core import Group
 from distinit._sums import leaves_of
 from distinit.torch._rank import device
+
+# Each group and number of leaves whose most recent sum deals them in rounds.
+_in_rounds: set[tuple[Group, int]] = set()
+
+
+def note_sum(group: Group, leaves: int, *, in_rounds: bool) -> None:
+    if in_rounds:
+        _in_rounds.add((group, leaves))
+    else:
+        _in_rounds.discard((group, leaves))
+
+
+def expects_rounds(group: Group, leaves: int) -> bool:
+    """A loader's guess before its first step. A wrong guess costs only the batches' transfer."""
+    return (group, leaves) in _in_rounds
 
 
 def own_leaves(group: Group, leaves: int, *, in_rounds: bool) -> range:
@@ -55,5 +71,6 @@ def pass_on(
 def _serialized(batches: dict[int, Any]) -> bytes:
     if not batches:
         return b""
-    torch.save(batches, file := io.BytesIO())
+    # A view would be saved with all the memory that it is part of.
+    torch.save(tree_map_only(torch.Tensor, torch.clone, batches), file := io.BytesIO())
     return file.getvalue()

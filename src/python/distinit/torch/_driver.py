@@ -14,7 +14,7 @@ from distinit._sharing import errors_shared
 from distinit.torch import _dealing, _micro_batch, _optimizers, _own_generators, _subsets
 from distinit.torch._model import Model
 from distinit.torch._rank import all_generators_kept
-from distinit.torch._sharding import units
+from distinit.torch._sharding import exchange, units
 from distinit.torch._sharding.gradients import ShardedGradients
 
 
@@ -62,6 +62,7 @@ class Driver:
         with errors_shared(group):
             self.is_sharded = units.is_sharded(module)
             self.my_leaves = _dealing.own_leaves(group, leaves, in_rounds=self.is_sharded)
+            _dealing.note_sum(group, leaves, in_rounds=self.is_sharded)
             self._sharded: ShardedGradients | None = None
             if self.is_sharded:
                 self._sharded = ShardedGradients(group, module, leaves, name, unused_get_zeros)
@@ -110,6 +111,10 @@ class Driver:
 
     def micro_batches(self, with_samples: Container[int]) -> Iterator[int]:
         """Yields this rank's leaves that have samples. The loop's body is their micro-batch."""
+        with exchange.serving(self.group):
+            yield from self._turns(with_samples)
+
+    def _turns(self, with_samples: Container[int]) -> Iterator[int]:
         leaves = self.my_leaves
         # For a sharded model, a rank without a leaf still has to serve the others.
         for turn in range(len(leaves) if self._sharded is None else self._sharded.rounds):
@@ -152,11 +157,11 @@ class Driver:
         """Collective. Sets the gradients, and returns the `results` of all ranks."""
         with _log.warnings_deferred():
             with errors_shared(self.group):
-                usage = b"" if self._sharded is None else self._sharded.usage()
-                messages = self._core.finish(usage + results)
+                report = b"" if self._sharded is None else self._sharded.report()
+                messages = self._core.finish(report + results)
                 if self._sharded is not None:
-                    self._sharded.finish([message[: len(usage)] for message in messages])
+                    self._sharded.finish([message[: len(report)] for message in messages])
             self.optimizers.end_step()
         if not self._has_run_micro_batch:
             _optimizers.initialize_scalers_without_a_loss()
-        return [message[len(usage) :] for message in messages]
+        return [message[len(report) :] for message in messages]

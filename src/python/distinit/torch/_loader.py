@@ -70,26 +70,27 @@ class Step:
     def for_evaluation(self) -> Iterator[Any]:
         """Yields this rank's micro-batches, if any, with the generators seeded. Sums nothing.
 
-        Once a `GradientSum` has a sharded module on these ranks, all must run this to its end.
+        If FSDP2 has sharded a model over these ranks, all must run this to its end.
         """
-        return (batch for _, batch in self._by_leaf())
+        # The ranks may gather their results in order, so the batches must be consecutive.
+        is_for_training = self._loader._deals_in_rounds
+        batches = self._batches if is_for_training else self._batches_dealt(in_rounds=False)
+        return (batch for _, batch in self._by_leaf(batches))
 
-    def _by_leaf(self) -> Iterator[tuple[int, Any]]:
+    def _by_leaf(self, batches: dict[int, Any] | None = None) -> Iterator[tuple[int, Any]]:
         """Yields this rank's leaves with their batches, after seeding the generators for each."""
-        with all_generators_kept(self._dist):
-            for leaf, batch in self._batches.items():
+        with all_generators_kept(self._dist), exchange.serving(self._group):
+            for leaf, batch in (self._batches if batches is None else batches).items():
                 self._seed(leaf, "")
                 yield leaf, batch
-        # The batches may go through a sharded model, which needs the ranks that have finished too.
-        exchange.finish_round(self._group)
 
     def _is_shared_like(self, group: Group) -> bool:
         return (group.rank, group.size) == (self._group.rank, self._group.size)
 
     def _batches_dealt(self, *, in_rounds: bool) -> dict[int, Any]:
-        """Collective. Returns this rank's batches by leaf, for a sum that deals them in that way.
+        """Collective. Returns this rank's batches by leaf, if they are dealt in that way.
 
-        The loader cannot know the way until now. It follows it from its next pass.
+        If the loader has guessed the other way, it follows this one from its next pass.
         """
         self._loader._deals_in_rounds = in_rounds
         count = self._plan.micro_batches
@@ -150,7 +151,8 @@ class StepLoader:
         # `strict`, a single rank skips it.
         self._has_probed = dist.size == 1 and _core.context_of(dist).options["strict"] != "on"
         self._extra_load: ExtraLoad = "never"
-        self._deals_in_rounds = False
+        # None until a step's batches have been asked for.
+        self._deals_in_rounds: bool | None = None
         self._next_step_number = 0
         # Each is an epoch and a step in it: where the next pass starts, and where a resumed run
         # would start.
@@ -206,13 +208,16 @@ class StepLoader:
             self.set_epoch(max(self.epoch, sampler.epoch))
         epoch, first_step = self._start
         self._start = epoch + 1, 0
+        in_rounds = self._deals_in_rounds
+        if in_rounds is None:
+            in_rounds = _dealing.expects_rounds(self._group, self.micro_batches)
         plan = EpochPlan(
             self._seed,
             epoch,
             first_step,
             self.micro_batches,
-            _dealing.own_leaves(self._group, self.micro_batches, in_rounds=self._deals_in_rounds),
-            is_in_rounds=self._deals_in_rounds,
+            _dealing.own_leaves(self._group, self.micro_batches, in_rounds=in_rounds),
+            is_in_rounds=in_rounds,
             wants_probe=not self._has_probed,
             extra_load=self._extra_load,
             is_alone=self._group.size == 1,

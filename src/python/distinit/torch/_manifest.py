@@ -28,7 +28,10 @@ def settings_of(
     steps: StepLoader, module: torch.nn.Module, framework: str, options: Mapping[str, object]
 ) -> dict[str, str]:
     """The manifest's entries. `options` are the arguments of `framework` that affect the bits."""
-    is_on_gpu = any(parameter.is_cuda for parameter in module.parameters())
+    # FSDP2 may keep its shards in host memory, and still compute on the GPU.
+    devices = [unit.device for unit in units.fsdp_groups_in(module).values()]
+    devices += [parameter.device for parameter in module.parameters()]
+    is_on_gpu = any(device.type == "cuda" for device in devices)
     job = _core.manifest_of_job(steps._group, torch.get_num_threads(), is_on_gpu)
     training = {
         "seed": steps._seed,

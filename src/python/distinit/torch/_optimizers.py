@@ -121,6 +121,8 @@ def _check_at_exit(rank_pid: int) -> None:
 
 def _before_step(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
     """Every optimizer calls this before it changes a weight."""
+    if optimizers.is_trial(optimizer):
+        return
     held = {id(tensor): tensor for group in optimizer.param_groups for tensor in group["params"]}
     outside = dict(held)  # The optimizer's parameters that belong to no tracked module.
     summed = None  # The tracker of one of the optimizer's modules whose step has ended.

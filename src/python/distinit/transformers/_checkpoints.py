@@ -15,7 +15,7 @@ from distinit._collectives import broadcast_object, on_every_rank
 from distinit._patching import replaced
 from distinit.torch import _manifest, _unsaved_state, _weights
 from distinit.torch._loader import StepLoader
-from distinit.torch._sharding import units, whole_state
+from distinit.torch._sharding import storage, units, whole_state
 from distinit.transformers import _folders, _sharded_files
 from distinit.transformers._callbacks import Callbacks
 from distinit.transformers._loading import Resumed
@@ -71,21 +71,26 @@ class Checkpoints:
 
     def in_place(self) -> contextlib.AbstractContextManager[None]:
         """Replaces Trainer's methods for the optimizer's state, which may be sharded."""
-        trainer = self._trainer
-        load = functools.partial(self._load_optimizer, trainer._load_optimizer_and_scheduler)
-        methods: dict[str, Any] = {"_load_optimizer_and_scheduler": load}
-        if units.is_sharded(trainer.model):
-            save = functools.partial(_sharded_files.save_scheduler, trainer)
-            methods["_save_optimizer_and_scheduler"] = save
-        return replaced(trainer, **methods)
+        trainer, stock_load = self._trainer, Trainer._load_optimizer_and_scheduler
+        is_sharded = units.is_sharded(trainer.model)
+        has_shards = self._resumed is not None and _folders.has_shards(
+            self._resumed.state, _sharded_files.OPTIMIZER_FOLDER
+        )
 
-    def _load_optimizer(self, stock: Callable[[str], None], checkpoint: str) -> None:
-        if checkpoint is not None and _sharded_files.has_optimizer(Path(checkpoint)):
-            _sharded_files.load_optimizer_and_scheduler(self._dist, self._trainer, Path(checkpoint))
-            return
-        stock(checkpoint)
-        if units.is_sharded(self._trainer.model):
-            whole_state.split_optimizer_state(self._trainer.optimizer)
+        def load(own: Trainer, checkpoint: str) -> None:
+            if has_shards:
+                _sharded_files.load_optimizer_and_scheduler(self._dist, own, Path(checkpoint))
+            else:
+                stock_load(own, checkpoint)
+                whole_state.split_optimizer_state(own.optimizer)
+
+        methods: dict[str, Any] = {}
+        if is_sharded or has_shards:
+            methods["_load_optimizer_and_scheduler"] = load
+        if is_sharded:
+            methods["_save_optimizer_and_scheduler"] = _sharded_files.save_scheduler
+        # The stock class is patched, so that a subclass's methods still run.
+        return replaced(Trainer, **methods)
 
     def save(self, folder: Path, save_stock_files: Callable[[], None]) -> None:
         """Writes `folder` atomically, with Trainer's files from `save_stock_files` and ours."""
@@ -130,6 +135,8 @@ class Checkpoints:
     def before_training(self) -> None:
         """Restores losses, callbacks and tensors, once Trainer has made the optimizer."""
         trainer = self._trainer
+        if units.is_sharded(trainer.model) and trainer.args.save_strategy != "no":
+            storage.require_shared(self._dist, Path(trainer.args.output_dir))
         self.progress.restore_losses(trainer)
         if self._resumed is not None:
             self.callbacks.restore(self.progress.callbacks)

@@ -58,6 +58,11 @@ def read_state(folder: Path) -> dict[str, Any]:
     return state
 
 
+def has_shards(state: dict[str, Any], part: str = _sharded_files.MODEL_FOLDER) -> bool:
+    """Whether the checkpoint with our `state` was saved with that folder of shards."""
+    return any(name.startswith(f"{part}/") for name in state.get("files", ()))
+
+
 def read_unsaved_state(folder: Path, state: dict[str, Any]) -> dict[str, Any]:
     file = folder / _UNSAVED_STATE_FILE
     is_there = file.name in state.get("files", ()) and file.is_file()
@@ -75,7 +80,7 @@ def require_resumable(group: Group, folder: Path) -> None:
     state = read_state(folder)
     require_intact(group, folder, state)
     names = state["files"] if "files" in state else [file.name for file in folder.iterdir()]
-    has_optimizer = OPTIMIZER_NAME in names or _sharded_files.has_optimizer(folder)
+    has_optimizer = OPTIMIZER_NAME in names or has_shards(state, _sharded_files.OPTIMIZER_FOLDER)
     if not (has_optimizer and SCHEDULER_NAME in names):
         _strict.refuse(
             group,
@@ -84,11 +89,14 @@ def require_resumable(group: Group, folder: Path) -> None:
         )
 
 
-def require_intact(group: Group, folder: Path, state: dict[str, Any], suffix: str = "") -> None:
-    """Refuses a saved file with that suffix that is missing or has changed."""
+def require_intact(
+    group: Group, folder: Path, state: dict[str, Any], *, only_model: bool = False
+) -> None:
+    """Refuses a saved file that is missing or has changed."""
     for name, expected in state.get("files", {}).items():
         file = folder / name
-        if name.endswith(suffix) and not (
+        is_of_model = name.endswith(".safetensors") or name.startswith(_sharded_files.MODEL_FOLDER)
+        if (is_of_model or not only_model) and not (
             file.is_file() and _fingerprint_of_file(file) == expected
         ):
             problem = "has changed since it was saved" if file.is_file() else "is missing"

@@ -4,6 +4,9 @@ Most are private, so check this list at each new release. `_progress.py` also us
 losses, `_renamed_weights.py` the conversion of weights, and `_accelerate.py` Accelerate's state.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import transformers
 
 from distinit._patching import require_attributes
@@ -36,3 +39,12 @@ def require_trainer_methods() -> None:
         "_has_mixed_mesh_grads",
         "_save",
     )
+
+
+def looked_up_late(trainer: transformers.Trainer, name: str) -> Callable[..., Any]:
+    """The Trainer's method as it is now, except that a patch of the stock class takes effect later.
+
+    A subclass's method then still runs, and reaches the patch through `super()`.
+    """
+    own: Callable[..., Any] | None = vars(trainer).get(name)
+    return own or (lambda *rest, **options: getattr(type(trainer), name)(trainer, *rest, **options))

@@ -17,6 +17,7 @@ from distinit.torch import _manifest, _unsaved_state, _weights
 from distinit.torch._sharding import whole_state
 from distinit.torch._state import broadcast_parameters
 from distinit.transformers import _folders, _sharded_files
+from distinit.transformers._internals import looked_up_late
 from distinit.transformers._renamed_weights import read_converted_weights
 from distinit.transformers._sharding import Sharding
 
@@ -49,14 +50,14 @@ class Loading:
         """Replaces Trainer's loading methods during one call of `train()`."""
         trainer, self._resumed = self._trainer, None
         on_every_rank(self._dist, self._recover, name="the recovery of checkpoints")
+        load = looked_up_late(trainer, "_load_from_checkpoint")
+        load_best = looked_up_late(trainer, "_load_best_model")
         with (
             replaced(transformers.trainer, get_last_checkpoint=self._find_newest),
             replaced(
                 trainer,
-                _load_from_checkpoint=functools.partial(
-                    self._resume, trainer._load_from_checkpoint
-                ),
-                _load_best_model=functools.partial(self._load_best, trainer._load_best_model),
+                _load_from_checkpoint=functools.partial(self._resume, load),
+                _load_best_model=functools.partial(self._load_best, load_best),
             ),
         ):
             yield
@@ -101,7 +102,7 @@ class Loading:
         trainer, dist = self._trainer, self._dist
         folder = Path(trainer.state.best_model_checkpoint)
         state = _folders.read_state(folder) if dist.rank == 0 else {}
-        on_rank_zero(dist, lambda: _folders.require_intact(dist, folder, state, ".safetensors"))
+        on_rank_zero(dist, lambda: _folders.require_intact(dist, folder, state, only_model=True))
         sharded = _weights.sharded_fingerprints_of(trainer.model)
         before = _weights.fingerprints_of(trainer.model, sharded) if state else {}
         self._load_weights(folder, state, load)
@@ -120,8 +121,14 @@ class Loading:
 
     def _load_weights(self, folder: Path, state: dict[str, Any], load: Callable[[], None]) -> None:
         """`load` is Trainer's method or a subclass's, which reads an ordinary checkpoint."""
-        if broadcast_object(self._dist, _sharded_files.has_shards(folder), name="checkpoint"):
-            _sharded_files.load_model(self._dist, self._trainer, folder)
+        if broadcast_object(self._dist, _folders.has_shards(state), name="checkpoint"):
+
+            def load_shards(trainer: transformers.Trainer, *_: Any, **__: Any) -> None:
+                _sharded_files.load_model(self._dist, trainer, folder)
+
+            methods = dict.fromkeys(("_load_from_checkpoint", "_load_best_model"), load_shards)
+            with replaced(transformers.Trainer, **methods):
+                load()
             return
         with whole_state.accepted_by(self._trainer.model):
             self._load_converted(folder, state, load)

@@ -26,6 +26,7 @@ from distinit.torch._training import (
 from distinit.torch._unsaved_state import Baseline
 from distinit.transformers._accelerate import plain_loader, seen_as_job_of, without_collectives
 from distinit.transformers._checkpoints import Checkpoints
+from distinit.transformers._internals import looked_up_late
 from distinit.transformers._loading import Resumed
 from distinit.transformers._saving import atomic_removals
 
@@ -56,11 +57,7 @@ class Loop:
         self._count_tokens = trainer._track_num_input_tokens
         self._init_state = trainer._init_training_state
         self._log_save_evaluate = trainer._maybe_log_save_evaluate
-        # The class's method is looked up at each save, after `save_atomically` has replaced the
-        # stock one.
-        self._save_files = vars(trainer).get("_save_checkpoint") or (
-            lambda model, trial: type(trainer)._save_checkpoint(trainer, model, trial)
-        )
+        self._save_files = looked_up_late(trainer, "_save_checkpoint")
         self._load_generators = trainer._load_rng_state
         self._finalize = trainer._finalize_training
         self._given_arguments = {

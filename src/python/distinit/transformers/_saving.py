@@ -15,6 +15,7 @@ from distinit import _atomic_files
 from distinit._collectives import broadcast_object
 from distinit._core import Group
 from distinit._patching import replaced
+from distinit.transformers._sharded_files import files_of_other_format
 
 AddFiles = Callable[[Path], None]
 
@@ -91,7 +92,7 @@ def _staged(group: Group, trainer: Any, folder: Path, add_files: AddFiles) -> It
             staged.path.mkdir(exist_ok=True)
             add_files(staged.path)
             trainer.state.save_to_json(str(staged.path / file.name))
-            staged.commit()
+            staged.commit(superseded=files_of_other_format(trainer))
 
         writers = {name: redirected(getattr(trainer, name)) for name in _WRITERS}
         redirections.enter_context(replaced(trainer, **writers))

@@ -8,21 +8,20 @@ from pathlib import Path
 
 import torch
 from transformers import Trainer
-from transformers.trainer import SCHEDULER_NAME, _is_peft_model
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, _is_peft_model
 
 from distinit._core import Context
-from distinit.torch._sharding import storage
+from distinit.torch._sharding import storage, units
 from distinit.torch._unsaved_state import Baseline
 
 MODEL_FOLDER, OPTIMIZER_FOLDER = "pytorch_model_fsdp_0", "optimizer_0"
 
 
-def has_shards(folder: Path) -> bool:
-    return storage.holds_shards(folder / MODEL_FOLDER)
-
-
-def has_optimizer(folder: Path) -> bool:
-    return storage.holds_shards(folder / OPTIMIZER_FOLDER)
+def files_of_other_format(trainer: Trainer) -> tuple[str, ...]:
+    """Patterns for what an older checkpoint of the same step may have, if it was not like ours."""
+    if units.is_sharded(trainer.model):
+        return OPTIMIZER_NAME, "model*.safetensors*", "adapter_model.safetensors"
+    return MODEL_FOLDER, OPTIMIZER_FOLDER
 
 
 def files_in(folder: Path) -> list[Path]:

@@ -18,13 +18,14 @@ from accelerate.utils import (
 )
 from accelerate.utils.fsdp_utils import fsdp2_prepare_auto_wrap_policy
 from accelerate.utils.other import get_module_children_bottom_up
+from torch.utils.weak import WeakIdKeyDictionary
 
-from distinit import _shards
+from distinit import _core, _shards
 from distinit._core import Context
 from distinit._patching import replaced
 from distinit._sharing import errors_shared
 from distinit.torch._sharding import units, whole_state
-from distinit.torch._sharding.exchange import exchange_of
+from distinit.torch._sharding.exchange import exchange_of, serving
 from distinit.torch._state import broadcast_parameters
 from distinit.torch._training import unsupported
 
@@ -38,10 +39,14 @@ class Sharding:
         self._trainer = trainer
         self._dist = dist
         self._plugin = _plugin_for(trainer.args)
+        # The name of each parameter that sharding has replaced, for as long as the script holds it.
+        self._replaced = WeakIdKeyDictionary()
 
     @property
     def is_wanted(self) -> bool:
-        return self._plugin is not None or units.is_sharded(self._trainer.model)
+        # With `model_init`, the constructor asks before there is a model.
+        model = self._trainer.model
+        return self._plugin is not None or (model is not None and units.is_sharded(model))
 
     @contextlib.contextmanager
     def hidden(self) -> Iterator[None]:
@@ -58,17 +63,33 @@ class Sharding:
         if not self.is_wanted:
             return
         trainer, model = self._trainer, self._trainer.model
+        if trainer.args.save_on_each_node:
+            raise unsupported(
+                "save_on_each_node with FSDP2", "save in a folder that all hosts share"
+            )
         trainer.accelerator.device_placement = False
         # For a model with replicated parameters too, Trainer would compute a norm of its own.
         trainer._mixed_mesh_grads = False
         if not units.is_sharded(model):
-            with _optimizer_following(trainer.optimizer, model):
-                self._shard(model)
+            self._shard(model)
         if hasattr(model, "generate") and "generate" not in vars(model):
-            _prepare_generation(model)
+            _prepare_generation(self._dist, model)
         units.reshard(model)
         with errors_shared(self._dist):
             exchange_of(self._dist).attach(model)
+
+    def create_optimizer(self, create: Callable[..., Any], *arguments: Any) -> Any:
+        """Wraps Trainer's method. The script may have chosen the parameters before sharding."""
+        result = create(*arguments)
+        optimizer, current = self._trainer.optimizer, dict(self._trainer.model.named_parameters())
+        for settings in optimizer.param_groups if len(self._replaced) else ():
+            for index, old in enumerate(settings["params"]):
+                if old in self._replaced:
+                    settings["params"][index] = new = current[self._replaced[old]]
+                    if old in optimizer.state:
+                        optimizer.state[new] = optimizer.state.pop(old)
+            whole_state.split_optimizer_state(optimizer)
+        return result
 
     @contextlib.contextmanager
     def saving_whole_model(self, *, is_checkpoint: bool) -> Iterator[None]:
@@ -105,8 +126,12 @@ class Sharding:
         }
         with errors_shared(self._dist):
             layers = _layers_to_wrap(plugin, model)
+        names = {id(parameter): name for name, parameter in model.named_parameters()}
         for layer in [*layers, model]:
             self._take_values_of_rank_zero(layer, in_float32=compute_type is not None)
+            for parameter in layer.parameters():
+                if not _shards.is_sharded(parameter):
+                    self._replaced[parameter] = names[id(parameter)]
             if layer is model:
                 # FSDP2's default keeps the root gathered, since the backward pass begins with it.
                 fully_shard(model, **options)
@@ -164,31 +189,15 @@ def _layers_to_wrap(plugin: Any, model: torch.nn.Module) -> list[torch.nn.Module
     return [layer for layer in layers if is_chosen and is_chosen(layer)]
 
 
-@contextlib.contextmanager
-def _optimizer_following(optimizer: Any, model: torch.nn.Module) -> Iterator[None]:
-    """Gives an optimizer that the script has made the parameters that replace the model's."""
-    if optimizer is None:
-        yield
-        return
-    names = {id(parameter): name for name, parameter in model.named_parameters()}
-    yield
-    new = dict(model.named_parameters())
-    for settings in optimizer.param_groups:
-        for index, old in enumerate(settings["params"]):
-            if id(old) in names:
-                settings["params"][index] = new[names[id(old)]]
-                if old in optimizer.state:
-                    optimizer.state[new[names[id(old)]]] = optimizer.state.pop(old)
-    whole_state.split_optimizer_state(optimizer)
-
-
-def _prepare_generation(model: Any) -> None:
+def _prepare_generation(dist: Context, model: Any) -> None:
     """Lets `generate` gather the root's parameters, and end on each rank when its own text has."""
     torch.distributed.fsdp.register_fsdp_forward_method(model, "generate")
     stock = model.generate
 
     @functools.wraps(stock)
     def generate(*arguments: Any, **options: Any) -> Any:
-        return stock(*arguments, **options | {"synced_gpus": False})
+        # In a micro-batch or an evaluation, the ranks serve each other already.
+        with contextlib.nullcontext() if _core.is_in_micro_batch() else serving(dist):
+            return stock(*arguments, **options | {"synced_gpus": False})
 
     model.generate = generate

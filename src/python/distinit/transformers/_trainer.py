@@ -83,7 +83,9 @@ class Trainer(transformers.Trainer):
             return super().predict(*arguments, **options)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        with self._distinit.sharding.saving_whole_model(is_checkpoint=_internal_call):
+        # `push_to_hub` makes an internal call too, without a folder.
+        is_checkpoint = _internal_call and output_dir is not None
+        with self._distinit.sharding.saving_whole_model(is_checkpoint=is_checkpoint):
             super().save_model(output_dir, _internal_call)
 
     def evaluation_loop(
@@ -171,7 +173,8 @@ class _Adapter:
         self.choose_micro_batches(self._given_micro_batches)
         self.sharding.apply()
         self.loading.baseline.note_model(trainer.model)
-        with self.alone():
+        create = functools.partial(self.sharding.create_optimizer, trainer.create_optimizer)
+        with self.alone(), replaced(trainer, create_optimizer=create):
             loop = Loop(trainer, self.dist, self.loading.baseline, self.loading.open(checkpoint))
             with loop.in_place(), replaced(self, _loop=loop):
                 yield

@@ -5,23 +5,26 @@ micro-batch, skip a layer, or generate a longer text. So the ranks meet before e
 each says what it wants: a unit's parameters, the sum of some gradients, or nothing more in this
 round. All ranks then serve all requests. A rank that has finished keeps meeting until all have.
 
-A sum needs the gradients of the whole round. If they come at different meetings, each waits on its
-own rank until every other rank has offered the same gradients, or has finished.
+A sum needs the gradients of the whole round, so it runs once every rank has offered them or has
+finished. A rank that is early waits, since it would otherwise pile up whole gradients. It goes on
+only if all ranks wait for different sums.
 """
 
+import contextlib
 import enum
 import functools
 import struct
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from distinit import _arrays, _core
+from distinit import _arrays, _core, _shard_origins
 from distinit._core import Group, Mode
+from distinit._errors import bad_input
 from distinit._sharing import errors_shared
 from distinit.torch._sharding import units
 from distinit.torch._sharding.units import Unit
@@ -37,13 +40,20 @@ class SumKey(NamedTuple):
     dtype: int
 
 
-class _Wish(enum.IntEnum):
+class _RequestKind(enum.IntEnum):
     GATHER = 0
     SUM = 1
     NOTHING = 2
 
 
-# A wish and a `SumKey`, of which a gather uses only the unit.
+class _Outcome(NamedTuple):
+    """What a meeting has achieved."""
+
+    has_served: bool
+    have_all_finished: bool
+
+
+# A kind and a `SumKey`, of which a gather uses only the unit.
 _REQUEST = struct.Struct("4q")
 _MEETING = "a pass through a sharded model, which all ranks must join"
 
@@ -56,10 +66,20 @@ def exchange_of(group: Group) -> "Exchange":
     return _exchanges[group]
 
 
-def finish_round(group: Group) -> None:
-    """Collective if a sharded model has been attached to `group`. Otherwise it does nothing."""
-    if group in _exchanges:
-        _exchanges[group].finish_round()
+@contextlib.contextmanager
+def serving(group: Group) -> Iterator[None]:
+    """Lets each rank call the group's sharded models as it likes. All leave the block together.
+
+    It is collective once `fully_shard` has been called on these ranks, and otherwise does nothing.
+    """
+    counts = _shard_origins.unit_counts
+    if not counts or tuple(_core.job_ranks_of(group)) not in counts:
+        yield
+        return
+    exchange = exchange_of(group)
+    with exchange.borrowing_units():
+        yield
+        exchange.finish_round()
 
 
 class Exchange:
@@ -68,72 +88,99 @@ class Exchange:
     def __init__(self, group: Group) -> None:
         self._group = group
         self._units: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
-        self._unit_count = 0
         # Collective. The open step sets it, to add each sum's round once that is complete.
         self.add_round: Callable[[SumKey], None] | None = None
         self._offering_ranks: dict[SumKey, set[int]] = defaultdict(set)
 
     def attach(self, module: torch.nn.Module) -> list[Unit]:
-        """Takes over the module's units, unless it has. All ranks must do so in the same order."""
+        """Takes over the module's units for good. Does not communicate."""
         attached = []
         for path, fsdp_group in units.fsdp_groups_in(module).items():
             unit = units.unit_of(fsdp_group)
             if unit is None or self._units.get(unit.number) is not unit:
-                units.require_supported(self._group, path, fsdp_group)
-                unit = Unit(fsdp_group, self._unit_count, self._request_gather)
-                self._units[unit.number] = unit
-                self._unit_count += 1
+                if problem := units.problem_with(self._group, fsdp_group):
+                    raise bad_input(f"fully_shard of {path or 'the model'!r} {problem}")
+                unit = self._take_over(fsdp_group)
+            unit.is_trained = True
             attached.append(unit)
         return attached
 
+    @contextlib.contextmanager
+    def borrowing_units(self) -> Iterator[None]:
+        """Takes over the units of any other model on these ranks, such as a teacher."""
+        borrowed = [
+            self._take_over(fsdp_group)
+            for fsdp_group in list(_shard_origins.units)
+            if not units.unit_of(fsdp_group) and not units.problem_with(self._group, fsdp_group)
+        ]
+        try:
+            yield
+        finally:
+            for unit in borrowed:
+                if not unit.is_trained:
+                    unit.detach()
+                    del self._units[unit.number]
+
     def offer(self, key: SumKey) -> None:
-        """Collective. Says that this rank's gradients for that sum are ready."""
-        self._meet(_Wish.SUM, key)
+        """Collective. Says that this rank's gradients for that sum are ready, and waits for it."""
+        while self._meet(_RequestKind.SUM, key).has_served and key in self._offering_ranks:
+            pass
 
     def finish_round(self) -> None:
         """Collective. Frees what was gathered, and serves the others until all have finished."""
         # The ranks that have run the model must end with the same layers as those that have not.
         for unit in list(self._units.values()):
             unit.reshard()
-        while not self._meet(_Wish.NOTHING, SumKey(0, 0, 0)):
+        while not self._meet(_RequestKind.NOTHING, SumKey(0, 0, 0)).have_all_finished:
             pass
 
     def forget_round(self) -> None:
         self.add_round = None
         self._offering_ranks.clear()
 
+    def _take_over(self, fsdp_group: Any) -> Unit:
+        unit = Unit(self._group, fsdp_group, self._request_gather)
+        self._units[unit.number] = unit
+        return unit
+
     def _request_gather(self, unit: Unit, output: Tensor, own_part: Tensor) -> None:
         # The library needs an input that does not lie in the output.
-        self._meet(_Wish.GATHER, SumKey(unit.number, 0, 0), (output, own_part.clone()))
+        self._meet(_RequestKind.GATHER, SumKey(unit.number, 0, 0), (output, own_part.clone()))
 
-    def _meet(self, wish: _Wish, key: SumKey, buffers: tuple[Tensor, Tensor] | None = None) -> bool:
-        """Serves one request of every rank. Returns whether all have finished."""
-        meet = functools.partial(self._exchange_and_serve, wish, key, buffers)
-        return bool(_core.call_exempt_from_micro_batch(meet))
+    def _meet(
+        self, kind: _RequestKind, key: SumKey, buffers: tuple[Tensor, Tensor] | None = None
+    ) -> _Outcome:
+        """Serves one request of every rank."""
+        meet = functools.partial(self._exchange_and_serve, kind, key, buffers)
+        return _core.call_exempt_from_micro_batch(meet)
 
     def _exchange_and_serve(
-        self, own_wish: _Wish, own_key: SumKey, buffers: tuple[Tensor, Tensor] | None
-    ) -> bool:
+        self, own_kind: _RequestKind, own_key: SumKey, buffers: tuple[Tensor, Tensor] | None
+    ) -> _Outcome:
         group, wanted_units, finished = self._group, set(), set()
         with errors_shared(group), torch.no_grad():
-            own = _REQUEST.pack(own_wish, *own_key)
+            own = _REQUEST.pack(own_kind, *own_key)
             requests = _core.allgather(group, own, None, _MEETING, Mode.blocking).result_bytes()
-            for rank, (wish, *key) in enumerate(_REQUEST.iter_unpack(requests)):
-                if wish == _Wish.GATHER:
+            for rank, (kind, *key) in enumerate(_REQUEST.iter_unpack(requests)):
+                if kind == _RequestKind.GATHER:
                     wanted_units.add(key[0])
-                elif wish == _Wish.SUM:
+                elif kind == _RequestKind.SUM:
                     self._offering_ranks[SumKey(*key)].add(rank)
                 else:
                     finished.add(rank)
 
-            for sum_key, ranks in list(self._offering_ranks.items()):
-                if len(ranks | finished) == group.size:
-                    assert self.add_round is not None
-                    del self._offering_ranks[sum_key]
-                    self.add_round(sum_key)
+            complete = [
+                sum_key
+                for sum_key, ranks in self._offering_ranks.items()
+                if len(ranks | finished) == group.size
+            ]
+            for sum_key in complete:
+                assert self.add_round is not None
+                del self._offering_ranks[sum_key]
+                self.add_round(sum_key)
             for number in sorted(wanted_units):
                 self._gather(number, buffers if number == own_key.unit else None)
-        return len(finished) == group.size
+        return _Outcome(bool(complete or wanted_units), len(finished) == group.size)
 
     def _gather(self, number: int, buffers: tuple[Tensor, Tensor] | None) -> None:
         """A rank that has not asked for the unit passes no buffers, and drops the result."""

@@ -14,18 +14,22 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from distinit import _arrays, _core, _shard_origins, _shards, _tensors
-from distinit._collectives import allgather
+from distinit import _arrays, _core, _shard_origins, _shards, _strict, _tensors
+from distinit._collectives import allgather, allgather_object
 from distinit._core import Group
 from distinit._errors import bad_input
 from distinit.torch._sharding import reductions, units
+from distinit.torch._sharding.buckets import Bucket, RoundSum
 from distinit.torch._sharding.exchange import SumKey, exchange_of
 from distinit.torch._sharding.units import Gradients, Unit
 
 _SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # The unit number of the parameters that every rank holds whole.
 _REPLICATED = -1
+_DIGEST_BYTES = 32
 _HOST = torch.device("cpu")
+# Enters the CUDA stream on which a buffer is ready.
+_AsCaller = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class ShardedGradients:
@@ -45,8 +49,8 @@ class ShardedGradients:
         self._name = name
         self._unused_get_zeros = unused_get_zeros
         self._exchange = exchange_of(group)
-        self._buckets: dict[int, _Bucket] = {}
-        self._sums: dict[SumKey, _Sum] = {}
+        self._buckets: dict[int, Bucket] = {}
+        self._sums: dict[SumKey, RoundSum] = {}
         # The ids of the parameters that one of this rank's micro-batches has given a gradient.
         self._used: set[int] = set()
         self._open_round: int | None = None
@@ -61,10 +65,9 @@ class ShardedGradients:
             "fully_shard",
             "the ranks have wrapped their modules differently; make the same calls on all",
         )
-        named = module.named_parameters()
-        sharded = {name: tensor for name, tensor in named if _shards.is_sharded(tensor)}
-        _shard_origins.require_common_origin(group, sharded)
-        reductions.watch(group, (tensor.device_mesh for tensor in sharded.values()))
+        self._require_common_origin()
+        sharded = filter(_shards.is_sharded, self._names)
+        reductions.watch(group, (tensor.device_mesh for tensor in sharded))
         device = self._units[0].device if self._units else _HOST
         self._device = device if device.type == "cuda" and _core.can_use_gpu(group) else _HOST
 
@@ -101,13 +104,15 @@ class ShardedGradients:
         self._exchange.finish_round()
         self._close_round()
 
-    def usage(self) -> bytes:
-        """For each trained parameter, whether this rank has given it a gradient."""
-        return bytes(id(parameter) in self._used for parameter in self._trained())
+    def report(self) -> bytes:
+        """What the other ranks need for `finish`. It has the same length on all ranks."""
+        draws = self._take_digest_of_draws().encode().ljust(_DIGEST_BYTES)
+        return draws + bytes(id(parameter) in self._used for parameter in self._trained())
 
-    def finish(self, usages: Sequence[bytes]) -> None:
-        """Sets the gradients. `usages` has every rank's `usage()`."""
-        is_used = map(any, zip(*set(usages), strict=True))
+    def finish(self, reports: Sequence[bytes]) -> None:
+        """Sets the gradients. `reports` has every rank's `report()`."""
+        self._require_same_draws({report[:_DIGEST_BYTES] for report in reports})
+        is_used = map(any, zip(*{report[_DIGEST_BYTES:] for report in reports}, strict=True))
         wanted = {
             id(parameter)
             for parameter, used in zip(self._trained(), is_used, strict=True)
@@ -143,10 +148,53 @@ class ShardedGradients:
         for parameter in by_unit[_REPLICATED]:
             if parameter.requires_grad:
                 _tensors.require_values(parameter, f"parameter {self._names[parameter]!r}")
+        for parameter, name in self._names.items():
+            if _shards.is_sharded(parameter) and parameter._post_accumulate_grad_hooks:
+                raise bad_input(
+                    f"the sharded parameter {name!r} has a hook for its accumulated gradient, which"
+                    " exists only after the last micro-batch; do that work after the loop"
+                )
         self._buckets = {
-            number: _Bucket([tensor for tensor in parameters if tensor.requires_grad], self._group)
+            number: Bucket([tensor for tensor in parameters if tensor.requires_grad], self._group)
             for number, parameters in by_unit.items()
         }
+
+    def _require_common_origin(self) -> None:
+        """Refuses shards that the ranks have cut from different tensors."""
+        own = {
+            self._names.get(parameter, ""): digest
+            for unit in self._units
+            for parameter, digest in zip(unit.parameters, unit.origin.digests, strict=False)
+        }
+        message = own, self._take_digest_of_draws()
+        of_ranks = allgather_object(self._group, message, name="the origins of the shards")
+        for name in of_ranks[0][0]:
+            digests = {origins.get(name) for origins, _ in of_ranks}
+            # If some rank had no values, the script is about to load them.
+            if len(digests) > 1 and None not in digests:
+                _strict.refuse(
+                    self._group,
+                    f"the ranks have cut their shards of {name!r} from different values, so the"
+                    " model would depend on their number. Seed all ranks alike before you make it,"
+                    ' as seed_derivation="shared" does, or call broadcast_parameters before'
+                    " fully_shard. If you load it afterwards, make it on the meta device",
+                    topic="origins of shards",
+                    on_all_ranks=True,
+                )
+        self._require_same_draws({draws for _, draws in of_ranks})
+
+    def _take_digest_of_draws(self) -> str:
+        return _shard_origins.take_digest_of_draws(tuple(_core.job_ranks_of(self._group)))
+
+    def _require_same_draws(self, digests: set[str] | set[bytes]) -> None:
+        if len(digests) > 1:
+            _strict.refuse(
+                self._group,
+                "the ranks have drawn different random values for a sharded tensor, so the model"
+                " would depend on their number. Draw between steps, and seed all ranks alike, as"
+                ' seed_derivation="shared" does',
+                on_all_ranks=True,
+            )
 
     def _trained(self) -> list[Tensor]:
         return [tensor for bucket in self._buckets.values() for tensor in bucket.parameters]
@@ -184,91 +232,7 @@ class ShardedGradients:
             if key not in self._sums:
                 name = f"{self._name}, unit {key.unit}"
                 size, dtype = self._buckets[key.unit].shard_size, _SUMMABLE[key.dtype]
-                self._sums[key] = _Sum(self._group, self._leaves, size, dtype, self._device, name)
+                self._sums[key] = RoundSum(
+                    self._group, self._leaves, size, dtype, self._device, name
+                )
             self._sums[key].add(self._open_round, packed)
-
-
-_AsCaller = Callable[[], contextlib.AbstractContextManager[None]]
-
-
-class _Bucket:
-    """Says where a unit's trained parameters lie in the buffer of a sum.
-
-    The buffer has one row for each rank, and one block of columns for each parameter. A short shard
-    is padded with zeros.
-    """
-
-    def __init__(self, parameters: list[Tensor], group: Group) -> None:
-        self.parameters = parameters
-        self._ranks = group.size
-        self._widths = [
-            _shards.rows_of_a_shard(parameter) * _shards.row_size(parameter)
-            if _shards.is_sharded(parameter)
-            else -(-parameter.numel() // group.size)
-            for parameter in parameters
-        ]
-        self.shard_size = sum(self._widths)
-
-    @torch.no_grad()
-    def pack(self, gradients: Gradients, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Empties `gradients`, so that each is freed as soon as it has been copied."""
-        packed = torch.empty(self._ranks, self.shard_size, dtype=dtype, device=device)
-        for parameter, block in zip(self.parameters, packed.split(self._widths, 1), strict=True):
-            gradient, width = gradients.pop(id(parameter), None), block.shape[1]
-            if gradient is None or width == 0:
-                block.zero_()
-                continue
-            flat = gradient.to_dense().reshape(-1)
-            full_rows, rest = divmod(len(flat), width)
-            block[:full_rows] = flat[: full_rows * width].view(full_rows, width)
-            if full_rows < self._ranks:
-                block[full_rows:] = 0
-                block[full_rows, :rest] = flat[full_rows * width :]
-        return packed
-
-    def set_gradients(self, total: Tensor, wanted: set[int]) -> None:
-        """`total` is this rank's row of the sum, or all rows for replicated parameters."""
-        for parameter, block in zip(self.parameters, total.split(self._widths, -1), strict=True):
-            if id(parameter) not in wanted:
-                continue
-            if _shards.is_sharded(parameter):
-                shard = _shards.shard_of(parameter)
-                values = block[: shard.numel()].view(shard.shape).to(shard)
-                parameter.grad = _shards.with_shard(parameter, values)
-            else:
-                values = block.reshape(-1)[: parameter.numel()].view(parameter.shape)
-                parameter.grad = torch.empty_like(parameter).copy_(values)
-
-
-class _Sum:
-    """One `ShardedSum`, and the tensor that becomes this rank's shard of its total."""
-
-    def __init__(
-        self,
-        group: Group,
-        leaves: int,
-        shard_size: int,
-        dtype: torch.dtype,
-        device: torch.device,
-        name: str,
-    ) -> None:
-        type_name, on_gpus = str(dtype).removeprefix("torch."), device.type == "cuda"
-        self._sum = _core.ShardedSum(
-            group, leaves, shard_size * group.size, type_name, on_gpus, name
-        )
-        wide = torch.promote_types(dtype, torch.float32)
-        self._total = torch.empty(shard_size, dtype=wide, device=device)
-        self._next_round = 0
-
-    def add(self, index: int, packed: Tensor | None) -> None:
-        """Collective. Rounds in which no rank had these gradients count as zeros."""
-        stream = _arrays.stream_of(self._total) if self._total.is_cuda else None
-        for earlier in range(self._next_round, index):
-            self._sum.add_round(earlier, None, self._total, stream)
-        self._sum.add_round(index, packed, self._total, stream)
-        self._next_round = index + 1
-
-    def finish(self, rounds: int) -> Tensor:
-        if self._next_round < rounds:
-            self.add(rounds - 1, None)
-        return self._total

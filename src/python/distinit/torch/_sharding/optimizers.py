@@ -8,6 +8,7 @@ separate tensors.
 
 import collections
 import copy
+import inspect
 import weakref
 from typing import Any
 
@@ -26,6 +27,19 @@ _STEPS = 3
 
 # For each optimizer, the cases that have been tried.
 _tried: weakref.WeakKeyDictionary[Any, set[tuple[object, ...]]] = weakref.WeakKeyDictionary()
+# The copy that is being tried, if any.
+_running_trials: list[Any] = []
+
+
+class _Delegation(BaseException):
+    """The copy has called another optimizer, which holds the real parameters."""
+
+
+def is_trial(optimizer: torch.optim.Optimizer) -> bool:
+    """Call this before every optimizer's step. During a trial, it stops any other optimizer."""
+    if _running_trials and optimizer is not _running_trials[-1]:
+        raise _Delegation
+    return bool(_running_trials)
 
 
 def make_safe(group: Group, optimizer: torch.optim.Optimizer) -> None:
@@ -38,7 +52,10 @@ def make_safe(group: Group, optimizer: torch.optim.Optimizer) -> None:
                 continue
             with all_generators_kept(_core.context_of(group)):
                 problem = _problem_with(optimizer, settings, dtype, device)
-                if problem and settings.get("fused"):
+                # A GradScaler has left the unscaling to a fused kernel, which must then run.
+                if problem and settings.get("fused") and hasattr(optimizer, "found_inf"):
+                    problem += " with fused=True"
+                elif problem and settings.get("fused"):
                     settings["fused"] = False
                     problem = _problem_with(optimizer, settings, dtype, device)
             if problem:
@@ -59,8 +76,13 @@ def _problem_with(
     values = values.to(device, dtype)
     try:
         whole, in_rows = (_update(optimizer, settings, values, rows) for rows in (_ROWS, 1))
+    except _Delegation:
+        # That optimizer is tried at its own step.
+        return ""
     except Exception as error:
         return f"could not be tried on a small matrix ({type(error).__name__}: {error})"
+    if whole == fingerprint(values[0]):
+        return "could not be tried on a small matrix, which it did not update"
     return (
         "" if whole == in_rows else f"gives other bits for a {dtype} matrix that is cut into rows"
     )
@@ -80,8 +102,14 @@ def _update(optimizer: Any, settings: dict[str, Any], values: Tensor, rows: int)
     # A warm-up may begin with a rate of 0.
     trial.param_groups = [{**copy.deepcopy(own_settings), "params": parameters, "lr": 0.3}]
     trial.state = collections.defaultdict(dict)
-    for gradients in values[1:]:
-        for parameter, gradient in zip(parameters, gradients.split(rows), strict=True):
-            parameter.grad = gradient.clone()
-        trial.step()
+    # PyTorch has wrapped `step` to call the global hooks, to which a trial is no training step.
+    step = inspect.unwrap(type(trial).step, stop=lambda method: not hasattr(method, "hooked"))
+    _running_trials.append(trial)
+    try:
+        for gradients in values[1:]:
+            for parameter, gradient in zip(parameters, gradients.split(rows), strict=True):
+                parameter.grad = gradient.clone()
+            step(trial)
+    finally:
+        _running_trials.pop()
     return fingerprint(torch.cat(parameters))

@@ -5,7 +5,9 @@ tensors into a folder, where each rank adds a file with its own shards. One more
 of rank 0's state, and says which tensors were sharded. PyTorch's own tools can read the tensors.
 """
 
+import contextlib
 import dataclasses
+import tempfile
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -22,11 +24,37 @@ from distinit._errors import bad_input
 from distinit.torch._sharding import units
 
 _VERSION = 1
+_SHARED_FOLDER = "the check that all hosts share a folder"
 _OUTLINE_FILE = "distinit_outline.pt"
 
 
 def holds_shards(folder: Path) -> bool:
     return (folder / _OUTLINE_FILE).is_file()
+
+
+def require_shared(dist: Context, folder: Path) -> None:
+    """Collective. Refuses rank 0's folder if a host cannot see it, long before the first save."""
+    with contextlib.ExitStack() as cleanup:
+        probes = []
+
+        def make_probe() -> None:
+            folder.mkdir(parents=True, exist_ok=True)
+            probe = cleanup.enter_context(
+                tempfile.NamedTemporaryFile(prefix="_distinit-probe-", dir=folder.absolute())
+            )
+            probes.append(probe.name)
+
+        on_rank_zero(dist, make_probe, name=_SHARED_FOLDER)
+        [probe] = broadcast_object(dist, probes, name=_SHARED_FOLDER)
+        on_every_rank(dist, lambda: _require_visible(Path(probe)), name=_SHARED_FOLDER)
+
+
+def _require_visible(file: Path) -> None:
+    if not file.is_file():
+        raise bad_input(
+            f"this rank cannot see a file that another rank has written in {str(file.parent)!r};"
+            " save a sharded model in a folder that all hosts share"
+        )
 
 
 def save(dist: Context, state: Mapping[str, Any], folder: Path) -> None:
@@ -52,11 +80,7 @@ def save(dist: Context, state: Mapping[str, Any], folder: Path) -> None:
 
     def complete() -> None:
         for name in {place.relative_path for place in metadata.storage_data.values()}:
-            if not (folder / name).is_file():
-                raise bad_input(
-                    f"rank 0 cannot see the file {name} that another rank has written; save a"
-                    " sharded model in a folder that all hosts share"
-                )
+            _require_visible(folder / name)
         record = {"version": _VERSION, "outline": outline, "is_sharded": is_sharded}
         torch.save(record, folder / _OUTLINE_FILE)
 
@@ -71,12 +95,11 @@ def load(
 
     units.reshard(module)
     sharded = next(filter(_shards.is_sharded, module.parameters()), None)
-    mesh = None if sharded is None else sharded.device_mesh
     state: dict[str, Any] = {}
 
     def read() -> None:
         try:
-            state.update(_read(folder, mesh, weights_only))
+            state.update(_read(folder, sharded, weights_only))
         except (OSError, checkpoint.CheckpointException) as error:
             raise bad_input(
                 f"cannot read the sharded checkpoint {str(folder)!r}; all hosts must see that"
@@ -87,9 +110,10 @@ def load(
     return state
 
 
-def _read(folder: Path, mesh: Any, weights_only: bool | None) -> dict[str, Any]:
+def _read(folder: Path, like: Any, weights_only: bool | None) -> dict[str, Any]:
+    """The sharded tensors get the mesh and the device of the tensor `like`, unless that is None."""
     from torch.distributed import checkpoint
-    from torch.distributed.tensor import Shard, empty
+    from torch.distributed.tensor import empty
 
     record = torch.load(folder / _OUTLINE_FILE, map_location="cpu", weights_only=weights_only)
     if record["version"] != _VERSION:
@@ -101,8 +125,9 @@ def _read(folder: Path, mesh: Any, weights_only: bool | None) -> dict[str, Any]:
     tensors = {}
     for key, is_sharded in record["is_sharded"].items():
         shape, dtype = stored[key].size, stored[key].properties.dtype
-        if is_sharded and mesh is not None:
-            tensors[key] = empty(shape, dtype=dtype, device_mesh=mesh, placements=[Shard(0)])
+        if is_sharded and like is not None:
+            layout = {"device_mesh": like.device_mesh, "placements": like.placements}
+            tensors[key] = empty(shape, dtype=dtype, **layout).to(like.device)
         else:
             tensors[key] = torch.empty(shape, dtype=dtype, device="cpu")
     checkpoint.load(tensors, checkpoint_id=folder, no_dist=True)

@@ -1,11 +1,10 @@
-"""FSDP2's units, and all that distinit uses of its private API. Check this at each new release.
+"""Takes over FSDP2's units, through its private API. Check this file at each new release.
 
 A unit is the set of parameters that one call of `fully_shard` manages, and that FSDP2 gathers
 together. FSDP2's public hook for gradients does not say which parameters they belong to, and one
 rank skips it. So distinit takes the gradients before FSDP2 would reduce them.
 """
 
-import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distinit import _core, _shards, _tensors
+from distinit import _core, _shard_origins, _shards, _strict, _tensors
 from distinit._audit import fingerprint
 from distinit._core import Group
 from distinit._errors import bad_input
@@ -26,17 +25,36 @@ Gradients = dict[int, Tensor]
 class Unit:
     """Stands in for one unit's all-gather, as FSDP2's `AllGather`, and takes its gradients."""
 
-    def __init__(self, fsdp_group: Any, number: int, gather: Callable[..., None]) -> None:
-        """`gather(unit, output, own_part)` makes the all-gather."""
-        require_attributes(fsdp_group, "_all_gather_comm", "reduce_scatter_unused_params")
-        self.number = number
-        self.gather = gather
+    def __init__(self, group: Group, fsdp_group: Any, gather: Callable[..., None]) -> None:
+        """`gather(unit, output, own_part)` makes the all-gather on `group`."""
+        require_attributes(
+            fsdp_group,
+            "pre_forward",
+            "post_backward",
+            "reduce_grads",
+            "reduce_scatter_unused_params",
+        )
+        self.origin = _shard_origins.note_unit(fsdp_group)
+        self.number = self.origin.number
         self.device: torch.device = fsdp_group.device
+        # Whether the unit belongs to a module whose gradients distinit sums.
+        self.is_trained = False
         # While this is set, it gets the gradients after each backward pass through the unit.
         self.receiver: Callable[[Gradients], None] | None = None
+        self._group = group
         self._fsdp_group = fsdp_group
+        self._gather = gather
+        self._stock_gather = fsdp_group._all_gather_comm
         fsdp_group._all_gather_comm = self
-        fsdp_group.post_backward = self._after_backward
+        fsdp_group.pre_forward, fsdp_group.post_backward = (
+            self._before_forward,
+            self._after_backward,
+        )
+
+    def detach(self) -> None:
+        """Gives the unit back to FSDP2."""
+        self._fsdp_group._all_gather_comm = self._stock_gather
+        del self._fsdp_group.pre_forward, self._fsdp_group.post_backward
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -47,7 +65,7 @@ class Unit:
         return torch.empty(*size, dtype=dtype, device=device)
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_options: Any) -> None:
-        self.gather(self, output_tensor.view(torch.uint8), input_tensor.view(torch.uint8))
+        self._gather(self, output_tensor.view(torch.uint8), input_tensor.view(torch.uint8))
 
     def own_part(self) -> Tensor:
         """The bytes that FSDP2 would pass as this rank's part of the all-gather."""
@@ -64,26 +82,55 @@ class Unit:
 
     def take_gradients(self) -> Gradients:
         gradients = {}
-        for entry in self._fsdp_group.fsdp_params:
-            whole = getattr(entry, "_unsharded_param", None)
-            if whole is not None and whole.grad is not None:
-                gradients[id(entry.sharded_param)], whole.grad = whole.grad, None
+        for sharded, whole in self._with_gradients():
+            gradients[id(sharded)], whole.grad = whole.grad, None
         return gradients
 
     def reshard(self) -> None:
         self._fsdp_group.reshard()
+        # This drops what FSDP2 has prefetched, which the next update would make stale.
+        self._fsdp_group.finalize_backward()
+
+    def _with_gradients(self) -> list[tuple[Tensor, Any]]:
+        """Each sharded parameter whose whole counterpart has a gradient, and that counterpart."""
+        pairs = (
+            (entry.sharded_param, getattr(entry, "_unsharded_param", None))
+            for entry in self._fsdp_group.fsdp_params
+        )
+        return [pair for pair in pairs if pair[1] is not None and pair[1].grad is not None]
+
+    def _before_forward(self, *arguments: Any) -> Any:
+        if self.receiver is not None:
+            # Scripts turn this off for all but a rank's last micro-batch. That would change the
+            # type of the gradients, by the number of ranks.
+            self._fsdp_group.reduce_grads = True
+        return type(self._fsdp_group).pre_forward(self._fsdp_group, *arguments)
 
     def _after_backward(self, *arguments: Any) -> None:
-        stock = functools.partial(type(self._fsdp_group).post_backward, self._fsdp_group)
-        if self.receiver is None and not _core.is_in_micro_batch():
-            return stock(*arguments)  # type: ignore[no-any-return]
+        if self.receiver is None and self._with_gradients():
+            self._refuse_stray_gradients()
+        gradients = {}
+        if _core.is_in_micro_batch():
+            gradients = self.take_gradients()
+            self._fsdp_group.reduce_scatter_unused_params = False
+        type(self._fsdp_group).post_backward(self._fsdp_group, *arguments)
         # Without a receiver, this is a step of another model, as in a GAN. Nobody needs these.
-        gradients = self.take_gradients()
-        self._fsdp_group.reduce_scatter_unused_params = False
-        stock(*arguments)
         if self.receiver is not None and gradients:
             self.receiver(gradients)
-        return None
+
+    def _refuse_stray_gradients(self) -> None:
+        if self.is_trained and not _core.is_in_micro_batch():
+            _strict.refuse(
+                self._group,
+                "a backward pass has gone through a sharded model outside a micro-batch, where"
+                " FSDP2 would average its gradients by the number of ranks; make it inside the loop"
+                " over micro-batches, or call torch.autograd.grad for the inputs' gradients",
+            )
+        if not self.is_trained and _core.is_in_micro_batch():
+            raise bad_input(
+                "a micro-batch has given gradients to a sharded model that no GradientSum has;"
+                " make it part of the module, or freeze it with requires_grad_(False)"
+            )
 
 
 def is_sharded(module: torch.nn.Module) -> bool:
@@ -127,26 +174,27 @@ def describe_wrapping(module: torch.nn.Module) -> str:
     return f"{len(units)} units of FSDP2, #{fingerprint(units)[:8]}" if units else "none"
 
 
-def require_supported(group: Group, path: str, fsdp_group: Any) -> None:
-    """Refuses a unit that is not sharded by rows over exactly the ranks of `group`."""
-    title = f"fully_shard of {path or 'the model'!r}"
+def problem_with(group: Group, fsdp_group: Any) -> str:
+    """Says how a unit is not sharded by rows over exactly the ranks of `group`, if it is not."""
     if fsdp_group._use_post_forward_mesh:
-        raise bad_input(f"{title} has a number for reshard_after_forward; pass True or False")
+        return "has a number for reshard_after_forward; pass True or False"
     ranks = _core.job_ranks_of(group)
     for entry in fsdp_group.fsdp_params:
         parameter = entry.sharded_param
         if not _shards.is_sharded(parameter):
-            raise bad_input(
-                f"{title} has the placements {parameter.placements}. distinit supports FSDP2 on a"
-                " mesh of one dimension, with its default shard_placement_fn, and without tensor"
+            return (
+                f"has the placements {parameter.placements}. distinit supports FSDP2 on a mesh of"
+                " one dimension, with its default shard_placement_fn, and without tensor"
                 " parallelism or replicas"
             )
         if (in_mesh := _shards.job_ranks_of(parameter)) != ranks:
-            raise bad_input(
-                f"{title} has a mesh of the ranks {in_mesh}; give it the ranks {ranks}, which share"
-                " the micro-batches"
+            return (
+                f"has a mesh of the ranks {in_mesh}; give it the ranks {ranks}, which share the"
+                " micro-batches"
             )
-        _tensors.require_values(_shards.shard_of(parameter), f"a parameter of the {title}")
+        if problem := _tensors.problem_with(_shards.shard_of(parameter)):
+            return f"has a parameter that cannot be used: {problem}"
+    return ""
 
 
 def _states_in(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
