@@ -41,8 +41,9 @@ function(distinit_shared_library target)
   endif()
   target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>)
   # Exit handlers point into the library, so it must stay loaded.
-  target_link_options(${target} PRIVATE LINKER:-z,nodelete
-                      LINKER:--version-script=${CMAKE_CURRENT_FUNCTION_LIST_DIR}/exports.map)
+  set(exports ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/exports.map)
+  target_link_options(${target} PRIVATE LINKER:-z,nodelete LINKER:--version-script=${exports})
+  set_property(TARGET ${target} APPEND PROPERTY LINK_DEPENDS ${exports})
 endfunction()
 
 # distinit_install(TARGET): installs a program, or a library as part of the CMake package.

@@ -38,7 +38,12 @@ if(TARGET distinit_commands)
 endif()
 
 set(carried "")
-foreach(target distinit distinit_cuda distinit_portable distinit_command)
+set(libraries distinit distinit_cuda distinit_portable)
+# Outside a wheel the command is a target of its own, so that the module builds without it.
+if(SKBUILD)
+  list(APPEND libraries distinit_command)
+endif()
+foreach(target IN LISTS libraries)
   if(TARGET ${target})
     list(APPEND carried ${target})
   endif()

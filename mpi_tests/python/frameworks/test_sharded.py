@@ -3,8 +3,8 @@
 import pytest
 
 
-def train_sharded(folder):
-    """Returns the cases. Each trains a model, and gives its fingerprint and other results."""
+def train_sharded(folder, names):
+    """Returns the cases with these names, or all. Each gives a fingerprint and other results."""
     import functools
     from pathlib import Path
 
@@ -107,9 +107,9 @@ def train_sharded(folder):
 
     def with_stock_fsdp():
         model = make(mesh=init_device_mesh("cpu", (dist.size,), mesh_dim_names=("stock",)))
-        for leaf in range(dist.rank, 84, dist.size)[: 84 // dist.size]:
+        for leaf in range(dist.rank, 12, dist.size)[: 12 // dist.size]:
             distinit.torch.seed_leaf(dist, 0, leaf, stream="")
-            (model(tokens[leaf % 12 :][:2]) * dist.size).backward()
+            (model(tokens[leaf : leaf + 2]) * dist.size).backward()
         return distinit.fingerprint([tensor.grad for tensor in model.parameters()])
 
     def on_meta_device(initialize):
@@ -171,7 +171,7 @@ def train_sharded(folder):
     stream = distinit.RandomStream(dist, "weights")
     in_bfloat16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
     recomputed = functools.partial(checkpoint, use_reentrant=False)
-    return {
+    cases = {
         "unsharded": lambda: train(make(wrapped=())),
         "sharded": lambda: train(make(), saves=f"{folder}/saved"),
         "resumed": lambda: train(make(), resumes=f"{folder}/saved"),
@@ -195,57 +195,46 @@ def train_sharded(folder):
         "audited": audited,
         "stock FSDP2": with_stock_fsdp,
     }
+    return {name: cases[name] for name in names or cases}
 
 
-@pytest.fixture(scope="module")
-def train_on(job, tmp_path_factory):
-    """Each job resumes from what the first has saved."""
-    folder = str(tmp_path_factory.mktemp("sharded"))
-    return lambda layout: job(layout, train_sharded, folder, tries_cases=True).results
-
-
-@pytest.fixture(scope="module")
-def on_one_rank(train_on):
-    [results] = train_on(1)
-    return results
-
-
-SAME_RECIPE = (
-    "sharded",
-    "stock clipping",
-    "fused",
-    "kept gathered",
-    "partly sharded",
-    "ZeroRedundancyOptimizer",
-)
-
-
-def test_sharding_keeps_the_bits_of_the_unsharded_model(on_one_rank):
-    expected = on_one_rank["unsharded"]
-    assert all(norm > 0.5 for norm in expected[-1]), expected
-    for case in SAME_RECIPE:
-        assert on_one_rank[case] == expected, case
-    assert on_one_rank["resumed"][0] == expected[0]
-    assert on_one_rank["without sync"] == on_one_rank["mixed precision"]
-    assert len(set(on_one_rank["audited"])) == 1
-
-
-def test_each_other_recipe_gives_other_weights(on_one_rank):
-    assert [case for case, result in on_one_rank.items() if "Error" in str(result)] == []
-    others = on_one_rank.keys() - {*SAME_RECIPE, "resumed", "without sync", "stock FSDP2"}
-    assert len({on_one_rank[case][0] for case in others}) == len(others)
-
-
-@pytest.mark.parametrize(
-    "layout", [3, *(pytest.param(layout, marks=pytest.mark.slow) for layout in (2, 4, 7, "2+1"))]
-)
-def test_the_bits_do_not_follow_the_ranks_as_those_of_stock_fsdp2_do(train_on, on_one_rank, layout):
-    expected = dict(on_one_rank)
+def require_same_bits(job, folder, layouts, names=None):
+    """Returns the results on one rank, from whose checkpoint all jobs resume."""
+    [expected] = job(1, train_sharded, str(folder), names, tries_cases=True).results
+    assert {case: result for case, result in expected.items() if "Error" in str(result)} == {}
     control = expected.pop("stock FSDP2")
-    for results in train_on(layout):
-        assert len(results["stock FSDP2"]) == len(control)
-        assert results.pop("stock FSDP2") != control
-        assert results == expected
+    for layout in layouts:
+        for results in job(layout, train_sharded, str(folder), names, tries_cases=True).results:
+            stock = results.pop("stock FSDP2")
+            assert len(stock) == len(control)
+            assert stock != control
+            assert results == expected
+    assert expected.pop("resumed")[0] == expected["sharded"][0]
+    return expected
+
+
+def test_the_bits_do_not_follow_the_ranks_as_those_of_stock_fsdp2_do(job, tmp_path):
+    names = ["unsharded", "sharded", "resumed", "mixed precision", "skipped at random"]
+    results = require_same_bits(job, tmp_path, [3], [*names, "drawn by PyTorch", "stock FSDP2"])
+    assert all(norm > 0.5 for norm in results["sharded"][-1])
+    assert results.pop("unsharded") == results["sharded"]
+    assert len({weights for weights, *_ in results.values()}) == len(results)
+
+
+@pytest.mark.slow
+def test_every_recipe_has_its_own_bits_on_any_layout(job, tmp_path):
+    results = require_same_bits(job, tmp_path, [2, 4, "2+1"])
+    for case in ("sharded", "stock clipping", "fused", "kept gathered", "partly sharded"):
+        assert results.pop(case) == results["unsharded"], case
+    assert results.pop("ZeroRedundancyOptimizer") == results["unsharded"]
+    assert results.pop("without sync") == results["mixed precision"]
+    assert len(set(results["audited"])) == 1
+    assert len({weights for weights, *_ in results.values()}) == len(results)
+
+
+@pytest.mark.slow
+def test_there_may_be_more_ranks_than_micro_batches(job, tmp_path):
+    require_same_bits(job, tmp_path, [6], ["sharded", "resumed", "called twice", "stock FSDP2"])
 
 
 def misuse():

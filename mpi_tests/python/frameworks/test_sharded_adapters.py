@@ -272,17 +272,17 @@ def require_same(job, folder, first, second, variants):
 
 
 def test_the_bits_are_the_same_on_other_ranks_and_after_a_resume_there(job, tmp_path):
-    results = require_same(job, tmp_path, 1, 3, [""])
+    results = require_same(job, tmp_path, 1, 2, [""])
     assert results["Trainer"][0] != results["Lightning"][0]
     state = json.loads((tmp_path / "2/trainer/checkpoint-3/distinit_state.json").read_text())
     assert state["manifest"]["sharding"].startswith("3 units of FSDP2")
-    assert "optimizer_0/__2_0.distcp" in state["files"]
+    assert "optimizer_0/__1_0.distcp" in state["files"]
 
 
 @pytest.mark.slow
 def test_what_users_of_sharding_need_works_too(job, tmp_path):
     variants = ["", "unsharded", "bfloat16", "LoRA", "meta", "own optimizer", "generating"]
-    results = require_same(job, tmp_path, "2+1", 2, variants)
+    results = require_same(job, tmp_path, "2+1", 4, variants)
     weights, logged = results["Trainer"]
     assert logged == pytest.approx(results.pop("Trainer unsharded")[1], rel=1e-4)
     assert results.pop("Trainer generating")[0] == weights
