@@ -38,7 +38,7 @@ def train_sharded(folder, names):
     class Net(nn.Module):
         def __init__(self, call):
             super().__init__()
-            self.embedding, self.head = nn.Embedding(11, 7), nn.Linear(7, 11)
+            self.embedding, self.head = nn.Embedding(11, 7, padding_idx=-2), nn.Linear(7, 11)
             self.head.weight = self.embedding.weight
             self.blocks, self.call = nn.ModuleList([Block(), Block()]), call
 
@@ -121,6 +121,13 @@ def train_sharded(folder, names):
             initialize(model.embedding.weight)
         return train(model)
 
+    def draw_and_edit_rows(weight):
+        nn.init.trunc_normal_(weight)
+        weight[-2].zero_()
+        weight[5, 1:3].fill_(2)
+        weight[2:6] *= 0.5
+        weight[7:9, 0] = 1
+
     def with_frozen_layers():
         model = make()
         model.blocks[0].requires_grad_(False), model.blocks[1].layers[0].requires_grad_(False)
@@ -187,7 +194,7 @@ def train_sharded(folder, names):
         "called twice": lambda: train(make(lambda block, x: block(block(x)))),
         "skipped at random": lambda: train(make(skip_at_random)),
         "frozen": with_frozen_layers,
-        "drawn by PyTorch": lambda: on_meta_device(nn.init.trunc_normal_),
+        "drawn by PyTorch": lambda: on_meta_device(draw_and_edit_rows),
         "drawn by a stream": lambda: on_meta_device(lambda w: stream.fill(w, distinit.Normal())),
         "without sync": without_sync,
         "teacher": with_teacher,
@@ -278,6 +285,10 @@ def misuse():
         add_noise(model, dist.rank)
         list(gradients.leaves(0, stream=""))
 
+    def with_a_slice_changed():
+        (model := make()).weight.data[1:3].zero_()
+        return step(model)
+
     def with_a_hook():
         model = make()
         model.bias.register_post_accumulate_grad_hook(print)
@@ -328,6 +339,7 @@ def misuse():
         "noise": with_noise_between_steps,
         "converted": lambda: step(make(seed=dist.rank).double()),
         "hook": with_a_hook,
+        "slice": with_a_slice_changed,
         "backward outside": lambda: step(after=backward_through),
         "another model": with_another_model,
         "after a break": after_a_break,
@@ -363,6 +375,7 @@ def misused(job):
         ("converted", "shards of 'weight' from different values"),
         ("drawn apart", "have drawn different random values"),
         ("noise", "have drawn different random values"),
+        ("slice", "a slice of the rows of a sharded tensor of shape [4, 4] was changed in place"),
         ("hook", "'bias' has a hook for its accumulated gradient"),
         ("backward outside", "through a sharded model outside a micro-batch"),
         ("another model", "a sharded model that no GradientSum has"),

@@ -164,7 +164,7 @@ def misuse_lightning():
 
     def without_reset():
         layer = torch.nn.Linear(3, 3)
-        layer.register_buffer("scale", torch.ones(3), persistent=False)
+        layer.register_buffer("mask", torch.ones(3, dtype=torch.bool), persistent=False)
         return layer
 
     def fit(make_head=lambda: torch.nn.Linear(3, 3), sharded=True, **options):
@@ -189,7 +189,7 @@ def misuse_lightning():
 def test_lightning_fills_only_what_is_on_the_meta_device_and_refuses_the_rest(job):
     for results in job(2, misuse_lightning, tries_cases=True).results:
         assert results["a head on the meta device"] == [0.5]
-        assert "'head.scale' has no values" in results["not filled"]
+        assert "'head.mask' has no values" in results["not filled"]
         assert "pass sharded=True" in results["not announced"]
         assert "WeightAveraging with sharded=True is not supported" in results["averaged"]
 

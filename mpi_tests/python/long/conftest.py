@@ -25,3 +25,12 @@ def without_system_mpi():
     files = "/usr/lib*/libmpi*.so.* /usr/lib/*/libmpi*.so.* /usr/bin/mpiexec* /usr/bin/mpirun*"
     hide = f'for file in {files}; do mount --bind /dev/null "$file"; done 2>/dev/null'
     return ["unshare", "--map-root-user", "--mount", "sh", "-c", f'{hide}; exec "$@"', "sh"]
+
+
+@pytest.fixture(scope="session")
+def distilgpt2():
+    """The folder of the pretrained model, which simulated hosts could not download."""
+    import huggingface_hub
+
+    files = ["config.json", "model.safetensors", "tokenizer*.json", "vocab.json", "merges.txt"]
+    return huggingface_hub.snapshot_download("distilbert/distilgpt2", allow_patterns=files)

@@ -37,18 +37,15 @@ def launch(run, build, tmp_path):
     return start
 
 
-def test_distilgpt2_under_trainer_gives_one_model_and_the_stock_trainer_does_not(launch, tmp_path):
-    import huggingface_hub
-
-    # Simulated hosts cannot download it.
-    files = ["config.json", "model.safetensors", "tokenizer*.json", "vocab.json", "merges.txt"]
-    model = huggingface_hub.snapshot_download("distilbert/distilgpt2", allow_patterns=files)
+def test_distilgpt2_under_trainer_gives_one_model_and_the_stock_trainer_does_not(
+    launch, distilgpt2, tmp_path
+):
     # 27 samples to train on: two whole steps, and one of a batch and a half.
     lines = filter(str.strip, (ROOT / "docs/same-bits.md").read_text().splitlines())
     (tmp_path / "text").write_text("\n".join(list(lines)[:31]))
 
     def train(layout, *more, output="out", changes=None):
-        arguments = ["text", "--model", model, "--steps", 4, "--output", output, *more]
+        arguments = ["text", "--model", distilgpt2, "--steps", 4, "--output", output, *more]
         launch(layout, "with_trainer.py", *arguments, changes=changes)
         return distinit.fingerprint(
             safetensors.torch.load_file(tmp_path / output / "model.safetensors")

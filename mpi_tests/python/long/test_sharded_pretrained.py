@@ -3,7 +3,7 @@
 import pytest
 
 
-def fine_tune(folder, is_first):
+def fine_tune(name, folder, is_first):
     """The first job saves after its first step. Every other one resumes from there too."""
     from pathlib import Path
 
@@ -21,7 +21,7 @@ def fine_tune(folder, is_first):
 
     dist = distinit.init(seed=1, deterministic=True, seed_derivation="shared")
     distinit.torch.init_process_group(dist)
-    name, micro_batches = "distilbert/distilgpt2", 5
+    micro_batches = 5
     text = Path("/usr/share/common-licenses/GPL-3").read_text()[4000:6000]
     tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(name)(text).input_ids)
     # Two steps, the second of which is short.
@@ -145,8 +145,8 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def on_two_ranks(job, folder):
-    return job(2, fine_tune, folder, True, variables={"PYTHONHASHSEED": 0}).results[0]
+def on_two_ranks(job, distilgpt2, folder):
+    return job(2, fine_tune, distilgpt2, folder, True, variables={"PYTHONHASHSEED": 0}).results[0]
 
 
 def test_without_dropout_the_losses_follow_those_of_the_unsharded_model(on_two_ranks):
@@ -156,8 +156,12 @@ def test_without_dropout_the_losses_follow_those_of_the_unsharded_model(on_two_r
 
 
 @pytest.mark.parametrize("layout", [1, 3, 4, "2+1"])
-def test_each_way_has_one_fingerprint_and_stock_fsdp2_does_not(job, folder, on_two_ranks, layout):
-    for results in job(layout, fine_tune, folder, False, variables={"PYTHONHASHSEED": 0}).results:
+def test_each_way_has_one_fingerprint_and_stock_fsdp2_does_not(
+    job, distilgpt2, folder, on_two_ranks, layout
+):
+    for results in job(
+        layout, fine_tune, distilgpt2, folder, False, variables={"PYTHONHASHSEED": 0}
+    ).results:
         assert results["unbroken"] == results["resumed"] == on_two_ranks["unbroken"]
         if layout == 1:
             assert results["stock"] != on_two_ranks["stock"]

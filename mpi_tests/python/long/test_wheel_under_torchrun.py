@@ -54,15 +54,10 @@ def commands_for(*program):
     ]
 
 
-def test_the_trainer_example(start, tmp_path):
-    import huggingface_hub
-
-    # Simulated hosts cannot download it.
-    files = ["config.json", "model.safetensors", "tokenizer*.json", "vocab.json", "merges.txt"]
-    model = huggingface_hub.snapshot_download("distilbert/distilgpt2", allow_patterns=files)
+def test_the_trainer_example(start, distilgpt2, tmp_path):
     lines = filter(str.strip, (CHECKOUT / "docs/same-bits.md").read_text().splitlines())
     (tmp_path / "text").write_text("\n".join(list(lines)[:31]))
-    script = [EXAMPLES / "with_trainer.py", "text", "--model", model, "--output", "out"]
+    script = [EXAMPLES / "with_trainer.py", "text", "--model", distilgpt2, "--output", "out"]
 
     def weights_from(*command, steps=2):
         start(*command, "--steps", steps)

@@ -15,7 +15,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from distinit import _core, _imports, _log, _portable, _shard_origins, _shards, _strict
+from distinit import (
+    _core,
+    _imports,
+    _log,
+    _portable,
+    _shard_operators,
+    _shard_origins,
+    _shards,
+    _strict,
+)
 from distinit._collectives import on_every_rank
 from distinit._core import Context
 from distinit._errors import bad_input
@@ -223,7 +232,7 @@ _Table = dict[str, Callable[[Context, ModuleType], None]]
 
 _SET_UPS: _Table = {
     "torch": _set_up_torch,
-    "torch.distributed.tensor": _shard_origins.draw_whole_tensors,
+    "torch.distributed.tensor": _shard_operators.correct,
     "torch.distributed.fsdp._fully_shard._fsdp_param_group": _shard_origins.watch_sharding,
     "jax": _set_up_jax,
     "tensorflow": _set_up_tensorflow,

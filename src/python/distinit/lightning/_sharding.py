@@ -26,8 +26,13 @@ _SHARDS = "shards"
 
 
 @contextlib.contextmanager
-def configuring(dist: Context, module: Any, device: torch.device) -> Iterator[None]:
-    """Collective. Surrounds `configure_model`, after which each rank has only its own shards."""
+def configuring(
+    dist: Context, module: Any, device: torch.device, materialized: list[str]
+) -> Iterator[None]:
+    """Collective. Surrounds `configure_model`, after which each rank has only its own shards.
+
+    It sets `materialized` to the names of the tensors that were on the meta device.
+    """
     from torch.distributed.device_mesh import init_device_mesh
 
     names = ("data_parallel",)
@@ -37,10 +42,12 @@ def configuring(dist: Context, module: Any, device: torch.device) -> Iterator[No
     for generators in (torch, torch.cuda) if device.type == "cuda" else (torch,):
         generators.set_rng_state(broadcast_object(dist, generators.get_rng_state(), name="seed"))
     yield
-    _meta_device.materialize(module, device)
+    materialized[:] = _meta_device.materialize(module, device)
 
 
-def prepare(dist: Context, module: torch.nn.Module, *, is_asked_for: bool) -> None:
+def prepare(
+    dist: Context, module: torch.nn.Module, materialized: list[str], *, is_asked_for: bool
+) -> None:
     """Collective. Checks the module against the option `sharded`, and attaches its units."""
     with errors_shared(dist):
         if is_asked_for and not units.is_sharded(module):
@@ -54,7 +61,9 @@ def prepare(dist: Context, module: torch.nn.Module, *, is_asked_for: bool) -> No
             exchange_of(dist).attach(module)
             units.reshard(module)
             on_every_rank(
-                dist, lambda: _meta_device.require_filled(module), name="the check of the model"
+                dist,
+                lambda: _meta_device.require_filled(module, materialized),
+                name="the check of the model",
             )
 
 

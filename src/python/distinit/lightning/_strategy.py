@@ -75,6 +75,7 @@ class Strategy(DDPStrategy):
         self.set_world_ranks()
         self.micro_batches = micro_batches
         self._is_sharded = sharded
+        self._materialized: list[str] = []
         self._shard_evaluation = shard_evaluation
         self._resumption = Resumption(dist)
         self._requeue = Requeue(dist)
@@ -158,10 +159,14 @@ class Strategy(DDPStrategy):
     def model_sharded_context(self) -> contextlib.AbstractContextManager[None]:
         if not self._is_sharded:
             return contextlib.nullcontext()
-        return _sharding.configuring(self._dist, self.lightning_module, self.root_device)
+        return _sharding.configuring(
+            self._dist, self.lightning_module, self.root_device, self._materialized
+        )
 
     def setup(self, trainer: Any) -> None:
-        _sharding.prepare(self._dist, self.lightning_module, is_asked_for=self._is_sharded)
+        _sharding.prepare(
+            self._dist, self.lightning_module, self._materialized, is_asked_for=self._is_sharded
+        )
         super(DDPStrategy, self).setup(trainer)
         if trainer.state.fn == "fit":
             if self._is_sharded:

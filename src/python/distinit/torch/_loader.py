@@ -73,8 +73,7 @@ class Step:
         If FSDP2 has sharded a model over these ranks, all must run this to its end.
         """
         # The ranks may gather their results in order, so the batches must be consecutive.
-        is_for_training = self._loader._deals_in_rounds
-        batches = self._batches if is_for_training else self._batches_dealt(in_rounds=False)
+        batches = self._batches_dealt(in_rounds=False)
         return (batch for _, batch in self._by_leaf(batches))
 
     def _by_leaf(self, batches: dict[int, Any] | None = None) -> Iterator[tuple[int, Any]]:
@@ -90,9 +89,10 @@ class Step:
     def _batches_dealt(self, *, in_rounds: bool) -> dict[int, Any]:
         """Collective. Returns this rank's batches by leaf, if they are dealt in that way.
 
-        If the loader has guessed the other way, it follows this one from its next pass.
+        If the loader has guessed the other way, it follows this one from its next pass. Once it has
+        fed a sharded model, it keeps dealing in rounds.
         """
-        self._loader._deals_in_rounds = in_rounds
+        self._loader._deals_in_rounds = in_rounds or bool(self._loader._deals_in_rounds)
         count = self._plan.micro_batches
         if in_rounds == self._plan.is_in_rounds or not 1 < self._group.size < count:
             return self._batches

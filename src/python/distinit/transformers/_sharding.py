@@ -20,7 +20,7 @@ from accelerate.utils.fsdp_utils import fsdp2_prepare_auto_wrap_policy
 from accelerate.utils.other import get_module_children_bottom_up
 from torch.utils.weak import WeakIdKeyDictionary
 
-from distinit import _core, _shards
+from distinit import _shards
 from distinit._core import Context
 from distinit._patching import replaced
 from distinit._sharing import errors_shared
@@ -78,9 +78,9 @@ class Sharding:
         with errors_shared(self._dist):
             exchange_of(self._dist).attach(model)
 
-    def create_optimizer(self, create: Callable[..., Any], *arguments: Any) -> Any:
+    def create_optimizer(self, create: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """Wraps Trainer's method. The script may have chosen the parameters before sharding."""
-        result = create(*arguments)
+        result = create(*arguments, **options)
         optimizer, current = self._trainer.optimizer, dict(self._trainer.model.named_parameters())
         for settings in optimizer.param_groups if len(self._replaced) else ():
             for index, old in enumerate(settings["params"]):
@@ -196,8 +196,7 @@ def _prepare_generation(dist: Context, model: Any) -> None:
 
     @functools.wraps(stock)
     def generate(*arguments: Any, **options: Any) -> Any:
-        # In a micro-batch or an evaluation, the ranks serve each other already.
-        with contextlib.nullcontext() if _core.is_in_micro_batch() else serving(dist):
+        with serving(dist):
             return stock(*arguments, **options | {"synced_gpus": False})
 
     model.generate = generate

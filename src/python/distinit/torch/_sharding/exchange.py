@@ -76,10 +76,8 @@ def serving(group: Group) -> Iterator[None]:
     if not counts or tuple(_core.job_ranks_of(group)) not in counts:
         yield
         return
-    exchange = exchange_of(group)
-    with exchange.borrowing_units():
+    with exchange_of(group).serving():
         yield
-        exchange.finish_round()
 
 
 class Exchange:
@@ -88,6 +86,7 @@ class Exchange:
     def __init__(self, group: Group) -> None:
         self._group = group
         self._units: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
+        self._is_serving = False
         # Collective. The open step sets it, to add each sum's round once that is complete.
         self.add_round: Callable[[SumKey], None] | None = None
         self._offering_ranks: dict[SumKey, set[int]] = defaultdict(set)
@@ -106,16 +105,23 @@ class Exchange:
         return attached
 
     @contextlib.contextmanager
-    def borrowing_units(self) -> Iterator[None]:
-        """Takes over the units of any other model on these ranks, such as a teacher."""
+    def serving(self) -> Iterator[None]:
+        """Borrows the units of any other model on these ranks, such as a teacher, for one round."""
+        if self._is_serving:
+            # An idle rank does not reach this inner block, and the outer one serves it.
+            yield
+            return
         borrowed = [
             self._take_over(fsdp_group)
-            for fsdp_group in list(_shard_origins.units)
+            for fsdp_group in list(_shard_origins.origins)
             if not units.unit_of(fsdp_group) and not units.problem_with(self._group, fsdp_group)
         ]
+        self._is_serving = True
         try:
             yield
+            self.finish_round()
         finally:
+            self._is_serving = False
             for unit in borrowed:
                 if not unit.is_trained:
                     unit.detach()

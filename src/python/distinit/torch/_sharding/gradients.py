@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from distinit import _arrays, _core, _shard_origins, _shards, _strict, _tensors
+from distinit import _arrays, _core, _shard_operators, _shard_origins, _shards, _strict, _tensors
 from distinit._collectives import allgather, allgather_object
 from distinit._core import Group
 from distinit._errors import bad_input
@@ -74,6 +74,13 @@ class ShardedGradients:
     def begin_step(self) -> None:
         self.abandon()
         self._read_module()
+        if _shard_operators.lost_writes:
+            shape, _shard_operators.lost_writes[:] = _shard_operators.lost_writes[0], []
+            _strict.refuse(
+                self._group,
+                f"a slice of the rows of a sharded tensor of shape {shape} was changed in place,"
+                " but on several ranks such a slice is a copy; assign to it, as in weight[2:5] = 0",
+            )
         for parameter in self._names:
             parameter.grad = None
         self._as_step = _arrays.as_this_caller([torch.empty(0, device=self._device)])
