@@ -3,7 +3,7 @@
 import pytest
 
 
-def kill_and_resume(framework, count):
+def kill_and_resume(framework, sharded, count):
     import json
     import os
     import random
@@ -16,6 +16,7 @@ def kill_and_resume(framework, count):
     import lightning
     import torch
     import transformers
+    from torch.distributed.fsdp import fully_shard
 
     import distinit
     import distinit.lightning
@@ -59,7 +60,12 @@ def kill_and_resume(framework, count):
                 control.should_save = True
 
         arguments = transformers.TrainingArguments(
-            folder, per_device_train_batch_size=2, max_steps=5, save_steps=1, save_total_limit=1
+            folder,
+            per_device_train_batch_size=2,
+            max_steps=5,
+            save_steps=1,
+            save_total_limit=1,
+            fsdp=sharded or None,
         )
         trainer = distinit.transformers.Trainer(
             model, arguments, train_dataset=samples, callbacks=[Watch()], micro_batches=3
@@ -68,6 +74,10 @@ def kill_and_resume(framework, count):
 
     def under_lightning(model, folder, killer, resumes):
         class Module(lightning.LightningModule):
+            def configure_model(self):
+                if sharded:
+                    fully_shard(self.model, mesh=self.device_mesh)
+
             def training_step(self, batch):
                 return self.model(**batch).loss
 
@@ -82,7 +92,7 @@ def kill_and_resume(framework, count):
         saver = lightning.pytorch.callbacks.ModelCheckpoint(
             folder, every_n_train_steps=1, save_last=True, enable_version_counter=False
         )
-        strategy = distinit.lightning.Strategy(3)
+        strategy = distinit.lightning.Strategy(3, sharded=sharded)
         trainer = lightning.Trainer(strategy=strategy, max_steps=5, logger=False, callbacks=[saver])
         loader = torch.utils.data.DataLoader(samples, 2, shuffle=True)
         trainer.fit(module, loader, ckpt_path=f"{folder}/last.ckpt" if resumes else None)
@@ -119,11 +129,12 @@ def kill_and_resume(framework, count):
     return unbroken, run("another seed", Killer(), seed=1)[0], outcomes
 
 
+@pytest.mark.parametrize("sharded", [False, True], ids=["whole", "sharded"])
 @pytest.mark.parametrize("framework", ["transformers", "lightning"])
-def test_each_resumed_run_ends_with_the_bits_of_an_unbroken_one(job, framework):
+def test_each_resumed_run_ends_with_the_bits_of_an_unbroken_one(job, framework, sharded):
     variables = {"PYTHONHASHSEED": 0, "OMP_NUM_THREADS": 1}
     [(unbroken, another_seed, outcomes)] = job(
-        None, kill_and_resume, framework, 50, variables=variables
+        None, kill_and_resume, framework, sharded, 50, variables=variables
     ).results
     assert another_seed != unbroken
     # SIGKILL and SIGXFSZ.

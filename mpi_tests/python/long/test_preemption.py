@@ -5,12 +5,13 @@ import re
 import pytest
 
 
-def train(framework, folder, signalled_step, resumed):
+def train(framework, sharded, folder, signalled_step, resumed):
     import multiprocessing
     import os
     import subprocess
 
     import torch
+    from torch.distributed.fsdp import fully_shard
 
     import distinit
 
@@ -50,6 +51,7 @@ def train(framework, folder, signalled_step, resumed):
             metric_for_best_model="loss",
             dataloader_num_workers=1,
             disable_tqdm=True,
+            fsdp=sharded or None,
         )
         trainer = distinit.transformers.Trainer(
             model, arguments, train_dataset=samples, eval_dataset=samples[:4], micro_batches=6
@@ -59,6 +61,10 @@ def train(framework, folder, signalled_step, resumed):
         import lightning
 
         class Module(lightning.LightningModule):
+            def configure_model(self):
+                if sharded:
+                    fully_shard(net, mesh=self.device_mesh)
+
             def training_step(self, batch):
                 return loss_of(self.global_step, **batch)
 
@@ -68,7 +74,7 @@ def train(framework, folder, signalled_step, resumed):
 
         module = Module()
         module.net = net
-        strategy = distinit.lightning.Strategy(micro_batches=6)
+        strategy = distinit.lightning.Strategy(micro_batches=6, sharded=sharded)
         loader = torch.utils.data.DataLoader(
             samples, 2, shuffle=True, num_workers=1, persistent_workers=True
         )
@@ -84,23 +90,25 @@ def train(framework, folder, signalled_step, resumed):
     return distinit.fingerprint(net.state_dict())
 
 
+@pytest.mark.parametrize("sharded", [False, True], ids=["whole", "sharded"])
 @pytest.mark.parametrize("framework", ["transformers", "lightning"])
-def test_a_signalled_run_ends_with_the_bits_of_an_undisturbed_one(job, tmp_path, framework):
-    [undisturbed] = job(1, train, framework, str(tmp_path), None, None).results
+def test_a_signalled_run_ends_with_the_bits_of_an_undisturbed_one(
+    job, tmp_path, framework, sharded
+):
+    arguments = train, framework, sharded, str(tmp_path)
+    [undisturbed] = job(1, *arguments, None, None).results
     # Within an epoch, and at its last step.
     for step in (2, 3):
-        stopped = job(2, train, framework, str(tmp_path), step, None, status=75)
+        stopped = job(2, *arguments, step, None, status=75)
         assert stopped.results == []
         assert "Traceback" not in stopped.err
         [checkpoint] = re.findall(r"unfinished; go on with .*='(.*)'\)", stopped.err)
-        assert (
-            job(3, train, framework, str(tmp_path), None, checkpoint).results == [undisturbed] * 3
-        )
-    assert job(2, train, framework, str(tmp_path), 7, None).results == [undisturbed] * 2
+        assert job(3, *arguments, None, checkpoint).results == [undisturbed] * 3
+    assert job(2, *arguments, 7, None).results == [undisturbed] * 2
 
 
 def test_a_requeued_slurm_job_resumes_the_checkpoint_that_it_saved(job, tmp_path):
-    arguments = train, "lightning", str(tmp_path)
+    arguments = train, "lightning", False, str(tmp_path)
     [undisturbed] = job(1, *arguments, None, None).results
     job(2, *arguments, 2, None, variables={"SLURM_JOB_ID": 7}, status=75)
     # A run that started afresh would get the signal again.
