@@ -36,6 +36,10 @@ def materialize(module: torch.nn.Module, device: torch.device) -> list[str]:
     return names
 
 
+def holds_meta_tensors(module: torch.nn.Module) -> bool:
+    return any(tensor.is_meta for tensor in _tensors_of(module).values())
+
+
 def require_filled(module: torch.nn.Module, names: list[str]) -> None:
     """Refuses a tensor from `materialize` that neither its layer nor a checkpoint has written."""
     tensors = _tensors_of(module)

@@ -118,7 +118,7 @@ def load(dist: Context, path: Any, module: Any, weights_only: bool | None) -> di
 
 
 def _broadcast_what_has_values(dist: Context, module: torch.nn.Module) -> None:
-    if not any(tensor.is_meta for tensor in (*module.parameters(), *module.buffers())):
+    if not _meta_device.holds_meta_tensors(module):
         broadcast_parameters(dist, module)
         return
     for layer in module.children():

@@ -24,7 +24,7 @@ from distinit._collectives import allgather_object, barrier, broadcast_object
 from distinit._core import Group
 from distinit._patching import replaced
 from distinit._stopping import signals_caught, signals_of
-from distinit.lightning import _collectives, _connectors, _fetchers, _sharding
+from distinit.lightning import _collectives, _connectors, _fetchers, _meta_device, _sharding
 from distinit.lightning._checkpoints import Resumption
 from distinit.lightning._environment import Environment
 from distinit.lightning._files import AtomicFileIO, after_pending_saves
@@ -304,7 +304,10 @@ class Strategy(DDPStrategy):
     def teardown(self) -> None:
         self._step = None
         self._patches.close()
-        super().teardown()
+        # After a failed setup, Lightning could not move such a module, and would hide the cause.
+        module = self.lightning_module
+        if module is None or not _meta_device.holds_meta_tensors(module):
+            super().teardown()
 
     # Checkpoints
 

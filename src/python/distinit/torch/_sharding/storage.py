@@ -7,6 +7,7 @@ of rank 0's state, and says which tensors were sharded. PyTorch's own tools can 
 
 import contextlib
 import dataclasses
+import pickle
 import tempfile
 from collections import defaultdict
 from collections.abc import Mapping
@@ -20,12 +21,14 @@ from torch.utils._pytree import tree_map_with_path
 from distinit import _shards, _tensors
 from distinit._collectives import broadcast_object, on_every_rank, on_rank_zero
 from distinit._core import Context
-from distinit._errors import bad_input
+from distinit._errors import Error, bad_input
 from distinit.torch._sharding import units
 
 _VERSION = 1
 _SHARED_FOLDER = "the check that all hosts share a folder"
 _OUTLINE_FILE = "distinit_outline.pt"
+# What PyTorch raises for a file that is missing or cut short.
+_READ_ERRORS = (OSError, EOFError, RuntimeError, pickle.UnpicklingError)
 
 
 def holds_shards(folder: Path) -> bool:
@@ -100,7 +103,9 @@ def load(
     def read() -> None:
         try:
             state.update(_read(folder, sharded, weights_only))
-        except (OSError, checkpoint.CheckpointException) as error:
+        except Error:
+            raise
+        except (*_READ_ERRORS, checkpoint.CheckpointException) as error:
             raise bad_input(
                 f"cannot read the sharded checkpoint {str(folder)!r}; all hosts must see that"
                 f" folder, and if it is damaged, use another one\n{error}"
