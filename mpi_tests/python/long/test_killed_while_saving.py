@@ -15,6 +15,7 @@ def kill_and_resume(framework, sharded, count):
 
     import lightning
     import torch
+    import torch.distributed.checkpoint
     import transformers
     from torch.distributed.fsdp import fully_shard
 
