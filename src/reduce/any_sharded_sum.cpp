@@ -14,7 +14,7 @@
 namespace distinit::detail {
 namespace {
 
-constexpr std::string_view kind = "ShardedSum::add_round";
+constexpr std::string_view round_call_kind = "ShardedSum::add_round";
 
 /// One merge reads at most this many leaves. With more, a CPU's prefetcher loses track of them.
 constexpr int most_leaves_of_a_merge = 32;
@@ -86,12 +86,13 @@ void AnyShardedSum::add_round(int round, Values values, Values shard, void* stre
 std::vector<std::uint8_t> AnyShardedSum::open_round(int round, const Values& values,
                                                     const Values& shard) {
   const std::string problem = problem_with(round, values, shard);
-  const std::string failure = problem.empty() ? "" : fmt::format("{}: {}", kind, problem);
+  const std::string failure =
+      problem.empty() ? "" : fmt::format("{}: {}", round_call_kind, problem);
   const std::string arguments = fmt::format("round {} of {} leaves", round, leaves_);
   const std::uint8_t own = values.count > 0 ? 1 : 0;
   std::vector<std::uint8_t> has_values;
   allgather_as(group_,
-               {.kind = kind,
+               {.kind = round_call_kind,
                 .label = label(),
                 .same_site = true,
                 .dtype = dtype_,

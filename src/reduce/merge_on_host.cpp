@@ -9,13 +9,13 @@ namespace distinit::detail {
 void merge_on_host(const Merge& merge, const Addition& addition) {
   const Reduction reduction(merge.dtype, merge.op);
   // Zeros and 16-bit values go through small blocks that stay in the cache.
-  constexpr std::size_t block_elements = 2048;
-  const std::size_t block_bytes = block_elements * reduction.wide_bytes();
+  constexpr std::size_t elements_per_block = 2048;
+  const std::size_t block_bytes = elements_per_block * reduction.wide_bytes();
   std::vector<std::byte> blocks(merge.inputs.size() * block_bytes);
   std::vector<const std::byte*> inputs(merge.inputs.size());
 
-  for (std::size_t done = 0; done < merge.elements; done += block_elements) {
-    const std::size_t length = std::min(block_elements, merge.elements - done);
+  for (std::size_t done = 0; done < merge.elements; done += elements_per_block) {
+    const std::size_t length = std::min(elements_per_block, merge.elements - done);
     const auto values_of = [&](const Partial& partial) {
       return pointer_to<std::byte>(partial.from(done, merge.dtype).address);
     };
