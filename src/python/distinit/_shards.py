@@ -40,6 +40,11 @@ def shard_of(tensor: Tensor) -> Tensor:
     return tensor._local_tensor
 
 
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's shard of a sharded tensor. It returns any other tensor as it is."""
+    return shard_of(tensor) if is_sharded(tensor) else tensor
+
+
 def rows_of_a_shard(tensor: Tensor) -> int:
     """The rows of a shard that is not short."""
     return int(-(-tensor.shape[0] // tensor.device_mesh.size()))

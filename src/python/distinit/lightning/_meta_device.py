@@ -53,7 +53,7 @@ def require_filled(module: torch.nn.Module, names: list[str]) -> None:
 
 
 def _own_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    own: torch.Tensor = _shards.shard_of(tensor) if _shards.is_sharded(tensor) else tensor
+    own: torch.Tensor = _shards.local_part(tensor)
     return own.detach().reshape(-1).view(torch.uint8)
 
 

@@ -57,7 +57,9 @@ def total_norm(group: Group, tensors: Sequence[Tensor]) -> Tensor:
     sharded = [tensor for tensor in tensors if _shards.is_sharded(tensor)]
     if sharded and (ranks := _shards.job_ranks_of(sharded[0])) != _core.job_ranks_of(group):
         raise bad_input(f"the gradients are sharded over the ranks {ranks}; pass their group")
-    parts = [_tensors.readable(_own_part(tensor), "a gradient").view(-1) for tensor in tensors]
+    parts = [
+        _tensors.readable(_shards.local_part(tensor), "a gradient").view(-1) for tensor in tensors
+    ]
     largest = torch.tensor(_largest_magnitudes(parts), dtype=torch.float64, device="cpu")
     if sharded:
         largest = allreduce(group, largest, "max", name=_NAME)
@@ -84,12 +86,7 @@ def scale_down(gradients: Sequence[Tensor], max_norm: float, norm: Tensor) -> No
     factor = torch.clamp(float(max_norm) / (norm.cpu() + 1e-6), max=1.0).item()
     if factor != 1:
         for gradient in gradients:
-            _own_part(gradient).mul_(factor)
-
-
-def _own_part(tensor: Tensor) -> Tensor:
-    part: Tensor = _shards.shard_of(tensor) if _shards.is_sharded(tensor) else tensor
-    return part
+            _shards.local_part(gradient).mul_(factor)
 
 
 def _largest_magnitudes(parts: Sequence[Tensor]) -> list[float]:
