@@ -4,8 +4,11 @@
 #include <nccl.h>
 
 #include <cstddef>
+#include <cstdint>
+#include <distinit/audit.hpp>
 #include <distinit/context.hpp>
 #include <distinit/cuda_collectives.hpp>
+#include <distinit/detail/gpu_audit.hpp>
 #include <distinit/dtype.hpp>
 #include <distinit/label.hpp>
 #include <distinit/sharded_sum.hpp>
@@ -14,6 +17,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string_view>
 #include <vector>
 
 // To use this header, link `distinit::cuda`. Sums and communicators use the rank's first GPU. A
@@ -150,7 +154,7 @@ inline void allreduce_sum(const Group& group, detail::Summands values, cudaStrea
 
 /// Device tensors copied to pinned host memory, where `Audit` can hash them:
 ///
-///     audit.replicated(step, "weights", cuda::HostCopy(dist, weights, stream).tensors());
+///     audit.record(step, "logits", leaf, cuda::HostCopy(dist, logits, stream).tensors());
 class HostCopy {
  public:
   /// Copies after `stream`'s earlier work, and waits for it. Does not communicate.
@@ -167,5 +171,21 @@ class HostCopy {
   std::shared_ptr<std::byte> bytes_;
   std::vector<TensorView> tensors_;
 };
+
+/// Collective. `Audit::replicated` for device memory, after `stream`'s earlier work. The GPUs
+/// compare hashes of their own. The tensors are copied to the host only for a trace, or to describe
+/// a difference or the first NaN.
+inline void audit_replicated(Audit& audit, std::int64_t step, std::string_view name,
+                             std::span<const TensorView> tensors, cudaStream_t stream) {
+  if (detail::audit_on_gpus(audit.group(), step, name, tensors, stream)) return;
+  audit.replicated(step, name, HostCopy(Context(audit.group().job()), tensors, stream).tensors());
+}
+
+template <ElementRange Range>
+void audit_replicated(Audit& audit, std::int64_t step, std::string_view name, const Range& values,
+                      cudaStream_t stream) {
+  const TensorView tensor = view_of("", values);
+  audit_replicated(audit, step, name, std::span(&tensor, 1), stream);
+}
 
 }  // namespace distinit::cuda

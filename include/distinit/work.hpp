@@ -2,6 +2,9 @@
 
 #include <memory>
 
+/// A `cudaStream_t` points to this type, so this header needs none of CUDA's.
+struct CUstream_st;  // NOLINT(readability-identifier-naming)
+
 namespace distinit {
 
 namespace detail {
@@ -34,6 +37,15 @@ class [[nodiscard]] Work {
 
   /// Returns once the operation has finished. If it has failed, every call throws its error.
   void wait();
+
+  /// Makes the later work of a CUDA stream wait for the operation, and then counts as finished. The
+  /// host waits only until all ranks have made the call and the GPU's work is queued. So only that
+  /// stream may use the buffers, until you synchronize it. If the job fails before the GPU has
+  /// finished, the process ends, since the stream would go on with wrong values.
+  ///
+  /// It is the same as `wait()` for a send or a receive, and whenever the data goes through the
+  /// host.
+  void wait(CUstream_st* stream);
 
   /// Not part of the public API. Null for a blocking collective's.
   [[nodiscard]] const detail::Operation* operation() const noexcept { return operation_.get(); }

@@ -32,7 +32,7 @@ target_link_libraries(gpu_runtime_test PRIVATE distinit_test_main distinit_cuda)
 distinit_add_catch_tests(gpu_runtime_test runtime_test.cpp)
 
 add_executable(gpu_values_test sum_test.cpp collectives_test.cpp gradients_test.cpp
-                               sharded_sum_test.cpp)
+                               sharded_sum_test.cpp stream_wait_test.cpp)
 target_link_libraries(gpu_values_test PRIVATE distinit_cuda distinit_rank_test_main)
 add_dependencies(gpu_runtime_test driver_probe gpu_probe gpu_values_test mock_nvidia-ml
                  mock_nccl)
@@ -74,7 +74,7 @@ distinit_kernels_command(compile ${CMAKE_CURRENT_BINARY_DIR}/all.fatbin 80-real 
 distinit_add_test(gpu/architectures LONG COMMAND ${compile} -Xptxas=--warning-as-error)
 
 # Skipped without a GPU.
-foreach(check random speed python trainer adapters sharded sums nccl aborts commands visibility
+foreach(check speed random python trainer adapters origin sharded sums nccl aborts commands visibility
               contexts memory)
   distinit_add_test(gpu/real/${check} COMMAND ${PROJECT_SOURCE_DIR}/scripts/gpu-check --build
                                               ${PROJECT_BINARY_DIR} ${check})

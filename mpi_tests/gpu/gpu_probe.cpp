@@ -174,6 +174,17 @@ void sum_in_two_groups(const Context& dist) {
   }
 }
 
+/// Only the stream waits for the sum, and the program then reads the total as a save would.
+void sum_on_stream(const Context& dist) {
+  cuda::bind_thread(dist);
+  DeviceArray values(dist, std::vector<float>(128, 1.0F));
+  // A fault of the mock NCCL then comes only after the host has gone on.
+  call_driver("mockHoldTransfers", 1);
+  cuda::allreduce_async(dist, values.span(), Op::sum, nullptr).wait(nullptr);
+  call_driver("mockHoldTransfers", 0);
+  say(dist, fmt::format("total {}", values.read().back()));
+}
+
 void sum_without_room(const Context& dist) {
   cuda::bind_thread(dist);
   DeviceArray values(dist, std::vector<float>(mib, 1.0F));
@@ -211,6 +222,7 @@ void probe(std::span<char*> words) {
       {"add-speed", measure_add_kernel},
       {"sum-calls", count_sum_calls},
       {"two-groups", sum_in_two_groups},
+      {"on-stream", sum_on_stream},
       {"scratch", sum_without_room},
       {"sum-speed", measure_allreduce}};
   expect(!words.empty() && commands.contains(words[0]), "usage: gpu_probe COMMAND");

@@ -9,6 +9,7 @@
 #include "gradients/gradient_reducer.hpp"
 #include "reduce/summable.hpp"
 #include "support/catch.hpp"
+#include "support/reducer_steps.hpp"
 
 namespace distinit::test {
 namespace {
@@ -36,13 +37,13 @@ class MadeUpFramework {
 
   void begin() {
     gradients_.clear();
-    reducer_->prepare(model_forms, [this](std::size_t bytes) {
+    reducer_->prepare(model_forms, [this](std::size_t bytes, bool /*for_totals*/) {
       // Its earlier owner is still at work on this stream.
       const auto memory =
           std::make_shared<DeviceArray<std::byte>>(job(), Bytes(bytes), streams_[0]);
       return std::shared_ptr<void>(memory, memory->span().data());
     });
-    reducer_->begin(streams_[0]);
+    begin_together(*reducer_, streams_[0]);
   }
 
   void backward(int step, int leaf, bool edits) {
@@ -77,7 +78,8 @@ class MadeUpFramework {
     CAPTURE(leaves_, step);
     begin();
     for (const int leaf : leaves_of(job(), leaves_)) backward(step, leaf, edits);
-    const std::vector<std::shared_ptr<void>> totals = reducer_->finish();
+    const Stream& reader = streams_.at(random_() % streams_.size());
+    const std::vector<std::shared_ptr<void>> totals = finish_together(*reducer_, reader);
     for (std::size_t index = 0; index < totals.size(); ++index) {
       const Bytes expected =
           detail::with_summable(model_forms[index].dtype, [&]<class T>(T /*type*/) {
@@ -86,8 +88,8 @@ class MadeUpFramework {
           });
       Bytes total(expected.size());
       must(cudaMemcpyAsync(total.data(), totals[index].get(), total.size(), cudaMemcpyDefault,
-                           nullptr));
-      must(cudaStreamSynchronize(nullptr));
+                           reader));
+      must(cudaStreamSynchronize(reader));
       CHECK((total == expected));
       CHECK(reinterpret_cast<std::uintptr_t>(totals[index].get()) % 256 == 0);
     }

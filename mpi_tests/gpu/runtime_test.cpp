@@ -187,6 +187,29 @@ TEST_CASE("NCCL that hangs is aborted at the deadline") {
   CHECK_THAT(outcome.nccl_log, contains("abort"));
 }
 
+TEST_CASE("a fault ends the process before a stream that waits can go on with wrong values") {
+  const auto [fault, message] = GENERATE(table<std::string, std::string>({
+      {"1:MOCK_NCCL_FAULT=transfer-error", "Connection closed by remote peer"},
+      {"1:MOCK_NCCL_FAULT=transfer-hang", "timed out"},
+  }));
+  const GpuOutcome outcome =
+      run_probe("2", {"gpu_probe", "on-stream", fault}, {"DISTINIT_COLLECTIVE_TIMEOUT=3"});
+  INFO(outcome);
+  CHECK(outcome.status != 0);
+  CHECK_FALSE(outcome.timed_out);
+  CHECK_THAT(outcome.err,
+             contains(message) && contains("so the process ends here") && !contains("misuse"));
+  CHECK_THAT(outcome.out, !contains("total"));
+}
+
+TEST_CASE("our communicators have a bounded number of channels, whose memory is logged") {
+  const Outcome outcome = run_probe("3", {"gpu_probe", "on-stream"}, {"DISTINIT_LOG_LEVEL=info"});
+  INFO(outcome);
+  CHECK(occurrences(outcome.out, "total 3\n") == 3);
+  // The mock takes 1 MiB for each channel to each peer, and has 32 channels by default.
+  CHECK(occurrences(outcome.err, "NCCL's communicator of 3 ranks takes about 32 MiB") == 3);
+}
+
 TEST_CASE("an abort that hangs ends the process, with the first error", "[long]") {
   const Outcome outcome = run_probe("2", {"gpu_probe", "sum"}, {"MOCK_NCCL_FAULT=abort-hang"});
   INFO(outcome);

@@ -4,6 +4,7 @@
 
 #include "device/gpu.hpp"
 #include "device/launches.hpp"
+#include "device/plan_runner.hpp"
 #include "gpu/device_array.hpp"
 #include "gpu/measurements.hpp"
 #include "gpu/probe.hpp"
@@ -101,8 +102,10 @@ void measure_allreduce(const Context& dist) {
             }},
            2);
   if (dist.rank() != 0) return;
-  say(dist, fmt::format("{:.2f} ms for {} MiB, {:.2f} times ncclAllReduce", 1e3 * ours,
-                        bytes >> 20U, ours / theirs));
+  const auto& runner = core::route_of(detail::channel_of(dist)).runner;
+  say(dist, fmt::format(
+                "{:.2f} ms for {} MiB, {:.2f} times ncclAllReduce; our communicator takes {} MiB",
+                1e3 * ours, bytes >> 20U, ours / theirs, runner ? runner->nccl_bytes() >> 20U : 0));
 }
 
 void count_sum_calls(const Context& dist) {

@@ -13,6 +13,7 @@ import distinit
 import distinit.horovod.torch as hvd
 import distinit.torch
 from distinit.torch._sharding.buckets import RoundSum
+from distinit.torch._sharding.sum_stream import SumStream
 
 SHAPES = {torch.float32: [(7, 5), (3000,), ()], torch.bfloat16: [(33, 9)], torch.float64: [(11,)]}
 
@@ -38,10 +39,10 @@ def collectives(dist, device):
     return [
         shared,
         message,
-        largest.wait(),
+        largest.wait_on_stream(),
         total.finish_scatter(),
         distinit.allreduce(dist, own(dtype=torch.float16)),
-        distinit.allgather_async(dist, own(dist.rank)).wait(),
+        distinit.allgather_async(dist, own(dist.rank)).wait_on_stream(),
         distinit.allgather(dist, torch.empty(2, 0, device=device)),
         distinit.alltoall(dist, own(2 * dist.size)),
         distinit.reduce_scatter_sum(dist, own(7, torch.bfloat16)),
@@ -59,7 +60,7 @@ class Drawn(torch.autograd.Function):
     @staticmethod
     def backward(context, _gradient):
         *form, device = context.form
-        return drawn(*form).to(device), None
+        return drawn(*form).to(device, non_blocking=True), None
 
 
 def gradients(dist, device, overlap):
@@ -97,15 +98,42 @@ def written_state(dist, device):
     return list(model.buffers())
 
 
+def late_writes(dist, device):
+    """A large frozen tensor is first written in step 2, when its copies wait in pinned memory."""
+    model = torch.nn.ParameterList([drawn(0, 3), drawn(1, 100_000)]).to(device)
+    frozen = model[1].requires_grad_(False)
+    total = distinit.torch.GradientSum(dist, model, 5)
+    seen = []
+    for step in range(4):
+        if step == 1:
+            frozen[:3].copy_(drawn(2, 3))
+        # Each step runs on another stream.
+        other = device.type == "cuda" and torch.cuda.Stream(device)
+        with torch.cuda.stream(other or None):
+            for leaf in total.leaves(step, stream=""):
+                model[0].grad = frozen[:3].clone()
+                if step == 2:
+                    frozen.data.copy_(drawn(10 + leaf, 100_000), non_blocking=True)
+            seen += [model[0].grad.cpu().to(device)]
+    assert frozen.cpu().equal(drawn(10, 100_000))
+    return seen
+
+
 def sharded_sum(dist, device):
     """The sum behind FSDP2's gradients. Packing them would need PyTorch's kernels."""
-    total = RoundSum(dist, 5, 33, torch.bfloat16, device, "probe")
+    stream = SumStream(device)
+    with stream.summing(stream.input_of(None)):
+        total = RoundSum(dist, 5, 33, torch.bfloat16, device, "probe")
     # All ranks leave out the second round.
     for index, leaf in enumerate(range(dist.rank, 5 + dist.rank, dist.size)):
         if index != 1:
-            values = drawn(leaf, (dist.size, 33), torch.bfloat16).to(device)
-            total.add(index, values if leaf < 5 else None)
-    return total.finish(-(-5 // dist.size))
+            values = drawn(leaf, (dist.size, 33), torch.bfloat16).to(device, non_blocking=True)
+            with stream.summing(stream.input_of(values if leaf < 5 else None)):
+                total.add(index, values if leaf < 5 else None)
+    with stream.summing(stream.input_of(None)):
+        shard = total.finish(-(-5 // dist.size))
+    stream.join()
+    return shard.clone()
 
 
 def values(dist):
@@ -117,6 +145,7 @@ def values(dist):
             *gradients(dist, device, True),
             *gradients(dist, device, False),
             *written_state(dist, device),
+            *late_writes(dist, device),
         ],
     )
 
@@ -162,8 +191,6 @@ def adapters(dist):
 def compared_with_cpu(dist, results):
     gpu = distinit.torch.device(dist)
     assert gpu.type == "cuda", "PyTorch has no working CUDA"
-    if "--without-kernels" in sys.argv:
-        torch.utils.deterministic.fill_uninitialized_memory = False
     with torch.cuda.stream(torch.cuda.Stream(gpu)):
         on_gpu = results(gpu)
         assert all(tensor.device == gpu for tensor in on_gpu)

@@ -39,8 +39,11 @@ namespace {
 
 using distinit::detail::immortal;
 using distinit::detail::pointer_to;
+using distinit::detail::device::CopyTable;
 using distinit::detail::device::HashTable;
 using distinit::detail::device::ReduceTable;
+using distinit::detail::device::UpdateTable;
+using distinit::detail::device::UpdateTerm;
 
 int current_ordinal() {
   CUdevice device = 0;
@@ -111,6 +114,46 @@ std::vector<Use> uses_of(const HashTable& table) {
     uses.push_back({pointer_to<void>(row.values), row.bytes, false});
     uses.push_back({pointer_to<void>(row.sum), sizeof(std::uint64_t), true});
   }
+  if (table.has_non_finite != 0)
+    uses.push_back({pointer_to<void>(table.has_non_finite), sizeof(std::uint64_t), true});
+  return uses;
+}
+
+/// Counts the bytes of a copy from the device to the host.
+void note_copy(const void* to, const void* from, std::size_t bytes) {
+  const auto is_on_device = [](const void* pointer) {
+    const std::optional<Allocation> memory = allocation_at(pointer);
+    return memory && memory->device;
+  };
+  const auto lock = lock_gpu();
+  if (is_on_device(from) && !is_on_device(to))
+    counter("bytes to the host") += static_cast<long>(bytes);
+}
+
+std::vector<Use> uses_of(const CopyTable& table) {
+  std::vector<Use> uses;
+  for (const CopyTable::Row& row : std::span(table.rows, table.row_count)) {
+    uses.push_back({pointer_to<void>(row.from), row.bytes, false});
+    uses.push_back({pointer_to<void>(row.to), row.bytes, true});
+    for (const auto hash : {row.condition.hash, row.condition.earlier}) {
+      if (hash != 0) uses.push_back({pointer_to<void>(hash), sizeof(std::uint64_t), false});
+    }
+    if (row.condition.hash == 0)
+      note_copy(pointer_to<void>(row.to), pointer_to<void>(row.from), row.bytes);
+  }
+  return uses;
+}
+
+/// The places of the later records lie in device memory, so only the first one's is known here.
+std::vector<Use> uses_of(const UpdateTable& table) {
+  const std::size_t element_bytes = distinit::detail::with_reduced_type(
+      table.dtype, []<class T>(T /*value*/) { return sizeof(T); });
+  std::vector<Use> uses;
+  for (const auto& [update, first_block] : std::span(table.rows, table.row_count)) {
+    uses.push_back({pointer_to<void>(update.terms), update.term_count * sizeof(UpdateTerm), false});
+    uses.push_back({pointer_to<void>(update.recorded), update.elements * element_bytes, false});
+    uses.push_back({pointer_to<void>(update.values), update.elements * element_bytes, true});
+  }
   return uses;
 }
 
@@ -142,6 +185,14 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
 }
 
 // ---- Memory
+
+CUresult cuMemGetInfo(std::size_t* unused, std::size_t* total) {
+  return in_context([&] {
+    const auto lock = lock_gpu();
+    *total = memory_mib << 20U;
+    *unused = *total - allocated_bytes(current_ordinal()) - (counter("MiB of NCCL") << 20U);
+  });
+}
 
 CUresult cuMemAlloc(CUdeviceptr* memory, std::size_t bytes) {
   return in_context([&] {
@@ -206,6 +257,7 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t bytes, CUst
     if (bytes == 0) return;
     void* const target = pointer_to<void>(to);
     const char* const source = pointer_to<const char>(from);
+    note_copy(target, source, bytes);
     std::vector<Use> uses;
     // Pageable memory is read before the call returns, but may be written after.
     const auto staged = std::make_shared<std::string>();
@@ -330,8 +382,12 @@ CUresult cuLaunchKernel(CUfunction kernel, unsigned blocks, unsigned /*grid_y*/,
   const auto lock = lock_gpu();
   ++counter("launches");
   return in_context([&] {
-    (kernel->name == "hash" ? launch<HashTable> : launch<ReduceTable>)(arguments[0], blocks,
-                                                                       stream);
+    const std::map<std::string, decltype(&launch<HashTable>)> by_kind{
+        {"reduce", launch<ReduceTable>},
+        {"hash", launch<HashTable>},
+        {"copy", launch<CopyTable>},
+        {"update", launch<UpdateTable>}};
+    by_kind.at(kernel->name.substr(0, kernel->name.find('_')))(arguments[0], blocks, stream);
   });
 }
 

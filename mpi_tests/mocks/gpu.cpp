@@ -244,6 +244,10 @@ bool query(const Mark& mark) {
 }
 
 void wait_for(const Mark& mark) {
+  {
+    const auto lock = lock_gpu();
+    ++counter("waits");
+  }
   while (!query(mark)) usleep(50);
 }
 
@@ -257,6 +261,12 @@ void wait_for_all() {
 }
 
 }  // namespace distinit::mock
+
+extern "C" int mockHoldTransfers(int holds) {
+  const auto lock = distinit::mock::lock_gpu();
+  distinit::mock::counter("holds transfers") = holds;
+  return 0;
+}
 
 extern "C" int mockCount(const char* name) {
   const auto lock = distinit::mock::lock_gpu();

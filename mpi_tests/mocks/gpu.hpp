@@ -31,7 +31,9 @@ namespace distinit::mock {
 [[nodiscard]] bool is_dry();
 [[nodiscard]] bool one_time_in(int times);
 
-/// Counts such as "launches", which a program reads through `mockCount`.
+/// Counts such as "launches" and the host's "waits", which a program reads through `mockCount`.
+/// After `mockHoldTransfers(1)` no NCCL transfer advances, which exposes a host that polls for its
+/// end.
 [[nodiscard]] long& counter(const std::string& name);
 
 // ---- Memory

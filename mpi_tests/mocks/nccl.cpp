@@ -30,6 +30,8 @@ struct ncclComm {
   int rank = 0;
   int size = 0;
   int device = 0;
+  /// It counts as taking 1 MiB for each channel to each peer that it has sent to.
+  int channels = 0;
   ncclResult_t state = ncclInProgress;
   /// What the last call left to do. It starts after a few polls, to catch those who do not wait.
   std::function<ncclResult_t()> pending{};
@@ -154,6 +156,7 @@ bool progress(Transfer& transfer) {
 /// Like NCCL's kernel, it ends early only when the communicator is aborted.
 bool run_group(Group& work) {
   if (work.comm->gone) return true;
+  if (counter("holds transfers") != 0) return false;
   // As when streams share a hardware queue: the first kernel to start holds up the others.
   static const ncclComm* at_the_head = nullptr;
   if (number("MOCK_ONE_QUEUE", 0, 0) != 0) {
@@ -196,6 +199,8 @@ void join_group(const Use& use, ncclComm* comm, cudaStream_t stream) {
 void add_transfer(Transfer transfer, int peer, ncclComm* comm, cudaStream_t stream) {
   join_group({transfer.data, transfer.bytes, !transfer.is_send}, comm, stream);
   if (peer < 0 || peer >= comm->size) misuse("a peer outside the communicator");
+  if (const auto lock = lock_gpu(); transfer.is_send && !comm->sent.contains(peer))
+    counter("MiB of NCCL") += comm->channels;
   transfer.file =
       comm->folder / (transfer.is_send
                           ? fmt::format("{}-{}-{}", comm->rank, peer, comm->sent[peer]++)
@@ -274,7 +279,12 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
   }
 
   // Kept after its end, so that a late call is noticed.
-  ncclComm& made = *new ncclComm{.folder = folder, .rank = rank, .size = size, .device = device};
+  ncclComm& made =
+      *new ncclComm{.folder = folder,
+                    .rank = rank,
+                    .size = size,
+                    .device = device,
+                    .channels = config->maxCTAs == NCCL_CONFIG_UNDEF_INT ? 32 : config->maxCTAs};
   const auto lock = lock_gpu();
   distinit::detail::immortal<std::vector<ncclComm*>>().push_back(&made);
   if (fs::exists(mark(made, "gpu", rank))) misuse("two ranks with one number");

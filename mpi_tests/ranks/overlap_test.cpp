@@ -11,6 +11,7 @@
 #include "reduce/summable.hpp"
 #include "support/catch.hpp"
 #include "support/job.hpp"
+#include "support/reducer_steps.hpp"
 #include "support/serial_reference.hpp"
 
 namespace distinit::test {
@@ -63,7 +64,7 @@ class Program {
   void run_leaves(int step, int most = 1000) {
     delay(random_);
     reducer_->prepare(forms_, {});
-    reducer_->begin(nullptr);
+    begin_together(*reducer_, nullptr);
     for (const int leaf : leaves_of(job(), leaves_) | std::views::take(most)) {
       gradients_.clear();
       std::vector<const void*> values(forms_.size());
@@ -76,7 +77,7 @@ class Program {
 
   std::vector<std::shared_ptr<void>> take_step(int step) {
     run_leaves(step);
-    return reducer_->finish();
+    return finish_together(*reducer_, nullptr);
   }
 
   [[nodiscard]] bool are_totals_of(int step,

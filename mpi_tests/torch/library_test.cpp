@@ -109,6 +109,35 @@ TEST_CASE("gradients of every type and layout are the tree's sum of the leaves")
   }
 }
 
+TEST_CASE("with max_ranks each run of leaves accumulates in place, and the tree adds the runs") {
+  const auto [max_ranks, starts] =
+      GENERATE(table<int, std::vector<int>>({{1, {0, 8}}, {3, {0, 3, 6, 8}}}));
+  const at::Tensor weights = at::zeros({300}).requires_grad_();
+  torch::GradientSum gradients(torch_job(), {{"weights", weights}}, 8,
+                               {.overlap = true, .max_ranks = max_ranks});
+  gradients.compute(0, "", [&](int /*leaf*/) { (weights * wild_values({300})).sum().backward(); });
+
+  std::vector<at::Tensor> leaves;
+  std::vector<at::Tensor> runs;
+  for (int leaf = 0; leaf < 8; ++leaf) {
+    torch::seed_leaf_in_stream(job(), 0, leaf, "");
+    if (leaf == starts[runs.size()]) runs.push_back(at::zeros({300}));
+    runs.back() += leaves.emplace_back(wild_values({300}));
+  }
+  CHECK(weights.grad().equal(tree_total(runs)));
+  CHECK_FALSE(weights.grad().equal(tree_total(leaves)));
+}
+
+TEST_CASE("a gradient that the program holds too is never the sum itself") {
+  const at::Tensor weights = at::zeros({3}).requires_grad_();
+  const at::Tensor held = at::ones({3});
+  torch::GradientSum gradients(torch_job(), {{"weights", weights}}, 1);
+  gradients.compute(0, "", [&](int /*leaf*/) { weights.mutable_grad() = held; });
+  weights.mutable_grad().mul_(2);
+  CHECK(held.equal(at::ones({3})));
+  CHECK(weights.grad().equal(at::full({3}, 2.0F)));
+}
+
 TEST_CASE("with overlap a gradient leaves within its leaf, and later changes to it still count") {
   using namespace std::chrono_literals;
   if (job().node_count() == 1) return;

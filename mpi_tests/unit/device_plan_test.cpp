@@ -3,6 +3,7 @@
 #include <deque>
 #include <map>
 #include <numeric>
+#include <random>
 
 #include "device/no_gpu_driver.hpp"
 #include "device/plan.hpp"
@@ -27,6 +28,12 @@ class EmulatingDriver final : public NoGpuDriver {
     run_on_host(table, blocks);
   }
   void launch(const HashTable& table, unsigned blocks, Stream /*stream*/) override {
+    run_on_host(table, blocks);
+  }
+  void launch(const CopyTable& table, unsigned blocks, Stream /*stream*/) override {
+    run_on_host(table, blocks);
+  }
+  void launch(const UpdateTable& table, unsigned blocks, Stream /*stream*/) override {
     run_on_host(table, blocks);
   }
 };
@@ -222,6 +229,57 @@ TEST_CASE("equal bytes of any length have one hash at every alignment") {
   };
   for (const std::size_t offset : {1, 2, 8}) CHECK(hash_at(offset, 5) == hash_at(0, 5));
   CHECK(hash_at(1, 6) != hash_at(1, 5));
+}
+
+TEST_CASE("the hash kernel finds a NaN or an infinity in any place, and no finite number") {
+  const auto check_type = []<class T>(T /*type*/, float largest) {
+    const auto is_found = [](std::size_t place, float special) {
+      std::vector values(11, detail::narrowed<T>(-0.75F));
+      values[place] = detail::narrowed<T>(special);
+      std::array<std::uint64_t, 2> results{};
+      const std::array hashed{Hashed{address_of(values.data()), values.size() * sizeof(T),
+                                     address_of(results.data()), dtype_of<T>()}};
+      launch(emulated_gpu(), hashed, /*subtracts=*/false, nullptr, address_of(&results[1]));
+      return results[1] == 1;
+    };
+    for (std::size_t place = 0; place < 11; ++place) {
+      CHECK(is_found(place, -std::numeric_limits<float>::infinity()));
+      CHECK(is_found(place, std::numeric_limits<float>::quiet_NaN()));
+      CHECK_FALSE(is_found(place, -largest));
+    }
+  };
+  check_type(Float16{}, 65504.0F);
+  check_type(BFloat16{}, 3.3e38F);
+  check_type(float{}, std::numeric_limits<float>::max());
+  check_type(double{}, std::numeric_limits<float>::max());
+}
+
+TEST_CASE("copies of any length and alignment are made exactly if their hashes differ") {
+  constexpr std::size_t room = 20'000;
+  const std::array<std::uint64_t, 3> hashes{7, 7, 8};
+  const auto hash_at = [&](std::size_t index) { return address_of(&hashes.at(index)); };
+  const std::array<std::pair<IfChanged, bool>, 5> conditions{{{{}, true},
+                                                              {{hash_at(0), hash_at(1)}, false},
+                                                              {{hash_at(0), hash_at(2)}, true},
+                                                              {{hash_at(0), 0, 7}, false},
+                                                              {{hash_at(0), 0, 9}, true}}};
+  std::mt19937 random(GENERATE(1, 2));
+  std::vector<std::uint8_t> source(room);
+  std::ranges::generate(source, [&] { return 1 + random() % 255; });
+  // There are more than one launch takes.
+  std::vector targets(CopyTable::max_rows + 9, std::vector<std::uint8_t>(room));
+  std::vector expected = targets;
+  std::vector<Copy> copies;
+  for (std::size_t row = 0; row < targets.size(); ++row) {
+    const std::size_t offset = random() % 2 * (random() % 32);
+    const std::size_t bytes = random() % (row % 8 == 0 ? room - 32 : 40);
+    const auto& [condition, is_made] = conditions.at(random() % conditions.size());
+    copies.push_back(
+        {address_of(&targets[row][offset]), address_of(source.data()), bytes, condition});
+    if (is_made) std::copy_n(source.begin(), bytes, &expected[row][offset]);
+  }
+  launch(emulated_gpu(), copies, nullptr);
+  CHECK((targets == expected));
 }
 
 }  // namespace

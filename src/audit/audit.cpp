@@ -123,6 +123,8 @@ class JobAudit {
     queue_for_trace(std::move(records), leaf);
   }
 
+  [[nodiscard]] bool has_warned_of_non_finite() const { return has_warned_of_non_finite_; }
+
   /// Ends the trace. `together` says whether collectives still work. A failed job's trace gets no
   /// `end` line. Throws if writing has failed and no earlier call has thrown that error.
   void finish(bool together) {
@@ -336,6 +338,10 @@ void detail::finish_trace_at_teardown(const Context& dist) {
   if (!dist.options().trace) return;
   dist.job().teardown_steps.emplace_back(
       [dist](bool together) { dist.job().attachments.get<JobAudit>(dist).finish(together); });
+}
+
+bool detail::has_warned_of_non_finite(const Context& dist) {
+  return dist.job().attachments.get<JobAudit>(dist).has_warned_of_non_finite();
 }
 
 void Audit::replicated(std::int64_t step, std::string_view name,

@@ -8,4 +8,7 @@ namespace distinit::detail {
 /// `Audit` must take part too.
 void finish_trace_at_teardown(const Context& dist);
 
+/// Whether an audit on this rank has logged a NaN or an infinity. Only the first one is logged.
+[[nodiscard]] bool has_warned_of_non_finite(const Context& dist);
+
 }  // namespace distinit::detail

@@ -131,6 +131,11 @@ class Channel {
   /// Whether the last call was optional, and was dropped because some ranks made another call.
   [[nodiscard]] bool has_dropped_call() const { return outgoing_.has_problem != 0; }
 
+  /// The asynchronous operation whose task is running, or null in a blocking call.
+  [[nodiscard]] Operation* running_operation() const {
+    return queue_.pending.empty() ? nullptr : queue_.pending.front();
+  }
+
   /// Throws an error that all ranks have found at the same point, so the job can go on.
   [[noreturn]] void throw_together(ErrorKind kind, const std::string& message);
 

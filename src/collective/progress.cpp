@@ -85,6 +85,11 @@ void Progress::when_done(const Operation& operation, std::function<void()> callb
   operation.queue->callbacks[&operation] = std::move(callback);
 }
 
+void Progress::watch(std::function<bool()> is_over) {
+  watched_ = std::move(is_over);
+  has_work_.notify_one();
+}
+
 void Progress::unpark(Queue& queue) {
   const Lock lock(mutex_);
   queue.is_parked = false;
@@ -139,6 +144,7 @@ void Progress::run_in_background() {
   constexpr auto yielding_time = 100us;
   constexpr auto longest_pause = 1ms;
   constexpr auto time_between_messages = 100ms;
+  constexpr auto time_between_watches = 10ms;
 
   const auto lacks_callbacks = [](const Queue* queue) { return queue->callbacks.empty(); };
 
@@ -146,9 +152,19 @@ void Progress::run_in_background() {
   Lock lock(mutex_);
   Clock::time_point last_advance = Clock::now();
   Clock::time_point last_served = last_advance;
+  Clock::time_point last_watched = last_advance;
   while (!is_closed_ && !has_failed_) {
+    if (watched_ && Clock::now() - last_watched >= time_between_watches) {
+      last_watched = Clock::now();
+      if (watched_()) watched_ = nullptr;
+      continue;
+    }
     if (std::ranges::all_of(active_, &Queue::is_parked)) {
-      has_work_.wait(lock);
+      if (watched_) {
+        has_work_.wait_for(lock, time_between_watches);
+      } else {
+        has_work_.wait(lock);
+      }
       last_advance = Clock::now();
       continue;
     }

@@ -90,6 +90,15 @@ class Progress {
   [[nodiscard]] bool test(Operation& operation);
   void wait(Operation& operation);
 
+  /// Sets `Operation::may_end_when_queued`. It does nothing if MPI allows no background thread,
+  /// because nobody could then enforce the deadline of the GPU's work.
+  void allow_end_when_queued(const Operation& operation) const {
+    if (allows_thread_) operation.may_end_when_queued = true;
+  }
+  /// Has the background thread call `is_over` now and then, under the lock, until it returns true.
+  /// It replaces the earlier function. The caller holds the lock.
+  void watch(std::function<bool()> is_over);
+
   /// Calls `callback` once the operation has finished or the job has failed, which may be at once.
   /// Until then the operation has a deadline, as if a thread waited for it. The callback runs on
   /// any thread and under the lock, so it must not block, throw or call distinit. It replaces the
@@ -196,6 +205,7 @@ class Progress {
   StallDetector::Limits usual_limits_;
   std::function<void()> interrupt_check_;
   std::function<void(const Fault&)> fault_handler_;
+  std::function<bool()> watched_;
 
   /// The queues that have pending operations.
   std::vector<Queue*> active_;

@@ -103,6 +103,18 @@ struct Queue {
   bool fails_together = false;
 };
 
+/// What an operation has queued on the GPU, and has not waited for. The layer `device` implements
+/// it.
+class QueuedOnGpu {
+ public:
+  virtual ~QueuedOnGpu() = default;
+
+  /// Makes the later work of a CUDA stream wait for it.
+  virtual void precede(void* stream) const = 0;
+  /// Blocks until the GPU has finished it.
+  virtual void wait() const = 0;
+};
+
 /// The state of one asynchronous operation. Its `Work` owns it, and its queue points to it until it
 /// has finished.
 struct Operation {
@@ -120,6 +132,11 @@ struct Operation {
   /// so that the bits do not depend on which thread polls.
   FloatMode float_mode;
   int exceptions_at_start = std::uncaught_exceptions();
+
+  /// Set if a stream will wait for the operation. Its task may then end as soon as the GPU's work
+  /// is queued, and sets `left_on_gpu` if it does.
+  mutable std::atomic<bool> may_end_when_queued = false;
+  std::shared_ptr<const QueuedOnGpu> left_on_gpu;
 
   /// Once this is set, `error` is final and no other thread touches the operation.
   std::atomic<bool> is_done = false;

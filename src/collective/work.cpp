@@ -60,8 +60,21 @@ bool Work::test() {
 
 void Work::wait() {
   if (!operation_) return;
-  if (!operation_->is_done) operation_->channel->progress().wait(*operation_);
+  try {
+    if (!operation_->is_done) operation_->channel->progress().wait(*operation_);
+  } catch (const detail::SharedError&) {
+    // The job's fault is the operation's error too, so the destructor need not log it.
+    operation_->has_thrown = true;
+    throw;
+  }
   throw_any_error(*operation_);
+}
+
+void Work::wait(CUstream_st* stream) {
+  if (!operation_) return;
+  operation_->channel->progress().allow_end_when_queued(*operation_);
+  wait();
+  if (operation_->left_on_gpu) operation_->left_on_gpu->precede(stream);
 }
 
 }  // namespace distinit

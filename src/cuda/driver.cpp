@@ -43,6 +43,7 @@ struct DriverCalls {
   DISTINIT_BOUND(cuMemAllocFromPoolAsync);
   DISTINIT_BOUND(cuMemFreeAsync);
   DISTINIT_BOUND(cuMemFreeHost);
+  DISTINIT_BOUND(cuMemGetInfo);
   DISTINIT_BOUND(cuMemHostAlloc);
   DISTINIT_BOUND(cuMemPoolCreate);
   DISTINIT_BOUND(cuMemPoolSetAttribute);
@@ -137,9 +138,13 @@ class CudaDriver final : public Driver, private DriverCalls {
       check(cuModuleGetFunction(&kernel, module, name.c_str()), "loading the kernel " + name);
     };
     for (std::size_t type = static_cast<std::size_t>(DType::int8); type < reduce_kernels_.size();
-         ++type)
-      load(reduce_kernels_.at(type), fmt::format("reduce_{}", name_of(static_cast<DType>(type))));
+         ++type) {
+      const std::string_view name = name_of(static_cast<DType>(type));
+      load(reduce_kernels_.at(type), fmt::format("reduce_{}", name));
+      load(update_kernels_.at(type), fmt::format("update_{}", name));
+    }
     load(hash_kernel_, "hash");
+    load(copy_kernel_, "copy");
   }
 
   Place place_of(Address address) override {
@@ -154,6 +159,13 @@ class CudaDriver final : public Driver, private DriverCalls {
           "cuPointerGetAttributes");
     if (type == CU_MEMORYTYPE_DEVICE && is_managed == 0) return {.device = ordinal};
     return {.is_pageable = type == 0};
+  }
+
+  std::size_t free_bytes() override {
+    std::size_t unused = 0;
+    std::size_t total = 0;
+    check(cuMemGetInfo(&unused, &total), "cuMemGetInfo");
+    return unused;
   }
 
   Address allocate(std::size_t bytes, Stream stream) override {
@@ -236,7 +248,18 @@ class CudaDriver final : public Driver, private DriverCalls {
     launch(hash_kernel_, &table, blocks, stream);
   }
 
+  void launch(const CopyTable& table, unsigned blocks, Stream stream) override {
+    launch(copy_kernel_, &table, blocks, stream);
+  }
+
+  void launch(const UpdateTable& table, unsigned blocks, Stream stream) override {
+    launch(update_kernels_.at(static_cast<std::size_t>(table.dtype)), &table, blocks, stream);
+  }
+
  private:
+  /// A kernel for each `DType`, indexed by its value. Booleans have none, and use that of uint8.
+  using KernelsByType = std::array<CUfunction, static_cast<std::size_t>(DType::float64) + 1>;
+
   static CUstream typed(Stream stream) { return static_cast<CUstream>(stream); }
 
   void check(CUresult code, std::string_view action) const {
@@ -270,9 +293,10 @@ class CudaDriver final : public Driver, private DriverCalls {
   std::map<int, CUcontext> contexts_;
   /// distinit allocates from this pool, so its buffers do not count against `gpu_memory_limit`.
   CUmemoryPool own_pool_ = nullptr;
-  /// The kernel for each `DType`, indexed by its value. Booleans have none, and use that of uint8.
-  std::array<CUfunction, static_cast<std::size_t>(DType::float64) + 1> reduce_kernels_{};
+  KernelsByType reduce_kernels_{};
+  KernelsByType update_kernels_{};
   CUfunction hash_kernel_ = nullptr;
+  CUfunction copy_kernel_ = nullptr;
 };
 
 }  // namespace

@@ -79,9 +79,13 @@ class LoadedNccl final : public Nccl, private NcclCalls {
     return std::bit_cast<NcclId>(id);
   }
 
-  void start(NcclHandle& comm, const NcclId& id, int rank, int size) override {
+  void start(NcclHandle& comm, const NcclId& id, int rank, int size,
+             [[maybe_unused]] int most_channels) override {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
+#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 17, 0)
+    if (most_channels > 0) config.maxCTAs = most_channels;
+#endif
     ncclComm_t started = nullptr;
     const ncclResult_t result =
         ncclCommInitRankConfig(&started, size, std::bit_cast<ncclUniqueId>(id), rank, &config);

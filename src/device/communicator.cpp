@@ -8,6 +8,7 @@
 #include <list>
 #include <thread>
 
+#include "device/unawaited.hpp"
 #include "support/mix.hpp"
 
 namespace distinit::detail::device {
@@ -17,11 +18,21 @@ using namespace std::chrono_literals;
 
 constexpr auto longest_abort = 20s;
 
+/// Prints the job's fault, which may be empty, and `reason`. It bypasses the log handler, which may
+/// be waiting for a thread that is stuck.
+[[noreturn]] void end_process(const std::string& cause, std::string_view reason) {
+  const std::string message = with_own_name(fmt::format("{}, so the process ends here", reason));
+  std::fprintf(stderr, "distinit: error: %s%s%s\n", cause.c_str(), cause.empty() ? "" : "\n  ",
+               message.c_str());
+  _exit(1);
+}
+
 /// An attachment of the job, which owns its communicators and their streams. It aborts them at a
 /// fault, and otherwise destroys them in an orderly way when the job ends.
 class NcclResources {
  public:
-  explicit NcclResources(Job& job) : job_(&job) {
+  explicit NcclResources(Job& job)
+      : job_(&job), unawaited_(&job.attachments.get<UnawaitedOperations>(job)) {
     job.progress->set_fault_handler([this](const Fault& fault) { abort(fault.message); });
     job.teardown_steps.emplace_back([this](bool together) { end(together); });
   }
@@ -34,6 +45,11 @@ class NcclResources {
   /// process.
   // NOLINTNEXTLINE(bugprone-exception-escape): without the timer, ending is the safe way out.
   void abort(const std::string& cause) noexcept {
+    // An abort would let a stream go on with wrong values, which the program might then save.
+    bool have_ended = false;
+    static_cast<void>(failure_of([&] { have_ended = unawaited_->have_ended(); }));
+    if (!have_ended) end_process(cause, "a CUDA stream waits for a transfer that may never finish");
+
     std::vector<NcclHandle> handles;
     for (Communicator& communicator : communicators) {
       if (communicator.handle != nullptr) handles.push_back(std::exchange(communicator.handle, {}));
@@ -44,13 +60,8 @@ class NcclResources {
     const std::jthread timer([&cause, is_over = over.get_future()] {
       begin_helper_thread();
       if (is_over.wait_for(longest_abort) == std::future_status::ready) return;
-      const std::string message = with_own_name(
-          fmt::format("the GPU's transfers did not stop within {} s, so the process ends here",
-                      longest_abort.count()));
-      // A log handler may be waiting for the thread that is stuck.
-      std::fprintf(stderr, "distinit: error: %s%s%s\n", cause.c_str(), cause.empty() ? "" : "\n  ",
-                   message.c_str());
-      _exit(1);
+      end_process(cause, fmt::format("the GPU's transfers did not stop within {} s",
+                                     longest_abort.count()));
     });
     const OwnGpu& gpu = OwnGpu::of(Context(*job_));
     release_quietly(gpu, [&] {
@@ -71,6 +82,7 @@ class NcclResources {
   }
 
   Task finalize() {
+    co_await until([this] { return unawaited_->have_ended(); });
     std::vector<Communicator*> open;
     for (Communicator& communicator : communicators) {
       if (communicator.handle != nullptr) open.push_back(&communicator);
@@ -87,6 +99,7 @@ class NcclResources {
   }
 
   Job* job_;
+  UnawaitedOperations* unawaited_;
 };
 
 }  // namespace
@@ -99,7 +112,8 @@ void Communicator::issue(const std::function<void()>& call) const {
   });
 }
 
-Task start_communicator(const NcclGroup& group, std::vector<int> members, Communicator*& started) {
+Task start_communicator(const NcclGroup& group, std::vector<int> members, int most_channels,
+                        Communicator*& started) {
   NcclId id{};
   const Failure failure = failure_of([&] {
     if (!members.empty() && members.front() == group.rank) id = nccl().make_id();
@@ -120,7 +134,8 @@ Task start_communicator(const NcclGroup& group, std::vector<int> members, Commun
     communicator.key = hash_of({id.data(), id.size()});
     if (nccl().keeps_calls_by_thread()) communicator.issuer = new ProxyThread();
     const int size = static_cast<int>(members.size());
-    communicator.issue([&] { nccl().start(communicator.handle, id, communicator.rank, size); });
+    communicator.issue(
+        [&] { nccl().start(communicator.handle, id, communicator.rank, size, most_channels); });
     job.tear_down_before_libraries();
     co_await communicator.queued("starting NCCL");
   }

@@ -62,7 +62,9 @@ Task collect_inventory(const NcclGroup& group, GpuInventory& inventory);
 
 /// Collective for the whole group. Each rank passes the `members` of its communicator, which may
 /// differ between hosts. A rank that is not among them gets a communicator without a handle.
-Task start_communicator(const NcclGroup& group, std::vector<int> members, Communicator*& started);
+/// `most_channels` is that of `Nccl::start`.
+Task start_communicator(const NcclGroup& group, std::vector<int> members, int most_channels,
+                        Communicator*& started);
 
 /// Makes a stream that is drained at a fault, before the program sees the error and frees the
 /// buffers that the stream uses.

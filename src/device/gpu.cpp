@@ -170,6 +170,12 @@ void Memory::move_to_host(void* to) {
   memory_.reset();
 }
 
+std::shared_ptr<std::byte> new_pinned_memory(const OwnGpu& gpu, std::size_t bytes) {
+  return {gpu.driver().allocate_pinned(std::max<std::size_t>(bytes, 1)), [&gpu](std::byte* start) {
+            release_quietly(gpu, [&] { gpu.driver().release_pinned(start); });
+          }};
+}
+
 std::shared_ptr<std::byte> pinned_memory(const OwnGpu& gpu, std::size_t bytes) {
   auto& devices = immortal<RankDevices>();
   // Releasing pinned memory waits for the device, so the old block must outlive the lock.
@@ -177,10 +183,7 @@ std::shared_ptr<std::byte> pinned_memory(const OwnGpu& gpu, std::size_t bytes) {
   const std::scoped_lock lock(devices.mutex);
   if (devices.pinned.use_count() == 1 && devices.pinned_bytes >= bytes) return devices.pinned;
 
-  std::shared_ptr<std::byte> memory(
-      gpu.driver().allocate_pinned(std::max<std::size_t>(bytes, 1)), [&gpu](std::byte* start) {
-        release_quietly(gpu, [&] { gpu.driver().release_pinned(start); });
-      });
+  std::shared_ptr<std::byte> memory = new_pinned_memory(gpu, bytes);
   if (bytes > devices.pinned_bytes) {
     outgrown = std::exchange(devices.pinned, memory);
     devices.pinned_bytes = bytes;

@@ -114,7 +114,9 @@ class Memory {
   std::size_t bytes_ = 0;
 };
 
-/// Pinned host memory. The largest block is kept for reuse, since pinning is slow.
+/// New pinned host memory. Both making and dropping it wait for the whole device.
+[[nodiscard]] std::shared_ptr<std::byte> new_pinned_memory(const OwnGpu& gpu, std::size_t bytes);
+/// Pinned host memory for a short time. The largest block is kept for reuse, since pinning is slow.
 [[nodiscard]] std::shared_ptr<std::byte> pinned_memory(const OwnGpu& gpu, std::size_t bytes);
 
 /// An error of this rank as data, so that a collective call can report it to all ranks. The message

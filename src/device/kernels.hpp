@@ -272,10 +272,15 @@ struct HashTable {
     std::uint64_t bytes;
     /// The 64-bit number to which the hash is added, or from which it is subtracted.
     Address sum;
+    /// The bits of a word that belong to the exponents of its floats, or 0 for a row that is not
+    /// searched for NaNs and infinities.
+    std::uint64_t exponent_bits;
     std::uint32_t first_block;
   };
 
   Row rows[max_rows];
+  /// A 64-bit number that becomes 1 if a row has a NaN or an infinity.
+  Address has_non_finite;
   int row_count;
   bool subtracts;
 };
@@ -286,7 +291,11 @@ DISTINIT_HOST_DEVICE inline std::uint64_t run_hash_thread(const HashTable& table
                                                           unsigned thread) {
   using Words = Pack<std::uint64_t, 2>;
   constexpr std::size_t loads = HashTable::share_bytes / sizeof(Words) * iterations_per_thread;
-  const auto term = [](std::uint64_t word, std::uint64_t place) {
+  // If an exponent has all bits set, adding its lowest bit carries into the sign's place.
+  const std::uint64_t lowest_bits = row.exponent_bits & ~(row.exponent_bits << 1U);
+  std::uint64_t carries = 0;
+  const auto term = [&](std::uint64_t word, std::uint64_t place) {
+    carries |= (word & row.exponent_bits) + lowest_bits;
     return mixed(word + (place + 1) * 0x9E3779B97F4A7C15U);
   };
   std::uint64_t hash = 0;
@@ -306,6 +315,7 @@ DISTINIT_HOST_DEVICE inline std::uint64_t run_hash_thread(const HashTable& table
       }
     }
   }
+  if ((carries & ~row.exponent_bits) != 0) *pointer_to<std::uint64_t>(table.has_non_finite) = 1;
   return table.subtracts ? 0 - hash : hash;
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <memory>
+#include <utility>
 
 namespace distinit::detail::device {
 namespace {
@@ -60,6 +61,39 @@ unsigned blocks_for(std::size_t size, std::size_t size_per_iteration) {
   return static_cast<unsigned>((size + block - 1) / block);
 }
 
+std::uint64_t exponent_bits_of(DType dtype) {
+  switch (dtype) {
+    case DType::float16:
+      return 0x7C00'7C00'7C00'7C00U;
+    case DType::bfloat16:
+      return 0x7F80'7F80'7F80'7F80U;
+    case DType::float32:
+      return 0x7F80'0000'7F80'0000U;
+    case DType::float64:
+      return 0x7FF0'0000'0000'0000U;
+    default:
+      return 0;
+  }
+}
+
+/// Launches `table` as often as it takes to give each job a row. `fill_row` sets all of a row but
+/// its first block, and returns the number of its blocks.
+template <class Table, class Job>
+void launch_rows(Driver& driver, Table& table, std::span<const Job> jobs, Stream stream,
+                 const auto& fill_row) {
+  while (!jobs.empty()) {
+    table.row_count = 0;
+    unsigned blocks = 0;
+    for (; !jobs.empty() && table.row_count < Table::max_rows; jobs = jobs.subspan(1)) {
+      typename Table::Row& row = table.rows[table.row_count];
+      const unsigned own_blocks = fill_row(jobs.front(), row);
+      row.first_block = std::exchange(blocks, blocks + own_blocks);
+      if (own_blocks > 0) ++table.row_count;
+    }
+    if (blocks > 0) driver.launch(table, blocks, stream);
+  }
+}
+
 }  // namespace
 
 void launch(Driver& driver, std::span<const Merge> merges, Stream stream) {
@@ -97,19 +131,31 @@ void launch(Driver& driver, std::span<const Merge> merges, Stream stream) {
   flush();
 }
 
-void launch(Driver& driver, std::span<const Hashed> buffers, bool subtracts, Stream stream) {
-  while (!buffers.empty()) {
-    HashTable table{.rows = {}, .row_count = 0, .subtracts = subtracts};
-    unsigned blocks = 0;
-    for (; !buffers.empty() && table.row_count < HashTable::max_rows;
-         buffers = buffers.subspan(1)) {
-      const auto [values, bytes, sum] = buffers.front();
-      if (bytes == 0) continue;
-      table.rows[table.row_count++] = {values, bytes, sum, blocks};
-      blocks += blocks_for(bytes, HashTable::share_bytes);
-    }
-    if (blocks > 0) driver.launch(table, blocks, stream);
-  }
+void launch(Driver& driver, std::span<const Hashed> buffers, bool subtracts, Stream stream,
+            Address has_non_finite) {
+  HashTable table{
+      .rows = {}, .has_non_finite = has_non_finite, .row_count = 0, .subtracts = subtracts};
+  launch_rows(driver, table, buffers, stream, [](const Hashed& buffer, HashTable::Row& row) {
+    row = {buffer.values, buffer.bytes, buffer.sum, exponent_bits_of(buffer.searched_as), 0};
+    return blocks_for(buffer.bytes, HashTable::share_bytes);
+  });
+}
+
+void launch(Driver& driver, std::span<const Copy> copies, Stream stream) {
+  const auto table = std::make_unique<CopyTable>();
+  launch_rows(driver, *table, copies, stream, [](const Copy& copy, CopyTable::Row& row) {
+    row = {copy.to, copy.from, copy.bytes, copy.condition, 0};
+    return blocks_for(copy.bytes, CopyTable::share_bytes);
+  });
+}
+
+void launch(Driver& driver, DType dtype, std::span<const Update> updates, Stream stream) {
+  const auto table = std::make_unique<UpdateTable>();
+  table->dtype = dtype == DType::boolean ? DType::uint8 : dtype;
+  launch_rows(driver, *table, updates, stream, [](const Update& update, UpdateTable::Row& row) {
+    row.update = update;
+    return static_cast<unsigned>((update.elements + block_threads - 1) / block_threads);
+  });
 }
 
 }  // namespace distinit::detail::device

@@ -23,9 +23,27 @@ struct Hashed {
   Address values;
   std::size_t bytes;
   Address sum;
+  /// If this is a floating-point type, the buffer is also searched for NaNs and infinities.
+  DType searched_as = DType::uint8;
 };
 
-/// Queues kernels that add each buffer's hash to its `sum`, or subtract it.
-void launch(Driver& driver, std::span<const Hashed> buffers, bool subtracts, Stream stream);
+/// Queues kernels that add each buffer's hash to its `sum`, or subtract it. If a search finds
+/// anything, the 64-bit number at `has_non_finite` becomes 1.
+void launch(Driver& driver, std::span<const Hashed> buffers, bool subtracts, Stream stream,
+            Address has_non_finite = 0);
+
+/// One copy between buffers in device memory or in pinned host memory.
+struct Copy {
+  Address to;
+  Address from;
+  std::size_t bytes;
+  IfChanged condition{};
+};
+
+/// Queues the copies. They run concurrently, so none may write what another uses.
+void launch(Driver& driver, std::span<const Copy> copies, Stream stream);
+
+/// Queues the updates of tensors of one type.
+void launch(Driver& driver, DType dtype, std::span<const Update> updates, Stream stream);
 
 }  // namespace distinit::detail::device

@@ -18,6 +18,7 @@ class NoGpuDriver : public Driver {
   void load_kernels() override {}
   Place place_of(Address /*address*/) override { return {}; }
 
+  std::size_t free_bytes() override { return 0; }
   Address allocate(std::size_t bytes, Stream /*stream*/) override {
     return address_of(allocate_pinned(bytes));
   }
@@ -49,9 +50,20 @@ class NoGpuDriver : public Driver {
   void wait(EventHandle /*event*/) override {}
 
   void launch(const ReduceTable& /*table*/, unsigned /*blocks*/, Stream /*stream*/) override {
-    throw GpuError("cannot launch a kernel without a GPU");
+    refuse_launch();
   }
   void launch(const HashTable& /*table*/, unsigned /*blocks*/, Stream /*stream*/) override {
+    refuse_launch();
+  }
+  void launch(const CopyTable& /*table*/, unsigned /*blocks*/, Stream /*stream*/) override {
+    refuse_launch();
+  }
+  void launch(const UpdateTable& /*table*/, unsigned /*blocks*/, Stream /*stream*/) override {
+    refuse_launch();
+  }
+
+ private:
+  [[noreturn]] static void refuse_launch() {
     throw GpuError("cannot launch a kernel without a GPU");
   }
 };

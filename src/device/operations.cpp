@@ -111,7 +111,7 @@ class DeviceOperation final : public DeviceDispatch {
     const Failure failure = failure_of([&] { plan = plan_for(call, runner, outgoing, incoming); });
     const Call checked = failing_with(call, failure);
     co_await channel_->open(checked);
-    Task running = runner.run(std::move(plan), *ready_);
+    Task running = runner.run(std::move(plan), *ready_, channel_->running_operation());
     co_await std::move(running);
   }
 
@@ -221,7 +221,7 @@ class DeviceOperation final : public DeviceDispatch {
         call_.kind == Kind::send
             ? Move{Move::Kind::send, values(), /*to=*/0, bytes(), /*peer=*/1}
             : Move{Move::Kind::receive, /*from=*/0, values(), bytes(), /*peer=*/0});
-    subtask = runner.run(std::move(plan), *ready_);
+    subtask = runner.run(std::move(plan), *ready_, /*operation=*/nullptr);
     co_await std::move(subtask);
   }
 

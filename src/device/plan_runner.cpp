@@ -3,11 +3,23 @@
 #include <algorithm>
 #include <mutex>
 
+#include "device/unawaited.hpp"
 #include "support/log.hpp"
 #include "support/text.hpp"
 
 namespace distinit::detail::device {
 namespace {
+
+/// NCCL takes buffers for each channel to each peer, and runs one block of threads for each
+/// channel. So this bounds both its memory and the multiprocessors that it takes from the backward
+/// pass.
+constexpr int most_nccl_channels = 16;
+constexpr std::string_view transfer_action = "an NCCL transfer";
+
+/// How much less free memory the GPU has than `free_before`.
+std::size_t bytes_taken_since(const OwnGpu& gpu, std::size_t free_before) {
+  return free_before - std::min(free_before, gpu.driver().free_bytes());
+}
 
 /// An attachment of the job, which owns all runners. Destroying a communicator is collective, but
 /// dropping a group must not be. So an unused runner stays here for the next group of its ranks.
@@ -33,6 +45,8 @@ Task find_runner(const NcclGroup& group, std::vector<int> members,
                  std::shared_ptr<PlanRunner>& runner) {
   auto& runners = group.job->attachments.get<Runners>();
   runner = runners.find_idle(group);
+  const OwnGpu& gpu = OwnGpu::of(Context(*group.job));
+  const std::size_t free_before = gpu.driver().free_bytes();
   Communicator* communicator = nullptr;
   if (members.size() > 1) {
     const std::string own_key = std::to_string(runner ? runner->communicator()->key : 0);
@@ -41,13 +55,13 @@ Task find_runner(const NcclGroup& group, std::vector<int> members,
     co_await std::move(subtask);
     if (std::ranges::count(split(all, ' '), own_key) != std::ssize(members)) runner = nullptr;
     if (!runner) {
-      subtask = start_communicator(group, members, communicator);
+      subtask = start_communicator(group, members, most_nccl_channels, communicator);
       co_await std::move(subtask);
     }
   }
   if (runner) co_return;
   runner = runners.all.emplace_back(
-      std::make_shared<PlanRunner>(OwnGpu::of(Context(*group.job)), communicator));
+      std::make_shared<PlanRunner>(gpu, communicator, bytes_taken_since(gpu, free_before)));
 }
 
 Task open_and_find_route(Job& job, Channel& channel, const Call& call) {
@@ -60,21 +74,31 @@ Task wait_for_event(const Event& event, Stream stream) {
   co_return;
 }
 
+Task open_and_run(Channel& channel, const Call& call, Plan plan, std::shared_ptr<Event> ready) {
+  co_await channel.open(call);
+  Task running =
+      route_of(channel).runner->run(std::move(plan), *ready, channel.running_operation());
+  co_await std::move(running);
+}
+
 }  // namespace
 
-PlanRunner::PlanRunner(const OwnGpu& gpu, const Communicator* communicator)
+PlanRunner::PlanRunner(const OwnGpu& gpu, const Communicator* communicator, std::size_t nccl_bytes)
     : gpu_(&gpu),
       communicator_(communicator),
       moving_(make_watched_stream(gpu)),
       merging_(make_watched_stream(gpu)),
       moved_(gpu),
-      merged_{Event(gpu), Event(gpu), Event(gpu), Event(gpu)} {}
+      nccl_bytes_(nccl_bytes) {
+  while (merged_.size() < rounds_in_flight) merged_.emplace_back(gpu);
+}
 
 Plan PlanRunner::prepare(const std::function<Plan(Scratch&)>& make_plan) {
   Scratch scratch;
   Plan plan = make_plan(scratch);
   if (scratch.bytes() == 0) return plan;
   if (scratch.bytes() > scratch_.bytes()) {
+    gpu_->release_after(merged(1));
     scratch_ = {};
     scratch_ = Memory(*gpu_, scratch.bytes());
   }
@@ -82,52 +106,79 @@ Plan PlanRunner::prepare(const std::function<Plan(Scratch&)>& make_plan) {
   return make_plan(scratch);
 }
 
-Task PlanRunner::run(Plan plan, Gate gate) {
-  constexpr std::string_view action = "an NCCL transfer";
-  const auto merged = [this](std::size_t round) -> Event& {
-    return merged_[round % rounds_in_flight];
-  };
-  const auto is_over = [&](std::size_t round) {
-    return (communicator_ == nullptr || communicator_->is_ready(action)) && merged(round).is_done();
-  };
-
+Task PlanRunner::run(Plan plan, Gate gate, Operation* operation) {
+  const std::size_t nccl_bytes_before = connections_.empty() ? 0 : nccl_bytes_;
   std::size_t ready_segments = 0;
   for (std::size_t round = 0; round < plan.size(); ++round) {
-    const auto& [moves, merges, segments] = plan[round];
-    while (ready_segments < segments) {
+    while (ready_segments < plan[round].segments) {
       Task waiting = gate(ready_segments++, moving_);
       co_await std::move(waiting);
     }
-    if (round >= rounds_in_flight)
-      co_await until([&] { return is_over(round - rounds_in_flight); });
-    // These moves send the results of the merges two rounds ago, and overwrite their inputs.
-    if (round >= 2) merged(round - 2).precede(moving_);
-
-    bool needs_nccl = false;
-    for (const Move& move : moves) {
-      needs_nccl |= move.kind != Move::Kind::copy;
-      if (move.kind == Move::Kind::copy)
-        gpu_->driver().copy(move.to, move.from, move.bytes, moving_);
-    }
-    if (needs_nccl) {
-      communicator_->issue([&] { nccl().move(communicator_->handle, plan[round].moves, moving_); });
-      co_await communicator_->queued(action);
-    }
+    co_await until([this] { return is_over(merged(rounds_in_flight)); });
+    // These moves send the results of the merges two rounds ago, and overwrite their inputs. The
+    // first round may use any memory of the previous plan.
+    merged(round == 0 ? 1 : 2).precede(moving_);
+    co_await queue_moves(plan[round].moves);
     moved_.record(moving_);
 
     moved_.precede(merging_);
-    launch(gpu_->driver(), merges, merging_);
-    merged(round).record(merging_);
+    launch(gpu_->driver(), plan[round].merges, merging_);
+    ++queued_rounds_;
+    merged(1).record(merging_);
   }
-  if (!plan.empty()) co_await until([&] { return is_over(plan.size() - 1); });
+  if (!connections_.empty() && nccl_bytes_ != nccl_bytes_before) {
+    log(LogLevel::info,
+        fmt::format("NCCL's communicator of {} takes about {} MiB of this rank's GPU, outside any "
+                    "framework's allocator",
+                    counted(communicator_->members.size(), "rank"), nccl_bytes_ >> 20U));
+  }
+
+  if (plan.empty()) co_return;
+  const auto may_end = [operation] {
+    return operation != nullptr && operation->may_end_when_queued;
+  };
+  bool has_finished = false;
+  co_await until([&] { return may_end() || (has_finished = is_over(merged(1))); });
+  if (has_finished) co_return;
+  Job& job = gpu_->dist().job();
+  operation->left_on_gpu = job.attachments.get<UnawaitedOperations>(job).add(
+      communicator_, merging_, operation->call.get().describe());
 }
 
-Task PlanRunner::run(Plan plan, const Event& ready) {
+Task PlanRunner::run(Plan plan, const Event& ready, Operation* operation) {
   // Even with nothing to do, the buffer must be ready for any stream afterwards.
   if (plan.empty()) plan.emplace_back();
-  return run(std::move(plan), [&ready](std::size_t /*segment*/, Stream stream) {
+  const auto gate = [&ready](std::size_t /*segment*/, Stream stream) {
     return wait_for_event(ready, stream);
-  });
+  };
+  return run(std::move(plan), gate, operation);
+}
+
+Event& PlanRunner::merged(std::size_t age) {
+  return merged_[(queued_rounds_ + rounds_in_flight - age) % rounds_in_flight];
+}
+
+bool PlanRunner::is_over(const Event& round) const {
+  return (communicator_ == nullptr || communicator_->is_ready(transfer_action)) && round.is_done();
+}
+
+Task PlanRunner::queue_moves(const std::vector<Move>& moves) {
+  const std::size_t known_connections = connections_.size();
+  bool needs_nccl = false;
+  for (const Move& move : moves) {
+    if (move.kind == Move::Kind::copy) {
+      gpu_->driver().copy(move.to, move.from, move.bytes, moving_);
+    } else {
+      needs_nccl = true;
+      connections_.emplace(move.kind, move.peer);
+    }
+  }
+  if (!needs_nccl) co_return;
+  const bool may_allocate = connections_.size() > known_connections;
+  const std::size_t free_before = may_allocate ? gpu_->driver().free_bytes() : 0;
+  communicator_->issue([&] { nccl().move(communicator_->handle, moves, moving_); });
+  co_await communicator_->queued(transfer_action);
+  if (may_allocate) nccl_bytes_ += bytes_taken_since(*gpu_, free_before);
 }
 
 Task find_route(NcclGroup group, Route& route) {
@@ -157,6 +208,16 @@ bool connect_gpus(const Group& group, const Call& call, const OwnGpu* gpu) {
     return open_and_find_route(group.job(), channel, kept);
   });
   return route_of(channel_of(group)).runner != nullptr;
+}
+
+void run_on_stream(const Group& group, const Call& call, Plan plan, Stream stream) {
+  const OwnGpu& gpu = OwnGpu::of(Context(group.job()));
+  const DeviceGuard current(gpu.dist());
+  const auto ready = std::make_shared<Event>(gpu);
+  ready->record(stream);
+  Channel::start(group, call, Mode::async, [&](Channel& channel, const Call& kept) {
+    return guarded(group.job(), &gpu, open_and_run(channel, kept, std::move(plan), ready));
+  }).wait(static_cast<CUstream_st*>(stream));
 }
 
 SumTopology topology_of(Job& job, const Channel& channel, int leaves) {

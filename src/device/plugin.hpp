@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "device/kernels.hpp"
+#include "device/state_kernels.hpp"
 #include "support/fail.hpp"
 
 // The interface through which libdistinit uses CUDA and NCCL. The plug-in libdistinit_cuda
@@ -51,6 +52,8 @@ class Driver {
   };
   [[nodiscard]] virtual Place place_of(Address address) = 0;
 
+  /// The device's memory that no process has taken.
+  [[nodiscard]] virtual std::size_t free_bytes() = 0;
   /// In the order of `stream`, from a pool of distinit's own.
   [[nodiscard]] virtual Address allocate(std::size_t bytes, Stream stream) = 0;
   virtual void release(Address memory, Stream stream) = 0;
@@ -73,6 +76,8 @@ class Driver {
 
   virtual void launch(const ReduceTable& table, unsigned blocks, Stream stream) = 0;
   virtual void launch(const HashTable& table, unsigned blocks, Stream stream) = 0;
+  virtual void launch(const CopyTable& table, unsigned blocks, Stream stream) = 0;
+  virtual void launch(const UpdateTable& table, unsigned blocks, Stream stream) = 0;
 };
 
 /// One copy or NCCL transfer. A send has no `to`, and a receive no `from`.
@@ -103,8 +108,9 @@ class Nccl {
   [[nodiscard]] virtual bool keeps_calls_by_thread() = 0;
 
   [[nodiscard]] virtual NcclId make_id() = 0;
-  /// Sets `comm` even if it throws, for `abort`.
-  virtual void start(NcclHandle& comm, const NcclId& id, int rank, int size) = 0;
+  /// Sets `comm` even if it throws, for `abort`. NCCL uses at most `most_channels`, unless that is
+  /// 0, the environment says otherwise, or NCCL is older than 2.17.
+  virtual void start(NcclHandle& comm, const NcclId& id, int rank, int size, int most_channels) = 0;
   /// Whether the last call has been queued. Throws an asynchronous error as that of `action`.
   [[nodiscard]] virtual bool is_ready(NcclHandle comm, std::string_view action) = 0;
   /// Takes the result of a call that the program has made.

@@ -32,7 +32,8 @@ void ShardedSum::exchange(const Values& values, std::span<const std::size_t> cou
                         .stream = stream,
                         .counts = counts,
                         .result = {received}};
-  on_device(group(), call, label(), Mode::blocking).wait();
+  const Mode mode = allocate_ ? Mode::async : Mode::blocking;
+  on_device(group(), call, label(), mode).wait(static_cast<CUstream_st*>(stream));
 }
 
 void ShardedSum::merge(const Merge& merge, const Addition& addition, Stream stream) {
@@ -42,6 +43,7 @@ void ShardedSum::merge(const Merge& merge, const Addition& addition, Stream stre
 }
 
 void ShardedSum::wait_for_merges(Stream stream) {
+  if (allocate_) return;
   const DeviceGuard current(gpu_->dist());
   gpu_->driver().synchronize(stream);
 }

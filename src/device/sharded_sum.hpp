@@ -12,10 +12,12 @@ namespace distinit::detail::device {
 /// passes host memory, and adds on the CPU.
 class ShardedSum final : public AnyShardedSum {
  public:
-  /// Allocates device memory from a framework, for work on the stream of the current round.
+  /// Allocates device memory from a framework, which frees it in the order of the rounds' stream.
   using Allocate = std::function<std::shared_ptr<void>(std::size_t bytes)>;
 
-  /// Without `allocate`, the memory comes from CUDA's pool.
+  /// With `allocate`, all rounds must use one stream, and the host does not wait for the GPU.
+  /// Without it, the memory comes from CUDA's pool, and `add_round` returns when the round has
+  /// finished.
   ShardedSum(const Group& group, DType dtype, int leaves, std::size_t elements, Label label,
              Allocate allocate = {})
       : AnyShardedSum(group, dtype, leaves, elements, label), allocate_(std::move(allocate)) {}

@@ -27,7 +27,7 @@ Task start_shared(Job& job, const Call& call, Scope scope, Communicator*& starte
   if (scope == Scope::host)
     std::erase_if(inventory.members,
                   [&](int rank) { return host_of[rank] != host_of[group.rank]; });
-  Task starting = start_communicator(group, inventory.members, started);
+  Task starting = start_communicator(group, inventory.members, /*most_channels=*/0, started);
   co_await std::move(starting);
 }
 

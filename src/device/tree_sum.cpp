@@ -130,9 +130,12 @@ Task TreeSum::run(Channel& channel, const Call& call, Request request) {
   }
   const Call checked = failing_with(call, request.failure);
   co_await channel.open(checked);
-  Task summing =
-      runner != nullptr ? runner->run(std::move(plan), order_->last()) : sum_through_host(request);
+  Task summing = runner != nullptr
+                     ? runner->run(std::move(plan), order_->last(), channel.running_operation())
+                     : sum_through_host(request);
   co_await std::move(summing);
+  // The plan may still be running, and the next leaf would overwrite its input.
+  if (runner != nullptr) order_->queue(runner->last_stream(), [] {});
 }
 
 SumLayout::Range TreeSum::bucket() const {

@@ -40,9 +40,11 @@ Task sum_released_buckets(Channel& channel, const Call& call, device::Plan plan,
                           std::shared_ptr<EarlySum::Released> released) {
   co_await channel.open(call);
   Task running = device::route_of(channel).runner->run(
-      std::move(plan), [&](std::size_t bucket, Stream stream) {
+      std::move(plan),
+      [&](std::size_t bucket, Stream stream) {
         return wait_for_bucket(channel, call, *events, *released, bucket, stream);
-      });
+      },
+      channel.running_operation());
   co_await std::move(running);
 }
 
@@ -66,32 +68,37 @@ class DeviceExecutor final : public GradientExecutor {
             .widens = false};
   }
   [[nodiscard]] bool overlaps() const override { return info_.overlap && sum_group_.size() > 1; }
+  [[nodiscard]] const Group* gpu_group() const override { return &sum_group_; }
+  [[nodiscard]] std::size_t stack_bytes() const override { return stack_.bytes(); }
 
   void prepare(bool has_new_layout, const Allocate& allocate) override {
     totals_ = nullptr;
     if (has_new_layout || !stack_memory_) {
+      const DeviceGuard current(gpu_.dist());
       stack_memory_ = hash_sums_ = nullptr;
-      hash_sums_ = allocate(std::max<std::size_t>(hash_bytes(), 1));
-      stack_memory_ = allocate(std::max<std::size_t>(stack_.bytes(), 1));
+      if (overlaps()) {
+        hash_sums_ = allocate(std::max<std::size_t>(hash_bytes(), 1), /*for_totals=*/false);
+        hash_differences_ = device::new_pinned_memory(gpu_, hash_bytes());
+      }
+      stack_memory_ = allocate(std::max<std::size_t>(stack_.bytes(), 1), /*for_totals=*/false);
     }
-    totals_ = allocate(std::max<std::size_t>(layout_.total_bytes(), 1));
+    totals_ = allocate(std::max<std::size_t>(layout_.total_bytes(), 1), /*for_totals=*/true);
     stack_.place(address_of(stack_memory_.get()), address_of(totals_.get()));
     pending_merges_.clear();
     pending_hashes_.clear();
   }
 
-  bool begin_step(Stream stream) override {
+  void begin_step(bool are_layouts_equal, Stream stream) override {
     const DeviceGuard current(gpu_.dist());
     // Even without hashes, this orders the sum after the work of the memory's previous owner.
     events_->order.queue(stream, [&] {
       if (overlaps() && hash_bytes() > 0)
         gpu_.driver().zero(address_of(hash_sums_.get()), hash_bytes(), stream);
     });
-    if (!plan_step()) return false;
-    if (std::exchange(is_connected_, true)) return true;
-    connect();
-    // Connecting may have moved the scratch memory, to which the plan refers.
-    return plan_step();
+    if (!are_layouts_equal || reserved_layout_ == layout_.hash()) return;
+    if (!reserved_layout_) connect(stream);
+    reserve_scratch();
+    reserved_layout_ = layout_.hash();
   }
 
   void require_accessible(std::span<const void* const> gradients) const override {
@@ -121,11 +128,13 @@ class DeviceExecutor final : public GradientExecutor {
     pending_merges_.clear();
   }
 
-  void sum(std::span<const SumLayout::Range> ranges) override {
+  void sum(std::span<const SumLayout::Range> ranges, Stream stream) override {
     const std::string arguments = info_.describe();
-    device::run_blocking(
-        sum_group_, info_.call(arguments), &gpu_,
-        [&](Channel& channel, const Call& call) { return open_and_sum(channel, call, ranges); });
+    Work work = Channel::start(
+        sum_group_, info_.call(arguments), Mode::async, [&](Channel& channel, const Call& call) {
+          return device::guarded(sum_group_.job(), &gpu_, open_and_sum(channel, call, ranges));
+        });
+    wait_on(stream, work);
   }
 
   std::vector<std::shared_ptr<void>> lend_totals() override {
@@ -141,14 +150,16 @@ class DeviceExecutor final : public GradientExecutor {
     const DeviceGuard current(gpu_.dist());
     while (events_->bucket_is_ready.size() < layout_.buckets().size())
       events_->bucket_is_ready.emplace_back(gpu_);
+    make_plan(layout_.buckets());
     const auto make_task = [this](Channel& channel, const Call& kept, const auto& released) {
-      return device::guarded(
-          sum_group_.job(), &gpu_,
-          sum_released_buckets(channel, kept, std::move(plan_), events_, released));
+      return device::guarded(sum_group_.job(), &gpu_,
+                             sum_released_buckets(channel, kept, plan_, events_, released));
     };
     return std::make_unique<EarlySum>(sum_group_, call, make_task,
                                       std::vector{stack_memory_, totals_});
   }
+
+  void end_early_sum(EarlySum& sum, Stream stream) override { wait_on(stream, sum.work()); }
 
   /// Only whole buckets are released.
   void release(EarlySum& sum, std::size_t ready, Stream stream) override {
@@ -176,18 +187,31 @@ class DeviceExecutor final : public GradientExecutor {
     std::vector<device::Hashed> jobs;
     for (const std::size_t index : sent) jobs.push_back(hash_job_of(index, gradients[index]));
     const DeviceGuard current(gpu_.dist());
-    events_->order.queue(stream, [&] { launch(gpu_.driver(), jobs, /*subtracts=*/true, stream); });
+    events_->order.queue(stream, [&] {
+      launch(gpu_.driver(), jobs, /*subtracts=*/true, stream);
+      gpu_.driver().copy(address_of(hash_differences_.get()), address_of(hash_sums_.get()),
+                         hash_bytes(), stream);
+    });
   }
 
   std::span<const std::uint64_t> hash_differences() override {
     const DeviceGuard current(gpu_.dist());
-    hash_differences_.resize(layout_.size());
-    channel_of(info_.group).wait_until([this] { return events_->order.last().is_done(); });
-    gpu_.copy_now(address_of(hash_differences_.data()), address_of(hash_sums_.get()), hash_bytes());
-    return hash_differences_;
+    // Usually the step driver has just waited for the stream.
+    if (!events_->order.last().is_done()) events_->order.last().wait();
+    return {reinterpret_cast<const std::uint64_t*>(hash_differences_.get()), layout_.size()};
   }
 
  private:
+  /// All that a plan depends on, and that may change between steps.
+  struct PlanKey {
+    std::vector<SumLayout::Range> ranges;
+    const void* stack = nullptr;
+    const void* totals = nullptr;
+    Address scratch = 0;
+
+    friend bool operator==(const PlanKey&, const PlanKey&) = default;
+  };
+
   [[nodiscard]] std::size_t hash_bytes() const { return layout_.size() * sizeof(std::uint64_t); }
 
   [[nodiscard]] device::Hashed hash_job_of(std::size_t index, const void* values) const {
@@ -197,49 +221,57 @@ class DeviceExecutor final : public GradientExecutor {
             .sum = address_of(hash_sums_.get()) + index * sizeof(std::uint64_t)};
   }
 
-  /// Collective. Plans the sum of all buckets, and returns whether the ranks' layouts are equal.
-  /// This takes the scratch memory before the backward pass fills the framework's cache.
-  bool plan_step() {
-    bool are_equal = false;
+  /// Makes `stream` wait for a sum, and with it all of this executor's later work.
+  void wait_on(Stream stream, Work& sum) {
+    sum.wait(static_cast<CUstream_st*>(stream));
+    const DeviceGuard current(gpu_.dist());
+    events_->order.queue(stream, [] {});
+  }
+
+  /// Collective. Takes the scratch memory before the backward pass fills the framework's cache.
+  void reserve_scratch() {
     device::run_blocking(info_.group, info_.call("the start of a step on GPUs"), &gpu_,
                          [&](Channel& channel, const Call& call) {
-                           return plan_and_compare(channel, call, are_equal);
+                           return plan_and_open(channel, call, layout_.buckets());
                          });
-    return are_equal;
   }
 
-  Task plan_and_compare(Channel& channel, const Call& call, bool& are_equal) {
-    const device::Failure failure = try_to_plan(layout_.buckets());
-    const Call checked = device::failing_with(call, failure);
-    co_await info_.compare_layouts(channel, checked, are_equal);
-  }
-
-  /// Sets `plan_`. It fails if there is no room for the scratch memory.
-  [[nodiscard]] device::Failure try_to_plan(std::span<const SumLayout::Range> ranges) {
+  /// Sets `plan_`, unless it is still right. It throws if there is no room for the scratch memory.
+  void make_plan(std::span<const SumLayout::Range> ranges) {
+    PlanKey key{{ranges.begin(), ranges.end()},
+                stack_memory_.get(),
+                totals_.get(),
+                runner_.scratch_address()};
+    if (key == plan_key_) return;
     std::vector<Segment> segments;
     for (const SumLayout::Range& range : ranges) segments.push_back(stack_.segment_of(range));
     const device::SumTopology topology =
         device::topology_of(sum_group_.job(), channel_of(sum_group_), info_.leaves);
-    return device::failure_of([&] {
-      plan_ = runner_.prepare(
-          [&](device::Scratch& scratch) { return plan_allreduce(topology, segments, scratch); });
-    });
+    plan_ = runner_.prepare(
+        [&](device::Scratch& scratch) { return plan_allreduce(topology, segments, scratch); });
+    key.scratch = runner_.scratch_address();
+    plan_key_ = std::move(key);
   }
 
   /// NCCL allocates memory for a peer at their first transfer. To make that happen before the first
   /// backward pass, this sums a few elements of whatever the buffers hold.
-  void connect() {
+  void connect(Stream stream) {
     std::vector<SumLayout::Range> ranges = layout_.buckets();
     for (SumLayout::Range& range : ranges)
       range.elements = std::min(range.elements, std::size_t{64} * sum_group_.size());
-    sum(ranges);
+    sum(ranges, stream);
+  }
+
+  /// If a rank cannot make its plan, all ranks throw.
+  Task plan_and_open(Channel& channel, const Call& call, std::span<const SumLayout::Range> ranges) {
+    const device::Failure failure = device::failure_of([&] { make_plan(ranges); });
+    const Call checked = device::failing_with(call, failure);
+    co_await channel.open(checked);
   }
 
   Task open_and_sum(Channel& channel, const Call& call, std::span<const SumLayout::Range> ranges) {
-    const device::Failure failure = try_to_plan(ranges);
-    const Call checked = device::failing_with(call, failure);
-    co_await channel.open(checked);
-    Task running = runner_.run(std::move(plan_), events_->order.last());
+    co_await plan_and_open(channel, call, ranges);
+    Task running = runner_.run(plan_, events_->order.last(), channel.running_operation());
     co_await std::move(running);
   }
 
@@ -248,15 +280,18 @@ class DeviceExecutor final : public GradientExecutor {
   Group sum_group_;
   const device::OwnGpu& gpu_;
   device::PlanRunner& runner_;
-  bool is_connected_ = false;
+  /// The hash of the layout for which the runner has scratch memory. It is the same on all ranks.
+  std::optional<std::uint64_t> reserved_layout_;
   device::Plan plan_;
+  PlanKey plan_key_;
 
   LeafStack stack_;
   std::shared_ptr<void> stack_memory_;
   std::shared_ptr<void> totals_;
   /// One 64-bit number for each gradient, to which the hash kernel adds.
   std::shared_ptr<void> hash_sums_;
-  std::vector<std::uint64_t> hash_differences_;
+  /// A copy of `hash_sums_` in pinned host memory.
+  std::shared_ptr<std::byte> hash_differences_;
   std::shared_ptr<InputEvents> events_;
 
   /// The work that the next `flush` launches on `stream_`.

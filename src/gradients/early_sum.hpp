@@ -65,8 +65,8 @@ class EarlySum {
   /// Lets the task run to its end, even if the rest of the input was never written.
   void release_all() noexcept;
 
-  /// Call this only after `release_all`.
-  void wait() { work_.wait(); }
+  /// Wait for it only after `release_all`.
+  [[nodiscard]] Work& work() { return work_; }
 
  private:
   void wake();

@@ -2,10 +2,8 @@
 
 #include <fmt/format.h>
 
-#include <array>
 #include <distinit/sum.hpp>
 
-#include "support/mix.hpp"
 #include "support/text.hpp"
 
 namespace distinit::detail {
@@ -28,15 +26,6 @@ Call GradientSumInfo::call(std::string_view arguments) const {
 std::string GradientSumInfo::describe() const {
   return fmt::format("{} leaves of {} (layout #{:016x})", leaves,
                      counted(layout.size(), "gradient"), layout.hash());
-}
-
-Task GradientSumInfo::compare_layouts(Channel& channel, const Call& start, bool& are_equal) const {
-  // If two ranks' hashes differ in a bit, the bitwise or changes either the hash or its complement.
-  const std::uint64_t hash = mixed(layout.hash() + leaves);
-  const std::array mine{hash, ~hash};
-  std::array all = mine;
-  co_await channel.open(start, std::as_writable_bytes(std::span(all)), combine_or);
-  are_equal = all == mine;
 }
 
 }  // namespace distinit::detail

@@ -20,8 +20,6 @@ struct GradientSumInfo {
   [[nodiscard]] Call call(std::string_view arguments) const;
   /// The arguments of the call that sums the gradients. They differ if the ranks' layouts do.
   [[nodiscard]] std::string describe() const;
-  /// Opens the collective `start`, and finds out whether all ranks have the same layout.
-  Task compare_layouts(Channel& channel, const Call& start, bool& are_equal) const;
 
   Group group;
   int leaves;
@@ -39,8 +37,9 @@ struct GradientSumInfo {
 /// one call at a time. An `index` is a gradient's number in the layout, and null values mean zeros.
 class GradientExecutor {
  public:
-  /// Allocates device memory from the framework, for work on its current stream.
-  using Allocate = std::function<std::shared_ptr<void>(std::size_t bytes)>;
+  /// Allocates device memory from the framework, for work on its current stream. It throws
+  /// `std::bad_alloc` if there is no room.
+  using Allocate = std::function<std::shared_ptr<void>(std::size_t bytes, bool for_totals)>;
 
   virtual ~GradientExecutor() = default;
 
@@ -48,10 +47,15 @@ class GradientExecutor {
   /// Whether the program has asked for overlap, and this executor has any waiting to hide.
   [[nodiscard]] virtual bool overlaps() const = 0;
 
-  /// Allocates the step's memory.
+  /// The group whose route carries the data. It is null for host memory.
+  [[nodiscard]] virtual const Group* gpu_group() const { return nullptr; }
+
+  /// The memory of the partial sums, besides the totals.
+  [[nodiscard]] virtual std::size_t stack_bytes() const = 0;
+  /// Allocates the step's memory, unless it has that from the previous step.
   virtual void prepare(bool has_new_layout, const Allocate& allocate) = 0;
-  /// May be collective. Returns false, on all ranks, if it finds that their layouts differ.
-  [[nodiscard]] virtual bool begin_step(void* stream) = 0;
+  /// Collective if the layout is new and `are_layouts_equal` on all ranks.
+  virtual void begin_step(bool are_layouts_equal, void* stream) = 0;
 
   /// Throws if this executor cannot read these gradients.
   virtual void require_accessible(std::span<const void* const> /*gradients*/) const {}
@@ -59,8 +63,9 @@ class GradientExecutor {
   virtual void add(int leaf, std::size_t index, const void* values, void* stream) = 0;
   virtual void flush() {}
 
-  /// Collective. Sums these ranges of the ranks' partial sums into the totals, and waits.
-  virtual void sum(std::span<const SumLayout::Range> ranges) = 0;
+  /// Collective. Sums these ranges of the ranks' partial sums into the totals. On a GPU, only
+  /// `stream` waits for the result.
+  virtual void sum(std::span<const SumLayout::Range> ranges, void* stream) = 0;
   /// Returns each gradient's total, by index. A total is not overwritten while anyone holds it.
   [[nodiscard]] virtual std::vector<std::shared_ptr<void>> lend_totals() = 0;
 
@@ -68,6 +73,8 @@ class GradientExecutor {
 
   /// Collective. Starts to sum all buckets into the totals, and does not wait.
   [[nodiscard]] virtual std::unique_ptr<EarlySum> start_early_sum(const Call& call) = 0;
+  /// Waits for `sum`, all of whose input has been released. On a GPU, only `stream` waits.
+  virtual void end_early_sum(EarlySum& sum, void* stream) = 0;
   /// Lets `sum` read the first `ready` gradients of the layout's order, which have been added.
   virtual void release(EarlySum& sum, std::size_t ready, void* stream) = 0;
   /// Adds a gradient of the rank's last leaf, remembers its hash, and then calls `release`.

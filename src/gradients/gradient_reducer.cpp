@@ -1,9 +1,12 @@
 #include "gradients/gradient_reducer.hpp"
 
+#include <algorithm>
 #include <array>
+#include <new>
 
 #include "device/plan_runner.hpp"
 #include "reduce/reduction.hpp"
+#include "support/mix.hpp"
 
 namespace distinit::detail {
 
@@ -46,23 +49,50 @@ bool GradientReducer::all_can_use_gpus(std::string fallback_reason) {
 void GradientReducer::prepare(std::span<const GradientForm> forms,
                               const GradientExecutor::Allocate& allocate) {
   abandon();
-  if (early_sum_) std::exchange(early_sum_, nullptr)->wait();
+  if (early_sum_) std::exchange(early_sum_, nullptr)->work().wait();
   const bool is_new =
       layout_owner_ != executor_ || !std::ranges::equal(forms, info_.layout.forms());
   if (is_new) {
     info_.layout = SumLayout(forms, executor_->packing());
     info_.layout.use_reverse_order();
     arrivals_ = ArrivalTracker(forms.size());
+    sorted_positions_.clear();
     layout_owner_ = executor_;
   }
-  executor_->prepare(is_new, allocate);
+  try {
+    executor_->prepare(is_new, allocate);
+  } catch (const std::bad_alloc&) {
+    refuse_memory();
+  }
 }
 
-void GradientReducer::begin(void* stream) {
-  if (!executor_->begin_step(stream)) {
-    // The ranks' layouts differ, perhaps only in the learned order. If the gradients themselves
-    // differ, the step's sum will report it.
+void GradientReducer::refuse_memory() const {
+  const std::size_t stack_bytes = executor_->stack_bytes();
+  const std::string need =
+      fmt::format("there is no room in {} memory for the sum of the gradients, which takes {} MiB",
+                  gpu_group() != nullptr ? "the GPU's" : "host",
+                  (stack_bytes + info_.layout.total_bytes()) >> 20U);
+  if (stack_bytes == 0) fail(ErrorKind::system, "{}; free some memory, or shard the model", need);
+  fail(
+      ErrorKind::system,
+      "{}. Of that, {} MiB are partial sums of this rank's {} leaves. Pass max_ranks={}, with "
+      "which "
+      "each rank accumulates its micro-batches in place. That changes the bits, so choose the most "
+      "ranks that the run will ever have",
+      need, stack_bytes >> 20U, info_.own_leaves.size(), info_.group.size());
+}
+
+std::uint64_t GradientReducer::layout_hash() const {
+  return mixed(info_.layout.hash() + info_.leaves);
+}
+
+void GradientReducer::begin(bool are_layouts_equal, void* stream) {
+  executor_->begin_step(are_layouts_equal, stream);
+  if (!are_layouts_equal) {
+    // The layouts may differ only in the learned order. If the gradients themselves differ, the
+    // step's sum will report it.
     info_.layout.use_reverse_order();
+    sorted_positions_.clear();
   } else if (executor_->overlaps()) {
     arrivals_.begin_step();
     sent_.clear();
@@ -71,13 +101,10 @@ void GradientReducer::begin(void* stream) {
     early_sum_ = executor_->start_early_sum(info_.call(arguments));
     if (info_.own_leaves.size() == 0) early_sum_->release_all();
   }
-  next_leaf_ = info_.own_leaves.first;
 }
 
 bool GradientReducer::begin_leaf(int leaf) {
   const std::scoped_lock lock(mutex_);
-  require_leaf(leaf, /*has_begun=*/false);
-  is_in_leaf_ = true;
   takes_offers_ = early_sum_ && leaf == info_.own_leaves.last - 1;
   return takes_offers_;
 }
@@ -93,7 +120,6 @@ void GradientReducer::offer(std::size_t index, const void* values, void* stream)
 
 void GradientReducer::end_leaf(int leaf, std::span<const void* const> gradients, void* stream) {
   const std::scoped_lock lock(mutex_);
-  require_leaf(leaf, /*has_begun=*/true);
   const bool is_overlapped = std::exchange(takes_offers_, false);
   executor_->require_accessible(gradients);
   if (is_overlapped) {
@@ -103,13 +129,10 @@ void GradientReducer::end_leaf(int leaf, std::span<const void* const> gradients,
       executor_->add(leaf, index, gradients[index], stream);
     executor_->flush();
   }
-  is_in_leaf_ = false;
-  next_leaf_ = leaf + 1;
 }
 
 void GradientReducer::end_overlapped_leaf(std::span<const void* const> gradients, void* stream) {
   last_gradients_.assign(gradients.begin(), gradients.end());
-  last_stream_ = stream;
   for (const std::size_t index : info_.layout.order().subspan(ready_)) {
     if (!arrivals_.was_sent(index))
       executor_->add(info_.own_leaves.last - 1, index, gradients[index], stream);
@@ -121,33 +144,42 @@ void GradientReducer::end_overlapped_leaf(std::span<const void* const> gradients
   executor_->hash_again(sent_, gradients, stream);
 }
 
-std::vector<std::shared_ptr<void>> GradientReducer::finish() {
-  require_leaf(info_.own_leaves.last, /*has_begun=*/false);
-  if (early_sum_) return finish_early_sum();
-  executor_->sum(info_.layout.buckets());
-  return executor_->lend_totals();
-}
-
-std::vector<std::shared_ptr<void>> GradientReducer::finish_early_sum() {
-  const bool has_leaves = info_.own_leaves.size() > 0;
-  if (has_leaves) {
+bool GradientReducer::end_leaves() {
+  if (!early_sum_) return false;
+  if (info_.own_leaves.size() > 0) {
     for (std::size_t index = 0; const std::uint64_t difference : executor_->hash_differences())
       arrivals_.learn(index++, /*has_changed=*/difference != 0);
   }
-  std::vector<std::uint32_t> positions = arrivals_.positions();
+  const std::vector<std::uint32_t> positions = arrivals_.positions();
+  return positions != sorted_positions_ ||
+         std::ranges::count(positions, ArrivalTracker::changed) > 0;
+}
+
+std::vector<std::shared_ptr<void>> GradientReducer::finish(bool has_any_surprise, void* stream) {
+  if (!early_sum_) {
+    executor_->sum(info_.layout.buckets(), stream);
+    return executor_->lend_totals();
+  }
+  executor_->end_early_sum(*std::exchange(early_sum_, nullptr), stream);
+  return has_any_surprise ? finish_after_surprise(stream) : executor_->lend_totals();
+}
+
+/// Sums the gradients that have changed a second time, and sorts the layout for the next step.
+std::vector<std::shared_ptr<void>> GradientReducer::finish_after_surprise(void* stream) {
+  sorted_positions_ = arrivals_.positions();
+  std::vector<std::uint32_t> positions = sorted_positions_;
   distinit::allreduce(info_.group, positions, Op::max, info_.label.get());
-  std::exchange(early_sum_, nullptr)->wait();
 
   std::vector<bool> has_changed(positions.size());
   for (std::size_t index = 0; index < positions.size(); ++index) {
     has_changed[index] = positions[index] == ArrivalTracker::changed;
     // Every rank adds it again, since the first total has overwritten the last partial sum.
-    if (has_changed[index] && has_leaves)
-      executor_->add(info_.own_leaves.last - 1, index, last_gradients_[index], last_stream_);
+    if (has_changed[index] && info_.own_leaves.size() > 0)
+      executor_->add(info_.own_leaves.last - 1, index, last_gradients_[index], stream);
   }
   executor_->flush();
   if (const auto ranges = info_.layout.ranges_of(has_changed); !ranges.empty())
-    executor_->sum(ranges);
+    executor_->sum(ranges, stream);
 
   std::vector<std::shared_ptr<void>> totals = executor_->lend_totals();
   info_.layout.sort_by(positions);
@@ -156,14 +188,8 @@ std::vector<std::shared_ptr<void>> GradientReducer::finish_early_sum() {
 
 void GradientReducer::abandon() noexcept {
   const std::scoped_lock lock(mutex_);
-  takes_offers_ = is_in_leaf_ = false;
-  next_leaf_.reset();
+  takes_offers_ = false;
   if (early_sum_) early_sum_->release_all();
-}
-
-void GradientReducer::require_leaf(int leaf, bool has_begun) const {
-  if (leaf == next_leaf_ && has_begun == is_in_leaf_) return;
-  fail_input("another step of this GradientSum has begun; run one loop over its leaves at a time");
 }
 
 }  // namespace distinit::detail

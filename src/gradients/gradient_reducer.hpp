@@ -26,16 +26,24 @@ class GradientReducer {
   /// Does not communicate.
   GradientReducer(const Group& group, int leaves, bool overlap, Label label);
 
-  /// Collective. Returns true if all ranks sum this step on their GPUs, and false if all use host
+  /// Collective. Returns true if all ranks sum on their GPUs from now on, and false if all use host
   /// memory. `fallback_reason` says why this rank cannot use its GPU, or is empty. If a GPU goes
   /// unused, the first rank that has a reason logs it as a warning.
   [[nodiscard]] bool choose_gpus(std::string fallback_reason);
+  /// Whether `choose_gpus` may yet give another answer. It is the same on all ranks.
+  [[nodiscard]] bool may_use_gpus() const { return may_use_gpus_; }
+  /// The group whose NCCL communicator carries the sum, or null if that runs in host memory.
+  [[nodiscard]] const Group* gpu_group() const { return executor_->gpu_group(); }
 
   /// Allocates the step's memory, after waiting for any sum that an abandoned step left running.
-  /// It throws on this rank alone. On GPUs, the last call of `allocate` is for the totals.
+  /// It throws on this rank alone.
   void prepare(std::span<const GradientForm> forms, const GradientExecutor::Allocate& allocate);
-  /// Collective with overlap, and on GPUs.
-  void begin(void* stream);
+  /// Whether data travels before `finish`. The caller must then compare the ranks' `layout_hash`,
+  /// as it must on GPUs.
+  [[nodiscard]] bool overlaps() const { return executor_->overlaps(); }
+  [[nodiscard]] std::uint64_t layout_hash() const;
+  /// Collective. Only a step with a new layout on GPUs waits for the other ranks.
+  void begin(bool are_layouts_equal, void* stream);
 
   /// Returns whether this leaf's gradients should be offered as they arrive.
   [[nodiscard]] bool begin_leaf(int leaf);
@@ -45,18 +53,22 @@ class GradientReducer {
   /// A null gradient means zeros. The last leaf's must stay valid until `finish` has returned.
   void end_leaf(int leaf, std::span<const void* const> gradients, void* stream);
 
-  /// Collective. Returns the totals, which are not overwritten while anyone holds them.
-  [[nodiscard]] std::vector<std::shared_ptr<void>> finish();
+  /// Call this after the last leaf. Returns whether this rank's gradients have arrived in another
+  /// order than in the previous step, or have changed after they were sent.
+  [[nodiscard]] bool end_leaves();
+  /// Collective. `has_any_surprise` says whether `end_leaves` has returned true on any rank.
+  /// Returns the totals, which are not overwritten while anyone holds them. On a GPU, they are
+  /// ready in the order of `stream`.
+  [[nodiscard]] std::vector<std::shared_ptr<void>> finish(bool has_any_surprise, void* stream);
 
   /// Never blocks. All ranks must abandon the step, since some of its data may have been sent.
   void abandon() noexcept;
 
  private:
   [[nodiscard]] bool all_can_use_gpus(std::string fallback_reason);
-  /// Throws unless the step has reached `leaf`, and has or has not begun it.
-  void require_leaf(int leaf, bool has_begun) const;
   void end_overlapped_leaf(std::span<const void* const> gradients, void* stream);
-  [[nodiscard]] std::vector<std::shared_ptr<void>> finish_early_sum();
+  [[nodiscard]] std::vector<std::shared_ptr<void>> finish_after_surprise(void* stream);
+  [[noreturn]] void refuse_memory() const;
 
   GradientSumInfo info_;
   std::unique_ptr<GradientExecutor> on_host_;
@@ -69,21 +81,19 @@ class GradientReducer {
 
   /// Protects the state of a leaf from autograd's threads.
   std::mutex mutex_;
-  /// Unset once the step has been abandoned.
-  std::optional<int> next_leaf_;
-  bool is_in_leaf_ = false;
   bool takes_offers_ = false;
 
   // The remaining members serve overlap.
   std::unique_ptr<EarlySum> early_sum_;
   ArrivalTracker arrivals_;
+  /// This rank's `arrivals_.positions()` when the layout was last sorted; empty if it was not.
+  std::vector<std::uint32_t> sorted_positions_;
   /// The indices of the gradients that were sent early in this step.
   std::vector<std::size_t> sent_;
   /// How many gradients at the start of the layout's order have been added.
   std::size_t ready_ = 0;
-  /// The last leaf's gradients and stream, for adding a changed gradient again.
+  /// The last leaf's gradients, for adding a changed gradient again.
   std::vector<const void*> last_gradients_;
-  void* last_stream_ = nullptr;
 };
 
 }  // namespace distinit::detail

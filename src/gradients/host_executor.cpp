@@ -67,6 +67,8 @@ class HostExecutor final : public GradientExecutor {
   }
   [[nodiscard]] bool overlaps() const override { return overlaps_; }
 
+  [[nodiscard]] std::size_t stack_bytes() const override { return stack_.bytes(); }
+
   void prepare(bool /*has_new_layout*/, const Allocate& /*allocate*/) override {
     // Reusing the last step's totals saves page faults, but the program may still hold them.
     program_keeps_totals_ |= totals_memory_.use_count() > 1;
@@ -77,16 +79,8 @@ class HostExecutor final : public GradientExecutor {
     hash_differences_.assign(sent_hashes_.size(), 0);
   }
 
-  bool begin_step(void* /*stream*/) override {
+  void begin_step(bool /*are_layouts_equal*/, void* /*stream*/) override {
     float_mode_ = FloatMode();
-    bool are_equal = true;
-    if (!overlaps_) return are_equal;
-    Channel::start(info_.group, info_.call("the start of a step with overlap"), Mode::blocking,
-                   [&](Channel& channel, const Call& call) {
-                     return info_.compare_layouts(channel, call, are_equal);
-                   })
-        .wait();
-    return are_equal;
   }
 
   void add(int leaf, std::size_t index, const void* values, void* /*stream*/) override {
@@ -94,7 +88,7 @@ class HostExecutor final : public GradientExecutor {
     add_on_host(stack_, Reduction(layout_.forms()[index].dtype, Op::sum), leaf, index, values);
   }
 
-  void sum(std::span<const SumLayout::Range> ranges) override {
+  void sum(std::span<const SumLayout::Range> ranges, void* /*stream*/) override {
     const ScopedFloatMode mode(float_mode_);
     const std::string arguments = info_.describe();
     Channel::start(
@@ -135,6 +129,8 @@ class HostExecutor final : public GradientExecutor {
           return sum_released_bytes(channel, kept, std::move(input), released);
         });
   }
+
+  void end_early_sum(EarlySum& sum, void* /*stream*/) override { sum.work().wait(); }
 
   void release(EarlySum& sum, std::size_t ready, void* /*stream*/) override {
     sum.release(ready < layout_.size() ? layout_[layout_.order()[ready]].total_offset

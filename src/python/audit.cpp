@@ -1,6 +1,7 @@
 // The Python bindings of `Audit` and `fingerprint`. Each takes its tensors as a dictionary by name.
 
 #include <distinit/audit.hpp>
+#include <distinit/detail/gpu_audit.hpp>
 #include <distinit/fingerprint.hpp>
 
 #include "audit/hasher.hpp"
@@ -12,11 +13,12 @@ namespace {
 /// Views of a dictionary's arrays. The dictionary must outlive this object.
 class NamedArrays {
  public:
-  explicit NamedArrays(const nb::dict& tensors) {
+  explicit NamedArrays(const nb::dict& tensors, Memory memory = Memory::host) {
     for (const auto [name, tensor] : tensors) {
       const auto text = nb::cast<std::string_view>(name);
       const Role role(text.empty() ? "a tensor to hash" : "the tensor", text);
-      views_.push_back(arrays_.emplace_back(tensor, role, Access::read).view(std::string(text)));
+      views_.push_back(
+          arrays_.emplace_back(tensor, role, Access::read, memory).view(std::string(text)));
     }
   }
 
@@ -31,6 +33,16 @@ void replicated(Audit& audit, std::int64_t step, const std::string& name, const 
   const NamedArrays arrays(tensors);
   const GilReleased released;
   audit.replicated(step, name, arrays.views());
+}
+
+bool audit_on_gpus(const Group& group, std::int64_t step, const std::string& name,
+                   const nb::dict& on_gpu, const nb::dict& on_host, std::uintptr_t stream) {
+  const NamedArrays gpu_arrays(on_gpu, Memory::cuda);
+  const NamedArrays host_arrays(on_host);
+  std::vector views(gpu_arrays.views().begin(), gpu_arrays.views().end());
+  views.insert(views.end(), host_arrays.views().begin(), host_arrays.views().end());
+  const GilReleased released;
+  return detail::audit_on_gpus(group, step, name, views, handle_of(stream));
 }
 
 void record(Audit& audit, std::int64_t step, const std::string& name, int leaf,
@@ -58,6 +70,7 @@ void bind_audit(nb::module_& module) {
       .def(nb::init<const Group&>())
       .def("replicated", replicated)
       .def("record", record);
+  module.def("audit_on_gpus", audit_on_gpus);
   module.def("fingerprint", fingerprint_of);
 }
 

@@ -55,6 +55,7 @@ void bind_collectives(nb::module_& module);
 void bind_random(nb::module_& module);
 void bind_sums(nb::module_& module);
 void bind_step(nb::module_& module);
+void bind_dictionaries(nb::module_& module);
 void bind_audit(nb::module_& module);
 void bind_stacks(nb::module_& module);
 

@@ -76,6 +76,7 @@ class ArrayCall {
 
   PendingWork start(DeviceCall call, const std::string& name, detail::Result result = {}) {
     call.stream = handle_of(stream_);
+    work_.set_stream(stream_);
     work_.start([&] {
       return stream_ ? detail::on_device(group_, call, name, mode_)
                      : detail::start_operation(group_, call, result, name, mode_);

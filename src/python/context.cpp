@@ -214,6 +214,7 @@ void bind_context(nb::module_& module) {
       "should_stop",
       [](const Group& group, const std::string& name) { return should_stop(group, name); },
       WithoutGil());
+  module.def("has_caught_stop_signal", detail::has_caught_stop_signal);
   nb::class_<detail::StopSignals>(module, "StopSignals").def(nb::init<const std::string&, pid_t>());
   module.def("end_job_at_exit", detail::end_job_at_exit, WithoutGil());
   module.def("finalize", dist_finalize, WithoutGil());

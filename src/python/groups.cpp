@@ -2,6 +2,7 @@
 
 #include <distinit/group.hpp>
 
+#include "collective/channel.hpp"
 #include "collective/job.hpp"
 #include "collective/micro_batch.hpp"
 #include "collective/subgroup.hpp"
@@ -57,6 +58,8 @@ void bind_groups(nb::module_& module) {
         return detail::subgroup(parent, ranks, name);
       },
       WithoutGil());
+  module.def("collective_count",
+             [](const Group& group) { return detail::channel_of(group).sequence(); });
   module.def("job_ranks_of",
              [](const Group& group) { return detail::job_ranks_of(detail::channel_of(group)); });
   module.def("allows_concurrent_calls", detail::allows_concurrent_calls);

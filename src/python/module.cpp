@@ -108,6 +108,7 @@ NB_MODULE(_core, module) {
   bind_random(module);
   bind_sums(module);
   bind_step(module);
+  bind_dictionaries(module);
   bind_audit(module);
   bind_stacks(module);
 }

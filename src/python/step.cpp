@@ -6,6 +6,7 @@
 #include "collective/micro_batch.hpp"
 #include "collective/same_value.hpp"
 #include "python/array.hpp"
+#include "step/dealing.hpp"
 #include "step/manifest.hpp"
 
 namespace distinit::python {
@@ -55,12 +56,13 @@ class PythonModel final : public detail::StepModel {
  public:
   explicit PythonModel(nb::handle model) : model_(model) {}
 
-  detail::TensorTable read_table() override {
-    table_ = table_of(call<TableRows>("read_table"));
-    return table_;
+  std::optional<detail::TensorTable> read_table() override {
+    std::optional<detail::TensorTable> table = table_from("read_table");
+    if (table) table_ = *table;
+    return table;
   }
 
-  detail::TensorTable peek_table() override { return table_of(call<TableRows>("peek_table")); }
+  std::optional<detail::TensorTable> peek_table() override { return table_from("peek_table"); }
 
   void release_memories() override { call<void>("release_memories"); }
 
@@ -77,7 +79,8 @@ class PythonModel final : public detail::StepModel {
 
   std::shared_ptr<void> allocate(std::size_t bytes, bool for_sum) override {
     const nb::gil_scoped_acquire gil;
-    return memory_of_array(call<nb::object>("allocate", bytes, for_sum));
+    const auto memory = call<nb::object>("allocate", bytes, for_sum);
+    return memory.is_none() ? nullptr : memory_of_array(memory);
   }
 
   std::vector<detail::TensorAddress> borrow_values(TensorIndices tensors) override {
@@ -92,10 +95,12 @@ class PythonModel final : public detail::StepModel {
 
   void return_values(bool were_written) override { call<void>("return_values", were_written); }
 
-  detail::UndoneAssignments undo_assignments(TensorIndices written, bool keeps_values) override {
+  detail::UndoneAssignments undo_assignments(const FindTensors& find_written,
+                                             bool keeps_values) override {
     const nb::gil_scoped_acquire gil;
     const auto [description, tensors] = call<std::pair<nb::bytes, std::vector<std::size_t>>>(
-        "undo_assignments", list_of(written), keeps_values);
+        "undo_assignments",
+        nb::cpp_function([&find_written] { return find_written(); }, WithoutGil()), keeps_values);
     return {string_of(description), tensors};
   }
 
@@ -119,13 +124,14 @@ class PythonModel final : public detail::StepModel {
                                                 std::uintptr_t stream) {
       hook(position, std::bit_cast<const void*>(values), handle_of(stream));
     };
-    call<void>("hook_gradients", list_of(parameters), nb::cpp_function(offer, WithoutGil()));
+    call_gradients<void>("hook_gradients", list_of(parameters),
+                         nb::cpp_function(offer, WithoutGil()));
   }
 
   std::vector<std::optional<const void*>> take_gradients(TensorIndices parameters) override {
     std::vector<std::optional<const void*>> gradients(parameters.size());
-    const auto addresses =
-        call<std::vector<std::optional<std::uintptr_t>>>("take_gradients", list_of(parameters));
+    const auto addresses = call_gradients<std::vector<std::optional<std::uintptr_t>>>(
+        "take_gradients", list_of(parameters));
     for (std::size_t position = 0; position < gradients.size(); ++position) {
       if (const std::optional<std::uintptr_t> address = addresses.at(position))
         gradients[position] = std::bit_cast<const void*>(*address);
@@ -146,18 +152,38 @@ class PythonModel final : public detail::StepModel {
                                             dlpack_float(info.dtype.value_or(DType::float32)),
                                             /*as_tensor=*/true));
     }
-    call<void>("set_gradients", list_of(parameters), tensors);
+    call_gradients<void>("set_gradients", list_of(parameters), tensors);
+  }
+
+  void keep_gradients(TensorIndices parameters, bool unused_get_zeros) override {
+    call_gradients<void>("keep_gradients", list_of(parameters), unused_get_zeros);
   }
 
   void drop_gradients(TensorIndices parameters) override {
-    call<void>("drop_gradients", list_of(parameters));
+    call_gradients<void>("drop_gradients", list_of(parameters));
   }
 
  private:
+  std::optional<detail::TensorTable> table_from(const char* method) {
+    auto rows = call<std::optional<TableRows>>(method);
+    return rows ? std::optional(table_of(std::move(*rows))) : std::nullopt;
+  }
+
   template <class Result>
   Result call(const char* method, const auto&... arguments) {
     const nb::gil_scoped_acquire gil;
-    const nb::object result = model_().attr(method)(arguments...);
+    return call_on<Result>(model_(), method, arguments...);
+  }
+
+  template <class Result>
+  Result call_gradients(const char* method, const auto&... arguments) {
+    const nb::gil_scoped_acquire gil;
+    return call_on<Result>(model_().attr("gradients"), method, arguments...);
+  }
+
+  template <class Result>
+  static Result call_on(const nb::object& object, const char* method, const auto&... arguments) {
+    const nb::object result = object.attr(method)(arguments...);
     if constexpr (!std::is_void_v<Result>) return nb::cast<Result>(result);
   }
 
@@ -169,11 +195,13 @@ class PythonModel final : public detail::StepModel {
 
 /// A driver, with the model that it refers to.
 struct DriverWithModel {
-  DriverWithModel(const Group& group, nb::handle python_model, int micro_batches, bool overlap,
-                  bool unused_get_zeros, bool is_sharded, const std::string& name)
+  DriverWithModel(const Group& group, nb::handle python_model, int micro_batches,
+                  std::optional<int> max_ranks, bool overlap, bool unused_get_zeros,
+                  bool is_sharded, const std::string& name)
       : model(python_model),
         driver(detail::make_step_driver(
-            group, model, {micro_batches, overlap, unused_get_zeros, is_sharded}, name)) {}
+            group, model, {micro_batches, max_ranks, overlap, unused_get_zeros, is_sharded},
+            name)) {}
 
   PythonModel model;
   std::unique_ptr<detail::StepDriver> driver;
@@ -184,23 +212,36 @@ void call_driver(DriverWithModel& self, Arguments... arguments) {
   std::invoke(Member, *self.driver, arguments...);
 }
 
-void begin_step(DriverWithModel& self, std::int64_t step,
-                const std::optional<std::pair<std::string, std::int64_t>>& draws, bool is_full) {
-  detail::StepRequest request{.step = step, .is_full = is_full};
-  if (draws) request.draws = {draws->first, draws->second};
-  self.driver->begin_step(request);
-}
-
-nb::list finish_step(DriverWithModel& self, const nb::bytes& results) {
-  const std::string own_results = string_of(results);
+/// Runs a collective of the driver without the GIL, and returns the ranks' messages as bytes.
+nb::list messages_from(const auto& collective) {
   std::vector<std::string> all;
   {
     const GilReleased released;
-    all = self.driver->finish(own_results);
+    all = collective();
   }
   nb::list list;
   for (const std::string& bytes : all) list.append(nb::bytes(bytes.data(), bytes.size()));
   return list;
+}
+
+nb::list begin_step(DriverWithModel& self, std::int64_t step,
+                    const std::optional<std::pair<std::string, std::int64_t>>& draws, bool is_full,
+                    const std::optional<nb::bytes>& announcement) {
+  detail::StepRequest request{.step = step, .is_full = is_full};
+  if (draws) request.draws = {draws->first, draws->second};
+  if (announcement) request.announcement = string_of(*announcement);
+  return messages_from([&] { return self.driver->begin_step(request); });
+}
+
+nb::list finish_step(DriverWithModel& self, const nb::bytes& results) {
+  const std::string own_results = string_of(results);
+  return messages_from([&] { return self.driver->finish(own_results); });
+}
+
+std::pair<int, int> own_micro_batches(const Group& group, int micro_batches,
+                                      std::optional<int> max_ranks) {
+  const detail::LeafSpan own = detail::Dealing(group, micro_batches, max_ranks).own_micro_batches();
+  return {own.first, own.last};
 }
 
 /// A `MicroBatchScope` that ends at `close`, since Python may destroy an object much later.
@@ -233,17 +274,24 @@ void bind_micro_batch_scope(nb::module_& module) {
 
 void bind_step(nb::module_& module) {
   using detail::StepDriver;
+  using nb::literals::operator""_a;
   nb::class_<DriverWithModel>(module, "StepDriver")
-      .def(nb::init<const Group&, nb::handle, int, bool, bool, bool, const std::string&>())
+      .def(nb::init<const Group&, nb::handle, int, std::optional<int>, bool, bool, bool,
+                    const std::string&>(),
+           "group"_a, "model"_a, "micro_batches"_a, "max_ranks"_a.none(), "overlap"_a,
+           "unused_get_zeros"_a, "is_sharded"_a, "name"_a)
       .def("connect", call_driver<&StepDriver::connect>, WithoutGil())
-      .def("begin_step", begin_step, nb::arg("step"), nb::arg("draws").none(), nb::arg("is_full"),
-           WithoutGil())
+      .def("begin_step", begin_step, "step"_a, "draws"_a.none(), "is_full"_a,
+           "announcement"_a.none())
       .def("begin_micro_batch", call_driver<&StepDriver::begin_micro_batch, int>, WithoutGil())
       .def("end_micro_batch", call_driver<&StepDriver::end_micro_batch, int>, WithoutGil())
       .def("skip_micro_batch", call_driver<&StepDriver::skip_micro_batch, int>, WithoutGil())
+      .def("end_micro_batches", call_driver<&StepDriver::end_micro_batches>, WithoutGil())
       .def("finish", finish_step)
       .def("abandon", call_driver<&StepDriver::abandon>, WithoutGil());
   bind_micro_batch_scope(module);
+  module.def("own_micro_batches", own_micro_batches, "group"_a, "micro_batches"_a,
+             "max_ranks"_a.none());
   module.def("manifest_of_job", detail::manifest_of_job);
   module.def("require_same_settings", detail::require_same_settings, WithoutGil());
   module.def("note_seeding", detail::note_seeding, WithoutGil());

@@ -40,6 +40,9 @@ struct PendingWork::State {
   nb::dlpack::dtype dtype;
   std::vector<std::size_t> row_shape;
   std::size_t row_bytes = 1;
+  Stream stream;
+  /// The streams that have yet to wait for the operation, in place of the host.
+  std::vector<Stream> waiting_streams;
   Work work;
 };
 
@@ -100,12 +103,30 @@ detail::Result PendingWork::expect_rows(nb::dlpack::dtype dtype, std::vector<std
 
 detail::Destination PendingWork::device_result() { return {.fresh = &state_->on_device.emplace()}; }
 
+void PendingWork::set_stream(Stream stream) { state_->stream = stream; }
+
+void PendingWork::order_on_stream(Stream other_stream) {
+  const detail::Operation* const operation = work().operation();
+  if (operation == nullptr || !state_->stream) return;
+  // The framework may reuse the arrays' memory in the order of the stream that has made them.
+  state_->waiting_streams.push_back(state_->stream);
+  if (other_stream && other_stream != state_->stream)
+    state_->waiting_streams.push_back(other_stream);
+  operation->channel->progress().allow_end_when_queued(*operation);
+}
+
+void PendingWork::make_streams_wait() {
+  for (const Stream stream : std::exchange(state_->waiting_streams, {}))
+    work().wait(static_cast<CUstream_st*>(handle_of(stream)));
+}
+
 bool PendingWork::test() {
   bool is_done = false;
   {
     const GilReleased released;
     is_done = work().test();
   }
+  if (is_done) make_streams_wait();
   free_finished();
   return is_done;
 }
@@ -116,6 +137,7 @@ void PendingWork::wait() {
     const GilReleased released;
     work().wait();
   }
+  make_streams_wait();
   free_finished();
 }
 
@@ -129,6 +151,8 @@ void PendingWork::when_done(void (*callback)()) {
 nb::object PendingWork::result(bool as_tensor) {
   State& state = *state_;
   if (state.on_device) {
+    const detail::Operation* const operation = work().operation();
+    if (operation != nullptr && operation->left_on_gpu) operation->left_on_gpu->wait();
     const detail::Result host = state.result->result();
     state.on_device->move_to_host(host.resize(host.owner, state.on_device->bytes()));
     state.on_device.reset();
@@ -181,6 +205,7 @@ void bind_work(nb::module_& module) {
       .value("blocking", detail::Mode::blocking)
       .value("asynchronous", detail::Mode::async);
   nb::class_<PendingWork>(module, "Work")
+      .def("order_on_stream", &PendingWork::order_on_stream, nb::arg("other_stream").none())
       .def("test", &PendingWork::test)
       .def("wait", &PendingWork::wait)
       .def("result", &PendingWork::result, nb::arg("as_tensor"))

@@ -48,6 +48,12 @@ class PendingWork {
     free_finished();
   }
 
+  /// Notes the CUDA stream after whose earlier work an operation on GPUs runs.
+  void set_stream(Stream stream);
+  /// From now on, `test` and `wait` do not wait for the GPU. Instead they make the operation's
+  /// stream wait, and `other_stream` too, as `Work::wait` does for one stream.
+  void order_on_stream(Stream other_stream);
+
   [[nodiscard]] bool test();
   void wait();
   /// Makes `callback` the operation's completion callback; see `Progress::when_done`.
@@ -63,6 +69,7 @@ class PendingWork {
 
  private:
   [[nodiscard]] Work& work();
+  void make_streams_wait();
   static void free_finished();
 
   std::unique_ptr<State> state_;

@@ -45,6 +45,8 @@ class SumLayout {
     /// The index of the range's first element in its bucket.
     std::size_t first = 0;
     std::size_t elements = 0;
+
+    friend bool operator==(const Range&, const Range&) = default;
   };
 
   /// The tensors start in the order of `forms`.

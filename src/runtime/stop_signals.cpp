@@ -87,6 +87,8 @@ StopSignals::~StopSignals() {
   for (const int signal : taken_) sigaction(signal, &earlier_actions.at(signal), nullptr);
 }
 
+bool has_caught_stop_signal() noexcept { return caught_signal != 0; }
+
 }  // namespace detail
 
 bool should_stop(const Group& group, Label label) {

@@ -24,4 +24,7 @@ class StopSignals {
   std::vector<int> taken_;
 };
 
+/// Whether such a signal has reached this process. Does not communicate.
+[[nodiscard]] bool has_caught_stop_signal() noexcept;
+
 }  // namespace distinit::detail

@@ -12,6 +12,7 @@
 #include <unordered_map>
 
 #include "collective/job.hpp"
+#include "device/plan_runner.hpp"
 #include "support/mix.hpp"
 #include "support/text.hpp"
 
@@ -36,11 +37,9 @@ std::vector<TensorSummary> summaries_of(const StepTable& table,
   std::vector<TensorSummary> summaries;
   summaries.reserve(table.size());
   for (const TableEntry& entry : table.entries()) {
-    std::uint64_t form = hash_of(entry.type);
-    for (const std::int64_t extent : entry.shape) form = mixed(form + extent + 1);
     const unsigned role = (entry.is_summed ? 1U : 0U) | (entry.is_trainable ? 2U : 0U) |
                           (entry.is_running_statistic ? 4U : 0U);
-    summaries.push_back({entry.key, form, value_hashes[summaries.size()], role});
+    summaries.push_back({entry.key, entry.form_hash, value_hashes[summaries.size()], role});
   }
   return summaries;
 }
@@ -126,7 +125,8 @@ void refuse_different_hardware(const Group& group, const std::string& own_hardwa
       FoundBy::all_ranks, ErrorKind::mismatch);
 }
 
-void copy_from_rank_zero(const Group& group, const StepTable& table, TensorValues& values,
+void copy_from_rank_zero(const Group& group, const Group* gpu_group, const StepTable& table,
+                         TensorValues& values, TensorHashes& hashes,
                          std::span<const std::uint64_t> keys) {
   if (group.size() == 1 || keys.empty()) return;
   std::unordered_map<std::uint64_t, std::size_t> index_of;
@@ -138,11 +138,14 @@ void copy_from_rank_zero(const Group& group, const StepTable& table, TensorValue
       tensors.push_back(found->second);
   }
 
+  values.hash(tensors, hashes);
   // One maximum gives both the largest hash and, through the complement, the smallest. They are
   // equal only if all ranks have the same hash.
   std::vector<std::uint64_t> extremes;
-  for (const std::uint64_t hash : values.hashes_of(tensors))
+  for (std::size_t position = 0; position < tensors.size(); ++position) {
+    const std::uint64_t hash = values.hash_at(hashes, position);
     extremes.insert(extremes.end(), {hash, ~hash});
+  }
   allreduce(group, extremes, Op::max, "tensors that micro-batches wrote");
   std::vector<std::size_t> differing;
   constexpr std::size_t most_names = 3;
@@ -154,11 +157,24 @@ void copy_from_rank_zero(const Group& group, const StepTable& table, TensorValue
   }
   if (differing.empty()) return;
 
-  std::vector<std::byte> bytes = group.rank() == 0
-                                     ? values.read_packed(differing)
-                                     : std::vector<std::byte>(values.packed_size(differing));
-  broadcast(group, bytes, /*root=*/0, label);
-  if (group.rank() != 0) values.write_packed(differing, bytes);
+  const PackedTensors packed(table, differing);
+  ValueBuffer buffer;
+  values.reserve(buffer, packed.bytes, Residence::gpu);
+  const std::vector<ValuePlace> places = packed.places_from(buffer.at(0));
+  if (gpu_group == nullptr) std::fill_n(buffer.at(0).data, buffer.bytes, std::byte{0});
+  if (group.rank() == 0) values.read(differing, places);
+  if (gpu_group == nullptr) {
+    broadcast(group, std::span(buffer.at(0).data, buffer.bytes), /*root=*/0, label);
+  } else if (buffer.bytes > 0) {
+    const device::Move move{device::Move::Kind::broadcast, buffer.address(), buffer.address(),
+                            buffer.bytes};
+    values.on_gpu([&](device::Driver& /*driver*/, device::Stream stream) {
+      device::run_on_stream(*gpu_group,
+                            {.kind = "broadcast", .label = label, .elements = buffer.bytes},
+                            {device::Round{{move}, {}}}, stream);
+    });
+  }
+  if (group.rank() != 0) values.write(differing, places);
 }
 
 }  // namespace distinit::detail

@@ -28,8 +28,9 @@ void compare_replicas(const Group& group, const StepTable& table,
 void refuse_different_hardware(const Group& group, const std::string& own_hardware);
 
 /// Collective. Gives the tensors with these keys rank 0's values. Only the tensors that differ are
-/// sent.
-void copy_from_rank_zero(const Group& group, const StepTable& table, TensorValues& values,
+/// sent. They travel in `gpu_group`, unless that is null. `hashes` only lends its memory.
+void copy_from_rank_zero(const Group& group, const Group* gpu_group, const StepTable& table,
+                         TensorValues& values, TensorHashes& hashes,
                          std::span<const std::uint64_t> keys);
 
 }  // namespace distinit::detail

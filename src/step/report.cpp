@@ -1,36 +1,40 @@
-// Serializes the report that each rank sends after its micro-batches of a step, and allgathers it.
+// Serializes the two messages that each rank sends in a step, and allgathers them.
 
 #include "step/report.hpp"
 
 #include <algorithm>
 #include <ranges>
 #include <span>
+#include <tuple>
 
 #include "collective/allgather.hpp"
 
 namespace distinit::detail {
 namespace {
 
-/// Calls `visit` with each field, in the order in which they travel.
-void for_each_field(auto& report, const auto& visit) {
-  visit(report.replica_hash);
-  visit(report.hardware_hash);
-  visit(report.has_run_micro_batch);
-  visit(report.unused);
-  visit(report.written);
-  visit(report.assignments);
-  visit(report.running_statistics);
-  visit(report.results);
+/// These return a message's fields, in the order in which they travel.
+auto fields_of(StepOpening& opening) {
+  return std::tie(opening.can_use_gpu, opening.layout_hash, opening.announcement);
+}
+
+auto fields_of(StepReport& report) {
+  return std::tie(report.replica_hash, report.hardware_hash, report.has_run_micro_batch,
+                  report.has_overlap_surprise, report.unused, report.written, report.assignments,
+                  report.layer_calls, report.running_statistics, report.results);
+}
+
+void for_each_field(auto& message, const auto& visit) {
+  std::apply([&](auto&... fields) { (visit(fields), ...); }, fields_of(message));
 }
 
 /// A list travels as its length, followed by its elements.
-std::vector<std::byte> encode_report(const StepReport& report) {
+std::vector<std::byte> encode_message(auto& message) {
   std::vector<std::byte> bytes;
   const auto append = [&](const auto* values, std::size_t count) {
     const std::span part = std::as_bytes(std::span(values, count));
     bytes.insert(bytes.end(), part.begin(), part.end());
   };
-  for_each_field(report, [&]<class Field>(const Field& field) {
+  for_each_field(message, [&]<class Field>(const Field& field) {
     if constexpr (std::ranges::range<Field>) {
       const std::size_t count = field.size();
       append(&count, 1);
@@ -42,15 +46,16 @@ std::vector<std::byte> encode_report(const StepReport& report) {
   return bytes;
 }
 
-/// Takes one report off the front of `bytes`.
-StepReport take_report(std::span<const std::byte>& bytes) {
+/// Takes one message off the front of `bytes`.
+template <class Message>
+Message take_message(std::span<const std::byte>& bytes) {
   const auto take = [&](auto* values, std::size_t count) {
     const std::span part = std::as_writable_bytes(std::span(values, count));
     std::copy_n(bytes.begin(), part.size(), part.begin());
     bytes = bytes.subspan(part.size());
   };
-  StepReport report;
-  for_each_field(report, [&]<class Field>(Field& field) {
+  Message message;
+  for_each_field(message, [&]<class Field>(Field& field) {
     if constexpr (std::ranges::range<Field>) {
       std::size_t count = 0;
       take(&count, 1);
@@ -60,22 +65,30 @@ StepReport take_report(std::span<const std::byte>& bytes) {
       take(&field, 1);
     }
   });
-  return report;
+  return message;
+}
+
+template <class Message>
+std::vector<Message> exchange_messages(const Group& group, const Call& call, Message own) {
+  const std::vector<std::byte> encoded = encode_message(own);
+  std::vector<std::byte> gathered;
+  allgather_as(group, call, values_of(encoded), result_in(gathered), Mode::blocking).wait();
+
+  std::vector<Message> messages;
+  messages.reserve(group.size());
+  for (std::span<const std::byte> rest = gathered; !rest.empty();)
+    messages.push_back(take_message<Message>(rest));
+  return messages;
 }
 
 }  // namespace
 
-std::vector<StepReport> exchange_reports(const Group& group, const Call& call,
-                                         const StepReport& own) {
-  const std::vector<std::byte> encoded = encode_report(own);
-  std::vector<std::byte> gathered;
-  allgather_as(group, call, values_of(encoded), result_in(gathered), Mode::blocking).wait();
+std::vector<StepOpening> exchange_openings(const Group& group, const Call& call, StepOpening own) {
+  return exchange_messages(group, call, std::move(own));
+}
 
-  std::vector<StepReport> reports;
-  reports.reserve(group.size());
-  for (std::span<const std::byte> rest = gathered; !rest.empty();)
-    reports.push_back(take_report(rest));
-  return reports;
+std::vector<StepReport> exchange_reports(const Group& group, const Call& call, StepReport own) {
+  return exchange_messages(group, call, std::move(own));
 }
 
 }  // namespace distinit::detail

@@ -9,6 +9,15 @@
 
 namespace distinit::detail {
 
+/// Everything that one rank tells the others before its micro-batches of a step.
+struct StepOpening {
+  bool can_use_gpu = false;
+  /// That of the `GradientReducer`.
+  std::uint64_t layout_hash = 0;
+  /// The caller's own bytes.
+  std::string announcement{};
+};
+
 /// Everything that one rank tells the others after its micro-batches of a step. All of it travels
 /// in one exchange. In an ordinary step the lists are empty, so the size does not grow with the
 /// model.
@@ -18,6 +27,8 @@ struct StepReport {
   std::uint64_t hardware_hash = 0;
 
   bool has_run_micro_batch = false;
+  /// The result of `GradientReducer::end_leaves`.
+  bool has_overlap_surprise = false;
   /// The parameters that got no gradient, as positions among the summed ones. It is empty if the
   /// rank ran no micro-batch.
   std::vector<std::uint32_t> unused{};
@@ -25,14 +36,20 @@ struct StepReport {
   std::vector<std::uint64_t> written{};
   /// The framework's description of what micro-batch 0 has assigned, such as a new buffer.
   std::string assignments{};
-  /// The records of `RunningStatistics`.
+  /// For each of the rank's micro-batches, its index and then its calls of each normalization
+  /// layer.
+  std::vector<std::int64_t> layer_calls{};
+  /// The running statistics after each of those micro-batches, unless they stay on the GPU.
   std::string running_statistics{};
   /// The caller's own bytes, such as losses.
   std::string results{};
 };
 
-/// Collective. Returns the reports of all ranks, in rank order. `call` describes the collective.
+/// Collective. These return the messages of all ranks, in rank order. `call` describes the
+/// collective.
+[[nodiscard]] std::vector<StepOpening> exchange_openings(const Group& group, const Call& call,
+                                                         StepOpening own);
 [[nodiscard]] std::vector<StepReport> exchange_reports(const Group& group, const Call& call,
-                                                       const StepReport& own);
+                                                       StepReport own);
 
 }  // namespace distinit::detail

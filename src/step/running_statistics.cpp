@@ -7,10 +7,12 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <map>
 #include <numeric>
 #include <set>
 
 #include "audit/elements.hpp"
+#include "device/plan_runner.hpp"
 
 namespace distinit::detail {
 namespace {
@@ -54,108 +56,178 @@ std::vector<double> weights_of(const NormalizationLayer& layer, std::int64_t bat
   return weights;
 }
 
-/// Adds to each element of `values` the weighted differences between the records' elements and it.
-template <class T>
-void add_updates(std::span<std::byte> values, std::span<const std::byte* const> records,
-                 std::span<const double> weights) {
-  for (std::size_t index = 0; index < values.size() / sizeof(T); ++index) {
-    const auto at_start = static_cast<double>(element_at<T>(values.data(), index));
-    double total = at_start;
-    for (std::size_t record = 0; record < records.size(); ++record) {
-      const auto value = static_cast<double>(element_at<T>(records[record], index));
-      // An infinity that stays the same has not changed.
-      total += (value == at_start ? 0 : value - at_start) * weights[record];
-    }
-    T result;
-    if constexpr (Summable<T>) {
-      result = narrowed<T>(static_cast<Wide<T>>(total));
-    } else {
-      result = static_cast<T>(total);
-    }
-    std::memcpy(values.data() + index * sizeof(T), &result, sizeof(T));
-  }
-}
-
 }  // namespace
 
 void RunningStatistics::begin_step() {
-  tensors_.clear();
-  for (const NormalizationLayer& layer : table_.normalization_layers())
-    tensors_.insert(tensors_.end(), {layer.mean, layer.variance, layer.batch_count});
-  offsets_.assign(1, 0);
-  for (const std::size_t tensor : tensors_)
-    offsets_.push_back(offsets_.back() + table_[tensor].bytes);
-  at_start_ = values_.read_packed(tensors_);
-  records_.clear();
-}
-
-void RunningStatistics::end_micro_batch(int index, TensorIndices changed) {
-  if (tensors_.empty()) return;
-  const std::vector<std::byte> values = values_.read_packed(tensors_);
-  const std::vector<LayerActivity> activity = model_.take_layer_activity();
-  const std::vector<bool> has_changed_parameters = layers_among_changed_parameters(changed);
-  std::vector<std::int64_t> calls(activity.size());
-  for (std::size_t layer = 0; layer < calls.size(); ++layer) {
-    const std::int64_t counted =
-        batch_count(layer, values.data()) - batch_count(layer, at_start_.data());
-    const bool is_overwritten = has_changed_parameters[layer] || counted < 0 ||
-                                (counted > 0 && !activity[layer].is_training);
-    calls[layer] = is_overwritten ? overwritten : counted + activity[layer].uncounted_calls;
-  }
-  const std::int64_t micro_batch = index;
-  for (const std::span<const std::byte> part :
-       {std::as_bytes(std::span(values)), std::as_bytes(std::span(calls)),
-        std::as_bytes(std::span<const std::int64_t>(&micro_batch, 1))})
-    records_.append(reinterpret_cast<const char*>(part.data()), part.size());
-  if (values != at_start_) restore();
-}
-
-void RunningStatistics::restore() { values_.write_packed(tensors_, at_start_); }
-
-void RunningStatistics::apply(std::string_view records) {
-  if (records.empty()) return;
   const std::vector<NormalizationLayer>& layers = table_.normalization_layers();
-  const std::size_t index_offset = at_start_.size() + layers.size() * sizeof(std::int64_t);
-  std::vector<const std::byte*> in_order;
-  for (std::size_t start = 0; start < records.size(); start += index_offset + sizeof(std::int64_t))
-    in_order.push_back(reinterpret_cast<const std::byte*>(records.data()) + start);
-  std::ranges::sort(in_order, {}, [&](const std::byte* record) {
-    return element_at<std::int64_t>(record + index_offset, 0);
-  });
-  const auto places_at = [&](std::size_t offset) {
-    std::vector<const std::byte*> places = in_order;
-    for (const std::byte*& place : places) place += offset;
-    return places;
-  };
+  if (std::exchange(packed_generation_, table_.generation()) != table_.generation()) {
+    std::vector<std::size_t> all;
+    std::vector<std::size_t> counts;
+    for (const NormalizationLayer& layer : layers) {
+      all.insert(all.end(), {layer.mean, layer.variance, layer.batch_count});
+      counts.push_back(layer.batch_count);
+    }
+    statistics_ = PackedTensors(table_, all);
+    counts_ = PackedTensors(table_, counts);
+  }
+  turns_.clear();
+  if (layers.empty()) return;
 
-  std::vector<std::byte> result = at_start_;
-  const auto update = [&](std::size_t position, std::span<const double> weights) {
-    const StepTable::Entry& entry = table_[tensors_[position]];
-    with_element_type(entry.dtype.value_or(DType::uint8), [&]<class T>(T /*type*/) {
-      add_updates<T>(std::span(result).subspan(offsets_[position], entry.bytes),
-                     places_at(offsets_[position]), weights);
-    });
-  };
+  const std::size_t own = dealing_.own_micro_batches().size();
+  const std::size_t all = dealing_.micro_batches();
+  values_.reserve(at_start_, statistics_.bytes, Residence::gpu);
+  const bool is_new = values_.reserve(own_records_, own * statistics_.bytes, Residence::gpu);
+  // The padding between the tensors travels in the report too.
+  if (is_new && !values_.uses_gpu()) std::memset(own_records_.memory.get(), 0, own_records_.bytes);
+  if (dealing_.ranks() > 1) values_.reserve(all_records_, all * statistics_.bytes, Residence::gpu);
+  values_.reserve(recorded_counts_, (own + 1) * counts_.bytes, Residence::pinned);
+  if (values_.uses_gpu()) {
+    const std::size_t term_bytes = (layers.size() + 1) * all * sizeof(device::UpdateTerm);
+    values_.reserve(pinned_terms_, term_bytes, Residence::pinned);
+    values_.reserve(terms_on_gpu_, term_bytes, Residence::gpu);
+  }
+  values_.read(statistics_.tensors, statistics_.places_from(at_start_.at(0)));
+  values_.read(counts_.tensors, counts_.places_from(recorded_counts_.at(0)));
+}
+
+void RunningStatistics::end_micro_batch(int index) {
+  if (statistics_.tensors.empty()) return;
+  const std::size_t turn = turns_.size();
+  values_.read(statistics_.tensors,
+               statistics_.places_from(own_records_.at(turn * statistics_.bytes)));
+  values_.read(counts_.tensors,
+               counts_.places_from(recorded_counts_.at((turn + 1) * counts_.bytes)));
+  turns_.push_back({index, model_.take_layer_activity()});
+  restore();
+}
+
+void RunningStatistics::end_micro_batches(std::span<const std::vector<std::size_t>> changed,
+                                          StepReport& report) {
+  values_.wait();
+  for (std::size_t turn = 0; turn < turns_.size(); ++turn) {
+    const auto& [micro_batch, activity] = turns_[turn];
+    const std::vector<bool> has_changed_parameters = layers_among_changed_parameters(changed[turn]);
+    report.layer_calls.push_back(micro_batch);
+    for (std::size_t layer = 0; layer < activity.size(); ++layer) {
+      const std::int64_t counted = batch_count(layer, turn + 1) - batch_count(layer, /*turns=*/0);
+      const bool is_overwritten = has_changed_parameters[layer] || counted < 0 ||
+                                  (counted > 0 && !activity[layer].is_training);
+      report.layer_calls.push_back(is_overwritten ? overwritten
+                                                  : counted + activity[layer].uncounted_calls);
+    }
+  }
+  if (turns_.empty() || values_.uses_gpu()) return;
+  report.running_statistics.assign(static_cast<const char*>(own_records_.memory.get()),
+                                   turns_.size() * statistics_.bytes);
+}
+
+void RunningStatistics::restore() {
+  values_.write(statistics_.tensors, statistics_.places_from(at_start_.at(0)));
+}
+
+void RunningStatistics::apply(std::span<const StepReport> reports, const Group* gpu_group) {
+  const std::vector<Record> records = records_in(reports);
+  if (records.empty()) return;
+  const ValueBuffer& recorded = gather_values(reports, gpu_group);
+  const std::vector<NormalizationLayer>& layers = table_.normalization_layers();
+  std::vector<ValuePlace> results = statistics_.places_from(at_start_.at(0));
+  std::vector<PlannedUpdate> updates;
+  // The first terms serve all batch counts, which grow by every micro-batch's increase in full.
+  std::vector<device::UpdateTerm> terms;
+  terms.reserve((layers.size() + 1) * records.size());
+  for (const Record& record : records) terms.push_back({record.offset, 1.0});
+
+  std::vector<std::int64_t> calls(records.size());
   for (std::size_t layer = 0; layer < layers.size(); ++layer) {
-    std::vector<std::int64_t> calls;
-    for (const std::byte* const place : places_at(at_start_.size()))
-      calls.push_back(element_at<std::int64_t>(place, layer));
+    std::ranges::transform(records, calls.begin(),
+                           [layer](const Record& record) { return record.calls[layer]; });
     const std::size_t mean = tensors_per_layer * layer;
     // If the layer was overwritten or never ran, it takes micro-batch 0's values.
     if (std::ranges::min(calls) == overwritten || std::ranges::max(calls) == 0) {
-      std::copy_n(places_at(offsets_[mean]).front(),
-                  offsets_[mean + tensors_per_layer] - offsets_[mean],
-                  result.data() + offsets_[mean]);
+      for (std::size_t position = mean; position < mean + tensors_per_layer; ++position)
+        results[position] = recorded.at(records.front().offset + statistics_.offsets[position]);
       continue;
     }
+    updates.insert(updates.end(), {{mean, terms.size()}, {mean + 1, terms.size()}, {mean + 2, 0}});
     const std::vector<double> weights =
-        weights_of(layers[layer], batch_count(layer, at_start_.data()), calls);
-    update(mean, weights);
-    update(mean + 1, weights);
-    // The batch count grows by every micro-batch's increase in full.
-    update(mean + 2, std::vector(calls.size(), 1.0));
+        weights_of(layers[layer], batch_count(layer, /*turns=*/0), calls);
+    for (std::size_t number = 0; number < records.size(); ++number)
+      terms.push_back({records[number].offset, weights[number]});
   }
-  if (result != at_start_) values_.write_packed(tensors_, result);
+  run_updates(updates, terms, records.size(), recorded.address());
+  values_.write(statistics_.tensors, results);
+}
+
+/// Returns the records in the order of their micro-batches.
+std::vector<RunningStatistics::Record> RunningStatistics::records_in(
+    std::span<const StepReport> reports) const {
+  const std::size_t layers = table_.normalization_layers().size();
+  std::vector<Record> records;
+  for (const StepReport& report : reports) {
+    for (std::span rest = report.layer_calls; !rest.empty(); rest = rest.subspan(1 + layers))
+      records.push_back(
+          {rest.front(), records.size() * statistics_.bytes, rest.subspan(1, layers)});
+  }
+  std::ranges::sort(records, {}, &Record::micro_batch);
+  return records;
+}
+
+const ValueBuffer& RunningStatistics::gather_values(std::span<const StepReport> reports,
+                                                    const Group* gpu_group) {
+  if (reports.size() == 1) return own_records_;
+  std::vector<std::size_t> sizes;
+  sizes.reserve(reports.size());
+  for (const StepReport& report : reports) {
+    const std::size_t turns =
+        report.layer_calls.size() / (1 + table_.normalization_layers().size());
+    sizes.push_back(turns * statistics_.bytes);
+  }
+  if (gpu_group == nullptr) {
+    std::byte* next = all_records_.at(0).data;
+    for (const StepReport& report : reports)
+      next = std::ranges::copy(std::as_bytes(std::span(report.running_statistics)), next).out;
+    return all_records_;
+  }
+  values_.on_gpu([&](device::Driver& /*driver*/, device::Stream stream) {
+    device::run_on_stream(*gpu_group, {.kind = "the exchange of running statistics"},
+                          device::plan_allgather(gpu_group->rank(), own_records_.address(), sizes,
+                                                 all_records_.address()),
+                          stream);
+  });
+  return all_records_;
+}
+
+void RunningStatistics::run_updates(std::span<const PlannedUpdate> planned,
+                                    std::span<const device::UpdateTerm> terms,
+                                    std::size_t term_count, Address recorded) {
+  const Address first_term =
+      values_.uses_gpu() ? terms_on_gpu_.address() : address_of(terms.data());
+  std::map<DType, std::vector<device::Update>> by_type;
+  for (const auto [position, first] : planned) {
+    const StepTable::Entry& entry = table_[statistics_.tensors[position]];
+    const DType dtype = entry.dtype.value_or(DType::uint8);
+    by_type[dtype].push_back({.values = at_start_.address() + statistics_.offsets[position],
+                              .recorded = recorded + statistics_.offsets[position],
+                              .terms = first_term + first * sizeof(device::UpdateTerm),
+                              .term_count = term_count,
+                              .elements = entry.bytes / size_of(dtype)});
+  }
+  if (values_.uses_gpu()) {
+    std::ranges::copy(std::as_bytes(terms), pinned_terms_.at(0).data);
+    values_.on_gpu([&](device::Driver& driver, device::Stream stream) {
+      driver.copy(first_term, pinned_terms_.address(), terms.size_bytes(), stream);
+      for (const auto& [dtype, updates] : by_type) launch(driver, dtype, updates, stream);
+    });
+    return;
+  }
+  for (const auto& typed : by_type) {
+    with_element_type(typed.first, [&]<class T>(T /*type*/) {
+      for (const device::Update& update : typed.second) {
+        for (std::size_t index = 0; index < update.elements; ++index)
+          device::update_element<T>(update, index);
+      }
+    });
+  }
 }
 
 /// Returns, for each layer, whether one of its parameters has changed. For a layer without
@@ -181,12 +253,12 @@ std::vector<bool> RunningStatistics::layers_among_changed_parameters(TensorIndic
   return has_changed;
 }
 
-std::int64_t RunningStatistics::batch_count(std::size_t layer, const std::byte* values) const {
-  const std::size_t position = tensors_per_layer * layer + 2;
+std::int64_t RunningStatistics::batch_count(std::size_t layer, std::size_t turns) const {
+  const std::byte* const count =
+      recorded_counts_.at(turns * counts_.bytes + counts_.offsets[layer]).data;
   return with_element_type(
-      table_[tensors_[position]].dtype.value_or(DType::uint8), [&]<class T>(T /*type*/) {
-        return static_cast<std::int64_t>(element_at<T>(values + offsets_[position], 0));
-      });
+      table_[counts_.tensors[layer]].dtype.value_or(DType::uint8),
+      [&]<class T>(T /*type*/) { return static_cast<std::int64_t>(element_at<T>(count, 0)); });
 }
 
 }  // namespace distinit::detail

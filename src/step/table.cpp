@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <functional>
 #include <numeric>
 #include <unordered_map>
@@ -52,15 +53,22 @@ std::string StepTable::Entry::form() const {
 }
 
 void StepTable::update(TensorTable table) {
+  if (table == given_) return;
   std::unordered_map<std::uint64_t, const Entry*> earlier;
   for (const Entry& entry : entries_) earlier[entry.id] = &entry;
 
   std::vector<Entry> entries;
   entries.reserve(table.tensors.size());
+  ++generation_;
+  given_ = {};
   summed_.clear();
-  for (TensorInfo& tensor : table.tensors) {
-    Entry& entry = entries.emplace_back(Entry{std::move(tensor)});
+  gradient_forms_.clear();
+  for (const TensorInfo& tensor : table.tensors) {
+    Entry& entry = entries.emplace_back(Entry{tensor});
     entry.key = hash_of(entry.name);
+    entry.form_hash = hash_of(entry.type);
+    for (const std::int64_t extent : entry.shape)
+      entry.form_hash = mixed(entry.form_hash + extent + 1);
     entry.is_summed = entry.is_trainable && sums_gradients_;
     if (const auto found = earlier.find(entry.id); found != earlier.end()) {
       entry.is_summed |= found->second->is_summed && has_summable_type(entry);
@@ -73,30 +81,23 @@ void StepTable::update(TensorTable table) {
           "bits",
           in_quotes(entry.name), entry.type);
     }
-    if (entry.is_summed) summed_.push_back(entries.size() - 1);
+    if (!entry.is_summed) continue;
+    summed_.push_back(entries.size() - 1);
+    gradient_forms_.push_back({entry.dtype.value_or(DType::float32),
+                               std::accumulate(entry.shape.begin(), entry.shape.end(),
+                                               std::size_t{1}, std::multiplies())});
   }
   entries_ = std::move(entries);
-  normalization_layers_ = std::move(table.normalization_layers);
-  for (const NormalizationLayer& layer : normalization_layers_) {
+  given_ = std::move(table);
+  for (const NormalizationLayer& layer : given_.normalization_layers) {
     for (const std::size_t index : {layer.mean, layer.variance, layer.batch_count})
       entries_[index].is_running_statistic = true;
   }
 }
 
 void StepTable::mark_all_as_old() {
+  if (std::ranges::any_of(entries_, &Entry::is_new)) ++generation_;
   for (Entry& entry : entries_) entry.is_new = false;
-}
-
-std::vector<GradientForm> StepTable::gradient_forms() const {
-  std::vector<GradientForm> forms;
-  forms.reserve(summed_.size());
-  for (const std::size_t index : summed_) {
-    const Entry& entry = entries_[index];
-    const std::size_t elements =
-        std::accumulate(entry.shape.begin(), entry.shape.end(), std::size_t{1}, std::multiplies());
-    forms.push_back({entry.dtype.value_or(DType::float32), elements});
-  }
-  return forms;
 }
 
 std::string StepTable::irreversible_change(const TensorTable& now, std::int64_t step) const {

@@ -2,134 +2,155 @@
 
 #include "step/values.hpp"
 
+#include <algorithm>
 #include <cstring>
 #include <distinit/fingerprint.hpp>
-#include <optional>
 
-#include "device/gpu.hpp"
 #include "device/launches.hpp"
 #include "support/buffer.hpp"
 
 namespace distinit::detail {
 
+PackedTensors::PackedTensors(const StepTable& table, TensorIndices indices)
+    : tensors(indices.begin(), indices.end()) {
+  constexpr std::size_t alignment = device::CopyTable::share_bytes;
+  for (const std::size_t index : indices) {
+    offsets.push_back(bytes);
+    bytes += (table[index].bytes + alignment - 1) / alignment * alignment;
+  }
+}
+
+std::vector<ValuePlace> PackedTensors::places_from(ValuePlace start) const {
+  std::vector<ValuePlace> places(offsets.size(), start);
+  for (std::size_t position = 0; position < offsets.size(); ++position)
+    places[position].data += offsets[position];
+  return places;
+}
+
 void TensorValues::use_gpu(bool uses_gpu) {
-  uses_gpu_ = uses_gpu;
+  wait();
+  gpu_ = uses_gpu ? &device::OwnGpu::of(Context(group_.job())) : nullptr;
+  if (uses_gpu && !order_) {
+    const device::DeviceGuard current(gpu_->dist());
+    order_.emplace(*gpu_);
+  }
   model_.use_gpu(uses_gpu);
 }
 
-std::vector<std::uint64_t> TensorValues::hashes_of(TensorIndices tensors) {
-  std::vector<std::uint64_t> hashes(tensors.size());
-  if (tensors.empty()) return hashes;
+void TensorValues::hash(TensorIndices tensors, TensorHashes& hashes) {
+  hashes.by_host_.assign(tensors.size(), 0);
+  hashes.is_on_gpu_.assign(tensors.size(), false);
+  if (tensors.empty()) return;
+  const std::size_t result_bytes = tensors.size() * sizeof(std::uint64_t);
+  if (uses_gpu()) {
+    reserve(hashes.on_gpu_, result_bytes, Residence::gpu);
+    reserve(hashes.arrived_, result_bytes, Residence::pinned);
+  }
+
   const std::vector<TensorAddress> values = model_.borrow_values(tensors);
-  std::vector<std::size_t> positions_on_gpu;
+  std::vector<device::Hashed> buffers;
   for (std::size_t position = 0; position < tensors.size(); ++position) {
     const auto [data, is_on_gpu] = values[position];
     if (data == nullptr) continue;
+    const std::size_t bytes = table_[tensors[position]].bytes;
     if (is_on_gpu) {
-      positions_on_gpu.push_back(position);
-      continue;
+      hashes.is_on_gpu_[position] = true;
+      buffers.push_back({address_of(data), bytes, hashes.address_on_gpu(position)});
+    } else {
+      hashes.by_host_[position] =
+          fingerprint(std::span(static_cast<const std::byte*>(data), bytes)).low;
     }
-    const std::span bytes(static_cast<const std::byte*>(data), table_[tensors[position]].bytes);
-    hashes[position] = fingerprint(bytes).low;
   }
-
-  if (!positions_on_gpu.empty()) {
-    std::vector<std::uint64_t> results(positions_on_gpu.size());
-    const std::size_t result_bytes = results.size() * sizeof(std::uint64_t);
-    const std::shared_ptr<void> sums = model_.allocate(result_bytes, /*for_sum=*/false);
-    std::vector<device::Hashed> buffers;
-    buffers.reserve(positions_on_gpu.size());
-    for (const std::size_t position : positions_on_gpu) {
-      buffers.push_back({address_of(values[position].data), table_[tensors[position]].bytes,
-                         address_of(sums.get()) + buffers.size() * sizeof(std::uint64_t)});
-    }
-    void* const stream = model_.cuda_stream();
-    const Context dist(group_.job());
-    const device::DeviceGuard current(dist);
-    device::Driver& driver = device::OwnGpu::of(dist).driver();
-    driver.zero(address_of(sums.get()), result_bytes, stream);
-    launch(driver, buffers, /*subtracts=*/false, stream);
-    driver.copy(address_of(results.data()), address_of(sums.get()), result_bytes, stream);
-    driver.synchronize(stream);
-    for (std::size_t i = 0; i < results.size(); ++i) hashes[positions_on_gpu[i]] = results[i];
+  if (!buffers.empty()) {
+    on_gpu([&](device::Driver& driver, device::Stream stream) {
+      driver.zero(hashes.on_gpu_.address(), result_bytes, stream);
+      launch(driver, buffers, /*subtracts=*/false, stream);
+      driver.copy(hashes.arrived_.address(), hashes.on_gpu_.address(), result_bytes, stream);
+    });
   }
   model_.return_values(/*were_written=*/false);
-  return hashes;
 }
 
-void TensorValues::reserve(ValueCopy& copy, std::size_t tensor, bool stays_on_device) {
-  const std::size_t bytes = table_[tensor].bytes;
-  const bool is_on_gpu = stays_on_device && uses_gpu_ && table_[tensor].is_on_gpu;
-  if (copy.memory && copy.bytes == bytes && copy.is_on_gpu == is_on_gpu) return;
-  copy = {};
-  if (is_on_gpu) {
-    copy = {.memory = model_.allocate(bytes, /*for_sum=*/false), .bytes = bytes, .is_on_gpu = true};
+std::uint64_t TensorValues::hash_at(const TensorHashes& hashes, std::size_t position) {
+  if (!hashes.is_on_gpu_[position]) return hashes.by_host_[position];
+  wait();
+  return pointer_to<const std::uint64_t>(hashes.arrived_.address())[position];
+}
+
+bool TensorValues::reserve(ValueBuffer& buffer, std::size_t bytes, Residence residence) {
+  if (!uses_gpu()) residence = Residence::host;
+  if (buffer.memory && buffer.bytes == bytes && buffer.residence == residence) return false;
+  buffer = {.memory = nullptr, .bytes = bytes, .residence = residence};
+  // An empty buffer needs an address too.
+  const std::size_t room = std::max<std::size_t>(bytes, 1);
+  if (residence == Residence::host) {
+    const auto owner = std::make_shared<Buffer>();
+    buffer.memory = {owner, owner->room_for<std::byte>(room)};
+  } else if (residence == Residence::pinned) {
+    const device::DeviceGuard current(gpu_->dist());
+    buffer.memory = device::new_pinned_memory(*gpu_, room);
   } else {
-    const auto buffer = std::make_shared<Buffer>();
-    copy = {
-        .memory = {buffer, buffer->room_for<std::byte>(bytes)}, .bytes = bytes, .is_on_gpu = false};
+    buffer.memory = model_.allocate(room, /*for_sum=*/false);
   }
+  if (!buffer.memory) {
+    fail(ErrorKind::system,
+         "the GPU has no room for a copy of {} bytes of the model's state; free some of its memory",
+         bytes);
+  }
+  return true;
 }
 
-void TensorValues::read(TensorIndices tensors, std::span<const TensorAddress> places) {
+void TensorValues::read(TensorIndices tensors, std::span<const ValuePlace> places) {
   copy(tensors, places, Direction::read);
 }
 
-void TensorValues::write(TensorIndices tensors, std::span<const TensorAddress> places) {
+void TensorValues::write(TensorIndices tensors, std::span<const ValuePlace> places) {
   copy(tensors, places, Direction::write);
 }
 
-std::vector<std::byte> TensorValues::read_packed(TensorIndices tensors) {
-  std::vector<std::byte> bytes(packed_size(tensors));
-  read(tensors, places_in(bytes.data(), tensors));
-  return bytes;
+void TensorValues::on_gpu(const std::function<void(device::Driver&, device::Stream)>& queue_work) {
+  void* const stream = model_.cuda_stream();
+  const device::DeviceGuard current(gpu_->dist());
+  has_queued_work_ = true;
+  order_.value().queue(stream, [&] { queue_work(gpu_->driver(), stream); });
 }
 
-void TensorValues::write_packed(TensorIndices tensors, std::span<std::byte> bytes) {
-  write(tensors, places_in(bytes.data(), tensors));
+void TensorValues::wait() {
+  if (!std::exchange(has_queued_work_, false)) return;
+  const device::DeviceGuard current(gpu_->dist());
+  order_.value().last().wait();
 }
 
-std::size_t TensorValues::packed_size(TensorIndices tensors) const {
-  std::size_t bytes = 0;
-  for (const std::size_t index : tensors) bytes += table_[index].bytes;
-  return bytes;
-}
-
-void TensorValues::copy(TensorIndices tensors, std::span<const TensorAddress> places,
+void TensorValues::copy(TensorIndices tensors, std::span<const ValuePlace> places,
                         Direction direction) {
   if (tensors.empty()) return;
   const std::vector<TensorAddress> values = model_.borrow_values(tensors);
-  void* const stream = uses_gpu_ ? model_.cuda_stream() : nullptr;
-  const Context dist(group_.job());
-  std::optional<device::DeviceGuard> current;
-  if (uses_gpu_) current.emplace(dist);
-
-  bool must_wait = false;
+  std::vector<device::Copy> by_kernel;
+  // These have one end on the GPU, and the other in ordinary host memory.
+  std::vector<device::Copy> by_driver;
   for (std::size_t position = 0; position < tensors.size(); ++position) {
-    if (values[position].data == nullptr) continue;
+    const auto [data, is_on_gpu] = values[position];
+    if (data == nullptr) continue;
+    const ValuePlace& place = places[position];
+    void* const to = direction == Direction::read ? place.data : data;
+    const void* const from = direction == Direction::read ? data : place.data;
     const std::size_t bytes = table_[tensors[position]].bytes;
-    const TensorAddress to = direction == Direction::read ? places[position] : values[position];
-    const TensorAddress from = direction == Direction::read ? values[position] : places[position];
-    if (to.is_on_gpu || from.is_on_gpu) {
-      device::OwnGpu::of(dist).driver().copy(address_of(to.data), address_of(from.data), bytes,
-                                             stream);
-      must_wait |= to.is_on_gpu != from.is_on_gpu;
-    } else {
-      std::memcpy(to.data, from.data, bytes);
+    if (is_on_gpu || place.residence == Residence::gpu) {
+      (is_on_gpu && place.residence != Residence::host ? by_kernel : by_driver)
+          .push_back({address_of(to), address_of(from), bytes, place.condition});
+    } else if (direction == Direction::read || std::memcmp(to, from, bytes) != 0) {
+      // A tensor that nobody has changed is not written, since its memory may be read-only.
+      std::memcpy(to, from, bytes);
     }
   }
-  if (must_wait) device::OwnGpu::of(dist).driver().synchronize(stream);
-  model_.return_values(/*were_written=*/direction == Direction::write);
-}
-
-std::vector<TensorAddress> TensorValues::places_in(std::byte* bytes, TensorIndices tensors) const {
-  std::vector<TensorAddress> places;
-  places.reserve(tensors.size());
-  for (const std::size_t index : tensors) {
-    places.push_back({.data = bytes, .is_on_gpu = false});
-    bytes += table_[index].bytes;
+  if (!by_kernel.empty() || !by_driver.empty()) {
+    on_gpu([&](device::Driver& driver, device::Stream stream) {
+      launch(driver, by_kernel, stream);
+      for (const device::Copy& one : by_driver) driver.copy(one.to, one.from, one.bytes, stream);
+    });
   }
-  return places;
+  if (!by_driver.empty()) wait();
+  model_.return_values(/*were_written=*/direction == Direction::write);
 }
 
 }  // namespace distinit::detail

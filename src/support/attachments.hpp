@@ -22,7 +22,8 @@ class Attachments {
   }
 
  private:
-  std::mutex mutex_;
+  /// Recursive, since a constructor may ask for another attachment.
+  std::recursive_mutex mutex_;
   std::map<std::type_index, std::shared_ptr<void>> objects_;
 };
 

@@ -4,6 +4,7 @@
 #include <distinit/detail/step_model.hpp>
 #include <distinit/group.hpp>
 #include <distinit/label.hpp>
+#include <distinit/sum.hpp>
 #include <memory>
 #include <optional>
 #include <string>
@@ -16,6 +17,9 @@ namespace distinit::detail {
 
 struct StepOptions {
   int micro_batches = 1;
+  /// If set, the sum tree has at most this many leaves, and each leaf accumulates its consecutive
+  /// micro-batches in place. Otherwise each micro-batch is a leaf.
+  std::optional<int> max_ranks{};
   bool overlap = false;
   bool unused_get_zeros = false;
   /// For a model that is sharded over the group. The micro-batches are then dealt in rounds, as the
@@ -36,6 +40,9 @@ struct StepRequest {
   std::optional<DrawPosition> draws{};
   /// False for a short step, in which some micro-batches have no samples.
   bool is_full = true;
+  /// The caller's own bytes for the other ranks, such as a count of tokens. They travel with the
+  /// step's first checks. Either all ranks set them or none.
+  std::optional<std::string> announcement{};
 };
 
 /// Runs steps that compute what DDP would compute on `micro_batches` devices.
@@ -45,9 +52,12 @@ struct StepRequest {
 /// micro-batch 0 left. Running statistics take in all micro-batches instead. A step that would be
 /// wrong throws before any gradient is set.
 ///
-/// A step is `begin_step`, then each of this rank's micro-batches in order, then `finish`. If
-/// anything throws, call `abandon`. An error that is not thrown on all ranks must be passed on to
-/// the others, which wait in `finish`.
+/// A step is `begin_step`, then each of this rank's micro-batches in order, then
+/// `end_micro_batches` and `finish`. Besides the sum, a step like the previous one makes at most
+/// two exchanges, in `begin_step` and in `finish`, and waits for the GPU once.
+///
+/// If anything throws, call `abandon`. An error that is not thrown on all ranks must be passed on
+/// to the others, which wait in `finish`.
 class StepDriver {
  public:
   virtual ~StepDriver() = default;
@@ -55,8 +65,12 @@ class StepDriver {
   /// Collective. Starts NCCL if the sum will run on GPUs. Otherwise the first step does so.
   virtual void connect() = 0;
 
-  /// Collective. Drops the old gradients. A step that was left unfinished is forgotten.
-  virtual void begin_step(const StepRequest& request) = 0;
+  /// This rank's micro-batches, unless the model is sharded.
+  [[nodiscard]] virtual LeafRange own_micro_batches() const = 0;
+
+  /// Collective. Drops the old gradients. A step that was left unfinished is forgotten. If the
+  /// request has an announcement, this returns those of all ranks, in order.
+  virtual std::vector<std::string> begin_step(const StepRequest& request) = 0;
 
   virtual void begin_micro_batch(int index) = 0;
   virtual void end_micro_batch(int index) = 0;
@@ -64,6 +78,8 @@ class StepDriver {
   /// sharded.
   virtual void skip_micro_batch(int index) = 0;
 
+  /// Checks what the micro-batches have done to the model. This is the step's wait for the GPU.
+  virtual void end_micro_batches() = 0;
   /// Collective. `results` are the caller's own bytes, such as losses, which travel with the step's
   /// checks. Returns those of all ranks, in order.
   virtual std::vector<std::string> finish(std::string_view results) = 0;

@@ -37,6 +37,8 @@ struct TensorInfo {
   /// Whether the rank holds only a shard of it. `shape` is then the whole tensor's, `bytes` and the
   /// values are the shard's, and `version` counts the writes.
   bool is_sharded = false;
+
+  friend bool operator==(const TensorInfo&, const TensorInfo&) = default;
 };
 
 /// A BatchNorm or InstanceNorm layer that keeps running statistics.
@@ -47,6 +49,8 @@ struct NormalizationLayer {
   std::size_t batch_count = 0;
   /// Unset for the plain average of all batches.
   std::optional<double> momentum{};
+
+  friend bool operator==(const NormalizationLayer&, const NormalizationLayer&) = default;
 };
 
 /// A model's parameters and buffers at one moment.
@@ -57,6 +61,8 @@ struct TensorTable {
   int threads = 1;
   /// Why the framework cannot work on the rank's GPU; empty if it can.
   std::string gpu_problem{};
+
+  friend bool operator==(const TensorTable&, const TensorTable&) = default;
 };
 
 /// Positions in the most recent `TensorTable`.
@@ -91,13 +97,15 @@ class StepModel {
  public:
   /// Takes a position among the hooked parameters, its dense gradient, and the current CUDA stream.
   using GradientHook = std::function<void(std::size_t position, const void* values, void* stream)>;
+  using FindTensors = std::function<std::vector<std::size_t>()>;
 
   virtual ~StepModel() = default;
 
-  /// Lists the model as it is now. The other members refer to the most recent table.
-  [[nodiscard]] virtual TensorTable read_table() = 0;
-  /// Lists the model too, but the other members keep referring to the earlier table.
-  [[nodiscard]] virtual TensorTable peek_table() = 0;
+  /// Lists the model as it is now. The other members refer to the most recent table. It may return
+  /// nothing if that table is still right.
+  [[nodiscard]] virtual std::optional<TensorTable> read_table() = 0;
+  /// The same, but the other members keep referring to the earlier table.
+  [[nodiscard]] virtual std::optional<TensorTable> peek_table() = 0;
   /// Drops the references to the memory that the tensors had when the table was read. It is called
   /// between steps, when the program may move the model.
   virtual void release_memories() = 0;
@@ -108,8 +116,9 @@ class StepModel {
   virtual void use_gpu(bool uses_gpu) = 0;
   /// The calling thread's current CUDA stream, or null if the GPU is not used.
   [[nodiscard]] virtual void* cuda_stream() = 0;
-  /// Allocates GPU memory. The summed gradients lie in the latest memory that was allocated
-  /// `for_sum`.
+  /// Allocates GPU memory, or returns null if there is no room. The summed gradients lie in the
+  /// latest memory that was allocated `for_sum`. That memory is used again, unless the program
+  /// still holds a gradient in it.
   [[nodiscard]] virtual std::shared_ptr<void> allocate(std::size_t bytes, bool for_sum) = 0;
 
   /// Returns the addresses of the memory that these tensors had when the table was read. A tensor
@@ -119,9 +128,10 @@ class StepModel {
   /// If the driver has written to the borrowed values, any copies go back into their tensors.
   virtual void return_values(bool were_written) = 0;
 
-  /// Undoes what a micro-batch has assigned. `written` are the tensors that it has written in place
-  /// instead. With `keeps_values`, the new values are kept for `redo_assignments`.
-  [[nodiscard]] virtual UndoneAssignments undo_assignments(TensorIndices written,
+  /// Undoes what a micro-batch has assigned. `find_written` returns the tensors that it has written
+  /// in place instead. That may wait for the GPU, so call it only if the answer matters. With
+  /// `keeps_values`, the new values are kept for `redo_assignments`.
+  [[nodiscard]] virtual UndoneAssignments undo_assignments(const FindTensors& find_written,
                                                            bool keeps_values) = 0;
   /// Makes the assignments of a description from any rank. Returns the names of the tensors that
   /// got new memory, whose values the driver then fills in.
@@ -140,6 +150,10 @@ class StepModel {
   /// Gives each of these parameters its summed gradient, in its own type and shape.
   virtual void set_gradients(TensorIndices parameters,
                              std::span<const std::shared_ptr<void>> totals) = 0;
+  /// Makes autograd's own gradients the sum, in a job that has nothing to add to them. One is
+  /// copied only if it shares its memory, or is not laid out as `set_gradients` would leave it.
+  /// With `unused_get_zeros`, a trainable parameter that has no gradient gets zeros.
+  virtual void keep_gradients(TensorIndices parameters, bool unused_get_zeros) = 0;
   virtual void drop_gradients(TensorIndices parameters) = 0;
 };
 

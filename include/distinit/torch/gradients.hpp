@@ -39,6 +39,10 @@ class GradientSum {
     /// Gradients travel between hosts or GPUs while the backward pass of a rank's last leaf is
     /// still running. The bits are the same.
     bool overlap = false;
+    /// The most ranks that the run will ever have. The leaves are then divided into this many runs,
+    /// each of which accumulates in place as plain LibTorch does, and the tree adds the runs. That
+    /// saves memory and time, and gives other bits than the default.
+    std::optional<int> max_ranks{};
   };
 
   /// Does not communicate. Throws if a parameter that requires a gradient is not of a
@@ -58,16 +62,16 @@ class GradientSum {
   GradientSum(const Group& group, const Model& model, int leaves, Options options, Label label = {})
       : group_(group),
         dist_(group.job()),
-        my_leaves_(leaves_of(group, leaves)),
         model_(std::make_unique<detail::TorchModel>(dist_, detail::source_of(model))),
         driver_(distinit::detail::make_step_driver(
             group, *model_,
             {.micro_batches = leaves,
+             .max_ranks = options.max_ranks,
              .overlap = options.overlap,
              .unused_get_zeros = options.unused == Unused::zeros},
             label)) {}
 
-  [[nodiscard]] LeafRange my_leaves() const noexcept { return my_leaves_; }
+  [[nodiscard]] LeafRange my_leaves() const noexcept { return driver_->own_micro_batches(); }
 
   /// Collective. Drops the old gradients; for each of `my_leaves()` calls `seed_leaf` and then
   /// `backward(leaf)`; and sets every `grad()` to the sum over all leaves, until the next call.
@@ -93,14 +97,17 @@ class GradientSum {
       {
         // Restore the generators afterwards, or later draws would depend on this rank's last leaf.
         const detail::GeneratorStateGuard guard(dist_);
-        for (const int leaf : my_leaves_) {
+        for (const int leaf : my_leaves()) {
           seed_leaf_in_stream(dist_, step, leaf, stream.value_or(""));
           detail::before_collective(group_, [&] { driver_->begin_micro_batch(leaf); });
           backward(leaf);
           detail::before_collective(group_, [&] { driver_->end_micro_batch(leaf); });
         }
       }
-      detail::before_collective(group_, [&] { driver_->finish(""); });
+      detail::before_collective(group_, [&] {
+        driver_->end_micro_batches();
+        driver_->finish("");
+      });
     } catch (...) {
       driver_->abandon();
       throw;
@@ -109,7 +116,6 @@ class GradientSum {
 
   Group group_;
   Context dist_;
-  LeafRange my_leaves_;
   std::unique_ptr<detail::TorchModel> model_;
   std::unique_ptr<distinit::detail::StepDriver> driver_;
 };

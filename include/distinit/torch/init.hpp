@@ -116,8 +116,16 @@ inline void set_thread_counts(const Context& dist) {
   }
 }
 
+/// Filling would write every new tensor twice, and helps only a program that reads it unset. It is
+/// a template, because LibTorch has that switch only from 2.2.
+void do_not_fill_new_memory(auto& switches) {
+  if constexpr (requires { switches.setDeterministicFillUninitializedMemory(false); })
+    switches.setDeterministicFillUninitializedMemory(false);
+}
+
 inline void set_deterministic_switches() {
   at::Context& switches = at::globalContext();
+  if (!switches.deterministicAlgorithms()) do_not_fill_new_memory(switches);
   switches.setDeterministicAlgorithms(true, /*warn_only=*/false);
   switches.setDeterministicCuDNN(true);
   switches.setBenchmarkCuDNN(false);

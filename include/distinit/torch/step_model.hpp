@@ -4,6 +4,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/zeros_like.h>
 
 #include <algorithm>
 #include <cstddef>
@@ -38,12 +39,14 @@ class TorchModel final : public distinit::detail::StepModel {
   TorchModel(const Context& dist, ModelSource source)
       : dist_(dist), source_(std::move(source)), own_device_(device(dist)) {}
 
-  TensorTable read_table() override {
+  std::optional<TensorTable> read_table() override {
     snapshot_ = ModelSnapshot(source_(), own_device_);
     return snapshot_.table;
   }
 
-  TensorTable peek_table() override { return ModelSnapshot(source_(), own_device_).table; }
+  std::optional<TensorTable> peek_table() override {
+    return ModelSnapshot(source_(), own_device_).table;
+  }
 
   void release_memories() override { snapshot_.memories.clear(); }
 
@@ -59,8 +62,16 @@ class TorchModel final : public distinit::detail::StepModel {
   }
 
   std::shared_ptr<void> allocate(std::size_t bytes, bool for_sum) override {
-    const at::Tensor memory = at::empty({static_cast<std::int64_t>(bytes)},
-                                        at::TensorOptions(sum_device_).dtype(at::kByte));
+    const auto size = static_cast<std::int64_t>(bytes);
+    at::Tensor memory = for_sum ? std::exchange(totals_, {}) : at::Tensor();
+    if (!memory.defined() || memory.numel() != size || memory.storage().use_count() > 1) {
+      memory.reset();
+      try {
+        memory = at::empty({size}, at::TensorOptions(sum_device_).dtype(at::kByte));
+      } catch (const c10::OutOfMemoryError&) {
+        return nullptr;
+      }
+    }
     if (for_sum) totals_ = memory;
     return {std::make_shared<at::Tensor>(memory), memory.data_ptr()};
   }
@@ -88,7 +99,7 @@ class TorchModel final : public distinit::detail::StepModel {
     }
   }
 
-  distinit::detail::UndoneAssignments undo_assignments(TensorIndices /*written*/,
+  distinit::detail::UndoneAssignments undo_assignments(const FindTensors& /*find_written*/,
                                                        bool keeps_values) override {
     return assignments_.undo(snapshot_, keeps_values);
   }
@@ -136,12 +147,6 @@ class TorchModel final : public distinit::detail::StepModel {
       const at::Tensor gradient = std::exchange(tensor.mutable_grad(), {});
       // The driver refuses a parameter that has been converted or resized.
       if (!gradient.defined() || !fits(index, tensor)) continue;
-      if (!fits(index, gradient)) {
-        throw Error(ErrorKind::input,
-                    c10::str("the gradient of '", snapshot_.table.tensors[index].name, "' is ",
-                             gradient.scalar_type(), gradient.sizes(),
-                             "; give it the type and shape of the parameter"));
-      }
       values[position] = gradients_.emplace_back(dense_gradient(index, gradient)).data_ptr();
     }
     return values;
@@ -152,12 +157,20 @@ class TorchModel final : public distinit::detail::StepModel {
     release_gradients();
     for (std::size_t position = 0; position < parameters.size(); ++position) {
       const at::Tensor& tensor = snapshot_.tensors[parameters[position]];
-      const at::Tensor total = tensor_over(totals[position], tensor);
-      // Fused optimizers need a gradient to be laid out as its parameter is.
-      tensor.mutable_grad() =
-          tensor.is_contiguous() ? total.to(tensor.device()) : at::empty_like(tensor).copy_(total);
+      tensor.mutable_grad() = laid_out_like(tensor, tensor_over(totals[position], tensor));
     }
-    totals_.reset();
+  }
+
+  void keep_gradients(TensorIndices parameters, bool unused_get_zeros) override {
+    for (const std::size_t index : parameters) {
+      const at::Tensor& tensor = snapshot_.tensors[index];
+      at::Tensor& gradient = tensor.mutable_grad();
+      if (!gradient.defined()) {
+        if (unused_get_zeros && tensor.requires_grad()) gradient = at::zeros_like(tensor);
+      } else if (!fits(index, gradient) || !is_own_plain_gradient(tensor, gradient)) {
+        gradient = at::empty_like(tensor).copy_(dense_gradient(index, gradient));
+      }
+    }
   }
 
   void drop_gradients(TensorIndices parameters) override {
@@ -175,6 +188,20 @@ class TorchModel final : public distinit::detail::StepModel {
     return tensor.permute(order);
   }
 
+  /// Fused optimizers need a gradient to be laid out as its parameter is.
+  static at::Tensor laid_out_like(const at::Tensor& parameter, const at::Tensor& values) {
+    return parameter.is_contiguous() ? values.to(parameter.device())
+                                     : at::empty_like(parameter).copy_(values);
+  }
+
+  /// Whether `gradient` is laid out as its parameter is, in memory that nobody else uses.
+  static bool is_own_plain_gradient(const at::Tensor& parameter, const at::Tensor& gradient) {
+    return gradient.layout() == at::kStrided && has_values(gradient) && !gradient.requires_grad() &&
+           !gradient.is_neg() && gradient.strides() == parameter.strides() &&
+           gradient.use_count() == 1 && gradient.storage().use_count() == 1 &&
+           gradient.storage().resizable() && gradient.storage().nbytes() == gradient.nbytes();
+  }
+
   /// Whether `tensor` has the type and shape that the table gives at `index`.
   [[nodiscard]] bool fits(std::size_t index, const at::Tensor& tensor) const {
     const distinit::detail::TensorInfo& info = snapshot_.table.tensors[index];
@@ -182,7 +209,13 @@ class TorchModel final : public distinit::detail::StepModel {
   }
 
   [[nodiscard]] at::Tensor dense_gradient(std::size_t index, const at::Tensor& gradient) const {
-    return dense_on(sum_device_, snapshot_.table.tensors[index].name, gradient);
+    const std::string& name = snapshot_.table.tensors[index].name;
+    if (!fits(index, gradient)) {
+      throw Error(ErrorKind::input,
+                  c10::str("the gradient of '", name, "' is ", gradient.scalar_type(),
+                           gradient.sizes(), "; give it the type and shape of the parameter"));
+    }
+    return dense_on(sum_device_, name, gradient);
   }
 
   /// Wraps a summed gradient in a tensor. On a GPU the tensor shares the allocator's storage, so
@@ -223,7 +256,7 @@ class TorchModel final : public distinit::detail::StepModel {
   std::vector<at::Tensor> gradients_;
   /// For each hooked parameter, the gradients that the GPU may still have to read.
   std::vector<std::vector<at::Tensor>> offered_;
-  /// The GPU memory in which the step's summed gradients lie.
+  /// The GPU memory in which the summed gradients lie, from step to step.
   at::Tensor totals_;
   /// Only gradients of this type share the storage of `totals_`. The others are copies.
   std::optional<at::ScalarType> shared_type_;

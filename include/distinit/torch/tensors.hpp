@@ -117,6 +117,17 @@ inline std::optional<DType> dtype_for(at::ScalarType type) {
   }
 }
 
+/// Views a dense tensor on any device. A type that `DType` lacks is seen as bytes.
+inline TensorView view_of_dense(const std::string& name, const at::Tensor& dense) {
+  const std::optional<DType> dtype = dtype_for(dense.scalar_type());
+  TensorView view{.name = name,
+                  .dtype = dtype.value_or(DType::uint8),
+                  .shape = dense.sizes().vec(),
+                  .data = elements_of<std::byte>(dense)};
+  if (!dtype) view.shape.push_back(dense.element_size());
+  return view;
+}
+
 }  // namespace detail
 
 /// Tensors of any device and layout as distinit's views, which last as long as this object.
@@ -133,12 +144,7 @@ class HostTensors {
       if (dense.is_cuda()) gpus.insert(dense.device());
       const at::Tensor& host = hosts_.emplace_back(
           dense.to(dense.options().device(at::kCPU), /*non_blocking=*/dense.is_cuda()));
-      const std::optional<DType> dtype = detail::dtype_for(host.scalar_type());
-      views_.push_back({.name = name,
-                        .dtype = dtype.value_or(DType::uint8),
-                        .shape = host.sizes().vec(),
-                        .data = detail::elements_of<std::byte>(host)});
-      if (!dtype) views_.back().shape.push_back(host.element_size());
+      views_.push_back(detail::view_of_dense(name, host));
     }
     for (const at::Device gpu : gpus)
       c10::impl::VirtualGuardImpl(gpu.type()).getStream(gpu).synchronize();

@@ -30,11 +30,13 @@ distinit::Fingerprint sum_on(const distinit::Context& dist, at::Device device) {
         {c10::toString(type), at::ones({301, 7}, type).to(device).requires_grad_()});
   distinit::torch::GradientSum sum(dist, parameters, 5, {.overlap = true});
 
+  distinit::Audit audit(dist);
   distinit::torch::NamedTensors gradients;
   for (int step = 0; step < 3; ++step) {
     sum.compute(step, [&](int /*leaf*/) {
       for (const auto& [name, tensor] : parameters) Drawn::apply(tensor).backward();
     });
+    distinit::torch::audit_replicated(audit, step, "weights", parameters);
     for (const auto& [name, tensor] : parameters)
       gradients.push_back({name, tensor.mutable_grad().detach_()});
   }

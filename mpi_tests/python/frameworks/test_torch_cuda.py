@@ -1,6 +1,7 @@
 """PyTorch's real CUDA tensors, streams, allocator and autograd, on the mock GPUs."""
 
 import importlib.util
+import json
 import sys
 from pathlib import Path
 
@@ -27,10 +28,9 @@ def mocks(build):
 
 @pytest.fixture
 def run_probe(launch, mocks):
-    def run_probe(layout, command, *settings):
+    def run_probe(layout, command, *settings, script=PROBE):
         settings += tuple(f"{name}={value}" for name, value in mocks.items())
-        probe = [sys.executable, PROBE, command, "--without-kernels"]
-        return launch(layout, "env", *settings, *probe)
+        return launch(layout, "env", *settings, sys.executable, script, command)
 
     return run_probe
 
@@ -41,11 +41,30 @@ def run_probe(launch, mocks):
 )
 def test_tensors_on_gpus_give_the_bits_of_the_cpu(run_probe, layout):
     outcome = run_probe(layout, "values")
-    assert "45 results have the CPU's bits" in outcome.out
+    assert "49 results have the CPU's bits" in outcome.out
     on_gpus, on_cpu = outcome.err.split("the same on the CPU")
     assert "through the host" not in on_gpus
     assert on_cpu.count("through the host") == 1
     assert "its parameters are not all on distinit.torch.device()" in on_cpu
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_steady_step_waits_once_and_keeps_its_data_on_the_gpu(run_probe, ranks):
+    costs = json.loads(run_probe(ranks, "", script=PROBE.with_name("step_costs.py")).out)
+    overlapped, plain = costs["with overlap"], costs["without overlap"]
+    assert overlapped["waits"] == plain["waits"] == costs["audit"]["waits"] - 1 == 1
+    assert costs["waits of the back end"] == 0
+    # With overlap, the sum and the running statistics travel in a group of their own.
+    assert (overlapped["exchanges"], plain["exchanges"]) == ((2, 4) if ranks > 1 else (3, 3))
+    # Only hashes and counts reach the host. The smallest of the large tensors has 64 KiB.
+    for counts in (overlapped, plain, costs["audit"]):
+        assert 0 < counts["bytes to the host"] < 500
+    assert overlapped["keeps its addresses"]
+
+    assert costs["copies with max_ranks"] == (1 if ranks > 1 else 0)
+    assert costs["copies by default"] == 6
+    assert "48 MiB" in costs["without room"]
+    assert f"Pass max_ranks={ranks}" in costs["without room"]
 
 
 @pytest.mark.slow

@@ -70,7 +70,7 @@ def all_readable_on_host(arrays: Mapping[str, Array]) -> dict[str, Array]:
     copies, devices = {}, set()
     for name, values in arrays.items():
         role = f"the tensor {name!r}" if name else "the tensor"
-        if _is_a("torch", "Tensor", values) and values.is_cuda:
+        if is_cuda_tensor(values):
             copies[name] = readable(values, role).to("cpu", non_blocking=True)
             devices.add(values.device)
         else:
@@ -151,6 +151,10 @@ def result_on_gpu(work: _core.Work, dtype: object, device: object) -> Array:
     return result
 
 
+def is_cuda_tensor(values: Array) -> bool:
+    return _is_a("torch", "Tensor", values) and bool(values.is_cuda)
+
+
 def is_on_gpu(values: Array) -> bool:
     if _is_a("torch", "Tensor", values):
         return bool(values.is_cuda)
@@ -177,9 +181,7 @@ def with_stream(tensors: Sequence[Array]) -> tuple[list[Array], int | None]:
         return list(tensors), stream_of(on_gpu[0])
     # Only PyTorch must be told the stream, and TensorFlow refuses to be.
     return [
-        tensor.__dlpack__(stream=_DLPACK_DEFAULT_STREAM)
-        if _is_a("torch", "Tensor", tensor) and tensor.is_cuda
-        else tensor
+        tensor.__dlpack__(stream=_DLPACK_DEFAULT_STREAM) if is_cuda_tensor(tensor) else tensor
         for tensor in tensors
     ], None
 

@@ -20,8 +20,9 @@ _PART_BYTES = 32 << 20
 class Audit:
     """Checks that a group's ranks agree. With the option `trace`, it writes what `check` compares.
 
-    A rank that audits nothing needs none. Tensors on a GPU are hashed in host memory. A tensor that
-    FSDP2 has sharded counts as the whole tensor, and only a few are gathered at a time.
+    A rank that audits nothing needs none. Without a trace, `replicated` compares PyTorch's
+    tensors on their GPUs. A tensor that FSDP2 has sharded counts as the whole tensor, and only a
+    few are gathered at a time.
     """
 
     def __init__(self, dist: Group) -> None:
@@ -33,11 +34,26 @@ class Audit:
         """Collective. Unless all ranks hold the same names, types, shapes and bits, all raise."""
         with errors_shared(self._group):
             for part in _parts_of(_by_name(tensors)):
-                self._audit.replicated(step, name, part)
+                if not self._is_done_on_gpus(step, name, part):
+                    self._audit.replicated(step, name, _arrays.all_readable_on_host(part))
 
     def record(self, step: int, name: str, leaf: int, tensors: Tensors) -> None:
         """Records values that `leaf` produced on this rank. Does not communicate."""
         self._audit.record(step, name, leaf, _arrays.all_readable_on_host(_by_name(tensors)))
+
+    def _is_done_on_gpus(self, step: int, name: str, arrays: Mapping[str, Array]) -> bool:
+        """Collective if it has tensors on a GPU. False means that the host must audit them."""
+        on_gpu = {key: array for key, array in arrays.items() if _arrays.is_cuda_tensor(array)}
+        if not on_gpu or "trace" in _core.context_of(self._group).options:
+            return False
+        dense = {
+            key: _arrays.readable(array, f"the tensor {key!r}") for key, array in on_gpu.items()
+        }
+        rest = _arrays.all_readable_on_host(
+            {key: arrays[key] for key in arrays if key not in on_gpu}
+        )
+        stream = _arrays.stream_of(next(iter(dense.values())))
+        return _core.audit_on_gpus(self._group, step, name, dense, rest, stream)
 
 
 def fingerprint(tensors: Tensors) -> str:
@@ -45,21 +61,21 @@ def fingerprint(tensors: Tensors) -> str:
 
     A tensor that FSDP2 has sharded counts as the whole tensor, and makes the call collective.
     """
-    return _core.fingerprint(_parts_of(_by_name(tensors)))
+    return _core.fingerprint(map(_arrays.all_readable_on_host, _parts_of(_by_name(tensors))))
 
 
 def _parts_of(arrays: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
-    """Yields all arrays in order and in host memory, in one part unless some are sharded."""
+    """Yields all arrays in order, in one part unless some are sharded."""
     part: dict[str, Array] = {}
     gathered_bytes = 0
     for name, array in arrays.items():
         if gathered_bytes >= _PART_BYTES:
-            yield _arrays.all_readable_on_host(part)
+            yield part
             part, gathered_bytes = {}, 0
         part[name] = _shards.whole(array)
         if part[name] is not array:
             gathered_bytes += part[name].nbytes
-    yield _arrays.all_readable_on_host(part)
+    yield part
 
 
 def _by_name(tensors: Tensors) -> dict[str, Array]:

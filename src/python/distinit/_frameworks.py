@@ -111,6 +111,9 @@ def _set_up_torch(dist: Context, torch: ModuleType) -> None:
                 " inter_op_threads, and move distinit.init() before the first use of PyTorch"
             )
     if dist.deterministic:
+        if not torch.are_deterministic_algorithms_enabled():
+            # Filling writes every new tensor twice, and helps only a program that reads it unset.
+            torch.utils.deterministic.fill_uninitialized_memory = False
         torch.use_deterministic_algorithms(True)
         torch.backends.cudnn.deterministic = True
         torch.backends.cudnn.benchmark = False

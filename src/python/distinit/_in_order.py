@@ -35,6 +35,14 @@ class InOrder:
         self._open.append(ordered)
         return ordered
 
+    def order_on_streams_up_to(self, last: "OrderedWork[Any]") -> None:
+        """Lets `last` and the earlier ones finish once their work is queued on the GPU."""
+        with self._lock:
+            for ordered in list(self._open) if last.is_open else ():
+                ordered.work._order_on_stream()
+                if ordered is last:
+                    break
+
     def close_up_to(self, last: "OrderedWork[Any]") -> None:
         """Concludes `last` and the earlier ones. They have finished, so this does not block."""
         with self._lock:
@@ -73,6 +81,11 @@ class OrderedWork(Generic[_Result]):
             self.conclude()
         self.order.close_up_to(self)
         return self.conclude()
+
+    def wait_on_stream(self) -> _Result:
+        """Like `wait`, but for tensors on a GPU only the caller's stream waits."""
+        self.order.order_on_streams_up_to(self)
+        return self.wait()
 
     def conclude(self) -> _Result:
         with self.as_caller():

@@ -1,6 +1,7 @@
 """`Work`, the handle of an asynchronous operation, and `after`, which combines several."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar, final
@@ -43,6 +44,24 @@ class Work(Generic[_Result]):
             self._conclude()
         return self._result
 
+    def wait_on_stream(self) -> _Result:
+        """Like `wait`, but for arrays on a GPU only CUDA streams wait, and the host goes on.
+
+        Those are PyTorch's current stream, and the one on which the call was made. The host waits
+        until all ranks have made the call. If the job fails before the GPU has finished, the
+        process ends, since the streams would go on with wrong values.
+        """
+        cuda = getattr(sys.modules.get("torch"), "cuda", None)
+        self._order_on_stream(
+            cuda.current_stream().cuda_stream if cuda and cuda.is_initialized() else None
+        )
+        return self.wait()
+
+    def _order_on_stream(self, other_stream: int | None = None) -> None:
+        """From now on, `test` and `wait` make the call's stream wait in place of the host."""
+        if pending := self._pending:
+            pending[0].order_on_stream(other_stream)
+
     def _wake_when_done(self) -> None:
         """Has the library wake the threads that run continuations, once this has finished."""
         match self._pending:
@@ -76,6 +95,10 @@ class _All:
 
     def __init__(self, works: Sequence[Work[Any]]) -> None:
         self.works = works
+
+    def order_on_stream(self, other_stream: int | None) -> None:
+        for work in self.works:
+            work._order_on_stream(other_stream)
 
     def test(self) -> bool:
         for work in self.works:

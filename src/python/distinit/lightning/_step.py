@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.utilities import move_data_to_device
-from lightning.pytorch.utilities.memory import recursive_detach
+from lightning_utilities import apply_to_collection
 
 from distinit.lightning._metrics import Metrics, Record
 from distinit.torch._digest import parts_of
+from distinit.torch._host_copies import start_copy_to_host
 from distinit.torch._loader import Step
-from distinit.torch._training import Training, seed_between_micro_batches, unsupported
+from distinit.torch._training import Training, number_on, seed_between_micro_batches, unsupported
 
 
 class TrainingStep:
@@ -71,8 +72,10 @@ class TrainingStep:
                     loss = precision.pre_backward(loss, self._module)
                     precision.backward(loss, self._module, trainer.optimizers[0])
             is_shown = leaf == 0 and self._has_hooks
-            shared = recursive_detach(output.extra, to_cpu=True) if is_shown else {}
-            return output.loss, (record.to_cpu(), shared)
+            shared = output.extra if is_shown else {}
+            return output.loss, apply_to_collection(
+                (record, shared), torch.Tensor, start_copy_to_host, allow_frozen=True
+            )
 
         losses, results = self._training.run(step, trainer.global_step, compute)
         self._metrics.apply([record for record, _ in results], loop._results)
@@ -84,7 +87,7 @@ class TrainingStep:
 
         place = trainer.strategy.root_device
         extra = move_data_to_device(results[0][1], place)
-        return {"loss": torch.tensor(sum(losses) / len(losses), device=place), **extra}
+        return {"loss": number_on(place, sum(losses) / len(losses)), **extra}
 
     def restore_gradients(self) -> None:
         for tensor, gradient in self._gradients:

@@ -35,6 +35,7 @@ from distinit.lightning._metrics import Metrics
 from distinit.lightning._preemption import Requeue, stop_if_signalled
 from distinit.lightning._step import TrainingStep
 from distinit.torch import _weights
+from distinit.torch._dealing import effective_max_ranks
 from distinit.torch._loader import Step, StepLoader, require_micro_batches
 from distinit.torch._rank import device
 from distinit.torch._sharding import whole_state
@@ -53,7 +54,7 @@ class Strategy(DDPStrategy):
 
     The ranks share the batches of validation and testing too. With `shard_evaluation=False` each
     runs them all, which suits a module that collects its outputs in lists of its own. `timeout`
-    becomes the option `collective_timeout`.
+    becomes the option `collective_timeout`. `max_ranks` is that of `distinit.torch.GradientSum`.
 
     With `sharded=True`, the module applies FSDP2's `fully_shard` in `configure_model`, on
     `self.device_mesh`. A checkpoint is then a folder, unless it has only the weights.
@@ -65,6 +66,7 @@ class Strategy(DDPStrategy):
         self,
         micro_batches: int,
         *,
+        max_ranks: int | None = None,
         sharded: bool = False,
         shard_evaluation: bool = True,
         timeout: timedelta | None = None,
@@ -74,6 +76,7 @@ class Strategy(DDPStrategy):
         super().__init__(cluster_environment=Environment(dist))
         self.set_world_ranks()
         self.micro_batches = micro_batches
+        self.max_ranks = effective_max_ranks(max_ranks, micro_batches)
         self._is_sharded = sharded
         self._materialized: list[str] = []
         self._shard_evaluation = shard_evaluation
@@ -173,7 +176,9 @@ class Strategy(DDPStrategy):
                 _sharding.require_shared_folders(self._dist, trainer)
             self._resumption.baseline.note_model(self.lightning_module)
             self._resumption.restore_tensors(trainer)
-            self._training = Training(self._dist, self.lightning_module, self.micro_batches)
+            self._training = Training(
+                self._dist, self.lightning_module, self.micro_batches, self.max_ranks
+            )
         else:
             broadcast_parameters(self._dist, self.lightning_module)
 
@@ -220,7 +225,9 @@ class Strategy(DDPStrategy):
         if isinstance(dataloader, _fetchers.LoaderView):
             dataloader = dataloader.steps.loader
         if self._is_loading_training:
-            steps = StepLoader(self._dist, dataloader, self.micro_batches, seed=seed)
+            steps = StepLoader(
+                self._dist, dataloader, self.micro_batches, seed=seed, max_ranks=self.max_ranks
+            )
             # Lightning's loop wants a batch on a rank that has nothing to compute, too.
             steps._extra_load = "always" if has_batch_hooks(trainer) else "when idle"
             steps._deals_in_rounds = self._is_sharded

@@ -7,20 +7,19 @@ are undone too, since the model would otherwise be inconsistent.
 """
 
 import io
-import itertools
-import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from distinit import _core
 from distinit._errors import bad_input, printable
 from distinit.torch._counters import Counters
 from distinit.torch._snapshot import Snapshot
 
 # The three dictionaries in which a layer keeps its state.
-_KINDS = _PARAMETERS, _BUFFERS, _ATTRIBUTES = "_parameters", "_buffers", "__dict__"
+_PARAMETERS, _BUFFERS, _ATTRIBUTES = "_parameters", "_buffers", "__dict__"
 _PLAIN_TYPES = (type(None), bool, int, float, str, torch.Size, torch.dtype, torch.device)
 _FIXED_IF_TRAINED = ("dtype", "shape", "device")
 # Marks an entry that a layer does not have, since None is a valid value.
@@ -49,53 +48,66 @@ class Assignments:
         self._snapshot = snapshot
         self._gpu = gpu
         self._counters = counters
-        # For each layer, copies of its three dictionaries.
+        self._paths = list(snapshot.layers)
+        # For each kind of dictionary, a copy of each layer's.
         self._saved = {
-            path: {kind: dict(getattr(layer, kind)) for kind in _KINDS}
-            for path, layer in snapshot.layers.items()
+            **snapshot.registries,
+            _ATTRIBUTES: _core.copy_dictionaries(snapshot.layer_list, _ATTRIBUTES),
         }
-        self._dictionaries = [
-            getattr(layer, kind) for layer in snapshot.layers.values() for kind in _KINDS
-        ]
-        self._entries = list(self._current_entries())
-        counters.begin_step(snapshot.layers)
-        self._requires_grad = [tensor.requires_grad for tensor in snapshot.tensors]
-        self._readable = [
-            index for index, memory in enumerate(snapshot.memories) if memory is not None
-        ]
+        # The types of all layers' attributes, which spare most models a search through them.
+        self.attribute_types = _core.types_of_values(self._saved[_ATTRIBUTES])
+        counters.begin_step(snapshot.layers if Tensor in self.attribute_types else {})
+        self._requires_grad = snapshot.requires_grad
         # The values that this rank's first micro-batch has assigned, by the name of their tensor.
         self._kept: dict[str, Tensor] = {}
         self._keeps_values = False
 
-    def undo(self, written: Sequence[int], keeps_values: bool) -> tuple[bytes, list[int]]:
+    def undo(
+        self, find_written: Callable[[], list[int]], keeps_values: bool
+    ) -> tuple[bytes, list[int]]:
         """Returns the description of the changes, and the indices of the assigned tensors.
 
-        `written` has the indices of the tensors that were written in place. With `keeps_values`,
-        the assigned values are copied, so that `redo` can use them on this rank.
+        `find_written` returns the indices of the tensors that were written in place, and may wait
+        for the GPU. With `keeps_values`, the assigned values are copied, so that `redo` can use
+        them on this rank.
         """
+        snapshot, saved_attributes = self._snapshot, self._saved[_ATTRIBUTES]
         self._keeps_values = keeps_values
-        tensors = self._snapshot.tensors
+        self._counters.note_writes()
+        with_new_attributes = _core.changed_dictionaries(
+            snapshot.layer_list, _ATTRIBUTES, saved_attributes
+        )
+        has_assigned = not snapshot.is_current()
+        # A write in place matters here only if it may go with a plain attribute.
+        depends_on_writes = (
+            has_assigned
+            or self._counters.has_any()
+            or any(map(self._new_plain_attributes, with_new_attributes))
+        )
+        written = find_written() if depends_on_writes else []
+
+        tensors = snapshot.tensors
         # The ids of the tensors that were assigned, and of those that changed in another way.
         assigned: set[int] = set()
         otherwise_changed = {id(tensors[index]) for index in written}
-        changes = [*self._undo_memories(assigned), *self._undo_requires_grad(otherwise_changed)]
-        entries = list(self._current_entries())
-        is_same = len(entries) == len(self._entries) and all(
-            map(operator.is_, entries, self._entries)
-        )
+        changes: list[_Change] = []
         changed_layers: set[str] = set()
-        if otherwise_changed or assigned or not is_same:
-            for path, layer in self._snapshot.layers.items():
-                layer_changes = self._undo_tensors(path, layer, assigned)
+        if has_assigned or written:
+            snapshot.expect_changes()
+            changes += [
+                *self._undo_memories(assigned),
+                *self._undo_requires_grad(otherwise_changed),
+            ]
+            for position, layer in enumerate(snapshot.layer_list):
+                layer_changes = self._undo_tensors(position, assigned)
                 held = (*layer._parameters.values(), *layer._buffers.values())
                 if layer_changes or any(
                     id(tensor) in otherwise_changed or id(tensor) in assigned for tensor in held
                 ):
-                    changed_layers.update(_with_ancestors(path))
+                    changed_layers.update(_with_ancestors(self._paths[position]))
                 changes += layer_changes
-            for path, layer in self._snapshot.layers.items():
-                changes += self._undo_attributes(path, layer, path in changed_layers)
-            self._entries = list(self._current_entries())
+        for position in with_new_attributes:
+            changes += self._undo_attributes(position, self._paths[position] in changed_layers)
         self._counters.end_micro_batch(changed_layers)
         if not changes:
             return b"", []
@@ -134,17 +146,14 @@ class Assignments:
 
     def release(self) -> None:
         """Frees the saved tensors."""
-        self._saved, self._entries, self._kept = {}, [], {}
+        self._saved, self._kept = {}, {}
         self._counters.release()
-
-    def _current_entries(self) -> Iterator[object]:
-        return itertools.chain.from_iterable(entries.values() for entries in self._dictionaries)
 
     def _undo_memories(self, assigned: set[int]) -> Iterator[_Change]:
         tensors, memories = self._snapshot.tensors, self._snapshot.memories
-        for index in [at for at in self._readable if not tensors[at].is_set_to(memories[at])]:
-            tensor, memory = tensors[index], memories[index]
-            assert memory is not None
+        for index, (tensor, memory) in enumerate(zip(tensors, memories, strict=True)):
+            if memory is None or tensor.is_set_to(memory):
+                continue
             # A gradient of another form would not fit the sum, so the driver must refuse that.
             fits = all(getattr(tensor, part) == getattr(memory, part) for part in _FIXED_IF_TRAINED)
             if fits or not self._requires_grad[index]:
@@ -161,10 +170,11 @@ class Assignments:
                 tensor.requires_grad_(was_trainable)
                 switched.add(id(tensor))
 
-    def _undo_tensors(self, path: str, layer: torch.nn.Module, assigned: set[int]) -> list[_Change]:
+    def _undo_tensors(self, position: int, assigned: set[int]) -> list[_Change]:
+        path, layer = self._paths[position], self._snapshot.layer_list[position]
         changes = []
         for kind in (_PARAMETERS, _BUFFERS):
-            before, now = self._saved[path][kind], dict(getattr(layer, kind))
+            before, now = self._saved[kind][position], dict(getattr(layer, kind))
             for key in differing_keys(before, now):
                 # A trained parameter that comes or goes is left for the driver to refuse.
                 if kind == _BUFFERS or not (
@@ -174,18 +184,22 @@ class Assignments:
                     changes.append(self._undo_entry(path, layer, kind, key, before))
         return changes
 
-    def _undo_attributes(
-        self, path: str, layer: torch.nn.Module, has_changed: bool
-    ) -> list[_Change]:
+    def _undo_attributes(self, position: int, has_changed: bool) -> list[_Change]:
         """`has_changed` says whether a tensor of the layer, or of one below it, has changed."""
-        before, now = self._saved[path][_ATTRIBUTES], vars(layer)
-        if not has_changed:
-            self._counters.note_moves(path, before, now)
-            # The next micro-batch on this rank starts from these.
-            self._saved[path][_ATTRIBUTES] = dict(now)
-            return []
+        path, layer = self._paths[position], self._snapshot.layer_list[position]
+        before = self._saved[_ATTRIBUTES][position]
+        if has_changed:
+            keys = self._new_plain_attributes(position)
+            return [self._undo_entry(path, layer, _ATTRIBUTES, key, before) for key in keys]
+        self._counters.note_moves(path, before, vars(layer))
+        # The next micro-batch on this rank starts from these.
+        self._saved[_ATTRIBUTES][position] = dict(vars(layer))
+        return []
+
+    def _new_plain_attributes(self, position: int) -> list[str]:
+        before, now = self._saved[_ATTRIBUTES][position], vars(self._snapshot.layer_list[position])
         return [
-            self._undo_entry(path, layer, _ATTRIBUTES, key, before)
+            key
             for key in differing_keys(before, now)
             if is_plain_attribute(before.get(key)) and is_plain_attribute(now.get(key))
         ]

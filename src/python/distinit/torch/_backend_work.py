@@ -93,7 +93,7 @@ class BackendWork(torch.distributed.Work):
         return self._work.has_ended()
 
     def wait(self, _timeout: object = None) -> bool:
-        self._work.wait()
+        self._work.wait_on_stream()
         return True
 
     def result(self) -> list[torch.Tensor]:

@@ -48,11 +48,17 @@ class Counters:
             if is_number and value != before[key]:
                 self._moved[path] = key
 
-    def end_micro_batch(self, changed_layers: Collection[str]) -> None:
-        """`changed_layers` hold a tensor that the micro-batch has changed, at any depth."""
+    def note_writes(self) -> None:
+        """Notes the plain tensors that have been written in place since the step began."""
         for path, key, tensor, version in self._tensors:
             if tensor._version != version:
                 self._moved[path] = key
+
+    def has_any(self) -> bool:
+        return bool(self._moved)
+
+    def end_micro_batch(self, changed_layers: Collection[str]) -> None:
+        """`changed_layers` hold a tensor that the micro-batch has changed, at any depth."""
         for path, key in self._moved.items():
             if path in changed_layers:
                 self._problem = (

@@ -52,11 +52,12 @@ _batch_samplers: weakref.WeakSet[BatchSampler] = weakref.WeakSet()
 
 
 def refuse_batch_samplers(group: Group, leaves: int) -> None:
-    """For a sharded model, whose ranks would take another leaf's batch from a `BatchSampler`."""
+    """For a sum whose ranks would take another leaf's batch from a `BatchSampler`."""
     if any((item._group, item._sampler.leaves) == (group, leaves) for item in _batch_samplers):
         raise bad_input(
-            "a BatchSampler loads each rank's consecutive leaves, but the leaves of a sharded model"
-            " are dealt in rounds; use a StepLoader, or ask the Sampler for samples(step, leaf)"
+            "a BatchSampler gives each rank an equal share of consecutive leaves, but the leaves of"
+            " a sharded model are dealt in rounds, and with max_ranks in runs; use a StepLoader, or"
+            " ask the Sampler for samples(step, leaf)"
         )
 
 

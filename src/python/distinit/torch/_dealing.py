@@ -1,10 +1,12 @@
 """The two ways to deal a step's leaves (micro-batches) to the ranks. Both give the same bits.
 
 For a replicated model, each rank has consecutive leaves. For a sharded one they are dealt in
-rounds, as a `ShardedSum` needs them. A rank has the same number of leaves in both ways.
+rounds, as a `ShardedSum` needs them. A rank has the same number of leaves in both ways. `max_ranks`
+keeps runs of consecutive leaves on one rank, so it allows only the first way.
 """
 
 import io
+import operator
 from typing import Any
 
 import torch
@@ -13,7 +15,8 @@ from torch.utils._pytree import tree_map_only
 from distinit import _core
 from distinit._collectives import alltoall
 from distinit._core import Group
-from distinit._sums import leaves_of
+from distinit._errors import bad_input
+from distinit._sharing import require_group
 from distinit.torch._rank import device
 
 # Each group and number of leaves whose most recent sum deals them in rounds.
@@ -32,8 +35,18 @@ def expects_rounds(group: Group, leaves: int) -> bool:
     return (group, leaves) in _in_rounds
 
 
-def own_leaves(group: Group, leaves: int, *, in_rounds: bool) -> range:
-    consecutive = leaves_of(group, leaves)
+def effective_max_ranks(max_ranks: Any, leaves: int) -> int | None:
+    """Checks the argument. Returns None if it changes nothing, since each leaf has a rank."""
+    if max_ranks is None:
+        return None
+    if isinstance(max_ranks, bool) or not hasattr(max_ranks, "__index__") or max_ranks < 1:
+        raise bad_input(f"max_ranks cannot be {max_ranks!r}; use a whole number from 1 up, or None")
+    return operator.index(max_ranks) if max_ranks < leaves else None
+
+
+def own_leaves(group: Group, leaves: int, max_ranks: int | None, *, in_rounds: bool) -> range:
+    require_group(group)
+    consecutive = range(*_core.own_micro_batches(group, leaves, max_ranks))
     return range(group.rank, leaves, group.size) if in_rounds else consecutive
 
 

@@ -42,6 +42,7 @@ class Driver:
         with driver.step(request):
             for leaf in driver.micro_batches(with_samples):
                 ...
+            driver.end_micro_batches()
             driver.finish()
 
     If FSDP2 has sharded the module, the leaves are dealt in rounds, and `ShardedGradients` sums the
@@ -55,20 +56,30 @@ class Driver:
         leaves: int,
         name: str,
         *,
+        max_ranks: int | None,
         overlap: bool,
         unused_get_zeros: bool = False,
     ) -> None:
         self.group = group
         with errors_shared(group):
             self.is_sharded = units.is_sharded(module)
-            self.my_leaves = _dealing.own_leaves(group, leaves, in_rounds=self.is_sharded)
+            self.my_leaves = _dealing.own_leaves(
+                group, leaves, max_ranks, in_rounds=self.is_sharded
+            )
             _dealing.note_sum(group, leaves, in_rounds=self.is_sharded)
             self._sharded: ShardedGradients | None = None
             if self.is_sharded:
                 self._sharded = ShardedGradients(group, module, leaves, name, unused_get_zeros)
             self._model = Model(group, module, leaves, overlap, self.is_sharded)
             self._core = _core.StepDriver(
-                group, self._model, leaves, overlap, unused_get_zeros, self.is_sharded, name
+                group,
+                self._model,
+                leaves,
+                max_ranks,
+                overlap,
+                unused_get_zeros,
+                self.is_sharded,
+                name,
             )
             self._core.connect()
         self.optimizers = _optimizers.tracker_of(group, module)
@@ -77,10 +88,18 @@ class Driver:
         self._has_run_micro_batch = False
         self._generators: dict[str, Any] = {}
 
+    @property
+    def layers(self) -> list[torch.nn.Module]:
+        """The module's layers, as they were when the latest step began."""
+        return self._model.snapshot.layer_list
+
     @contextlib.contextmanager
-    def step(self, request: StepRequest) -> Iterator[None]:
+    def step(
+        self, request: StepRequest, announcement: bytes | None = None
+    ) -> Iterator[list[bytes]]:
         """Collective. Begins a step, and restores the random generators when the block ends.
 
+        All ranks or none pass an `announcement`, and the block gets those of all ranks.
         If the block is left before `finish`, the gradients are dropped and the writes to buffers
         are undone. Writes to trained parameters may remain.
         """
@@ -91,21 +110,26 @@ class Driver:
             with _log.warnings_deferred(), errors_shared(self.group):
                 if self._sharded is not None:
                     self._sharded.begin_step()
-                self._core.begin_step(request.number, request.draws, request.is_full)
-            self._generators = _own_generators.generators_of_layers(self._model.layers)
+                announcements = self._core.begin_step(
+                    request.number, request.draws, request.is_full, announcement
+                )
+            self._generators = _own_generators.generators_of_layers(
+                self._model.snapshot.layers, self._model.attribute_types
+            )
             # Without restoring, later random numbers would follow this rank's last micro-batch.
             with (
                 all_generators_kept(_core.context_of(self.group)),
                 _own_generators.kept(self._generators),
                 self._model.counting_calls(),
             ):
-                yield
+                yield announcements
         except BaseException:
             # A loop that was left may be closed only after a later step has begun.
             if self._request is request and self.optimizers.open_step == request.number:
                 self.optimizers.is_in_micro_batch = False
                 if self._sharded is not None:
                     self._sharded.abandon()
+                self._model.snapshot.expect_changes()
                 self._core.abandon()
             raise
 
@@ -128,6 +152,7 @@ class Driver:
             with errors_shared(self.group):
                 if self._sharded is not None:
                     self._sharded.end_round()
+                    self._model.snapshot.expect_changes()
                 else:
                     self._core.skip_micro_batch(leaves[turn])
 
@@ -151,7 +176,13 @@ class Driver:
             self.optimizers.end_micro_batch()
             if self._sharded is not None:
                 self._sharded.end_round()
+            self._model.snapshot.expect_changes()
             self._core.end_micro_batch(leaf)
+
+    def end_micro_batches(self) -> None:
+        """Checks what the micro-batches have done to the model. This waits for the GPU."""
+        with _log.warnings_deferred(), errors_shared(self.group):
+            self._core.end_micro_batches()
 
     def finish(self, results: bytes = b"") -> list[bytes]:
         """Collective. Sets the gradients, and returns the `results` of all ranks."""
@@ -161,7 +192,9 @@ class Driver:
                 messages = self._core.finish(report + results)
                 if self._sharded is not None:
                     self._sharded.finish([message[: len(report)] for message in messages])
-            self.optimizers.end_step()
+            self.optimizers.end_step(
+                frozenset() if self.is_sharded else self._model.snapshot.parameter_ids
+            )
         if not self._has_run_micro_batch:
             _optimizers.initialize_scalers_without_a_loss()
         return [message[len(report) :] for message in messages]

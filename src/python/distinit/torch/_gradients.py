@@ -12,6 +12,7 @@ from distinit._core import Group
 from distinit._errors import bad_input
 from distinit._random import Sampler
 from distinit._sharing import errors_shared
+from distinit.torch import _dealing
 from distinit.torch._data import refuse_batch_samplers
 from distinit.torch._driver import Driver, StepRequest
 from distinit.torch._loader import Step
@@ -36,6 +37,10 @@ class GradientSum:
     With `overlap`, gradients travel between hosts or GPUs while the backward pass of a rank's last
     leaf is still running. The bits are the same.
 
+    `max_ranks` is the most ranks that the run will ever have. The leaves are then divided into that
+    many runs, each of which accumulates in place as plain PyTorch does, and the tree adds the runs.
+    That saves memory and time, and gives other bits than the default.
+
     FSDP2's `fully_shard` may have wrapped the module or its layers, on a mesh of the ranks of
     `dist`. Each rank then gets its shards of the sum, with the same bits on any number of ranks.
     """
@@ -49,6 +54,7 @@ class GradientSum:
         name: str = "",
         unused: Literal["zeros", "none"] | None = None,
         overlap: bool = False,
+        max_ranks: int | None = None,
     ) -> None:
         self._group = dist
         self._sampler = leaves if isinstance(leaves, Sampler) else None
@@ -57,9 +63,16 @@ class GradientSum:
         with errors_shared(dist):
             if unused not in (None, "zeros", "none"):
                 raise bad_input(f"unused cannot be {unused!r}; use 'zeros' or 'none'")
+            self._max_ranks = _dealing.effective_max_ranks(max_ranks, count)
         self._count = count
         self._driver = Driver(
-            dist, module, count, name, overlap=bool(overlap), unused_get_zeros=unused == "zeros"
+            dist,
+            module,
+            count,
+            name,
+            max_ranks=self._max_ranks,
+            overlap=bool(overlap),
+            unused_get_zeros=unused == "zeros",
         )
 
     def my_leaves(self) -> range:
@@ -79,7 +92,7 @@ class GradientSum:
             step = operator.index(step)
             if not 0 <= step < 2**63:
                 raise bad_input(f"a step cannot be {step}; count from 0")
-            if self._driver.is_sharded:
+            if self._driver.is_sharded or self._max_ranks is not None:
                 refuse_batch_samplers(self._group, self._count)
         sampler, dist = self._sampler, _core.context_of(self._group)
         work = {
@@ -105,6 +118,11 @@ class GradientSum:
                 raise bad_input(
                     f"the StepLoader has {step._plan.micro_batches} micro-batches, and this"
                     f" GradientSum adds {self._count}; give both the same number and the same group"
+                )
+            if step._loader.max_ranks != self._max_ranks:
+                raise bad_input(
+                    f"the StepLoader has max_ranks={step._loader.max_ranks}, and this GradientSum"
+                    f" has max_ranks={self._max_ranks}; give both the same"
                 )
             batches = step._batches_dealt(in_rounds=self._driver.is_sharded)
         return _Loop(self._driver, step._request(stream), batches)
@@ -136,4 +154,5 @@ def _run_step(driver: Driver, request: StepRequest, work: Mapping[int, _Item]) -
     with driver.step(request):
         for leaf in driver.micro_batches(work):
             yield work[leaf]
+        driver.end_micro_batches()
         driver.finish()

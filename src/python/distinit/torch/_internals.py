@@ -5,6 +5,7 @@ Other files also use a tensor's `_version` and a module's `_parameters`, `_buffe
 """
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -45,6 +46,32 @@ def collective_count(group: Any, ignored_backend: type) -> int:
         for backend in backends
         if not isinstance(backend, ignored_backend)
     )
+
+
+def layout_test(tensors: list[torch.Tensor]) -> Callable[..., bool]:
+    """Returns a test, written in C++, whether its arguments are like these tensors one by one.
+
+    It compares their classes, types, devices, shapes, strides and `requires_grad`. It may also fail
+    because a mode such as autocast has changed. It holds no reference to the tensors.
+    """
+    guards = torch._C._dynamo.guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
+    test: Callable[..., bool] = guards.check
+    return test
+
+
+def are_only_users_of_storage(tensors: list[torch.Tensor]) -> bool:
+    """Whether nothing else refers to these tensors' storages.
+
+    A storage that Python has ever asked for has one more reference, and so fails this test.
+    """
+    return set(map(torch._C._storage_Use_Count, map(torch._C._storage_address, tensors))) <= {1}
+
+
+def is_only_tensor_of(storage: torch.UntypedStorage) -> bool:
+    """Whether exactly one tensor uses the storage, besides this object."""
+    return bool(torch._C._storage_Use_Count(storage._cdata) == 2)
 
 
 def is_in_backward_pass() -> bool:

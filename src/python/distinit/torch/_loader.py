@@ -83,6 +83,15 @@ class Step:
                 self._seed(leaf, "")
                 yield leaf, batch
 
+    def _summary(self) -> str:
+        end = ", the last" if self.is_last else ""
+        share = self._share
+        return f"step {share.index} of epoch {self.epoch}{end}, with samples {share.digest}"
+
+    def _require_same_samples(self) -> None:
+        """Collective."""
+        _core.require_same_value(self._group, self._summary(), "StepLoader", _ORDERS_DIFFER)
+
     def _is_shared_like(self, group: Group) -> bool:
         return (group.rank, group.size) == (self._group.rank, self._group.size)
 
@@ -120,17 +129,25 @@ class StepLoader:
 
     The samples, their order and all draws in loading depend on neither the number of ranks nor that
     of workers. Nothing is padded or dropped. Iterating is collective on `dist`, the context or any
-    group, and each pass is the next epoch. `seed` replaces the master seed.
+    group, and each pass is the next epoch. `seed` replaces the master seed. `max_ranks` must
+    be that of the `GradientSum`, and changes only which rank loads a batch.
     """
 
     def __init__(
-        self, dist: Group, loader: DataLoader, micro_batches: int, *, seed: int | None = None
+        self,
+        dist: Group,
+        loader: DataLoader,
+        micro_batches: int,
+        *,
+        seed: int | None = None,
+        max_ranks: int | None = None,
     ) -> None:
         require_micro_batches(micro_batches)
         require_group(dist)
         _require_plain(loader)
         self.loader = loader
         self.micro_batches = operator.index(micro_batches)
+        self.max_ranks = _dealing.effective_max_ranks(max_ranks, self.micro_batches)
         self._group = dist
         self._seed = master_seed_of(_core.context_of(dist) if seed is None else seed)
         self._reader: IndexedReader | StreamReader
@@ -143,8 +160,8 @@ class StepLoader:
                     " collate function, which runs only for a rank's own micro-batches"
                 )
         else:
-            most_leaves = -(-self.micro_batches // dist.size)  # Rounded up.
-            self._reader = IndexedReader(loader, most_leaves)
+            own = _dealing.own_leaves(dist, self.micro_batches, self.max_ranks, in_rounds=False)
+            self._reader = IndexedReader(loader, len(own))
         _subsets.defer_comparison(loader.dataset)
 
         # The probe loads the first micro-batch again, to find loading that does not repeat. Without
@@ -153,6 +170,8 @@ class StepLoader:
         self._extra_load: ExtraLoad = "never"
         # None until a step's batches have been asked for.
         self._deals_in_rounds: bool | None = None
+        # Whether the steps' user compares the ranks' samples, in an exchange that it makes anyway.
+        self._leaves_comparison_to_user = False
         self._next_step_number = 0
         # Each is an epoch and a step in it: where the next pass starts, and where a resumed run
         # would start.
@@ -185,6 +204,7 @@ class StepLoader:
             "step": self._reached[1],
             "number": self._next_step_number,
             "digest": self._last_digest,
+            **({} if self.max_ranks is None else {"max_ranks": self.max_ranks}),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -196,6 +216,13 @@ class StepLoader:
                 f"the checkpoint was made with micro_batches={state['micro_batches']}, not"
                 f" {self.micro_batches}, so the resumed run would repeat or skip samples; keep the"
                 " count, whatever the number of ranks",
+            )
+        elif state.get("max_ranks") != self.max_ranks:
+            _strict.refuse(
+                self._group,
+                f"the checkpoint was made with max_ranks={state.get('max_ranks')}, not"
+                f" {self.max_ranks}, so the resumed run would add its gradients in another order;"
+                " keep that argument, whatever the number of ranks",
             )
         self._seed, self._next_step_number = state["seed"], state["number"]
         self._seek(state["epoch"], state["step"])
@@ -210,13 +237,17 @@ class StepLoader:
         self._start = epoch + 1, 0
         in_rounds = self._deals_in_rounds
         if in_rounds is None:
-            in_rounds = _dealing.expects_rounds(self._group, self.micro_batches)
+            in_rounds = self.max_ranks is None and _dealing.expects_rounds(
+                self._group, self.micro_batches
+            )
         plan = EpochPlan(
             self._seed,
             epoch,
             first_step,
             self.micro_batches,
-            _dealing.own_leaves(self._group, self.micro_batches, in_rounds=in_rounds),
+            _dealing.own_leaves(
+                self._group, self.micro_batches, self.max_ranks, in_rounds=in_rounds
+            ),
             is_in_rounds=in_rounds,
             wants_probe=not self._has_probed,
             extra_load=self._extra_load,
@@ -230,15 +261,15 @@ class StepLoader:
         if plan.first_step > 0:
             self._check_resumed(plan.first_step - 1, next(shares, None))
         for share in shares:
-            end = ", the last" if share.is_last else ""
-            summary = f"step {share.index} of epoch {plan.epoch}{end}, with samples {share.digest}"
-            _core.require_same_value(self._group, summary, "StepLoader", _ORDERS_DIFFER)
+            step = Step(self, plan, share, self._next_step_number)
+            if not (self._leaves_comparison_to_user and self._has_probed):
+                step._require_same_samples()
             if not self._has_probed:
                 self._probe(share)
             self._reached = (plan.epoch + 1, 0) if share.is_last else (plan.epoch, share.index + 1)
             self._last_digest = share.digest
             self._next_step_number += 1
-            yield Step(self, plan, share, self._next_step_number - 1)
+            yield step
 
     def _seek(self, epoch: int, step: int) -> None:
         if (epoch, step) != self._reached:

@@ -36,6 +36,7 @@ def settings_of(
     training = {
         "seed": steps._seed,
         "micro_batches": steps.micro_batches,
+        "max_ranks": steps.max_ranks,
         "batch_size": batch_size_of(steps.loader),
         "sharding": units.describe_wrapping(module),
         "torch": torch.__version__,

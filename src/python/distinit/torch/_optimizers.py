@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import itertools
 import os
 import sys
 import weakref
@@ -37,6 +38,8 @@ class StepTracker:
         self.open_step: int | None = None
         # The ids of parameters outside the module whose gradients were compared since the last sum.
         self.compared: set[int] | None = None
+        # The ids of the module's parameters at the last sum, unless it is sharded.
+        self.replicated: frozenset[int] = frozenset()
         self._has_warned = False
         self.is_in_micro_batch = False
         self._running_loops: Sized | None = None
@@ -66,8 +69,8 @@ class StepTracker:
                 f" {_LOOP_ADVICE}"
             )
 
-    def end_step(self) -> None:
-        self.open_step, self.compared = None, set()
+    def end_step(self, replicated: frozenset[int]) -> None:
+        self.open_step, self.compared, self.replicated = None, set(), replicated
 
     def before_update(self, optimizer: torch.optim.Optimizer, tensors: list[torch.Tensor]) -> None:
         """`tensors` are the module's parameters that `optimizer` is about to update."""
@@ -123,7 +126,17 @@ def _before_step(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> 
     """Every optimizer calls this before it changes a weight."""
     if optimizers.is_trial(optimizer):
         return
-    held = {id(tensor): tensor for group in optimizer.param_groups for tensor in group["params"]}
+    parameters = list(
+        itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups)
+    )
+    trackers = list(_trackers.values())
+    # The usual case needs no walk through the modules.
+    if all(tracker.open_step is None for tracker in trackers) and any(
+        tracker.replicated.issuperset(map(id, parameters)) for tracker in trackers
+    ):
+        _refuse_sparse_adam(optimizer, parameters)
+        return
+    held = {id(tensor): tensor for tensor in parameters}
     outside = dict(held)  # The optimizer's parameters that belong to no tracked module.
     summed = None  # The tracker of one of the optimizer's modules whose step has ended.
     has_shards = any(map(_shards.is_sharded, held.values()))

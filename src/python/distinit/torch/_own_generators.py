@@ -7,7 +7,6 @@ follows from its path, so a change to the search changes the bits of released pr
 
 import contextlib
 import functools
-import itertools
 import random
 import sys
 from collections import deque
@@ -59,11 +58,12 @@ def generators_in(owner: object) -> dict[str, Any]:
     return found
 
 
-def generators_of_layers(layers: Mapping[str, torch.nn.Module]) -> dict[str, Any]:
-    """Returns the generators that are attributes of layers. This is quick enough for each step."""
-    attributes = itertools.chain.from_iterable(vars(layer).values() for layer in layers.values())
+def generators_of_layers(
+    layers: Mapping[str, torch.nn.Module], attribute_types: set[type]
+) -> dict[str, Any]:
+    """Returns the generators that are attributes of layers, given the types of all attributes."""
     kinds = _generator_types()
-    if not any(issubclass(kind, kinds) for kind in set(map(type, attributes))):
+    if not any(issubclass(kind, kinds) for kind in attribute_types):
         return {}
     return {
         f"{path}/{name}": value

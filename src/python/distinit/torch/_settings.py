@@ -1,34 +1,50 @@
 """Refuses a step under settings that are known to make its bits depend on the layout or the run."""
 
+import functools
 import sys
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
 from distinit import _core, _frameworks, _hash_seed, _strict
-from distinit._core import Group
+from distinit._core import Context, Group
 from distinit._errors import bad_input
+
+
+def layers_to_check(layers: Mapping[str, torch.nn.Module]) -> dict[str, torch.nn.Module]:
+    """Returns those of a model's layers that make collectives which cannot be observed."""
+    kinds = (_fsdp1(), torch.nn.parallel.DistributedDataParallel, torch.nn.SyncBatchNorm)
+    return {path: layer for path, layer in layers.items() if isinstance(layer, kinds)}
 
 
 def require_same_bits_possible(
     group: Group, layers: Mapping[str, torch.nn.Module], micro_batches: int
 ) -> None:
-    """Checks PyTorch's switches and the model's `layers`, by their paths. Does not communicate."""
+    """Checks PyTorch's switches and the `layers_to_check`, by their paths. Does not communicate."""
     dist = _core.context_of(group)
     if dist.deterministic:
         _require_deterministic_switches(group)
         _hash_seed.require_fixed(group)
-    if dist.options["tf32"] == "off":
+    if _forbids_tf32(dist):
         _frameworks.require_no_tf32_request(dist, torch, has_forbidden_it=True)
-    fsdp1 = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
     for path, layer in layers.items():
-        if isinstance(layer, fsdp1):
+        if isinstance(layer, _fsdp1()):
             raise bad_input(
                 f"{path or 'the model'!r} is wrapped by FSDP1, which adds the gradients in an order"
                 " of its own; use FSDP2's fully_shard"
             )
-        if isinstance(layer, (torch.nn.parallel.DistributedDataParallel, torch.nn.SyncBatchNorm)):
-            _require_fitting_layer(group, path, layer, micro_batches)
+        _require_fitting_layer(group, path, layer, micro_batches)
+
+
+@functools.cache
+def _forbids_tf32(dist: Context) -> bool:
+    return dist.options["tf32"] == "off"
+
+
+def _fsdp1() -> Any:
+    """FSDP1's class, or no class if the program has not imported it."""
+    return getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
 
 
 def _require_deterministic_switches(group: Group) -> None:

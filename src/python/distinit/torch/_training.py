@@ -1,9 +1,11 @@
 """What the adapters of Trainer and Lightning share: their start-up, and the training step."""
 
 import atexit
+import operator
 import os
 import pickle
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -19,6 +21,7 @@ from distinit._random import RandomStream
 from distinit._sharing import errors_shared
 from distinit.torch._digest import digest_of
 from distinit.torch._driver import Driver
+from distinit.torch._host_copies import EndOfCopies, start_copy_to_host
 from distinit.torch._loader import Step, StepLoader
 from distinit.torch._process_group import start_for_adapter
 from distinit.torch._rank import device, seed_all_generators
@@ -44,11 +47,7 @@ def start(seed: int | None, timeout: timedelta | None, *, wants_tf32: bool = Fal
     # TF32 repeats exactly, so the script may have it.
     if (wants_tf32 or _frameworks.asks_for_tf32(torch)) and not os.environ.get("DISTINIT_TF32"):
         options["tf32"] = True
-    was_deterministic = torch.are_deterministic_algorithms_enabled()
     dist = _startup.init_unless_done(options)
-    if torch.are_deterministic_algorithms_enabled() and not was_deterministic:
-        # Filling would write every new tensor twice, and helps only a program that reads it unset.
-        torch.utils.deterministic.fill_uninitialized_memory = False
     if _core.is_child_process():
         return dist
 
@@ -84,6 +83,12 @@ def announce(dist: Context, steps: StepLoader) -> None:
     )
 
 
+def number_on(place: torch.device, value: float) -> torch.Tensor:
+    """Unlike `torch.tensor`, this does not wait for a GPU. A value too large becomes infinite."""
+    rounded = torch.tensor(value, device="cpu")
+    return rounded if place.type == "cpu" else torch.full((), rounded.item(), device=place)
+
+
 def gather(group: Group, results: dict[int, _Result], name: str) -> list[_Result]:
     """Collective. The results of all ranks' micro-batches in order, given this rank's by leaf."""
     return _in_leaf_order(allgather_object(group, results, name=name))
@@ -94,6 +99,16 @@ def _in_leaf_order(of_ranks: Iterable[dict[int, _Result]]) -> list[_Result]:
     return [by_leaf[leaf] for leaf in sorted(by_leaf)]
 
 
+@dataclass(frozen=True)
+class SharedCounts:
+    """A number for each micro-batch, which all ranks need before the first runs."""
+
+    # This rank's, by leaf.
+    own: dict[int, float | None]
+    # It is called with those of all micro-batches, in their order.
+    receive: Callable[[list[float | None]], None]
+
+
 class Training:
     """Runs one model's training steps for an adapter, and records them in the trace.
 
@@ -101,49 +116,79 @@ class Training:
     steps before it. The trace counts from 1, as checkpoints do.
     """
 
-    def __init__(self, dist: Context, module: torch.nn.Module, micro_batches: int) -> None:
+    def __init__(
+        self, dist: Context, module: torch.nn.Module, micro_batches: int, max_ranks: int | None
+    ) -> None:
         with errors_shared(dist):
             _require_repeatable(dist)
         broadcast_parameters(dist, module)
         self._dist = dist
+        self._device = device(dist)
         self._module = module
-        self._driver = Driver(dist, module, micro_batches, "training", overlap=True)
+        self._driver = Driver(
+            dist, module, micro_batches, "training", max_ranks=max_ranks, overlap=True
+        )
         self._audit = Audit(dist) if "trace" in dist.options else None
+        # Whether a stop signal had reached any rank when the last step's micro-batches ended.
+        self.has_seen_stop_signal = False
+
+    def is_in_training_mode(self) -> bool:
+        return all(map(operator.attrgetter("training"), self._driver.layers))
 
     def run(
         self,
         step: Step,
         number: int,
         compute: Callable[[int, Any], tuple[torch.Tensor | None, _Result]],
+        counts: SharedCounts | None = None,
     ) -> tuple[list[float], list[_Result]]:
         """Collective. Runs this rank's micro-batches of `step`, and sums the gradients.
 
         `compute(leaf, batch)` runs a forward and a backward pass. It returns the loss and any other
-        result that can be pickled. This method returns the losses and the other results of all
-        ranks' micro-batches, in their order.
+        result that can be pickled, whose tensors may come from `start_copy_to_host`. This method
+        returns the losses and the other results of all ranks' micro-batches, in their order. With
+        `counts`, it also compares the ranks' samples.
         """
         step.number = number
         driver, batches = self._driver, step._batches
         driver.optimizers.begin_step(self._dist, number)
+        announcement = None if counts is None else pickle.dumps((step._summary(), counts.own))
         # Optimizers such as L-BFGS run a step several times, and want the same draws.
-        with driver.step(step._request(stream="")):
+        with driver.step(step._request(stream=""), announcement) as announcements:
+            if counts is not None:
+                summaries, of_ranks = zip(*map(pickle.loads, announcements), strict=True)
+                if len(set(summaries)) > 1:
+                    step._require_same_samples()
+                counts.receive(_in_leaf_order(of_ranks))
             if self._audit is not None:
                 for leaf, batch in batches.items():
                     self._audit.record(number + 1, "batch", leaf, {"digest": digest_of(batch)})
             computed = {
                 leaf: compute(leaf, batches[leaf]) for leaf in driver.micro_batches(batches)
             }
+            # The driver's wait for the GPU serves these copies too.
             with errors_shared(self._dist):
-                # The losses are read only now, since reading one waits for the GPU.
-                results = [
-                    (0.0 if loss is None else loss.item(), rest) for loss, rest in computed.values()
-                ]
-                message = pickle.dumps(dict(zip(computed, results, strict=True)))
+                losses = {
+                    leaf: start_copy_to_host(loss)
+                    for leaf, (loss, _) in computed.items()
+                    if loss is not None
+                }
+                copies = EndOfCopies(self._device)
+            driver.end_micro_batches()
+            with errors_shared(self._dist):
+                copies.wait()
+                own = {
+                    leaf: (losses[leaf].item() if leaf in losses else 0.0, rest)
+                    for leaf, (_, rest) in computed.items()
+                }
+                message = pickle.dumps((own, _core.has_caught_stop_signal()))
             if self._audit is not None:
-                for leaf, (loss, _) in zip(computed, results, strict=True):
+                for leaf, (loss, _) in own.items():
                     self._audit.record(number + 1, "loss", leaf, torch.tensor(loss))
             messages = driver.finish(message)
-        results = _in_leaf_order(map(pickle.loads, messages))
+        of_ranks, signals = zip(*map(pickle.loads, messages), strict=True)
+        self.has_seen_stop_signal = any(signals)
+        results = _in_leaf_order(of_ranks)
         return [loss for loss, _ in results], [rest for _, rest in results]
 
     def audit(self, number: int) -> None:

@@ -17,9 +17,10 @@ from distinit._patching import replaced
 from distinit.torch._loader import Step, StepLoader
 from distinit.torch._sharding import units
 from distinit.torch._training import (
+    SharedCounts,
     Training,
     announce,
-    gather,
+    number_on,
     seed_between_micro_batches,
     seed_epoch,
 )
@@ -75,7 +76,10 @@ class Loop:
             transformers.set_seed(self.seed)
             self._loader = trainer.get_train_dataloader()
         loader = plain_loader(self._loader)
-        self._steps = StepLoader(dist, loader, trainer.micro_batches, seed=self.seed)
+        self._steps = StepLoader(
+            dist, loader, trainer.micro_batches, seed=self.seed, max_ranks=trainer.max_ranks
+        )
+        self._steps._leaves_comparison_to_user = True
         self._steps._deals_in_rounds = units.is_sharded(trainer.model)
         self.dataset = loader.dataset
         self._checkpoints = Checkpoints(trainer, self._steps, baseline, resumed)
@@ -89,6 +93,10 @@ class Loop:
         self._last_save = (-1, False)
         # The last step's gradient norm, which may still be on the GPU, and its learning rate.
         self._last_step: tuple[Any, Any] = (None, None)
+        # The number of tokens in each of this rank's micro-batches, if that scales the loss.
+        self._token_counts: dict[int, float | None] = {}
+        # Whether the ranks' reports of the last step can stand in for a vote on stop signals.
+        self._has_fresh_reports = False
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
@@ -170,7 +178,10 @@ class Loop:
         repeated: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if event == "on_train_begin":
             checkpoints.before_training()
-            self._training = Training(self._dist, trainer.model, trainer.micro_batches)
+            self._first_step = trainer.state.global_step
+            self._training = Training(
+                self._dist, trainer.model, trainer.micro_batches, self._steps.max_ranks
+            )
             trainer.callback_handler.train_dataloader = self._loader
             announce(self._dist, self._steps)
         elif event == "on_epoch_begin":
@@ -213,8 +224,18 @@ class Loop:
             # The epoch's last step ran before the resume.
             grad_norm, options["learning_rate"] = progress.grad_norm, progress.learning_rate
         self._last_step = grad_norm, options["learning_rate"]
+        # An evaluation or a save may take long, so the ranks vote again afterwards.
+        is_quick = not (trainer.control.should_evaluate or trainer.control.should_save)
+        skips_vote = (
+            self._has_fresh_reports and is_quick and not self._training.has_seen_stop_signal
+        )
+        self._has_fresh_reports = False
         self._log_save_evaluate(loss, grad_norm, model, trial, *arguments, **options)
-        if not _stopping.should_stop(self._dist) or trainer.control.should_training_stop:
+        if (
+            skips_vote
+            or not _stopping.should_stop(self._dist)
+            or trainer.control.should_training_stop
+        ):
             return
         step = trainer.state.global_step
         if self._last_save != (step, True):
@@ -241,29 +262,38 @@ class Loop:
 
     def _next_step(
         self, steps: Iterator[Step], _count: int, device: torch.device
-    ) -> tuple[list[Step], torch.Tensor | None]:
-        """Returns the next step in a list, and its number of tokens if that scales the loss."""
+    ) -> tuple[list[Step], None]:
+        """Returns the next step in a list. The ranks add up its tokens only as the step begins."""
         step = next(steps, None)
         if step is None:
             return [], None
         self._checkpoints.progress.open_epoch = [step.epoch, step._share.index + 1]
-        own_counts = {}
+        # The stock method needs the device only for its count, which would make the host wait.
+        if (
+            getattr(self._get_batch_samples, "__func__", None)
+            is transformers.Trainer.get_batch_samples
+        ):
+            device = torch.device("cpu")
+        self._token_counts = {}
         for leaf, batch in step._by_leaf():
             [step._batches[leaf]], count = self._get_batch_samples(iter([batch]), 1, device)
-            own_counts[leaf] = None if count is None else float(count)
-        counts = gather(self._dist, own_counts, "token counts")
+            self._token_counts[leaf] = None if count is None else float(count)
         seed_between_micro_batches(step)
-        if None in counts:
-            return [step], None
-        return [step], torch.tensor(sum(filter(None, counts), 0.0), device=device)
+        return [step], None
 
-    def _run_step(self, model: torch.nn.Module, step: Step, tokens: Any) -> torch.Tensor:
+    def _run_step(self, model: torch.nn.Module, step: Step, _tokens: None) -> torch.Tensor:
         """Runs this rank's micro-batches, and returns the sum of all ranks' losses."""
         trainer = self._trainer
-        state = trainer.state
+        state, device = trainer.state, trainer.args.device
+        tokens: torch.Tensor | None = None
+
+        def add_tokens(counts: list[float | None]) -> None:
+            nonlocal tokens
+            if None not in counts:
+                tokens = number_on(device, sum(filter(None, counts), 0.0))
 
         def compute(leaf: int, batch: Any) -> tuple[torch.Tensor, tuple[Any, ...]]:
-            batch = send_to_device(batch, trainer.args.device)
+            batch = send_to_device(batch, device)
             with without_collectives():
                 loss = self._training_step(model, batch, tokens)
             with replaced(state, num_input_tokens_seen=0):
@@ -279,14 +309,19 @@ class Loop:
             return loss, (*work, [flag for flag, is_set in vars(trainer.control).items() if is_set])
 
         # A rank without a micro-batch does not reach the lines of training_step that do this.
-        model.train()
+        if not self._training.is_in_training_mode():
+            model.train()
         if callable(getattr(trainer.optimizer, "train", None)):
             trainer.optimizer.train()
         trainer.current_gradient_accumulation_steps = step.size
         with self._arguments_as_given():
-            losses, results = self._training.run(step, state.global_step, compute)
+            losses, results = self._training.run(
+                step, state.global_step, compute, SharedCounts(self._token_counts, add_tokens)
+            )
+        # The first vote also warns if the job would not survive a signal.
+        self._has_fresh_reports = state.global_step > self._first_step
         for operations, seen, flags in results:
             trainer.current_flos += operations
             state.num_input_tokens_seen += seen
             vars(trainer.control).update(dict.fromkeys(flags, True))
-        return torch.tensor(sum(losses), device=trainer.args.device)
+        return number_on(device, sum(losses))

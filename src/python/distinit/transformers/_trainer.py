@@ -12,6 +12,7 @@ from accelerate.utils import parse_flag_from_env
 from distinit._core import Context
 from distinit._errors import bad_input
 from distinit._patching import replaced
+from distinit.torch._dealing import effective_max_ranks
 from distinit.torch._loader import StepLoader, require_micro_batches
 from distinit.torch._state import broadcast_parameters
 from distinit.torch._training import unsupported
@@ -35,16 +36,23 @@ class Trainer(transformers.Trainer):
 
     A step is `micro_batches` batches of `per_device_train_batch_size`, which the ranks share. The
     default is `gradient_accumulation_steps`, which then counts the batches of all ranks together.
+    `max_ranks` is that of `distinit.torch.GradientSum`.
     With `fsdp=True` in the arguments, FSDP2 shards the model. The other arguments are those of
     `transformers.Trainer`, or of the other class that it is combined with.
     """
 
-    def __init__(self, *arguments: Any, micro_batches: int | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        *arguments: Any,
+        micro_batches: int | None = None,
+        max_ranks: int | None = None,
+        **options: Any,
+    ) -> None:
         # All state is in this one attribute, so that it cannot clash with a subclass's names.
         self._distinit = _Adapter(self)
         with self._distinit.construction:
             super().__init__(*arguments, **options)
-        self._distinit.choose_micro_batches(micro_batches)
+        self._distinit.choose_micro_batches(micro_batches, max_ranks)
         # Evaluation may come first, and a new head's weights may not have been seeded.
         if not self._distinit.sharding.is_wanted:
             broadcast_parameters(self._distinit.dist, self.model)
@@ -149,9 +157,11 @@ class _Adapter:
         self.construction.enter_context(self.sharding.hidden())
         self.construction.enter_context(seen_as_job_of(1))
 
-    def choose_micro_batches(self, given: int | None) -> None:
+    def choose_micro_batches(self, given: int | None, max_ranks: int | None) -> None:
         self._given_micro_batches = given
         self._trainer.micro_batches = _micro_batches_of(self._trainer.args, given)
+        effective_max_ranks(max_ranks, self._trainer.micro_batches)
+        self._trainer.max_ranks = max_ranks
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
@@ -170,7 +180,7 @@ class _Adapter:
     def own_loop(self, checkpoint: str | None) -> Iterator[None]:
         trainer = self._trainer
         _refuse_unsupported(trainer.args, trainer.model)
-        self.choose_micro_batches(self._given_micro_batches)
+        self.choose_micro_batches(self._given_micro_batches, trainer.max_ranks)
         self.sharding.apply()
         self.loading.baseline.note_model(trainer.model)
         create = functools.partial(self.sharding.create_optimizer, trainer.create_optimizer)
@@ -203,14 +213,18 @@ class _Adapter:
 
 
 def _taking_micro_batches(construct: Callable[..., None]) -> Callable[..., None]:
-    """Adds the keyword `micro_batches` to another Trainer's constructor."""
+    """Adds the keywords `micro_batches` and `max_ranks` to another Trainer's constructor."""
 
     @functools.wraps(construct)
     def construct_and_choose(
-        self: Trainer, *arguments: Any, micro_batches: int | None = None, **options: Any
+        self: Trainer,
+        *arguments: Any,
+        micro_batches: int | None = None,
+        max_ranks: int | None = None,
+        **options: Any,
     ) -> None:
         construct(self, *arguments, **options)
-        self._distinit.choose_micro_batches(micro_batches)
+        self._distinit.choose_micro_batches(micro_batches, max_ranks)
 
     return construct_and_choose
 

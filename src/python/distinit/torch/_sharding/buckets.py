@@ -58,7 +58,10 @@ class Bucket:
 
 
 class RoundSum:
-    """One `ShardedSum`, and the tensor that becomes this rank's shard of its total."""
+    """One `ShardedSum`, and the tensor that becomes this rank's shard of its total.
+
+    On a GPU, make and use it on one stream, in whose order the total becomes ready.
+    """
 
     def __init__(
         self,

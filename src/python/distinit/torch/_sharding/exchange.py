@@ -197,5 +197,9 @@ class Exchange:
         output, stream, copy_back = _arrays.to_overwrite(self._group, buffers[0], on_any_gpu=True)
         own_part = buffers[1].to(output.device)
         name = f"the parameters of FSDP2's unit {number}"
-        _core.allgather(self._group, own_part, stream, name, Mode.blocking, output)
+        # On a GPU only FSDP2's stream waits, so the transfer overlaps with another unit's work.
+        mode = Mode.blocking if stream is None else Mode.asynchronous
+        work = _core.allgather(self._group, own_part, stream, name, mode, output)
+        work.order_on_stream(None)
+        work.wait()
         copy_back()

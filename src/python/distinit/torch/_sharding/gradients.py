@@ -6,21 +6,21 @@ added in order. Parameters that FSDP2 does not manage are summed like one more u
 is then gathered.
 """
 
-import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from distinit import _arrays, _core, _shard_operators, _shard_origins, _shards, _strict, _tensors
+from distinit import _core, _shard_operators, _shard_origins, _shards, _strict, _tensors
 from distinit._collectives import allgather, allgather_object
 from distinit._core import Group
 from distinit._errors import bad_input
 from distinit.torch._sharding import reductions, units
 from distinit.torch._sharding.buckets import Bucket, RoundSum
 from distinit.torch._sharding.exchange import SumKey, exchange_of
+from distinit.torch._sharding.sum_stream import SumInput, SumStream
 from distinit.torch._sharding.units import Gradients, Unit
 
 _SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -28,8 +28,6 @@ _SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _REPLICATED = -1
 _DIGEST_BYTES = 32
 _HOST = torch.device("cpu")
-# Enters the CUDA stream on which a buffer is ready.
-_AsCaller = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class ShardedGradients:
@@ -54,8 +52,8 @@ class ShardedGradients:
         # The ids of the parameters that one of this rank's micro-batches has given a gradient.
         self._used: set[int] = set()
         self._open_round: int | None = None
-        # The round's packed gradients that wait for other ranks, each with its CUDA stream.
-        self._offers: dict[SumKey, tuple[Tensor, _AsCaller]] = {}
+        # The round's packed gradients that wait for other ranks.
+        self._offers: dict[SumKey, SumInput] = {}
         self._backward_passes: Counter[int] = Counter()
 
         self._read_module()
@@ -70,6 +68,7 @@ class ShardedGradients:
         reductions.watch(group, (tensor.device_mesh for tensor in sharded))
         device = self._units[0].device if self._units else _HOST
         self._device = device if device.type == "cuda" and _core.can_use_gpu(group) else _HOST
+        self._stream = SumStream(self._device)
 
     def begin_step(self) -> None:
         self.abandon()
@@ -83,7 +82,7 @@ class ShardedGradients:
             )
         for parameter in self._names:
             parameter.grad = None
-        self._as_step = _arrays.as_this_caller([torch.empty(0, device=self._device)])
+        self._no_offer = self._stream.input_of(None)
 
     def begin_round(self, index: int) -> None:
         self._open_round = index
@@ -129,7 +128,9 @@ class ShardedGradients:
             if not any(id(parameter) in wanted for parameter in bucket.parameters):
                 continue
             keys = sorted(key for key in self._sums if key.unit == number)
-            totals = [self._sums.pop(key).finish(self.rounds) for key in keys]
+            with self._stream.summing(self._no_offer):
+                totals = [self._sums.pop(key).finish(self.rounds) for key in keys]
+            self._stream.join()
             zeros = [] if totals else [torch.zeros(bucket.shard_size, device=self._device)]
             total = functools.reduce(torch.add, totals or zeros)
             if number == _REPLICATED:
@@ -141,6 +142,7 @@ class ShardedGradients:
         if self._open_round is not None:
             self._close_round()
             units.forget_pass(self._module)
+        self._stream.join()
         self._sums.clear()
         self._used.clear()
 
@@ -226,20 +228,17 @@ class ShardedGradients:
         dtype = functools.reduce(torch.promote_types, {item.dtype for item in gradients.values()})
         sum_key = SumKey(number, self._backward_passes[number], _SUMMABLE.index(dtype))
         self._backward_passes[number] += 1
-        self._hold(sum_key, bucket.pack(gradients, dtype, self._device))
+        self._offers[sum_key] = self._stream.input_of(bucket.pack(gradients, dtype, self._device))
         self._exchange.offer(sum_key)
-
-    def _hold(self, key: SumKey, packed: Tensor) -> None:
-        self._offers[key] = packed, _arrays.as_this_caller([packed])
 
     def _add_round(self, key: SumKey) -> None:
         assert self._open_round is not None
-        packed, as_caller = self._offers.pop(key, (None, self._as_step))
-        with as_caller():
+        offer = self._offers.pop(key, self._no_offer)
+        with self._stream.summing(offer):
             if key not in self._sums:
                 name = f"{self._name}, unit {key.unit}"
                 size, dtype = self._buckets[key.unit].shard_size, _SUMMABLE[key.dtype]
                 self._sums[key] = RoundSum(
                     self._group, self._leaves, size, dtype, self._device, name
                 )
-            self._sums[key].add(self._open_round, packed)
+            self._sums[key].add(self._open_round, offer.packed)
