@@ -38,10 +38,11 @@ class [[nodiscard]] Work {
   /// Returns once the operation has finished. If it has failed, every call throws its error.
   void wait();
 
-  /// Makes the later work of a CUDA stream wait for the operation, and then counts as finished. The
-  /// host waits only until all ranks have made the call and the GPU's work is queued. So only that
-  /// stream may use the buffers, until you synchronize it. If the job fails before the GPU has
-  /// finished, the process ends, since the stream would go on with wrong values.
+  /// Makes the later work of a CUDA stream wait for the operation. The host waits only until all
+  /// ranks have made the call and the GPU's work is queued. From then on `test` returns true and
+  /// the destructor does not block, but only the streams that have waited may use the buffers,
+  /// until you call `wait()`. If the job fails and the GPU does not finish, the process ends, since
+  /// an abort would let the stream go on with wrong values.
   ///
   /// It is the same as `wait()` for a send or a receive, and whenever the data goes through the
   /// host.

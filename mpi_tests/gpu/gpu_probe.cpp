@@ -10,6 +10,7 @@
 #include <optional>
 #include <thread>
 
+#include "collective/job.hpp"
 #include "gpu/device_array.hpp"
 #include "gpu/measurements.hpp"
 #include "gpu/probe.hpp"
@@ -185,6 +186,25 @@ void sum_on_stream(const Context& dist) {
   say(dist, fmt::format("total {}", values.read().back()));
 }
 
+/// Rank 0 has a fault while its stream still waits for a sum, which is only slow.
+void fail_during_sum(const Context& dist) {
+  cuda::bind_thread(dist);
+  DeviceArray values(dist, std::vector<float>(128, 1.0F));
+  call_driver("mockHoldTransfers", 1);
+  cuda::allreduce_async(dist, values.span(), Op::sum, nullptr).wait(nullptr);
+  const std::jthread releaser([] {
+    std::this_thread::sleep_for(std::chrono::milliseconds(300));
+    call_driver("mockHoldTransfers", 0);
+  });
+  try {
+    if (dist.rank() == 0) dist.job().progress->abandon(ErrorKind::system, "a made-up fault");
+    barrier(dist);
+  } catch (const Error&) {
+    say(dist, fmt::format("total {}", values.read().back()));
+    throw;
+  }
+}
+
 void sum_without_room(const Context& dist) {
   cuda::bind_thread(dist);
   DeviceArray values(dist, std::vector<float>(mib, 1.0F));
@@ -223,6 +243,7 @@ void probe(std::span<char*> words) {
       {"sum-calls", count_sum_calls},
       {"two-groups", sum_in_two_groups},
       {"on-stream", sum_on_stream},
+      {"fail-on-stream", fail_during_sum},
       {"scratch", sum_without_room},
       {"sum-speed", measure_allreduce}};
   expect(!words.empty() && commands.contains(words[0]), "usage: gpu_probe COMMAND");

@@ -190,7 +190,7 @@ TEST_CASE("NCCL that hangs is aborted at the deadline") {
 TEST_CASE("a fault ends the process before a stream that waits can go on with wrong values") {
   const auto [fault, message] = GENERATE(table<std::string, std::string>({
       {"1:MOCK_NCCL_FAULT=transfer-error", "Connection closed by remote peer"},
-      {"1:MOCK_NCCL_FAULT=transfer-hang", "timed out"},
+      {"1:MOCK_NCCL_FAULT=transfer-hang", "timed out: all ranks have made the call"},
   }));
   const GpuOutcome outcome =
       run_probe("2", {"gpu_probe", "on-stream", fault}, {"DISTINIT_COLLECTIVE_TIMEOUT=3"});
@@ -200,6 +200,14 @@ TEST_CASE("a fault ends the process before a stream that waits can go on with wr
   CHECK_THAT(outcome.err,
              contains(message) && contains("so the process ends here") && !contains("misuse"));
   CHECK_THAT(outcome.out, !contains("total"));
+}
+
+TEST_CASE("a fault is thrown as usual once the transfer that a stream waits for has finished") {
+  const GpuOutcome outcome = run_probe("2", {"gpu_probe", "fail-on-stream"});
+  INFO(outcome);
+  check_failure(outcome, "a made-up fault");
+  CHECK_THAT(outcome.out, contains("total 2\n"));
+  CHECK_THAT(outcome.err, !contains("the process ends"));
 }
 
 TEST_CASE("our communicators have a bounded number of channels, whose memory is logged") {

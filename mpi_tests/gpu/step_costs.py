@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import json
+import unittest.mock
 
 import torch
 from torch_probe import Drawn, drawn
@@ -53,6 +54,34 @@ def steady_step(overlap):
     return counts | {"keeps its addresses": len(set(addresses[1:])) == 1}
 
 
+def read_on_other_streams():
+    """The mocks end the process if one of these copies has a race."""
+    model, side = torch.nn.ParameterList([drawn(0, 64)]).to(gpu), torch.cuda.Stream()
+    total, copies = distinit.torch.GradientSum(dist, model, 2 * dist.size, overlap=True), []
+    for step in range(4):
+        for leaf in total.leaves(step, stream=""):
+            Drawn.apply(model[0], leaf).backward()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            copies.append(model[0].grad.clone())
+        model[0].grad.record_stream(side)
+    work = distinit.allreduce_async(dist, drawn(0, 64).to(gpu))
+    work.wait_on_stream()
+    with torch.cuda.stream(side):
+        copies.append(work.wait_on_stream().clone())
+    torch.cuda.synchronize()
+    return copies[0].cpu().equal(copies[3].cpu()) and copies[4].cpu().equal(
+        dist.size * drawn(0, 64)
+    )
+
+
+def kept_nan():
+    model = torch.nn.ParameterList([drawn(0, 1)]).to(gpu)
+    for _ in distinit.torch.GradientSum(dist, model, 1).leaves(0, stream=""):
+        model[0].grad = torch.tensor([-1], dtype=torch.int32).view(torch.float32).to(gpu)
+    return model[0].grad.cpu().view(torch.int32).item()
+
+
 def audit():
     model, counts = torch.nn.Linear(256, 256, bias=False), {}
     model.weight.data = drawn(0, (256, 256)).to(gpu)
@@ -96,14 +125,18 @@ def extra_copies(max_ranks):
 
 
 def error_without_room():
-    model = torch.nn.ParameterList([drawn(0, 16 * ELEMENTS)]).to(gpu)
-    torch.cuda.empty_cache()
-    room = torch.cuda.memory_reserved() + 3 * model[0].nbytes
-    torch.cuda.set_per_process_memory_fraction(
-        room / torch.cuda.get_device_properties().total_memory
-    )
+    """PyTorch's own report of a full GPU needs more of the driver than the mock has."""
+    model, stock_empty = torch.nn.ParameterList([drawn(0, 16 * ELEMENTS)]).to(gpu), torch.empty
+
+    def empty(size, **options):
+        if size > 3 * model[0].nbytes:
+            raise torch.cuda.OutOfMemoryError
+        return stock_empty(size, **options)
+
+    total = distinit.torch.GradientSum(dist, model, 32 * dist.size)
     try:
-        next(distinit.torch.GradientSum(dist, model, 32 * dist.size).leaves(0, stream=""))
+        with unittest.mock.patch("torch.empty", empty):
+            next(total.leaves(0, stream=""))
     except distinit.Error as error:
         return str(error)
     return "no error"
@@ -113,6 +146,8 @@ costs = {
     "with overlap": steady_step(overlap=True),
     "without overlap": steady_step(overlap=False),
     "audit": audit(),
+    "other streams": read_on_other_streams(),
+    "NaN": kept_nan(),
     "waits of the back end": back_end(),
     "copies with max_ranks": extra_copies(dist.size),
     "copies by default": extra_copies(None),

@@ -22,6 +22,10 @@ def drawn(seed, shape, dtype=torch.float32):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
 
 
+def on_new_stream(device):
+    return torch.cuda.stream(torch.cuda.Stream(device) if device.type == "cuda" else None)
+
+
 def collectives(dist, device):
     def own(rows=6, dtype=torch.float32):
         return drawn(dist.rank, (rows, 3), dtype).to(device)
@@ -108,8 +112,7 @@ def late_writes(dist, device):
         if step == 1:
             frozen[:3].copy_(drawn(2, 3))
         # Each step runs on another stream.
-        other = device.type == "cuda" and torch.cuda.Stream(device)
-        with torch.cuda.stream(other or None):
+        with on_new_stream(device):
             for leaf in total.leaves(step, stream=""):
                 model[0].grad = frozen[:3].clone()
                 if step == 2:
@@ -132,8 +135,12 @@ def sharded_sum(dist, device):
                 total.add(index, values if leaf < 5 else None)
     with stream.summing(stream.input_of(None)):
         shard = total.finish(-(-5 // dist.size))
-    stream.join()
-    return shard.clone()
+    # PyTorch may now reuse the memory of the earlier inputs.
+    values.copy_(torch.zeros(values.shape, dtype=values.dtype), non_blocking=True)
+    with on_new_stream(device):
+        stream.join()
+        result = shard.cpu()
+    return result.to(device)
 
 
 def values(dist):

@@ -96,10 +96,6 @@ cudaError_t cudaMalloc(void** pointer, std::size_t bytes) {
   return call_in_context([&] { return cuMemAlloc(place_for(pointer), bytes); });
 }
 
-cudaError_t cudaMemGetInfo(std::size_t* unused, std::size_t* total) {
-  return call_in_context([&] { return cuMemGetInfo(unused, total); });
-}
-
 cudaError_t cudaFree(void* pointer) {
   return call_in_context(
       [&] { return pointer != nullptr ? cuMemFree(address_of(pointer)) : CUDA_SUCCESS; });

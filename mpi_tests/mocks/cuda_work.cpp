@@ -303,6 +303,7 @@ CUresult cuDeviceSetMemPool(CUdevice device, CUmemoryPool pool) {
 }
 
 CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void* value) {
+  if (attribute == CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES) return CUDA_SUCCESS;
   if (attribute != CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) misuse("an unknown pool attribute");
   pool->release_threshold = *static_cast<cuuint64_t*>(value);
   return CUDA_SUCCESS;

@@ -25,7 +25,7 @@ struct TensorsHash {
   bool has_non_finite = false;
 };
 
-/// Hashes the names, types, shapes and bits. It waits for the GPU once. Throws if a tensor is on
+/// Hashes the names, types, shapes and bits. It waits for `stream`. Throws if a tensor is on
 /// another GPU.
 TensorsHash hash_where_they_are(const device::OwnGpu& gpu, std::span<const TensorView> tensors,
                                 bool searches, device::Stream stream) {

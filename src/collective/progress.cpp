@@ -44,8 +44,12 @@ void Progress::check_caller(std::string_view kind) const {
 void Progress::set_timeout(Seconds timeout) {
   const Lock lock(mutex_);
   timeout_ = timeout;
-  limits_ = {.warning = 60s};
-  if (timeout > 0s) limits_ = {.warning = std::min<Seconds>(60s, timeout / 2), .deadline = timeout};
+  limits_ = {.warning = time_before_warning()};
+  if (timeout > 0s) limits_.deadline = timeout;
+}
+
+Seconds Progress::time_before_warning() const {
+  return timeout() > 0s ? std::min<Seconds>(60s, timeout() / 2) : 60s;
 }
 
 void Progress::set_stack_source(StackSource* stacks) {
@@ -157,6 +161,8 @@ void Progress::run_in_background() {
     if (watched_ && Clock::now() - last_watched >= time_between_watches) {
       last_watched = Clock::now();
       if (watched_()) watched_ = nullptr;
+      // The program may be blocked in CUDA, where it cannot hear of another rank's fault.
+      if (watched_) look_for_fault();
       continue;
     }
     if (std::ranges::all_of(active_, &Queue::is_parked)) {

@@ -73,6 +73,7 @@ class Progress {
   void set_timeout(Seconds timeout);
   /// Takes no lock.
   [[nodiscard]] Seconds timeout() const { return timeout_; }
+  [[nodiscard]] Seconds time_before_warning() const;
   /// `check` is called now and then during a long wait. If it throws, the job cannot go on.
   void set_interrupt_check(std::function<void()> check);
 

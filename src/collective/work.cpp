@@ -16,6 +16,17 @@ void throw_any_error(detail::Operation& operation) {
   std::rethrow_exception(operation.error);
 }
 
+void wait_for_task(detail::Operation& operation) {
+  try {
+    if (!operation.is_done) operation.channel->progress().wait(operation);
+  } catch (const detail::SharedError&) {
+    // The job's fault is the operation's error too, so the destructor need not log it.
+    operation.has_thrown = true;
+    throw;
+  }
+  throw_any_error(operation);
+}
+
 void log_unseen_error(const detail::Operation& operation) noexcept {
   try {
     if (operation.error && !operation.has_thrown) std::rethrow_exception(operation.error);
@@ -60,20 +71,14 @@ bool Work::test() {
 
 void Work::wait() {
   if (!operation_) return;
-  try {
-    if (!operation_->is_done) operation_->channel->progress().wait(*operation_);
-  } catch (const detail::SharedError&) {
-    // The job's fault is the operation's error too, so the destructor need not log it.
-    operation_->has_thrown = true;
-    throw;
-  }
-  throw_any_error(*operation_);
+  wait_for_task(*operation_);
+  if (operation_->left_on_gpu) operation_->left_on_gpu->wait();
 }
 
 void Work::wait(CUstream_st* stream) {
   if (!operation_) return;
   operation_->channel->progress().allow_end_when_queued(*operation_);
-  wait();
+  wait_for_task(*operation_);
   if (operation_->left_on_gpu) operation_->left_on_gpu->precede(stream);
 }
 

@@ -171,7 +171,14 @@ class CudaDriver final : public Driver, private DriverCalls {
   Address allocate(std::size_t bytes, Stream stream) override {
     {
       const std::scoped_lock lock(mutex_);
-      if (own_pool_ == nullptr) own_pool_ = make_pool(current_device().value(), /*limit=*/0);
+      if (own_pool_ == nullptr) {
+        own_pool_ = make_pool(current_device().value(), /*limit=*/0);
+        // Otherwise an allocation might wait for a transfer that still uses a released block.
+        int allows = 0;
+        check(cuMemPoolSetAttribute(own_pool_, CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES,
+                                    &allows),
+              "cuMemPoolSetAttribute");
+      }
     }
     CUdeviceptr memory = 0;
     check(cuMemAllocFromPoolAsync(&memory, bytes, own_pool_, typed(stream)),

@@ -17,6 +17,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto longest_abort = 20s;
+/// How long the queued transfers may go on after a fault.
+constexpr auto longest_last_transfer = 3s;
 
 /// Prints the job's fault, which may be empty, and `reason`. It bypasses the log handler, which may
 /// be waiting for a thread that is stuck.
@@ -41,14 +43,31 @@ class NcclResources {
   std::vector<Stream> streams;
 
  private:
+  /// Transfers that are queued usually end by themselves, since all ranks have made their calls.
+  bool do_transfers_end_soon() {
+    bool have_ended = false;
+    static_cast<void>(failure_of([&] {
+      const OwnGpu& gpu = OwnGpu::of(Context(*job_));
+      const DeviceGuard current(gpu.dist());
+      std::list<Event> ends;
+      for (Stream stream : streams) ends.emplace_back(gpu).record(stream);
+      const Clock::time_point deadline = Clock::now() + longest_last_transfer;
+      while (!have_ended && Clock::now() < deadline) {
+        std::this_thread::sleep_for(1ms);
+        have_ended = unawaited_->have_ended() && std::ranges::all_of(ends, &Event::is_done);
+      }
+    }));
+    return have_ended;
+  }
+
   /// NCCL or the driver may hang in an abort, and cannot be interrupted. A timer then ends the
   /// process.
   // NOLINTNEXTLINE(bugprone-exception-escape): without the timer, ending is the safe way out.
   void abort(const std::string& cause) noexcept {
-    // An abort would let a stream go on with wrong values, which the program might then save.
-    bool have_ended = false;
-    static_cast<void>(failure_of([&] { have_ended = unawaited_->have_ended(); }));
-    if (!have_ended) end_process(cause, "a CUDA stream waits for a transfer that may never finish");
+    // An abort would let a stream of this rank or of a peer go on with wrong values, which the
+    // program might then save.
+    if (unawaited_->is_in_use() && !do_transfers_end_soon())
+      end_process(cause, "a CUDA stream may wait for a transfer that does not finish");
 
     std::vector<NcclHandle> handles;
     for (Communicator& communicator : communicators) {

@@ -85,7 +85,8 @@ class Event {
   /// Makes the later work of `stream` wait for the latest record.
   void precede(Stream stream) const { gpu_->driver().make_wait(stream, handle_); }
   [[nodiscard]] bool is_done() const { return gpu_->driver().is_done(handle_); }
-  /// Has no deadline, so the event must not depend on another rank.
+  /// Has no deadline. So the event may depend on another rank only through an operation that
+  /// `UnawaitedOperations` watches.
   void wait() const { gpu_->driver().wait(handle_); }
 
  private:

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "support/fail.hpp"
+#include "support/log.hpp"
 
 namespace distinit::detail::device {
 
@@ -34,6 +35,7 @@ std::shared_ptr<const QueuedOnGpu> UnawaitedOperations::add(const Communicator* 
   // A single rank's work waits for no peer, and no fault can leave it half done.
   if (communicator == nullptr) return entry;
   if (running_.empty()) last_advance_ = clock_.now();
+  is_in_use_ = true;
   running_.push_back(entry);
   job_->progress->watch([this] { return watch(); });
   return entry;
@@ -42,12 +44,17 @@ std::shared_ptr<const QueuedOnGpu> UnawaitedOperations::add(const Communicator* 
 bool UnawaitedOperations::have_ended() {
   if (running_.empty()) return true;
   const DeviceGuard current{Context(*job_)};
-  const std::size_t ended = std::erase_if(running_, [](const std::shared_ptr<const Entry>& entry) {
+  std::deque<std::shared_ptr<const Entry>> unfinished;
+  for (const std::shared_ptr<const Entry>& entry : running_) {
     // This throws NCCL's error, if it has one.
     static_cast<void>(entry->communicator->is_ready("an NCCL transfer"));
-    return entry->end.is_done();
-  });
-  if (ended > 0) last_advance_ = clock_.now();
+    if (!entry->end.is_done()) unfinished.push_back(entry);
+  }
+  if (unfinished.size() < running_.size()) {
+    last_advance_ = clock_.now();
+    has_warned_ = false;
+  }
+  running_ = std::move(unfinished);
   return running_.empty();
 }
 
@@ -57,13 +64,19 @@ bool UnawaitedOperations::watch() noexcept {
   if (running_.empty()) return true;
   const Seconds timeout = job_->progress->timeout();
   if (failure.message.empty()) {
-    if (timeout == Seconds::zero() || clock_.now() - last_advance_ < timeout) return false;
-    failure = {
-        fmt::format("{} timed out: all ranks have made the call, but this rank's GPU has not "
-                    "finished it in {:.0f} s. Look for a fault of a GPU or of the network "
-                    "with NCCL_DEBUG=INFO, or raise collective_timeout",
-                    running_.front()->call, timeout.count()),
-        ErrorKind::timeout};
+    const Seconds waited = clock_.now() - last_advance_;
+    const bool has_deadline = timeout > Seconds::zero();
+    const auto describe = [&](std::string_view problem) {
+      return fmt::format(
+          "{} {}: all ranks have made the call, but this rank's GPU has not finished it in {:.0f} "
+          "s. "
+          "Look for a fault of a GPU or of the network with NCCL_DEBUG=INFO",
+          running_.front()->call, problem, waited.count());
+    };
+    if (waited > job_->progress->time_before_warning() && !std::exchange(has_warned_, true))
+      log_alert(with_own_name(describe("is late")));
+    if (!has_deadline || waited < timeout) return false;
+    failure = {describe("timed out"), ErrorKind::timeout};
   }
   static_cast<void>(failure_of([&] { job_->progress->abandon(failure.kind, failure.message); }));
   return true;

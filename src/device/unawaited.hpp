@@ -25,15 +25,19 @@ class UnawaitedOperations {
 
   /// Whether the GPU has finished all of them. It may throw a `GpuError`.
   [[nodiscard]] bool have_ended();
+  /// Whether this rank has ever left a transfer to a stream. Its peers then probably do so too.
+  [[nodiscard]] bool is_in_use() const { return is_in_use_; }
 
  private:
   struct Entry;
 
-  /// Calls `have_ended`, and fails the job at an error or at the deadline.
+  /// Calls `have_ended`, warns of a long wait, and fails the job at an error or at the deadline.
   [[nodiscard]] bool watch() noexcept;
 
   Job* job_;
   std::deque<std::shared_ptr<const Entry>> running_;
+  bool is_in_use_ = false;
+  bool has_warned_ = false;
   RunningClock clock_{Clock::now()};
   /// When an operation last ended, or the first of those that are running was added.
   Clock::time_point last_advance_;

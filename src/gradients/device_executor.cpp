@@ -167,8 +167,7 @@ class DeviceExecutor final : public GradientExecutor {
     for (std::size_t bucket = sum.released(); bucket < ends.size() && ends[bucket] <= ready;) {
       flush();
       const DeviceGuard current(gpu_.dist());
-      // The bucket may have been written on another stream.
-      if (stream != stream_) events_->order.last().precede(stream);
+      // The latest addition was on this stream, and follows those on any other.
       events_->bucket_is_ready[bucket].record(stream);
       sum.release(++bucket);
     }

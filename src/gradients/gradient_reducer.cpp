@@ -73,13 +73,11 @@ void GradientReducer::refuse_memory() const {
                   gpu_group() != nullptr ? "the GPU's" : "host",
                   (stack_bytes + info_.layout.total_bytes()) >> 20U);
   if (stack_bytes == 0) fail(ErrorKind::system, "{}; free some memory, or shard the model", need);
-  fail(
-      ErrorKind::system,
-      "{}. Of that, {} MiB are partial sums of this rank's {} leaves. Pass max_ranks={}, with "
-      "which "
-      "each rank accumulates its micro-batches in place. That changes the bits, so choose the most "
-      "ranks that the run will ever have",
-      need, stack_bytes >> 20U, info_.own_leaves.size(), info_.group.size());
+  fail(ErrorKind::system,
+       "{}. Of that, {} MiB are partial sums of this rank's {} leaves. Pass max_ranks={}, with "
+       "which each rank accumulates its micro-batches in place. That changes the bits, so choose "
+       "the most ranks that the run will ever have",
+       need, stack_bytes >> 20U, info_.own_leaves.size(), info_.group.size());
 }
 
 std::uint64_t GradientReducer::layout_hash() const {

@@ -15,8 +15,9 @@ namespace {
 using detail::TensorIndices;
 
 /// The fields of a `TensorInfo`, without its `dtype`.
-using TensorRow = std::tuple<std::uint64_t, std::string, std::string, std::vector<std::int64_t>,
-                             std::size_t, bool, bool, bool, std::uint64_t, std::uint64_t, bool>;
+using TensorRow =
+    std::tuple<std::uint64_t, std::string, std::string, std::vector<std::int64_t>, std::size_t,
+               bool, bool, bool, bool, std::uint64_t, std::uint64_t, bool>;
 /// The fields of a `NormalizationLayer`, and then those of a `TensorTable`.
 using LayerRow = std::tuple<std::size_t, std::size_t, std::size_t, std::optional<double>>;
 using TableRows = std::tuple<std::vector<TensorRow>, std::vector<LayerRow>, int, std::string>;
@@ -34,12 +35,12 @@ detail::TensorTable table_of(TableRows rows) {
   auto& [tensors, layers, threads, gpu_problem] = rows;
   detail::TensorTable table{.threads = threads, .gpu_problem = std::move(gpu_problem)};
   table.tensors.reserve(tensors.size());
-  for (auto& [id, name, type, shape, bytes, is_on_gpu, is_parameter, is_trainable, version,
-              gradient_version, is_sharded] : tensors) {
+  for (auto& [id, name, type, shape, bytes, is_on_gpu, is_on_host, is_parameter, is_trainable,
+              version, gradient_version, is_sharded] : tensors) {
     const std::optional<DType> dtype = dtype_of_torch(type);
     table.tensors.push_back({id, std::move(name), std::move(type), dtype, std::move(shape), bytes,
-                             is_on_gpu, is_parameter, is_trainable, version, gradient_version,
-                             is_sharded});
+                             is_on_gpu, is_on_host, is_parameter, is_trainable, version,
+                             gradient_version, is_sharded});
   }
   for (const auto& [mean, variance, batch_count, momentum] : layers)
     table.normalization_layers.push_back({mean, variance, batch_count, momentum});
@@ -155,8 +156,13 @@ class PythonModel final : public detail::StepModel {
     call_gradients<void>("set_gradients", list_of(parameters), tensors);
   }
 
-  void keep_gradients(TensorIndices parameters, bool unused_get_zeros) override {
-    call_gradients<void>("keep_gradients", list_of(parameters), unused_get_zeros);
+  std::vector<void*> keep_gradients(TensorIndices parameters, bool unused_get_zeros) override {
+    const auto addresses = call_gradients<std::vector<std::uintptr_t>>(
+        "keep_gradients", list_of(parameters), unused_get_zeros);
+    std::vector<void*> gradients(parameters.size());
+    for (std::size_t position = 0; position < gradients.size(); ++position)
+      gradients[position] = std::bit_cast<void*>(addresses.at(position));
+    return gradients;
   }
 
   void drop_gradients(TensorIndices parameters) override {

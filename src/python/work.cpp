@@ -41,7 +41,7 @@ struct PendingWork::State {
   std::vector<std::size_t> row_shape;
   std::size_t row_bytes = 1;
   Stream stream;
-  /// The streams that have yet to wait for the operation, in place of the host.
+  /// The streams that wait for the operation, in place of the host.
   std::vector<Stream> waiting_streams;
   Work work;
 };
@@ -115,29 +115,25 @@ void PendingWork::order_on_stream(Stream other_stream) {
   operation->channel->progress().allow_end_when_queued(*operation);
 }
 
-void PendingWork::make_streams_wait() {
-  for (const Stream stream : std::exchange(state_->waiting_streams, {}))
-    work().wait(static_cast<CUstream_st*>(handle_of(stream)));
-}
-
 bool PendingWork::test() {
   bool is_done = false;
   {
     const GilReleased released;
     is_done = work().test();
   }
-  if (is_done) make_streams_wait();
+  if (is_done && !state_->waiting_streams.empty()) wait();
   free_finished();
   return is_done;
 }
 
 void PendingWork::wait() {
   if (work().operation() == nullptr) return;
+  const std::vector<Stream> streams = state_->waiting_streams;
   {
     const GilReleased released;
-    work().wait();
+    if (streams.empty()) work().wait();
+    for (const Stream stream : streams) work().wait(static_cast<CUstream_st*>(handle_of(stream)));
   }
-  make_streams_wait();
   free_finished();
 }
 
@@ -151,8 +147,11 @@ void PendingWork::when_done(void (*callback)()) {
 nb::object PendingWork::result(bool as_tensor) {
   State& state = *state_;
   if (state.on_device) {
-    const detail::Operation* const operation = work().operation();
-    if (operation != nullptr && operation->left_on_gpu) operation->left_on_gpu->wait();
+    {
+      // So far only streams may have waited.
+      const GilReleased released;
+      work().wait();
+    }
     const detail::Result host = state.result->result();
     state.on_device->move_to_host(host.resize(host.owner, state.on_device->bytes()));
     state.on_device.reset();

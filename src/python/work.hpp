@@ -69,7 +69,6 @@ class PendingWork {
 
  private:
   [[nodiscard]] Work& work();
-  void make_streams_wait();
   static void free_finished();
 
   std::unique_ptr<State> state_;

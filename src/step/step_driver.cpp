@@ -35,8 +35,7 @@ std::string collective_refusal(const Dealing& dealing, const StepRequest& reques
   if (dealing.leaves() < micro_batches) {
     return fmt::format(
         "That works only if every rank has exactly one micro-batch, but with max_ranks={} a rank "
-        "has "
-        "several. Leave max_ranks out and start {}, or make the call between steps",
+        "has several. Leave max_ranks out and start {}, or make the call between steps",
         dealing.leaves(), counted(micro_batches, "rank"));
   }
   if (micro_batches != ranks) {
@@ -70,8 +69,8 @@ class Driver final : public StepDriver {
         model_(model),
         dealing_(group, options.micro_batches, options.max_ranks),
         table_(/*sums_gradients=*/!options.is_sharded),
-        gradients_(group, options, dealing_, model, table_, label),
         values_(group, model, table_),
+        gradients_(group, options, dealing_, model, table_, values_, label),
         writes_(group, dealing_, options.is_sharded, model, table_, values_),
         statistics_(dealing_, model, table_, values_),
         used_draws_(group, options.micro_batches) {
@@ -271,7 +270,10 @@ class Driver final : public StepDriver {
   std::vector<StepReport> exchange_and_check(std::int64_t step) {
     const std::string hardware = describe_hardware();
     report_.hardware_hash = hash_of(hardware);
-    const std::string arguments = fmt::format("step {} of a module", step);
+    std::string arguments = fmt::format("step {} of a module", step);
+    // The sum itself compares only the number of leaves.
+    if (dealing_.leaves() < dealing_.micro_batches())
+      arguments += fmt::format(", with {} micro-batches", dealing_.micro_batches());
     std::vector<StepReport> reports =
         exchange_reports(group_, call(arguments, failure_), std::move(report_));
     const auto differ_in = [&](std::uint64_t StepReport::* hash) {
@@ -311,8 +313,8 @@ class Driver final : public StepDriver {
   std::optional<TensorTable> pending_table_;
   bool is_connected_ = false;
 
-  StepGradients gradients_;
   TensorValues values_;
+  StepGradients gradients_;
   WriteTracker writes_;
   RunningStatistics statistics_;
   UsedDraws used_draws_;

@@ -1,24 +1,47 @@
 #include "step/step_gradients.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <new>
 
+#include "device/launches.hpp"
+#include "reduce/summable.hpp"
 #include "support/fail.hpp"
 
 namespace distinit::detail {
+namespace {
+
+/// It only reads the values, unless there is a NaN among them.
+template <Summable T>
+void make_nans_canonical(std::span<T> values) {
+  const auto is_nan = [](T value) { return std::isnan(widened(value)); };
+  if (std::ranges::count_if(values, is_nan) == 0) return;
+  for (T& value : values) {
+    if (is_nan(value)) value = narrowed<T>(widened(value));
+  }
+}
+
+}  // namespace
 
 StepGradients::StepGradients(const Group& group, const StepOptions& options, const Dealing& dealing,
-                             StepModel& model, const StepTable& table, Label label)
+                             StepModel& model, const StepTable& table, TensorValues& values,
+                             Label label)
     : dealing_(dealing),
       is_sharded_(options.is_sharded),
-      uses_reducer_(!is_sharded_ && (group.size() > 1 || dealing.leaves() > 1)),
+      has_nothing_to_add_(group.size() == 1 && dealing.leaves() == 1),
       unused_get_zeros_(options.unused_get_zeros),
       model_(model),
       table_(table),
+      values_(values),
       reducer_(std::make_shared<GradientReducer>(group, dealing.leaves(),
-                                                 options.overlap && uses_reducer_, label)) {}
+                                                 options.overlap && !is_sharded_, label)) {}
 
 void StepGradients::prepare() {
+  const auto is_within_reach = [this](std::size_t index) {
+    return values_.uses_gpu() ? table_[index].is_on_gpu : table_[index].is_on_host;
+  };
+  uses_reducer_ = !is_sharded_ &&
+                  !(has_nothing_to_add_ && std::ranges::all_of(table_.summed(), is_within_reach));
   if (!uses_reducer_) return;
   reducer_->prepare(table_.gradient_forms(), [this](std::size_t bytes, bool for_totals) {
     std::shared_ptr<void> memory = model_.allocate(bytes, for_totals);
@@ -80,9 +103,9 @@ void StepGradients::end_micro_batches(StepReport& report) {
 
 void StepGradients::finish(std::span<const StepReport> reports) {
   if (is_sharded_) return;
-  const TensorIndices summed = table_.summed();
-  if (!uses_reducer_) return model_.keep_gradients(summed, unused_get_zeros_);
+  if (!uses_reducer_) return keep_own_gradients();
 
+  const TensorIndices summed = table_.summed();
   std::vector users(summed.size(),
                     std::ranges::count(reports, true, &StepReport::has_run_micro_batch));
   for (const StepReport& report : reports) {
@@ -104,6 +127,29 @@ void StepGradients::finish(std::span<const StepReport> reports) {
 void StepGradients::abandon() {
   next_micro_batch_.reset();
   reducer_->abandon();
+}
+
+/// A sum of one leaf changes only its NaNs, which become canonical. That is done in place.
+void StepGradients::keep_own_gradients() {
+  const std::vector<void*> gradients = model_.keep_gradients(table_.summed(), unused_get_zeros_);
+  std::vector<Merge> merges;
+  for (std::size_t position = 0; position < gradients.size(); ++position) {
+    if (gradients[position] == nullptr) continue;
+    const GradientForm form = table_.gradient_forms()[position];
+    if (values_.uses_gpu()) {
+      const Partial whole{address_of(gradients[position])};
+      merges.push_back({form.dtype, Op::sum, {whole}, whole, form.elements});
+      continue;
+    }
+    with_summable(form.dtype, [&]<class T>(T /*type*/) {
+      make_nans_canonical(std::span(static_cast<T*>(gradients[position]), form.elements));
+    });
+  }
+  if (merges.empty()) return;
+  // One launch serves only one type.
+  std::ranges::sort(merges, {}, &Merge::dtype);
+  values_.on_gpu(
+      [&](device::Driver& driver, device::Stream stream) { launch(driver, merges, stream); });
 }
 
 void StepGradients::require_position(int micro_batch, bool has_begun) const {

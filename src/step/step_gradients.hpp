@@ -10,6 +10,7 @@
 #include "step/dealing.hpp"
 #include "step/report.hpp"
 #include "step/table.hpp"
+#include "step/values.hpp"
 
 namespace distinit::detail {
 
@@ -21,9 +22,9 @@ namespace distinit::detail {
 /// the sum.
 class StepGradients {
  public:
-  /// `model` and `table` must outlive it.
+  /// `model`, `table` and `values` must outlive it.
   StepGradients(const Group& group, const StepOptions& options, const Dealing& dealing,
-                StepModel& model, const StepTable& table, Label label);
+                StepModel& model, const StepTable& table, TensorValues& values, Label label);
 
   /// The reducer also chooses where the rest of the step's work runs.
   [[nodiscard]] GradientReducer& reducer() const { return *reducer_; }
@@ -43,20 +44,24 @@ class StepGradients {
   void abandon();
 
  private:
+  void keep_own_gradients();
   /// Throws unless the step has reached this micro-batch, and has or has not begun it.
   void require_position(int micro_batch, bool has_begun) const;
 
   Dealing dealing_;
   bool is_sharded_;
-  bool uses_reducer_;
+  /// Whether the job has one rank and one leaf.
+  bool has_nothing_to_add_;
   bool unused_get_zeros_;
   StepModel& model_;
   const StepTable& table_;
+  TensorValues& values_;
   /// Autograd's hooks share the reducer, since a loop that was never closed may leave them
   /// installed.
   std::shared_ptr<GradientReducer> reducer_;
 
   // These describe the current step.
+  bool uses_reducer_ = false;
   /// Unset outside a step.
   std::optional<int> next_micro_batch_;
   bool is_in_micro_batch_ = false;

@@ -122,7 +122,7 @@ void WriteTracker::keep_first_writes(std::span<const std::uint64_t> written_anyw
 }
 
 void WriteTracker::abandon() {
-  TensorHashes now;
+  TensorHashes& now = tracked_after_micro_batch_.front();
   values_.hash(tracked_, now);
   std::vector<std::size_t> written = written_by(now);
   static_cast<void>(model_.undo_assignments([&] { return written; }, /*keeps_values=*/false));
@@ -206,11 +206,12 @@ std::vector<std::size_t> WriteTracker::own_share_of_untracked() const {
 
 /// A copy that is made only once can wait in host memory. If that lasts for more than a step, it is
 /// pinned, so that a kernel can use it.
-Residence WriteTracker::residence_of_copy(std::size_t index, const Copies& copies) const {
+Residence WriteTracker::residence_of_copy(std::size_t index, bool is_used_often) const {
   const StepTable::Entry& entry = table_[index];
   if (!entry.is_on_gpu || !is_permanent_[index]) return Residence::host;
-  const bool is_used_often = copies.keeps_changing || ever_written_.contains(entry.key);
-  return is_used_often || entry.bytes <= small_tensor_bytes ? Residence::gpu : Residence::pinned;
+  return is_used_often || ever_written_.contains(entry.key) || entry.bytes <= small_tensor_bytes
+             ? Residence::gpu
+             : Residence::pinned;
 }
 
 /// Copies the tracked tensors that have changed since their last copy.
@@ -220,7 +221,8 @@ void WriteTracker::copy_start_values() {
     Copies* const copies = copies_of_tracked_[position];
     if (copies == nullptr) continue;
     const std::size_t index = tracked_[position];
-    if (values_.reserve(copies->at_start, table_[index].bytes, residence_of_copy(index, *copies)))
+    if (values_.reserve(copies->at_start, table_[index].bytes,
+                        residence_of_copy(index, copies->keeps_changing)))
       copies->hash.reset();
     ValuePlace place = copies->at_start.at(0);
     if (const std::optional<std::uint64_t> earlier = copies->hash) {
@@ -253,8 +255,12 @@ void WriteTracker::undo_writes(const TensorHashes& now, bool is_first) {
     restored.tensors.push_back(tracked_[position]);
     restored.places.push_back({copies.at_start.at(0).data, residence, condition});
     if (!is_first) continue;
-    values_.reserve(copies.after_first_micro_batch, copies.at_start.bytes, residence);
-    kept.push_back({copies.after_first_micro_batch.at(0).data, residence, condition});
+    // This copy is needed only if a micro-batch writes the tensor.
+    const Residence second = residence == Residence::host
+                                 ? residence
+                                 : residence_of_copy(tracked_[position], /*is_used_often=*/false);
+    values_.reserve(copies.after_first_micro_batch, copies.at_start.bytes, second);
+    kept.push_back({copies.after_first_micro_batch.at(0).data, second, condition});
   }
   if (is_first) values_.read(restored.tensors, kept);
   has_kept_first_ |= is_first;

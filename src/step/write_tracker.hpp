@@ -81,7 +81,7 @@ class WriteTracker {
   void choose_tracked();
   [[nodiscard]] std::vector<bool> choose_permanent() const;
   [[nodiscard]] std::vector<std::size_t> own_share_of_untracked() const;
-  [[nodiscard]] Residence residence_of_copy(std::size_t index, const Copies& copies) const;
+  [[nodiscard]] Residence residence_of_copy(std::size_t index, bool is_used_often) const;
   void copy_start_values();
   void undo_writes(const TensorHashes& now, bool is_first);
   void note_start_hashes();
@@ -122,7 +122,7 @@ class WriteTracker {
   /// Whether the host has yet to store `tracked_at_start_` in the copies.
   bool has_unread_start_hashes_ = false;
   /// One for each entry of `changed_`. Any further ones only keep their memory.
-  std::deque<TensorHashes> tracked_after_micro_batch_;
+  std::deque<TensorHashes> tracked_after_micro_batch_{1};
   TensorHashes own_share_at_start_;
   TensorHashes untracked_at_end_;
   TensorHashes sharded_at_start_;

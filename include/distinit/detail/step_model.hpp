@@ -27,7 +27,9 @@ struct TensorInfo {
   std::vector<std::int64_t> shape{};
   /// The size of its values. It is 0 if they cannot be read, as for a sparse or meta tensor.
   std::size_t bytes = 0;
+  /// A tensor on a device other than the rank's GPU has neither of these.
   bool is_on_gpu = false;
+  bool is_on_host = false;
   bool is_parameter = false;
   bool is_trainable = false;
   /// Counts the writes to a tensor whose values cannot be read. It is 0 for any other tensor.
@@ -117,8 +119,7 @@ class StepModel {
   /// The calling thread's current CUDA stream, or null if the GPU is not used.
   [[nodiscard]] virtual void* cuda_stream() = 0;
   /// Allocates GPU memory, or returns null if there is no room. The summed gradients lie in the
-  /// latest memory that was allocated `for_sum`. That memory is used again, unless the program
-  /// still holds a gradient in it.
+  /// latest memory that was allocated `for_sum`.
   [[nodiscard]] virtual std::shared_ptr<void> allocate(std::size_t bytes, bool for_sum) = 0;
 
   /// Returns the addresses of the memory that these tensors had when the table was read. A tensor
@@ -153,7 +154,9 @@ class StepModel {
   /// Makes autograd's own gradients the sum, in a job that has nothing to add to them. One is
   /// copied only if it shares its memory, or is not laid out as `set_gradients` would leave it.
   /// With `unused_get_zeros`, a trainable parameter that has no gradient gets zeros.
-  virtual void keep_gradients(TensorIndices parameters, bool unused_get_zeros) = 0;
+  /// Returns each gradient's address, or null. Its elements lie there without gaps, in any order.
+  [[nodiscard]] virtual std::vector<void*> keep_gradients(TensorIndices parameters,
+                                                          bool unused_get_zeros) = 0;
   virtual void drop_gradients(TensorIndices parameters) = 0;
 };
 

@@ -65,6 +65,7 @@ class ModelSnapshot {
     if (!tensor.is_nested()) info.shape = tensor.sizes().vec();
     info.bytes = is_readable ? tensor.nbytes() : 0;
     info.is_on_gpu = gpu.is_cuda() && tensor.device() == gpu;
+    info.is_on_host = tensor.is_cpu();
     info.is_parameter = is_parameter;
     info.is_trainable = is_trainable;
     if (!is_readable && !tensor.is_inference()) info.version = tensor._version();

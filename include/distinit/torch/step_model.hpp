@@ -62,15 +62,13 @@ class TorchModel final : public distinit::detail::StepModel {
   }
 
   std::shared_ptr<void> allocate(std::size_t bytes, bool for_sum) override {
-    const auto size = static_cast<std::int64_t>(bytes);
-    at::Tensor memory = for_sum ? std::exchange(totals_, {}) : at::Tensor();
-    if (!memory.defined() || memory.numel() != size || memory.storage().use_count() > 1) {
-      memory.reset();
-      try {
-        memory = at::empty({size}, at::TensorOptions(sum_device_).dtype(at::kByte));
-      } catch (const c10::OutOfMemoryError&) {
-        return nullptr;
-      }
+    at::Tensor memory;
+    if (for_sum) totals_.reset();
+    try {
+      memory = at::empty({static_cast<std::int64_t>(bytes)},
+                         at::TensorOptions(sum_device_).dtype(at::kByte));
+    } catch (const c10::OutOfMemoryError&) {
+      return nullptr;
     }
     if (for_sum) totals_ = memory;
     return {std::make_shared<at::Tensor>(memory), memory.data_ptr()};
@@ -159,9 +157,12 @@ class TorchModel final : public distinit::detail::StepModel {
       const at::Tensor& tensor = snapshot_.tensors[parameters[position]];
       tensor.mutable_grad() = laid_out_like(tensor, tensor_over(totals[position], tensor));
     }
+    totals_.reset();
   }
 
-  void keep_gradients(TensorIndices parameters, bool unused_get_zeros) override {
+  std::vector<void*> keep_gradients(TensorIndices parameters, bool unused_get_zeros) override {
+    std::vector<void*> addresses;
+    addresses.reserve(parameters.size());
     for (const std::size_t index : parameters) {
       const at::Tensor& tensor = snapshot_.tensors[index];
       at::Tensor& gradient = tensor.mutable_grad();
@@ -170,7 +171,9 @@ class TorchModel final : public distinit::detail::StepModel {
       } else if (!fits(index, gradient) || !is_own_plain_gradient(tensor, gradient)) {
         gradient = at::empty_like(tensor).copy_(dense_gradient(index, gradient));
       }
+      addresses.push_back(gradient.defined() ? gradient.data_ptr() : nullptr);
     }
+    return addresses;
   }
 
   void drop_gradients(TensorIndices parameters) override {
@@ -190,8 +193,12 @@ class TorchModel final : public distinit::detail::StepModel {
 
   /// Fused optimizers need a gradient to be laid out as its parameter is.
   static at::Tensor laid_out_like(const at::Tensor& parameter, const at::Tensor& values) {
-    return parameter.is_contiguous() ? values.to(parameter.device())
-                                     : at::empty_like(parameter).copy_(values);
+    if (!parameter.is_contiguous()) return at::empty_like(parameter).copy_(values);
+    // A contiguous tensor may have any stride in a dimension of length 1.
+    at::Tensor gradient = values.to(parameter.device());
+    if (gradient.strides() != parameter.strides())
+      gradient.as_strided_(parameter.sizes(), parameter.strides());
+    return gradient;
   }
 
   /// Whether `gradient` is laid out as its parameter is, in memory that nobody else uses.
@@ -256,7 +263,7 @@ class TorchModel final : public distinit::detail::StepModel {
   std::vector<at::Tensor> gradients_;
   /// For each hooked parameter, the gradients that the GPU may still have to read.
   std::vector<std::vector<at::Tensor>> offered_;
-  /// The GPU memory in which the summed gradients lie, from step to step.
+  /// The GPU memory in which the step's summed gradients lie.
   at::Tensor totals_;
   /// Only gradients of this type share the storage of `totals_`. The others are copies.
   std::optional<at::ScalarType> shared_type_;

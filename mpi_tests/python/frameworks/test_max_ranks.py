@@ -97,7 +97,39 @@ def own_loops():
             assert all(parameter.grad.tolist() == [2] * 4 for parameter in model)
         return held.tolist() + array.tolist()
 
+    def odd_gradients():
+        """NaNs with a sign or a payload, and a dimension of length 1 with an unusual stride."""
+        weight = torch.zeros(2, 4, 1, 1).to(memory_format=torch.channels_last)
+        model = torch.nn.ParameterList([weight, torch.zeros(2, dtype=torch.bfloat16)])
+        total = GradientSum(dist, model, 1)
+        for step in range(2):
+            for _ in total.leaves(step, stream=""):
+                model[0].grad = torch.full_like(weight, -1, dtype=torch.int32).view(torch.float32)
+                model[1].grad = torch.tensor([0x7FC3, 5], dtype=torch.int16).view(torch.bfloat16)
+        bits = (
+            model[0].grad.view(torch.int32).max().item(),
+            *model[1].grad.view(torch.int16).tolist(),
+        )
+        return [*bits, model[0].grad.stride() == weight.stride()]
+
+    def with_tensor_momentum():
+        layer = torch.nn.BatchNorm1d(6, momentum=torch.tensor(0.5))
+        plain, total = torch.nn.BatchNorm1d(6, momentum=0.5), GradientSum(dist, layer, 2)
+        for step in range(3):
+            for leaf in total.leaves(step, stream=""):
+                layer(samples[leaf : leaf + 9]).sum().backward()
+            for leaf in range(2):
+                plain(samples[leaf : leaf + 9])
+            plain.momentum = layer.momentum.mul_(0.5).item()
+        return torch.allclose(layer.running_mean, plain.running_mean)
+
+    def with_other_counts():
+        return list(GradientSum(dist, new_model(), 4 + dist.rank, max_ranks=2).leaves(0, stream=""))
+
     return {
+        "odd gradients": odd_gradients,
+        "tensor momentum": with_tensor_momentum,
+        "other counts": with_other_counts,
         "one run": lambda: [summed(1), by_hand([range(8)])],
         "one run of bfloat16": lambda: [
             summed(1, torch.bfloat16),
@@ -150,6 +182,8 @@ def test_the_bits_do_not_follow_the_layout(job, on_one_rank, layout, leaves):
     for results in outcome.results:
         for name in ("one run", "one run of bfloat16", "three runs", "a run for each", "trained"):
             assert results[name] == on_one_rank[name]
+        assert results["odd gradients"] == on_one_rank["odd gradients"]
+        assert "with 5 micro-batches" in results["other counts"]
     assert (
         f"with max_ranks=1, {len(leaves) - 1} of the {len(leaves)} ranks have nothing"
         in outcome.err
@@ -173,6 +207,14 @@ def test_what_would_be_wrong_is_refused(on_one_rank, case, message):
 
 def test_a_gradient_that_shares_its_memory_is_copied(on_one_rank):
     assert on_one_rank["shared gradients"] == [1] * 8
+
+
+def test_one_rank_leaves_the_nans_and_strides_of_a_sum(on_one_rank):
+    assert on_one_rank["odd gradients"] == [0x7FC00000, 0x7FC0, 5, True]
+
+
+def test_a_momentum_that_changes_in_place_is_followed(on_one_rank):
+    assert on_one_rank["tensor momentum"] is True
 
 
 def test_deterministic_does_not_fill_new_memory(on_one_rank):
@@ -237,6 +279,20 @@ def under_adapters():
         )
         return distinit.fingerprint(model.state_dict())
 
+    def with_own_train_method():
+        """Its `train()` unfreezes a layer, which must happen before a step and on every rank."""
+
+        class Thawing(Model):
+            def train(self, mode=True):
+                self.net[0].requires_grad_(len(exchanges) >= 2)
+                return super().train(mode)
+
+        exchanges.clear()
+        arguments = transformers.TrainingArguments("thawed", max_steps=4, save_strategy="no")
+        options = {"train_dataset": samples, "micro_batches": 1, "callbacks": [Counter()]}
+        distinit.transformers.Trainer(model := Thawing(), arguments, **options).train()
+        return not model.net[0].weight.equal(Model().net[0].weight)
+
     def exchanges_of_a_step():
         under_trainer(None, save_steps=100)
         return exchanges[-1] - exchanges[-2]
@@ -255,6 +311,7 @@ def under_adapters():
         "trainer's other resume": lambda: under_trainer(2, "out-None/checkpoint-2"),
         "lightning's other resume": lambda: under_lightning(None, "saved-2/step=2.ckpt"),
         "exchanges": exchanges_of_a_step,
+        "own train": with_own_train_method,
     }
 
 
@@ -268,6 +325,10 @@ def test_the_adapters_keep_max_ranks_across_a_resume(adapters_on_two_ranks, adap
     unbroken, resumed, by_default = adapters_on_two_ranks[adapter]
     assert unbroken == resumed != by_default
     assert "max_ranks" in adapters_on_two_ranks[f"{adapter}'s other resume"]
+
+
+def test_a_models_own_train_method_runs_before_each_step(adapters_on_two_ranks):
+    assert adapters_on_two_ranks["own train"] is True
 
 
 def test_a_trainer_step_makes_two_exchanges_besides_the_sum(adapters_on_two_ranks):

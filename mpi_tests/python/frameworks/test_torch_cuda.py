@@ -48,7 +48,7 @@ def test_tensors_on_gpus_give_the_bits_of_the_cpu(run_probe, layout):
     assert "its parameters are not all on distinit.torch.device()" in on_cpu
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_a_steady_step_waits_once_and_keeps_its_data_on_the_gpu(run_probe, ranks):
     costs = json.loads(run_probe(ranks, "", script=PROBE.with_name("step_costs.py")).out)
     overlapped, plain = costs["with overlap"], costs["without overlap"]
@@ -60,6 +60,8 @@ def test_a_steady_step_waits_once_and_keeps_its_data_on_the_gpu(run_probe, ranks
     for counts in (overlapped, plain, costs["audit"]):
         assert 0 < counts["bytes to the host"] < 500
     assert overlapped["keeps its addresses"]
+    assert costs["other streams"]
+    assert costs["NaN"] == 0x7FC00000
 
     assert costs["copies with max_ranks"] == (1 if ranks > 1 else 0)
     assert costs["copies by default"] == 6

@@ -32,7 +32,12 @@ def is_distributed(value: object) -> bool:
 def is_sharded(value: Any) -> bool:
     if not is_distributed(value):
         return False
-    return tuple(value.placements) == (sys.modules["torch.distributed.tensor"].Shard(0),)
+    return bool(tuple(value.placements) == _by_rows())
+
+
+@functools.cache
+def _by_rows() -> tuple[Any]:
+    return (sys.modules["torch.distributed.tensor"].Shard(0),)
 
 
 def shard_of(tensor: Tensor) -> Tensor:
@@ -61,9 +66,12 @@ def row_size(tensor: Tensor) -> int:
 
 def with_shard(like: Tensor, shard: Tensor) -> Tensor:
     """A tensor with the shape and the layout of `like`, whose shard on this rank is `shard`."""
-    torch = sys.modules["torch"]
+    torch, dtensor = sys.modules["torch"], sys.modules["torch.distributed.tensor"].DTensor
+    if shard.dtype == like.dtype and not shard.requires_grad:
+        # This is many times quicker than `from_local`, and is how FSDP2 makes its own gradients.
+        return dtensor(shard, like._spec, requires_grad=False)
     with torch.no_grad():
-        tensor = sys.modules["torch.distributed.tensor"].DTensor.from_local(
+        tensor = dtensor.from_local(
             shard, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
         )
     # A mesh of GPUs may have its shards in host memory.

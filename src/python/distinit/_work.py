@@ -25,6 +25,8 @@ class Work(Generic[_Result]):
         """Not part of the public API. `conclude` runs once, after `work` has succeeded."""
         self._pending: tuple[_core.Work | _All, Callable[[], _Result]] | None = work, conclude
         self._lock = threading.RLock()
+        # After `wait_on_stream`, the CUDA event at which the result is ready.
+        self._ready: Any = None
 
     def test(self) -> bool:
         """Whether it has finished. Does not block, and raises as `wait` does."""
@@ -32,7 +34,7 @@ class Work(Generic[_Result]):
             if not pending[0].test():
                 return False
             self._conclude()
-        return True
+        return self._ready is None or bool(self._ready.query())
 
     def wait(self) -> _Result:
         """Returns the result, or the array that was written in place, once it has finished.
@@ -42,20 +44,27 @@ class Work(Generic[_Result]):
         if pending := self._pending:
             pending[0].wait()
             self._conclude()
+        if self._ready is not None:
+            self._ready.synchronize()
         return self._result
 
     def wait_on_stream(self) -> _Result:
-        """Like `wait`, but for arrays on a GPU only CUDA streams wait, and the host goes on.
+        """Like `wait`, but for tensors on a GPU only PyTorch's current stream waits.
 
-        Those are PyTorch's current stream, and the one on which the call was made. The host waits
-        until all ranks have made the call. If the job fails before the GPU has finished, the
-        process ends, since the streams would go on with wrong values.
+        The first such call also makes the stream wait on which the operation was started. The host
+        waits only until all ranks have made the call. If the job fails and the GPU does not finish,
+        the process ends, since an abort would let the streams go on with wrong values.
         """
         cuda = getattr(sys.modules.get("torch"), "cuda", None)
-        self._order_on_stream(
-            cuda.current_stream().cuda_stream if cuda and cuda.is_initialized() else None
-        )
-        return self.wait()
+        if cuda is None or not cuda.is_initialized():
+            return self.wait()
+        stream = cuda.current_stream()
+        if self._ready is None:
+            self._order_on_stream(stream.cuda_stream)
+            self.wait()
+            self._ready = stream.record_event()
+        stream.wait_event(self._ready)
+        return self._result
 
     def _order_on_stream(self, other_stream: int | None = None) -> None:
         """From now on, `test` and `wait` make the call's stream wait in place of the host."""

@@ -1,7 +1,7 @@
 """The Python side of the step driver, which runs micro-batches and sums their gradients."""
 
 import contextlib
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,22 @@ class StepRequest:
     is_full: bool
     # Seeds the random generators for the micro-batch with that index.
     seed: Callable[[int], None]
+
+
+class _NoShards:
+    """Stands in for `ShardedGradients` if the C++ driver sums all gradients. It does nothing."""
+
+    def __init__(self, rounds: int) -> None:
+        self.rounds = rounds
+
+    def begin_step(self) -> None: ...
+    def begin_round(self, index: int) -> None: ...
+    def end_round(self) -> None: ...
+    def finish(self, reports: Sequence[bytes]) -> None: ...
+    def abandon(self) -> None: ...
+
+    def report(self) -> bytes:
+        return b""
 
 
 class Driver:
@@ -67,9 +83,9 @@ class Driver:
                 group, leaves, max_ranks, in_rounds=self.is_sharded
             )
             _dealing.note_sum(group, leaves, in_rounds=self.is_sharded)
-            self._sharded: ShardedGradients | None = None
+            self._shards: ShardedGradients | _NoShards = _NoShards(len(self.my_leaves))
             if self.is_sharded:
-                self._sharded = ShardedGradients(group, module, leaves, name, unused_get_zeros)
+                self._shards = ShardedGradients(group, module, leaves, name, unused_get_zeros)
             self._model = Model(group, module, leaves, overlap, self.is_sharded)
             self._core = _core.StepDriver(
                 group,
@@ -108,8 +124,7 @@ class Driver:
         self._request, self._has_run_micro_batch = request, False
         try:
             with _log.warnings_deferred(), errors_shared(self.group):
-                if self._sharded is not None:
-                    self._sharded.begin_step()
+                self._shards.begin_step()
                 announcements = self._core.begin_step(
                     request.number, request.draws, request.is_full, announcement
                 )
@@ -127,8 +142,7 @@ class Driver:
             # A loop that was left may be closed only after a later step has begun.
             if self._request is request and self.optimizers.open_step == request.number:
                 self.optimizers.is_in_micro_batch = False
-                if self._sharded is not None:
-                    self._sharded.abandon()
+                self._shards.abandon()
                 self._model.snapshot.expect_changes()
                 self._core.abandon()
             raise
@@ -141,19 +155,17 @@ class Driver:
     def _turns(self, with_samples: Container[int]) -> Iterator[int]:
         leaves = self.my_leaves
         # For a sharded model, a rank without a leaf still has to serve the others.
-        for turn in range(len(leaves) if self._sharded is None else self._sharded.rounds):
-            if self._sharded is not None:
-                self._sharded.begin_round(turn)
+        for turn in range(self._shards.rounds):
+            self._shards.begin_round(turn)
             if turn < len(leaves) and leaves[turn] in with_samples:
                 before = self._begin_micro_batch(leaves[turn])
                 yield leaves[turn]
                 self._end_micro_batch(leaves[turn], before)
                 continue
             with errors_shared(self.group):
-                if self._sharded is not None:
-                    self._sharded.end_round()
-                    self._model.snapshot.expect_changes()
-                else:
+                self._shards.end_round()
+                self._model.snapshot.expect_changes()
+                if turn < len(leaves):
                     self._core.skip_micro_batch(leaves[turn])
 
     def _begin_micro_batch(self, leaf: int) -> _micro_batch.Activity:
@@ -174,8 +186,7 @@ class Driver:
             finally:
                 _core.leave_micro_batch()
             self.optimizers.end_micro_batch()
-            if self._sharded is not None:
-                self._sharded.end_round()
+            self._shards.end_round()
             self._model.snapshot.expect_changes()
             self._core.end_micro_batch(leaf)
 
@@ -188,10 +199,9 @@ class Driver:
         """Collective. Sets the gradients, and returns the `results` of all ranks."""
         with _log.warnings_deferred():
             with errors_shared(self.group):
-                report = b"" if self._sharded is None else self._sharded.report()
+                report = self._shards.report()
                 messages = self._core.finish(report + results)
-                if self._sharded is not None:
-                    self._sharded.finish([message[: len(report)] for message in messages])
+                self._shards.finish([message[: len(report)] for message in messages])
             self.optimizers.end_step(
                 frozenset() if self.is_sharded else self._model.snapshot.parameter_ids
             )

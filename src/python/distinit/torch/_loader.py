@@ -171,7 +171,7 @@ class StepLoader:
         # None until a step's batches have been asked for.
         self._deals_in_rounds: bool | None = None
         # Whether the steps' user compares the ranks' samples, in an exchange that it makes anyway.
-        self._leaves_comparison_to_user = False
+        self._defers_comparison = False
         self._next_step_number = 0
         # Each is an epoch and a step in it: where the next pass starts, and where a resumed run
         # would start.
@@ -262,7 +262,7 @@ class StepLoader:
             self._check_resumed(plan.first_step - 1, next(shares, None))
         for share in shares:
             step = Step(self, plan, share, self._next_step_number)
-            if not (self._leaves_comparison_to_user and self._has_probed):
+            if not (self._defers_comparison and self._has_probed):
                 step._require_same_samples()
             if not self._has_probed:
                 self._probe(share)

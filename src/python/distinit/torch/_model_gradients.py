@@ -53,16 +53,10 @@ class ModelGradients:
         self._usual: _UsualGradients | None = None
 
     def memory_for_totals(self, size_bytes: int) -> Tensor:
-        totals, self._totals = self._totals, None
-        if (
-            totals is None
-            or len(totals) != size_bytes
-            or not is_only_tensor_of(totals.untyped_storage())
-        ):
-            del totals  # The allocator may need that memory.
-            totals = torch.empty(size_bytes, dtype=torch.uint8, device=self.sum_device)
-        self._totals = totals
-        return totals
+        """It is always new, since only PyTorch knows which streams still read the old totals."""
+        self._totals = None
+        self._totals = torch.empty(size_bytes, dtype=torch.uint8, device=self.sum_device)
+        return self._totals
 
     def hook_gradients(self, indices: list[int], offer: Callable[[int, int, int], None]) -> None:
         self._taken = []
@@ -101,19 +95,18 @@ class ModelGradients:
         self._release()
         parameters = [self.snapshot.tensors[index] for index in indices]
         is_on_host = self.sum_device == _HOST
+        flat, self._totals = self._totals, None
         if not is_on_host:
-            totals = _tensors_in(self._totals, totals, parameters)
+            totals = _tensors_in(flat, totals, parameters)
         # torch.save refuses a storage that is seen as several types.
         shared_type = max(totals, key=Tensor.numel).dtype if totals else None
         for parameter, total in zip(parameters, totals, strict=True):
             # Without overlap each gradient has its own storage, which a script may resize or keep.
             may_share = self._overlap and (is_on_host or total.dtype == shared_type)
-            if may_share and parameter.is_contiguous() and parameter.is_cpu == is_on_host:
-                parameter.grad = total
-            else:
-                parameter.grad = _copy_laid_out_like(parameter, total)
+            must_copy = not may_share or parameter.is_cpu != is_on_host
+            parameter.grad = _laid_out_like(parameter, total, must_copy=must_copy)
 
-    def keep_gradients(self, indices: list[int], unused_get_zeros: bool) -> None:
+    def keep_gradients(self, indices: list[int], unused_get_zeros: bool) -> list[int]:
         tensors = self.snapshot.tensors
         used, gradients = self._remove_gradients(indices)
         # If the program holds a gradient too, its storage now has two users.
@@ -127,6 +120,8 @@ class ModelGradients:
         for index in set(indices).difference(used) if unused_get_zeros else ():
             if tensors[index].requires_grad:
                 tensors[index].grad = torch.zeros_like(tensors[index])
+        addresses = dict(zip(used, map(Tensor.data_ptr, gradients), strict=True))
+        return [addresses.get(index, 0) for index in indices]
 
     def drop_gradients(self, indices: list[int]) -> None:
         self._release()
@@ -182,7 +177,7 @@ class ModelGradients:
             and _owns_its_memory(gradient)
         ):
             return gradient
-        return _copy_laid_out_like(parameter, self._dense(index, gradient))
+        return _laid_out_like(parameter, self._dense(index, gradient), must_copy=True)
 
     def _dense(self, index: int, gradient: Tensor) -> Tensor:
         dense = _dense_on(self.sum_device, gradient)
@@ -278,8 +273,12 @@ def _tensors_in(flat: Any, addresses: list[int], parameters: list[Tensor]) -> li
     ]
 
 
-def _copy_laid_out_like(parameter: Tensor, values: Tensor) -> Tensor:
-    """Fused optimizers need a gradient to be laid out as its parameter is."""
-    if parameter.is_contiguous():
-        return values.to(parameter.device, copy=True)
-    return torch.empty_like(parameter).copy_(values)
+def _laid_out_like(parameter: Tensor, values: Tensor, *, must_copy: bool) -> Tensor:
+    """Fused optimizers need a gradient to have its parameter's strides. `values` are contiguous."""
+    if not parameter.is_contiguous():
+        return torch.empty_like(parameter).copy_(values)
+    gradient = values.to(parameter.device, copy=True) if must_copy else values
+    # A contiguous tensor may have any stride in a dimension of length 1.
+    if gradient.stride() != parameter.stride():
+        gradient.as_strided_(parameter.shape, parameter.stride())
+    return gradient

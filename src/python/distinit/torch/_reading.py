@@ -95,7 +95,7 @@ class IndexedReader:
     workers load ahead.
     """
 
-    def __init__(self, loader: DataLoader, most_leaves: int) -> None:
+    def __init__(self, loader: DataLoader, own_leaves: int) -> None:
         is_batched = loader.batch_sampler is not None
         self._dataset = loader.dataset
         self._order = _unsharded(loader.batch_sampler if is_batched else loader.sampler)
@@ -113,7 +113,7 @@ class IndexedReader:
             num_workers=workers,
             persistent_workers=loader.persistent_workers,
             # A whole step loads while the one before it is computed.
-            prefetch_factor=workers and max(loader.prefetch_factor, -(-most_leaves // workers)),
+            prefetch_factor=workers and max(loader.prefetch_factor, -(-own_leaves // workers)),
         )
 
     def shares(self, plan: EpochPlan) -> Iterator[StepShare]:

@@ -14,7 +14,6 @@ from distinit.torch._internals import NormalizationLayer, layout_test
 
 # The dictionaries in which a layer keeps its layers and its tensors.
 _REGISTRIES = ("_modules", "_parameters", "_buffers")
-_layer_settings_of = operator.attrgetter("momentum", "track_running_stats")
 
 
 class Snapshot:
@@ -52,11 +51,8 @@ class Snapshot:
                         self._add(
                             printable(f"{path}.{name}" if path else name), tensor, is_parameter
                         )
-        self.parameter_ids = frozenset(
-            id(tensor)
-            for registry in self.registries["_parameters"]
-            for tensor in registry.values()
-        )
+        parameters = itertools.chain.from_iterable(map(dict.values, self.registries["_parameters"]))
+        self.parameter_ids = frozenset(id(tensor) for tensor in parameters if tensor is not None)
 
         self.normalization_layers: list[torch.nn.Module] = []
         self.layer_rows: list[tuple[Any, ...]] = []
@@ -171,6 +167,7 @@ class Snapshot:
             shape,
             size_bytes,
             self._gpu is not None and tensor.device == self._gpu,
+            tensor.is_cpu,
             is_parameter,
             is_trainable,
             version,
@@ -183,10 +180,15 @@ class Snapshot:
         names = ("running_mean", "running_var", "num_batches_tracked")
         indices = [self._index_of.get(id(layer._buffers.get(name))) for name in names]
         has_values = all(index is not None and self._is_readable[index] for index in indices)
-        if layer.track_running_stats and has_values:
+        momentum, has_statistics = _layer_settings_of(layer)
+        if has_statistics and has_values:
             self.normalization_layers.append(layer)
-            momentum = None if layer.momentum is None else float(layer.momentum)
             self.layer_rows.append((*indices, momentum))
+
+
+def _layer_settings_of(layer: Any) -> tuple[float | None, bool]:
+    """The momentum may be a tensor, which the program changes in place."""
+    return None if layer.momentum is None else float(layer.momentum), layer.track_running_stats
 
 
 def _gradient_version(frozen: Any) -> int:

@@ -1,7 +1,6 @@
 """What the adapters of Trainer and Lightning share: their start-up, and the training step."""
 
 import atexit
-import operator
 import os
 import pickle
 from collections.abc import Callable, Iterable, Mapping
@@ -132,8 +131,10 @@ class Training:
         # Whether a stop signal had reached any rank when the last step's micro-batches ended.
         self.has_seen_stop_signal = False
 
-    def is_in_training_mode(self) -> bool:
-        return all(map(operator.attrgetter("training"), self._driver.layers))
+    @property
+    def layers(self) -> list[torch.nn.Module]:
+        """The model's layers, as they were when the latest step began."""
+        return self._driver.layers
 
     def run(
         self,
@@ -146,8 +147,9 @@ class Training:
 
         `compute(leaf, batch)` runs a forward and a backward pass. It returns the loss and any other
         result that can be pickled, whose tensors may come from `start_copy_to_host`. This method
-        returns the losses and the other results of all ranks' micro-batches, in their order. With
-        `counts`, it also compares the ranks' samples.
+        returns the losses and the other results of all ranks' micro-batches, in their order.
+
+        The exchange of `counts` also compares the ranks' samples, so their loader may defer that.
         """
         step.number = number
         driver, batches = self._driver, step._batches

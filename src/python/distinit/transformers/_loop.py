@@ -79,7 +79,7 @@ class Loop:
         self._steps = StepLoader(
             dist, loader, trainer.micro_batches, seed=self.seed, max_ranks=trainer.max_ranks
         )
-        self._steps._leaves_comparison_to_user = True
+        self._steps._defers_comparison = True
         self._steps._deals_in_rounds = units.is_sharded(trainer.model)
         self.dataset = loader.dataset
         self._checkpoints = Checkpoints(trainer, self._steps, baseline, resumed)
@@ -97,6 +97,7 @@ class Loop:
         self._token_counts: dict[int, float | None] = {}
         # Whether the ranks' reports of the last step can stand in for a vote on stop signals.
         self._has_fresh_reports = False
+        self._has_voted = False
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
@@ -178,7 +179,6 @@ class Loop:
         repeated: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if event == "on_train_begin":
             checkpoints.before_training()
-            self._first_step = trainer.state.global_step
             self._training = Training(
                 self._dist, trainer.model, trainer.micro_batches, self._steps.max_ranks
             )
@@ -224,18 +224,9 @@ class Loop:
             # The epoch's last step ran before the resume.
             grad_norm, options["learning_rate"] = progress.grad_norm, progress.learning_rate
         self._last_step = grad_norm, options["learning_rate"]
-        # An evaluation or a save may take long, so the ranks vote again afterwards.
-        is_quick = not (trainer.control.should_evaluate or trainer.control.should_save)
-        skips_vote = (
-            self._has_fresh_reports and is_quick and not self._training.has_seen_stop_signal
-        )
-        self._has_fresh_reports = False
+        is_slow = trainer.control.should_evaluate or trainer.control.should_save
         self._log_save_evaluate(loss, grad_norm, model, trial, *arguments, **options)
-        if (
-            skips_vote
-            or not _stopping.should_stop(self._dist)
-            or trainer.control.should_training_stop
-        ):
+        if not self._has_stop_signal(is_slow) or trainer.control.should_training_stop:
             return
         step = trainer.state.global_step
         if self._last_save != (step, True):
@@ -244,6 +235,18 @@ class Loop:
             trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
         advice = f"train(resume_from_checkpoint={str(self._folder_of_step(trial))!r})"
         _stopping.exit_after_saving(self._dist, advice)
+
+    def _has_stop_signal(self, is_after_slow_work: bool) -> bool:
+        """Collective. The ranks vote, unless their reports have just shown that none has one."""
+        are_reports_fresh, self._has_fresh_reports = (
+            self._has_fresh_reports and not is_after_slow_work,
+            False,
+        )
+        # The first vote also warns if the job would not survive a signal.
+        if are_reports_fresh and self._has_voted and not self._training.has_seen_stop_signal:
+            return False
+        self._has_voted = True
+        return _stopping.should_stop(self._dist)
 
     def _save(self, model: Any, trial: Any, *, is_scheduled: bool = True) -> None:
         trainer, progress = self._trainer, self._checkpoints.progress
@@ -309,7 +312,7 @@ class Loop:
             return loss, (*work, [flag for flag, is_set in vars(trainer.control).items() if is_set])
 
         # A rank without a micro-batch does not reach the lines of training_step that do this.
-        if not self._training.is_in_training_mode():
+        if not _are_plainly_training(self._training.layers):
             model.train()
         if callable(getattr(trainer.optimizer, "train", None)):
             trainer.optimizer.train()
@@ -318,10 +321,17 @@ class Loop:
             losses, results = self._training.run(
                 step, state.global_step, compute, SharedCounts(self._token_counts, add_tokens)
             )
-        # The first vote also warns if the job would not survive a signal.
-        self._has_fresh_reports = state.global_step > self._first_step
+        self._has_fresh_reports = True
         for operations, seen, flags in results:
             trainer.current_flos += operations
             state.num_input_tokens_seen += seen
             vars(trainer.control).update(dict.fromkeys(flags, True))
         return number_on(device, sum(losses))
+
+
+def _are_plainly_training(layers: list[torch.nn.Module]) -> bool:
+    """Whether `train()` would change nothing. It is slow, but a user's own may do more."""
+    plain = (torch.nn.Module.train, transformers.PreTrainedModel.train)
+    return all(
+        layer.training and getattr(layer.train, "__func__", None) in plain for layer in layers
+    )

@@ -141,6 +141,7 @@ class _Adapter:
         self.construction = contextlib.ExitStack()
         self._trainer = trainer
         self._given_micro_batches: int | None = None
+        self._given_max_ranks: int | None = None
         self._loop: Loop | None = None
         self._evaluations = itertools.count()
         self._persistent_steps: dict[tuple[object, int], StepLoader] = {}
@@ -160,8 +161,8 @@ class _Adapter:
     def choose_micro_batches(self, given: int | None, max_ranks: int | None) -> None:
         self._given_micro_batches = given
         self._trainer.micro_batches = _micro_batches_of(self._trainer.args, given)
-        effective_max_ranks(max_ranks, self._trainer.micro_batches)
-        self._trainer.max_ranks = max_ranks
+        self._given_max_ranks = max_ranks
+        self._trainer.max_ranks = effective_max_ranks(max_ranks, self._trainer.micro_batches)
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
@@ -180,7 +181,7 @@ class _Adapter:
     def own_loop(self, checkpoint: str | None) -> Iterator[None]:
         trainer = self._trainer
         _refuse_unsupported(trainer.args, trainer.model)
-        self.choose_micro_batches(self._given_micro_batches, trainer.max_ranks)
+        self.choose_micro_batches(self._given_micro_batches, self._given_max_ranks)
         self.sharding.apply()
         self.loading.baseline.note_model(trainer.model)
         create = functools.partial(self.sharding.create_optimizer, trainer.create_optimizer)

@@ -25,6 +25,10 @@ class Bucket:
             for parameter in parameters
         ]
         self.shard_size = sum(self._widths)
+        self._contents = _contents_of(parameters)
+
+    def fits(self, parameters: list[Tensor]) -> bool:
+        return _contents_of(parameters) == self._contents
 
     @torch.no_grad()
     def pack(self, gradients: Gradients, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -55,6 +59,10 @@ class Bucket:
             else:
                 values = block.reshape(-1)[: parameter.numel()].view(parameter.shape)
                 parameter.grad = torch.empty_like(parameter).copy_(values)
+
+
+def _contents_of(parameters: list[Tensor]) -> list[tuple[int, torch.Size]]:
+    return [(id(parameter), parameter.shape) for parameter in parameters]
 
 
 class RoundSum:

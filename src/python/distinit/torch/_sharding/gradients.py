@@ -164,9 +164,13 @@ class ShardedGradients:
                     " exists only after the last micro-batch; do that work after the loop"
                 )
         self._buckets = {
-            number: Bucket([tensor for tensor in parameters if tensor.requires_grad], self._group)
-            for number, parameters in by_unit.items()
+            number: self._bucket_of(number, parameters) for number, parameters in by_unit.items()
         }
+
+    def _bucket_of(self, number: int, parameters: list[Tensor]) -> Bucket:
+        trained = [tensor for tensor in parameters if tensor.requires_grad]
+        earlier = self._buckets.get(number)
+        return earlier if earlier and earlier.fits(trained) else Bucket(trained, self._group)
 
     def _require_common_origin(self) -> None:
         """Refuses shards that the ranks have cut from different tensors."""

@@ -179,6 +179,8 @@ def problem_with(group: Group, fsdp_group: Any) -> str:
     if fsdp_group._use_post_forward_mesh:
         return "has a number for reshard_after_forward; pass True or False"
     ranks = _core.job_ranks_of(group)
+    # Listing a mesh's ranks is slow, and a unit's parameters share their mesh.
+    checked_mesh = None
     for entry in fsdp_group.fsdp_params:
         parameter = entry.sharded_param
         if not _shards.is_sharded(parameter):
@@ -187,11 +189,15 @@ def problem_with(group: Group, fsdp_group: Any) -> str:
                 " one dimension, with its default shard_placement_fn, and without tensor"
                 " parallelism or replicas"
             )
-        if (in_mesh := _shards.job_ranks_of(parameter)) != ranks:
+        if (
+            parameter.device_mesh is not checked_mesh
+            and (in_mesh := _shards.job_ranks_of(parameter)) != ranks
+        ):
             return (
                 f"has a mesh of the ranks {in_mesh}; give it the ranks {ranks}, which share the"
                 " micro-batches"
             )
+        checked_mesh = parameter.device_mesh
         if problem := _tensors.problem_with(_shards.shard_of(parameter)):
             return f"has a parameter that cannot be used: {problem}"
     return ""
