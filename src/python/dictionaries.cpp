@@ -25,7 +25,7 @@ bool hold_same_objects(nb::handle one, nb::handle other) {
 
 /// Returns the owner's mapping of that name as a plain dictionary. TorchScript has only wrappers.
 nb::object dictionary_of(nb::handle owner, const nb::str& name) {
-  const nb::object mapping = nb::getattr(owner, name);
+  nb::object mapping = nb::getattr(owner, name);
   if (PyDict_CheckExact(mapping.ptr())) return mapping;
   return nb::dict().type()(mapping.attr("items")());
 }
@@ -54,7 +54,7 @@ std::vector<std::size_t> changed_dictionaries(const nb::list& owners, const nb::
 
 nb::set types_of_values(const nb::list& dictionaries) {
   // A model's attributes have only a few types, so a linear search is quickest.
-  std::vector<PyTypeObject*> types;
+  std::vector<const PyTypeObject*> types;
   for (const nb::handle dictionary : dictionaries) {
     for (const auto [key, value] : nb::cast<nb::dict>(dictionary)) {
       if (std::ranges::find(types, Py_TYPE(value.ptr())) == types.end())
@@ -62,7 +62,7 @@ nb::set types_of_values(const nb::list& dictionaries) {
     }
   }
   nb::set result;
-  for (PyTypeObject* const type : types) result.add(nb::handle(type));
+  for (const PyTypeObject* const type : types) result.add(nb::handle(type));
   return result;
 }
 

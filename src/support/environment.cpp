@@ -2,7 +2,10 @@
 
 #include <unistd.h>
 
-#include <cstdlib>
+#include <atomic>
+#include <deque>
+#include <mutex>
+#include <vector>
 
 #include "support/text.hpp"
 
@@ -32,11 +35,23 @@ std::optional<std::string> variable(const Environment& environment, std::string_
 }
 
 void write_variable(const std::string& name, const std::optional<std::string>& value) {
-  if (value) {
-    setenv(name.c_str(), value->c_str(), /*replace=*/1);
-  } else {
-    unsetenv(name.c_str());
+  struct Published {
+    std::mutex mutex;
+    std::deque<std::string> entries;
+    std::deque<std::vector<char*>> arrays;
+  };
+  // This is never freed, since the environment is still read while the process exits.
+  static Published& published = *new Published;
+  const std::scoped_lock lock(published.mutex);
+
+  const std::string prefix = name + '=';
+  std::vector<char*>& array = published.arrays.emplace_back();
+  for (char* const* entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+    if (!std::string_view(*entry).starts_with(prefix)) array.push_back(*entry);
   }
+  if (value) array.push_back(published.entries.emplace_back(prefix + *value).data());
+  array.push_back(nullptr);
+  std::atomic_ref(environ).store(array.data());
 }
 
 }  // namespace distinit::detail

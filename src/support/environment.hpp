@@ -23,6 +23,9 @@ using Environment = std::map<std::string, std::string, std::less<>>;
                                                   std::string_view name);
 
 /// Sets a variable of this process, or unsets it.
+///
+/// It publishes a changed copy of the environment, and keeps the old one. setenv() would free the
+/// old one, which crashes Open MPI's progress thread if that is inside getenv().
 void write_variable(const std::string& name, const std::optional<std::string>& value);
 
 }  // namespace distinit::detail

@@ -74,8 +74,7 @@ class StepDriver {
 
   virtual void begin_micro_batch(int index) = 0;
   virtual void end_micro_batch(int index) = 0;
-  /// Call this instead of the two above for a micro-batch without samples, unless the model is
-  /// sharded.
+  /// Call this instead of the two above for a micro-batch without samples.
   virtual void skip_micro_batch(int index) = 0;
 
   /// Checks what the micro-batches have done to the model. This is the step's wait for the GPU.
