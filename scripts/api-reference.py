@@ -38,7 +38,8 @@ A *leaf* is a micro-batch; see [Concepts](concepts.md), and the [examples](examp
 `Array` is [anything with DLPack or the buffer protocol](python.md#arrays). Methods are shown
 without `self`. `distinit.horovod` has Horovod's own API; see [Migrating](migrating.md)."""
 
-MODULES = ("distinit", "distinit.torch", "distinit.transformers", "distinit.lightning")
+ADAPTERS = ("distinit.transformers", "distinit.trl", "distinit.accelerate", "distinit.lightning")
+MODULES = ("distinit", "distinit.torch", *ADAPTERS)
 
 DOXYFILE = """\
 INPUT = include/distinit
@@ -233,8 +234,8 @@ def is_for_users(member: griffe.Object | griffe.Alias) -> bool:
     if INTERNAL.search(docstring_of(member)):
         return False
     # The adapters' other methods are hooks, which only their frameworks call.
-    if member.parent.path.startswith(("distinit.transformers", "distinit.lightning")):
-        return member.name == "__init__"
+    if member.parent.path.startswith(ADAPTERS):
+        return member.name in ("__init__", "merged_attributes", "step_loss")
     if member.name.startswith("__"):
         return member.name in ("__init__", "__iter__", "__len__", "__getitem__")
     return not member.name.startswith("_")

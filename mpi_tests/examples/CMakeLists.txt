@@ -32,6 +32,8 @@ if(TARGET distinit_python)
   distinit_add_example_test(numpy RUN ${Python_EXECUTABLE} ${examples}/with_numpy.py)
   distinit_add_example_test(pytorch RUN ${PROJECT_SOURCE_DIR}/build/python/bin/python
                                         ${examples}/with_pytorch.py)
+  distinit_add_example_test(accelerate LONG RUN ${PROJECT_SOURCE_DIR}/build/python/bin/python
+                                                ${examples}/with_accelerate.py)
   distinit_add_example_test(fsdp LONG RUN ${PROJECT_SOURCE_DIR}/build/python/bin/python
                                           ${examples}/with_fsdp.py)
 else()

@@ -19,6 +19,8 @@ SKIPPED = 77
 
 LOOPBACK = {"OMPI_MCA_btl_tcp_if_include": "lo", "OMPI_MCA_oob_tcp_if_include": "lo"}
 os.environ.update(LOOPBACK, OMPI_MCA_pml="ob1", OMPI_MCA_ess_singleton_isolated="1")
+# TRL would report each new trainer to its makers.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 LEFT_OUT = ("DISTINIT_", "CUDA_VISIBLE", "PYTHONHASHSEED", "PYTHONUNBUFFERED", "OMP_NUM", "TF_")
 # Taken before this process starts an MPI of its own.
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(LEFT_OUT)}

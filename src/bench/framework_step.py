@@ -6,12 +6,14 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 STEPS, WARM_UP = 12, 3
+# It gets the micro-batches of a step, whether to use the stock framework, and a call for each step.
+Training = Callable[[int, bool, Callable[[], None]], None]
 
 
 def under_trainer(micro_batches: int, is_stock: bool, tick: Callable[[], None]) -> None:
@@ -86,9 +88,9 @@ def per_rank(micro_batches: int) -> int:
     return micro_batches // int(os.environ["WORLD_SIZE"])
 
 
-def main() -> None:
-    frameworks = {"trainer": under_trainer, "lightning": under_lightning}
-    parser = argparse.ArgumentParser(description=__doc__)
+def report_median_step(frameworks: Mapping[str, Training], description: str | None) -> None:
+    """Runs the training that the command line names."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("framework", choices=frameworks)
     parser.add_argument("micro_batches", type=int, help="on all ranks together")
     parser.add_argument("--stock", action="store_true", help="needs torchrun's variables")
@@ -104,4 +106,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    report_median_step({"trainer": under_trainer, "lightning": under_lightning}, __doc__)

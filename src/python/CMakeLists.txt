@@ -60,7 +60,8 @@ file(MAKE_DIRECTORY ${package})
 file(CREATE_LINK ${PROJECT_BINARY_DIR}/lib ${package}/lib SYMBOLIC)
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/distinit_torch_hook ${package}_torch_hook SYMBOLIC)
 distinit_glob(entries distinit/*.py distinit/*.pyi distinit/py.typed distinit/torch
-              distinit/transformers distinit/lightning distinit/horovod)
+              distinit/accelerate distinit/transformers distinit/trl distinit/lightning
+              distinit/horovod)
 foreach(entry IN LISTS entries)
   cmake_path(GET entry FILENAME name)
   file(CREATE_LINK ${entry} ${package}/${name} SYMBOLIC)

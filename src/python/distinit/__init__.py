@@ -105,6 +105,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     # Each of these submodules imports its framework, so it is loaded only on demand.
-    if name in ("torch", "transformers", "lightning"):
+    if name in ("torch", "transformers", "lightning", "accelerate", "trl"):
         return importlib.import_module(f"distinit.{name}")
     raise AttributeError(f"module 'distinit' has no attribute {name!r}")

@@ -7,14 +7,34 @@ page lists what is patched, and why.
 
 import contextlib
 import functools
+import importlib.metadata
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from distinit._errors import bad_input
 
 _TESTED_VERSIONS = (
-    "torch 2.16, transformers 5.27, accelerate 1.16, lightning 2.6 and torchmetrics 1.9"
+    "torch 2.16, transformers 5.27, accelerate 1.16, trl 1.21, lightning 2.6 and torchmetrics 1.9"
 )
+
+
+def require_version(package: str, first: tuple[int, int], end: tuple[int, int]) -> None:
+    """Raises unless the installed release is `first` or a later one before `end`.
+
+    The extra of distinit that has the package's name installs such a release.
+    """
+    remedy = f"run pip install 'distinit[{package}]'"
+    try:
+        version = importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        message = f"distinit.{package} needs the package {package}; {remedy}"
+        raise ModuleNotFoundError(message, name=package) from None
+    if not first <= tuple(map(int, re.findall(r"[0-9]+", version)[:2])) < end:
+        wanted = "{}>={}.{},<{}.{}".format(package, *first, *end)
+        raise ImportError(
+            f"distinit.{package} needs {wanted}, and {version} is installed; {remedy}", name=package
+        )
 
 
 def require_attributes(owner: object, *names: str) -> None:

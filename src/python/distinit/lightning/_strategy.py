@@ -43,6 +43,7 @@ from distinit.torch._state import broadcast_parameters
 from distinit.torch._training import (
     Training,
     announce,
+    scripts_seed,
     seed_epoch,
     start,
     unsupported,
@@ -422,6 +423,5 @@ def _is_world(group: object) -> bool:
 
 
 def _scripts_seed() -> int | None:
-    """The seed that the script has set, if any. PyTorch's own random seeds have 64 bits."""
-    seed = int(os.environ.get("PL_GLOBAL_SEED", torch.initial_seed()))
-    return seed if seed < 2**32 else None
+    given = os.environ.get("PL_GLOBAL_SEED")
+    return scripts_seed() if given is None else int(given)

@@ -149,24 +149,39 @@ class Driver:
 
     def micro_batches(self, with_samples: Container[int]) -> Iterator[int]:
         """Yields this rank's leaves that have samples. The loop's body is their micro-batch."""
-        with exchange.serving(self.group):
-            yield from self._turns(with_samples)
-
-    def _turns(self, with_samples: Container[int]) -> Iterator[int]:
         leaves = self.my_leaves
-        # For a sharded model, a rank without a leaf still has to serve the others.
-        for turn in range(self._shards.rounds):
-            self._shards.begin_round(turn)
-            if turn < len(leaves) and leaves[turn] in with_samples:
-                before = self._begin_micro_batch(leaves[turn])
-                yield leaves[turn]
-                self._end_micro_batch(leaves[turn], before)
-                continue
-            with errors_shared(self.group):
-                self._shards.end_round()
-                self._model.snapshot.expect_changes()
-                if turn < len(leaves):
-                    self._core.skip_micro_batch(leaves[turn])
+        with exchange.serving(self.group):
+            for turn in range(self.turns):
+                if turn < len(leaves) and leaves[turn] in with_samples:
+                    with self.micro_batch(turn):
+                        yield leaves[turn]
+                else:
+                    with self.idle_turn(turn):
+                        pass
+
+    @property
+    def turns(self) -> int:
+        """This rank has one for each of its leaves. For a sharded model, all have equally many."""
+        return self._shards.rounds
+
+    @contextlib.contextmanager
+    def micro_batch(self, turn: int) -> Iterator[None]:
+        """The block computes that turn's leaf. Run the turns in order, in `exchange.serving`."""
+        self._shards.begin_round(turn)
+        before = self._begin_micro_batch(self.my_leaves[turn])
+        yield
+        self._end_micro_batch(self.my_leaves[turn], before)
+
+    @contextlib.contextmanager
+    def idle_turn(self, turn: int) -> Iterator[None]:
+        """A turn without samples. For a sharded model, this rank still serves the others."""
+        self._shards.begin_round(turn)
+        yield
+        with errors_shared(self.group):
+            self._shards.end_round()
+            self._model.snapshot.expect_changes()
+            if turn < len(self.my_leaves):
+                self._core.skip_micro_batch(self.my_leaves[turn])
 
     def _begin_micro_batch(self, leaf: int) -> _micro_batch.Activity:
         assert self._request is not None

@@ -1,9 +1,10 @@
-"""What the adapters of Trainer and Lightning share: their start-up, and the training step."""
+"""What the adapters of the frameworks share: their start-up, and the training step."""
 
 import atexit
+import contextlib
 import os
 import pickle
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -21,7 +22,7 @@ from distinit._sharing import errors_shared
 from distinit.torch._digest import digest_of
 from distinit.torch._driver import Driver
 from distinit.torch._host_copies import EndOfCopies, start_copy_to_host
-from distinit.torch._loader import Step, StepLoader
+from distinit.torch._loader import Step, StepLoader, require_micro_batches
 from distinit.torch._process_group import start_for_adapter
 from distinit.torch._rank import device, seed_all_generators
 from distinit.torch._reading import batch_size_of
@@ -66,15 +67,33 @@ def start(seed: int | None, timeout: timedelta | None, *, wants_tf32: bool = Fal
     return dist
 
 
+def scripts_seed() -> int | None:
+    """The seed that the script has set, if any. PyTorch's own seeds and ours have 64 bits."""
+    seed: int = torch.initial_seed()
+    return seed if seed < 2**32 else None
+
+
 def unsupported(feature: str, reason: str) -> Error:
     return bad_input(f"{feature} is not supported: {reason}")
 
 
-def announce(dist: Context, steps: StepLoader) -> None:
+def micro_batches_of(given: int | None, accumulated: int) -> int:
+    """Reconciles the arguments `micro_batches` and `gradient_accumulation_steps`."""
+    count = int(accumulated) if given is None else given
+    require_micro_batches(count)
+    if accumulated not in (1, count):
+        raise bad_input(
+            f"micro_batches={count} contradicts gradient_accumulation_steps={accumulated}; a step"
+            " has micro_batches batches on all ranks together, so leave the other out"
+        )
+    return count
+
+
+def announce(dist: Context, steps: StepLoader, batch_size: int | None = None) -> None:
     """Prints one line, which shows that distinit is active and which global batch it uses."""
     if dist.rank != 0:
         return
-    count, size = steps.micro_batches, batch_size_of(steps.loader)
+    count, size = steps.micro_batches, batch_size or batch_size_of(steps.loader)
     batch = f"{count * size} ({count} x {size})" if size else f"of {count} of the loader's batches"
     _core.notify(
         f"training on {dist.size} rank{'s' * (dist.size > 1)}: {count}"
@@ -148,11 +167,22 @@ class Training:
         `compute(leaf, batch)` runs a forward and a backward pass. It returns the loss and any other
         result that can be pickled, whose tensors may come from `start_copy_to_host`. This method
         returns the losses and the other results of all ranks' micro-batches, in their order.
+        """
+        batches = step._batches
+        with self.step(step, number, counts) as driver:
+            computed = {
+                leaf: compute(leaf, batches[leaf]) for leaf in driver.micro_batches(batches)
+            }
+            return self.finish(number, computed)
+
+    @contextlib.contextmanager
+    def step(self, step: Step, number: int, counts: SharedCounts | None = None) -> Iterator[Driver]:
+        """Collective. Begins a step. The block runs the driver's turns, and then calls `finish`.
 
         The exchange of `counts` also compares the ranks' samples, so their loader may defer that.
         """
         step.number = number
-        driver, batches = self._driver, step._batches
+        driver = self._driver
         driver.optimizers.begin_step(self._dist, number)
         announcement = None if counts is None else pickle.dumps((step._summary(), counts.own))
         # Optimizers such as L-BFGS run a step several times, and want the same draws.
@@ -163,31 +193,35 @@ class Training:
                     step._require_same_samples()
                 counts.receive(_in_leaf_order(of_ranks))
             if self._audit is not None:
-                for leaf, batch in batches.items():
+                for leaf, batch in step._batches.items():
                     self._audit.record(number + 1, "batch", leaf, {"digest": digest_of(batch)})
-            computed = {
-                leaf: compute(leaf, batches[leaf]) for leaf in driver.micro_batches(batches)
+            yield driver
+
+    def finish(
+        self, number: int, computed: Mapping[int, tuple[torch.Tensor | None, _Result]]
+    ) -> tuple[list[float], list[_Result]]:
+        """Collective. Sums the gradients, and exchanges what `run` calls results."""
+        driver = self._driver
+        # The driver's wait for the GPU serves these copies too.
+        with errors_shared(self._dist):
+            losses = {
+                leaf: start_copy_to_host(loss)
+                for leaf, (loss, _) in computed.items()
+                if loss is not None
             }
-            # The driver's wait for the GPU serves these copies too.
-            with errors_shared(self._dist):
-                losses = {
-                    leaf: start_copy_to_host(loss)
-                    for leaf, (loss, _) in computed.items()
-                    if loss is not None
-                }
-                copies = EndOfCopies(self._device)
-            driver.end_micro_batches()
-            with errors_shared(self._dist):
-                copies.wait()
-                own = {
-                    leaf: (losses[leaf].item() if leaf in losses else 0.0, rest)
-                    for leaf, (_, rest) in computed.items()
-                }
-                message = pickle.dumps((own, _core.has_caught_stop_signal()))
-            if self._audit is not None:
-                for leaf, (loss, _) in own.items():
-                    self._audit.record(number + 1, "loss", leaf, torch.tensor(loss))
-            messages = driver.finish(message)
+            copies = EndOfCopies(self._device)
+        driver.end_micro_batches()
+        with errors_shared(self._dist):
+            copies.wait()
+            own = {
+                leaf: (losses[leaf].item() if leaf in losses else 0.0, rest)
+                for leaf, (_, rest) in computed.items()
+            }
+            message = pickle.dumps((own, _core.has_caught_stop_signal()))
+        if self._audit is not None:
+            for leaf, (loss, _) in own.items():
+                self._audit.record(number + 1, "loss", leaf, torch.tensor(loss))
+        messages = driver.finish(message)
         of_ranks, signals = zip(*map(pickle.loads, messages), strict=True)
         self.has_seen_stop_signal = any(signals)
         results = _in_leaf_order(of_ranks)

@@ -10,7 +10,7 @@ from distinit._startup import prepare_for_adapter
 # This comes before the slow imports, which a restart of Python would repeat.
 prepare_for_adapter()
 
-from distinit.transformers._accelerate import take_over_device_setup  # noqa: E402
+from distinit.transformers._arguments import take_over_device_setup  # noqa: E402
 from distinit.transformers._stock_trainer import report_stock_trainers  # noqa: E402
 from distinit.transformers._trainer import Trainer  # noqa: E402
 

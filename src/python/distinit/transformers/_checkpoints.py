@@ -17,6 +17,7 @@ from distinit.torch import _manifest, _unsaved_state, _weights
 from distinit.torch._loader import StepLoader
 from distinit.torch._sharding import storage, units, whole_state
 from distinit.transformers import _folders, _sharded_files
+from distinit.transformers._additions import Additions
 from distinit.transformers._callbacks import Callbacks
 from distinit.transformers._loading import Resumed
 from distinit.transformers._progress import Progress
@@ -58,6 +59,7 @@ class Checkpoints:
         trainer: Trainer,
         steps: StepLoader,
         baseline: _unsaved_state.Baseline,
+        additions: Additions,
         resumed: Resumed | None,
     ) -> None:
         self.progress = Progress()
@@ -66,6 +68,7 @@ class Checkpoints:
         self._steps = steps
         self._dist = _core.context_of(steps._group)
         self._baseline = baseline
+        self._additions = additions
         self._resumed = resumed
         self._has_saved = False
 
@@ -114,6 +117,7 @@ class Checkpoints:
                 state.best_model_checkpoint = best
             elif state.best_global_step == state.global_step:
                 state.best_model_checkpoint = str(folder)
+            _folders.write_trainer_state(staged, self._additions.state_dict())
             _folders.write_additions(staged, self._state_dict(sharded), self._baseline)
 
         # Every rank has the same generators, and the stock method writes on all ranks.
@@ -140,6 +144,9 @@ class Checkpoints:
         self.progress.restore_losses(trainer)
         if self._resumed is not None:
             self.callbacks.restore(self.progress.callbacks)
+            self._additions.load_state_dict(
+                _folders.read_trainer_state(self._resumed.folder, self._resumed.state)
+            )
             _unsaved_state.restore_tensors(trainer.model, self._unsaved, trainer.args.device)
 
     def after_start_hooks(self) -> None:
@@ -212,6 +219,7 @@ class Checkpoints:
     def _settings(self) -> dict[str, str]:
         trainer = self._trainer
         options = {name: getattr(trainer.args, name) for name in _ARGUMENTS}
+        options |= self._additions.settings
         if trainer.args.metric_for_best_model is not None:
             # It changes how that metric is rounded, and so which model counts as the best.
             options["per_device_eval_batch_size"] = trainer.args.per_device_eval_batch_size

@@ -11,11 +11,12 @@ from transformers.trainer_pt_utils import find_batch_size
 from distinit import _strict
 from distinit._patching import replaced
 from distinit.torch._evaluation_buffers import EvaluationBuffers
+from distinit.torch._host_copies import EndOfCopies
 from distinit.torch._loader import StepLoader
 from distinit.torch._micro_batch import evaluating
 from distinit.torch._reading import batch_count
 from distinit.torch._training import gather
-from distinit.transformers._accelerate import without_collectives
+from distinit.transformers._merged import Change, MergedAttributes
 
 # A loss, logits and labels.
 Prediction = tuple[Any, Any, Any]
@@ -29,7 +30,10 @@ class SharedEvaluation:
     replaced by the stored result. So each rank computes the metrics that one process would.
     """
 
-    def __init__(self, trainer: Any, steps: StepLoader, **options: Any) -> None:
+    def __init__(
+        self, trainer: Any, steps: StepLoader, merged: MergedAttributes, **options: Any
+    ) -> None:
+        self._merged = merged
         self._trainer = trainer
         self._steps = steps
         self._options = options
@@ -45,16 +49,18 @@ class SharedEvaluation:
     def __iter__(self) -> Iterator[Any]:
         is_batched = self._steps.loader.batch_sampler is not None
         buffers = EvaluationBuffers(self._trainer.model)
+        all_changes = []
         GradientState()._add_dataloader(self)
         try:
             for step in self._steps:
                 lengths = step._share.lengths if is_batched else {}
                 results = {
-                    leaf: (self._run(batch, lengths.get(leaf)), buffers.undo_writes())
+                    leaf: (*self._run(batch, lengths.get(leaf)), buffers.undo_writes())
                     for leaf, batch in step._by_leaf()
                 }
                 of_all_ranks = gather(step._group, results, "evaluation")
-                for leaf, (result, problems) in enumerate(of_all_ranks):
+                for leaf, (result, changes, problems) in enumerate(of_all_ranks):
+                    all_changes.append(changes)
                     for problem in problems:
                         _strict.refuse(
                             step._group, problem, topic="evaluation writes", on_all_ranks=True
@@ -62,21 +68,27 @@ class SharedEvaluation:
                     self.end_of_dataloader = step.is_last and leaf == step.size - 1
                     yield from self._replay(*send_to_device(result, self._trainer.args.device))
             buffers.check_large_buffers(self._steps._group)
+            # A round has as many batches as there are ranks, so no batch may see these earlier.
+            for changes in all_changes:
+                self._merged.apply(changes)
         finally:
             GradientState()._remove_dataloader(self)
 
-    def _run(self, batch: Any, length: int | None) -> tuple[Any, int, Prediction]:
+    def _run(
+        self, batch: Any, length: int | None
+    ) -> tuple[tuple[Any, int, Prediction], dict[str, Change]]:
         trainer, args = self._trainer, self._trainer.args
         length = length or find_batch_size(batch) or args.eval_batch_size
         # Trainer's loop wants the inputs for their number alone, unless the metrics ask for them.
         inputs = batch if "inputs" in args.include_for_metrics else {"": torch.empty(length, 0)}
-        with evaluating(self._steps._group), without_collectives():
+        with evaluating(self._steps._group), self._merged.recording() as changes:
             batch = send_to_device(batch, args.device)
             loss, logits, labels = trainer.prediction_step(trainer.model, batch, **self._options)
             # This runs before the logits are sent, since users shrink them with it.
             if logits is not None and trainer.preprocess_logits_for_metrics is not None:
                 logits = trainer.preprocess_logits_for_metrics(logits, labels)
-        return inputs, length, send_to_device((loss, logits, labels), "cpu")
+        EndOfCopies(args.device).wait()
+        return (inputs, length, send_to_device((loss, logits, labels), "cpu")), changes
 
     def _replay(self, inputs: Any, length: int, prediction: Prediction) -> Iterator[Any]:
         """Yields one batch to Trainer's loop, which gets `prediction` as its result."""

@@ -1,4 +1,4 @@
-"""The folder of one of Trainer's checkpoints, and the two files that distinit adds to it."""
+"""The folder of one of Trainer's checkpoints, and the files that distinit adds to it."""
 
 import json
 import re
@@ -6,17 +6,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy
 import safetensors.torch
 import torch
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 
 from distinit import _log, _strict
-from distinit._audit import fingerprint
 from distinit._core import Group
 from distinit._errors import bad_input
 from distinit.torch import _manifest
+from distinit.torch._file_fingerprints import fingerprints_of_files, require_unchanged
 from distinit.torch._loader import require_state
 from distinit.torch._unsaved_state import Baseline
 from distinit.torch._weights import fingerprint_of
@@ -25,6 +24,7 @@ from distinit.transformers._renamed_weights import weight_files_in
 
 _STATE_FILE = "distinit_state.json"
 _UNSAVED_STATE_FILE = "distinit_model_state.pt"
+_TRAINER_STATE_FILE = "distinit_trainer_state.pt"
 
 
 def write_additions(folder: Path, state: dict[str, Any], baseline: Baseline) -> None:
@@ -33,11 +33,8 @@ def write_additions(folder: Path, state: dict[str, Any], baseline: Baseline) -> 
     is_saved = _saved_tensors_in(folder, baseline.module, fingerprints)
     if unsaved := baseline.unsaved_state(fingerprints, is_saved):
         torch.save(unsaved, folder / _UNSAVED_STATE_FILE)
-    # PyTorch and safetensors load a damaged file without a word.
-    with_tensors = sorted(
-        [*folder.glob("*.pt"), *folder.glob("*.safetensors"), *_sharded_files.files_in(folder)]
-    )
-    files = {str(file.relative_to(folder)): _fingerprint_of_file(file) for file in with_tensors}
+    with_tensors = [*folder.glob("*.pt"), *folder.glob("*.safetensors")]
+    files = fingerprints_of_files(folder, with_tensors + _sharded_files.files_in(folder))
     (folder / _STATE_FILE).write_text(json.dumps({**state, "files": files}, indent=2) + "\n")
 
 
@@ -63,10 +60,23 @@ def has_shards(state: dict[str, Any], part: str = _sharded_files.MODEL_FOLDER) -
     return any(name.startswith(f"{part}/") for name in state.get("files", ()))
 
 
+def write_trainer_state(folder: Path, state: dict[str, Any]) -> None:
+    """Saves what a subclass keeps beside the model. Call it before `write_additions`."""
+    if state:
+        torch.save(state, folder / _TRAINER_STATE_FILE)
+
+
+def read_trainer_state(folder: Path, state: dict[str, Any]) -> dict[str, Any]:
+    return _read_if_saved(folder / _TRAINER_STATE_FILE, state)
+
+
 def read_unsaved_state(folder: Path, state: dict[str, Any]) -> dict[str, Any]:
-    file = folder / _UNSAVED_STATE_FILE
+    return _read_if_saved(folder / _UNSAVED_STATE_FILE, state)
+
+
+def _read_if_saved(file: Path, state: dict[str, Any]) -> dict[str, Any]:
     is_there = file.name in state.get("files", ()) and file.is_file()
-    return dict(torch.load(file, weights_only=True)) if is_there else {}
+    return dict(torch.load(file, map_location="cpu", weights_only=True)) if is_there else {}
 
 
 def require_resumable(group: Group, folder: Path) -> None:
@@ -93,14 +103,14 @@ def require_intact(
     group: Group, folder: Path, state: dict[str, Any], *, only_model: bool = False
 ) -> None:
     """Refuses a saved file that is missing or has changed."""
-    for name, expected in state.get("files", {}).items():
-        file = folder / name
-        is_of_model = name.endswith(".safetensors") or name.startswith(_sharded_files.MODEL_FOLDER)
-        if (is_of_model or not only_model) and not (
-            file.is_file() and _fingerprint_of_file(file) == expected
-        ):
-            problem = "has changed since it was saved" if file.is_file() else "is missing"
-            _strict.refuse(group, f"{str(file)!r} {problem}; use another checkpoint")
+    files = {
+        name: expected
+        for name, expected in state.get("files", {}).items()
+        if not only_model
+        or name.endswith(".safetensors")
+        or name.startswith(_sharded_files.MODEL_FOLDER)
+    }
+    require_unchanged(group, folder, files)
 
 
 def newest_whole_checkpoint(parent: Path) -> str | None:
@@ -143,8 +153,3 @@ def _saved_tensors_in(
         return lambda name: name in parameters and fingerprints[name] in saved
     left_out = getattr(model, "_keys_to_ignore_on_save", None) or ()
     return lambda name: name not in left_out
-
-
-def _fingerprint_of_file(file: Path) -> str:
-    # An empty file cannot be mapped.
-    return fingerprint(numpy.memmap(file, mode="r") if file.stat().st_size else b"")

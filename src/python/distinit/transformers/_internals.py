@@ -1,7 +1,7 @@
 """The methods of `transformers.Trainer` that the adapter overrides, replaces or calls.
 
 Most are private, so check this list at each new release. `_progress.py` also uses Trainer's sums of
-losses, `_renamed_weights.py` the conversion of weights, and `_accelerate.py` Accelerate's state.
+losses, `_renamed_weights.py` the conversion of weights, and `_arguments.py` the device setup.
 """
 
 from collections.abc import Callable

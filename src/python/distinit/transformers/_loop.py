@@ -14,6 +14,7 @@ from distinit import _stopping, _strict
 from distinit._core import Context
 from distinit._frameworks import generators_kept
 from distinit._patching import replaced
+from distinit.accelerate._state import plain_loader, seen_as_job_of
 from distinit.torch._loader import Step, StepLoader
 from distinit.torch._sharding import units
 from distinit.torch._training import (
@@ -25,7 +26,7 @@ from distinit.torch._training import (
     seed_epoch,
 )
 from distinit.torch._unsaved_state import Baseline
-from distinit.transformers._accelerate import plain_loader, seen_as_job_of, without_collectives
+from distinit.transformers._additions import Additions
 from distinit.transformers._checkpoints import Checkpoints
 from distinit.transformers._internals import looked_up_late
 from distinit.transformers._loading import Resumed
@@ -46,10 +47,12 @@ class Loop:
         trainer: transformers.Trainer,
         dist: Context,
         baseline: Baseline,
+        additions: Additions,
         resumed: Resumed | None,
     ) -> None:
         self._trainer = trainer
         self._dist = dist
+        self._additions = additions
         # The original methods, which may be a subclass's. They are called for each micro-batch, or
         # from the replacements.
         self._get_batch_samples = trainer.get_batch_samples
@@ -82,7 +85,7 @@ class Loop:
         self._steps._defers_comparison = True
         self._steps._deals_in_rounds = units.is_sharded(trainer.model)
         self.dataset = loader.dataset
-        self._checkpoints = Checkpoints(trainer, self._steps, baseline, resumed)
+        self._checkpoints = Checkpoints(trainer, self._steps, baseline, additions, resumed)
 
         # Whether the resumed run has yet to call `on_epoch_begin` for an epoch that had begun.
         self._repeats_epoch_begin = False
@@ -183,7 +186,7 @@ class Loop:
                 self._dist, trainer.model, trainer.micro_batches, self._steps.max_ranks
             )
             trainer.callback_handler.train_dataloader = self._loader
-            announce(self._dist, self._steps)
+            announce(self._dist, self._steps, self._additions.batch_size)
         elif event == "on_epoch_begin":
             seed_epoch(self._dist, self.seed, self._steps.epoch)
             if self._repeats_epoch_begin:
@@ -297,7 +300,7 @@ class Loop:
 
         def compute(leaf: int, batch: Any) -> tuple[torch.Tensor, tuple[Any, ...]]:
             batch = send_to_device(batch, device)
-            with without_collectives():
+            with self._additions.merged.recording() as changes:
                 loss = self._training_step(model, batch, tokens)
             with replaced(state, num_input_tokens_seen=0):
                 self._count_tokens(batch)
@@ -309,7 +312,8 @@ class Loop:
                 type(handler).call_event(
                     handler, "on_substep_end", trainer.args, state, trainer.control
                 )
-            return loss, (*work, [flag for flag, is_set in vars(trainer.control).items() if is_set])
+            flags = [flag for flag, is_set in vars(trainer.control).items() if is_set]
+            return loss, (*work, flags, changes)
 
         # A rank without a micro-batch does not reach the lines of training_step that do this.
         if not _are_plainly_training(self._training.layers):
@@ -317,12 +321,13 @@ class Loop:
         if callable(getattr(trainer.optimizer, "train", None)):
             trainer.optimizer.train()
         trainer.current_gradient_accumulation_steps = step.size
-        with self._arguments_as_given():
+        with self._arguments_as_given(), self._additions.around_step(step):
             losses, results = self._training.run(
                 step, state.global_step, compute, SharedCounts(self._token_counts, add_tokens)
             )
         self._has_fresh_reports = True
-        for operations, seen, flags in results:
+        for operations, seen, flags, changes in results:
+            self._additions.merged.apply(changes)
             trainer.current_flos += operations
             state.num_input_tokens_seen += seen
             vars(trainer.control).update(dict.fromkeys(flags, True))

@@ -25,12 +25,13 @@ def report_stock_trainers() -> None:
 
 @functools.cache
 def _report(kind: type) -> None:
-    remedy = (
-        "import Trainer from distinit.transformers"
-        if kind is transformers.Trainer
-        else f"derive a class from both distinit.transformers.Trainer and {kind.__name__}"
-    )
+    name = kind.__name__
+    remedy = f"derive a class from both distinit.transformers.Trainer and {name}"
+    if kind is transformers.Trainer:
+        remedy = "import Trainer from distinit.transformers"
+    elif kind.__module__.startswith("trl."):
+        remedy = "use SFTTrainer, DPOTrainer or GRPOTrainer from distinit.trl"
     _core.alert(
-        f"distinit is not in use for this {kind.__name__}, so its result depends on the number of"
+        f"distinit is not in use for this {name}, so its result depends on the number of"
         f" ranks; {remedy}"
     )

@@ -10,25 +10,27 @@ import transformers
 from accelerate.utils import parse_flag_from_env
 
 from distinit._core import Context
-from distinit._errors import bad_input
 from distinit._patching import replaced
-from distinit.torch._dealing import effective_max_ranks
-from distinit.torch._loader import StepLoader, require_micro_batches
-from distinit.torch._state import broadcast_parameters
-from distinit.torch._training import unsupported
-from distinit.transformers._accelerate import (
-    join_job,
+from distinit.accelerate._state import (
+    WHY_NO_SHARDING,
     plain_loader,
     seen_as_job_of,
     seen_as_only_rank,
 )
+from distinit.torch._dealing import effective_max_ranks
+from distinit.torch._loader import StepLoader
+from distinit.torch._state import broadcast_parameters
+from distinit.torch._training import micro_batches_of, unsupported
+from distinit.transformers._additions import Additions
+from distinit.transformers._arguments import join_job
 from distinit.transformers._evaluation import SharedEvaluation
 from distinit.transformers._internals import require_trainer_methods
 from distinit.transformers._loading import Loading
 from distinit.transformers._loop import Loop
+from distinit.transformers._merged import MergedAttributes
 from distinit.transformers._sharding import Sharding
 
-_WHY_NO_SHARDING = "its sums depend on the number of ranks; shard with FSDP2, by fsdp=True"
+_WHY_NO_SHARDING = f"{WHY_NO_SHARDING}, by fsdp=True"
 
 
 class Trainer(transformers.Trainer):
@@ -40,6 +42,11 @@ class Trainer(transformers.Trainer):
     With `fsdp=True` in the arguments, FSDP2 shards the model. The other arguments are those of
     `transformers.Trainer`, or of the other class that it is combined with.
     """
+
+    merged_attributes: tuple[str, ...] = ()
+    """A subclass names here the attributes to which its micro-batches append or add, such as
+    metrics. After a step or an evaluation they hold the values of all ranks' micro-batches, in
+    order. Checkpoints save them."""
 
     def __init__(
         self,
@@ -69,6 +76,8 @@ class Trainer(transformers.Trainer):
         self._distinit.join_job()
         with self._distinit.sharding.hidden():
             super().create_accelerator_and_postprocess()
+        if self._distinit.sharding.is_wanted:
+            self.accelerator.device_placement = False
         # Subclasses make loaders of their own, and none of them must be sharded.
         accelerator = self.accelerator
         accelerator.prepare_data_loader = seen_as_job_of(1)(accelerator.prepare_data_loader)
@@ -111,7 +120,7 @@ class Trainer(transformers.Trainer):
         options = {"prediction_loss_only": prediction_loss_only, "ignore_keys": ignore_keys}
         with self._distinit.alone():
             output = super().evaluation_loop(
-                SharedEvaluation(self, steps, **options),
+                SharedEvaluation(self, steps, self._distinit.additions.merged, **options),
                 description,
                 metric_key_prefix=metric_key_prefix,
                 **options,
@@ -131,6 +140,7 @@ class _Adapter:
     the `StepLoader`s of evaluations.
     """
 
+    additions: Additions
     dist: Context
     loading: Loading
     sharding: Sharding
@@ -153,6 +163,7 @@ class _Adapter:
         trainer = self._trainer
         self.dist = join_job(trainer.args)
         _refuse_unsupported(trainer.args, trainer.model)
+        self.additions = Additions(MergedAttributes(trainer, self.dist))
         self.sharding = Sharding(trainer, self.dist)
         self.loading = Loading(trainer, self.dist, self.sharding)
         self.construction.enter_context(self.sharding.hidden())
@@ -160,7 +171,9 @@ class _Adapter:
 
     def choose_micro_batches(self, given: int | None, max_ranks: int | None) -> None:
         self._given_micro_batches = given
-        self._trainer.micro_batches = _micro_batches_of(self._trainer.args, given)
+        self._trainer.micro_batches = micro_batches_of(
+            given, self._trainer.args.gradient_accumulation_steps
+        )
         self._given_max_ranks = max_ranks
         self._trainer.max_ranks = effective_max_ranks(max_ranks, self._trainer.micro_batches)
 
@@ -186,7 +199,8 @@ class _Adapter:
         self.loading.baseline.note_model(trainer.model)
         create = functools.partial(self.sharding.create_optimizer, trainer.create_optimizer)
         with self.alone(), replaced(trainer, create_optimizer=create):
-            loop = Loop(trainer, self.dist, self.loading.baseline, self.loading.open(checkpoint))
+            resumed = self.loading.open(checkpoint)
+            loop = Loop(trainer, self.dist, self.loading.baseline, self.additions, resumed)
             with loop.in_place(), replaced(self, _loop=loop):
                 yield
 
@@ -228,18 +242,6 @@ def _taking_micro_batches(construct: Callable[..., None]) -> Callable[..., None]
         self._distinit.choose_micro_batches(micro_batches, max_ranks)
 
     return construct_and_choose
-
-
-def _micro_batches_of(args: transformers.TrainingArguments, given: int | None) -> int:
-    accumulated = int(args.gradient_accumulation_steps)
-    count = accumulated if given is None else given
-    require_micro_batches(count)
-    if accumulated not in (1, count):
-        raise bad_input(
-            f"micro_batches={count} contradicts gradient_accumulation_steps={accumulated}; a step"
-            " has micro_batches batches on all ranks together, so leave the other out"
-        )
-    return count
 
 
 def _refuse_unsupported(args: transformers.TrainingArguments, model: Any) -> None:
