@@ -246,7 +246,12 @@ def python_page() -> str:
     parts = [PYTHON_INTRODUCTION, "| Module | Names |\n|---|---|"]
     for path in MODULES:
         module = package.modules_collection[path]
-        names = [str(name) for name in module.exports]
+        # A module may pass on a framework's own class, which that framework documents.
+        names = [
+            name
+            for name in map(str, module.exports)
+            if getattr(module[name], "target_path", path).startswith("distinit")
+        ]
         links = [f"[`{name}`](#{(path + name).replace('.', '').lower()})" for name in names]
         parts[1] += f"\n| `{path}` | {', '.join(links)} |"
         # Only the prose: a module's sample of code may have lost its indentation.

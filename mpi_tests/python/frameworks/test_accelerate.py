@@ -149,11 +149,12 @@ def test_without_randomness_the_result_follows_that_of_stock_accelerate(job, tmp
 @pytest.mark.slow
 def test_the_example_gives_one_result_under_accelerate_launch_too(launch, run, on_mpich):
     starter = [sys.executable, "-m", "accelerate.commands.accelerate_cli", "launch", "--multi_gpu"]
-    outputs = {launch(layout, sys.executable, EXAMPLE).out for layout in (1, 3, "2+3")}
-    outputs.add(run([*starter, "--num_processes", "3", EXAMPLE], variables=on_mpich).out)
-    [output] = outputs
-    assert "epoch 3: accuracy" in output
-    assert launch(1, sys.executable, EXAMPLE, "--seed", "2").out != output
+    outcomes = [launch(layout, sys.executable, EXAMPLE) for layout in (1, 3, "2+3")]
+    outcomes.append(run([*starter, "--num_processes", "3", EXAMPLE], variables=on_mpich))
+    # Each host prints the lines once.
+    [lines] = {frozenset(outcome.out.splitlines()) for outcome in outcomes}
+    assert len(lines) == 5
+    assert set(launch(1, sys.executable, EXAMPLE, "--seed", "2").out.splitlines()) != lines
 
 
 def try_wrong_loops():
