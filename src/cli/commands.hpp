@@ -56,7 +56,7 @@ inline constexpr auto commands = std::to_array<CommandEntry>({
      .takes_library_flags = true,
      .takes_program = true},
     {.name = "diff",
-     .summary = "Name the first difference between two traces",
+     .summary = "Compare two traces, or two checkpoints, and name what differs",
      .make = make_diff_command},
 });
 

@@ -1,8 +1,14 @@
-// `distinit diff`: compares two saved traces, and reports as `check` does.
+// `distinit diff`: compares two saved traces, and reports as `check` does. It leaves two
+// checkpoints to diff/checkpoints.cpp.
 
+#include <algorithm>
 #include <array>
+#include <type_traits>
+#include <variant>
 
 #include "cli/commands.hpp"
+#include "cli/diff/checkpoints.hpp"
+#include "cli/diff/input_kind.hpp"
 #include "cli/report_targets.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
@@ -87,20 +93,51 @@ class DiffCommand : public Command {
   std::vector<Argument> arguments() override {
     std::vector<Argument> all = targets_.arguments();
     all.push_back({"--from-step", &from_step_,
-                   "Leave out earlier steps; 5 for a run that resumed after 4", "STEP"});
+                   "For traces, leave out earlier steps; 5 for a run that resumed after 4",
+                   "STEP"});
     all.push_back({"--tolerance", &tolerance_,
                    "For traces of check --torch, pass rounding up to this relative gap", "X"});
-    all.push_back({"A", &first_, "The reference: a trace, or the folder that holds it", "PATH"});
-    all.push_back({"B", &second_, "The trace to compare with it", "PATH"});
+    all.push_back({"A", &first_,
+                   "The reference: a trace or its folder, or a checkpoint's file or folder",
+                   "PATH"});
+    all.push_back({"B", &second_, "The trace or checkpoint to compare with it", "PATH"});
     return all;
   }
 
   int run(const Invocation& /*invocation*/) override {
+    if (are_checkpoints(*first_, *second_)) {
+      refuse_flags_for_traces();
+      return diff_checkpoints(*first_, *second_, is_given("--json"));
+    }
     targets_.check(std::array{TraceReader::file_at(*first_), TraceReader::file_at(*second_)});
     return targets_.deliver(diff_traces(*first_, *second_, from_step_, tolerance_));
   }
 
  private:
+  [[nodiscard]] bool is_given(std::string_view flag) {
+    const std::vector<Argument> all = arguments();
+    const auto has_value = [](const auto* target) {
+      return *target != std::decay_t<decltype(*target)>{};
+    };
+    return std::visit(has_value, std::ranges::find(all, flag, &Argument::name)->target);
+  }
+
+  void refuse_flags_for_traces() {
+    if (from_step_) {
+      detail::fail_input(
+          "--from-step is only for traces, since a checkpoint holds one step; leave it out");
+    }
+    if (tolerance_) {
+      detail::fail_input(
+          "--tolerance is only for traces, since checkpoints are compared bit for bit; leave it "
+          "out");
+    }
+    for (const std::string_view flag : {"--junit", "--html"}) {
+      if (is_given(flag))
+        detail::fail_input("{} is only for traces; for checkpoints, use --json", flag);
+    }
+  }
+
   std::optional<std::string> first_;
   std::optional<std::string> second_;
   std::optional<std::int64_t> from_step_;

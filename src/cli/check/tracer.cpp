@@ -146,4 +146,12 @@ TensorFileComparison Tracer::compare_tensors(const std::filesystem::path& expect
                               .is_tolerated = answer.value("is_tolerated", false)};
 }
 
+CheckpointReport Tracer::compare_checkpoints(const std::string& first, const std::string& second,
+                                             bool as_json) const {
+  const Answer answer =
+      ask(supervisor_, python_, folder_, {"checkpoints", first, second, Answer(as_json).dump()});
+  if (answer.contains("failure")) detail::fail_input("{}", answer.value("failure", ""));
+  return {.text = answer.value("report", ""), .is_identical = answer.value("is_identical", false)};
+}
+
 }  // namespace distinit::cli

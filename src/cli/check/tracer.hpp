@@ -22,11 +22,18 @@ struct Recording {
   int filling = 0;
 };
 
-/// The interface to the Python side of `check`, whose source is in src/python/tracer.
+/// What `diff` prints about two checkpoints.
+struct CheckpointReport {
+  std::string text;
+  bool is_identical = false;
+};
+
+/// The interface to the Python side of `check` and `diff`, whose source is in src/python/tracer.
 ///
 /// That source is embedded in the command and written to a folder, so the user's Python needs
 /// nothing installed. It has two uses. Through PYTHONPATH, it is loaded into the user's script and
-/// records a trace. As a program of its own, it finds origins and compares files of tensors.
+/// records a trace. As a program of its own, it finds origins, and compares files of tensors
+/// and checkpoints.
 class Tracer {
  public:
   /// Writes the Python source into `folder`.
@@ -47,6 +54,10 @@ class Tracer {
   /// Compares two files of PyTorch, NumPy or safetensors by their values.
   [[nodiscard]] TensorFileComparison compare_tensors(const std::filesystem::path& expected,
                                                      const std::filesystem::path& found) const;
+
+  /// Compares two checkpoints. Throws if one is missing or damaged, or if Python cannot run.
+  [[nodiscard]] CheckpointReport compare_checkpoints(const std::string& first,
+                                                     const std::string& second, bool as_json) const;
 
  private:
   std::filesystem::path folder_;

@@ -81,6 +81,46 @@ def distance_between(one: Tensor, other: Tensor) -> Distance | None:
     return total
 
 
+def differing_elements(one: Tensor, other: Tensor) -> tuple[int, int]:
+    """Returns how many elements differ in their bits, and the row-major position of the first."""
+    width, count, first, passed = one.dtype.width, 0, 0, 0
+    axes = [axis for axis, size in enumerate(one.shape) if size > 1]
+    for left, right in zip(_pieces_along(one, axes), _pieces_along(other, axes), strict=True):
+        if left != right:
+            marks = _marks_of_differences(left, right, width)
+            if count == 0:
+                first = passed + len(marks) - len(marks.lstrip(b"\0"))
+            count += len(marks) - marks.count(0)
+        passed += len(left) // width
+    return count, first
+
+
+def text_of_element(tensor: Tensor, index: Sequence[int]) -> str:
+    """Such as "1.5 (0x3fc00000)". An element of an unusual type is shown only as its bits."""
+    dtype = tensor.dtype
+    start = sum(at * stride for at, stride in zip(index, tensor.strides, strict=True))
+    data = tensor.data.part(start * dtype.width, dtype.width).read()
+    bits = f"0x{data[::-1].hex()}"
+    if dtype.name.startswith(("int", "uint", "bool")):
+        return str(int.from_bytes(data, "little", signed=dtype.name.startswith("int")))
+    if dtype.name not in _STRUCT_CODES:
+        return bits
+    # Nine digits tell any two float32 apart, and seventeen any two float64.
+    digits = 17 if _STRUCT_CODES[dtype.name] == "d" else 9
+    numbers = _numbers_in(data, dtype)
+    return f"{complex(*numbers) if len(numbers) == 2 else numbers[0]:.{digits}g} ({bits})"
+
+
+def _marks_of_differences(left: bytes, right: bytes, width: int) -> bytes:
+    """Returns a byte for each element, which is zero if the element is the same in both."""
+    # Python's large integers do this much faster than a loop over the elements would.
+    marks = 0
+    for byte in range(width):
+        one, other = (int.from_bytes(side[byte::width], "little") for side in (left, right))
+        marks |= one ^ other
+    return marks.to_bytes(len(left) // width, "little")
+
+
 def _are_same_special(one: float, other: float) -> bool:
     return (abs(one) > _HUGE and one == other) or (math.isnan(one) and math.isnan(other))
 
@@ -106,14 +146,15 @@ def _matching_pieces(one: Tensor, other: Tensor) -> Iterator[tuple[bytes, bytes]
         if size > 1 and (one.strides[axis] or other.strides[axis])
     ]
     order.sort(key=lambda axis: -one.strides[axis])
+    return zip(_pieces_along(one, order), _pieces_along(other, order), strict=True)
 
-    def pieces(tensor: Tensor) -> Iterator[bytes]:
-        axes = [(tensor.shape[axis], tensor.strides[axis]) for axis in order]
-        if _are_row_major(axes):
-            return _pieces_of(tensor.data)
-        return _in_equal_pieces(_rows_of(tensor.data.read(), axes, tensor.dtype.width))
 
-    return zip(pieces(one), pieces(other), strict=True)
+def _pieces_along(tensor: Tensor, order: list[int]) -> Iterator[bytes]:
+    """`order` lists the axes to go along, the outermost first."""
+    axes = [(tensor.shape[axis], tensor.strides[axis]) for axis in order]
+    if _are_row_major(axes):
+        return _pieces_of(tensor.data)
+    return _in_equal_pieces(_rows_of(tensor.data.read(), axes, tensor.dtype.width))
 
 
 def _are_row_major(axes: _Axes) -> bool:

@@ -151,7 +151,7 @@ def _pairs_by_key(
         left_key, left_value = left.get(summary, (_ABSENT, _ABSENT))
         right_key, right_value = right.get(summary, (_ABSENT, _ABSENT))
         key = right_key if left_key is _ABSENT else left_key
-        name = key if isinstance(key, str) else _text_of(key)
+        name = key if isinstance(key, str) else text_of(key)
         if compares_positions and at != positions[summary]:
             yield _Pair(f"(the position of {name})", at, positions[summary])
         if summary in left and summary in right:
@@ -208,10 +208,11 @@ def _members_of(value: Any) -> Any:
 
 
 def _contrast(one: Any, other: Any) -> str:
-    return f"it is {_text_of(other)}, not {_text_of(one)}"
+    return f"it is {text_of(other)}, not {text_of(one)}"
 
 
-def _text_of(value: Any) -> str:
+def text_of(value: Any) -> str:
+    """Describes a value of a graph in a few words."""
     if isinstance(value, Tensor):
         return value.form
     if isinstance(value, Object):

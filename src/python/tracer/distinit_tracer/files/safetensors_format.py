@@ -6,6 +6,7 @@ from typing import Any
 
 from distinit_tracer.files.values import BYTE, Blob, DType, Object, Tensor
 
+FILE_KIND = "a safetensors file"
 _MOST_HEADER_BYTES = 100 << 20
 _FLOATING_TYPES = {
     "F16": "float16",
@@ -34,7 +35,7 @@ def read_safetensors(file: Blob) -> Object:
         reached = end
     if reached != data.size:
         raise ValueError("other bytes follow its last tensor")
-    return Object("a safetensors file", named=values)
+    return Object(FILE_KIND, named=values)
 
 
 def _tensor_of(dtype: str, shape: list[int], data: Blob) -> Tensor | Object:

@@ -10,6 +10,8 @@ from distinit_tracer.files.numpy_format import interpret_arrays
 from distinit_tracer.files.pickles import PERSISTENT_ID, Pickle, name_of
 from distinit_tracer.files.values import BYTE, Blob, DType, Object, Tensor
 
+# The kinds of the objects that the two readers return. Their first argument is what was saved.
+ARCHIVE_KIND, LEGACY_KIND = "a PyTorch archive", "a legacy PyTorch file"
 # The format before PyTorch 1.6 starts with this number, pickled.
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _STORAGE_TYPES = {
@@ -28,8 +30,8 @@ _STORAGE_TYPES = {
     "torch.QInt32Storage": DType("qint32", 4),
 }
 # Each takes a storage, an offset, a shape and strides, and then further arguments.
-_TENSOR_FUNCTIONS = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")}
-_SUBCLASS_FUNCTION = "torch._tensor._rebuild_from_type_v2"
+TENSOR_FUNCTIONS = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")}
+SUBCLASS_FUNCTION = "torch._tensor._rebuild_from_type_v2"
 # A hash of the other members, which changes with their order.
 _ARCHIVE_ID = ".data/serialization_id"
 
@@ -56,7 +58,7 @@ def read_archive(members: dict[str, Blob]) -> Object:
     _interpret(pickled, storages)
     # TorchScript's code and constants are among the remaining members.
     others = {f"({name})": data for name, data in members.items()}
-    return Object("a PyTorch archive", [pickled.value], others)
+    return Object(ARCHIVE_KIND, [pickled.value], others)
 
 
 class _LegacyPickle(Pickle):
@@ -89,7 +91,7 @@ def read_legacy(file: IO[bytes]) -> Object:
         "(sources)": pickled.sources,
         "(end)": rest.part(start),
     }
-    return Object("a legacy PyTorch file", [pickled.value], others)
+    return Object(LEGACY_KIND, [pickled.value], others)
 
 
 def _storage_references(pickled: Pickle) -> Iterator[tuple[Object, str, str]]:
@@ -127,7 +129,7 @@ def _interpret(pickled: Pickle, storages: dict[str, Blob]) -> None:
                 if storage not in key_of or (dtype := _element_type(storage, further)) is None:
                     continue
                 key, start = key_of[storage], offset * dtype.width
-                view = _view(dtype, shape, strides, storages[key], start)
+                view = Tensor.view(dtype, shape, strides, storages[key], start)
                 call.arguments = [view, *further]
                 users[key].append(call)
                 if view.is_dense and view.data.size > 0:
@@ -140,9 +142,9 @@ def _interpret(pickled: Pickle, storages: dict[str, Blob]) -> None:
 
 def _tensor_calls(pickled: Pickle) -> Iterator[Object]:
     for item in pickled.objects:
-        if item.kind in _TENSOR_FUNCTIONS:
+        if item.kind in TENSOR_FUNCTIONS:
             yield item
-        elif item.kind == _SUBCLASS_FUNCTION and name_of(item.arguments[0]) in _TENSOR_FUNCTIONS:
+        elif item.kind == SUBCLASS_FUNCTION and name_of(item.arguments[0]) in TENSOR_FUNCTIONS:
             function, subclass, arguments, *further = item.arguments
             call = Object(name_of(function), list(arguments))
             item.arguments = [call, subclass, *further]
@@ -156,17 +158,6 @@ def _element_type(storage: Object, further: list[Any]) -> DType | None:
     name = name_of(further[2]).removeprefix("torch.") if len(further) > 2 else ""
     bits = re.search(r"\d+", name)
     return DType(name, max(int(bits[0]) // 8, 1)) if bits else None
-
-
-def _view(
-    dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...], storage: Blob, start: int
-) -> Tensor:
-    if min(shape + strides, default=0) < 0:
-        raise ValueError("a tensor has a negative size or stride")
-    if 0 in shape:
-        return Tensor(dtype, shape, strides, Blob.of_bytes(b""))
-    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return Tensor(dtype, shape, strides, storage.part(start, (last + 1) * dtype.width))
 
 
 def _flat_tensor(dtype: DType, data: Blob) -> Tensor:

@@ -1,9 +1,11 @@
 """What a reader finds in a file, besides Python's own numbers, strings and containers."""
 
+import io
 import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import IO, Any
 
 
@@ -21,7 +23,21 @@ class Blob:
             file.seek(offset)
             return file.read(count)
 
-        return Blob(os.fstat(file.fileno()).st_size, read_at)
+        position = file.tell()
+        size = file.seek(0, os.SEEK_END)
+        file.seek(position)
+        return Blob(size, read_at)
+
+    @staticmethod
+    def of_path(path: Path) -> "Blob":
+        """Each read opens the file, so a checkpoint may have more files than a process can open."""
+
+        def read_at(offset: int, count: int) -> bytes:
+            with path.open("rb") as file:
+                file.seek(offset)
+                return file.read(count)
+
+        return Blob(path.stat().st_size, read_at)
 
     @staticmethod
     def of_bytes(data: bytes) -> "Blob":
@@ -39,6 +55,36 @@ class Blob:
         if len(data) != self.size:
             raise ValueError("it is cut short")
         return data
+
+    def open(self) -> IO[bytes]:
+        """Returns the bytes as a file, which does not have to be closed."""
+        return io.BufferedReader(_BlobStream(self))
+
+
+class _BlobStream(io.RawIOBase):
+    def __init__(self, blob: Blob) -> None:
+        self._blob = blob
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._blob.size}
+        if origins[whence] + offset < 0:
+            raise OSError("it is cut short")
+        self._position = origins[whence] + offset
+        return self._position
+
+    def readinto(self, buffer: Any, /) -> int:
+        count = max(0, min(len(buffer), self._blob.size - self._position))
+        if count > 0:
+            buffer[:count] = self._blob.part(self._position, count).read()
+        self._position += count
+        return count
 
 
 @dataclass(frozen=True)
@@ -68,6 +114,18 @@ class Tensor:
         axes = range(len(shape))
         strides = (math.prod(shape[:axis] if fortran else shape[axis + 1 :]) for axis in axes)
         return Tensor(dtype, tuple(shape), tuple(strides), data)
+
+    @staticmethod
+    def view(
+        dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...], storage: Blob, start: int
+    ) -> "Tensor":
+        """A tensor whose first element is at the byte `start` of `storage`."""
+        if min(shape + strides, default=0) < 0:
+            raise ValueError("a tensor has a negative size or stride")
+        if 0 in shape:
+            return Tensor(dtype, shape, strides, Blob.of_bytes(b""))
+        last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        return Tensor(dtype, shape, strides, storage.part(start, (last + 1) * dtype.width))
 
     @property
     def form(self) -> str:
