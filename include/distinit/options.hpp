@@ -80,6 +80,11 @@ struct DISTINIT_STRING_ABI Options {
   /// A result that is known to be wrong, or to depend on the layout, is an error. Off makes it a
   /// warning.
   std::optional<bool> strict{};
+  /// Every that many steps, a second rank computes one micro-batch again, to find hardware that
+  /// computes wrongly. 0 is off. Only training in Python supports it.
+  std::optional<int> spot_check{};
+  /// The UUIDs of GPUs that no rank may get, separated by commas; or "none".
+  std::optional<std::string> exclude_gpus{};
 };
 
 /// Options as text, usually from a command line. `dist_init()` parses and checks the values, so a

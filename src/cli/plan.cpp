@@ -52,7 +52,7 @@ void use_saved_machine(RankFacts& facts, const std::string& path) {
 std::vector<RankFacts> ranks_like(const RankFacts& first, std::optional<int> asked) {
   const Options options = options_of(first.settings);
   detail::Findings ignored;
-  const detail::GpuRequest request = *detail::parse_gpu_request(*options.gpus);
+  const detail::GpuRequest request = detail::gpu_request_of(options);
   const auto gpus = static_cast<int>(request.kind == detail::GpuRequest::Kind::listed
                                          ? gpu_pool(first.gpu, request, {}, ignored).size()
                                          : visible_gpus(first.gpu).size());

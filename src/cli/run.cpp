@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <functional>
 
 #include "cli/commands.hpp"
 #include "cli/exec/process_state.hpp"
@@ -10,6 +11,7 @@
 #include "launch/job_shape.hpp"
 #include "launch/launcher_parent.hpp"
 #include "launch/program.hpp"
+#include "launch/restarts.hpp"
 #include "support/fail.hpp"
 #include "support/text.hpp"
 
@@ -36,6 +38,22 @@ std::vector<std::string> command_of_rank(std::vector<std::string> program, bool 
   return program;
 }
 
+[[noreturn]] void start_launcher(const ProcessState& state, const std::string& mpirun, Mpirun kind,
+                                 const JobShape& shape, std::span<const std::string> program,
+                                 detail::Environment environment) {
+  std::vector<std::string> words = flags_for_job(shape, kind, environment);
+  words.insert(words.begin(), mpirun);
+  std::ranges::move(wrapped_in_shell(program, {}), std::back_inserter(words));
+  allow_root(environment);
+  // Open MPI 4 wants to find ssh even for a job on this machine alone.
+  if (shape.hosts.empty() && find_program("ssh", environment).empty())
+    environment.try_emplace("OMPI_MCA_plm_rsh_agent", "/bin/false");
+  // Hydra gives the ranks a pipe, in which Python would hold back its output.
+  if (kind == Mpirun::hydra) environment.try_emplace("PYTHONUNBUFFERED", "1");
+  if (kind == Mpirun::open_mpi) fork_launcher_parent();
+  state.exec(words, environment);
+}
+
 class RunCommand : public Command {
  public:
   std::vector<Argument> arguments() override {
@@ -46,6 +64,8 @@ class RunCommand : public Command {
         {"-H,--hosts,--host", &hosts_, "The hosts and their slots, such as node1:4,node2:4",
          "LIST"},
         {"--hostfile", &hostfile_, "The same from a file, one host a line", "FILE"},
+        {"--max-restarts,--max_restarts", &max_restarts_,
+         "Start a failed job again up to N times, on the hosts that still answer", "N"},
         {"--torch", &torch_, "Set torchrun's variables, for a script that does not use distinit"},
         {"--nnodes", &host_count_, "As with torchrun; it must be the number of hosts", "N"},
         {"--standalone", &standalone_, "Does nothing; torchrun needs it on one machine"}};
@@ -61,6 +81,8 @@ class RunCommand : public Command {
           "--hostfile. Within a scheduler's job, leave it out",
           *host_count_);
     }
+    if (max_restarts_.value_or(0) < 0)
+      detail::fail_input("--max-restarts cannot be {}; give a number from 0 up", *max_restarts_);
 
     const ProcessState state;
     detail::Environment environment = state.environment();
@@ -78,17 +100,11 @@ class RunCommand : public Command {
           detail::in_quotes(mpirun));
     }
     const Mpirun kind = kind_of_mpirun(mpirun);
-    std::vector<std::string> words = flags_for_job(shape_, kind, environment);
-    words.insert(words.begin(), mpirun);
-    std::ranges::move(wrapped_in_shell(program, {}), std::back_inserter(words));
-    allow_root(environment);
-    // Open MPI 4 wants to find ssh even for a job on this machine alone.
-    if (shape_.hosts.empty() && find_program("ssh", environment).empty())
-      environment.try_emplace("OMPI_MCA_plm_rsh_agent", "/bin/false");
-    // Hydra gives the ranks a pipe, in which Python would hold back its output.
-    if (kind == Mpirun::hydra) environment.try_emplace("PYTHONUNBUFFERED", "1");
-    if (kind == Mpirun::open_mpi) fork_launcher_parent();
-    state.exec(words, environment);
+    const auto start = std::bind_front(start_launcher, std::cref(state), mpirun, kind);
+    if (max_restarts_.value_or(0) == 0) start(shape_, program, environment);
+    // A shape that does not fit is the user's error, and no failure of the job.
+    static_cast<void>(flags_for_job(shape_, kind, environment));
+    return run_with_restarts(start, shape_, program, environment, *max_restarts_);
   }
 
  private:
@@ -96,6 +112,7 @@ class RunCommand : public Command {
   std::optional<std::string> hosts_;
   std::optional<std::string> hostfile_;
   std::optional<int> host_count_;
+  std::optional<int> max_restarts_;
   bool torch_ = false;
   bool standalone_ = false;
 };

@@ -25,20 +25,20 @@ bool is_passed_on(std::string_view name) {
                               [&](std::string_view prefix) { return name.starts_with(prefix); });
 }
 
+void check_count(std::string_view flag, std::optional<int> count) {
+  if (count && (*count < 1 || *count > max_job_ranks))
+    detail::fail_input("{} cannot be {}; give from 1 to {} ranks", flag, *count, max_job_ranks);
+}
+
+}  // namespace
+
 bool is_in_allocation(const detail::Environment& environment) {
   return std::ranges::any_of(
       std::array{"SLURM_JOB_ID", "PBS_NODEFILE", "LSB_JOBID", "PE_HOSTFILE"},
       [&](const char* name) { return detail::variable(environment, name).has_value(); });
 }
 
-void check_count(std::string_view flag, std::optional<int> count) {
-  if (count && (*count < 1 || *count > max_job_ranks))
-    detail::fail_input("{} cannot be {}; give from 1 to {} ranks", flag, *count, max_job_ranks);
-}
-
-/// The hosts that get ranks, each with `slots` set to its number of ranks. The hosts are filled in
-/// order, and those without a count share the remaining ranks evenly.
-std::vector<HostSlots> filled_hosts(const JobShape& shape) {
+std::vector<HostSlots> counted_hosts(const JobShape& shape) {
   std::vector<HostSlots> hosts = shape.hosts;
   std::int64_t slots = 0;
   for (HostSlots& host : hosts) {
@@ -69,6 +69,11 @@ std::vector<HostSlots> filled_hosts(const JobShape& shape) {
   if (!shape.ranks && slots > max_job_ranks)
     detail::fail_input("the hosts have {} slots; give at most {} ranks with -n", slots,
                        max_job_ranks);
+  return hosts;
+}
+
+std::vector<HostSlots> filled_hosts(const JobShape& shape) {
+  std::vector<HostSlots> hosts = counted_hosts(shape);
   int left = shape.ranks.value_or(max_job_ranks);
   for (HostSlots& host : hosts) {
     host.slots = std::min(*host.slots, left);
@@ -78,8 +83,6 @@ std::vector<HostSlots> filled_hosts(const JobShape& shape) {
   std::erase_if(hosts, [](const HostSlots& host) { return host.slots == 0; });
   return hosts;
 }
-
-}  // namespace
 
 std::vector<std::string> flags_for_job(const JobShape& shape, Mpirun kind,
                                        const detail::Environment& environment) {

@@ -37,7 +37,8 @@ struct Interrupted : std::exception {
   int signal;
 };
 
-/// Runs the commands of `check`, and then kills the processes that they leave on this host.
+/// Runs commands such as those of `check`, and then kills the processes that they leave on this
+/// host.
 ///
 /// While a supervisor exists, SIGINT, SIGTERM and similar signals are blocked. If one arrives,
 /// `run` ends the command and throws `Interrupted`. The calling process must have only one thread.
@@ -51,9 +52,11 @@ class Supervisor {
   /// Sends all output to `log`. A `limit` of zero is none.
   ChildEnd run(const ChildCommand& command, const std::filesystem::path& log, Seconds limit);
 
+  /// Kills all processes that have started below this one since the supervisor was made.
+  void kill_descendants() const;
+
  private:
   [[nodiscard]] pid_t start(ChildCommand command, const std::filesystem::path& log) const;
-  void kill_descendants() const;
 
   sigset_t watched_{};
   sigset_t earlier_mask_{};

@@ -9,16 +9,18 @@
 #include <numeric>
 
 #include "options/table.hpp"
+#include "support/job_events.hpp"
 #include "support/text.hpp"
 
 namespace distinit::detail {
 namespace {
 
 /// These DISTINIT_ variables are not options, but must not be reported as unknown. `distinit exec`
-/// and ranks set the first four for their children. The last two are read before any option is.
-constexpr std::array exported_variables{"DISTINIT_MASTER_SEED", "DISTINIT_RANK_SEED",
-                                        "DISTINIT_EXEC",        "DISTINIT_PARENT",
-                                        "DISTINIT_LIBMPI",      "DISTINIT_JOB_SECRET"};
+/// and ranks set the first four for their children. The next two are read before any option
+/// is. `distinit run` sets the last.
+constexpr std::array exported_variables{
+    "DISTINIT_MASTER_SEED", "DISTINIT_RANK_SEED",  "DISTINIT_EXEC", "DISTINIT_PARENT",
+    "DISTINIT_LIBMPI",      "DISTINIT_JOB_SECRET", events_variable};
 
 std::size_t edit_distance(std::string_view a, std::string_view b) {
   std::vector<std::size_t> row(b.size() + 1);

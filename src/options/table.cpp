@@ -39,6 +39,15 @@ struct CountGrammar {
   }
 };
 
+/// A number of steps, where 0 is spelled "off".
+struct IntervalGrammar {
+  static std::optional<int> parse(std::string_view text) {
+    const auto steps = lower_case(text) == "off" ? 0 : parse_number<int>(text);
+    return steps && *steps >= 0 ? steps : std::nullopt;
+  }
+  static std::string print(int steps) { return steps == 0 ? "off" : std::to_string(steps); }
+};
+
 struct DurationGrammar {
   static auto parse(std::string_view text) { return parse_duration(text); }
   static std::string print(Seconds duration) { return fmt::format("{}s", duration.count()); }
@@ -152,6 +161,10 @@ constexpr auto option_specs = std::to_array<OptionSpec>({
      "The same bits on any x86-64 CPU with AVX2", job_wide},
     {"strict", field_of<&Options::strict, SwitchGrammar>, "on", switch_values,
      "Refuse a result that is known to be wrong; off only warns", job_wide},
+    {"spot_check", field_of<&Options::spot_check, IntervalGrammar>, "off",
+     "off, or a number of steps", "How often a second rank computes a micro-batch again", job_wide},
+    {"exclude_gpus", field_of<&Options::exclude_gpus, StringGrammar<parse_excluded_gpus>>, "none",
+     "none, or distinct UUIDs such as GPU-5a1f,GPU-90c2", "GPUs that no rank may get", job_wide},
 });
 
 }  // namespace

@@ -79,6 +79,23 @@ std::optional<GpuRequest> parse_gpu_request(std::string_view text) {
   return request;
 }
 
+std::optional<GpuRequest> parse_excluded_gpus(std::string_view text) {
+  std::optional<GpuRequest> request = parse_gpu_request(text);
+  if (!request || request->kind == GpuRequest::Kind::none) return request;
+  const auto is_index = [](const std::string& entry) {
+    return parse_number<int>(entry).has_value();
+  };
+  if (request->entries.empty() || std::ranges::any_of(request->entries, is_index))
+    return std::nullopt;
+  return request;
+}
+
+GpuRequest gpu_request_of(const Options& options) {
+  GpuRequest request = *parse_gpu_request(*options.gpus);
+  request.excluded = parse_excluded_gpus(options.exclude_gpus.value_or("none"))->entries;
+  return request;
+}
+
 std::string to_text(const GpuRequest& request) {
   switch (request.kind) {
     case GpuRequest::Kind::none:

@@ -24,10 +24,16 @@ struct GpuRequest {
   std::vector<std::string> entries{};
   /// For `free_enough`: more than this share of the memory must be free.
   double free_share = 0;
+  /// The UUIDs or prefixes of the option `exclude_gpus`.
+  std::vector<std::string> excluded{};
 };
 
 [[nodiscard]] std::optional<GpuRequest> parse_gpu_request(std::string_view text);
+/// Accepts only "none" and a list of UUIDs, since an index would name a GPU on every host.
+[[nodiscard]] std::optional<GpuRequest> parse_excluded_gpus(std::string_view text);
 [[nodiscard]] std::string to_text(const GpuRequest& request);
+/// Combines the options `gpus` and `exclude_gpus`, which must be valid.
+[[nodiscard]] GpuRequest gpu_request_of(const Options& options);
 
 /// The value of `gpu_memory_limit`. At most one field is set, and neither means no limit.
 struct MemoryLimit {

@@ -135,7 +135,10 @@ GpuPool gpu_pool(const GpuFacts& facts, const GpuRequest& request, const MemoryR
   }
   GpuPool pool = visible_gpus(facts);
   warn_of_unusable_gpus(facts, pool, findings);
-  if (request.kind == listed) return listed_gpus(pool, facts, request, findings);
+  if (request.kind == listed) pool = listed_gpus(pool, facts, request, findings);
+  for (const std::string& uuid : request.excluded)
+    std::erase_if(pool, [&](const VisibleGpu& gpu) { return gpu.device.uuid.starts_with(uuid); });
+  if (request.kind == listed) return pool;
 
   if (const std::size_t prohibited = std::erase_if(pool, is_prohibited)) {
     findings.warnings.push_back(fmt::format(

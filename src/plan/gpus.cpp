@@ -284,7 +284,7 @@ void plan_gpus(std::span<const RankFacts> ranks, std::span<const Options> option
   std::vector<GpuAssignment> assignments;
   for (std::size_t i = 0; i < ranks.size(); ++i) {
     GpuAssignment& rank = assignments.emplace_back(
-        GpuAssignment{ranks[i], options[i], plans[i], *parse_gpu_request(*options[i].gpus)});
+        GpuAssignment{ranks[i], options[i], plans[i], gpu_request_of(options[i])});
     rank.pool = gpu_pool(rank.facts.gpu, rank.request, reading, rank.plan.findings);
     const bool all_too_full = rank.request.kind == Kind::free_enough &&
                               rank.plan.findings.errors.empty() &&
@@ -302,7 +302,7 @@ void plan_gpus(std::span<const RankFacts> ranks, std::span<const Options> option
 
 std::optional<std::string> early_visible_devices(const LauncherFacts& launcher,
                                                  const GpuFacts& facts, const Options& options) {
-  const GpuRequest request = *parse_gpu_request(*options.gpus);
+  const GpuRequest request = gpu_request_of(options);
   if (request.kind == Kind::none) return "";
   if (request.kind == Kind::emptiest || request.kind == Kind::free_enough ||
       options.gpu_visibility == GpuVisibility::select) {

@@ -7,6 +7,7 @@
 
 #include "python/bindings.hpp"
 #include "support/fail.hpp"
+#include "support/job_events.hpp"
 #include "support/log.hpp"
 
 namespace distinit::python {
@@ -76,6 +77,9 @@ void bind_messages(nb::module_& module) {
   module.def("warn", [](const std::string& text) { log(LogLevel::warn, text); });
   module.def("alert",
              [](const std::string& text) { detail::log_alert(detail::with_own_name(text)); });
+  module.def("report_faulty_rank", [](int rank, const std::string& gpu) {
+    detail::report_event(detail::event::faulty, std::to_string(rank) + " " + gpu);
+  });
   module.def("refuse_if_strict", [](const Group& group, const std::string& topic,
                                     const std::string& message, bool on_all_ranks) {
     detail::refuse_if_strict(

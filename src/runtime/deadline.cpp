@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "support/helper_thread.hpp"
+#include "support/job_events.hpp"
 #include "support/log.hpp"
 #include "transport/mpi.hpp"
 
@@ -37,6 +38,10 @@ void end_stuck_process(const std::string& error) {
   constexpr std::chrono::seconds time_for_each_step{2};
   if (!error.empty())
     start_detached([error] { log_verbatim(LogLevel::error, error); }).wait_for(time_for_each_step);
+  start_detached([error] {
+    if (!error.empty()) report_event(event::failed, error);
+    report_event(event::broken);
+  }).wait_for(time_for_each_step);
   start_detached(remove_mpi_segments).wait_for(time_for_each_step);
   // MPI_Abort crashes or loses the status while MPI_Init is under way.
   _exit(1);

@@ -20,6 +20,7 @@
 #include "runtime/torch_launch.hpp"
 #include "support/entropy.hpp"
 #include "support/fail.hpp"
+#include "support/job_events.hpp"
 #include "support/log.hpp"
 #include "transport/mpi.hpp"
 
@@ -167,6 +168,7 @@ void start_job(const StartRequest& request, Job& job) {
   agree_on_warnings(channel, job.options, job.plan);
   job.progress->set_timeout(*job.options.collective_timeout);
   log_outcome(job);
+  report_event(event::joined, fmt::format("{} {}", job.facts.rank, job.facts.host));
 }
 
 }  // namespace distinit::detail

@@ -20,6 +20,7 @@
 #include "runtime/torch_launch.hpp"
 #include "support/fail.hpp"
 #include "support/helper_thread.hpp"
+#include "support/job_events.hpp"
 #include "support/log.hpp"
 #include "transport/mpi.hpp"
 
@@ -63,7 +64,10 @@ bool leave_job(const ExitInfo& exit) {
   const bool follows_a_fault = the_job().progress->has_failed();
   const bool together = the_job().leave(exit);
   leave_torch_launch(together);
+  if (const std::string error = exit.error + exit.shared_error; !error.empty())
+    report_event(event::failed, error);
   if (!together) {
+    report_event(event::broken);
     // The launcher kills all ranks when the first ends. Let the message reach it, and the other
     // ranks see the fault. PyTorch's launchers show only the error of the rank that ends first, so
     // there the rank that has caused the fault gets a head start.

@@ -21,6 +21,7 @@
 #include "step/values.hpp"
 #include "step/write_tracker.hpp"
 #include "support/fail.hpp"
+#include "support/job_events.hpp"
 #include "support/log.hpp"
 #include "support/mix.hpp"
 #include "support/text.hpp"
@@ -117,6 +118,7 @@ class Driver final : public StepDriver {
     const auto differing =
         std::ranges::adjacent_find(openings, std::not_equal_to(), &StepOpening::layout_hash);
     gradients_.begin_step(/*are_layouts_equal=*/differing == openings.end());
+    if (group_.rank() == 0) report_event(event::step, std::to_string(request.step));
     report_ = {};
     request_ = request;
     return take_all(openings, &StepOpening::announcement);

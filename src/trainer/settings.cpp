@@ -81,7 +81,8 @@ void add_flags(CLI::App& app, Settings& settings) {
 
   add_path(app, "--checkpoint", settings.checkpoint, "Save here, on rank 0's host");
   CLI::Option* const resume =
-      add_path(app, "--resume", settings.resume, "Resume from this checkpoint");
+      add_path(app, "--resume", settings.resume,
+               "Resume from this checkpoint; auto is that of --checkpoint, if it exists");
   add_path(app, "--init-from", settings.init_from, "Take the weights that fit from safetensors")
       ->excludes(resume);
   add_interval("--checkpoint-every", settings.checkpoint_every, "Also save every N steps");
@@ -101,6 +102,16 @@ void check_together(const Settings& settings) {
       refuse("--checkpoint would overwrite the data file '{}'; choose another name", file);
     }
   }
+}
+
+/// Only rank 0's answer counts, since only its host reads checkpoints.
+void resolve_automatic_resume(Settings& settings) {
+  if (settings.resume != "auto") return;
+  if (settings.checkpoint.empty())
+    refuse("--resume auto needs to know the file; add --checkpoint FILE");
+  std::error_code error;
+  const bool is_absent = !std::filesystem::exists(settings.checkpoint, error) && !error;
+  settings.resume = is_absent ? "" : settings.checkpoint;
 }
 
 }  // namespace
@@ -146,6 +157,7 @@ CommandLine read_command_line(int argc, const char* const* argv) {
   try {
     app.parse(argc, argv);
     check_together(line.settings);
+    resolve_automatic_resume(line.settings);
   } catch (const CLI::CallForHelp&) {
     line.help_text = app.help();
   } catch (const CLI::CallForVersion& version) {

@@ -69,7 +69,12 @@ class GradientSum {
              .max_ranks = options.max_ranks,
              .overlap = options.overlap,
              .unused_get_zeros = options.unused == Unused::zeros},
-            label)) {}
+            label)) {
+    if (dist_.options().spot_check > 0) {
+      throw Error(ErrorKind::input,
+                  "spot_check is not supported for training in C++; turn the option off");
+    }
+  }
 
   [[nodiscard]] LeafRange my_leaves() const noexcept { return driver_->own_micro_batches(); }
 

@@ -202,6 +202,31 @@ def try_wrong_loops():
         (parts := prepared(micro_batches))[0].load_state("saved")
         loop(right, parts)
 
+    def with_slow_scheduler():
+        parts = prepared()
+        scheduler = torch.optim.lr_scheduler.StepLR(parts[2].optimizer, 100)
+        loop(lambda *arguments: (right(*arguments), scheduler.step()), parts)
+
+    def steps_after_resume(steps, moment, skipped=None):
+        """Saves in or after a loop of that many steps, and counts those of the next pass."""
+        accelerator, model, optimizer, loader = prepared()
+        for index, batch in enumerate(loader, 1):
+            right(accelerator, model(batch).sum(), optimizer)
+            if index == 3 * steps:
+                accelerator.save_state("saved")
+                break
+        if moment == "after":
+            accelerator.save_state("saved")
+        accelerator, model, optimizer, loader = parts = prepared()
+        accelerator.load_state("saved")
+        if skipped is not None:
+            accelerator.skip_first_batches(loader, skipped)
+        taken = []
+        loop(lambda *arguments: taken.append(right(*arguments)), parts)
+        return len(taken) // 3
+
+    resumes = [(1, "in"), (1, "in", 1), (3, "in"), (3, "in", 9), (1, "after", 3), (1, "after", 0)]
+
     def keep_two():
         project = ProjectConfiguration("project", automatic_checkpoint_naming=True, total_limit=2)
         accelerator = prepared(project_config=project)[0]
@@ -212,10 +237,15 @@ def try_wrong_loops():
 
     return {
         "right": lambda: (loop(right), resume(), keep_two()),
+        "resumed": lambda: [steps_after_resume(*case) for case in resumes],
         "called twice": lambda: loop(twice),
         "has not called accelerator.backward": lambda: loop(lambda *_: None),
         "do not accumulate by hand": lambda: loop(lambda owner, loss, _: owner.backward(loss)),
-        "learning rate has changed": lambda: loop(with_own_schedule),
+        "advanced within a step": lambda: loop(with_own_schedule),
+        "prepare the scheduler": with_slow_scheduler,
+        "had left its loop": lambda: steps_after_resume(1, "after"),
+        "at the end of an epoch": lambda: steps_after_resume(3, "in", 2),
+        "cannot take this float": lambda: loop(lambda owner, *_: owner.gather_for_metrics(1.0)),
         "before the backward pass": lambda: loop(lambda owner, loss, _: owner.gather(loss)),
         "two prepared loaders": with_two_loaders,
         "needs a batch of a prepared loader": lambda: prepared()[0].backward(torch.ones(())),
@@ -230,6 +260,7 @@ def try_wrong_loops():
 def test_a_loop_that_would_depend_on_the_layout_is_refused(job):
     [result] = job(None, try_wrong_loops, tries_cases=True).results
     assert result.pop("right") == [None, None, ["checkpoint_1", "checkpoint_2"]]
+    assert result.pop("resumed") == [2, 2, 3, 0, 2, 3]
     for expected, message in result.items():
         assert expected in str(message)
 
@@ -252,4 +283,4 @@ def count_by_hand():
 def test_a_total_that_includes_dummy_passes_is_refused(job):
     for result in job(2, count_by_hand, tries_cases=True).results:
         assert result["even"] == 4
-        assert "would count some samples twice" in result["uneven"]
+        assert "may count some samples twice" in result["uneven"]

@@ -2,7 +2,7 @@
 
 import copy
 import random
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 
 import numpy
 import pytest
@@ -17,7 +17,7 @@ class Owner:
     def __init__(self):
         self.count, self.total = 0, torch.zeros(2)
         self.tables = {"train": defaultdict(list), "eval": {}}
-        self.recent, self.words, self.other = deque(maxlen=3), Counter(), []
+        self.recent, self.words, self.other = [[]], Counter(), torch.zeros(())
 
     def run_micro_batch(self, seed):
         draws = random.Random(seed)
@@ -26,11 +26,11 @@ class Owner:
             self.total += draws.randrange(5)
             self.tables["train"][draws.choice("abc")].append(numpy.float64(draws.random()))
             self.tables["eval"].setdefault(draws.choice("ab"), []).append(("text", seed))
-            self.recent.append(draws.random())
+            self.recent = [*self.recent, draws.random()]
             self.words[draws.choice("xyz")] += 1
 
     def values(self):
-        return {**vars(self), "total": self.total.tolist()}
+        return {**vars(self), "total": self.total.tolist(), "other": None}
 
 
 @pytest.fixture
@@ -64,9 +64,18 @@ def test_merging_gives_what_one_process_would_have(merger_of, seed):
     assert resumed.values() == plain.values() != Owner().values()
 
 
-def test_an_attribute_that_is_not_declared_or_cannot_be_saved_is_refused(merger_of):
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda owner: owner.other.add_(1), "changed the attribute 'other'"),
+        (lambda owner: owner.recent.append({1}), "'recent' .* put a set"),
+        (lambda owner: owner.recent[0].append(1), "changed or removed an item"),
+        (lambda owner: owner.recent.pop(), "changed or removed an item"),
+        (lambda owner: setattr(owner, "total", torch.zeros(3)), "changed the shape"),
+        (lambda owner: setattr(owner, "count", numpy.zeros(3)), "put a ndarray"),
+    ],
+)
+def test_what_cannot_be_merged_is_refused(merger_of, misuse, message):
     merger = merger_of(owner := Owner())
-    with pytest.raises(distinit.Error, match="attribute 'other'"), merger.recording():
-        owner.other.append(1.0)
-    with pytest.raises(distinit.Error, match="cannot hold a set"), merger.recording():
-        owner.recent.append({1})
+    with pytest.raises(distinit.Error, match=message), merger.recording():
+        misuse(owner)

@@ -73,10 +73,20 @@ def train(folder, name, resumed_name, variants, is_stock=False):
     def with_fixed_completions(base):
         class Fixed(base):
             def _generate_single_turn(self, prompts, _images, group_size):
-                ends = ([3 + 2 * (row % group_size), 1] for row in range(len(prompts)))
+                ends = ([3 + row % group_size, 1] for row in range(len(prompts)))
                 return [ids[:2] + end for ids, end in zip(prompts, ends, strict=True)], None, None
 
         return Fixed
+
+    def with_own_metric(base):
+        class Logging(base):
+            def _calculate_rewards(self, *columns):
+                rewards = super()._calculate_rewards(*columns)
+                mode = "train" if self.model.training else "eval"
+                self._metrics[mode]["best"].append(rewards.max().item())
+                return rewards
+
+        return Logging
 
     def run(variant, resumes):
         kind, is_random = variant.split()[0], "fixed" not in variant
@@ -127,6 +137,8 @@ def train(folder, name, resumed_name, variants, is_stock=False):
         trainer_class = getattr(trl if is_stock else distinit.trl, f"{kind}Trainer")
         if kind == "GRPO" and not is_random:
             trainer_class = with_fixed_completions(trainer_class)
+        elif kind == "GRPO":
+            trainer_class = with_own_metric(trainer_class)
         trainer = trainer_class(
             model=model,
             args=arguments,

@@ -7,7 +7,9 @@ search for checkpoints nor its upload finds them.
 
 import contextlib
 import errno
+import itertools
 import os
+import re
 import shutil
 import tempfile
 import zlib
@@ -100,6 +102,24 @@ def remove_atomically(folder: str | os.PathLike[str], *, ignore_errors: bool = F
     ignored = (OSError,) if ignore_errors else ()
     with contextlib.suppress(*ignored), _scratch_folder(path.parent) as scratch:
         path.rename(scratch / path.name)
+
+
+def set_aside(path: Path, reason: str) -> Path:
+    """Renames a checkpoint to such as `damaged-NAME.1`, where no search finds it."""
+    names = (path.with_name(f"{reason}-{path.name}.{number}") for number in itertools.count(1))
+    renamed = path.rename(next(name for name in names if not os.path.lexists(name)))
+    _flush(path.parent)
+    return renamed
+
+
+def numbered_folders(parent: Path, prefix: str) -> dict[Path, int]:
+    """The folders whose names are `prefix` and a number, in the order of their numbers."""
+    numbers = {
+        folder: int(match[1])
+        for folder in parent.glob(f"{prefix}*")
+        if (match := re.fullmatch(f"{prefix}([0-9]+)", folder.name)) and folder.is_dir()
+    }
+    return dict(sorted(numbers.items(), key=lambda item: item[1]))
 
 
 def finish_replacements(parent: Path) -> None:

@@ -116,6 +116,13 @@ def on_rank_zero(dist: Group, work: Callable[[], object], *, name: str = "") -> 
     on_every_rank(dist, work if dist.rank == 0 else lambda: None, name=name or "on_rank_zero")
 
 
+def result_of_rank_zero(dist: Group, work: Callable[[], _Value], *, name: str) -> _Value:
+    """As `on_rank_zero`, and all ranks get the result. Not part of the public API."""
+    results: list[_Value] = []
+    on_rank_zero(dist, lambda: results.append(work()), name=name)
+    return broadcast_object(dist, results, name=name)[0]
+
+
 def _broadcast(group: Group, array: Array, root: int, name: str, mode: Mode) -> Work[Array]:
     values, stream, copy_back = _arrays.to_overwrite(group, array, on_any_gpu=True)
     return Work(_core.broadcast(group, values, stream, root, name, mode), copy_back)

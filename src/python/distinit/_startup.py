@@ -49,6 +49,8 @@ class Options(TypedDict, total=False):
     stop_signals: str | int | Sequence[str | int] | None
     portable: bool | None
     strict: bool | None
+    spot_check: int | None
+    exclude_gpus: str | Sequence[str] | None
 
 
 # The default of collective_timeout, and of PyTorch, Transformers and Lightning.

@@ -19,9 +19,9 @@ from accelerate.utils import (
     patch_environment,
 )
 
-from distinit._collectives import broadcast_object
+from distinit._collectives import barrier, broadcast_object
 from distinit._core import Context
-from distinit._patching import require_attributes
+from distinit._patching import replaced, require_attributes
 from distinit.accelerate._checkpoints import Checkpoints
 from distinit.accelerate._gathering import gather_samples
 from distinit.accelerate._loader import PreparedLoader
@@ -54,6 +54,8 @@ class Accelerator(accelerate.Accelerator):
         options = inspect.signature(stock).bind(*arguments, **options).arguments
         self._dist = dist = _start_for(options)
         _refuse_other_parallelism(options)
+        if dist.options["spot_check"] != "off":
+            raise unsupported("spot_check under Accelerate", "the loop cannot repeat an iteration")
         describe_job(dist, uses_cpu=options.get("cpu", False))
         plugin = options.pop("fsdp_plugin", None)
         if plugin is None and parse_flag_from_env("ACCELERATE_USE_FSDP"):
@@ -124,7 +126,10 @@ class Accelerator(accelerate.Accelerator):
             return data_loader
         loop = self._loop
         # A pass over a loader reseeds the generators, so the script's seed is remembered.
-        seed = broadcast_object(self._dist, scripts_seed(), name="the seed of a loader")
+        given = self.dataloader_config.data_seed
+        seed = broadcast_object(
+            self._dist, scripts_seed() if given is None else given, name="the seed of a loader"
+        )
         self._seed = self._seed if seed is None else seed
         steps = StepLoader(
             self._dist, data_loader, loop.micro_batches, seed=self._seed, max_ranks=loop.max_ranks
@@ -169,18 +174,29 @@ class Accelerator(accelerate.Accelerator):
     # Gathering
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        current = self._loop.pass_for_metrics()
+        current = self._loop.pass_to_gather(is_for_metrics=True)
         if current is None:
             return super().gather_for_metrics(input_data, use_gather_object)
         return gather_samples(self._dist, current, input_data, self.device, use_gather_object)
 
     def gather(self, tensor: Any) -> Any:
-        self._loop.check_plain_collective("gather")
-        return super().gather(tensor)
+        current = self._loop.pass_to_gather(is_for_metrics=False)
+        if current is None:
+            return super().gather(tensor)
+        return gather_samples(self._dist, current, tensor, self.device, as_objects=False)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
-        self._loop.check_plain_collective("reduce")
+        self._loop.check_collective_of_all_ranks("reduce")
         return super().reduce(tensor, reduction, scale)
+
+    def check_trigger(self) -> bool:
+        # Its flag is no total of samples, so dummy passes cannot distort it.
+        with replaced(self, reduce=super().reduce):
+            return bool(super().check_trigger())
+
+    def wait_for_everyone(self) -> None:
+        # On distinit's own group, a rank that is in another collective is reported at once.
+        barrier(self._dist, name="wait_for_everyone")
 
     # Saving
 

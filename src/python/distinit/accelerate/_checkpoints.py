@@ -6,8 +6,8 @@ optimizers go into folders of shards, which have Accelerate's names.
 
 import contextlib
 import functools
+import itertools
 import json
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ import accelerate
 import torch
 
 from distinit import _atomic_files
-from distinit._collectives import barrier, broadcast_object, on_every_rank, on_rank_zero
+from distinit._collectives import barrier, on_every_rank, result_of_rank_zero
 from distinit._core import Context
 from distinit._errors import bad_input
 from distinit._patching import replaced
@@ -71,16 +71,25 @@ class Checkpoints:
             and accelerator.is_local_main_process
             and not self._loop.is_sharded
         )
-        if is_saving and project.automatic_checkpoint_naming and folder.exists():
+        if is_saving and project.automatic_checkpoint_naming and (folder / _STATE_FILE).exists():
             raise bad_input(
                 f"{str(folder)!r} exists already; load the newest checkpoint first, or set the"
                 " ProjectConfiguration's iteration"
             )
         write = functools.partial(self._write, accelerate.accelerator.save_accelerator_state)
+        # Accelerate first asks for each model's state. Later calls are those of the script's hooks.
+        getters = itertools.chain(
+            [_own_state_dict] * len(accelerator._models),
+            itertools.repeat(accelerator.get_state_dict),
+        )
+
+        def get_state_dict(*arguments: Any, **options: Any) -> Any:
+            return next(getters)(*arguments, **options)
+
         with _atomic_files.staged_folder(folder) as staged:
             with (
                 replaced(project, automatic_checkpoint_naming=False),
-                replaced(accelerator, get_state_dict=_own_state_dict),
+                replaced(accelerator, get_state_dict=get_state_dict),
                 replaced(
                     accelerate.accelerator,
                     save_accelerator_state=functools.partial(write, is_saving),
@@ -95,7 +104,8 @@ class Checkpoints:
                 self._write_additions(staged.path, fingerprints)
                 staged.commit(superseded=_SUPERSEDED)
             else:
-                # What a hook has written on this rank joins the checkpoint.
+                # What a hook has written on this rank joins the checkpoint, but replaces nothing.
+                staged.committed = {entry.name for entry in folder.glob("*")}
                 with contextlib.suppress(OSError):
                     staged.path.rmdir()
         if is_saving and project.automatic_checkpoint_naming and project.total_limit is not None:
@@ -198,21 +208,20 @@ class Checkpoints:
             self._restore_progress(folder, state)
 
     def _folder_to_load(self, given: Any) -> Path:
-        project, found = self._accelerator.project_configuration, []
+        project = self._accelerator.project_configuration
+        if given is None and not project.automatic_checkpoint_naming:
+            raise bad_input("load_state needs a folder; pass the one that save_state returned")
+        folder = None if given is None else Path(given).expanduser()
+        parent = Path(project.project_dir, "checkpoints") if folder is None else folder.parent
 
-        def find() -> None:
-            if given is None and not project.automatic_checkpoint_naming:
-                raise bad_input("load_state needs a folder; pass the one that save_state returned")
-            folder = None if given is None else Path(given).expanduser()
-            parent = Path(project.project_dir, "checkpoints") if folder is None else folder.parent
+        def find() -> list[Path]:
             _atomic_files.finish_replacements(parent)
-            found.extend(_numbered_folders(parent) if folder is None else [folder])
-            if not found:
-                raise bad_input(f"{str(parent)!r} has no checkpoint; save one first")
+            return _numbered_folders(parent)
 
-        on_rank_zero(self._dist, find, name="load_state")
-        newest: Path = broadcast_object(self._dist, found[-1:], name="load_state")[0]
-        return newest if given is None else Path(given).expanduser()
+        found = result_of_rank_zero(self._dist, find, name="load_state")
+        if folder is None and not found:
+            raise bad_input(f"{str(parent)!r} has no checkpoint; save one first")
+        return folder or found[-1]
 
     def _read_state(self, folder: Path) -> dict[str, Any]:
         file = folder / _STATE_FILE
@@ -294,7 +303,7 @@ class Checkpoints:
                     "the training loader was not prepared when load_state was called, so it would"
                     " start afresh; prepare the loaders first, in the order of the saved run"
                 )
-            _manifest.require_same_settings(resumed.steps, state, self._settings(), str(folder))
+            _manifest.require_same_settings(self._dist, state, self._settings(), str(folder))
 
         loop.before_next_step = check
 
@@ -307,9 +316,4 @@ def _own_state_dict(model: torch.nn.Module, unwrap: bool = False) -> Any:
 
 def _numbered_folders(parent: Path) -> list[Path]:
     """The automatically named checkpoints, oldest first."""
-    numbered = {
-        int(match[1]): folder
-        for folder in parent.glob("checkpoint_*")
-        if (match := re.fullmatch(r"checkpoint_([0-9]+)", folder.name))
-    }
-    return [numbered[number] for number in sorted(numbered)]
+    return list(_atomic_files.numbered_folders(parent, "checkpoint_"))

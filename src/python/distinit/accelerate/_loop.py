@@ -12,10 +12,12 @@ from typing import Any
 
 import accelerate
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from distinit import _log, _strict
 from distinit._core import Context
 from distinit._errors import bad_input
+from distinit._patching import replaced
 from distinit.accelerate._loader import PreparedLoader
 from distinit.accelerate._pass import Pass
 from distinit.accelerate._step import OpenStep
@@ -32,6 +34,7 @@ class _Iteration:
         self.has_begun = False
         self.has_ended = False
         self.has_gathered = False
+        self.has_evaluated = False
         # Whether another loader's micro-batch has run while this batch was out.
         self.has_seen_other_training = False
         # Removes the hooks that wait for the first pass through a model.
@@ -67,8 +70,9 @@ class Loop:
         self._learning_rates: list[float] = []
         self._module = torch.nn.ModuleList()
         self._training: Training | None = None
-        # Whether the last evaluation had dummy passes, and never dropped their results.
-        self._has_counted_dummies = False
+        # Whether an evaluation with dummy passes has just ended, and whether it has gathered.
+        self._follows_dummies = False
+        self._has_gathered_dummies = False
 
     @property
     def is_step_open(self) -> bool:
@@ -89,31 +93,37 @@ class Loop:
         try:
             for batch in current:
                 with self._iteration(current) as iteration:
-                    yield batch
+                    try:
+                        yield batch
+                    finally:
+                        has_gathered |= iteration.has_gathered
                 self._check_iteration(iteration, watchers)
-                has_gathered |= iteration.has_gathered
                 if current.is_training:
                     watchers = []
             is_complete = True
         finally:
             state._remove_dataloader(current)
+            has_trained = bool(current.is_training) and self.steps_done > steps_before
             if self._step is not None and self._step.owner is current:
                 _log.warn(
                     f"the loop was left within step {self.steps_done}, whose micro-batches are"
                     " dropped; leave it only when accelerator.sync_gradients is true"
                 )
                 self.abandon_step()
-            has_trained = bool(current.is_training) and self.steps_done > steps_before
-            if current.iterations and (is_complete or has_trained):
-                loader.end_pass(current.step.epoch, has_trained=has_trained)
-        if current.iterations:
-            for watcher in watchers:
-                watcher.check_large_buffers(self._dist)
-            self._has_counted_dummies = current.has_had_dummies and not (
-                current.is_training or has_gathered
-            )
-            # Later random numbers would otherwise follow this rank's last batch.
-            seed_epoch(self._dist, loader.steps._seed, current.step.epoch, "after a pass")
+            loader.end_pass(has_trained=has_trained, is_complete=is_complete)
+            if current.has_begun and self._step is None and (is_complete or not has_trained):
+                # Later random numbers would otherwise follow this rank's last batch.
+                purpose = f"after a pass/{self.steps_done}"
+                seed_epoch(self._dist, loader.steps._seed, current.step.epoch, purpose)
+            if has_gathered and not (is_complete or current.is_training) and self._dist.size > 1:
+                _log.warn(
+                    "an evaluation was left early, so its samples depend on the number of ranks;"
+                    " give its loader a Subset instead"
+                )
+        for watcher in watchers if current.has_begun else ():
+            watcher.check_large_buffers(self._dist)
+        self._follows_dummies = current.has_had_dummies and not current.is_training
+        self._has_gathered_dummies = has_gathered
 
     # Training
 
@@ -134,11 +144,7 @@ class Loop:
         if self._step is None:
             self._step = self._open_step(current)
         elif self._read_learning_rates() != self._learning_rates:
-            _strict.refuse(
-                self._dist,
-                "the learning rate has changed within a step, so it would follow this rank's number"
-                " of iterations; prepare the scheduler, or step it only if sync_gradients is true",
-            )
+            self._refuse_schedule()
         for other in self._iterations[:-1]:
             other.has_seen_other_training = True
         iteration.has_begun = True
@@ -173,7 +179,8 @@ class Loop:
         self._training.audit(self.steps_done)
         self._step, self.has_unused_gradients = None, bool(self._accelerator._optimizers)
         self.steps_done += 1
-        current.loader.note_step(current.step, current.iterations)
+        for loader in self._accelerator._dataloaders:
+            loader.note_step(is_own=loader is current.loader)
 
     def abandon_step(self) -> None:
         step, self._step = self._step, None
@@ -183,19 +190,23 @@ class Loop:
 
     # Gathering
 
-    def pass_for_metrics(self) -> Pass | None:
-        """The pass whose round `gather_for_metrics` covers, or None outside the loops."""
-        if not self._iterations or self._has_counted_dummies:
-            self.check_plain_collective("gather_for_metrics")
-            return None
-        iteration = self._iterations[-1]
-        iteration.has_gathered = True
-        iteration.current.settle(is_training=False)
-        return iteration.current
+    def pass_to_gather(self, *, is_for_metrics: bool) -> Pass | None:
+        """The pass whose round a gather covers, or None if it takes a value from every rank."""
+        follows_dummies = self._follows_dummies and not (
+            is_for_metrics and self._has_gathered_dummies and self._iterations
+        )
+        if self._iterations and not follows_dummies:
+            iteration = self._iterations[-1]
+            iteration.current.settle(is_training=False)
+            if is_for_metrics or not iteration.current.is_training:
+                iteration.has_gathered = True
+                return iteration.current
+        self.check_collective_of_all_ranks("gather_for_metrics" if is_for_metrics else "gather")
+        return None
 
-    def check_plain_collective(self, name: str) -> None:
+    def check_collective_of_all_ranks(self, name: str) -> None:
         """Refuses a collective that takes one value from every rank, if that would mislead."""
-        has_dummies = self._has_counted_dummies
+        has_dummies = self._follows_dummies
         if self._iterations:
             iteration = self._iterations[-1]
             current = iteration.current
@@ -213,8 +224,9 @@ class Loop:
         if has_dummies:
             _strict.refuse(
                 self._dist,
-                f"accelerator.{name} would count some samples twice, since a rank without a batch"
-                " repeats another; call gather_for_metrics in each iteration of the evaluation",
+                f"this call of accelerator.{name} may count some samples twice, since a rank"
+                " without a batch has repeated another; gather each batch's values inside the"
+                " evaluation's loop, with gather_for_metrics, and add them afterwards",
                 on_all_ranks=True,
             )
 
@@ -223,11 +235,11 @@ class Loop:
     @contextlib.contextmanager
     def _iteration(self, current: Pass) -> Iterator[_Iteration]:
         iteration = _Iteration(current)
-        self._has_counted_dummies = False
+        self._follows_dummies = False
         self._iterations.append(iteration)
         try:
             with iteration.hooks:
-                if current.is_training is not False:
+                if current.is_training is not False or len(self._iterations) > 1:
                     hook = torch.compiler.disable(functools.partial(self._on_forward, iteration))
                     for model in self._accelerator._models:
                         iteration.hooks.enter_context(
@@ -238,9 +250,14 @@ class Loop:
             self._iterations.remove(iteration)
 
     def _on_forward(self, iteration: _Iteration, model: torch.nn.Module, _inputs: Any) -> None:
-        is_training = model.training and torch.is_grad_enabled()
-        if is_training and self._iterations[-1:] == [iteration]:
+        if self._iterations[-1:] != [iteration]:
+            return
+        if model.training and torch.is_grad_enabled():
             self.begin_micro_batch()
+        elif len(self._iterations) > 1 and self._iterations[0].has_ended:
+            # The outer loop's batch has been trained on, so this one is for an evaluation.
+            iteration.current.settle(is_training=False)
+            iteration.has_evaluated = True
 
     def _training_iteration(self, caller: str) -> _Iteration:
         # A script may keep an iterator over its validation data, and take a batch now and then.
@@ -261,7 +278,9 @@ class Loop:
                     " of step. To drop a batch, multiply its loss by zero. In an evaluation, call"
                     " model.eval() or use torch.no_grad()"
                 )
-        elif iteration.has_seen_other_training and not iteration.has_gathered:
+        elif iteration.has_seen_other_training and not (
+            iteration.has_gathered or iteration.has_evaluated
+        ):
             raise bad_input(
                 "this loop trains on two prepared loaders at once, whose batches would be paired"
                 " by the number of ranks; give one data set both kinds of sample"
@@ -297,7 +316,22 @@ class Loop:
             announce(self._dist, current.loader.steps)
         self.training_loader = current.loader
         self._learning_rates = self._read_learning_rates()
-        return OpenStep(self._training, self._module, current, self.steps_done)
+        step = OpenStep(self._training, self._module, current, self.steps_done)
+        watched = functools.partialmethod(_call_after, self._check_scheduler, LRScheduler.step)
+        step.keep_open(replaced(LRScheduler, step=watched))
+        return step
+
+    def _check_scheduler(self) -> None:
+        if not self._accelerator.sync_gradients:
+            self._refuse_schedule()
+
+    def _refuse_schedule(self) -> None:
+        _strict.refuse(
+            self._dist,
+            "the learning rate's schedule has advanced within a step, so it would follow this"
+            " rank's number of iterations; prepare the scheduler, or step it only if"
+            " sync_gradients is true",
+        )
 
     def _read_learning_rates(self) -> list[Any]:
         """A rate in a tensor is represented by its version, which a GPU need not be asked for."""
@@ -307,3 +341,10 @@ class Loop:
             for settings in optimizer.param_groups
         )
         return [getattr(rate, "_version", rate) for rate in rates]
+
+
+def _call_after(
+    owner: object, check: Callable[[], None], method: Callable[..., Any], *rest: Any, **options: Any
+) -> Any:
+    check()
+    return method(owner, *rest, **options)

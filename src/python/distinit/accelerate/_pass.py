@@ -30,7 +30,7 @@ class Pass:
 
     def __init__(self, loader: PreparedLoader, *, expects_training: bool, is_sharded: bool) -> None:
         self.loader = loader
-        self.iterations = 0
+        self.has_begun = False
         # None until the loop has shown it.
         self.is_training: bool | None = None
         self.has_had_dummies = False
@@ -57,7 +57,7 @@ class Pass:
         if not self._rounds:
             self.step = next(self._steps)
             self._plan(self._rows())
-        self.iterations += 1
+        self.has_begun = True
         self._note_round()
         if self.leaf is None:
             batch = copy.deepcopy(self._spare)

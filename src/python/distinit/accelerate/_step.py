@@ -32,6 +32,10 @@ class OpenStep:
         self._serving.enter_context(serving(self._driver.group))
         self._round = self._blocks.enter_context(contextlib.ExitStack())
 
+    def keep_open(self, block: contextlib.AbstractContextManager[object]) -> None:
+        """Enters `block`, which ends with the step."""
+        self._blocks.enter_context(block)
+
     def begin_round(self) -> None:
         driver, current = self._driver, self.owner
         if current.leaf is not None:

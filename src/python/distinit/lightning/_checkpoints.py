@@ -75,7 +75,7 @@ class Resumption:
         if save_point.has_epoch_ended and trainer.reload_dataloaders_every_n_epochs:
             # The next epoch's loader may well have another size than the last one's.
             del settings["batch_size"]
-        _manifest.require_same_settings(self.steps, saved, settings, self._path)
+        _manifest.require_same_settings(self._dist, saved, settings, self._path)
         _unsaved_state.restore(module, saved.get("model_state", {}), trainer.strategy.root_device)
         _weights.require_loaded(self._dist, module, saved.get(_manifest.FINGERPRINTS), self._path)
 

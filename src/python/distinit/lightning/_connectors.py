@@ -8,9 +8,11 @@ from typing import Any
 from lightning.pytorch.trainer.connectors import checkpoint_connector
 
 from distinit import _core
+from distinit._collectives import result_of_rank_zero
 from distinit._errors import bad_input
 from distinit._patching import replaced, wrap
 from distinit.lightning._internals import AcceleratorConnector, CheckpointConnector
+from distinit.lightning._search import newest_checkpoint
 
 
 @functools.cache
@@ -36,6 +38,10 @@ def install(strategy_type: type[Any]) -> None:
         if state_fn == "fit":
             own_checkpoint = trainer.strategy._requeue.begin_fit(trainer)
             ckpt_path = ckpt_path or own_checkpoint
+            trainer.strategy._requeue.is_automatic = ckpt_path == "auto"
+            if ckpt_path == "auto":
+                find = functools.partial(newest_checkpoint, trainer)
+                ckpt_path = result_of_rank_zero(trainer.strategy._dist, find, name="ckpt_path")
         no_slurm = types.SimpleNamespace(detect=lambda: False)
         with replaced(checkpoint_connector, SLURMEnvironment=no_slurm):
             return stock(connector, state_fn, ckpt_path, **options)

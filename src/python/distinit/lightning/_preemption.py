@@ -9,6 +9,7 @@ from distinit import _stopping
 from distinit._atomic_files import atomic_file
 from distinit._collectives import broadcast_object
 from distinit._core import Context
+from distinit.lightning._search import folders_of
 
 # Counts the script's calls of `fit`, with all its trainers.
 _fits = itertools.count(1)
@@ -24,6 +25,8 @@ class Requeue:
     def __init__(self, dist: Context) -> None:
         self._dist = dist
         self._pointer: Path | None = None
+        # Whether `fit` has `ckpt_path="auto"`, which searches only the callbacks' folders.
+        self.is_automatic = False
 
     def begin_fit(self, trainer: Any) -> str | None:
         """Collective. Returns the checkpoint that this `fit` saved before the requeue, if any."""
@@ -46,7 +49,8 @@ def stop_if_signalled(dist: Context, trainer: Any, requeue: Requeue) -> None:
     if not _stopping.should_stop(dist) or _is_last_step(trainer):
         return
     # Rank 0's folder counts, since hosts may not share one.
-    local_path = trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
+    folder = folders_of(trainer)[0] if requeue.is_automatic else trainer.default_root_dir
+    local_path = trainer._checkpoint_connector.hpc_save_path(folder)
     path = trainer.strategy.broadcast(local_path)
     trainer.save_checkpoint(path)
     requeue.point_to(path)

@@ -24,7 +24,14 @@ from distinit._collectives import allgather_object, barrier, broadcast_object
 from distinit._core import Group
 from distinit._patching import replaced
 from distinit._stopping import signals_caught, signals_of
-from distinit.lightning import _collectives, _connectors, _fetchers, _meta_device, _sharding
+from distinit.lightning import (
+    _collectives,
+    _connectors,
+    _fetchers,
+    _meta_device,
+    _search,
+    _sharding,
+)
 from distinit.lightning._checkpoints import Resumption
 from distinit.lightning._environment import Environment
 from distinit.lightning._files import AtomicFileIO, after_pending_saves
@@ -34,7 +41,7 @@ from distinit.lightning._metric_sync import synchronization_checked
 from distinit.lightning._metrics import Metrics
 from distinit.lightning._preemption import Requeue, stop_if_signalled
 from distinit.lightning._step import TrainingStep
-from distinit.torch import _weights
+from distinit.torch import _spot_check_record, _weights
 from distinit.torch._dealing import effective_max_ranks
 from distinit.torch._loader import Step, StepLoader, require_micro_batches
 from distinit.torch._rank import device
@@ -177,6 +184,10 @@ class Strategy(DDPStrategy):
                 _sharding.require_shared_folders(self._dist, trainer)
             self._resumption.baseline.note_model(self.lightning_module)
             self._resumption.restore_tensors(trainer)
+            _spot_check_record.folders_of[self.lightning_module] = [
+                _spot_check_record.CheckpointFolder(folder, _search.checkpoints_in)
+                for folder in _search.folders_of(trainer)
+            ]
             self._training = Training(
                 self._dist, self.lightning_module, self.micro_batches, self.max_ranks
             )

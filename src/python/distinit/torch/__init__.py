@@ -10,6 +10,7 @@ for step in steps:
 """
 
 import distinit_torch_hook
+from distinit.torch._checkpoints import Checkpoints
 from distinit.torch._clipping import clip_grad_norm_
 from distinit.torch._data import BatchSampler, SeededDataset
 from distinit.torch._gradients import GradientSum
@@ -20,6 +21,7 @@ from distinit.torch._state import audit_module, broadcast_parameters
 
 __all__ = [
     "BatchSampler",
+    "Checkpoints",
     "GradientSum",
     "SeededDataset",
     "Step",

@@ -56,8 +56,8 @@ def refuse_batch_samplers(group: Group, leaves: int) -> None:
     if any((item._group, item._sampler.leaves) == (group, leaves) for item in _batch_samplers):
         raise bad_input(
             "a BatchSampler gives each rank an equal share of consecutive leaves, but the leaves of"
-            " a sharded model are dealt in rounds, and with max_ranks in runs; use a StepLoader, or"
-            " ask the Sampler for samples(step, leaf)"
+            " a sharded model are dealt in rounds, with max_ranks in runs, and with spot_check some"
+            " twice; use a StepLoader, or ask the Sampler for samples(step, leaf)"
         )
 
 

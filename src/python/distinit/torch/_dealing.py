@@ -62,28 +62,32 @@ def pass_on(
         parts[ranks[leaf]][leaf] = batch
     own, parts[group.rank] = parts[group.rank], {}
 
-    messages = [_serialized(part) for part in parts]
+    messages = [serialized(part) for part in parts]
     sizes = [len(message) for message in messages]
     name = "the batches of a step"
     incoming = alltoall(group, torch.tensor(sizes, device="cpu"), name=name).tolist()
     joined = torch.tensor([], dtype=torch.uint8, device="cpu")
     if any(sizes):
         joined = torch.frombuffer(bytearray().join(messages), dtype=torch.uint8)
-    gpu = device(_core.context_of(group))
-
-    def place(storage: Any, location: str) -> Any:
-        return storage if location == "cpu" else storage.to(device=gpu)
-
     for message in alltoall(group, joined, sizes, name=name).split(incoming):
         if len(message):
-            file = io.BytesIO(message.numpy())
-            own |= torch.load(file, map_location=place, weights_only=False)
+            own |= deserialized(group, io.BytesIO(message.numpy()))
     return dict(sorted(own.items()))
 
 
-def _serialized(batches: dict[int, Any]) -> bytes:
+def serialized(batches: dict[int, Any]) -> bytes:
     if not batches:
         return b""
     # A view would be saved with all the memory that it is part of.
     torch.save(tree_map_only(torch.Tensor, torch.clone, batches), file := io.BytesIO())
     return file.getvalue()
+
+
+def deserialized(group: Group, file: io.BytesIO) -> dict[int, Any]:
+    """Reads another rank's batches. What was on its GPU goes to this rank's."""
+    gpu = device(_core.context_of(group))
+
+    def place(storage: Any, location: str) -> Any:
+        return storage if location == "cpu" else storage.to(device=gpu)
+
+    return dict(torch.load(file, map_location=place, weights_only=False))

@@ -1,9 +1,9 @@
 """The Python side of the step driver, which runs micro-batches and sums their gradients."""
 
 import contextlib
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,8 +14,14 @@ from distinit._sharing import errors_shared
 from distinit.torch import _dealing, _micro_batch, _optimizers, _own_generators, _subsets
 from distinit.torch._model import Model
 from distinit.torch._rank import all_generators_kept
+from distinit.torch._restoring import model_restored
 from distinit.torch._sharding import exchange, units
 from distinit.torch._sharding.gradients import ShardedGradients
+from distinit.torch._spot_check import Check, Result, SpotChecker
+from distinit.torch._weights import fingerprint_of
+
+_Input = TypeVar("_Input")
+_NO_COLLECTIVES_IN_REPEAT = "A spot check repeats a micro-batch on one rank; turn spot_check off"
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,8 @@ class _NoShards:
 
     def __init__(self, rounds: int) -> None:
         self.rounds = rounds
+        self.observer: Callable[[str, torch.Tensor], None] | None = None
+        self.sums_gradients = True
 
     def begin_step(self) -> None: ...
     def begin_round(self, index: int) -> None: ...
@@ -56,7 +64,7 @@ class Driver:
 
         driver.optimizers.begin_step(group, number)
         with driver.step(request):
-            for leaf in driver.micro_batches(with_samples):
+            for leaf, batch in driver.micro_batches(batches):
                 ...
             driver.end_micro_batches()
             driver.finish()
@@ -103,6 +111,13 @@ class Driver:
         self._request: StepRequest | None = None
         self._has_run_micro_batch = False
         self._generators: dict[str, Any] = {}
+        self._module = module
+        interval = _core.context_of(group).options["spot_check"]
+        self._spot_checker = (
+            None if interval == "off" else SpotChecker(group, module, int(interval))
+        )
+        # Whether the running micro-batch is a spot check's repeat, whose results do not count.
+        self.is_repeat = False
 
     @property
     def layers(self) -> list[torch.nn.Module]:
@@ -147,17 +162,32 @@ class Driver:
                 self._core.abandon()
             raise
 
-    def micro_batches(self, with_samples: Container[int]) -> Iterator[int]:
-        """Yields this rank's leaves that have samples. The loop's body is their micro-batch."""
-        leaves = self.my_leaves
+    def micro_batches(self, work: Mapping[int, _Input]) -> Iterator[tuple[int, _Input]]:
+        """Yields this rank's leaves in `work`, and their inputs. The loop's body computes them.
+
+        In a step with a spot check, it may also yield a repeat of any rank's micro-batch.
+        """
+        assert self._request is not None
+        leaves, checker = self.my_leaves, self._spot_checker
+        check = checker and checker.plan(self._request.number, work)
+        results: list[Result] = []
         with exchange.serving(self.group):
+            if check:
+                yield from self._repeat(check, [check.checker], results)
             for turn in range(self.turns):
-                if turn < len(leaves) and leaves[turn] in with_samples:
-                    with self.micro_batch(turn):
-                        yield leaves[turn]
-                else:
+                if turn >= len(leaves) or leaves[turn] not in work:
                     with self.idle_turn(turn):
                         pass
+                    continue
+                is_checked = check and check.leaf == leaves[turn]
+                with self.micro_batch(turn, results if is_checked else None):
+                    yield leaves[turn], work[leaves[turn]]
+            if checker and check and not checker.passes(check, results):
+                # This gives the model its state at the start of the step.
+                self._model.snapshot.expect_changes()
+                self._core.abandon()
+                yield from self._repeat(check, [check.owner, check.checker, check.third], results)
+                checker.fail(check, results)
 
     @property
     def turns(self) -> int:
@@ -165,12 +195,21 @@ class Driver:
         return self._shards.rounds
 
     @contextlib.contextmanager
-    def micro_batch(self, turn: int) -> Iterator[None]:
-        """The block computes that turn's leaf. Run the turns in order, in `exchange.serving`."""
+    def micro_batch(self, turn: int, results: list[Result] | None = None) -> Iterator[None]:
+        """The block computes that turn's leaf. Run the turns in order, in `exchange.serving`.
+
+        If `results` is given, it gets the fingerprints of the gradients.
+        """
+        leaf = self.my_leaves[turn]
         self._shards.begin_round(turn)
-        before = self._begin_micro_batch(self.my_leaves[turn])
-        yield
-        self._end_micro_batch(self.my_leaves[turn], before)
+        self._seed(leaf)
+        with errors_shared(self.group):
+            self._core.begin_micro_batch(leaf)
+        self._has_run_micro_batch = True
+        with self._running(results):
+            yield
+        with errors_shared(self.group):
+            self._core.end_micro_batch(leaf)
 
     @contextlib.contextmanager
     def idle_turn(self, turn: int) -> Iterator[None]:
@@ -183,18 +222,24 @@ class Driver:
             if turn < len(self.my_leaves):
                 self._core.skip_micro_batch(self.my_leaves[turn])
 
-    def _begin_micro_batch(self, leaf: int) -> _micro_batch.Activity:
+    def _seed(self, leaf: int) -> None:
         assert self._request is not None
         self._request.seed(leaf)
         if self._generators:
             _own_generators.reseed(self._generators, RandomStream(torch.initial_seed(), "layers"))
-        with errors_shared(self.group):
-            self._core.begin_micro_batch(leaf)
-        self.optimizers.is_in_micro_batch = True
-        self._has_run_micro_batch = True
-        return _micro_batch.Activity.so_far()
 
-    def _end_micro_batch(self, leaf: int, before: _micro_batch.Activity) -> None:
+    @contextlib.contextmanager
+    def _running(self, results: list[Result] | None) -> Iterator[None]:
+        """Wraps the program's code in a micro-batch or a repeat, and ends the round."""
+        result: Result = {}
+
+        def observe(name: str, gradient: torch.Tensor) -> None:
+            result.setdefault(name, []).append(fingerprint_of(gradient.to_dense()))
+
+        self._shards.observer = None if results is None else observe
+        self.optimizers.is_in_micro_batch = True
+        before = _micro_batch.Activity.so_far()
+        yield
         with errors_shared(self.group):
             try:
                 before.check_since(self.group)
@@ -203,7 +248,34 @@ class Driver:
             self.optimizers.end_micro_batch()
             self._shards.end_round()
             self._model.snapshot.expect_changes()
-            self._core.end_micro_batch(leaf)
+            if results is not None:
+                for name, parameter in self._module.named_parameters():
+                    if parameter.grad is not None:
+                        observe(name, parameter.grad)
+                results.append(result)
+
+    def _repeat(
+        self, check: Check, ranks: list[int | None], results: list[Result]
+    ) -> Iterator[tuple[int, Any]]:
+        """Collective. Those ranks compute the checked micro-batch, and leave no trace of it."""
+        assert self._spot_checker is not None
+        self._shards.begin_round(0)
+        self._shards.sums_gradients, self.is_repeat = False, True
+        try:
+            if self.group.rank not in ranks:
+                with errors_shared(self.group):
+                    self._shards.end_round()
+                return
+            repeated = self._spot_checker.input_of(check)
+            self._seed(check.leaf)
+            scope = _core.MicroBatchScope(self.group, _NO_COLLECTIVES_IN_REPEAT)
+            with model_restored(self._module), contextlib.closing(scope), self._running(results):
+                yield check.leaf, repeated
+            self._module.zero_grad()
+            self._model.take_layer_activity()
+        finally:
+            self._shards.sums_gradients, self.is_repeat = True, False
+            self._model.snapshot.expect_changes()
 
     def end_micro_batches(self) -> None:
         """Checks what the micro-batches have done to the model. This waits for the GPU."""

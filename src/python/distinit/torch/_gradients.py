@@ -75,6 +75,15 @@ class GradientSum:
             unused_get_zeros=unused == "zeros",
         )
 
+    @property
+    def is_repeat(self) -> bool:
+        """Whether the loop's body runs for a spot check, and so must not count its loss.
+
+        With the option `spot_check`, a step sometimes yields one more micro-batch, of any rank.
+        Its gradients and its writes to the model are dropped.
+        """
+        return self._driver.is_repeat
+
     def my_leaves(self) -> range:
         """The leaves that this rank computes, if any. They are consecutive without sharding."""
         return self._driver.my_leaves
@@ -92,7 +101,8 @@ class GradientSum:
             step = operator.index(step)
             if not 0 <= step < 2**63:
                 raise bad_input(f"a step cannot be {step}; count from 0")
-            if self._driver.is_sharded or self._max_ranks is not None:
+            is_checked = _core.context_of(self._group).options["spot_check"] != "off"
+            if self._driver.is_sharded or self._max_ranks is not None or is_checked:
                 refuse_batch_samplers(self._group, self._count)
         sampler, dist = self._sampler, _core.context_of(self._group)
         work = {
@@ -152,7 +162,7 @@ class _Loop(Iterator[_Item]):
 
 def _run_step(driver: Driver, request: StepRequest, work: Mapping[int, _Item]) -> Iterator[_Item]:
     with driver.step(request):
-        for leaf in driver.micro_batches(work):
-            yield work[leaf]
+        for _, item in driver.micro_batches(work):
+            yield item
         driver.end_micro_batches()
         driver.finish()

@@ -15,6 +15,7 @@ import torch
 from distinit import _core, _log
 from distinit._audit import fingerprint
 from distinit._collectives import on_rank_zero
+from distinit._core import Group
 from distinit._errors import bad_input, printable
 from distinit.torch._loader import StepLoader
 from distinit.torch._reading import batch_size_of
@@ -28,25 +29,34 @@ def settings_of(
     steps: StepLoader, module: torch.nn.Module, framework: str, options: Mapping[str, object]
 ) -> dict[str, str]:
     """The manifest's entries. `options` are the arguments of `framework` that affect the bits."""
+    values = {
+        name: value.value if isinstance(value, Enum) else value for name, value in options.items()
+    }
+    of_framework = _as_text({framework: importlib.metadata.version(framework), **values})
+    return settings_of_job(steps._group, module) | settings_of_loader(steps) | of_framework
+
+
+def settings_of_job(group: Group, module: torch.nn.Module) -> dict[str, str]:
     # FSDP2 may keep its shards in host memory, and still compute on the GPU.
     devices = [unit.device for unit in units.fsdp_groups_in(module).values()]
     devices += [parameter.device for parameter in module.parameters()]
     is_on_gpu = any(device.type == "cuda" for device in devices)
-    job = _core.manifest_of_job(steps._group, torch.get_num_threads(), is_on_gpu)
-    training = {
+    of_python = {
+        "sharding": units.describe_wrapping(module),
+        "torch": torch.__version__,
+        "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "unset"),
+    }
+    return _as_text(_core.manifest_of_job(group, torch.get_num_threads(), is_on_gpu) | of_python)
+
+
+def settings_of_loader(steps: StepLoader) -> dict[str, str]:
+    entries = {
         "seed": steps._seed,
         "micro_batches": steps.micro_batches,
         "max_ranks": steps.max_ranks,
         "batch_size": batch_size_of(steps.loader),
-        "sharding": units.describe_wrapping(module),
-        "torch": torch.__version__,
-        framework: importlib.metadata.version(framework),
-        "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "unset"),
     }
-    values = {
-        name: value.value if isinstance(value, Enum) else value for name, value in options.items()
-    }
-    return _as_text({**job, **training, **values})
+    return _as_text(entries)
 
 
 def describe_checkpoint(
@@ -58,7 +68,7 @@ def describe_checkpoint(
 
 
 def require_same_settings(
-    steps: StepLoader, saved: Mapping[str, Any], settings: Mapping[str, str], checkpoint: str
+    group: Group, saved: Mapping[str, Any], settings: Mapping[str, str], checkpoint: str
 ) -> None:
     """Collective. Refuses settings that differ from the manifest in `saved`.
 
@@ -70,9 +80,9 @@ def require_same_settings(
         if MANIFEST in saved:
             manifest = _as_text(saved[MANIFEST])
             with _log.warnings_deferred():
-                _core.require_same_settings(steps._group, manifest, settings, printable(checkpoint))
+                _core.require_same_settings(group, manifest, settings, printable(checkpoint))
 
-    on_rank_zero(steps._group, compare, name="the check of the checkpoint's manifest")
+    on_rank_zero(group, compare, name="the check of the checkpoint's manifest")
 
 
 def require_readable(saved: Mapping[str, Any], checkpoint: str, *other_keys: str) -> None:

@@ -3,7 +3,8 @@
 import contextlib
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 
@@ -64,6 +65,27 @@ def all_generators_kept(dist: Context) -> Iterator[None]:
         for ordinal in _usable_gpus(dist):
             undo.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(ordinal), ordinal)
         yield
+
+
+def generator_states(dist: Context) -> dict[str, Any]:
+    """The states of the global generators, in types that a checkpoint can hold."""
+    states = {"random": random.getstate(), "torch": torch.get_rng_state()}
+    states["gpus"] = [torch.cuda.get_rng_state(ordinal) for ordinal in _usable_gpus(dist)]
+    load_numpy_generator()
+    if numpy_random := sys.modules.get("numpy.random"):
+        kind, words, *rest = numpy_random.get_state()
+        states["numpy"] = (kind, words.tolist(), *rest)
+    return states
+
+
+def set_generator_states(dist: Context, states: Mapping[str, Any]) -> None:
+    random.setstate(states["random"])
+    torch.set_rng_state(states["torch"])
+    for state, ordinal in zip(states["gpus"], _usable_gpus(dist), strict=False):
+        torch.cuda.set_rng_state(state, ordinal)
+    load_numpy_generator()
+    if "numpy" in states and (numpy_random := sys.modules.get("numpy.random")):
+        numpy_random.set_state(states["numpy"])
 
 
 def _usable_gpus(dist: Context) -> list[int]:

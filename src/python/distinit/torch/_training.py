@@ -155,6 +155,11 @@ class Training:
         """The model's layers, as they were when the latest step began."""
         return self._driver.layers
 
+    @property
+    def is_repeat(self) -> bool:
+        """Whether `compute` runs for a spot check. Its result is then dropped."""
+        return self._driver.is_repeat
+
     def run(
         self,
         step: Step,
@@ -168,11 +173,12 @@ class Training:
         result that can be pickled, whose tensors may come from `start_copy_to_host`. This method
         returns the losses and the other results of all ranks' micro-batches, in their order.
         """
-        batches = step._batches
+        computed = {}
         with self.step(step, number, counts) as driver:
-            computed = {
-                leaf: compute(leaf, batches[leaf]) for leaf in driver.micro_batches(batches)
-            }
+            for leaf, batch in driver.micro_batches(step._batches):
+                result = compute(leaf, batch)
+                if not driver.is_repeat:
+                    computed[leaf] = result
             return self.finish(number, computed)
 
     @contextlib.contextmanager

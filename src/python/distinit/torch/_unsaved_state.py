@@ -52,11 +52,15 @@ class Baseline:
     ) -> dict[str, Any]:
         """Returns what has changed and is not saved, for `restore`. It is empty for most models.
 
-        `fingerprints` are the model's current ones. `is_saved` tells by its name whether the
-        framework has saved a tensor of `state_dict()`.
+        `fingerprints` are the model's current ones, and only those tensors are considered.
+        `is_saved` tells by its name whether the framework has saved a tensor of `state_dict()`.
         """
         tensors, unsaved_buffers = tensors_of(self.module), unsaved_buffer_names(self.module)
-        changed = [name for name in tensors if not self.is_as_built(name, fingerprints[name])]
+        changed = [
+            name
+            for name in tensors
+            if name in fingerprints and not self.is_as_built(name, fingerprints[name])
+        ]
         changed_buffers = dict(self.module.named_buffers()).keys() & changed
         buffer_owners = {name.rpartition(".")[0] for name in changed_buffers}
         state = {

@@ -131,7 +131,7 @@ class Checkpoints:
         assert self._resumed is not None
         saved, folder = self._resumed.state, self._resumed.folder
         if saved:
-            _manifest.require_same_settings(self._steps, saved, self._settings(), str(folder))
+            _manifest.require_same_settings(self._dist, saved, self._settings(), str(folder))
             self._steps.load_state_dict(saved)
         self.progress = Progress.from_state(saved.get("progress"), self._trainer.state.global_step)
         self._share_best_checkpoint()

@@ -16,7 +16,8 @@ from distinit.torch._loader import StepLoader
 from distinit.torch._micro_batch import evaluating
 from distinit.torch._reading import batch_count
 from distinit.torch._training import gather
-from distinit.transformers._merged import Change, MergedAttributes
+from distinit.transformers._changes import Change
+from distinit.transformers._merged import MergedAttributes
 
 # A loss, logits and labels.
 Prediction = tuple[Any, Any, Any]

@@ -1,7 +1,6 @@
 """The folder of one of Trainer's checkpoints, and the files that distinit adds to it."""
 
 import json
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,11 +10,15 @@ import torch
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 
-from distinit import _log, _strict
+from distinit import _atomic_files, _log, _strict
 from distinit._core import Group
 from distinit._errors import bad_input
 from distinit.torch import _manifest
-from distinit.torch._file_fingerprints import fingerprints_of_files, require_unchanged
+from distinit.torch._file_fingerprints import (
+    damage_by_record,
+    fingerprints_of_files,
+    require_unchanged,
+)
 from distinit.torch._loader import require_state
 from distinit.torch._unsaved_state import Baseline
 from distinit.torch._weights import fingerprint_of
@@ -113,14 +116,21 @@ def require_intact(
     require_unchanged(group, folder, files)
 
 
+def checkpoints_in(parent: Path) -> dict[Path, int]:
+    """Each with its step, the oldest first."""
+    return _atomic_files.numbered_folders(parent, "checkpoint-")
+
+
+def find_damage(folder: Path) -> str | None:
+    """Says what is wrong with a checkpoint's files, if anything is."""
+    if not _is_whole(folder):
+        return f"it has no readable {TRAINER_STATE_NAME}"
+    return damage_by_record(folder / _STATE_FILE) if (folder / _STATE_FILE).exists() else None
+
+
 def newest_whole_checkpoint(parent: Path) -> str | None:
     """Skips incomplete folders, which the stock Trainer leaves if it is killed in a save."""
-    steps = {
-        int(match[1]): folder
-        for folder in parent.glob("checkpoint-*")
-        if (match := re.fullmatch(r"checkpoint-([0-9]+)", folder.name)) and folder.is_dir()
-    }
-    for _, folder in sorted(steps.items(), reverse=True):
+    for folder in reversed(checkpoints_in(parent)):
         if _is_whole(folder):
             return str(folder)
         _log.warn(f"{str(folder)!r} was not written to its end, so the resume passes over it")

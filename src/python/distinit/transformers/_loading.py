@@ -10,10 +10,11 @@ from typing import Any
 import transformers.trainer
 
 from distinit import _atomic_files, _strict
-from distinit._collectives import broadcast_object, on_every_rank, on_rank_zero
+from distinit._collectives import broadcast_object, on_every_rank, on_rank_zero, result_of_rank_zero
 from distinit._core import Context
 from distinit._patching import replaced
 from distinit.torch import _manifest, _unsaved_state, _weights
+from distinit.torch._file_fingerprints import newest_undamaged
 from distinit.torch._sharding import whole_state
 from distinit.torch._state import broadcast_parameters
 from distinit.transformers import _folders, _sharded_files
@@ -76,6 +77,16 @@ class Loading:
             on_every_rank(self._dist, check_files, name="the check of the checkpoint's files")
             self._resumed = Resumed(folder, _folders.read_state(folder))
         return self._resumed
+
+    def find_automatically(self) -> str | None:
+        """Returns rank 0's newest checkpoint that is not damaged, if it has any."""
+        parent = Path(self._trainer.args.output_dir)
+        newest = result_of_rank_zero(
+            self._dist,
+            lambda: newest_undamaged(_folders.checkpoints_in(parent), _folders.find_damage),
+            name="the newest checkpoint",
+        )
+        return None if newest is None else str(newest)
 
     def _recover(self) -> None:
         if self._trainer.args.should_save:

@@ -17,6 +17,7 @@ from distinit._patching import replaced
 from distinit.accelerate._state import plain_loader, seen_as_job_of
 from distinit.torch._loader import Step, StepLoader
 from distinit.torch._sharding import units
+from distinit.torch._spot_check_record import CheckpointFolder, folders_of
 from distinit.torch._training import (
     SharedCounts,
     Training,
@@ -28,6 +29,7 @@ from distinit.torch._training import (
 from distinit.torch._unsaved_state import Baseline
 from distinit.transformers._additions import Additions
 from distinit.transformers._checkpoints import Checkpoints
+from distinit.transformers._folders import checkpoints_in
 from distinit.transformers._internals import looked_up_late
 from distinit.transformers._loading import Resumed
 from distinit.transformers._saving import atomic_removals
@@ -75,7 +77,7 @@ class Loop:
             resumed.state.get("seed", trainer.args.seed) if resumed else trainer.args.seed
         )
         # The sampler takes its seed from PyTorch's generator, which an earlier step has reseeded.
-        with self._arguments_as_given(), generators_kept():
+        with self._arguments_as_given(), generators_kept(), replaced(trainer.args, seed=self.seed):
             transformers.set_seed(self.seed)
             self._loader = trainer.get_train_dataloader()
         loader = plain_loader(self._loader)
@@ -185,6 +187,8 @@ class Loop:
             self._training = Training(
                 self._dist, trainer.model, trainer.micro_batches, self._steps.max_ranks
             )
+            folder = CheckpointFolder(self._folder_of_step(None).parent, checkpoints_in)
+            folders_of[trainer.model] = [folder] if trainer.args.save_strategy != "no" else []
             trainer.callback_handler.train_dataloader = self._loader
             announce(self._dist, self._steps, self._additions.batch_size)
         elif event == "on_epoch_begin":
@@ -205,10 +209,12 @@ class Loop:
         return control
 
     def _return_to_saved_moment(self) -> None:
-        """Gives the end of the epoch the generators and flags that its last step had left."""
+        """Gives the end of the epoch the generators, mode and flags that its last step had left."""
         assert self._resumed is not None
         self._only_ends_epoch = False
         self._load_generators(str(self._resumed.folder))
+        if self._checkpoints.progress.follows_evaluation:
+            self._trainer.model.eval()
         control = self._trainer.control
         control.should_log = control.should_evaluate = control.should_save = False
 
@@ -254,6 +260,7 @@ class Loop:
     def _save(self, model: Any, trial: Any, *, is_scheduled: bool = True) -> None:
         trainer, progress = self._trainer, self._checkpoints.progress
         step = trainer.state.global_step
+        progress.follows_evaluation = not trainer.model.training
         progress.note_save(step, *self._last_step, is_scheduled=is_scheduled)
         with seen_as_job_of(1), self._arguments_as_given():
             save_files = functools.partial(self._save_files, model, trial)
@@ -305,7 +312,7 @@ class Loop:
             with replaced(state, num_input_tokens_seen=0):
                 self._count_tokens(batch)
                 work = float(self._count_operations(batch)), state.num_input_tokens_seen
-            if leaf < step.size - 1:
+            if leaf < step.size - 1 and not self._training.is_repeat:
                 # This bypasses `_on_event`, which would show callbacks the whole job inside a
                 # micro-batch.
                 handler = trainer.callback_handler

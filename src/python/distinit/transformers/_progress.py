@@ -22,6 +22,8 @@ class Progress:
     # The values of the last step, for a log at the end of the epoch.
     grad_norm: float | None = None
     learning_rate: float | None = None
+    # Whether the model is in evaluation mode, by which TRL chooses the metrics of that log.
+    follows_evaluation: bool = False
 
     # `logged_loss` sums the losses from `first_step` to the last log, and `unlogged_loss` the rest.
     first_step: int = 0

@@ -39,7 +39,9 @@ class Trainer(transformers.Trainer):
     A step is `micro_batches` batches of `per_device_train_batch_size`, which the ranks share. The
     default is `gradient_accumulation_steps`, which then counts the batches of all ranks together.
     `max_ranks` is that of `distinit.torch.GradientSum`.
-    With `fsdp=True` in the arguments, FSDP2 shards the model. The other arguments are those of
+    With `fsdp=True` in the arguments, FSDP2 shards the model. `train` also takes
+    `resume_from_checkpoint="auto"`, which starts afresh if there is no usable checkpoint. The
+    other arguments are those of
     `transformers.Trainer`, or of the other class that it is combined with.
     """
 
@@ -85,11 +87,13 @@ class Trainer(transformers.Trainer):
     def get_total_train_batch_size(self, args: transformers.TrainingArguments) -> int:
         return int(self._train_batch_size * self.micro_batches)
 
-    def train(self, *arguments: Any, **options: Any) -> Any:
+    def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         adapter, handler = self._distinit, self.callback_handler
         begin = functools.partial(adapter.require_own_loop, handler.on_train_begin)
         with adapter.loading.in_place(), replaced(handler, on_train_begin=begin):
-            return super().train(*arguments, **options)
+            if resume_from_checkpoint == "auto":
+                resume_from_checkpoint = adapter.loading.find_automatically()
+            return super().train(resume_from_checkpoint, *arguments, **options)
 
     def evaluate(self, *arguments: Any, **options: Any) -> Any:
         with self._distinit.alone():

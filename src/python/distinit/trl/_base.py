@@ -1,11 +1,15 @@
 """What the three trainers share: their metrics, their manifest and their reference model."""
 
+import contextlib
+import functools
 import importlib.metadata
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
+from trl.trainer import dpo_trainer, grpo_trainer, sft_trainer
 
-from distinit._patching import require_attributes
+from distinit._patching import replaced, require_attributes
 from distinit.torch._state import broadcast_parameters
 from distinit.torch._training import unsupported
 from distinit.transformers import Trainer
@@ -23,7 +27,11 @@ class TRLTrainer(Trainer):
     _ARGUMENTS_IN_MANIFEST: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
+        with contextlib.ExitStack() as patches:
+            for module in (sft_trainer, dpo_trainer, grpo_trainer):
+                load = functools.partial(_load_on_one_device, module.create_model_from_path)
+                patches.enter_context(replaced(module, create_model_from_path=load))
+            super().__init__(*arguments, **options)
         require_attributes(self, *TRLTrainer.merged_attributes)
         self._distinit.additions.settings |= {
             "trl": importlib.metadata.version("trl"),
@@ -58,3 +66,8 @@ class TokenCountingTrainer(TRLTrainer):
             if "num_tokens" in metrics:
                 metrics["num_tokens"] = [self._total_train_tokens]
         super().log(*arguments, **options)
+
+
+def _load_on_one_device(load: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """In a job of one, TRL would spread a model over all GPUs that this rank can see."""
+    return load(*arguments, **{"device_map": None} | options)

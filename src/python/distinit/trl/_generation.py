@@ -10,6 +10,7 @@ TRL's loader repeats each generation batch once for every micro-batch that train
 import contextlib
 import functools
 import itertools
+import pickle
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -23,10 +24,14 @@ from accelerate.utils import send_to_device
 from distinit._core import Context
 from distinit._patching import replaced
 from distinit._random import RandomStream
+from distinit.torch._host_copies import EndOfCopies
 from distinit.torch._loader import Step
 from distinit.torch._rank import all_generators_kept, seed_all_generators
 from distinit.torch._training import gather
 from distinit.trl._inference import map_over_ranks
+
+# The key under which a micro-batch carries what TRL counts in `_step`.
+MICRO_BATCH_NUMBER = "distinit_micro_batch"
 
 
 def keeping_all_advantages() -> contextlib.AbstractContextManager[None]:
@@ -62,10 +67,13 @@ class Generation:
                 phase = _Phase(self._trainer, self._dist, step, position - position % uses)
                 self._parts = phase.run(next(batches))
             if leaf in step._batches:
-                step._batches[leaf] = self._parts[position % args.steps_per_generation]
+                number = self._trainer.state.global_step * args.gradient_accumulation_steps + leaf
+                part = self._parts[position % args.steps_per_generation]
+                step._batches[leaf] = {**part, MICRO_BATCH_NUMBER: number}
         self._next = step.epoch, positions[-1] + 1
         if self._next[1] % uses == 0:
             self._parts, self._next = [], None
+        self._trainer._shorten_table()
         yield
         self._trainer._metrics["train"]["step_time"].append(time.perf_counter() - started)
 
@@ -171,6 +179,18 @@ class _Phase:
         units = [slice(first, first + unit_size) for first in range(0, row_count, unit_size)]
         origin = RandomStream(self._plan.seed, f"GRPO/{purpose}").for_seed(self._plan.epoch)
         streams = [origin.for_leaf(self._position, index) for index in range(len(units))]
-        return map_over_ranks(
-            self._dist, lambda index: compute(units[index]), streams, models, f"GRPO's {purpose}"
+        merged = self._trainer._distinit.additions.merged
+
+        def compute_and_record(index: int) -> tuple[Any, bytes]:
+            # A subclass may log from the methods that run here.
+            with merged.recording() as changes:
+                result = compute(units[index])
+            EndOfCopies(self._trainer.args.device).wait()
+            return result, pickle.dumps(changes)
+
+        outcomes = map_over_ranks(
+            self._dist, compute_and_record, streams, models, f"GRPO's {purpose}"
         )
+        for _, changes in outcomes:
+            merged.apply(pickle.loads(changes))
+        return [result for result, _ in outcomes]

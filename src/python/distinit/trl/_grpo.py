@@ -1,5 +1,6 @@
 """Group relative policy optimization."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +13,9 @@ from distinit._errors import bad_input
 from distinit._patching import replaced, require_attributes, wrap
 from distinit.torch._state import broadcast_parameters
 from distinit.torch._training import unsupported
+from distinit.transformers._changes import plain
 from distinit.trl._base import TRLTrainer
-from distinit.trl._generation import Generation, keeping_all_advantages
+from distinit.trl._generation import MICRO_BATCH_NUMBER, Generation, keeping_all_advantages
 
 _WHY_NO_ENGINE = "its results depend on how it batches the requests; leave it off"
 _WHY_NO_CALLS = "distinit cannot repeat what it does outside the model; use TRL's own trainer"
@@ -43,6 +45,7 @@ class GRPOTrainer(TRLTrainer, trl.GRPOTrainer):
         "num_generations",
         "num_iterations",
         "pad_to_multiple_of",
+        "shuffle_dataset",
         "steps_per_generation",
         "sync_ref_model",
         "temperature",
@@ -55,6 +58,11 @@ class GRPOTrainer(TRLTrainer, trl.GRPOTrainer):
         # TRL has just seeded each rank differently.
         transformers.set_seed(self.args.seed)
         self._refuse_unsupported_parts()
+        # Lists can be merged, and TRL's deques cannot.
+        self._logs: dict[str, Any] = {
+            name: defaultdict(list) if isinstance(entry, dict) else []
+            for name, entry in vars(self)["_logs"].items()
+        }
         adapter = self._distinit
         for function in self.reward_funcs:
             if isinstance(function, torch.nn.Module):
@@ -71,9 +79,23 @@ class GRPOTrainer(TRLTrainer, trl.GRPOTrainer):
                 raise unsupported(name, reason)
         super().create_accelerator_and_postprocess()
 
-    def training_step(self, *arguments: Any, **options: Any) -> Any:
+    def training_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
         # TRL's method only counts and times this rank's micro-batches. `Generation` does that.
-        return super(trl.GRPOTrainer, self).training_step(*arguments, **options)
+        with replaced(self, _step=inputs.pop(MICRO_BATCH_NUMBER)):
+            return super(trl.GRPOTrainer, self).training_step(model, inputs, *arguments, **options)
+
+    def log(self, *arguments: Any, **options: Any) -> None:
+        self._shorten_table()
+        super().log(*arguments, **options)
+
+    def _shorten_table(self) -> None:
+        """Keeps the latest generation batch in the table of completions, as TRL's deques do."""
+        for entry in self._logs.values():
+            for column in entry.values() if isinstance(entry, dict) else [entry]:
+                del column[: -self.args.generation_batch_size]
+
+    def _log_completion_extra(self, column: str, values: Any) -> None:
+        super()._log_completion_extra(column, list(map(_storable, values)))
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         if self.model.training:
@@ -91,6 +113,13 @@ class GRPOTrainer(TRLTrainer, trl.GRPOTrainer):
                 raise unsupported(f"GRPO with {name.replace('factories', 'factory')}", reason)
         if self._is_vlm:
             raise unsupported("GRPO with images", "pass a tokenizer as processing_class")
+        bases = type(self).__mro__
+        for base in bases[bases.index(GRPOTrainer) + 1 : bases.index(trl.GRPOTrainer)]:
+            if overridden := vars(base).keys() & {"training_step", "_prepare_inputs"}:
+                raise unsupported(
+                    f"{base.__name__}.{min(overridden)}",
+                    "distinit's GRPOTrainer would bypass it; derive that class from ours",
+                )
         if self.micro_batches != args.gradient_accumulation_steps:
             raise bad_input(
                 f"GRPOTrainer cannot take micro_batches={self.micro_batches}, since GRPOConfig has"
@@ -124,6 +153,14 @@ def size_batches_for_one_device() -> None:
 
     wrap(trl.GRPOConfig, "__post_init__", post_init)
     wrap(trl.GRPOTrainer, "__init__", construct)
+
+
+def _storable(value: Any) -> Any:
+    """A checkpoint holds the table of completions, so any other object becomes its text."""
+    try:
+        return plain(value)
+    except ValueError:
+        return str(value)
 
 
 def _is_sized_for(args: trl.GRPOConfig, devices: int) -> bool:

@@ -8,7 +8,7 @@ is then gathered.
 
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -55,6 +55,10 @@ class ShardedGradients:
         # The round's packed gradients that wait for other ranks.
         self._offers: dict[SumKey, SumInput] = {}
         self._backward_passes: Counter[int] = Counter()
+        # While this is set, it is shown each whole gradient, with its parameter's name.
+        self.observer: Callable[[str, Tensor], None] | None = None
+        # A spot check's repeat turns this off.
+        self.sums_gradients = True
 
         self._read_module()
         _core.require_same_value(
@@ -227,6 +231,12 @@ class ShardedGradients:
                 f"parameter {name!r} got a gradient, but was frozen when the step began; unfreeze"
                 " it before the loop over micro-batches"
             )
+        if self.observer is not None:
+            for parameter in bucket.parameters:
+                if id(parameter) in gradients:
+                    self.observer(self._names[parameter], gradients[id(parameter)])
+        if not self.sums_gradients:
+            return
         self._used.update(gradients)
         # Gradients travel in the type that they were computed in. Their owner widens them.
         dtype = functools.reduce(torch.promote_types, {item.dtype for item in gradients.values()})

@@ -6,11 +6,13 @@ of rank 0's state, and says which tensors were sharded. PyTorch's own tools can 
 """
 
 import contextlib
+import copy
 import dataclasses
+import functools
 import pickle
 import tempfile
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +28,13 @@ from distinit.torch._sharding import units
 
 _VERSION = 1
 _SHARED_FOLDER = "the check that all hosts share a folder"
-_OUTLINE_FILE = "distinit_outline.pt"
+OUTLINE_FILE = "distinit_outline.pt"
 # What PyTorch raises for a file that is missing or cut short.
 _READ_ERRORS = (OSError, EOFError, RuntimeError, pickle.UnpicklingError)
 
 
 def holds_shards(folder: Path) -> bool:
-    return (folder / _OUTLINE_FILE).is_file()
+    return (folder / OUTLINE_FILE).is_file()
 
 
 def require_shared(dist: Context, folder: Path) -> None:
@@ -65,7 +67,57 @@ def save(dist: Context, state: Mapping[str, Any], folder: Path) -> None:
     # PyTorch's package is slow to import, and most scripts do not need it.
     from torch.distributed import checkpoint
 
-    folder = Path(broadcast_object(dist, str(folder.absolute()), name="a sharded checkpoint"))
+    folder = _folder_of_rank_zero(dist, folder)
+    tensors, record = _split(dist, state)
+    metadata = checkpoint.save(tensors, checkpoint_id=folder)
+    complete = functools.partial(_complete, folder, metadata, record)
+    on_rank_zero(dist, complete, name="the end of a sharded checkpoint")
+
+
+def start_save(
+    dist: Context, state: Mapping[str, Any], folder: Path, process_group: Any
+) -> Callable[[], None]:
+    """Collective. As `save`, but it returns once it has copied the state.
+
+    The result waits for the rest, on any thread. Nothing else may use `process_group` until then.
+    """
+    from torch.distributed import checkpoint
+
+    folder = _folder_of_rank_zero(dist, folder)
+    tensors, record = _split(dist, state)
+    record = copy.deepcopy(record)
+    written = checkpoint.async_save(tensors, checkpoint_id=folder, process_group=process_group)
+
+    def finish() -> None:
+        try:
+            metadata = written.result()
+        except checkpoint.CheckpointException as error:
+            raise OSError(str(error)) from error
+        if dist.rank == 0:
+            _complete(folder, metadata, record)
+
+    return finish
+
+
+def find_damage(folder: Path) -> str | None:
+    """Says which file of tensors is missing or has another size than it was written with."""
+    try:
+        sizes = torch.load(folder / OUTLINE_FILE, weights_only=True).get("sizes", {})
+    except pickle.UnpicklingError:
+        # The outline holds the script's own objects, which only its framework may load.
+        return None
+    for name, size in sizes.items():
+        if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+            return f"{str(folder / name)!r} is missing or cut short"
+    return None
+
+
+def _folder_of_rank_zero(dist: Context, folder: Path) -> Path:
+    return Path(broadcast_object(dist, str(folder.absolute()), name="a sharded checkpoint"))
+
+
+def _split(dist: Context, state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the tensors for PyTorch to write, and the record of all the rest."""
     # PyTorch's tools expect a model's tensors under one key.
     tensors: dict[str, dict[str, Tensor]] = defaultdict(dict)
     is_sharded: dict[str, bool] = {}
@@ -79,15 +131,15 @@ def save(dist: Context, state: Mapping[str, Any], folder: Path) -> None:
         return None
 
     outline = tree_map_with_path(set_aside, dict(state))
-    metadata = checkpoint.save(dict(tensors), checkpoint_id=folder)
+    return dict(tensors), {"version": _VERSION, "outline": outline, "is_sharded": is_sharded}
 
-    def complete() -> None:
-        for name in {place.relative_path for place in metadata.storage_data.values()}:
-            _require_visible(folder / name)
-        record = {"version": _VERSION, "outline": outline, "is_sharded": is_sharded}
-        torch.save(record, folder / _OUTLINE_FILE)
 
-    on_rank_zero(dist, complete, name="the end of a sharded checkpoint")
+def _complete(folder: Path, metadata: Any, record: dict[str, Any]) -> None:
+    names = sorted({place.relative_path for place in metadata.storage_data.values()})
+    for name in names:
+        _require_visible(folder / name)
+    sizes = {name: (folder / name).stat().st_size for name in (*names, ".metadata")}
+    torch.save({**record, "sizes": sizes}, folder / OUTLINE_FILE)
 
 
 def load(
@@ -120,7 +172,7 @@ def _read(folder: Path, like: Any, weights_only: bool | None) -> dict[str, Any]:
     from torch.distributed import checkpoint
     from torch.distributed.tensor import empty
 
-    record = torch.load(folder / _OUTLINE_FILE, map_location="cpu", weights_only=weights_only)
+    record = torch.load(folder / OUTLINE_FILE, map_location="cpu", weights_only=weights_only)
     if record["version"] != _VERSION:
         raise bad_input(
             f"the sharded checkpoint {str(folder)!r} has version {record['version']}, and this"

@@ -1,0 +1,80 @@
+"""Finds a trainer's checkpoints, for `ckpt_path="auto"` and for spot checks."""
+
+import itertools
+import pickletools
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from distinit import _atomic_files
+from distinit._errors import bad_input
+from distinit.torch._file_fingerprints import newest_undamaged
+from distinit.torch._sharding import storage
+
+_READ_ERRORS = (zipfile.BadZipFile, zlib.error, FileNotFoundError, EOFError, ValueError)
+
+
+def folders_of(trainer: Any) -> list[Path]:
+    """The local folders in which its callbacks save checkpoints that a run can resume from."""
+    names = (
+        str(callback.dirpath)
+        for callback in trainer.checkpoint_callbacks
+        if isinstance(callback, ModelCheckpoint)
+        and callback.dirpath
+        and not callback.save_weights_only
+    )
+    return [Path(name) for name in dict.fromkeys(names) if "://" not in name]
+
+
+def newest_checkpoint(trainer: Any) -> str | None:
+    folders = folders_of(trainer)
+    if not folders:
+        raise bad_input(
+            'ckpt_path="auto" needs a folder that stays the same from run to run; give the trainer'
+            " a ModelCheckpoint with a local dirpath"
+        )
+    steps: dict[Path, int] = {}
+    for folder in folders:
+        _atomic_files.finish_replacements(folder)
+        steps |= checkpoints_in(folder)
+    in_order = sorted(steps, key=lambda path: (steps[path], path.stat().st_mtime_ns))
+    newest = newest_undamaged(in_order, _find_damage)
+    return None if newest is None else str(newest)
+
+
+def checkpoints_in(folder: Path) -> dict[Path, int]:
+    """Each with its step. Links and files without an optimizer's state are left out."""
+    paths = (path for path in folder.glob("[!_]*.ckpt") if not path.is_symlink())
+    return {path: step for path in paths if (step := _step_of(path)) is not None}
+
+
+def _step_of(path: Path) -> int | None:
+    """Reads the pickle's values without running it. An unreadable one counts as the newest."""
+    try:
+        with zipfile.ZipFile(_archive_of(path)) as archive:
+            [name] = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+            operations = pickletools.genops(archive.read(name))
+            values = [value for code, value, _ in operations if "PUT" not in code.name]
+        step = next(b for a, b in itertools.pairwise(values) if a == "global_step")
+    except (*_READ_ERRORS, StopIteration):
+        return 2**63
+    return step if "optimizer_states" in values and isinstance(step, int) else None
+
+
+def _find_damage(path: Path) -> str | None:
+    """PyTorch stores a checksum with each part of a file, but does not compare it."""
+    try:
+        with zipfile.ZipFile(_archive_of(path)) as archive:
+            wrong = archive.testzip()
+    except _READ_ERRORS as error:
+        return str(error)
+    if wrong:
+        return f"its part {wrong!r} has changed since it was saved"
+    return storage.find_damage(path) if path.is_dir() else None
+
+
+def _archive_of(path: Path) -> Path:
+    return path / storage.OUTLINE_FILE if path.is_dir() else path
