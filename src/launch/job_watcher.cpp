@@ -101,7 +101,8 @@ int JobWatcher::run(const Launch& launch, JobReport& report,
     if (report.is_broken) deadline = std::min(deadline, WatchClock::now() + time_to_end_broken_job);
   }
   supervisor_.kill_descendants();
-  while (relay_output()) {
+  // What a launcher writes while it is killed says nothing about the job.
+  while (status && relay_output()) {
   }
   pass_on(report.flush());
   for (const int end : ends) close(end);

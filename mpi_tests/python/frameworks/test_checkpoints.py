@@ -1,6 +1,11 @@
 """`distinit.torch.Checkpoints`, and the automatic resume of the adapters."""
 
+import sys
+from pathlib import Path
+
 import pytest
+
+EXAMPLE = Path(__file__).parents[3] / "docs/examples/with_checkpoints.py"
 
 
 def own_loop(folder, is_sharded, last_step, signal_at=None):
@@ -63,6 +68,17 @@ def test_a_run_goes_on_after_a_signal_and_past_a_damaged_checkpoint(job, tmp_pat
     for result in job(3, own_loop, str(tmp_path), kinds, 7).results:
         assert result == [[4, expected[0][1]], [5, expected[1][1]]]
     assert expected[0][0] == 0
+
+
+@pytest.mark.slow
+def test_the_demonstration_ends_with_the_same_weights_after_a_kill(run, build, tmp_path):
+    def train(ranks, *options):
+        launcher = [build / "bin/distinit", "run", "-n", ranks, "--max-restarts", "1"]
+        return run([*launcher, sys.executable, EXAMPLE, *options], cwd=tmp_path)
+
+    killed = train("3", "--folder", "killed", "--kill-at", "25")
+    assert "goes on with step 20, and has lost" in killed.err
+    assert killed.out == train("1", "--folder", "undisturbed").out != ""
 
 
 def try_misuse():

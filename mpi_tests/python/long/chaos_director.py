@@ -6,6 +6,7 @@ It runs in place of the launcher, inside the namespaces, where it sees only this
 """
 
 import contextlib
+import functools
 import os
 import random
 import shlex
@@ -65,13 +66,15 @@ class Director:
         self.draws.shuffle(faults)
         if self.is_torchrun:
             faults.insert(self.draws.randint(faults.index(self.lose_host) + 1, 5), self.join_host)
-        job = None
-        for fault, step in zip(faults, sorted(self.draws.sample(range(2, 30), 6)), strict=False):
-            self.wait_until(lambda job=job, step=step: self.has_passed(job, step))
+        job, reached = None, 0
+        for fault, step in zip(faults, sorted(self.draws.sample(range(2, 26), 6)), strict=False):
+            # Two equal faults in one step would rightly end the restarts.
+            self.wait_until(functools.partial(self.has_passed, job, max(step, reached + 3)))
             job = self.progress()[0]
             time.sleep(self.draws.random() * 0.1)
             print(f"{fault.__name__} after step {self.progress()[2]}", flush=True)
             fault()
+            reached = self.progress()[2]
         self.wait_until(lambda: all(one.poll() is not None for one in self.launchers.values()))
         return max(one.returncode for one in self.launchers.values())
 

@@ -20,7 +20,7 @@ arguments = transformers.TrainingArguments(
     folder / "out",
     per_device_train_batch_size=2,
     learning_rate=0.01,
-    max_steps=48,
+    max_steps=60,
     save_steps=3,
     save_total_limit=6,
     logging_steps=4,
@@ -31,7 +31,9 @@ arguments = transformers.TrainingArguments(
 dist, host = distinit.init(), socket.gethostname()
 transformers.set_seed(0)
 sizes = {"vocab_size": 23, "n_positions": 8, "n_embd": 8, "n_layer": 1, "n_head": 2}
-model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
+model = transformers.GPT2LMHeadModel(
+    transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+)
 samples = [{"input_ids": row, "labels": row} for row in torch.randint(23, (77, 8))]
 
 

@@ -138,7 +138,7 @@ class SpotChecker:
         places = [self._places[rank] for rank in suspects]
         since = min(self._record.unchecked_since(place.device) for place in places)
         renamed = self._record.set_aside_checkpoints_after(since)
-        advice = f"Resume from a checkpoint before step {since}"
+        advice = f"Resume from a checkpoint that has taken at most {since} steps"
         if renamed:
             advice += f"; the later ones were renamed, as to {str(renamed[-1])!r}"
         if len(places) > 1:
