@@ -80,7 +80,7 @@ expect_working_commands() {
   [[ $(launch 2 "$1/bin/distinit" info --json --seed 7) =~ \"seed\":\ ?\"8\" ]] ||
     fail "distinit info does not show rank 1's seed"
   if [[ -e $BUILD/bin/distinit-train ]]; then
-    expect_same_bits "$1/bin/distinit-train" --data "$checkout/docs/random.md" --steps 2
+    expect_same_bits "$1/bin/distinit-train" --data "$checkout/docs/own-loop.md" --steps 2
   fi
 }
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The README's first command ends with a check that passes.
+# scripts/demo ends with a check that passes.
 # shellcheck source=mpi_tests/package/common.sh
 source "$(dirname "$0")/common.sh"
 

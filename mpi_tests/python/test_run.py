@@ -68,6 +68,24 @@ def test_the_exit_status_and_torchruns_variables_are_passed_on(run, tmp_path):
     assert sorted(out.split()) == ["0", "1"]
 
 
+def test_our_error_is_the_last_output_of_a_failed_job(run):
+    script = "import distinit; distinit.init(seed=1, gpus='none'); raise ValueError('my fault')"
+    error = run([*RUN, "-n", "2", sys.executable, "-c", script], status=1).err
+    assert error.endswith("ValueError: my fault\n")
+
+
+def test_only_a_banner_about_the_status_after_our_error_is_left_out(run, build, tmp_path):
+    border = "-" * 74 + "\n"
+    status = f"{border}A process has exited with non-zero status.\n{border}"
+    kept = f"{status}50%\rdistinit: error: mine\n{border}A host is lost.\n{border}--- A table\n"
+    (tmp_path / "stderr").write_text(f"{kept}{status}{border}unclosed")
+    script = '[ "$1" = --version ] && exec echo Open MPI; dd bs=7 status=none <stderr >&2; exit 3'
+    variables = {"MPIRUN": executable(tmp_path / "mpirun", script)}
+    command = [build / "bin/distinit", "run", "-n", "1", "true"]
+    shown = run(command, cwd=tmp_path, variables=variables, status=3).err
+    assert shown == f"{kept}{border}unclosed".replace("\r", "\n")
+
+
 @pytest.mark.parametrize("name", ["USR1", "TERM"])
 def test_a_signal_reaches_each_rank_and_leaves_it_time(tmp_path, name):
     handler = "sleep 1.5; mktemp got.XXXXXX; exit 0"

@@ -106,6 +106,21 @@ TEST_CASE("--audit-every records those steps, the start and the last", "[long]")
   CHECK(audited == std::set{0, 2, 4, 5});
 }
 
+TEST_CASE("--resume auto starts afresh or goes on, and diff compares the checkpoints") {
+  const ScratchFolder folder;
+  const auto train_to = [&](const std::string& name, const std::string& steps) {
+    return train_on("1", {"--seed", "42", "--steps", steps, "--resume", "auto", "--checkpoint",
+                          folder.path(name)});
+  };
+  const Words diff{product_program("distinit"), "diff", folder.path("unbroken"),
+                   folder.path("resumed")};
+  train_to("unbroken", "2");
+  train_to("resumed", "1");
+  CHECK(run(diff).status == 1);
+  CHECK_THAT(train_to("resumed", "2").err, contains("resum"));
+  finished(diff);
+}
+
 TEST_CASE("a signal to one rank saves the step, and the resumed run has an unbroken one's bits",
           "[long]") {
   const ScratchFolder folder;

@@ -57,7 +57,7 @@ struct MatrixProduct {
     return result;
   }
 
-  /// As docs/portable.md defines it, for runs of 256.
+  /// As docs/formats.md defines it, for runs of 256.
   [[nodiscard]] std::vector<float> by_definition(int run) const {
     std::vector<float> result = c;
     for (int element = 0; element < m * n; ++element) {

@@ -23,7 +23,8 @@ class CheckCommand : public Command {
   std::vector<Argument> arguments() override {
     std::vector<Argument> all{
         {"--layouts", &layouts_,
-         fmt::format("Ranks to run on; 2+1 is two hosts. The first runs twice (default {}, or 1 "
+         fmt::format("The numbers of ranks to compare; 2+1 means two hosts. The first runs twice "
+                     "(default {}, or 1 "
                      "with --torch)",
                      default_layouts),
          "LIST"},
@@ -31,14 +32,15 @@ class CheckCommand : public Command {
          "Run the first layout on CPUs that qemu-user emulates too, such as native,Haswell",
          "LIST"},
         {"--torch", &request_.torch,
-         "Trace an unchanged PyTorch script, and name the line at fault"},
-        {"--steps", &request_.steps, "With --torch, end each run after so many optimizer steps",
-         "N"},
+         "Trace an unchanged PyTorch script, and name the line that causes a difference"},
+        {"--steps", &request_.steps, "With --torch, end each run after N optimizer steps", "N"},
         {"--tolerance", &request_.tolerance,
-         "With --torch or a file of tensors, pass rounding up to this relative gap", "X"},
+         "With --torch or a file of tensors, accept relative differences up to X", "X"},
         {"--hostfile", &hostfile_, "Use these hosts, rather than hosts simulated here", "FILE"},
         {"--launcher", &launcher_,
-         "Such as 'srun -K -n {ranks}'; it may hold {nodes}, {slots} and {hosts} too", "COMMAND"},
+         "The command that starts a run, such as 'srun -K -n {ranks}'; it may hold {nodes}, "
+         "{slots} and {hosts} too",
+         "COMMAND"},
         {"--output", &request_.outputs,
          "Also compare this file or folder, which the program writes; may be repeated", "PATH"},
         {"--timeout", &request_.timeout,

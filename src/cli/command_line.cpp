@@ -124,7 +124,7 @@ int explain(const CLI::App& app, const CLI::Error& error) {
 }
 
 int parse_and_run(int argc, char** argv) {
-  CLI::App app("Start-up and checks for MPI training jobs that give the same bits on any layout.",
+  CLI::App app("Starts and checks training jobs that give the same bits on any number of ranks.",
                "distinit");
   app.set_version_flag("--version", fmt::format("distinit {}", version()));
   app.require_subcommand(0, 1);

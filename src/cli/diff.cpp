@@ -92,11 +92,12 @@ class DiffCommand : public Command {
  public:
   std::vector<Argument> arguments() override {
     std::vector<Argument> all = targets_.arguments();
-    all.push_back({"--from-step", &from_step_,
-                   "For traces, leave out earlier steps; 5 for a run that resumed after 4",
-                   "STEP"});
+    all.push_back(
+        {"--from-step", &from_step_,
+         "For traces, leave out earlier steps; give 5 for a run that resumed after step 4",
+         "STEP"});
     all.push_back({"--tolerance", &tolerance_,
-                   "For traces of check --torch, pass rounding up to this relative gap", "X"});
+                   "For traces of check --torch, accept relative differences up to X", "X"});
     all.push_back({"A", &first_,
                    "The reference: a trace or its folder, or a checkpoint's file or folder",
                    "PATH"});

@@ -109,7 +109,8 @@ class ExecCommand : public Command {
  public:
   std::vector<Argument> arguments() override {
     return {{"--torch", &torch_, "Replace torchrun: set RANK, MASTER_ADDR and the rest"},
-            {"--mpi-program", &mpi_program_, "The program starts MPI itself, so plan without it"}};
+            {"--mpi-program", &mpi_program_,
+             "For a program that starts MPI itself; the ranks then plan without MPI"}};
   }
 
   int run(const Invocation& invocation) override {

@@ -96,10 +96,12 @@ void throw_planned_errors(const Placement& placement) {
 class PlanCommand : public Command {
  public:
   std::vector<Argument> arguments() override {
-    return {{"--ranks", &ranks_, "How many ranks share the machine; by default, one a GPU", "N"},
-            {"--topology", &topology_, "Another machine, saved by lstopo", "FILE.xml"},
-            {"--facts", &facts_, "A real job, saved by distinit info --json", "FILE"},
-            {"--json", &json_, "Print one JSON document, as info does"}};
+    return {
+        {"--ranks", &ranks_, "How many ranks share the machine; by default, one for each GPU", "N"},
+        {"--topology", &topology_, "Plan for another machine, which lstopo has saved", "FILE.xml"},
+        {"--facts", &facts_, "Plan again for a real job, which distinit info --json has saved",
+         "FILE"},
+        {"--json", &json_, "Print one JSON document, as info does"}};
   }
 
   int run(const Invocation& invocation) override {

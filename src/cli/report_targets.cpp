@@ -58,8 +58,9 @@ bool stdout_takes_colour() {
 
 std::vector<Argument> ReportTargets::arguments() {
   return {{"--json", &json_, "Print the report as JSON"},
-          {"--junit", &junit_, "Also write it as JUnit XML, for CI", "FILE"},
-          {"--html", &html_, "Also write it as one page, with a map of steps and tensors", "FILE"}};
+          {"--junit", &junit_, "Also write the report as JUnit XML, for CI", "FILE"},
+          {"--html", &html_, "Also write the report as a web page, with a map of steps and tensors",
+           "FILE"}};
 }
 
 void ReportTargets::check(std::span<const fs::path> inputs) const {

@@ -1,18 +1,24 @@
 #include "launch/launcher_parent.hpp"
 
+#include <fcntl.h>
 #include <fmt/format.h>
 #include <poll.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <array>
+#include <atomic>
 #include <cerrno>
 #include <csignal>
+#include <cstdio>
 #include <cstdlib>
 #include <distinit/log.hpp>
+#include <future>
 #include <utility>
 
 #include "facts/processes.hpp"
+#include "launch/banner_filter.hpp"
 #include "support/fail.hpp"
 
 namespace distinit::cli {
@@ -102,7 +108,58 @@ class SignalRelay {
   bool is_ending_job_ = false;
 };
 
-[[noreturn]] void watch_until_exit(pid_t launcher, const sigset_t& watched) {
+/// Copies the launcher's stderr to ours, without its banners. A thread does that, since a pager may
+/// block the writes while signals arrive.
+class StderrRelay {
+ public:
+  explicit StderrRelay(int source)
+      : copying_(std::async(std::launch::async, [this, source] { copy_from(source); })) {}
+
+  /// Call it once the launcher has exited. Returns whether all its output has been written.
+  bool finish_within(std::chrono::milliseconds time) {
+    has_launcher_exited_ = true;
+    return copying_.wait_for(time) == std::future_status::ready;
+  }
+
+ private:
+  void copy_from(int source) const {
+    constexpr int poll_milliseconds = 100;
+    BannerFilter banners;
+    const auto show = [](const std::string& text) {
+      std::fwrite(text.data(), 1, text.size(), stderr);
+    };
+    std::array<char, 65536> piece{};
+    while (true) {
+      // A process that the launcher has left behind may keep the pipe open.
+      const bool is_last_look = has_launcher_exited_;
+      pollfd input{.fd = source, .events = POLLIN, .revents = 0};
+      if (poll(&input, 1, is_last_look ? 0 : poll_milliseconds) <= 0) {
+        if (is_last_look) break;
+        continue;
+      }
+      const ssize_t bytes = read(source, piece.data(), piece.size());
+      if (bytes <= 0) break;
+      show(banners.filter({piece.data(), static_cast<std::size_t>(bytes)}));
+    }
+    show(banners.flush());
+  }
+
+  std::atomic<bool> has_launcher_exited_ = false;
+  std::future<void> copying_;
+};
+
+[[noreturn]] void exit_after_output(StderrRelay& output, const sigset_t& watched, int status) {
+  // A signal ends the wait for a reader that does not take the output.
+  constexpr timespec no_time{};
+  while (!output.finish_within(std::chrono::seconds(1))) {
+    const int signal = sigtimedwait(&watched, nullptr, &no_time);
+    if (signal > 0 && signal != SIGCHLD) break;
+  }
+  std::_Exit(status);
+}
+
+[[noreturn]] void watch_until_exit(pid_t launcher, int its_stderr, const sigset_t& watched) {
+  StderrRelay output(its_stderr);
   SignalRelay relay(launcher);
   // Counting the waits leaves out the time in which the whole job was suspended.
   constexpr timespec one_second{.tv_sec = 1, .tv_nsec = 0};
@@ -110,7 +167,8 @@ class SignalRelay {
   int seconds_ending = 0;
   pid_t running_child = 0;
   for (int status = 0;;) {
-    if (waitpid(launcher, &status, WNOHANG) == launcher) std::_Exit(detail::exit_status_of(status));
+    if (waitpid(launcher, &status, WNOHANG) == launcher)
+      exit_after_output(output, watched, detail::exit_status_of(status));
     if (seconds_neglected >= seconds_to_collect_ranks)
       kill_stuck_launcher(launcher, "did not notice that its ranks had ended");
     if (seconds_ending >= seconds_to_end_job)
@@ -138,10 +196,15 @@ void fork_launcher_parent() {
     if (signal != SIGHUP || action.sa_handler != SIG_IGN) sigaddset(&watched, signal);  // nohup
   }
   sigprocmask(SIG_BLOCK, &watched, nullptr);
-  const pid_t child = fork();
+  std::array<int, 2> pipe_ends{};
+  const pid_t child = pipe2(pipe_ends.data(), O_CLOEXEC) == 0 ? fork() : -1;
   if (child < 0)
     detail::fail(ErrorKind::system, "cannot start the launcher: {}", detail::system_message(errno));
-  if (child > 0) watch_until_exit(child, watched);
+  if (child > 0) {
+    close(pipe_ends[1]);
+    watch_until_exit(child, pipe_ends[0], watched);
+  }
+  dup2(pipe_ends[1], STDERR_FILENO);
   prctl(PR_SET_PDEATHSIG, SIGTERM);
   // The launcher gets its own process group, so that a signal to ours does not reach it. It must
   // stay in ours if it reads from the terminal.

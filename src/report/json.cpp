@@ -1,4 +1,4 @@
-// The report as JSON. Scripts rely on these keys, which docs/checking.md describes.
+// The report as JSON. Scripts rely on these keys, which docs/formats.md describes.
 
 #include <nlohmann/json.hpp>
 

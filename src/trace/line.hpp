@@ -12,7 +12,7 @@
 #include "audit/record.hpp"
 #include "trace/origin.hpp"
 
-// Parses single lines of a trace. docs/trace-format.md describes their members.
+// Parses single lines of a trace. docs/formats.md describes their members.
 
 namespace distinit::cli {
 

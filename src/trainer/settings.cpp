@@ -82,8 +82,10 @@ void add_flags(CLI::App& app, Settings& settings) {
   add_path(app, "--checkpoint", settings.checkpoint, "Save here, on rank 0's host");
   CLI::Option* const resume =
       add_path(app, "--resume", settings.resume,
-               "Resume from this checkpoint; auto is that of --checkpoint, if it exists");
-  add_path(app, "--init-from", settings.init_from, "Take the weights that fit from safetensors")
+               "Resume from this checkpoint; auto takes that of --checkpoint, if it exists; auto "
+               "is that of --checkpoint, if it exists");
+  add_path(app, "--init-from", settings.init_from,
+           "Start from the matching weights of a safetensors file")
       ->excludes(resume);
   add_interval("--checkpoint-every", settings.checkpoint_every, "Also save every N steps");
   add_interval("--validate-every", settings.validate_every, "Also validate every N steps (100)");

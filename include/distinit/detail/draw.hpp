@@ -2,7 +2,7 @@
 
 // The arithmetic of one random draw, for the library and for CUDA kernels. Not part of the public
 // API. Results depend on every constant and on the order of all operations, so none may change; see
-// docs/random.md.
+// docs/formats.md.
 //
 // On the host, only the library calls the floating-point functions in this file, because a user's
 // compiler flags could fuse or reorder their operations.

@@ -19,7 +19,7 @@ def scratch(tmp_path_factory, run):
     """Holds the examples, a text, and a git repository of the sources, committed or not."""
     folder = tmp_path_factory.mktemp("install")
     shutil.copytree(EXAMPLES, folder, dirs_exist_ok=True)
-    shutil.copy(CHECKOUT / "docs/random.md", folder / "book.txt")
+    shutil.copy(CHECKOUT / "docs/own-loop.md", folder / "book.txt")
     shutil.copytree(CHECKOUT, folder / "repository", ignore=shutil.ignore_patterns("build", ".git"))
     git = [
         "git",

@@ -121,14 +121,14 @@ def test_every_command_of_the_readme_runs(run, wheel, tmp_path):
     variables = {"PYTHONPATH": None, "PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
     variables |= dict.fromkeys(["OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include"])
 
-    # One has made the wheel, the next has a test of its own, and the last is this test's caller.
-    elsewhere = {"scripts/wheel", "scripts/demo", "scripts/test"}
+    # One has made the wheel, and the other is this test's caller.
+    elsewhere = {"scripts/wheel", "scripts/test"}
     assert elsewhere < set(README_COMMANDS)
     assert "scripts/test" in (CHECKOUT / ".ci/run").read_text()
-    outputs = []
-    for command in (command for command in README_COMMANDS if command not in elsewhere):
-        # What doctor finds depends on the machine.
-        script = f"{command} || [ $? = 1 ]" if command.endswith("doctor") else command
-        outputs.append(run(["bash", "-c", script], cwd=CHECKOUT, variables=variables).out)
-    one, three = (out for out in outputs if out.startswith("weights "))
-    assert one == three
+    *_, training, check = (
+        run(["bash", "-c", command], cwd=CHECKOUT, variables=variables).out
+        for command in README_COMMANDS
+        if command not in elsewhere
+    )
+    assert training.startswith("weights ")
+    assert check.splitlines()[-1].startswith("identical: ")

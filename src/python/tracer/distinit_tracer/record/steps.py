@@ -1,4 +1,4 @@
-"""Writes the trace of one rank, as docs/trace-format.md describes it."""
+"""Writes the trace of one rank, as docs/formats.md describes it."""
 
 import atexit
 import gc
