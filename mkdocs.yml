@@ -1,23 +1,13 @@
-# The manual's site. scripts/site collects its pages and builds it.
+# The manual's site. scripts/site collects its pages, and builds it with Zensical.
 site_name: distinit
-docs_dir: !ENV SITE_SOURCES
-exclude_docs: __pycache__
+docs_dir: pages
 use_directory_urls: false
+extra_css: [docs/site.css]
 
 theme:
-  name: material
   # The site loads nothing from other hosts, since clusters are often offline.
   font: false
   features: [content.code.copy, navigation.footer, navigation.sections]
-markdown_extensions:
-  - pymdownx.superfences
-  - toc: {permalink: true}
-
-validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
 
 nav:
   - Overview: README.md

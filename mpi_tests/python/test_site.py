@@ -11,8 +11,8 @@ CHECKOUT = Path(__file__).parents[2]
 
 def test_the_search_finds_the_pages_and_the_api(run, tmp_path):
     run([CHECKOUT / "scripts/site", tmp_path])
-    index = json.loads((tmp_path / "search/search_index.json").read_text())
-    places = {entry["location"] for entry in index["docs"]}
+    index = json.loads((tmp_path / "search.json").read_text())
+    places = {entry["location"] for entry in index["items"]}
     assert "docs/failures.html#spot-checks" in places
     assert "docs/api-cpp.html#dist_init" in places
     assert "docs/api-python.html#distinittorchcheckpoints" in places
@@ -28,4 +28,4 @@ def test_a_broken_link_is_an_error(run, tmp_path):
     (tmp_path / "build/tools").symlink_to(CHECKOUT / "build/tools")
     with (tmp_path / "README.md").open("a") as readme:
         readme.write("\n[A link](docs/stuck.md#no-such-heading)\n")
-    assert "#no-such-heading" in run([tmp_path / "scripts/site"], status=1).err
+    assert "anchor does not exist" in run([tmp_path / "scripts/site"], status=1).err

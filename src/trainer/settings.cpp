@@ -82,8 +82,7 @@ void add_flags(CLI::App& app, Settings& settings) {
   add_path(app, "--checkpoint", settings.checkpoint, "Save here, on rank 0's host");
   CLI::Option* const resume =
       add_path(app, "--resume", settings.resume,
-               "Resume from this checkpoint; auto takes that of --checkpoint, if it exists; auto "
-               "is that of --checkpoint, if it exists");
+               "Resume from this checkpoint; auto takes that of --checkpoint, if it exists");
   add_path(app, "--init-from", settings.init_from,
            "Start from the matching weights of a safetensors file")
       ->excludes(resume);

@@ -3,6 +3,12 @@
 It tells the director its steps and its processes through files in FOLDER.
 """
 
+# ruff: noqa: E402
+import gc
+
+# Garbage collection would take a third of the imports' time, which each restart pays.
+gc.set_threshold(200_000)
+
 import os
 import socket
 import sys
