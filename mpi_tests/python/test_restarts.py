@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 from conftest import ENVIRONMENT, LOOPBACK
 
 ON_HOSTS = Path(__file__).parents[2] / "scripts/on-hosts"
@@ -30,7 +31,7 @@ if dist.rank == dist.size - 1:
         distinit._core.report_faulty_rank(dist.rank, "".join(gpu.uuid for gpu in dist.gpus))
     if action != "succeed":
         sys.stderr.write("a line without an end, \\036and a stray mark")
-        raise ValueError(action)
+        raise ValueError(f"{action}\\nat {time.time()}")
 distinit.barrier(dist)
 """
 
@@ -65,13 +66,14 @@ def test_the_number_of_restarts_is_limited(run, build, tmp_path):
     assert "cannot be -1" in run(command_for(build, -1, "-n", "1", "true"), status=2).err
 
 
-def test_a_job_that_the_user_has_interrupted_is_not_started_again(build, tmp_path):
+@pytest.mark.parametrize("request_to_end", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_job_that_the_user_has_ended_is_not_started_again(build, tmp_path, request_to_end):
     command = command_for(build, 3, "-n", "1", *program_in(tmp_path, "sleep", "succeed"))
     with subprocess.Popen(command, cwd=tmp_path, env=ENVIRONMENT, stdin=subprocess.DEVNULL) as job:
         deadline = time.monotonic() + 60
         while not (tmp_path / "asleep").exists() and time.monotonic() < deadline:
             time.sleep(0.05)
-        job.send_signal(signal.SIGTERM)
+        job.send_signal(request_to_end)
         assert job.wait(60) != 0
     assert len(starts_in(tmp_path)) == 1
 

@@ -53,8 +53,9 @@ void JobReport::record(std::string_view line) {
   } else if (kind == detail::event::step) {
     last_step = detail::parse_number<std::int64_t>(text);
     if (!first_step) first_step = last_step;
-  } else if (kind == detail::event::failed && error.empty()) {
-    error = text;
+  } else if (kind == detail::event::failed) {
+    // The other ranks quote the error of the rank that has failed, and may report before it does.
+    if (error.empty() || (!text.empty() && error.ends_with(text))) error = text;
   } else if (kind == detail::event::broken) {
     is_broken = true;
   } else if (kind == detail::event::faulty) {

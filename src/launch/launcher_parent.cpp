@@ -123,7 +123,7 @@ class StderrRelay {
 
  private:
   void copy_from(int source) const {
-    constexpr int poll_milliseconds = 100;
+    constexpr int patience_milliseconds = 100;
     BannerFilter banners;
     const auto show = [](const std::string& text) {
       std::fwrite(text.data(), 1, text.size(), stderr);
@@ -133,7 +133,7 @@ class StderrRelay {
       // A process that the launcher has left behind may keep the pipe open.
       const bool is_last_look = has_launcher_exited_;
       pollfd input{.fd = source, .events = POLLIN, .revents = 0};
-      if (poll(&input, 1, is_last_look ? 0 : poll_milliseconds) <= 0) {
+      if (poll(&input, 1, is_last_look ? 0 : patience_milliseconds) <= 0) {
         if (is_last_look) break;
         continue;
       }

@@ -172,7 +172,10 @@ int run_with_restarts(const StartLauncher& start, const JobShape& shape,
                                    [&] {
                                      if (reached) report_lost_steps(*reached, *report.first_step);
                                    });
-    const bool has_stopped = status == detail::unfinished_status && watcher.was_asked_to_stop();
+    // Ranks that do not catch the request to stop yet are killed by it.
+    const bool is_answer_to_stop =
+        status == detail::unfinished_status || status == 128 + SIGUSR1 || status == 128 + SIGUSR2;
+    const bool has_stopped = is_answer_to_stop && watcher.was_asked_to_stop();
     if (status == 0 || has_stopped || watcher.was_interrupted()) return status;
     if (report.last_step) reached = report.last_step;
     // After a kill, it is a matter of timing which error the other ranks have had the time to tell.

@@ -26,7 +26,7 @@ inline constexpr std::string_view broken = "broken";
 inline constexpr std::string_view faulty = "faulty";
 }  // namespace event
 
-/// Of a text with several lines it keeps the first, or the last if that is a Python traceback.
+/// Of a text with several lines it keeps the first, or the exception of a Python traceback.
 void report_event(std::string_view kind, std::string_view text = "");
 
 }  // namespace distinit::detail

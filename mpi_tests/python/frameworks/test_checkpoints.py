@@ -48,6 +48,7 @@ def own_loop(folder, is_sharded, last_step, signal_at=None):
                     checkpoints.save(done)
                     if done == last_step:
                         break
+                model.offset += 1
         return first, distinit.fingerprint(model.state_dict())
 
     return [train(f"{folder}/{kind}", kind, last_step) for kind in is_sharded]
@@ -57,6 +58,8 @@ def test_a_run_goes_on_after_a_signal_and_past_a_damaged_checkpoint(job, tmp_pat
     kinds = [False, True]
     [expected] = job(1, own_loop, str(tmp_path), kinds, 7).results
     folders = [tmp_path / str(kind) for kind in kinds]
+    # Step 6 ends an epoch, and the code after that epoch's loop is still to run.
+    assert job(1, own_loop, str(tmp_path), [False], 7).results == [[[6, expected[0][1]]]]
     for folder, file in zip(folders, ("state.pt", "shards/__0_0.distcp"), strict=True):
         assert sorted(path.name for path in folder.iterdir()) == ["step-4", "step-6"]
         damaged = bytearray((folder / "step-6" / file).read_bytes())
@@ -83,6 +86,7 @@ def test_the_demonstration_ends_with_the_same_weights_after_a_kill(run, build, t
 
 def try_misuse():
     import fractions
+    import pathlib
 
     import torch
 
@@ -104,7 +108,19 @@ def try_misuse():
     def resume(state):
         return distinit.torch.Checkpoints(dist, "saved", state).resume()
 
+    def resume_changed(folder, change):
+        save(folder, {"model": model})
+        change(pathlib.Path(folder, "step-1/distinit_state.json"))
+        return distinit.torch.Checkpoints(dist, folder, {"model": model}).resume()
+
+    def flip_step(record):
+        record.write_text(record.read_text().replace('"step": 1', '"step": 3'))
+
     return {
+        "flipped": lambda: resume_changed("flipped", flip_step),
+        "not written by": lambda: resume_changed(
+            "mine", lambda r: (r.parents[1] / "step-2").mkdir()
+        ),
         "right": lambda: (save("saved", {"model": model}), resume({"model": model})),
         "call resume() first": lambda: save("saved", {"model": model}),
         "pass the same state": lambda: resume({"net": model}),
@@ -117,6 +133,7 @@ def try_misuse():
 def test_misuse_is_refused(job):
     [result] = job(None, try_misuse, tries_cases=True).results
     assert result.pop("right") == [None, 1]
+    assert result.pop("flipped") == 0
     for expected, message in result.items():
         assert expected in message
 
@@ -168,7 +185,7 @@ def resume_automatically(folder, last_step, is_sharded):
     )
     trainer.train(resume_from_checkpoint="auto")
     saver = lightning.pytorch.callbacks.ModelCheckpoint(
-        f"{folder}/lightning", every_n_train_steps=2, save_top_k=-1
+        f"{folder}/lightning", "{step}/model", every_n_train_steps=2, save_top_k=-1
     )
     strategy = distinit.lightning.Strategy(2, sharded=is_sharded)
     options = {"logger": False, "enable_progress_bar": False, "accelerator": "cpu"}
@@ -184,10 +201,14 @@ def test_the_adapters_start_afresh_and_later_pass_over_a_damaged_checkpoint(
 ):
     [[passes, expected]] = job(1, resume_automatically, str(tmp_path), 6, is_sharded).results
     assert passes == 2 * 2 * 6
-    newest = [tmp_path / "trainer/checkpoint-6", tmp_path / "lightning/epoch=0-step=6.ckpt"]
-    names = ["optimizer_0/__0_0.distcp", "__0_0.distcp"] if is_sharded else ["optimizer.pt", ""]
+    newest = [tmp_path / "trainer/checkpoint-6", tmp_path / "lightning/step=6/model.ckpt"]
+    names = (
+        ["optimizer_0/__0_0.distcp", "__0_0.distcp"] if is_sharded else ["trainer_state.json", ""]
+    )
     for checkpoint, name in zip(newest, names, strict=True):
-        (checkpoint / name).write_bytes((checkpoint / name).read_bytes()[:-100])
+        content = (checkpoint / name).read_bytes()
+        is_text = name.endswith(".json")
+        (checkpoint / name).write_bytes(content.replace(b"6", b"7") if is_text else content[:-100])
     # The spot checks add one pass to each of the two steps that are left.
     variables = {"DISTINIT_SPOT_CHECK": 1}
     outcome = job(1, resume_automatically, str(tmp_path), 6, is_sharded, variables=variables)

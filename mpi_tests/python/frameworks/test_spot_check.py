@@ -1,10 +1,15 @@
 """The option spot_check."""
 
+import collections
+import io
 import itertools
 import random
 
 import pytest
+import torch
 
+from distinit.torch import _dealing
+from distinit.torch._restoring import model_restored
 from distinit.torch._spot_check import choose_ranks, find_suspects
 
 
@@ -33,6 +38,7 @@ def train(interval, steps, cases):
         gradients = distinit.torch.GradientSum(dist, model, 4, overlap=True)
         every = 1 if fault else steps
         saver = distinit.torch.Checkpoints(dist, name, {"model": model}, keep=9, every=every)
+        distinit.torch.Checkpoints(dist, f"{name}-archive", {"model": model}).close()
         losses, flips = [], []
 
         def flip_one_bit(gradient):
@@ -103,11 +109,42 @@ def test_the_checks_reach_every_rank_and_use_other_hosts(seed):
     draws = random.Random(seed)
     nodes = sorted(draws.randrange(4) for _ in range(draws.randint(3, 9)))
     working, start = range(draws.randint(1, len(nodes))), draws.randrange(100)
-    choices = [choose_ranks(start + index, working, nodes) for index in range(len(working))]
+    choices = [choose_ranks(start + index, working, nodes) for index in range(len(nodes))]
     assert {owner for owner, _, _ in choices} == set(working)
+    assert {rank for ranks in choices for rank in ranks[:2]} == set(range(len(nodes)))
     for ranks in choices:
         assert len(set(ranks)) == 3
-        assert len({nodes[rank] for rank in ranks}) == min(3, len(set(nodes)))
+        if len(working) == len(nodes):
+            assert len({nodes[rank] for rank in ranks}) == min(3, len(set(nodes)))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_sent_batch_keeps_its_strides_and_shared_memory_but_not_its_whole_base(seed):
+    draws = random.Random(seed)
+    base = torch.arange(1e5).view(1000, 10, 10)
+    start, step = draws.randrange(990), draws.randint(1, 3)
+    view = base[start : start + 4, draws.randrange(5) :, ::step].permute(draws.sample(range(3), 3))
+    message = _dealing.serialized({0: [view, view[:1].expand(3, -1, -1), view.sum()]})
+    first, second, total = torch.load(io.BytesIO(message))[0]
+    assert len(message) < base.nbytes / 20
+    assert first.equal(view) and first.stride() == view.stride() and total == view.sum()
+    assert first.storage_offset() % 64 == view.storage_offset() % 64
+    first.zero_()
+    assert not second.any() and view.any()
+
+
+def test_a_repeat_leaves_no_trace_in_containers_or_in_an_expanded_buffer():
+    model = torch.nn.Linear(1, 1)
+    row = torch.arange(4.0)
+    model.register_buffer("positions", row.expand(4, 4))
+    model.outputs, model.seen = collections.defaultdict(list, old=[1]), {1}
+    with model_restored(model):
+        row += 1
+        model.outputs["old"].append(2)
+        model.outputs["new"].append(3)
+        model.seen.add(2)
+    assert (model.outputs, model.seen) == ({"old": [1]}, {1})
+    assert model.positions.tolist() == [[0, 1, 2, 3]] * 4
 
 
 @pytest.mark.parametrize(

@@ -112,6 +112,11 @@ def set_aside(path: Path, reason: str) -> Path:
     return renamed
 
 
+def is_scratch(path: Path) -> bool:
+    """Whether the path leads into an unfinished write or replacement."""
+    return any(part.startswith((_PARTIAL, _REPLACED)) for part in path.parts)
+
+
 def numbered_folders(parent: Path, prefix: str) -> dict[Path, int]:
     """The folders whose names are `prefix` and a number, in the order of their numbers."""
     numbers = {

@@ -1,5 +1,6 @@
 """Finds a trainer's checkpoints, for `ckpt_path="auto"` and for spot checks."""
 
+import functools
 import itertools
 import pickletools
 import zipfile
@@ -13,24 +14,30 @@ from distinit import _atomic_files
 from distinit._errors import bad_input
 from distinit.torch._file_fingerprints import newest_undamaged
 from distinit.torch._sharding import storage
+from distinit.torch._spot_check_record import CheckpointFolder
 
 _READ_ERRORS = (zipfile.BadZipFile, zlib.error, FileNotFoundError, EOFError, ValueError)
 
 
 def folders_of(trainer: Any) -> list[Path]:
     """The local folders in which its callbacks save checkpoints that a run can resume from."""
-    names = (
-        str(callback.dirpath)
+    return list(dict.fromkeys(folder.path for folder in searches_of(trainer)))
+
+
+def searches_of(trainer: Any) -> list[CheckpointFolder]:
+    """Each of those callbacks' folders, with the way to find its checkpoints."""
+    return [
+        CheckpointFolder(Path(callback.dirpath), functools.partial(_checkpoints_in, callback))
         for callback in trainer.checkpoint_callbacks
         if isinstance(callback, ModelCheckpoint)
         and callback.dirpath
+        and "://" not in str(callback.dirpath)
         and not callback.save_weights_only
-    )
-    return [Path(name) for name in dict.fromkeys(names) if "://" not in name]
+    ]
 
 
 def newest_checkpoint(trainer: Any) -> str | None:
-    folders = folders_of(trainer)
+    folders = searches_of(trainer)
     if not folders:
         raise bad_input(
             'ckpt_path="auto" needs a folder that stays the same from run to run; give the trainer'
@@ -38,16 +45,23 @@ def newest_checkpoint(trainer: Any) -> str | None:
         )
     steps: dict[Path, int] = {}
     for folder in folders:
-        _atomic_files.finish_replacements(folder)
-        steps |= checkpoints_in(folder)
+        _atomic_files.finish_replacements(folder.path)
+        steps |= folder.find(folder.path)
     in_order = sorted(steps, key=lambda path: (steps[path], path.stat().st_mtime_ns))
     newest = newest_undamaged(in_order, _find_damage)
     return None if newest is None else str(newest)
 
 
-def checkpoints_in(folder: Path) -> dict[Path, int]:
+def _checkpoints_in(callback: ModelCheckpoint, folder: Path) -> dict[Path, int]:
     """Each with its step. Links and files without an optimizer's state are left out."""
-    paths = (path for path in folder.glob("[!_]*.ckpt") if not path.is_symlink())
+    # A slash in the file name, as in "{train/loss}", makes a subfolder.
+    depths = range((callback.filename or "").count("/") + 1)
+    paths = (
+        path
+        for depth, extension in itertools.product(depths, {".ckpt", callback.FILE_EXTENSION})
+        for path in folder.glob("*/" * depth + f"*{extension}")
+        if not (path.is_symlink() or _atomic_files.is_scratch(path.relative_to(folder)))
+    )
     return {path: step for path in paths if (step := _step_of(path)) is not None}
 
 

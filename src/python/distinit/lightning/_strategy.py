@@ -184,10 +184,7 @@ class Strategy(DDPStrategy):
                 _sharding.require_shared_folders(self._dist, trainer)
             self._resumption.baseline.note_model(self.lightning_module)
             self._resumption.restore_tensors(trainer)
-            _spot_check_record.folders_of[self.lightning_module] = [
-                _spot_check_record.CheckpointFolder(folder, _search.checkpoints_in)
-                for folder in _search.folders_of(trainer)
-            ]
+            _spot_check_record.folders_of[self.lightning_module] = _search.searches_of(trainer)
             self._training = Training(
                 self._dist, self.lightning_module, self.micro_batches, self.max_ranks
             )

@@ -23,6 +23,7 @@ from distinit.torch._file_fingerprints import (
     damage_by_record,
     fingerprints_of_files,
     newest_undamaged,
+    write_record,
 )
 from distinit.torch._loader import StepLoader
 from distinit.torch._rank import generator_states, set_generator_states
@@ -70,9 +71,9 @@ class Checkpoints:
         for name, module in modules.items():
             self._baselines[name].note_model(module)
             self._baselines[name].note_attributes()
-            _spot_check_record.folders_of[module] = [
+            _spot_check_record.folders_of.setdefault(module, []).append(
                 _spot_check_record.CheckpointFolder(self._folder, _finished_checkpoints_in)
-            ]
+            )
         storage.require_shared(dist, self._folder)
         # The step of the newest checkpoint that belongs to this run.
         self._last_step: int | None = None
@@ -86,7 +87,8 @@ class Checkpoints:
         """Loads the newest checkpoint, and returns the steps that it has taken; 0 if there is none.
 
         A damaged one is renamed, and an older one is used. Settings that affect the bits must be
-        those of the saved run.
+        those of the saved run. A `StepLoader` goes on in the pass in which `save` was called, even
+        if no step is left of it. So count the epochs from its `epoch`.
         """
         self.wait()
         dist = self._dist
@@ -156,7 +158,7 @@ class Checkpoints:
         _atomic_files.finish_replacements(self._folder)
         _atomic_files.remove_partial_writes(self._folder)
         checkpoints = _finished_checkpoints_in(self._folder)
-        folder = newest_undamaged(checkpoints, lambda path: damage_by_record(path / _RECORD_FILE))
+        folder = newest_undamaged(checkpoints, _find_damage)
         record = {} if folder is None else json.loads((folder / _RECORD_FILE).read_bytes())
         if folder is not None and record.get("version") != _VERSION:
             raise bad_input(
@@ -229,9 +231,9 @@ class Checkpoints:
         files = list(filter(Path.is_file, staged.path.rglob("*")))
         for file in files:
             if file.suffix == ".pt":
-                _read(file)
+                _read(file, mmap=True)
         record = {**record, "files": fingerprints_of_files(staged.path, files)}
-        (staged.path / _RECORD_FILE).write_text(json.dumps(record, indent=2) + "\n")
+        write_record(staged.path / _RECORD_FILE, record)
         staged.commit(superseded=("*",))
         for old in list(_atomic_files.numbered_folders(self._folder, _PREFIX))[: -self._keep]:
             _atomic_files.remove_atomically(old, ignore_errors=True)
@@ -253,8 +255,13 @@ class Checkpoints:
             buffers = tensors.keys() & dict(baseline.module.named_buffers())
             fingerprints = {key: _weights.fingerprint_of(tensors[key]) for key in buffers}
             unsaved[name] = baseline.unsaved_state(fingerprints, lambda _name: True)
+        # The code that follows an epoch's loop, such as a scheduler's step, must not be skipped.
+        objects = {
+            name: item._state_within_pass() if isinstance(item, StepLoader) else item.state_dict()
+            for name, item in self._objects.items()
+        }
         return {
-            "objects": {name: item.state_dict() for name, item in self._objects.items()},
+            "objects": objects,
             "unsaved": unsaved,
             "generators": generator_states(self._dist),
         }
@@ -289,10 +296,18 @@ def _finished_checkpoints_in(folder: Path) -> dict[Path, int]:
     return _atomic_files.numbered_folders(folder, _PREFIX)
 
 
-def _read(file: Path) -> dict[str, Any]:
+def _find_damage(folder: Path) -> str | None:
+    if not any((folder / name).exists() for name in (_RECORD_FILE, _STATE_FILE, _SHARDS_FOLDER)):
+        raise bad_input(
+            f"{str(folder)!r} was not written by Checkpoints; move it, or choose another folder"
+        )
+    return damage_by_record(folder / _RECORD_FILE)
+
+
+def _read(file: Path, *, mmap: bool = False) -> dict[str, Any]:
     """A save reads its file too, so that a state that cannot be loaded is noticed in time."""
     try:
-        return dict(torch.load(file, map_location="cpu", weights_only=True, mmap=True))
+        return dict(torch.load(file, map_location="cpu", weights_only=True, mmap=mmap))
     except pickle.UnpicklingError as error:
         raise bad_input(
             "a state_dict holds an object that cannot be loaded safely; use tensors, numbers,"

@@ -10,7 +10,7 @@ import operator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from distinit import _core
 from distinit._collectives import alltoall
@@ -21,6 +21,8 @@ from distinit.torch._rank import device
 
 # Each group and number of leaves whose most recent sum deals them in rounds.
 _in_rounds: set[tuple[Group, int]] = set()
+
+_ALIGNMENT_IN_ELEMENTS = 64
 
 
 def note_sum(group: Group, leaves: int, *, in_rounds: bool) -> None:
@@ -78,9 +80,43 @@ def pass_on(
 def serialized(batches: dict[int, Any]) -> bytes:
     if not batches:
         return b""
-    # A view would be saved with all the memory that it is part of.
-    torch.save(tree_map_only(torch.Tensor, torch.clone, batches), file := io.BytesIO())
+    torch.save(_without_unused_memory(batches), file := io.BytesIO())
     return file.getvalue()
+
+
+def _without_unused_memory(batches: dict[int, Any]) -> Any:
+    """Copies the memory that the tensors span, since a view would be saved with all of its base.
+
+    The copies keep their strides, alignment and shared memory. Kernels round according to those.
+    """
+    spans: dict[tuple[int, torch.dtype], tuple[int, int]] = {}
+    copies: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+
+    def is_plain(tensor: Any) -> bool:
+        is_dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+        return is_dense and not (tensor.is_nested or tensor.is_quantized) and tensor.numel() > 0
+
+    for tensor in filter(is_plain, tree_leaves(batches)):
+        offset = int(tensor.storage_offset())
+        start = offset - offset % _ALIGNMENT_IN_ELEMENTS
+        end = offset + 1 + sum((size - 1) * tensor.stride(i) for i, size in enumerate(tensor.shape))
+        key = tensor.untyped_storage().data_ptr(), tensor.dtype
+        earlier_start, earlier_end = spans.get(key, (start, end))
+        spans[key] = min(start, earlier_start), max(end, earlier_end)
+
+    def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+        if not is_plain(tensor):
+            return tensor
+        key = tensor.untyped_storage().data_ptr(), tensor.dtype
+        start, end = spans[key]
+        if key not in copies:
+            copies[key] = tensor.detach().as_strided([end - start], [1], start).clone()
+        view = copies[key].as_strided(
+            tensor.shape, tensor.stride(), tensor.storage_offset() - start
+        )
+        return view.requires_grad_(tensor.requires_grad)
+
+    return tree_map_only(torch.Tensor, copy_of, batches)
 
 
 def deserialized(group: Group, file: io.BytesIO) -> dict[int, Any]:

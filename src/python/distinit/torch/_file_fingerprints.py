@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy
 
@@ -23,12 +24,24 @@ def require_unchanged(group: Group, folder: Path, saved: Mapping[str, str]) -> N
         _strict.refuse(group, f"{problem}; use another checkpoint")
 
 
-def damage_by_record(record: Path) -> str | None:
-    """Says what is wrong with a folder whose JSON file `record` lists its "files", if anything."""
+def write_record(record: Path, content: Mapping[str, Any], texts: Iterable[Path] = ()) -> None:
+    """Writes a JSON file that lists its folder's "files". Its checksum covers it and `texts`.
+
+    Only `damage_by_record` tests that checksum, since a user may edit such files on purpose.
+    """
+    checksum = _checksum_of(json.loads(json.dumps(content)), texts)
+    record.write_text(json.dumps({**content, "checksum": checksum}, indent=2) + "\n")
+
+
+def damage_by_record(record: Path, texts: Iterable[Path] = ()) -> str | None:
+    """Says what is wrong with the folder that `write_record` has described, if anything."""
     try:
-        saved = dict(json.loads(record.read_bytes()).get("files", {}))
+        content = json.loads(record.read_bytes())
+        saved, checksum = dict(content.get("files", {})), content.pop("checksum", None)
     except (FileNotFoundError, ValueError, TypeError, AttributeError, RecursionError):
         return f"{str(record)!r} is missing or unreadable"
+    if checksum not in (None, _checksum_of(content, texts)):
+        return f"a JSON file in {str(record.parent)!r} has changed since it was saved"
     return next(_problems(record.parent, saved), None)
 
 
@@ -53,6 +66,10 @@ def _problems(folder: Path, saved: Mapping[str, str]) -> Iterator[str]:
             yield f"{str(file)!r} is missing"
         elif _fingerprint_of(file) != expected:
             yield f"{str(file)!r} has changed since it was saved"
+
+
+def _checksum_of(content: Mapping[str, Any], texts: Iterable[Path]) -> str:
+    return fingerprint(json.dumps([content, *map(_fingerprint_of, texts)]).encode())
 
 
 def _fingerprint_of(file: Path) -> str:

@@ -176,6 +176,8 @@ class StepLoader:
         # Each is an epoch and a step in it: where the next pass starts, and where a resumed run
         # would start.
         self._start = self._reached = (0, 0)
+        # While a loop's body runs: its epoch, and the number of steps that its pass has yielded.
+        self._open_pass: tuple[int, int] | None = None
         self._last_digest = ""
 
     def __len__(self) -> int:
@@ -269,7 +271,17 @@ class StepLoader:
             self._reached = (plan.epoch + 1, 0) if share.is_last else (plan.epoch, share.index + 1)
             self._last_digest = share.digest
             self._next_step_number += 1
-            yield step
+            self._open_pass = plan.epoch, share.index + 1
+            try:
+                yield step
+            finally:
+                self._open_pass = None
+        self._reached = plan.epoch + 1, 0
+
+    def _state_within_pass(self) -> dict[str, Any]:
+        """In an epoch's last step, this state resumes with an empty pass and not the next epoch."""
+        epoch, step = self._open_pass or self._reached
+        return self.state_dict() | {"epoch": epoch, "step": step}
 
     def _seek(self, epoch: int, step: int) -> None:
         if (epoch, step) != self._reached:

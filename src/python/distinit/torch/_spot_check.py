@@ -6,6 +6,7 @@ result on which two ranks agree shows that the program repeats, and so shows who
 """
 
 import io
+import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ import torch
 from distinit import _core
 from distinit._collectives import allgather_object, broadcast_object, on_rank_zero
 from distinit._core import ErrorKind, Group
-from distinit._errors import Error
+from distinit._errors import Error, bad_input
 from distinit._sharing import errors_shared
 from distinit.torch import _dealing
 from distinit.torch._rank import device
@@ -85,7 +86,7 @@ class SpotChecker:
         leaf = first_leaves[owner]
         assert leaf is not None
         with errors_shared(group):
-            own = _dealing.serialized({leaf: work[leaf]}) if group.rank == owner else b""
+            own = _serialized_input(leaf, work[leaf]) if group.rank == owner else b""
         saved_input = broadcast_object(group, own, owner, name=_NAME)
         return Check(step, leaf, owner, checker, third, saved_input)
 
@@ -138,19 +139,30 @@ class SpotChecker:
         places = [self._places[rank] for rank in suspects]
         since = min(self._record.unchecked_since(place.device) for place in places)
         renamed = self._record.set_aside_checkpoints_after(since)
+        # The advice gets its own line, since a restart compares the first lines of two failures.
         advice = f"Resume from a checkpoint that has taken at most {since} steps"
         if renamed:
             advice += f"; the later ones were renamed, as to {str(renamed[-1])!r}"
         if len(places) > 1:
             return (
                 f"{finding}. Either {places[0]} or {places[1]} computes wrongly, and no third rank"
-                f" can decide. Their results are unchecked since step {since}. {advice}"
+                f" can decide. Their results are unchecked since step {since}.\n  {advice}"
             )
         _core.report_faulty_rank(places[0].job_rank, places[0].gpu)
         return (
             f"{places[0]} computes wrongly: {finding}, and the other ranks agree. Its results are"
-            f" unchecked since step {since}. {advice}"
+            f" unchecked since step {since}.\n  {advice}"
         )
+
+
+def _serialized_input(leaf: int, work: Any) -> bytes:
+    try:
+        return _dealing.serialized({leaf: work})
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise bad_input(
+            f"spot_check must send a batch to another rank, and cannot pickle it ({error}); define"
+            " its class at the top level of a module, or turn spot_check off"
+        ) from error
 
 
 def choose_ranks(
@@ -158,21 +170,24 @@ def choose_ranks(
 ) -> tuple[int, int, int | None]:
     """Returns the owner, the checker and the third rank. `nodes` has the host of each rank.
 
-    The `working` ranks own the checks in turn. The others are on other hosts if possible.
+    All ranks take turns: one that is `working` as the owner, and an idle one as the checker. The
+    three ranks are on different hosts if possible.
     """
-    owner = working[check_number % len(working)]
-    # The offset changes after each round of owners, so that the pairs change too.
-    offset = owner + check_number // len(working)
+    round_number, turn = divmod(check_number, len(nodes))
+    # The offset changes after each round, so that the pairs change too.
+    offset = turn + round_number
 
-    def next_rank(*taken: int) -> int | None:
-        free = [rank for rank in range(len(nodes)) if rank not in taken]
+    def next_rank(*taken: int, among: Sequence[int] = range(len(nodes))) -> int | None:
+        free = [rank for rank in among if rank not in taken]
         for avoided in (taken, taken[:1], ()):
             hosts = {nodes[rank] for rank in avoided}
             if choices := [rank for rank in free if nodes[rank] not in hosts]:
                 return choices[offset % len(choices)]
         return None
 
-    checker = next_rank(owner)
+    owner = turn if turn in working else next_rank(turn, among=working)
+    assert owner is not None
+    checker = next_rank(owner) if owner == turn else turn
     return (owner, owner, None) if checker is None else (owner, checker, next_rank(owner, checker))
 
 

@@ -21,7 +21,7 @@ from distinit.transformers._additions import Additions
 from distinit.transformers._callbacks import Callbacks
 from distinit.transformers._loading import Resumed
 from distinit.transformers._progress import Progress
-from distinit.transformers._saving import save_atomically
+from distinit.transformers._saving import CheckpointAdditions, save_atomically
 
 # The arguments that affect the bits. The learning rate and its like are in the optimizer's state.
 # A run may be extended, so max_steps and num_train_epochs are not among them.
@@ -110,20 +110,23 @@ class Checkpoints:
             if sharded:
                 _sharded_files.save(self._dist, trainer, self._baseline, sharded, staged)
 
-        def add_files(staged: Path) -> None:
+        def correct_state() -> None:
             # Trainer records the best step's folder only if that exists, and the new folder is
             # still staged. A checkpoint that a signal has caused must never become the best.
             if state.best_global_step in self.progress.unscheduled_steps:
                 state.best_model_checkpoint = best
             elif state.best_global_step == state.global_step:
                 state.best_model_checkpoint = str(folder)
+
+        def add_files(staged: Path) -> None:
             _folders.write_trainer_state(staged, self._additions.state_dict())
             _folders.write_additions(staged, self._state_dict(sharded), self._baseline)
 
         # Every rank has the same generators, and the stock method writes on all ranks.
         save_generators = trainer._save_rng_state if trainer.args.should_save else lambda _: None
+        additions = CheckpointAdditions(add_shards, correct_state, add_files)
         with replaced(trainer, _save_rng_state=save_generators):
-            save_atomically(self._dist, trainer, folder, save_stock_files, add_shards, add_files)
+            save_atomically(self._dist, trainer, folder, save_stock_files, additions)
         self._share_best_checkpoint()
 
     def load_position(self) -> None:

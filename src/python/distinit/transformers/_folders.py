@@ -18,6 +18,7 @@ from distinit.torch._file_fingerprints import (
     damage_by_record,
     fingerprints_of_files,
     require_unchanged,
+    write_record,
 )
 from distinit.torch._loader import require_state
 from distinit.torch._unsaved_state import Baseline
@@ -38,7 +39,7 @@ def write_additions(folder: Path, state: dict[str, Any], baseline: Baseline) -> 
         torch.save(unsaved, folder / _UNSAVED_STATE_FILE)
     with_tensors = [*folder.glob("*.pt"), *folder.glob("*.safetensors")]
     files = fingerprints_of_files(folder, with_tensors + _sharded_files.files_in(folder))
-    (folder / _STATE_FILE).write_text(json.dumps({**state, "files": files}, indent=2) + "\n")
+    write_record(folder / _STATE_FILE, {**state, "files": files}, folder.glob(TRAINER_STATE_NAME))
 
 
 def read_state(folder: Path) -> dict[str, Any]:
@@ -125,7 +126,8 @@ def find_damage(folder: Path) -> str | None:
     """Says what is wrong with a checkpoint's files, if anything is."""
     if not _is_whole(folder):
         return f"it has no readable {TRAINER_STATE_NAME}"
-    return damage_by_record(folder / _STATE_FILE) if (folder / _STATE_FILE).exists() else None
+    record = folder / _STATE_FILE
+    return damage_by_record(record, [folder / TRAINER_STATE_NAME]) if record.exists() else None
 
 
 def newest_whole_checkpoint(parent: Path) -> str | None:

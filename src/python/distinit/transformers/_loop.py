@@ -188,7 +188,7 @@ class Loop:
                 self._dist, trainer.model, trainer.micro_batches, self._steps.max_ranks
             )
             folder = CheckpointFolder(self._folder_of_step(None).parent, checkpoints_in)
-            folders_of[trainer.model] = [folder] if trainer.args.save_strategy != "no" else []
+            folders_of[trainer.model] = [folder]
             trainer.callback_handler.train_dataloader = self._loader
             announce(self._dist, self._steps, self._additions.batch_size)
         elif event == "on_epoch_begin":

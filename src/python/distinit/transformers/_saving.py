@@ -6,7 +6,7 @@ import shutil
 import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers.trainer
 import transformers.trainer_utils
@@ -17,10 +17,16 @@ from distinit._core import Group
 from distinit._patching import replaced
 from distinit.transformers._sharded_files import files_of_other_format
 
-AddFiles = Callable[[Path], None]
-
 # Trainer's methods that write into a checkpoint. Their first argument is its folder.
 _WRITERS = ("save_model", "_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state")
+
+
+class CheckpointAdditions(NamedTuple):
+    # It is collective, and gets the folder that is being written.
+    add_shards: Callable[[Path], None]
+    # The ranks that save call these before and after Trainer writes its state.
+    correct_state: Callable[[], None]
+    add_files: Callable[[Path], None]
 
 
 @contextlib.contextmanager
@@ -39,35 +45,35 @@ def save_atomically(
     trainer: Any,
     folder: Path,
     save: Callable[[], None],
-    add_shards: AddFiles,
-    add_files: AddFiles,
+    additions: CheckpointAdditions,
 ) -> None:
     """Collective. `save` calls the Trainer's `_save_checkpoint`, which may be a subclass's.
 
     Only the stock method is staged, since a subclass writes to paths that it has computed itself.
-    `add_shards` is collective, and gets the folder that is being written. `add_files` gets the
-    folder with Trainer's files, on the ranks that save.
     """
     stock, was_staged = transformers.Trainer._save_checkpoint, False
 
     def save_staged(*arguments: Any, **options: Any) -> None:
         nonlocal was_staged
         was_staged = True
-        with _staged(group, trainer, folder, add_files) as staged:
-            add_shards(staged)
+        with _staged(group, trainer, folder, additions) as staged:
+            additions.add_shards(staged)
             stock(*arguments, **options)
 
     with replaced(transformers.Trainer, _save_checkpoint=save_staged):
         save()
     if was_staged:
         return
-    add_shards(folder)
+    additions.add_shards(folder)
     if trainer.args.should_save and folder.is_dir():
-        add_files(folder)
+        additions.correct_state()
+        additions.add_files(folder)
 
 
 @contextlib.contextmanager
-def _staged(group: Group, trainer: Any, folder: Path, add_files: AddFiles) -> Iterator[Path]:
+def _staged(
+    group: Group, trainer: Any, folder: Path, additions: CheckpointAdditions
+) -> Iterator[Path]:
     """Redirects Trainer's writes for `folder` to a scratch folder, and commits that.
 
     Trainer writes its state last, and then uploads the folder and deletes older ones. So that write
@@ -90,8 +96,9 @@ def _staged(group: Group, trainer: Any, folder: Path, add_files: AddFiles) -> It
                 return
             redirections.close()
             staged.path.mkdir(exist_ok=True)
-            add_files(staged.path)
+            additions.correct_state()
             trainer.state.save_to_json(str(staged.path / file.name))
+            additions.add_files(staged.path)
             staged.commit(superseded=files_of_other_format(trainer))
 
         writers = {name: redirected(getattr(trainer, name)) for name in _WRITERS}

@@ -16,7 +16,7 @@ LIGHTNING_KEY = "distinit"
 
 # A save that was killed leaves a name that starts with "_distinit-".
 _FILES = ("training_args.bin", "rng_state*.pth", "random_states_*.pkl", ".*", "_distinit-*")
-_OF_STATE_FILE = ("files", "fingerprints", "models", "progress", "iteration")
+_OF_STATE_FILE = ("checksum", "files", "fingerprints", "models", "progress", "iteration")
 _OF_LIGHTNING = ("loops", "hyper_parameters", "datamodule_hyper_parameters")
 _OF_LIGHTNING_ADDITIONS = ("fingerprints", "metrics", "totals")
 # These keys identify the states of Lightning's ModelCheckpoint and Timer, and of their subclasses.
