@@ -137,6 +137,12 @@ def dist():
 
 
 @pytest.fixture(scope="session")
+def own_network():
+    """The variables for a job on simulated hosts, which has a network of its own."""
+    return dict.fromkeys(LOOPBACK)
+
+
+@pytest.fixture(scope="session")
 def on_mpich():
     """The variables that select the package's build for MPICH, which torchrun needs."""
     package = Path(__file__).parents[2] / "build/mpich/python"

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
-from conftest import ENVIRONMENT, LOOPBACK
+from conftest import ENVIRONMENT
 
 ON_HOSTS = Path(__file__).parents[2] / "scripts/on-hosts"
 # Each start does what its argument says. The file "starts" counts them.
@@ -87,7 +87,7 @@ def test_a_faulty_gpu_is_left_out(run, build, four_gpus, tmp_path):
 
 
 def test_a_faulty_host_and_a_silent_one_are_left_out_and_a_spare_one_steps_in(
-    run, build, launch, tmp_path
+    run, build, launch, own_network, tmp_path
 ):
     launch("1+1", "true")
     launcher = tmp_path / "launcher"
@@ -101,7 +101,7 @@ def test_a_faulty_host_and_a_silent_one_are_left_out_and_a_spare_one_steps_in(
     outcome = run(
         [ON_HOSTS, "1,2,1,1", *program_in(tmp_path, "blame", "succeed")],
         cwd=tmp_path,
-        variables=dict.fromkeys(LOOPBACK) | {"MPIRUN": launcher},
+        variables=own_network | {"MPIRUN": launcher},
     )
     assert starts_in(tmp_path) == [["node0", "node1", "node1"], ["node0", "node2"]]
     assert "without node1, which computed wrongly, and node3, which does not answer" in outcome.err

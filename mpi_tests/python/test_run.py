@@ -76,14 +76,27 @@ def test_our_error_is_the_last_output_of_a_failed_job(run):
 
 def test_only_a_banner_about_the_status_after_our_error_is_left_out(run, build, tmp_path):
     border = "-" * 74 + "\n"
-    status = f"{border}A process has exited with non-zero status.\n{border}"
-    kept = f"{status}50%\rdistinit: error: mine\n{border}A host is lost.\n{border}--- A table\n"
+    status = (
+        f"{border}mpirun detected that one or more processes exited with non-zero status.\n{border}"
+    )
+    kept = (
+        f"{status}50%\rdistinit: error: mine\n{border}3 non-zero gradients\n{border}--- A table\n"
+    )
     (tmp_path / "stderr").write_text(f"{kept}{status}{border}unclosed")
     script = '[ "$1" = --version ] && exec echo Open MPI; dd bs=7 status=none <stderr >&2; exit 3'
     variables = {"MPIRUN": executable(tmp_path / "mpirun", script)}
     command = [build / "bin/distinit", "run", "-n", "1", "true"]
     shown = run(command, cwd=tmp_path, variables=variables, status=3).err
     assert shown == f"{kept}{border}unclosed".replace("\r", "\n")
+
+
+def test_the_job_outlives_the_reader_of_its_stderr(tmp_path):
+    script = "echo early >&2; sleep 1.5; echo late >&2; touch finished"
+    command = ["timeout", "60", *RUN, "-n", "1", "sh", "-c", script]
+    with subprocess.Popen(command, env=ENVIRONMENT, cwd=tmp_path, stderr=subprocess.PIPE) as job:
+        job.stderr.close()
+    assert job.returncode == 0
+    assert (tmp_path / "finished").exists()
 
 
 @pytest.mark.parametrize("name", ["USR1", "TERM"])

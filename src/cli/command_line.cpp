@@ -75,7 +75,11 @@ Subcommand add_subcommand(CLI::App& app, const CommandEntry& entry) {
     add_argument(*result.parser, argument);
   }
   std::string footer = entry.takes_program ? "End with: -- PROGRAM [ARGS...]\n\n" : "";
-  if (entry.is_launcher) footer = "End with: SCRIPT.py, -m MODULE or PROGRAM, and its arguments";
+  if (entry.is_launcher) {
+    footer =
+        "End with: SCRIPT.py, -m MODULE or PROGRAM, and its arguments\n\n"
+        "Set distinit's options as variables, as in: DISTINIT_SEED=42 distinit run -n 2 train.py";
+  }
   if (entry.takes_library_flags) footer += Flags::help();
   result.parser->footer(footer);
   return result;

@@ -25,6 +25,11 @@ bool is_whole_banner(std::string_view text) {
   return text.size() >= 2 * banner_border.size() && text.ends_with(banner_border);
 }
 
+bool is_about_exit_status(std::string_view banner) {
+  return banner.find("Primary job  terminated normally, but") != std::string_view::npos ||
+         banner.find("one or more processes exited with non-zero status") != std::string_view::npos;
+}
+
 }  // namespace
 
 std::string BannerFilter::filter(std::string_view piece) {
@@ -35,7 +40,7 @@ std::string BannerFilter::filter(std::string_view piece) {
     if (!may_become_banner(held_)) output += flush();
     if (is_whole_banner(held_)) {
       const std::string banner = flush();
-      if (banner.find("non-zero") == std::string::npos) output += banner;
+      if (!is_about_exit_status(banner)) output += banner;
     }
 
     if (line_start_.size() < longest_banner) line_start_ += character;

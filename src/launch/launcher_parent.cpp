@@ -202,6 +202,8 @@ void fork_launcher_parent() {
     detail::fail(ErrorKind::system, "cannot start the launcher: {}", detail::system_message(errno));
   if (child > 0) {
     close(pipe_ends[1]);
+    // A reader such as `tee` may end at the same signal at which the ranks begin to save.
+    std::signal(SIGPIPE, SIG_IGN);
     watch_until_exit(child, pipe_ends[0], watched);
   }
   dup2(pipe_ends[1], STDERR_FILENO);

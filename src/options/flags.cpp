@@ -52,10 +52,9 @@ Flags::Flags(int& argc, char** argv) {
 std::string Flags::help() {
   std::string text = "distinit's options (each also a variable, such as DISTINIT_GPU_OVERFLOW):\n";
   for (const detail::OptionSpec& spec : detail::option_table()) {
-    const std::string usage = spec.flag() + (spec.field.is_switch ? "[=off]" : " VALUE");
-    text += fmt::format("  {:<32}{}\n", usage, spec.help);
-    if (spec.field.is_switch) continue;
-    text += fmt::format("  {:<34}{}", "", spec.allowed);
+    const std::string usage = spec.flag() + (spec.field.is_switch ? "[=on|off]" : " VALUE");
+    text += fmt::format("  {:<35}{}", usage, spec.help);
+    if (!spec.field.is_switch) text += fmt::format("\n  {:<37}{}", "", spec.allowed);
     text += spec.default_text.empty() ? "\n" : fmt::format(" [{}]\n", spec.default_text);
   }
   return text;

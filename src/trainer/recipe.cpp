@@ -35,7 +35,8 @@ void require_same(const Recipe& recipe, const Recipe& other, const std::string& 
                        ? fmt::format("other --data (fingerprint {}, not {})", theirs(flag), value)
                        : fmt::format("--{} {} (not {})", flag, theirs(flag), value);
   }
-  if (!differences.empty()) refuse("{} has {}; use the same values", other_name, differences);
+  if (!differences.empty())
+    refuse("{} has {}; pass the values that it has", other_name, differences);
 }
 
 void require_agreement(const distinit::Context& dist, const Recipe& recipe) {

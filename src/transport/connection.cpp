@@ -14,7 +14,9 @@ namespace {
 template <class Make>
 Comm made_by(Make make) {
   MPI_Comm handle = MPI_COMM_NULL;
-  if (make(&handle) != MPI_SUCCESS) fail(ErrorKind::system, "MPI cannot make a communicator");
+  if (make(&handle) != MPI_SUCCESS)
+    fail(ErrorKind::system,
+         "MPI cannot make a communicator; run distinit doctor with the same launcher");
   // Start-up cannot go on without its own exchange, whatever the caller chose for the parent.
   MPI_Comm_set_errhandler(handle, MPI_ERRORS_ARE_FATAL);
   return Comm::of(handle);

@@ -31,7 +31,7 @@ bool start_mpi() {
 
   int granted = 0;
   if (MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &granted) != MPI_SUCCESS) {
-    fail(ErrorKind::system, "MPI_Init_thread failed");
+    fail(ErrorKind::system, "MPI_Init_thread failed; run distinit doctor with the same launcher");
   }
   return true;
 }

@@ -203,7 +203,9 @@ def test_the_adapters_start_afresh_and_later_pass_over_a_damaged_checkpoint(
     assert passes == 2 * 2 * 6
     newest = [tmp_path / "trainer/checkpoint-6", tmp_path / "lightning/step=6/model.ckpt"]
     names = (
-        ["optimizer_0/__0_0.distcp", "__0_0.distcp"] if is_sharded else ["trainer_state.json", ""]
+        ["optimizer_0/__0_0.distcp", "shards/__0_0.distcp"]
+        if is_sharded
+        else ["trainer_state.json", ""]
     )
     for checkpoint, name in zip(newest, names, strict=True):
         content = (checkpoint / name).read_bytes()

@@ -7,8 +7,6 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-# Simulated hosts have a network of their own.
-OWN_NETWORK = dict.fromkeys(["OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include"])
 SETTINGS = {"PYTHONHASHSEED": 0, "DISTINIT_SPOT_CHECK": 2, "DISTINIT_COLLECTIVE_TIMEOUT": 10}
 
 
@@ -36,12 +34,12 @@ def undisturbed(run, tmp_path_factory):
     ],
 )
 def test_the_result_is_that_of_one_undisturbed_rank(
-    run, on_mpich, undisturbed, tmp_path, launcher, options, seed
+    run, on_mpich, own_network, undisturbed, tmp_path, launcher, options, seed
 ):
     director = tmp_path / "director"
     director.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{HERE}/chaos_director.py" "$@"\n')
     director.chmod(0o755)
-    variables = OWN_NETWORK | SETTINGS | {"MPIRUN": director}
+    variables = own_network | SETTINGS | {"MPIRUN": director}
     variables |= on_mpich if launcher == "torchrun" else {}
     command = [HERE.parents[2] / "scripts/on-hosts", "2,1,1", launcher, str(seed), tmp_path]
     outcome = run([*command, *options], variables=variables, timeout=900)

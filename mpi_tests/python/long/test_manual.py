@@ -10,7 +10,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import LOOPBACK
 
 DOCS = Path(__file__).parents[3] / "docs"
 PAGES = sorted(page.name for page in DOCS.glob("*.md") if "```sh\n" in page.read_text())
@@ -22,14 +21,13 @@ PAGES_THAT_TRAIN_TWICE = {
 
 
 @pytest.fixture
-def follow(run, build, tmp_path):
+def follow(run, build, own_network, tmp_path):
     """`follow(page)` saves the page's files, and returns the output of each of its commands."""
     shutil.copytree(DOCS / "examples", tmp_path / "docs/examples")
     path = f"{build}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}"
 
     def output_of(command):
-        # Simulated hosts have a network of their own.
-        variables = {"PATH": path} | dict.fromkeys(LOOPBACK if "2+1" in command else [])
+        variables = {"PATH": path} | (own_network if "2+1" in command else {})
         # What doctor finds depends on the machine.
         script = f"{command} || [ $? = 1 ]" if command.endswith("doctor") else command
         return run(["bash", "-c", script], cwd=tmp_path, variables=variables).out

@@ -81,6 +81,10 @@ bool are_checkpoints(const std::string& first, const std::string& second) {
         "`trace` is set and it has an Audit",
         detail::in_quotes(first));
   }
+  if (std::error_code error; !has_trace && !has_checkpoint && !fs::exists(first, error)) {
+    detail::fail_input("cannot read {}: there is no such file or folder. Give two traces or two checkpoints",
+                       detail::in_quotes(first));
+  }
   return has_checkpoint;
 }
 

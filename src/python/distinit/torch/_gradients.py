@@ -123,7 +123,10 @@ class GradientSum:
         _core.leave_micro_batch()
         with errors_shared(self._group):
             if not isinstance(step, Step):
-                raise bad_input(f"the step cannot be a {type(step).__name__}; use a StepLoader's")
+                raise bad_input(
+                    f"the step cannot be a {type(step).__name__}; pass a step from a StepLoader, or"
+                    " call leaves() with the step's number"
+                )
             if step._plan.micro_batches != self._count or not step._is_shared_like(self._group):
                 raise bad_input(
                     f"the StepLoader has {step._plan.micro_batches} micro-batches, and this"
