@@ -149,7 +149,8 @@ void JobWatcher::take_signals(pid_t child) {
     (is_for_ranks ? has_user_signal_ : was_interrupted_) = true;
     // Ctrl-C has reached the child too, but a hang-up goes to the session's leader alone.
     const bool is_from_terminal = info.ssi_code == SI_KERNEL && signal != SIGHUP;
-    if (child != 0 && !(is_from_terminal && getpgid(child) == getpgrp())) kill(child, signal);
+    const bool has_reached_child = is_from_terminal && getpgid(child) == getpgrp();
+    if (child != 0 && !has_reached_child) kill(child, signal);
   }
 }
 

@@ -117,7 +117,8 @@ class HostPool {
     if (next_.hosts.empty())
       return report.host_of_rank.contains(rank) ? report.host_of_rank.at(rank) : "";
     for (const HostSlots& host : filled_hosts(next_)) {
-      if ((rank -= *host.slots) < 0) return host.name;
+      if (rank < *host.slots) return host.name;
+      rank -= *host.slots;
     }
     return "";
   }

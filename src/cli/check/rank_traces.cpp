@@ -47,7 +47,8 @@ std::vector<std::filesystem::path> rank_traces_of(const Attempt& attempt) {
   if (!is_each_rank_once || std::ssize(ranks) < attempt.layout.ranks()) {
     fail_input(
         "the processes that stepped an optimizer were ranks {}, on layout {}\nThe launcher must "
-        "start all ranks, and each rank must step its optimizer in a single process. All must see the current folder or "
+        "start all ranks, and each rank must step its optimizer in a single process. All must see "
+        "the current folder or "
         "that of --keep.",
         fmt::join(std::span(ranks).first(std::min<std::size_t>(ranks.size(), 16)), ", "),
         attempt.layout.text());

@@ -82,8 +82,9 @@ bool are_checkpoints(const std::string& first, const std::string& second) {
         detail::in_quotes(first));
   }
   if (std::error_code error; !has_trace && !has_checkpoint && !fs::exists(first, error)) {
-    detail::fail_input("cannot read {}: there is no such file or folder. Give two traces or two checkpoints",
-                       detail::in_quotes(first));
+    detail::fail_input(
+        "cannot read {}: there is no such file or folder. Give two traces or two checkpoints",
+        detail::in_quotes(first));
   }
   return has_checkpoint;
 }
