@@ -56,6 +56,8 @@ class Director:
         agent += ["--rdzv-id", "chaos", "--rdzv-conf", settings, "--shutdown-timeout", "10"]
         # Like ssh, the rig drops these variables.
         own = [f"{name}={value}" for name, value in os.environ.items() if "DISTINIT_" in name]
+        # Without this, torchrun's agents do not tell a host that joins where their store is.
+        own.append("TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1")
         command = shlex.join(["exec", "env", *own, *agent, *self.program])
         self.start(host, [os.environ["ON_HOSTS_EXEC"], host, command])
 
