@@ -67,6 +67,7 @@ def test_a_run_goes_on_after_a_signal_and_past_a_damaged_checkpoint(job, tmp_pat
         (folder / "step-6" / file).write_bytes(damaged)
     outcome = job(2, own_loop, str(tmp_path), [True], 7, 5, status=75)
     assert "passes over a damaged checkpoint" in outcome.err
+    assert "UserWarning" not in outcome.err
     assert (folders[1] / "damaged-step-6.1").is_dir()
     for result in job(3, own_loop, str(tmp_path), kinds, 7).results:
         assert result == [[4, expected[0][1]], [5, expected[1][1]]]

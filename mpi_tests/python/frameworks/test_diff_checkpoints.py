@@ -213,8 +213,12 @@ def test_the_command(run, build, tmp_path):
     write(tmp_path / "traced", {})
     (tmp_path / "traced/trace.jsonl").write_text('{"type":"header","format":1}\n')
     write(tmp_path / "empty", {})
+    (tmp_path / "run/step-4").mkdir(parents=True)
+    (tmp_path / "run/step-4/distinit_state.json").write_text("{}")
     refused = {
         "a absent": "cannot read 'absent'",
+        "absent gone": "Give two traces or two checkpoints",
+        "a run": "name one of them, such as 'run/step-4'",
         "a cut": "'cut' is damaged",
         "a traced": "'traced' is a trace and 'a' is a checkpoint",
         "a empty": "found no tensors in 'empty'",

@@ -15,6 +15,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr std::string_view state_file = "distinit_state.json";
+
 enum class InputKind { trace, checkpoint, unknown };
 
 bool has_checkpoint_suffix(const fs::path& file) {
@@ -39,10 +41,24 @@ InputKind kind_of_file(const fs::path& file) {
   return has_checkpoint_suffix(file) ? InputKind::checkpoint : InputKind::unknown;
 }
 
+/// Refuses a folder in which a run keeps its checkpoints, unless it also has tensors of its own.
+void require_single_checkpoint(const fs::path& folder) {
+  std::error_code error;
+  fs::path inner;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
+    if (has_checkpoint_suffix(entry.path())) return;
+    if (exists(entry.path() / state_file, error)) inner = std::max(inner, entry.path());
+  }
+  if (inner.empty()) return;
+  detail::fail_input("the folder {} holds a run's checkpoints; name one of them, such as {}",
+                     detail::in_quotes(folder.string()), detail::in_quotes(inner.string()));
+}
+
 InputKind kind_of_folder(const fs::path& folder) {
   std::error_code error;
   if (exists(TraceReader::file_at(folder), error)) return InputKind::trace;
-  if (exists(folder / "distinit_state.json", error)) return InputKind::checkpoint;
+  if (exists(folder / state_file, error)) return InputKind::checkpoint;
+  require_single_checkpoint(folder);
   constexpr auto options = fs::directory_options::skip_permission_denied;
   for (fs::recursive_directory_iterator entry(folder, options, error), end; !error && entry != end;
        entry.increment(error)) {

@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import pickle
 import tempfile
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -187,7 +188,10 @@ def _read(folder: Path, like: Any, weights_only: bool | None) -> dict[str, Any]:
             tensors[key] = empty(shape, dtype=dtype, **layout).to(like.device)
         else:
             tensors[key] = torch.empty(shape, dtype=dtype, device="cpu")
-    checkpoint.load(tensors, checkpoint_id=folder, no_dist=True)
+    with warnings.catch_warnings():
+        # Each rank reads its own shards on purpose, which PyTorch takes for a mistake.
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        checkpoint.load(tensors, checkpoint_id=folder, no_dist=True)
     state: dict[str, Any] = tree_map_with_path(
         lambda path, value: tensors.get(_key_of(path), value), record["outline"]
     )
