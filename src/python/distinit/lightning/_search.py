@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from distinit import _atomic_files
 from distinit._errors import bad_input
+from distinit.lightning._sharding import SHARDS_FOLDER
 from distinit.torch._file_fingerprints import newest_undamaged
 from distinit.torch._sharding import storage
 from distinit.torch._spot_check_record import CheckpointFolder
@@ -87,8 +88,8 @@ def _find_damage(path: Path) -> str | None:
         return str(error)
     if wrong:
         return f"its part {wrong!r} has changed since it was saved"
-    return storage.find_damage(path) if path.is_dir() else None
+    return storage.find_damage(path / SHARDS_FOLDER) if path.is_dir() else None
 
 
 def _archive_of(path: Path) -> Path:
-    return path / storage.OUTLINE_FILE if path.is_dir() else path
+    return path / SHARDS_FOLDER / storage.OUTLINE_FILE if path.is_dir() else path

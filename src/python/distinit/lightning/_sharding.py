@@ -22,7 +22,7 @@ from distinit.torch._state import broadcast_parameters
 from distinit.torch._training import unsupported
 
 # A checkpoint is a folder with this one entry, so that a new one replaces an old one whole.
-_SHARDS = "shards"
+SHARDS_FOLDER = "shards"
 
 
 @contextlib.contextmanager
@@ -101,7 +101,7 @@ def save(dist: Context, checkpoint: dict[str, Any], path: Any) -> None:
             folders[0] = writing.enter_context(_atomic_files.atomic_folder(folders[0]))
 
         on_rank_zero(dist, stage, name="the start of a sharded checkpoint")
-        storage.save(dist, checkpoint, folders[0] / _SHARDS)
+        storage.save(dist, checkpoint, folders[0] / SHARDS_FOLDER)
         on_rank_zero(dist, writing.close, name="the renaming of a sharded checkpoint")
 
 
@@ -109,12 +109,14 @@ def is_sharded_checkpoint(dist: Context, path: Any) -> bool:
     """Collective. Rank 0 decides, after it has undone a replacement that a kill has interrupted."""
     if dist.rank == 0:
         _atomic_files.finish_replacements(Path(path).parent)
-    return broadcast_object(dist, storage.holds_shards(Path(path, _SHARDS)), name="checkpoint")
+    return broadcast_object(
+        dist, storage.holds_shards(Path(path, SHARDS_FOLDER)), name="checkpoint"
+    )
 
 
 def load(dist: Context, path: Any, module: Any, weights_only: bool | None) -> dict[str, Any]:
     """Collective."""
-    return storage.load(dist, Path(path, _SHARDS), module, weights_only=weights_only)
+    return storage.load(dist, Path(path, SHARDS_FOLDER), module, weights_only=weights_only)
 
 
 def _broadcast_what_has_values(dist: Context, module: torch.nn.Module) -> None:
