@@ -8,7 +8,7 @@ function(distinit_add_test name)
   add_test(NAME ${name} COMMAND ${arg_COMMAND})
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
   if(arg_LONG)
-    set_tests_properties(${name} PROPERTIES LABELS long TIMEOUT 3600)
+    set_tests_properties(${name} PROPERTIES LABELS long TIMEOUT 3600 COST 1000)
   endif()
   if(NOT DISTINIT_FAIL_ON_SKIP OR name MATCHES "^gpu/real" OR
      (NOT TARGET distinit_cuda AND name MATCHES "^gpu/|cuda$"))

@@ -34,5 +34,6 @@ add_python_tests(frameworks/test_*.py ${PROJECT_SOURCE_DIR}/build/python/bin/pyt
 add_python_tests(long/test_*.py ${PROJECT_SOURCE_DIR}/build/python/bin/python LONG)
 # Both make the wheel in one folder.
 set_tests_properties(python/wheel python/wheel_under_torchrun PROPERTIES RESOURCE_LOCK wheel)
-# It takes longer than any other test, so it starts first.
+# The longest tests start first, so that no core is idle at the end.
 set_tests_properties(python/chaos PROPERTIES TIMEOUT 10000 COST 10000)
+set_tests_properties(python/wheel PROPERTIES COST 3000)

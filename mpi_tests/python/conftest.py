@@ -113,7 +113,7 @@ def job(tmp_path_factory):
         fields = {"name": function.__name__, "arguments": arguments, "tries_cases": tries_cases}
         script = SCRIPT.format(source=source, folder=folder, threshold=GC_THRESHOLD, **fields)
         (folder / "script.py").write_text(script)
-        if Path(inspect.getfile(function)).parent.name == "frameworks":
+        if Path(inspect.getfile(function)).parent.name in ("frameworks", "long"):
             # Without a hash seed, distinit restarts Python, which imports the frameworks again.
             # A test that needs the restart passes None.
             variables = {"PYTHONHASHSEED": 0} | (variables or {})

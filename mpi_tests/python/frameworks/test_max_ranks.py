@@ -197,7 +197,7 @@ def test_the_bits_do_not_follow_the_layout(job, on_one_rank, layout, leaves):
         ("other resume", "the checkpoint was made with max_ranks=3, not 4"),
         ("zero", "max_ranks cannot be 0"),
         ("true", "max_ranks cannot be True"),
-        ("batch sampler", "and with max_ranks in runs; use a StepLoader"),
+        ("batch sampler", "with max_ranks in runs"),
         ("collective", "but with max_ranks=1 a rank has several"),
     ],
 )

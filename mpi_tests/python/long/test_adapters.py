@@ -29,7 +29,9 @@ def launch(run, build, tmp_path):
             source = source.replace(old, new)
         (tmp_path / "script.py").write_text(source)
         stock = [build / "bin/distinit", "exec", "--torch", "--deterministic", "--seed=1", "--"]
-        command = [build / "mpi_tests/bin/launch", layout, *(stock if changes is not None else [])]
+        # Without a hash seed each rank would restart, and import the frameworks twice.
+        command = [build / "mpi_tests/bin/launch", layout, "env", "PYTHONHASHSEED=0"]
+        command += stock if changes is not None else []
         command += [sys.executable, "script.py", *map(str, arguments)]
         outcome = run(command, cwd=tmp_path, variables=OWN_NETWORK if "+" in layout else {})
         assert "DistinitWarning" not in outcome.err

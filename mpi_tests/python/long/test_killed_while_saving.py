@@ -133,7 +133,7 @@ def kill_and_resume(framework, sharded, count):
 @pytest.mark.parametrize("sharded", [False, True], ids=["whole", "sharded"])
 @pytest.mark.parametrize("framework", ["transformers", "lightning"])
 def test_each_resumed_run_ends_with_the_bits_of_an_unbroken_one(job, framework, sharded):
-    variables = {"PYTHONHASHSEED": 0, "OMP_NUM_THREADS": 1}
+    variables = {"OMP_NUM_THREADS": 1}
     [(unbroken, another_seed, outcomes)] = job(
         None, kill_and_resume, framework, sharded, 50, variables=variables
     ).results

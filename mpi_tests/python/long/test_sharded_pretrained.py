@@ -146,7 +146,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def on_two_ranks(job, distilgpt2, folder):
-    return job(2, fine_tune, distilgpt2, folder, True, variables={"PYTHONHASHSEED": 0}).results[0]
+    return job(2, fine_tune, distilgpt2, folder, True).results[0]
 
 
 def test_without_dropout_the_losses_follow_those_of_the_unsharded_model(on_two_ranks):
@@ -159,9 +159,7 @@ def test_without_dropout_the_losses_follow_those_of_the_unsharded_model(on_two_r
 def test_each_way_has_one_fingerprint_and_stock_fsdp2_does_not(
     job, distilgpt2, folder, on_two_ranks, layout
 ):
-    for results in job(
-        layout, fine_tune, distilgpt2, folder, False, variables={"PYTHONHASHSEED": 0}
-    ).results:
+    for results in job(layout, fine_tune, distilgpt2, folder, False).results:
         assert results["unbroken"] == results["resumed"] == on_two_ranks["unbroken"]
         if layout == 1:
             assert results["stock"] != on_two_ranks["stock"]

@@ -36,7 +36,7 @@ def train(seed, is_first):
 
 
 def test_one_seed_gives_one_model_and_ranks_get_different_draws(job):
-    first, second = job(2, train, 2**33, True, variables={"PYTHONHASHSEED": 0}).results
+    first, second = job(2, train, 2**33, True).results
     assert first[0] != second[0]
     assert first[1] != second[1]
     assert job(None, train, 2**33, False).results == [first]
