@@ -57,7 +57,8 @@ class Outcome:
 
 def run_command(command, *, status=0, variables=None, **options):
     """`status` is the one that is required; None is any failure."""
-    environment = ENVIRONMENT | (variables or {})
+    # A shell would set PWD, by which distinit tells whether a script has changed folder.
+    environment = ENVIRONMENT | {"PWD": options.get("cwd") or Path.cwd()} | (variables or {})
     environment = {name: str(value) for name, value in environment.items() if value is not None}
     options = {"input": "", "timeout": 3000} | options
     done = subprocess.run(command, env=environment, capture_output=True, text=True, **options)

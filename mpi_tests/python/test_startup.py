@@ -161,7 +161,7 @@ def test_python_is_not_restarted_in_another_folder(run, tmp_path, folder, is_fil
     source = f"import os, distinit; os.chdir({folder!r}); distinit.init(seed=1, deterministic=True)"
     (tmp_path / "script.py").write_text(source)
     words = [tmp_path / "script.py"] if is_file else ["-c", source]
-    outcome = run([sys.executable, *words], cwd=tmp_path, variables={"PWD": tmp_path})
+    outcome = run([sys.executable, *words], cwd=tmp_path)
     assert ("changed folder" in outcome.err) == (folder == "/")
 
 

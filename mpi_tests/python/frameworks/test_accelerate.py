@@ -150,9 +150,7 @@ def test_without_randomness_the_result_follows_that_of_stock_accelerate(job, tmp
 def test_the_example_gives_one_result_under_accelerate_launch_too(launch, run, on_mpich):
     starter = [sys.executable, "-m", "accelerate.commands.accelerate_cli", "launch", "--multi_gpu"]
     outcomes = [launch(layout, sys.executable, EXAMPLE) for layout in (1, 3, "2+3")]
-    # Python restarts to fix its hash seed only in the folder that the shell has named.
-    variables = on_mpich | {"PWD": Path.cwd()}
-    outcomes.append(run([*starter, "--num_processes", "3", EXAMPLE], variables=variables))
+    outcomes.append(run([*starter, "--num_processes", "3", EXAMPLE], variables=on_mpich))
     # Each host prints the lines once.
     [lines] = {frozenset(outcome.out.splitlines()) for outcome in outcomes}
     assert len(lines) == 5

@@ -63,7 +63,9 @@ def _reason_not_to_restart() -> str | None:
         "other threads run": threads != [threading.current_thread()],
         "it has child processes or is one": _has_children()
         or (multiprocessing and multiprocessing.parent_process()),
-        "it has changed folder or its script cannot be read again": not _can_find_script_again(),
+        "it has changed folder, or PWD names another, or its script cannot be read again": (
+            not _can_find_script_again()
+        ),
         "the script may have read its standard input": _mentions_standard_input(),
     }
     return next((reason for reason, applies in reasons.items() if applies), None)
