@@ -142,4 +142,4 @@ def test_a_library_that_cannot_honour_it_is_an_error_or_a_warning(job, build, tm
     step = "import torch; x = torch.ones(3, requires_grad=True); torch.optim.Adam([x]).step();"
     assert "does not cover" not in job(1, start, None, step).err
     compiled = step + "torch.compile(lambda x: x.sin() + 1)(x)"
-    assert "does not cover torch.compile" in job(1, start, None, compiled).err
+    assert "does not cover torch.compile" in job(1, start, None, compiled, status=None).err
