@@ -27,8 +27,7 @@ foreach(folder unit jobs hosts)
   distinit_add_catch_tests(${folder}_tests ${sources})
 endforeach()
 target_link_libraries(unit_tests PRIVATE distinit_commands)
-# On an overloaded host every rank waits for a core, and no straggler stands out. So that test runs
-# alone, before the others.
+# The straggler test runs first and alone. On an overloaded host, no straggler stands out.
 set_tests_properties(hosts/stacks:long PROPERTIES RUN_SERIAL ON COST 20000)
 
 distinit_add_test(scripts/layers COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/scripts/layers_test.py)

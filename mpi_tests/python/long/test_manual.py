@@ -55,12 +55,6 @@ def test_the_readmes_program_builds_and_runs_as_the_manual_says(run, build, tmp_
     (tmp_path / "train.cpp").write_text(source)
     run(["cmake", "--install", build, "--prefix", tmp_path / ".local"])
     [script] = re.findall(r"(?s)```bash\n(export .*?)```", (DOCS / "install.md").read_text())
-    variables = {
-        "HOME": tmp_path,
-        "OMPI_ALLOW_RUN_AS_ROOT": 1,
-        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
-        "OMPI_MCA_btl_tcp_if_include": "lo",
-        "OMPI_MCA_oob_tcp_if_include": "lo",
-    }
-    out = run(["bash", "-ec", script], cwd=tmp_path, variables=variables).out
+    as_root = {"OMPI_ALLOW_RUN_AS_ROOT": 1, "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1}
+    out = run(["bash", "-ec", script], cwd=tmp_path, variables={"HOME": tmp_path} | as_root).out
     assert sorted(out.splitlines()) == ["rank 0 of 2", "rank 1 of 2"]
