@@ -10,12 +10,15 @@ add_executable(python_twin twin.cpp)
 target_link_libraries(python_twin PRIVATE distinit distinit_internal)
 add_dependencies(python_twin distinit_python launch mock_nvidia-ml)
 
+# With malloc's defaults, page faults take a third of the time of PyTorch's import and of its steps.
+set(malloc_settings glibc.malloc.hugetlb=1:glibc.malloc.top_pad=0x4000000:glibc.malloc.trim_threshold=0x10000000)
+
 function(add_python_tests pattern python)
   # Without a cache of bytecode, each rank would compile PyTorch's sources again.
   set(pytest
       ${CMAKE_COMMAND} -E env --unset=PYTHONDONTWRITEBYTECODE
       PYTHONPYCACHEPREFIX=${CMAKE_CURRENT_BINARY_DIR}/bytecode BUILD=${PROJECT_BINARY_DIR}
-      PYTHONPATH=${PROJECT_BINARY_DIR}/python
+      PYTHONPATH=${PROJECT_BINARY_DIR}/python GLIBC_TUNABLES=${malloc_settings}
       CMAKE_CXX_COMPILER_LAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER} ${python} -m pytest --quiet)
   distinit_glob(sources ${pattern})
   foreach(source IN LISTS sources)
@@ -35,5 +38,8 @@ add_python_tests(long/test_*.py ${PROJECT_SOURCE_DIR}/build/python/bin/python LO
 # Both make the wheel in one folder.
 set_tests_properties(python/wheel python/wheel_under_torchrun PROPERTIES RESOURCE_LOCK wheel)
 # The longest tests start first, so that no core is idle at the end.
-set_tests_properties(python/chaos PROPERTIES TIMEOUT 10000 COST 10000)
-set_tests_properties(python/wheel PROPERTIES COST 3000)
+set_tests_properties(python/sharded_pretrained python/trl_pretrained python/wheel_under_torchrun
+                     PROPERTIES COST 4000)
+set_tests_properties(python/chaos python/wheel PROPERTIES COST 3000)
+# The time limit leaves room for CHAOS_SEEDS=20.
+set_tests_properties(python/chaos PROPERTIES TIMEOUT 10000)

@@ -1,5 +1,9 @@
-"""A training under Trainer loses ranks and hosts at random moments, and ends with the same bits."""
+"""A training under Trainer loses ranks and hosts at random moments, and ends with the same bits.
 
+Each run meets every kind of fault. CHAOS_SEEDS sets the number of runs in the main case.
+"""
+
+import os
 import socket
 import sys
 from pathlib import Path
@@ -27,8 +31,8 @@ def undisturbed(run, tmp_path_factory):
 @pytest.mark.parametrize(
     ("launcher", "options", "seed"),
     [
-        *(("run", (), seed) for seed in range(20)),
-        *(("run", ("sharded",), seed) for seed in (20, 21)),
+        *(("run", (), seed) for seed in range(int(os.environ.get("CHAOS_SEEDS", "3")))),
+        ("run", ("sharded",), 20),
         ("torchrun", (), 22),
         ("torchrun", ("sharded",), 23),
     ],

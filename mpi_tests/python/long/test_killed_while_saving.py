@@ -4,6 +4,7 @@ import pytest
 
 
 def kill_and_resume(framework, sharded, count):
+    import gc
     import json
     import os
     import random
@@ -18,6 +19,7 @@ def kill_and_resume(framework, sharded, count):
     import torch.distributed.checkpoint
     import transformers
     from torch.distributed.fsdp import fully_shard
+    from transformers import GPT2Config, GPT2LMHeadModel
 
     import distinit
     import distinit.lightning
@@ -104,8 +106,8 @@ def kill_and_resume(framework, sharded, count):
             try:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
                 transformers.set_seed(seed)
-                config = transformers.GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=2)
-                model = transformers.GPT2LMHeadModel(config)
+                config = GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=2)
+                model = GPT2LMHeadModel(config)
                 ways = {"transformers": under_trainer, "lightning": under_lightning}
                 ways[framework](model, folder, killer, resumes)
                 result = distinit.fingerprint(model.state_dict()), killer.operations
@@ -118,6 +120,8 @@ def kill_and_resume(framework, sharded, count):
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         return json.loads(Path("result").read_text()) if status == 0 else (status, None)
 
+    # A child's garbage collection would otherwise copy each page of the imported modules.
+    gc.freeze()
     unbroken, operations = run("unbroken", Killer())
     largest = max(file.stat().st_size for file in Path("unbroken").rglob("*") if file.is_file())
     draw = random.Random(28)

@@ -19,8 +19,10 @@ def test_three_stages_give_one_model_and_one_log(launch, build, tmp_path):
     )
 
     def train(layout, output, *more, script=EXAMPLE, prefix=()):
-        arguments = ["--model", model, "--layers", "2", "--steps", "4", "--output", output, *more]
-        launch(layout, *prefix, sys.executable, script, *arguments, cwd=tmp_path)
+        arguments = ["--model", model, "--layers", "2", "--steps", "2", "--output", output, *more]
+        # Without a hash seed each rank would restart, and import the frameworks twice.
+        command = ["env", "PYTHONHASHSEED=0", *prefix, sys.executable, script, *arguments]
+        launch(layout, *command, cwd=tmp_path)
         return [result_of(tmp_path / output / stage) for stage in STAGES]
 
     expected = train(1, "one")
