@@ -139,6 +139,22 @@ def test_deterministic_restarts_python_once_with_a_hash_seed(job):
     assert job(None, order_of_a_set, variables={"PYTHONHASHSEED": 9}).results[0][0] == "9"
 
 
+def test_a_restart_keeps_every_tunable_of_glibc(job):
+    def rank():
+        import os
+
+        import distinit
+
+        distinit.init(seed=1, deterministic=True)
+        return dict(os.environ)
+
+    tunables = "glibc.malloc.arena_max=2:glibc.malloc.top_pad=4096:glibc.malloc.perturb=0"
+    [environment] = job(None, rank, variables={"GLIBC_TUNABLES": tunables}).results
+    assert "PYTHONHASHSEED" in environment
+    assert environment["GLIBC_TUNABLES"] == tunables
+    assert not [name for name in environment if name.startswith("glibc.")]
+
+
 @pytest.mark.parametrize(
     ("prelude", "flags", "reason"),
     [

@@ -43,9 +43,11 @@ def restart_if_safe(variables: dict[bytes, bytes]) -> None:
 def first_environment() -> dict[bytes, bytes]:
     """The environment as Python found it, without what the script has set since then."""
     try:
-        entries = Path("/proc/self/environ").read_bytes().split(b"\0")
+        block = Path("/proc/self/environ").read_bytes()
     except OSError:
-        entries = []
+        block = b""
+    # As it parses GLIBC_TUNABLES, an older glibc overwrites the colons of that value with NULs.
+    entries = block.replace(b"\0glibc.", b":glibc.").split(b"\0")
     pairs = (entry.partition(b"=") for entry in entries)
     # A program that sets its process title wipes that file.
     return {name: value for name, equals, value in pairs if name and equals} or dict(os.environb)
