@@ -11,7 +11,8 @@ target_link_libraries(python_twin PRIVATE distinit distinit_internal)
 add_dependencies(python_twin distinit_python launch mock_nvidia-ml)
 
 # With malloc's defaults, page faults take a third of the time of PyTorch's import and of its steps.
-set(malloc_settings glibc.malloc.hugetlb=1:glibc.malloc.top_pad=0x4000000:glibc.malloc.trim_threshold=0x10000000)
+string(JOIN : malloc_settings glibc.malloc.hugetlb=1 glibc.malloc.top_pad=0x4000000
+       glibc.malloc.mmap_threshold=0x2000000 glibc.malloc.trim_threshold=0x10000000)
 
 function(add_python_tests pattern python)
   # Without a cache of bytecode, each rank would compile PyTorch's sources again.

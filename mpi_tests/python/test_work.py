@@ -3,6 +3,8 @@
 import pytest
 
 LIMIT = {"timeout": 300}
+# With its defaults, malloc unmaps a large array when it is freed. A later use of it then crashes.
+DEFAULT_MALLOC = {"GLIBC_TUNABLES": ""}
 
 
 def test_work_advances_alone_in_any_order_and_keeps_its_arrays(job):
@@ -153,7 +155,6 @@ def test_a_clean_exit_finishes_what_is_in_flight_and_logs_its_errors(job, finali
         dist = distinit.init(seed=1, collective_timeout=120)
         found = None
         if dist.rank == 0:
-            # Arrays this large are unmapped when they are freed.
             distinit.send_async(dist, np.full(5_000_000, 7), 1)
             sys.modules["__main__"].kept = distinit.allreduce_async(dist, np.ones(2**22), name="a")
             distinit.barrier_async(dist, name="one name")
@@ -173,7 +174,7 @@ def test_a_clean_exit_finishes_what_is_in_flight_and_logs_its_errors(job, finali
             distinit.finalize()
         return found
 
-    outcome = job(2, rank, finalizes, **LIMIT)
+    outcome = job(2, rank, finalizes, variables=DEFAULT_MALLOC, **LIMIT)
     assert outcome.results == [None, [35_000_000, 2**23, "mismatch"]]
     assert outcome.err.count("dropped without wait()") == 1
     assert "'another name'" in outcome.err
@@ -192,7 +193,7 @@ def test_an_uncaught_exception_with_work_in_flight_ends_the_job(job):
             raise KeyError("plan" + "ted")
         distinit.barrier(dist)
 
-    err = job(2, rank, status=1, timeout=150).err
+    err = job(2, rank, variables=DEFAULT_MALLOC, status=1, timeout=150).err
     assert err.count("KeyError: 'planted'") == 1
     assert "Segmentation" not in err
 

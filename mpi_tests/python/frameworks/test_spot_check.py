@@ -98,7 +98,7 @@ def test_healthy_steps_keep_their_bits_and_a_flipped_bit_names_its_rank(job):
 def test_two_hundred_checked_steps_raise_no_alarm(job):
     [expected] = job(1, train, 0, 200, HEALTHY, tries_cases=True).results
     [shorter] = job(1, train, 0, 199, HEALTHY, tries_cases=True).results
-    for layout in (1, 2, "2+1", 5):
+    for layout in (1, 2, 5, "2+1"):
         for result in job(layout, train, 1, 200, HEALTHY, tries_cases=True).results:
             for name in HEALTHY:
                 assert result[name] == expected[name] != shorter[name], (layout, name)

@@ -1,6 +1,6 @@
 """A training under Trainer loses ranks and hosts at random moments, and ends with the same bits.
 
-Each run meets every kind of fault. CHAOS_SEEDS sets the number of runs in the main case.
+Each run meets all five faults. CHAOS_SEEDS is the number of unsharded runs under `distinit run`.
 """
 
 import os

@@ -59,6 +59,7 @@ def configure(dist: Context, *, seeds: bool) -> None:
             if name in table:
                 table[name](dist, module)
 
+    # The seeders set the order, so `random` and NumPy are seeded before a framework draws on them.
     hooks = {name: functools.partial(set_up, name) for table in tables[::-1] for name in table}
 
     def set_up_imported() -> None:
