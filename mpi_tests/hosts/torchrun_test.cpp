@@ -45,11 +45,13 @@ void check_under_torchrun(const FaultCase& test, const Outcome& job) {
     return;
   }
   // torchrun also ends the ranks beside one that has failed, perhaps before they have joined.
+  if (test.fault == "exit-1" && test.victim == 0) {
+    CHECK_THAT(job.err, contains("rank 0 never reached") || contains("rank 0 has ended"));
+    return;
+  }
+  // If rank 5 had joined, the error lists the ranks that had not. Slow ones may precede rank 4.
   if (test.fault == "exit-1") {
-    CHECK_THAT(job.err,
-               test.victim == 0
-                   ? contains("rank 0 never reached") || contains("rank 0 has ended")
-                   : contains("ranks 4-5 never reached") || contains("start-up waited for rank 4"));
+    CHECK_THAT(job.err, contains("ranks 4-5 never reached") || contains("4, so the job ends"));
     return;
   }
   if (test.fault == "sigkill" && test.victim == 0) {
