@@ -27,12 +27,16 @@ void wait_for_disk() {
   }
 }
 
+/// distinit asks a running thread for its stack with this signal.
+void block_sigurg() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGURG);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+}
+
 void hold_up(std::string_view how) {
-  if (how == "blocking") {
-    sigset_t all;
-    sigfillset(&all);
-    pthread_sigmask(SIG_BLOCK, &all, nullptr);
-  }
+  if (how == "blocking") block_sigurg();
   if (how == "stopped") std::raise(SIGSTOP);
   if (how == "spinning" || how == "blocking") return search_in_vain();
   wait_for_disk();
@@ -62,6 +66,11 @@ void run(const distinit::Context& dist, std::string_view how, bool is_victim) {
   if (how == "signalled") return stop_at_signal(dist, is_victim);
   if (how == "straggling" || how == "uneven" || how == "saving")
     return straggle(dist, how, is_victim);
+#ifdef __SANITIZE_THREAD__
+  // ThreadSanitizer delays a signal's handler, and by then the stack no longer fits the registers
+  // that the handler gets. A rank that waits in distinit gives its stack without the signal too.
+  if (!is_victim) block_sigurg();
+#endif
   barrier(dist, "first");
   if (is_victim && how == "on-a-thread") {
     std::jthread([&] {
