@@ -16,7 +16,8 @@ add_subdirectory(programs)
 # several times as long to compile.
 if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=address")
   add_compile_options(-fno-sanitize=all -g0)
-  set_property(SOURCE unit/random_builds_test.cpp PROPERTY COMPILE_DEFINITIONS DISTINIT_SANITIZED)
+  set_property(SOURCE unit/pmi_test.cpp unit/random_builds_test.cpp
+               PROPERTY COMPILE_DEFINITIONS DISTINIT_SANITIZED)
 endif()
 
 # The files of a folder form one program, so that Catch2's header is compiled only a few times.

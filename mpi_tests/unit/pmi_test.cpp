@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -208,6 +209,41 @@ TEST_CASE("a relay reports the end of another rank, through real sockets and thr
   REQUIRE(lost_rank.wait_for(std::chrono::seconds(60)) == std::future_status::ready);
   CHECK(lost_rank.get() == 1);
 }
+
+// UndefinedBehaviorSanitizer opens a pipe to check a virtual call, and reports a fault if it
+// cannot.
+#ifndef DISTINIT_SANITIZED
+/// While it lives, this process can open no further file or socket.
+class NoDescriptorsLeft {
+ public:
+  NoDescriptorsLeft() {
+    getrlimit(RLIMIT_NOFILE, &usual_);
+    const rlimit none{.rlim_cur = 0, .rlim_max = usual_.rlim_max};
+    setrlimit(RLIMIT_NOFILE, &none);
+  }
+  NoDescriptorsLeft(const NoDescriptorsLeft&) = delete;
+  NoDescriptorsLeft& operator=(const NoDescriptorsLeft&) = delete;
+  ~NoDescriptorsLeft() { setrlimit(RLIMIT_NOFILE, &usual_); }
+
+ private:
+  rlimit usual_{};
+};
+
+TEST_CASE("a rank without file descriptors names that cause, however it opens a socket") {
+  const auto without_descriptors = [](const auto& open) {
+    const NoDescriptorsLeft limit;
+    return open();
+  };
+  const auto cause = contains("Too many open files; raise ulimit -n");
+  CHECK_THROWS_WITH(without_descriptors([] { return Socket::listen_on_port(0); }), cause);
+  CHECK_THROWS_WITH(without_descriptors([] { return Socket::connect_to("127.0.0.1", 0); }), cause);
+  CHECK_THROWS_WITH(without_descriptors([] { return Socket::connect_to("localhost", 0); }), cause);
+  CHECK_THROWS_WITH(without_descriptors([] { return Socket::listen_locally("unused"); }), cause);
+  CHECK_THROWS_WITH(without_descriptors([] { return Socket::connect_locally("unused"); }), cause);
+  // With descriptors, an absent peer is no error, since the caller tries again.
+  CHECK(!Socket::connect_to("127.0.0.1", 0));
+}
+#endif
 
 TEST_CASE("torchrun's variables tell one host from several, and one job from another") {
   const auto job_with = [](Environment environment) {

@@ -23,8 +23,6 @@
 namespace distinit::detail {
 namespace {
 
-constexpr int stream_type = SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK;
-
 /// The descriptors that a forked child closes.
 struct OpenSockets {
   OpenSockets() {
@@ -59,6 +57,17 @@ SocketAddress abstract_address(std::string_view name) {
   return address;
 }
 
+[[noreturn]] void fail_for_errno(std::string_view action) {
+  fail(ErrorKind::system, "cannot {} for the job's start-up: {}{}", action, system_message(errno),
+       errno == EMFILE ? "; raise ulimit -n, since rank 0 needs a socket for each rank" : "");
+}
+
+/// After a failed call, throws if it lacked a file descriptor. A caller would otherwise take the
+/// failure for a peer that is not there yet, and wait.
+void fail_if_out_of_descriptors(std::string_view action) {
+  if (errno == EMFILE || errno == ENFILE) fail_for_errno(action);
+}
+
 using AddressList = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
 
 /// A null `host` gives the address that listens on all interfaces.
@@ -68,7 +77,11 @@ AddressList resolve(const char* host, int port, int family = AF_UNSPEC) {
   hints.ai_family = family;
   hints.ai_socktype = SOCK_STREAM;
   addrinfo* found = nullptr;
-  if (getaddrinfo(host, std::to_string(port).c_str(), &hints, &found) != 0) found = nullptr;
+  errno = 0;
+  if (getaddrinfo(host, std::to_string(port).c_str(), &hints, &found) != 0) {
+    fail_if_out_of_descriptors("look up a host");
+    found = nullptr;
+  }
   return {found, freeaddrinfo};
 }
 
@@ -102,9 +115,11 @@ void tune_connection(const Socket& socket) {
   set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, 120);
 }
 
-[[noreturn]] void fail_for_errno(std::string_view action) {
-  fail(ErrorKind::system, "cannot {} for the job's start-up: {}{}", action, system_message(errno),
-       errno == EMFILE ? "; raise ulimit -n, since rank 0 needs a socket for each rank" : "");
+/// Returns a descriptor, or -1 if the system does not offer this address family.
+int open_socket(int family) {
+  const int descriptor = socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+  if (descriptor < 0) fail_if_out_of_descriptors("make a socket");
+  return descriptor;
 }
 
 /// Returns false if the address is in use.
@@ -144,7 +159,7 @@ int Socket::release() {
 }
 
 Socket Socket::listen_locally(std::string_view name) {
-  Socket listener(socket(AF_UNIX, stream_type, 0));
+  Socket listener(open_socket(AF_UNIX));
   SocketAddress address = abstract_address(name);
   return start_listening(listener, address.get(), address.size) ? std::move(listener) : Socket();
 }
@@ -152,11 +167,12 @@ Socket Socket::listen_locally(std::string_view name) {
 Socket Socket::listen_on_port(int port) {
   // An IPv6 socket accepts IPv4 too, but a kernel may lack IPv6.
   int family = AF_INET6;
-  Socket listener(socket(family, stream_type, 0));
+  Socket listener(open_socket(family));
   if (!listener) {
     family = AF_INET;
-    listener = Socket(socket(family, stream_type, 0));
+    listener = Socket(open_socket(family));
   }
+  if (!listener) fail_for_errno("make a socket");
   set_option(listener, IPPROTO_IPV6, IPV6_V6ONLY, 0);
   // This lets PyTorch listen on the port later, while our connections to it are still open.
   set_option(listener, SOL_SOCKET, SO_REUSEADDR, 1);
@@ -166,7 +182,7 @@ Socket Socket::listen_on_port(int port) {
 }
 
 Socket Socket::connect_locally(std::string_view name) {
-  Socket client(socket(AF_UNIX, stream_type, 0));
+  Socket client(open_socket(AF_UNIX));
   if (!client) fail_for_errno("make a socket");
   SocketAddress address = abstract_address(name);
   const bool is_connected = connect(client.descriptor_, address.get(), address.size) == 0;
@@ -176,7 +192,7 @@ Socket Socket::connect_locally(std::string_view name) {
 Socket Socket::connect_to(const std::string& host, int port) {
   const AddressList addresses = resolve(host.c_str(), port);
   for (const addrinfo* address = addresses.get(); address != nullptr; address = address->ai_next) {
-    Socket client(socket(address->ai_family, stream_type, 0));
+    Socket client(open_socket(address->ai_family));
     // Linux may connect a socket to itself if nobody listens. That must not block the port.
     set_option(client, SOL_SOCKET, SO_REUSEADDR, 1);
     if (connect(client.descriptor_, address->ai_addr, address->ai_addrlen) != 0 &&
@@ -200,7 +216,7 @@ std::pair<Socket, Socket> Socket::make_pair() {
 
 Socket Socket::accept() const {
   Socket client(accept4(descriptor_, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-  if (!client && (errno == EMFILE || errno == ENFILE)) fail_for_errno("accept a rank");
+  if (!client) fail_if_out_of_descriptors("accept a rank");
   if (client) tune_connection(client);
   return client;
 }

@@ -15,7 +15,8 @@ inline constexpr std::chrono::milliseconds socket_patience{3000};
 inline constexpr std::chrono::milliseconds endless_patience{-1};
 
 /// A stream socket, or none. A child process never keeps it open, not even after a plain fork, so
-/// the peer learns at once when this process ends.
+/// the peer learns at once when this process ends. Each function that opens a socket throws if the
+/// process has no file descriptor left.
 class Socket {
  public:
   Socket() = default;
@@ -35,8 +36,7 @@ class Socket {
   /// Two connected sockets, which both block, since one is for MPICH.
   [[nodiscard]] static std::pair<Socket, Socket> make_pair();
 
-  /// Gives no socket if no connection is waiting. Throws if the process has no file descriptor
-  /// left.
+  /// Gives no socket if no connection is waiting.
   [[nodiscard]] Socket accept() const;
 
   /// Returns false unless the system has taken all bytes at once.
