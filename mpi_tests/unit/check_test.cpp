@@ -2,6 +2,7 @@
 
 #include "cli/check/files.hpp"
 #include "cli/check/launcher.hpp"
+#include "launch/program.hpp"
 #include "launch/shell_words.hpp"
 #include "support/checking.hpp"
 #include "support/property.hpp"
@@ -23,6 +24,23 @@ Words launch_words(const cli::Launcher& launcher, const std::string& layout) {
       launcher.command(cli::parse_layouts(layout)[0], {"x"}, {{"A", "b c"}}, {}).words;
   CHECK(words.back() == "export 'A=b c'; exec x");
   return {words.begin(), words.end() - 3};
+}
+
+TEST_CASE("an emulator gets a script's interpreter, unless the first line needs env itself") {
+  const ScratchFolder folder;
+  const auto command_for = [&](const std::string& first_line) {
+    const Words program{folder.write("train", first_line + "\n")};
+    std::filesystem::permissions(program.front(), std::filesystem::perms::owner_all);
+    return cli::in_emulator({"qemu"}, program, {{"PATH", "/bin"}});
+  };
+  for (const char* line : {"#!/bin/sh -e", "#!/usr/bin/env -Ssh -e", "#! /bin/env -S sh -e\r"})
+    CHECK(command_for(line) == Words{"qemu", "/bin/sh", "-e", folder.path("train")});
+  CHECK(command_for("#!/bin/sh  -e -u ") ==
+        Words{"qemu", "/bin/sh", "-e -u", folder.path("train")});
+  for (const char* rest : {"A=1 sh", "-u A sh", "sh '-e'", "sh ${FLAGS}", "sh # comment"}) {
+    CHECK_THROWS_WITH(command_for(std::string("#!/usr/bin/env -S ") + rest),
+                      contains(rest) && contains("name the interpreter"));
+  }
 }
 
 TEST_CASE("layouts are ranks by host") {

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <fstream>
 #include <iterator>
@@ -18,16 +19,14 @@ bool can_be_run(const std::filesystem::path& path) {
   return is_regular_file(path, ignored) && access(path.c_str(), X_OK) == 0;
 }
 
-/// The words of a script's #! line, without `env`. Empty for a binary.
-std::vector<std::string> interpreter_of(const std::filesystem::path& path) {
-  std::array<char, 256> line{};
-  std::ifstream(path).getline(line.data(), line.size());
-  if (!std::string_view(line.data()).starts_with("#!")) return {};
-  std::istringstream text(line.data() + 2);
-  std::vector<std::string> words(std::istream_iterator<std::string>{text}, {});
-  if (words.size() > 1 && words.front().ends_with("/env"))
-    words.erase(words.begin(), words.begin() + (words[1] == "-S" ? 2 : 1));
-  return words;
+/// Whether `env` would do more than start `command`. It would if the command begins with an option
+/// or an assignment, or if it has quotes, escapes, variables or a comment.
+bool needs_env(const std::vector<std::string>& command) {
+  if (command.empty()) return false;
+  return command.front().starts_with('-') || command.front().find('=') != std::string::npos ||
+         std::ranges::any_of(command, [](const std::string& word) {
+           return word.starts_with('#') || word.find_first_of(R"("'\$)") != std::string::npos;
+         });
 }
 
 }  // namespace
@@ -55,12 +54,38 @@ std::filesystem::path require_program(const std::string& name,
                          : "there is no such file on this host");
 }
 
+std::vector<std::string> interpreter_for_emulator(const std::filesystem::path& program) {
+  std::array<char, 256> line{};
+  std::ifstream(program).getline(line.data(), line.size());
+  if (!std::string_view(line.data()).starts_with("#!")) return {};
+  std::istringstream text(line.data() + 2);
+  std::string interpreter;
+  std::string rest;
+  if (!(text >> interpreter)) return {};
+  std::getline(text, rest);
+  // The kernel passes the rest of the line as one argument.
+  const std::string argument(detail::trimmed(rest));
+  if (argument.empty()) return {interpreter};
+  if (!interpreter.ends_with("/env")) return {interpreter, argument};
+
+  std::istringstream command(argument.substr(argument.starts_with("-S") ? 2 : 0));
+  std::vector<std::string> words(std::istream_iterator<std::string>{command}, {});
+  if (needs_env(words)) {
+    detail::fail_input(
+        "cannot run {} on an emulated CPU, because its first line, {}, gives env options, "
+        "variables, quotes or a comment; export any variables, and name the interpreter on the "
+        "command line, as in 'python3 train.py'",
+        detail::in_quotes(program.string()), detail::in_quotes(line.data()));
+  }
+  return words;
+}
+
 std::vector<std::string> in_emulator(std::vector<std::string> emulator,
                                      std::span<const std::string> program,
                                      const detail::Environment& environment) {
   if (emulator.empty()) return {program.begin(), program.end()};
   const std::filesystem::path path = require_program(program.front(), environment);
-  if (std::vector<std::string> interpreter = interpreter_of(path); !interpreter.empty()) {
+  if (auto interpreter = interpreter_for_emulator(path); !interpreter.empty()) {
     interpreter.front() = require_program(interpreter.front(), environment);
     emulator.insert(emulator.end(), interpreter.begin(), interpreter.end());
   }

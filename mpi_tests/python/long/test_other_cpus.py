@@ -112,6 +112,14 @@ def test_check_refuses_an_unknown_cpu_and_notices_a_program_that_escapes(check_c
     assert check_cpus(" Native , haswell", "--", *through_exec)["runs"][2]["cpu"] == "Haswell"
 
 
+def test_check_refuses_a_script_that_needs_env_before_any_run(check_cpus, tmp_path):
+    script = tmp_path / "train"
+    script.write_text(f'#!/usr/bin/env -S A=1 sh\ntouch "{tmp_path}/ran"\n')
+    script.chmod(0o755)
+    assert "name the interpreter" in check_cpus("Haswell", "--", script, status=2)
+    assert not (tmp_path / "ran").exists()
+
+
 def test_check_names_the_operator_of_an_unchanged_script(check_cpus, tmp_path):
     script = tmp_path / "train"
     script.write_text(

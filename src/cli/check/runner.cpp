@@ -78,6 +78,9 @@ class Runner {
         variables_(variables_for_ranks(request.invocation.flags, environment_)),
         emulated_(emulated_cpus(request.cpus.value_or("native"), supervisor_,
                                 helpers_.path() / "emulator.txt")) {
+    // The emulated runs come last, so a script that cannot be emulated is refused here already.
+    if (!emulated_.empty())
+      interpreter_for_emulator(find_program(request.invocation.program.front(), environment_));
     for (const std::string& path : distinct_outputs(request.outputs, workspace_.path()))
       show_progress(outputs_.all.emplace_back(path, workspace_.path()).backup_notice());
     if (request.torch || !outputs_.all.empty())
