@@ -10,7 +10,8 @@ add_executable(python_twin twin.cpp)
 target_link_libraries(python_twin PRIVATE distinit distinit_internal)
 add_dependencies(python_twin distinit_python launch mock_nvidia-ml)
 
-# With malloc's defaults, page faults take a third of the time of PyTorch's import and of its steps.
+# These settings avoid page faults, which take about a quarter of the time of PyTorch's import and of
+# its steps. A test that relies on malloc's defaults sets GLIBC_TUNABLES to an empty value.
 string(JOIN : malloc_settings glibc.malloc.hugetlb=1 glibc.malloc.top_pad=0x4000000
        glibc.malloc.mmap_threshold=0x2000000 glibc.malloc.trim_threshold=0x10000000)
 

@@ -409,7 +409,7 @@ def test_a_file_may_be_larger_than_memory_or_else_that_cause_is_named(check):
         array[-1, -1] = last or 0
         np.savez_compressed(path, array=array)
 
-    limited = ["env", "--unset=GLIBC_TUNABLES", "prlimit", f"--as={150 << 20}"]
+    limited = ["env", "GLIBC_TUNABLES=", "prlimit", f"--as={150 << 20}"]
     options = {"suffix": ".npz", "write": write, "before": limited}
     assert "first in 'array'" in check(0, 1, status=1, **options)["summary"]
     # Only a tensor that the two files hold in different orders is read whole.
